@@ -1,0 +1,3 @@
+name: embedded
+batch_tokens: 1024
+save_seconds: 10

@@ -1,0 +1,18 @@
+# Names pick presets from conf/, and sections override them. See docs/configuration.md.
+seed: 0
+task: calculator            # the agent and its tasks
+model: smollm2-135m         # a preset, a hub id or a folder
+start: base                 # base, or a checkpoint's path
+algorithm: grpo
+sampler: embedded
+trainer: embedded
+runners: local
+data: {}                    # e.g. {path: my.jsonl, fields: {question: "{Body} {Question}", answer: "{Answer}"}}
+collect: {tasks: 32, group_size: 8, temperature: 1.0}
+train: {lr: 3.0e-4, epochs: 1, minibatches: 8}
+evaluate: {val_tasks: 100, test_tasks: 200, temperature: 0.0, samples: 1}
+versions:                   # one line for each iteration; a line may override, e.g. train: {lr: 1.0e-4}
+  v1: {from: v0}
+  v2: {from: v1}
+  v3: {from: v2}
+  v4: {from: v3}

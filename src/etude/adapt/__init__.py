@@ -1,0 +1,1 @@
+"""Pure functions from recorded calls to messages and token samples."""

@@ -1,0 +1,78 @@
+"""A two-turn agent: the model asks a calculator, reads its result, and gives the answer."""
+
+import re
+import ssl
+from fractions import Fraction
+from typing import Any
+
+import openai
+
+from etude.agents.arithmetic import calculate, format_number
+from etude.rollouts.agent import LLM, rollout
+
+INSTRUCTIONS: list[Any] = [
+    {
+        "role": "system",
+        "content": "Solve the word problem with a calculator. Reply with calc(expression). "
+        "When you have the result, reply with Answer: number.",
+    },
+    {"role": "user", "content": "Mia owns 140 beads and finds 25 more. How many does she own?"},
+    {"role": "assistant", "content": "calc(140+25)"},
+    {"role": "user", "content": "Result: 165"},
+    {"role": "assistant", "content": "Answer: 165"},
+    {"role": "user", "content": "A cart holds 16 sacks of 230 nuts. How many nuts is that?"},
+    {"role": "assistant", "content": "calc(16*230)"},
+    {"role": "user", "content": "Result: 3680"},
+    {"role": "assistant", "content": "Answer: 3680"},
+]
+
+_CALL = re.compile(r"calc\((.*)\)")
+_ANSWER = re.compile(r"Answer: *(-?[0-9]{1,200}(?:\.[0-9]{1,200})?)\.?")
+_TOLERANCE = Fraction(1, 10_000)  # the calculator shows four decimal places
+# Shared, because loading certificates for each rollout's client takes longer than its calls.
+_TLS = ssl.create_default_context()
+
+
+@rollout
+async def solve(task: dict[str, Any], llm: LLM) -> dict[str, float]:
+    messages = [*INSTRUCTIONS, {"role": "user", "content": task["question"]}]
+    async with connect(llm) as client:
+        request = await ask(client, llm, messages)
+        result = use_calculator(request)
+        if result is None:
+            return {"reward": 0.0, "well_formed": 0.0}
+        messages += [
+            {"role": "assistant", "content": request},
+            {"role": "user", "content": f"Result: {format_number(result)}"},
+        ]
+        answer = read_answer(await ask(client, llm, messages))
+    return {"reward": float(is_correct(answer, task)), "well_formed": float(answer is not None)}
+
+
+def connect(llm: LLM) -> openai.AsyncOpenAI:
+    http_client = openai.DefaultAsyncHttpxClient(verify=_TLS)
+    return openai.AsyncOpenAI(base_url=llm.base_url, api_key=llm.api_key, http_client=http_client)
+
+
+async def ask(client: openai.AsyncOpenAI, llm: LLM, messages: list[Any]) -> str:
+    reply = await client.chat.completions.create(model=llm.model, messages=messages)
+    return reply.choices[0].message.content or ""
+
+
+def use_calculator(reply: str) -> Fraction | None:
+    """The result, if the whole reply is one call with a value."""
+    call = _CALL.fullmatch(reply.strip())
+    try:
+        return calculate(call[1]) if call else None
+    except ValueError:
+        return None
+
+
+def read_answer(reply: str) -> Fraction | None:
+    """The answer, if the whole reply is one; so a list of guesses earns nothing."""
+    answer = _ANSWER.fullmatch(reply.strip())
+    return Fraction(answer[1]) if answer else None
+
+
+def is_correct(answer: Fraction | None, task: dict[str, Any]) -> bool:
+    return answer is not None and abs(answer - Fraction(str(task["answer"]))) <= _TOLERANCE

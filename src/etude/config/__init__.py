@@ -1,0 +1,1 @@
+"""Typed settings, composed from params.yaml and conf/."""

@@ -1,0 +1,157 @@
+"""Composes conf/ and params.yaml into typed settings for the run and for each version."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from etude.config.layers import Layer, read_layer
+from etude.config.presets import expand
+from etude.config.settings import Settings, VersionSettings
+from etude.schema.errors import InputError, suggest
+from etude.schema.layout import RESERVED_NAMES, START
+
+_VERSION_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+
+
+@dataclass(frozen=True)
+class VersionLine:
+    parent: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    versions: dict[str, VersionLine]  # parents come before their children
+    layers: list[Layer]
+
+    def place(self, *key: str) -> str:
+        return _place(self.layers, key)
+
+
+def compose(root: Path) -> Config:
+    """Later layers win: presets, params.yaml's sections, a version's presets, then its line."""
+    params = read_layer(root / "params.yaml")
+    shared = {key: value for key, value in params.values.items() if key != "versions"}
+    presets, overrides = expand(replace(params, values=shared), root, with_defaults=True)
+    layers = [*presets, overrides]
+    settings = _validate(layers)
+    versions = {}
+    for name, parent in _parents(params).items():
+        line = params.below("versions", name)
+        own = {key: value for key, value in line.values.items() if key != "from"}
+        line_presets, line_overrides = expand(replace(line, values=own), root, with_defaults=False)
+        versions[name] = VersionLine(parent, _validate([*layers, *line_presets, line_overrides]))
+    return Config(settings, versions, layers)
+
+
+def _parents(params: Layer) -> dict[str, str]:
+    lines = params.values.get("versions")
+    if not isinstance(lines, dict) or not lines:
+        raise InputError(
+            f"{params.place('versions')}: `versions` needs a line such as `v1: {{from: v0}}`."
+        )
+    for name in lines:
+        _check_line(params, name)
+    ordered: dict[str, str] = {}
+    for name in lines:
+        chain: list[str] = []
+        while name != START and name not in ordered:
+            if name in chain:
+                raise InputError(
+                    f"{params.place('versions', name)}: {' -> '.join([*chain, name])} is a circle. "
+                    f"Every chain of `from` must end at {START}."
+                )
+            chain.append(name)
+            name = lines[name]["from"]
+        ordered |= {link: lines[link]["from"] for link in reversed(chain)}
+    return ordered
+
+
+def _check_line(params: Layer, name: object) -> None:
+    lines = params.values["versions"]
+    place, line = params.place("versions", str(name)), lines[name]
+    if not isinstance(name, str) or not _VERSION_NAME.fullmatch(name):
+        raise InputError(
+            f"{place}: '{name}' cannot name a version. Start with a letter, and go on with "
+            "letters, digits, - and _."
+        )
+    if name.lower() in RESERVED_NAMES:
+        raise InputError(f"{place}: the name '{name}' is reserved. Choose another.")
+    if not isinstance(line, dict) or "from" not in line:
+        raise InputError(f"{place}: {name} needs a parent, as in `{name}: {{from: {START}}}`.")
+    allowed = ["from", *VersionSettings.model_fields]
+    for key in line:
+        if key not in allowed:
+            raise InputError(
+                f"{params.place('versions', name, str(key))}: a version cannot set '{key}'. "
+                f"{suggest(str(key), allowed)}"
+            )
+    parents = [START, *(str(other) for other in lines if other != name)]
+    if line["from"] not in [*parents, name]:
+        raise InputError(
+            f"{place}: {name} is from '{line['from']}', which is not a version. "
+            f"Choose from: {', '.join(parents)}."
+        )
+
+
+def _validate(layers: list[Layer]) -> Settings:
+    merged = OmegaConf.create()
+    for layer in layers:
+        # A section with nothing under it overrides nothing.
+        values = {key: value for key, value in layer.values.items() if value is not None}
+        for key, value in values.items():
+            try:
+                merged.merge_with({key: value})
+            except (OmegaConfBaseException, TypeError):
+                raise InputError(
+                    f"{layer.place(key)}: {key} has a list where a mapping belongs, or the reverse."
+                ) from None
+    try:
+        return Settings.model_validate(OmegaConf.to_container(merged, resolve=True))
+    except OmegaConfBaseException as error:
+        where = str(error.full_key)
+        problem = str(error).splitlines()[0]
+        raise InputError(f"{_place(layers, tuple(where.split('.')))}: {where}: {problem}") from None
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(_explain(first, layers)) from None
+
+
+def _explain(problem: Any, layers: list[Layer]) -> str:
+    key = tuple(str(part) for part in problem["loc"])
+    place, dotted = _place(layers, key), ".".join(key)
+    if problem["type"] == "extra_forbidden":
+        return f"{place}: unknown key '{dotted}'. {suggest(key[-1], _keys_beside(key))}"
+    if problem["type"] == "missing":
+        return f"{place}: '{dotted}' is missing. Add it."
+    if problem["type"] == "value_error":
+        return f"{place}: {dotted or 'settings'}: {problem['ctx']['error']}."
+    if problem["type"] == "model_type":
+        return f"{place}: {dotted} must be a mapping of settings, not {problem['input']!r}."
+    expected = problem["msg"].removeprefix("Input ").removeprefix("String ")
+    return f"{place}: {dotted} is {problem['input']!r}, but {expected}."
+
+
+def _keys_beside(key: tuple[str, ...]) -> list[str]:
+    section: Any = Settings
+    for name in key[:-1]:
+        annotation = section.model_fields[name].annotation
+        options = get_args(annotation) or [annotation]
+        section = next(option for option in options if issubclass(option, BaseModel))
+    return [*section.model_fields, *(["versions"] if section is Settings else [])]
+
+
+def _place(layers: list[Layer], key: tuple[str, ...]) -> str:
+    """Where the winning value of `key`, or else of its nearest ancestor, was written."""
+    for size in range(len(key), 0, -1):
+        for layer in reversed(layers):
+            if key[:size] in layer.lines:
+                return layer.place(*key[:size])
+    return str(layers[-1].path)

@@ -1,0 +1,66 @@
+"""Named presets in conf/<group>/<name>.yaml."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from etude.config.layers import Layer, read_layer
+from etude.schema.errors import InputError, suggest
+
+DEFAULTS = {
+    "task": "calculator",
+    "model": "smollm2-135m",
+    "algorithm": "grpo",
+    "sampler": "embedded",
+    "trainer": "embedded",
+    "runners": "local",
+}
+# A group that holds this key says all that it needs, and starts from no preset.
+_DEFINING_KEYS = {"task": "agent", "model": "path"}
+# A preset may bring defaults for these sections; its other keys belong to its own group.
+_SECTIONS = ("data", "collect", "train", "evaluate")
+
+
+def expand(layer: Layer, root: Path, *, with_defaults: bool) -> tuple[list[Layer], Layer]:
+    """The presets that `layer` picks, and `layer` with only its own overrides left."""
+    presets = []
+    overrides = dict(layer.values)
+    for group, default in DEFAULTS.items():
+        choice = overrides.get(group)
+        if choice is None:
+            choice = {}
+        elif isinstance(choice, str):
+            choice = _interpret(group, choice, root)
+        elif not isinstance(choice, dict):
+            raise InputError(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
+        overrides[group] = {key: value for key, value in choice.items() if key != "preset"}
+        needs_default = with_defaults and _DEFINING_KEYS.get(group) not in choice
+        if name := choice.get("preset", default if needs_default else None):
+            presets.append(_read_preset(root, group, str(name), layer.place(group)))
+    return presets, replace(layer, values=overrides)
+
+
+def _interpret(group: str, name: str, root: Path) -> dict[str, str]:
+    is_preset = name in _names(root, group)
+    if group == "model" and not is_preset and ("/" in name or (root / name).is_dir()):
+        return {"path": name}
+    return {"preset": name}
+
+
+def _names(root: Path, group: str) -> list[str]:
+    return [path.stem for path in (root / "conf" / group).glob("*.yaml")]
+
+
+def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
+    names = _names(root, group)
+    if name not in names:
+        others = " A model may also be a hub id (owner/name) or a folder." * (group == "model")
+        raise InputError(
+            f"{place}: no {group} named '{name}' in conf/{group}/. {suggest(name, names)}{others}"
+        )
+    preset = read_layer(root / "conf" / group / f"{name}.yaml")
+    sections = {key: value for key, value in preset.values.items() if key in _SECTIONS}
+    own = {key: value for key, value in preset.values.items() if key not in _SECTIONS}
+    lines = {
+        key if key[0] in _SECTIONS else (group, *key): line for key, line in preset.lines.items()
+    }
+    return Layer(preset.path, {group: own, **sections}, lines)

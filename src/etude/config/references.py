@@ -1,0 +1,37 @@
+"""Settings that name a Python function, as `module:function` or `path/to/file.py:function`."""
+
+import importlib
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from etude.schema.errors import InputError, suggest
+
+
+def module_name(reference: str) -> str:
+    return reference.partition(":")[0].removeprefix("./").removesuffix(".py").replace("/", ".")
+
+
+def resolve_function(reference: str, root: Path) -> Callable[..., Any]:
+    source, _, name = reference.partition(":")
+    if not source or not name:
+        raise InputError(f"'{reference}' names no function. Write `my_agent.py:solve`.")
+    if source.endswith(".py") and not (root / source).is_file():
+        raise InputError(f"{source} does not exist. Give a path inside the project's folder.")
+    if (folder := str(root.resolve())) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(module_name(reference))
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if "importlib" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
+        raise InputError(
+            f"importing {source} failed with {type(error).__name__}: {error}{where}."
+        ) from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{source} has no function '{name}'. {suggest(name, functions)}")
+    return function

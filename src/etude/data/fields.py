@@ -1,0 +1,71 @@
+"""Turns a source's rows into tasks: applies `data.fields`, then checks `task.fields`."""
+
+import json
+import math
+import re
+
+from etude.config.settings import FieldKind
+from etude.data.rows import Row
+from etude.schema.errors import InputError, suggest
+from etude.schema.identity import digest
+from etude.schema.records import Task
+
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -> Task:
+    fields = row.values | {name: _fill(template, row, name) for name, template in mapping.items()}
+    for name, kind in required.items():
+        if name not in fields:
+            raise InputError(
+                f"{row.place}: the agent needs the field '{name}', but this task has only "
+                f"{', '.join(fields) or 'nothing'}. Add it, or map it in params.yaml: "
+                f'`data: {{fields: {{{name}: "{{column}}"}}}}`.'
+            )
+        if not _is_kind(fields[name], kind):
+            wanted = {"text": "some text", "number": "a number such as 1234.5", "any": "a value"}
+            raise InputError(
+                f"{row.place}: field '{name}' is {fields[name]!r:.60}, but the agent needs "
+                f"{wanted[kind]}."
+            )
+    # What the agent never reads, such as a row number, must not make a duplicate look new.
+    return Task(digest({name: fields[name] for name in required or fields}), fields)
+
+
+def _fill(template: str, row: Row, target: str) -> object:
+    """A lone `{column}`, or a bare column name, keeps the value's type."""
+
+    def value_of(column: str) -> object:
+        if column not in row.values:
+            raise InputError(
+                f"{row.place}: no field '{column}', which data.fields.{target} names. "
+                f"{suggest(column, row.values)}"
+            )
+        return row.values[column]
+
+    def text_of(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0][0]
+        value = value_of(match[1])
+        if value is None:
+            raise InputError(
+                f"{row.place}: field '{match[1]}' is null, but data.fields.{target} needs it."
+            )
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    if not _PLACEHOLDER.search(template):
+        return value_of(template)
+    if (whole := _PLACEHOLDER.fullmatch(template)) and whole[1]:
+        return value_of(whole[1])
+    return _PLACEHOLDER.sub(text_of, template)
+
+
+def _is_kind(value: object, kind: FieldKind) -> bool:
+    if kind == "text":
+        return isinstance(value, str) and bool(value.strip())
+    if kind == "number":
+        try:
+            return math.isfinite(float(str(value)))
+        except ValueError:
+            return False
+    return value is not None

@@ -1,0 +1,50 @@
+"""Finds the rows that `data.path` names: a file, or a Hugging Face dataset."""
+
+import re
+from pathlib import Path
+
+from etude.config.settings import DataSettings
+from etude.data.files import READERS, read_file
+from etude.data.rows import Row, to_row
+from etude.schema.errors import InputError, suggest
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def read_rows(data: DataSettings, root: Path) -> list[Row]:
+    assert data.path is not None
+    local = root / Path(data.path).expanduser()
+    if local.is_dir():
+        return _read_dataset(str(local), data)
+    in_project = (root / Path(data.path).parent).is_dir()
+    if _HUB_ID.fullmatch(data.path) and local.suffix.lower() not in READERS and not in_project:
+        return _read_dataset(data.path, data)
+    if data.name or data.split or data.revision:
+        raise InputError(
+            f"data.name, data.split and data.revision are for Hugging Face datasets, but "
+            f"{data.path} is read as a file. Remove them."
+        )
+    return read_file(local)
+
+
+def _read_dataset(path: str, data: DataSettings) -> list[Row]:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"reading {path} needs Etude's `datasets` extra. Install it.") from None
+    split = data.split or "train"
+    try:
+        if (Path(path) / "state.json").is_file() or (Path(path) / "dataset_dict.json").is_file():
+            dataset = datasets.load_from_disk(path)
+        else:
+            dataset = datasets.load_dataset(path, data.name, split=split, revision=data.revision)
+    except Exception as error:
+        raise InputError(
+            f"the dataset {path} cannot be loaded: {str(error).strip()} "
+            "Check data.path, data.name and data.split."
+        ) from error
+    if isinstance(dataset, datasets.DatasetDict):
+        if split not in dataset:
+            raise InputError(f"{path} has no split '{split}'. {suggest(split, map(str, dataset))}")
+        dataset = dataset[split]
+    return [to_row(f"{path}, row {number}", record) for number, record in enumerate(dataset, 1)]

@@ -1,0 +1,156 @@
+"""Attention in which a token sees only its ancestors, as a Transformers attention function."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from etude.engines.embedded.blocks import Block, make_blocks
+from etude.engines.embedded.tree import Branch
+
+_IMPLEMENTATION = "etude_tree"
+
+
+class NodeMemory:
+    """What each node computed, in rows that are allocated once and written in place."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._tensors: dict[object, Tensor] = {}
+
+    def __getitem__(self, name: object) -> Tensor:
+        return self._tensors[name]
+
+    @property
+    def bytes_per_node(self) -> int:
+        return sum(tensor[0].nbytes for tensor in self._tensors.values())
+
+    def write(self, name: object, nodes: Tensor, rows: Tensor) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = rows.new_empty(self._capacity, *rows.shape[1:])
+        return self._tensors[name].index_copy_(0, nodes, rows)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    nodes: Tensor
+    blocks: list[Block]
+    memory: NodeMemory | None
+
+
+def tree_hidden_states(
+    model: Any, branches: Sequence[Branch], memory: NodeMemory | None = None
+) -> Tensor:
+    """The last hidden state of each of the branches' new tokens, in one forward pass.
+
+    With `memory` the branches may hang on nodes of earlier passes, and the states are kept there
+    as "hidden". Without it they must be a whole tree, in the order in which it was built.
+    """
+    device = model.device
+    tokens = torch.tensor([token for branch in branches for token in branch.tokens], device=device)
+    nodes = torch.from_numpy(np.concatenate([b.path[b.start :] for b in branches])).to(device)
+    blocks = make_blocks(branches, device)
+    with _tree_attention_in(model):
+        hidden: Tensor = model.base_model(
+            input_ids=tokens[None],
+            position_ids=torch.cat([block.positions for block in blocks])[None],
+            use_cache=False,
+            tree_pass=_Pass(nodes, blocks, memory),
+        ).last_hidden_state[0]
+    if memory is not None:
+        memory.write("hidden", nodes, hidden)
+    return hidden
+
+
+@contextmanager
+def _tree_attention_in(model: Any) -> Iterator[None]:
+    """Outside this block the model stays a stock one."""
+    stock = model.config._attn_implementation
+    model.config._attn_implementation = _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = stock
+
+
+def _tree_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    tree_pass: _Pass,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise NotImplementedError("its attention scores are capped or biased")
+    if "sliding_window" not in options and getattr(module.config, "sliding_window", None):
+        raise NotImplementedError("its layers do not say which have a sliding window")
+    # [1, heads, tokens, size] to [tokens, heads, size]
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if tree_pass.memory is not None:
+        key = tree_pass.memory.write((module.layer_idx, "key"), tree_pass.nodes, key)
+        value = tree_pass.memory.write((module.layer_idx, "value"), tree_pass.nodes, value)
+    window = options.get("sliding_window")
+    return _BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window)[None], None
+
+
+class _BlockAttention(torch.autograd.Function):
+    """Attends again in the backward pass, so that what is kept grows only with the nodes."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: list[Block],
+        scaling: float | None,
+        window: int | None,
+    ) -> Tensor:
+        context.save_for_backward(query, key, value)
+        context.options = (blocks, scaling, window)
+        return torch.cat(
+            [_attend(*_gather(query, key, value, b), b.mask(window), scaling) for b in blocks]
+        )
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        blocks, scaling, window = context.options
+        saved = [states.detach() for states in context.saved_tensors]
+        totals = [torch.zeros_like(states, dtype=torch.float32) for states in saved]
+        for block in blocks:
+            query, key, value = (s.requires_grad_() for s in _gather(*saved, block=block))
+            with torch.enable_grad():
+                output = _attend(query, key, value, block.mask(window), scaling)
+            parts = torch.autograd.grad(output, (query, key, value), gradient[block.rows])
+            totals[0][block.rows] = parts[0]
+            totals[1].index_add_(0, block.keys, parts[1].float())
+            totals[2].index_add_(0, block.keys, parts[2].float())
+        return (*(total.to(gradient.dtype) for total in totals), None, None, None)
+
+
+def _gather(
+    query: Tensor, key: Tensor, value: Tensor, block: Block
+) -> tuple[Tensor, Tensor, Tensor]:
+    return query[block.rows], key.index_select(0, block.keys), value.index_select(0, block.keys)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
+) -> Tensor:
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask=mask, scale=scaling, enable_gqa=True
+    )
+    return output[0].transpose(0, 1)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _tree_attention)

@@ -1,0 +1,78 @@
+"""The distribution that a token is sampled from. The sampler and the trainer share it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# Just under 1, by more than adding a row's number can round away.
+_HIGHEST_DRAW = 1 - 1e-9
+
+
+def scale(logits: Tensor, temperature: Tensor) -> Tensor:
+    return logits.float() / temperature[:, None]
+
+
+def nucleus(scaled: Tensor, top_p: Tensor) -> Tensor | None:
+    """Marks each row's fewest likeliest tokens that reach `top_p`, and any that tie with them."""
+    if bool((top_p >= 1).all()):
+        return None
+    scaled = scaled.detach()
+    ordered = scaled.sort(descending=True).values
+    mass = ordered.softmax(-1).double().cumsum(-1)
+    last = (mass < top_p[:, None]).sum(-1, keepdim=True).clamp(max=scaled.shape[1] - 1)
+    return (scaled >= ordered.gather(1, last)) | (top_p >= 1)[:, None]
+
+
+def draw(
+    logits: Tensor,
+    settings: Sequence[tuple[float, float]],
+    rows: Sequence[int],
+    uniforms: Sequence[float],
+) -> tuple[list[int], list[float]]:
+    """Tokens and their log-probabilities: draw i inverts `uniforms[i]` on row `rows[i]`.
+
+    `settings` holds each row's temperature and top-p. At temperature 0 the choice is certain.
+    """
+    device = logits.device
+    temperature, top_p = torch.tensor(settings, device=device).unbind(1)
+    row = torch.tensor(rows, device=device)
+    greedy = temperature == 0
+    if not bool(logits.amax(-1).isfinite().all()):
+        raise FloatingPointError("the model's logits are not finite")
+    tokens = logits.argmax(-1)[row] if bool(greedy.any()) else torch.zeros_like(row)
+    if bool(greedy.all()):
+        return tokens.tolist(), [0.0] * len(rows)
+    scaled = scale(logits, temperature.masked_fill(greedy, 1))
+    if (kept := nucleus(scaled, top_p)) is not None:
+        scaled = scaled.masked_fill(~kept, -torch.inf)
+    logprobs = scaled.log_softmax(-1)
+    # Row r's cumulative probabilities are laid over [r, r + 1], so one search serves all draws.
+    ladder = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    ladder /= ladder[:, -1:].clone()
+    ladder += torch.arange(len(ladder), device=device)[:, None]
+    heights = row + torch.tensor(uniforms, dtype=torch.float64, device=device) * _HIGHEST_DRAW
+    drawn = torch.searchsorted(ladder.flatten(), heights, right=True) % logits.shape[1]
+    return (
+        torch.where(greedy[row], tokens, drawn).tolist(),
+        logprobs[row, drawn].masked_fill(greedy[row], 0).tolist(),
+    )
+
+
+def score(
+    logits: Tensor, temperature: Tensor, top_p: Tensor, rows: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of `tokens[i]` on row `rows[i]`, and that row's entropy before top-p.
+
+    A token that updates have pushed out of the nucleus is scored as a member, so that its
+    log-probability stays finite.
+    """
+    scaled = scale(logits, temperature)
+    logprobs = scaled.log_softmax(-1)
+    entropy = -(logprobs.exp() * logprobs).sum(-1).index_select(0, rows)
+    # index_select, because the gradient of plain indexing is summed in no fixed order.
+    chosen = logprobs.flatten().index_select(0, rows * logits.shape[1] + tokens)
+    if (kept := nucleus(scaled, top_p)) is not None:
+        mass = logprobs.masked_fill(~kept, -torch.inf).logsumexp(-1).index_select(0, rows)
+        chosen = chosen - torch.where(kept[rows, tokens], mass, torch.logaddexp(mass, chosen))
+    return chosen, entropy

@@ -1,0 +1,56 @@
+"""AdamW, with state that is saved by parameter name and without pickles."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from etude.config.settings import TrainSettings
+from etude.schema.errors import EtudeError
+from etude.schema.files import unreadable
+
+
+class Optimizer:
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], settings: TrainSettings) -> None:
+        self._parameters = parameters
+        self._settings = settings
+        self._adam = torch.optim.AdamW(
+            parameters.values(), betas=settings.betas, weight_decay=settings.weight_decay
+        )
+
+    def step(self, global_step: int) -> dict[str, float]:
+        """Applies the gradients as step number `global_step`, counted from 1, and clears them."""
+        settings = self._settings
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm)
+        if not norm.isfinite():
+            raise EtudeError(
+                f"the gradient of step {global_step} is not finite, so it was not applied. "
+                "Try a lower train.lr."
+            )
+        lr = settings.lr * min(1.0, global_step / (settings.warmup_steps + 1))
+        self._adam.param_groups[0]["lr"] = lr
+        self._adam.step()
+        self._adam.zero_grad()
+        return {"grad_norm": float(norm), "lr": lr}
+
+    def save(self, path: Path) -> None:
+        tensors = {
+            f"{name}/{part}": tensor.contiguous()
+            for name, parameter in self._parameters.items()
+            for part, tensor in self._adam.state.get(parameter, {}).items()
+        }
+        save_file(tensors, path)
+
+    def load(self, path: Path) -> None:
+        try:
+            tensors = load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise unreadable(path, error) from error
+        numbers = {name: number for number, name in enumerate(self._parameters)}
+        state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            name, _, part = key.rpartition("/")
+            state[numbers[name]][part] = tensor.clone()
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": state})

@@ -1,0 +1,78 @@
+"""A sampler whose thread batches requests as they arrive."""
+
+import threading
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from etude.config.settings import SamplerSettings
+from etude.engines.embedded.plain_decoder import PlainDecoder
+from etude.engines.embedded.request import Request
+from etude.engines.embedded.support import why_no_tree
+from etude.engines.embedded.tree_decoder import TreeDecoder
+from etude.schema.sampling import Completion, Decoding
+
+
+class EmbeddedSampler:
+    """Serves one set of weights for its whole life, so its cache cannot outlive an update."""
+
+    def __init__(
+        self, model: Any, settings: SamplerSettings, max_model_len: int, stop_ids: Collection[int]
+    ) -> None:
+        self.max_model_len = max_model_len
+        self._stop_ids = stop_ids
+        self._decoder = (
+            PlainDecoder(model)
+            if why_no_tree(model)
+            else TreeDecoder(model, settings, max_model_len)
+        )
+        self._changed = threading.Condition()
+        self._arrived: list[Request] = []
+        self._stopped_by: Exception | None = None
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def submit(self, prompt_ids: list[int], decoding: Decoding) -> Future[Completion]:
+        if not 0 < len(prompt_ids) <= self.max_model_len - decoding.max_tokens:
+            raise ValueError(f"a prompt and its reply must fit {self.max_model_len} tokens")
+        request = Request(prompt_ids, decoding, self._stop_ids)
+        with self._changed:
+            if self._stopped_by:
+                request.future.set_exception(self._stopped_by)
+            else:
+                self._arrived.append(request)
+                self._changed.notify()
+        return request.future
+
+    def close(self) -> None:
+        self._stop(RuntimeError("the sampler was closed"))
+        self._thread.join()
+
+    def _stop(self, reason: Exception) -> None:
+        with self._changed:
+            self._stopped_by = self._stopped_by or reason
+            self._changed.notify()
+
+    @torch.inference_mode()
+    def _serve(self) -> None:
+        waiting: deque[Request] = deque()
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._arrived or waiting or self._decoder.running or self._stopped_by
+                )
+                waiting.extend(self._arrived)
+                self._arrived.clear()
+                if self._stopped_by:
+                    break
+            try:
+                self._decoder.step(waiting)
+            except Exception as error:
+                # A step that fails leaves half-written nodes, so nothing more may be sampled.
+                self._stop(error)
+        for request in [*waiting, *self._decoder.running]:
+            if not request.future.done():
+                request.future.set_exception(self._stopped_by)

@@ -1,0 +1,104 @@
+"""Loads a base model with a checkpoint's weights, and saves them as stock PEFT or Transformers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError
+
+from etude.config.settings import ModelSettings
+from etude.engines.hub import model_folder
+from etude.schema.errors import InputError
+from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
+
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Weights:
+    settings: ModelSettings
+    folder: Path
+    model: Any  # the Transformers model, with any adapter's layers inside it
+    adapter: Any = None  # PEFT's handle on those layers
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def for_sampling(self) -> Any:
+        """The model, after which these weights can no longer be trained or saved."""
+        # Merging is faster, but bfloat16 would round a young adapter away.
+        if self.adapter is not None and self.model.dtype == torch.float32:
+            return self.adapter.merge_and_unload()
+        return self.model
+
+    def save(self, checkpoint: Path) -> None:
+        if self.adapter is None:
+            self.model.save_pretrained(checkpoint / MODEL_FOLDER)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+            tokenizer.save_pretrained(checkpoint / MODEL_FOLDER)
+            return
+        folder = checkpoint / ADAPTER_FOLDER
+        self.adapter.save_pretrained(folder, save_embedding_layers=False)
+        # PEFT writes this machine's paths, and a set in no fixed order; the bytes make the id.
+        (folder / "README.md").unlink(missing_ok=True)
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        config["base_model_name_or_path"] = self.settings.path
+        if isinstance(config["target_modules"], list):
+            config["target_modules"].sort()
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
+
+
+def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = None) -> Weights:
+    """The checkpoint's weights or the base model's, with dropout off."""
+    folder = model_folder(settings, root)
+    has_model = checkpoint is not None and (checkpoint / MODEL_FOLDER).is_dir()
+    source = checkpoint / MODEL_FOLDER if checkpoint and has_model else folder
+    device = _device(settings)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=_dtype(settings, device), use_safetensors=True, trust_remote_code=False
+        ).to(device)
+        adapter = None
+        if checkpoint is not None and (checkpoint / ADAPTER_FOLDER).is_dir():
+            source = checkpoint / ADAPTER_FOLDER
+            adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{source} cannot be loaded as a language model: {error}") from error
+    return Weights(settings, folder, model.eval(), adapter)
+
+
+def with_new_adapter(base: Weights, seed: int) -> Weights:
+    lora = base.settings.lora
+    assert lora is not None
+    config = LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
+    )
+    torch.manual_seed(seed)
+    try:
+        adapter = get_peft_model(base.model, config)
+    except ValueError as error:
+        raise InputError(f"params.yaml: model.lora.targets: {error}") from error
+    return Weights(base.settings, base.folder, base.model.eval(), adapter)
+
+
+def _device(settings: ModelSettings) -> torch.device:
+    if settings.device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(settings.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"params.yaml: model.device is {settings.device}, but torch sees "
+            f"{torch.cuda.device_count()} CUDA devices. Use `auto` or `cpu`."
+        )
+    return device
+
+
+def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    if settings.dtype == "auto":
+        is_half = device.type == "cuda" and settings.lora and torch.cuda.is_bf16_supported()
+        return torch.bfloat16 if is_half else torch.float32
+    return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32

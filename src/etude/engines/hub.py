@@ -1,0 +1,75 @@
+"""Finds a base model's files and pins their revision, without loading torch."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+
+from etude.config.settings import ModelSettings
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.identity import path_digest
+
+# Weights come as safetensors only, since loading a pickle can run code.
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+
+
+def pin(model: ModelSettings, root: Path) -> ModelSettings:
+    """`model` with a revision that cannot move: a commit, or a folder's content id."""
+    if (folder := _local_folder(model, root)) is not None:
+        config = folder / "config.json"
+        if not config.is_file() or not any(folder.glob("*.safetensors")):
+            raise InputError(
+                f"the folder {model.path} is not a model: it needs config.json and *.safetensors."
+            )
+        revision = path_digest(folder)
+    else:
+        config = _hub_config(model)
+        revision = config.parent.name
+    try:
+        context = json.loads(config.read_text(encoding="utf-8")).get("max_position_embeddings")
+    except ValueError as error:
+        raise InputError(f"{config} is not valid JSON: {error}.") from None
+    if context and model.max_model_len > context and "max_model_len" in model.model_fields_set:
+        raise InputError(
+            f"model.max_model_len is {model.max_model_len}, but {model.path} reads at most "
+            f"{context} tokens. Lower it."
+        )
+    max_model_len = min(model.max_model_len, context or model.max_model_len)
+    return model.model_copy(update={"revision": revision, "max_model_len": max_model_len})
+
+
+def model_folder(model: ModelSettings, root: Path) -> Path:
+    """The pinned model's files, downloaded if need be."""
+    if (folder := _local_folder(model, root)) is not None:
+        return folder
+    try:
+        return Path(
+            snapshot_download(
+                model.path,
+                revision=model.revision,
+                allow_patterns=_MODEL_FILES,
+                ignore_patterns="*/*",
+            )
+        )
+    except Exception as error:
+        raise EtudeError(f"{model.path} could not be downloaded: {error}") from error
+
+
+def _local_folder(model: ModelSettings, root: Path) -> Path | None:
+    folder = root / Path(model.path).expanduser()
+    return folder if folder.is_dir() else None
+
+
+def _hub_config(model: ModelSettings) -> Path:
+    """The cache is asked first, so a branch stays at the commit first seen, and works offline."""
+    try:
+        cached = try_to_load_from_cache(model.path, "config.json", revision=model.revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(hf_hub_download(model.path, "config.json", revision=model.revision))
+    except Exception as error:
+        at = f" at revision {model.revision}" if model.revision else ""
+        raise InputError(
+            f"the model '{model.path}' is not a folder, and the Hugging Face Hub did not give it{at} "
+            f"({type(error).__name__}). Check its name, your access to it, and the connection."
+        ) from error

@@ -1,0 +1,57 @@
+"""Hashes the code that a module can reach, by reading its imports and running none of it."""
+
+import ast
+from pathlib import Path
+
+from etude.schema.identity import digest, file_digest
+
+_LIBRARY = Path(__file__).parents[2]
+# These watch a stage and cannot change its result.
+_OBSERVERS = ("etude.pipeline.track", "etude.pipeline.progress")
+
+
+class Fingerprints:
+    """Follows imports, late ones too, through Etude and through the project's own modules."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._read: dict[str, tuple[str, set[str]] | None] = {}
+
+    def of(self, module: str) -> str:
+        hashes = {}
+        seen = {module}
+        pending = [module]
+        while pending:
+            name = pending.pop()
+            if name not in self._read:
+                self._read[name] = self._read_module(name)
+            if found := self._read[name]:
+                hashes[name], imports = found
+                pending += imports - seen - set(_OBSERVERS)
+                seen |= imports
+        return digest(hashes)
+
+    def _read_module(self, name: str) -> tuple[str, set[str]] | None:
+        parts = name.split(".")
+        stem = (_LIBRARY if parts[0] == "etude" else self._root).joinpath(*parts)
+        for path, package in [(stem / "__init__.py", parts), (stem.with_suffix(".py"), parts[:-1])]:
+            if path.is_file():
+                parent = {".".join(parts[:-1])} if parts[0] != "etude" else set()
+                return file_digest(path), (_imports(path, package) | parent) - {""}
+        return None
+
+
+def _imports(path: Path, package: list[str]) -> set[str]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except SyntaxError:
+        return set()
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            source = [*base, node.module] if node.module else base
+            names |= {".".join(source), *(".".join([*source, a.name]) for a in node.names)}
+    return names

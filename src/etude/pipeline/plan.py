@@ -1,0 +1,161 @@
+"""Checks everything, then writes each stage's settings. A bad edit therefore touches nothing."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from etude.config.compose import Config, compose
+from etude.config.references import module_name
+from etude.config.settings import DecodingSettings, ModelSettings, Settings
+from etude.data.splits import make_splits
+from etude.pipeline import checks, plans
+from etude.pipeline.fingerprint import Fingerprints
+from etude.schema.files import remove, write_json
+from etude.schema.identity import digest, path_digest
+from etude.schema.layout import START, Project
+from etude.schema.records import Json
+from etude.tracking.location import URI_VARIABLE
+
+log = logging.getLogger(__name__)
+
+
+def plan(project: Project) -> None:
+    config = compose(project.root)
+    planner = _Planner(project, config)
+    files = dict(planner.plans())
+    for path, stage_plan in files.items():
+        write_json(path, stage_plan.model_dump())
+    for stale in set(project.plans.rglob("*.json")) - files.keys():
+        remove(stale)
+    log.info("Planned %s, with %s.", ", ".join(config.versions), planner.model.path)
+
+
+class _Planner:
+    def __init__(self, project: Project, config: Config) -> None:
+        self._project, self._config, self._run = project, config, config.settings
+        root, run = project.root, config.settings
+        checks.check_tracking(config)
+        checks.check_task(config, root)
+        splits = make_splits(
+            run.task, run.data, run.evaluate.val_tasks, run.evaluate.test_tasks, root
+        )
+        self.model: ModelSettings = checks.check_model(config, root)
+        self._start = checks.check_start(config, self.model, project)
+        self._code = Fingerprints(root)
+        self._data_hash = digest(asdict(splits)["tasks"])
+        self._start_hash = path_digest(self._start) if self._start else "base"
+        self._agent_hash = digest(
+            self._code.of(module_name(run.task.agent)),
+            [path_digest(root / dependency) for dependency in run.task.deps],
+        )
+
+    def plans(self) -> Iterator[tuple[Path, plans.Plan]]:
+        path = self._project.plan
+        yield path("tasks"), self._tasks()
+        yield path("setup"), self._setup()
+        evaluation = plans.EvaluatePlan(**self._evaluation("evaluate"))
+        yield path("evaluate"), evaluation
+        for name, line in self._config.versions.items():
+            adapt = plans.AdaptPlan(
+                hashes=self._hashes("adapt"), algorithm=line.settings.algorithm.name
+            )
+            yield path("collect", name), self._collect(line.parent, line.settings)
+            yield path("adapt", name), adapt
+            yield path("train", name), self._train(line.parent, line.settings)
+        parents = {name: line.parent for name, line in self._config.versions.items()}
+        yield path("report"), plans.ReportPlan(**self._evaluation("report"), parents=parents)
+        yield path("track"), self._track()
+
+    def _hashes(self, stage: str, **others: str) -> dict[str, str]:
+        return {"library": self._code.of(f"etude.pipeline.{stage}"), **others}
+
+    def _tasks(self) -> plans.TasksPlan:
+        return plans.TasksPlan(
+            hashes=self._hashes("tasks", data=self._data_hash),
+            task=self._run.task,
+            data=self._run.data,
+            val_tasks=self._run.evaluate.val_tasks,
+            test_tasks=self._run.evaluate.test_tasks,
+        )
+
+    def _setup(self) -> plans.SetupPlan:
+        used = [self._run, *(line.settings for line in self._config.versions.values())]
+        return plans.SetupPlan(
+            hashes=self._hashes("setup", start=self._start_hash),
+            seed=self._run.seed,
+            model=self.model,
+            # Setup tries the smallest cache, so that no later stage is the first to find it short.
+            sampler=min((settings.sampler for settings in used), key=lambda s: s.cache_mb),
+            start=self._run.start if self._start else None,
+        )
+
+    def _agent(self, stage: str, settings: Settings) -> dict[str, Any]:
+        return {
+            "hashes": self._hashes(stage, agent=self._agent_hash),
+            "seed": settings.seed,
+            "task": settings.task,
+            "model": self.model,
+            "sampler": settings.sampler,
+            "runners": settings.runners,
+        }
+
+    def _evaluation(self, stage: str) -> dict[str, Any]:
+        evaluate = self._run.evaluate
+        decoding = DecodingSettings(
+            **evaluate.model_dump(include=set(DecodingSettings.model_fields))
+        )
+        return self._agent(stage, self._run) | {"decoding": decoding, "samples": evaluate.samples}
+
+    def _collect(self, parent: str, settings: Settings) -> plans.CollectPlan:
+        return plans.CollectPlan(
+            **self._agent("collect", settings), parent=parent, collect=settings.collect
+        )
+
+    def _train(self, parent: str, settings: Settings) -> plans.TrainPlan:
+        return plans.TrainPlan(
+            hashes=self._hashes("train"),
+            parent=parent,
+            seed=settings.seed,
+            model=self.model,
+            algorithm=settings.algorithm,
+            trainer=settings.trainer,
+            train=settings.train,
+            tasks_per_round=settings.collect.tasks,
+            later_rounds=self._collect(parent, settings)
+            if settings.train.online_steps > 1
+            else None,
+        )
+
+    def _track(self) -> plans.TrackPlan:
+        params = self._params(self._run)
+        versions = {
+            name: self._params(line.settings) | {"from": line.parent}
+            for name, line in self._config.versions.items()
+        }
+        return plans.TrackPlan(
+            hashes=self._hashes("track", uri=digest(os.environ.get(URI_VARIABLE))),
+            tracking=self._run.tracking,
+            run_key=(key := digest(params, self._start_hash)),
+            run_name=f"{self._run.algorithm.name}-{Path(self.model.path).name}-{key[:6]}",
+            params=params,
+            version_params={START: params, **versions},
+        )
+
+    def _params(self, settings: Settings) -> dict[str, str]:
+        values = settings.model_dump(exclude={"tracking"}) | {"model": self.model.model_dump()}
+        return _flatten(values | {"hashes": {"data": self._data_hash, "agent": self._agent_hash}})
+
+
+def _flatten(values: Json, prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for key, value in values.items():
+        # The keys under `fields` are the user's, and MLflow limits the characters of a key.
+        if isinstance(value, dict) and key != "fields":
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value if isinstance(value, str) else json.dumps(value)
+    return flat

@@ -1,0 +1,94 @@
+"""Each stage's own settings file: all that its result depends on, and nothing else."""
+
+from pathlib import Path
+from typing import Self
+
+from etude.config.settings import (
+    AlgorithmSettings,
+    CollectSettings,
+    DataSettings,
+    DecodingSettings,
+    ModelSettings,
+    RunnerSettings,
+    SamplerSettings,
+    Section,
+    TaskSettings,
+    TrackingSettings,
+    TrainerSettings,
+    TrainSettings,
+)
+from etude.schema.files import read_json
+from etude.schema.identity import digest
+
+
+class Plan(Section):
+    hashes: dict[str, str]  # of the code and data that the stage uses
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate(read_json(path))
+
+    @property
+    def key(self) -> str:
+        return digest(self.model_dump())
+
+
+class TasksPlan(Plan):
+    task: TaskSettings
+    data: DataSettings
+    val_tasks: int
+    test_tasks: int
+
+
+class SetupPlan(Plan):
+    seed: int
+    model: ModelSettings
+    sampler: SamplerSettings
+    start: str | None
+
+
+class AgentPlan(Plan):
+    """All that it takes to run the agent with a checkpoint."""
+
+    seed: int
+    task: TaskSettings
+    model: ModelSettings
+    sampler: SamplerSettings
+    runners: RunnerSettings
+
+
+class CollectPlan(AgentPlan):
+    parent: str
+    collect: CollectSettings
+
+
+class AdaptPlan(Plan):
+    algorithm: str
+
+
+class TrainPlan(Plan):
+    parent: str
+    seed: int
+    model: ModelSettings
+    algorithm: AlgorithmSettings
+    trainer: TrainerSettings
+    train: TrainSettings
+    tasks_per_round: int
+    later_rounds: CollectPlan | None
+
+
+class EvaluatePlan(AgentPlan):
+    decoding: DecodingSettings
+    samples: int
+
+
+class ReportPlan(EvaluatePlan):
+    parents: dict[str, str]
+
+
+class TrackPlan(Plan):
+    tracking: TrackingSettings
+    run_key: str
+    run_name: str
+    params: dict[str, str]
+    version_params: dict[str, dict[str, str]]

@@ -1,0 +1,54 @@
+"""Training's saved states: a whole checkpoint, and how far the version has come."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from etude.schema.files import atomic, read_json, remove, write_json
+from etude.schema.records import Json
+from etude.schema.version import Version, seal
+
+
+@dataclass
+class Position:
+    round: int = 0  # rounds finished
+    batch: int = 0  # steps taken in the round after those
+    steps: list[Json] = field(default_factory=list)  # the metrics of each step so far
+
+
+class Saves:
+    def __init__(self, folder: Path, parent_checkpoint: Path, tasks_per_round: int) -> None:
+        self._folder = folder
+        self._tasks_per_round = tasks_per_round
+        self.parent = Version.read(parent_checkpoint)
+        self.checkpoint = parent_checkpoint
+        self.position = Position()
+        if newest := max(folder.glob("[0-9]*"), default=None):
+            self.checkpoint = newest / "checkpoint"
+            self.position = Position(**read_json(newest / "position.json"))
+
+    @property
+    def step(self) -> int:
+        return self.parent.step + len(self.position.steps)
+
+    @property
+    def cursor(self) -> int:
+        return self.parent.cursor + self.position.round * self._tasks_per_round
+
+    def save(self, write_state: Callable[[Path], None]) -> None:
+        """The last save is removed only once this one is whole."""
+        save = self._folder / f"{self.position.round:06}-{self.position.batch:09}"
+        with atomic(save) as partial:
+            write_state(partial / "checkpoint")
+            seal(
+                partial / "checkpoint",
+                base_model=self.parent.base_model,
+                base_revision=self.parent.base_revision,
+                parent=self.parent.id,
+                step=self.step,
+                cursor=self.cursor,
+            )
+            write_json(partial / "position.json", asdict(self.position))
+        self.checkpoint = save / "checkpoint"
+        for older in set(self._folder.iterdir()) - {save}:
+            remove(older)

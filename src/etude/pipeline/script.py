@@ -1,0 +1,48 @@
+"""What surrounds a stage when it runs as a process."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from etude.pipeline.work import exclusive
+from etude.schema.errors import EtudeError
+from etude.schema.layout import Project
+
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+def run_stage(stage: str, *arguments: str) -> None:
+    """Runs a stage of the project in the current folder; the per-version ones take its name."""
+    project = Project()
+    with user_facing(), exclusive(project):
+        getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)
+
+
+@contextmanager
+def user_facing() -> Iterator[None]:
+    """Turns telemetry off, shows Etude's log, and exits on a known failure with one message."""
+    for name, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+    log = logging.getLogger("etude")
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    except EtudeError as error:
+        print(f"etude: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        print("\netude: interrupted. The same command continues from here.", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,62 @@
+"""The report for people: a short table, and the data behind `dvc plots show`."""
+
+import csv
+from pathlib import Path
+
+from etude.pipeline.results import VersionResult
+from etude.schema.files import atomic, write_text
+from etude.schema.layout import START, SUMMARY_FILE
+from etude.schema.records import Json
+
+_STEP_COLUMNS = ["version", "step", "loss", "entropy", "clip_fraction", "grad_norm"]
+
+
+def write_summary(
+    folder: Path, results: dict[str, VersionResult], parents: dict[str, str], verdict: Json
+) -> None:
+    write_text(folder / SUMMARY_FILE, f"{_table(results, parents)}\n\n{_sentence(verdict)}\n")
+    curve = [
+        {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
+        for name, result in results.items()
+    ]
+    steps = [{"version": name, **step} for name, r in results.items() for step in r.steps]
+    _write_csv(folder / "versions.csv", list(curve[0]), curve)
+    _write_csv(folder / "steps.csv", _STEP_COLUMNS, steps)
+
+
+def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
+    rows = [("version", "from", "step", "trained on", "train reward", "val reward")]
+    rows += [
+        (
+            name,
+            parents.get(name, "-"),
+            str(result.version.step),
+            f"{result.trained}/{result.requested}" if result.requested else "-",
+            "-" if result.train_reward is None else f"{result.train_reward:.3f}",
+            f"{result.validation['reward']:.3f}",
+        )
+        for name, result in results.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def _sentence(verdict: Json) -> str:
+    if verdict["best"] == START:
+        return (
+            "No version beat {best} on validation. It scores {best_reward:.3f} on {test_tasks} "
+            "test tasks."
+        ).format(**verdict)
+    meaning = "It improved." if verdict["gain_low"] > 0 else "That does not prove an improvement."
+    return (
+        "{best} is best on validation. On {test_tasks} test tasks it scores {best_reward:.3f} "
+        "against {baseline_reward:.3f} for v0:\n"
+        "a gain of {gain:+.3f} (95% interval {gain_low:+.3f} to {gain_high:+.3f}). {meaning}"
+    ).format(**verdict, meaning=meaning)
+
+
+def _write_csv(path: Path, columns: list[str], rows: list[Json]) -> None:
+    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)

@@ -1,0 +1,87 @@
+"""Writing files so that a reader finds all of one or none of it, and their format version."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from etude.schema.errors import InputError
+from etude.schema.records import Json
+
+FORMAT_VERSION = 1
+
+
+def check_format(path: Path, found: int) -> None:
+    if found > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: written in format {found}, but this Etude reads up to format "
+            f"{FORMAT_VERSION}. Upgrade Etude."
+        )
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file or folder, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    remove(partial)
+    try:
+        yield partial
+        if partial.is_dir():
+            remove(path)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def copy(source: Path, target: Path) -> None:
+    with atomic(target) as partial:
+        if source.is_dir():
+            # Without permissions: DVC may have made the source read-only.
+            shutil.copytree(source, partial, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(source, partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Json) -> None:
+    write_text(path, json.dumps({**content, "format_version": FORMAT_VERSION}, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Json:
+    try:
+        content: Json = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error
+    check_format(path, content.pop("format_version", FORMAT_VERSION))
+    return content
+
+
+def write_jsonl(path: Path, rows: Iterable[Json]) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read_jsonl(path: Path) -> list[Json]:
+    try:
+        with path.open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file]
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    problem = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
+    return InputError(f"{path} {problem}. `dvc repro` restores or remakes a run's files.")

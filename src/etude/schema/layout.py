@@ -1,0 +1,74 @@
+"""Where a project keeps its files. dvc.yaml names the same paths."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.schema.records import Split
+
+START = "v0"
+RESERVED_NAMES = (START, "test", "plan", "champion")
+
+ROLLOUTS_FILE = "rollouts.parquet"
+CALLS_FILE = "calls.parquet"
+SPANS_FILE = "spans.parquet"
+SAMPLES_FILE = "samples.parquet"
+MESSAGES_FILE = "messages.jsonl"
+LEDGER_FILE = "ledger.json"
+STEPS_FILE = "steps.jsonl"
+METRICS_FILE = "metrics.json"
+SUMMARY_FILE = "summary.txt"
+
+
+@dataclass(frozen=True)
+class Project:
+    """No version's name starts with an underscore, so such folders never collide with one."""
+
+    root: Path = Path()
+
+    @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
+    @property
+    def plans(self) -> Path:
+        return self.runs / "plan"
+
+    @property
+    def work(self) -> Path:
+        return self.runs / "_work"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report"
+
+    def plan(self, stage: str, version: str | None = None) -> Path:
+        return self.plans / (version or "") / f"{stage}.json"
+
+    def tasks(self, split: Split) -> Path:
+        return self.runs / "_tasks" / f"{split}.parquet"
+
+    def score(self, version: str) -> Path:
+        return self.runs / "_scores" / f"{version}.json"
+
+    def test(self, version: str) -> Path:
+        return self.runs / "test" / version
+
+    def rollouts(self, version: str) -> Path:
+        return self.runs / version / "rollouts"
+
+    def samples(self, version: str) -> Path:
+        return self.runs / version / "samples"
+
+    def rounds(self, version: str) -> Path:
+        return self.runs / version / "rounds"
+
+    def checkpoint(self, version: str) -> Path:
+        return self.runs / version / "checkpoint"
+
+    def evaluation(self, version: str) -> Path:
+        return self.runs / version / "eval"
+
+    def round_folders(self, version: str) -> list[Path]:
+        """Each round's folder in order; every one has a rollouts/ and a samples/."""
+        later = [path for path in self.rounds(version).glob("*") if path.name.isdigit()]
+        return [self.runs / version, *sorted(later, key=lambda path: int(path.name))]

@@ -1,0 +1,122 @@
+"""What a run produces, from a task to a training sample."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Split = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True)
+class Task:
+    task_id: str
+    fields: Json
+
+
+class Status(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    # The policy's own failures, which are scored.
+    FAILED = "failed"
+    CONTEXT_EXCEEDED = "context_exceeded"
+    # Infrastructure failures, which are retried and never scored.
+    ERRORED = "errored"
+    TIMED_OUT = "timed_out"
+
+    @property
+    def is_retried(self) -> bool:
+        return self in (Status.ERRORED, Status.TIMED_OUT)
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (Status.QUEUED, Status.RUNNING)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One run of the agent on one task. `version` names the version that it ran with."""
+
+    rollout_id: str
+    task_id: str
+    group_id: str
+    version: str
+    split: Split
+    round: int
+    seed: int
+    task: Json
+    status: Status = Status.QUEUED
+    reward: float | None = None
+    attempts: int = 0
+    error: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    started_at: float | None = None
+    ended_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request to the model: what it saw and said, as text and as the very token ids."""
+
+    rollout_id: str
+    attempt: int
+    index: int
+    model: str
+    weights_id: str
+    trainable: bool
+    messages: list[Json]
+    response: Json
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    logprobs: list[float]
+    temperature: float
+    sampling: Json
+    finish_reason: str
+    started_at: float
+    ended_at: float
+    agent: str | None = None
+    tools: list[Json] | None = None
+    step_reward: float | None = None
+    state_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Span:
+    """Something that happened in a rollout, other than a model call."""
+
+    rollout_id: str
+    attempt: int
+    index: int
+    kind: str
+    name: str
+    attributes: Json
+    started_at: float
+    ended_at: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A token sequence to train on. In every list, entry i describes `input_ids[i]`."""
+
+    sample_id: str
+    rollout_id: str
+    group_id: str
+    input_ids: list[int] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
+    loss_weight: list[float] = field(default_factory=list)
+    call_index: list[int] = field(default_factory=list)
+    temperature: list[float] = field(default_factory=list)
+    top_p: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Where every rollout went: `requested` is `trained` plus all that is `left_out`."""
+
+    requested: int
+    trained: int
+    left_out: dict[str, int]
+    prefix_breaks: int

@@ -1,0 +1,56 @@
+"""A version's identity, kept in its checkpoint's version.json."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from etude.schema.errors import InputError
+from etude.schema.files import read_json, write_json
+from etude.schema.identity import digest, path_digest
+
+VERSION_FILE = "version.json"
+ADAPTER_FOLDER = "adapter"
+MODEL_FOLDER = "model"
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Version:
+    """Holds no name: what follows from a version depends on its content alone."""
+
+    id: str
+    parent: str | None
+    weights_id: str
+    base_model: str
+    base_revision: str
+    step: int  # optimizer steps since the base model
+    cursor: int  # training tasks drawn since the base model
+
+    @staticmethod
+    def read(checkpoint: Path) -> "Version":
+        path = checkpoint / VERSION_FILE
+        try:
+            return Version(**read_json(path))
+        except TypeError as error:
+            raise InputError(f"{path} does not describe an Etude checkpoint: {error}") from error
+
+
+def seal(
+    checkpoint: Path,
+    *,
+    base_model: str,
+    base_revision: str,
+    parent: str | None,
+    step: int,
+    cursor: int,
+) -> Version:
+    """Names the files in `checkpoint` by their content, and writes its version.json."""
+    weights = _part_digests(checkpoint, ADAPTER_FOLDER, MODEL_FOLDER)
+    weights_id = digest(base_revision, weights)
+    content_id = digest(weights_id, _part_digests(checkpoint, OPTIMIZER_FILE), parent, step, cursor)
+    version = Version(content_id, parent, weights_id, base_model, base_revision, step, cursor)
+    write_json(checkpoint / VERSION_FILE, asdict(version))
+    return version
+
+
+def _part_digests(checkpoint: Path, *names: str) -> dict[str, str]:
+    return {name: path_digest(checkpoint / name) for name in names if (checkpoint / name).exists()}

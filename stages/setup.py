@@ -1,0 +1,5 @@
+"""Fetches and tries the model, and makes v0."""
+
+from etude.pipeline import run_stage
+
+run_stage("setup")
