@@ -18,7 +18,7 @@ lint: $(READY)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/lint-imports
+	.venv/bin/lint-imports --no-logo
 	.venv/bin/pymarkdown scan README.md docs
 
 bench: $(READY) $(TRL_PYTHONS:%=%.ready)

@@ -14,5 +14,3 @@ evaluate: {val_tasks: 100, test_tasks: 200, temperature: 0.0, samples: 1}
 versions:                   # one line for each iteration; a line may override, e.g. train: {lr: 1.0e-4}
   v1: {from: v0}
   v2: {from: v1}
-  v3: {from: v2}
-  v4: {from: v3}

@@ -70,6 +70,6 @@ def _hub_config(model: ModelSettings) -> Path:
     except Exception as error:
         at = f" at revision {model.revision}" if model.revision else ""
         raise InputError(
-            f"the model '{model.path}' is not a folder, and the Hugging Face Hub did not give it{at} "
+            f"the model '{model.path}' is not a folder, and the Hub did not give it{at} "
             f"({type(error).__name__}). Check its name, your access to it, and the connection."
         ) from error

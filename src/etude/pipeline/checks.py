@@ -82,7 +82,7 @@ def _check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:
         rank, alpha = config["r"], config["lora_alpha"]
         if model.lora is None or (model.lora.rank, model.lora.alpha) != (rank, alpha):
             raise InputError(
-                f"{checkpoint} holds an adapter. Set model.lora to {{rank: {rank}, alpha: {alpha}}}."
+                f"{checkpoint} is an adapter. Set model.lora to {{rank: {rank}, alpha: {alpha}}}."
             )
     elif model.lora is not None and (checkpoint / MODEL_FOLDER).is_dir():
         raise InputError(f"{checkpoint} holds full weights. Set model.lora to null.")

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def plan(project: Project) -> None:
     config = compose(project.root)
     planner = _Planner(project, config)
-    files = dict(planner.plans())
+    files = dict(planner.files())
     for path, stage_plan in files.items():
         write_json(path, stage_plan.model_dump())
     for stale in set(project.plans.rglob("*.json")) - files.keys():
@@ -53,7 +53,7 @@ class _Planner:
             [path_digest(root / dependency) for dependency in run.task.deps],
         )
 
-    def plans(self) -> Iterator[tuple[Path, plans.Plan]]:
+    def files(self) -> Iterator[tuple[Path, plans.Plan]]:
         path = self._project.plan
         yield path("tasks"), self._tasks()
         yield path("setup"), self._setup()
@@ -151,7 +151,7 @@ class _Planner:
 
 
 def _flatten(values: Json, prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in values.items():
         # The keys under `fields` are the user's, and MLflow limits the characters of a key.
         if isinstance(value, dict) and key != "fields":

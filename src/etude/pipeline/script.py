@@ -1,5 +1,6 @@
 """What surrounds a stage when it runs as a process."""
 
+import gc
 import importlib
 import logging
 import os
@@ -22,9 +23,13 @@ _NO_TELEMETRY = {
 
 def run_stage(stage: str, *arguments: str) -> None:
     """Runs a stage of the project in the current folder; the per-version ones take its name."""
+    # Importing torch and Transformers makes millions of lasting objects. Searching them for
+    # cycles, as often as Python does by default and again at exit, takes seconds.
+    gc.set_threshold(200_000)
     project = Project()
     with user_facing(), exclusive(project):
         getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)
+    gc.freeze()
 
 
 @contextmanager

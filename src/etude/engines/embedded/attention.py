@@ -118,7 +118,7 @@ class _BlockAttention(torch.autograd.Function):
         context.save_for_backward(query, key, value)
         context.options = (blocks, scaling, window)
         return torch.cat(
-            [_attend(*_gather(query, key, value, b), b.mask(window), scaling) for b in blocks]
+            [_attend(*_gather(b, query, key, value), b.mask(window), scaling) for b in blocks]
         )
 
     @staticmethod
@@ -127,7 +127,7 @@ class _BlockAttention(torch.autograd.Function):
         saved = [states.detach() for states in context.saved_tensors]
         totals = [torch.zeros_like(states, dtype=torch.float32) for states in saved]
         for block in blocks:
-            query, key, value = (s.requires_grad_() for s in _gather(*saved, block=block))
+            query, key, value = (s.requires_grad_() for s in _gather(block, *saved))
             with torch.enable_grad():
                 output = _attend(query, key, value, block.mask(window), scaling)
             parts = torch.autograd.grad(output, (query, key, value), gradient[block.rows])
@@ -138,7 +138,7 @@ class _BlockAttention(torch.autograd.Function):
 
 
 def _gather(
-    query: Tensor, key: Tensor, value: Tensor, block: Block
+    block: Block, query: Tensor, key: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     return query[block.rows], key.index_select(0, block.keys), value.index_select(0, block.keys)
 

@@ -11,7 +11,7 @@ from etude.engines.embedded.tree import Branch
 
 _ROWS = 128
 # Unrelated branches in one block each pay for the others' keys, so a block holds few of them.
-_BRANCHES = 48
+_BRANCHES = 16
 
 
 @dataclass(frozen=True)

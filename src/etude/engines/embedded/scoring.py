@@ -53,8 +53,14 @@ def _score(
     size = max(1, _LOGITS_AT_ONCE // getattr(head, "out_features", states.shape[1]))
 
     def score_chunk(hidden: Tensor, start: int, members: Tensor) -> tuple[Tensor, Tensor]:
-        settings = (values[start : start + size].float() for values in (temperature, top_p))
-        return score(head(hidden), *settings, rows=rows[members] - start, tokens=tokens[members])
+        part = slice(start, start + size)
+        return score(
+            head(hidden),
+            temperature[part].float(),
+            top_p[part].float(),
+            rows[members] - start,
+            tokens[members],
+        )
 
     chunks = states.index_select(0, node.long()).split(size)
     members = [torch.where(rows // size == at)[0] for at in range(len(chunks))]

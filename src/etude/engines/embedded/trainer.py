@@ -44,7 +44,7 @@ class EmbeddedTrainer:
         return self.backward(samples) | self._optimizer.step(global_step)
 
     def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Adds the gradient of the mean loss over all sampled tokens, a budget's worth at a time."""
+        """Adds the gradient of the mean loss over all sampled tokens, in micro-batches."""
         all_weights = sampled(samples, "loss_weight")
         means: dict[str, float] = defaultdict(float)
         for batch in self._micro_batches(samples):

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 
 from etude.config.settings import ModelSettings
+from etude.engines.embedded.linear import speed_up_linear_layers
 from etude.engines.hub import model_folder
 from etude.schema.errors import InputError
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
@@ -62,6 +63,7 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
         model = transformers.AutoModelForCausalLM.from_pretrained(
             source, dtype=_dtype(settings, device), use_safetensors=True, trust_remote_code=False
         ).to(device)
+        speed_up_linear_layers(model)
         adapter = None
         if checkpoint is not None and (checkpoint / ADAPTER_FOLDER).is_dir():
             source = checkpoint / ADAPTER_FOLDER

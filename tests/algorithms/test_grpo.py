@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+from etude.algorithms.batches import minibatches
+from etude.algorithms.grpo import advantages
+from etude.algorithms.losses import LossInputs, policy_gradient
+from etude.config.settings import AlgorithmSettings
+from etude.schema.records import Sample
+from tests.support.records import make_rollout
+
+
+def test_groups_are_formed_by_id_and_a_missing_reward_is_no_vote():
+    rewards = [("a", 1.0), ("b", 5.0), ("a", 0.0), ("a", None), ("b", 7.0), ("a", 0.0), ("c", 9.0)]
+    rollouts = [make_rollout(str(at), reward, group) for at, (group, reward) in enumerate(rewards)]
+    third, half = 3**-0.5, 2**-0.5
+    expected = {"0": 2 * third, "2": -third, "5": -third, "1": -half, "4": half, "6": 0}
+    assert advantages(rollouts) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "rewards", [(0.3, 0.1 + 0.2), (0.7, float(np.float32(0.7))), (1e9, 1e9 + 1e-3)]
+)
+def test_rewards_equal_up_to_rounding_tie(rewards):
+    rollouts = [make_rollout(str(at), reward) for at, reward in enumerate(rewards)]
+    assert advantages(rollouts) == {"0": 0, "1": 0}
+
+
+def test_clipping_is_wider_above_than_below():
+    ratios = torch.tensor([1.25, 1.35, 0.5, 0.85, 0.75, 2.0])
+    signs = torch.tensor([1.0, 1, 1, -1, -1, -1])
+    inputs = LossInputs(ratios.log(), torch.zeros(6), signs, entropy=torch.zeros(6))
+    outputs = policy_gradient(inputs, AlgorithmSettings())
+    assert outputs.loss.tolist() == pytest.approx([-1.25, -1.3, -0.5, 0.85, 0.8, 2.0])
+    assert outputs.metrics["clip_fraction"].tolist() == [0, 1, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("count", "steps"), [(3, 3), (8, 7)])
+def test_every_group_with_signal_is_trained_whole_once_an_epoch(count, steps):
+    samples = [
+        Sample(f"{group}{member}", "r", str(group), advantages=[float(group * member)])
+        for member in range(2)
+        for group in range(8)
+    ]
+    batches = minibatches(samples, count, epochs=2, seed=0)
+    assert len(batches) == 2 * steps
+    for epoch in (batches[:steps], batches[steps:]):
+        trained = sorted(sample.sample_id for batch in epoch for sample in batch)
+        assert trained == sorted(s.sample_id for s in samples if s.group_id != "0")
+    assert all(len(batch) == 2 * len({s.group_id for s in batch}) for batch in batches)

@@ -1,0 +1,122 @@
+import csv
+import datetime
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from etude.config.settings import DataSettings
+from etude.data.fields import to_task
+from etude.data.rows import Row
+from etude.data.sources import read_rows
+from etude.schema.errors import InputError
+
+RECORDS = [
+    {"question": 'Zoë said "hi",\nthen {left} ${x};\u2028', "answer": "007"},
+    {"question": "NA", "answer": "1,000"},
+]
+
+
+def read(root, path, **settings):
+    return [row.values for row in read_rows(DataSettings(path=path, **settings), root)]
+
+
+def write_csv(path, encoding="utf-8", **dialect):
+    with path.open("w", newline="", encoding=encoding) as file:
+        writer = csv.DictWriter(file, ["question", "answer"], **dialect)
+        writer.writeheader()
+        writer.writerows(RECORDS)
+
+
+def json_lines(separator="\n"):
+    return separator.join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+
+
+WRITERS = {
+    "plain.jsonl": lambda path: path.write_text(json_lines()),
+    "windows.jsonl": lambda path: path.write_bytes(json_lines("\r\n\r\n").encode("utf-8-sig")),
+    "array.jsonl": lambda path: path.write_text(json.dumps(RECORDS)),
+    "plain.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "plain.csv": write_csv,
+    "excel.CSV": lambda path: write_csv(path, "utf-8-sig", delimiter=";"),
+    "wide.tsv": lambda path: write_csv(path, "utf-16", delimiter="\t"),
+    "plain.parquet": lambda path: pq.write_table(pa.Table.from_pylist(RECORDS), path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_values_as_typed(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert read(tmp_path, name) == RECORDS
+
+
+def test_a_dataset_is_read_by_path_name_and_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = tmp_path / "set"
+    folder.mkdir()
+    (folder / "a.jsonl").write_text(json_lines())
+    (folder / "b.jsonl").write_text('{"question": "other", "answer": "x"}')
+    (folder / "README.md").write_text(
+        "---\nconfigs:\n"
+        "- {config_name: main, data_files: [{split: dev, path: a.jsonl}]}\n"
+        "- {config_name: extra, data_files: [{split: train, path: b.jsonl}]}\n---\n"
+    )
+    assert read(tmp_path, "set", name="main", split="dev") == RECORDS
+    assert read(tmp_path, "set", name="extra") == [{"question": "other", "answer": "x"}]
+    with pytest.raises(InputError, match=r"cannot be loaded.*dev"):
+        read(tmp_path, "set", name="main", split="test")
+
+
+def test_a_saved_dataset_is_read(tmp_path):
+    saved = datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS))
+    saved.save_to_disk(tmp_path / "saved")
+    assert read(tmp_path, "saved") == RECORDS
+    with pytest.raises(InputError, match="Did you mean 'train'"):
+        read(tmp_path, "saved", split="trian")
+
+
+def test_parquet_values_become_json_values(tmp_path):
+    record = {"day": datetime.date(2026, 1, 2), "big": 2**62 + 1, "gap": float("nan")}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "t.parquet")
+    assert read(tmp_path, "t.parquet") == [{"day": "2026-01-02", "big": 2**62 + 1, "gap": None}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.jsonl", b'{"a": 1}\n\n{"a": }\n', "line 3, column 7: not valid JSON"),
+        ("t.jsonl", b'{"a": 1}\n"text"\n', "line 2: a task must be an object"),
+        ("t.jsonl", b'{"a": 1, "a": 2}\n', "line 1: an object has the key 'a' twice"),
+        ("t.json", b'[{"a": 1}, 2]', "item 2: a task must be an object"),
+        ("t.json", b" \n", "holds no tasks"),
+        ("t.csv", b"a,b\n1,2\n\n1,2,3\n", "line 4: 3 values under a header of 2"),
+        ("t.csv", b"a,b\n1\n", "line 2: 1 values under a header of 2"),
+        ("t.csv", b'a,b\n1,"2\n3,4\n', "line 2: not valid CSV"),
+        ("t.csv", b"a,a\n1,2\n", "two columns are named 'a'"),
+        ("t.csv", b"a\ncaf\xe9\n", "line 2: not UTF-8"),
+        ("t.parquet", b"PAR1 cut short", "not a whole Parquet file"),
+        ("t.txt", b"a", "unknown kind of file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_place(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(tmp_path, name)
+
+
+def test_a_mapping_joins_text_keeps_types_and_leaves_braces_in_values_alone():
+    row = Row("here", {"Body": "{Answer}", "Long name": 2, "Answer": 5.0})
+    mapping = {"question": "{Body} {{x}} {Long name}", "answer": "{Answer}", "n": "Long name"}
+    fields = to_task(row, mapping, {"question": "text", "answer": "number"}).fields
+    assert fields == row.values | {"question": "{Answer} {x} 2", "answer": 5.0, "n": 2}
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [("1,000", "number"), (True, "number"), ("nan", "number"), (" ", "text"), (None, "any")],
+)
+def test_a_value_that_the_agent_cannot_use_is_refused(value, kind):
+    with pytest.raises(InputError, match="line 4: field 'x' is"):
+        to_task(Row("line 4", {"x": value}), {}, {"x": kind})

@@ -1,0 +1,154 @@
+"""Invariant 2: speed never changes the gradient."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from etude.adapt.samples import merge_calls
+from etude.algorithms.batches import minibatches
+from etude.config.settings import AlgorithmSettings, ModelSettings, TrainerSettings, TrainSettings
+from etude.engines.embedded import blocks, scoring
+from etude.engines.embedded.support import why_no_tree
+from etude.engines.embedded.trainer import EmbeddedTrainer
+from etude.engines.embedded.weights import load_weights, with_new_adapter
+from etude.schema.errors import EtudeError
+from tests.support.models import ON_TREE, PLAIN, TOKENS
+from tests.support.records import make_call, make_rollout
+from tests.support.reference import grpo_loss, reply_logits, reply_logprobs, stock_model
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def moved_checkpoint(settings, checkpoint):
+    """Weights some way from the base model's, so that the KL term and all of LoRA matter."""
+    weights = load_weights(settings, Path())
+    if settings.lora:
+        weights = with_new_adapter(weights, seed=0)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for parameter in weights.trainable().values():
+            parameter += 0.01 * torch.randn_like(parameter)
+    weights.save(checkpoint)
+
+
+def random_episodes(rng, model, top_p=1.0):
+    """Groups that share a system prompt and a question, branch, and sometimes edit history."""
+
+    def text(most):
+        return rng.choices(range(len(TOKENS)), k=rng.randint(1, most))
+
+    system = text(8)
+    for group in range(3):
+        question = system + text(6)
+        for member in range(rng.randint(2, 4)):
+            rollout = make_rollout(f"{group}-{member}", group=str(group))
+            history, calls = question, []
+            for index in range(rng.randint(1, 3)):
+                with torch.no_grad():
+                    reply = likely_reply(rng, model, history)
+                    temperature = rng.choice([0.7, 1.0])
+                    exact = reply_logprobs(model, history, reply, temperature, top_p).tolist()
+                # Stale by enough that some ratios are clipped on each side.
+                stale = [value + rng.uniform(-0.5, 0.5) for value in exact]
+                options = {"logprobs": stale, "temperature": temperature, "top_p": top_p}
+                calls.append(make_call(rollout.rollout_id, index, history, reply, **options))
+                history = (history[1:] if rng.random() < 0.25 else history + reply) + text(4)
+            yield rollout, calls, 0.0 if group == 2 else rng.uniform(-2, 2)
+
+
+def likely_reply(rng, model, prompt):
+    """From each step's two likeliest tokens, so that replies share their starts."""
+    reply = []
+    for _ in range(rng.randint(1, 4)):
+        logits = reply_logits(model, prompt + reply, [0])[0]
+        reply.append(rng.choice(logits.topk(2).indices.tolist()))
+    return reply
+
+
+def assert_plain_gradient(
+    folder, checkpoint, seed, *, lora, budget, top_p=1.0, device="cpu", **loss
+):
+    settings = ModelSettings(path=str(folder), device=device, dtype="float32", lora=lora)
+    moved_checkpoint(settings, checkpoint)
+    plain = stock_model(folder, checkpoint, attn_implementation="eager")
+    episodes = list(random_episodes(random.Random(seed), plain, top_p))
+    calls = [(call, advantage) for _, made, advantage in episodes if advantage for call in made]
+    expected_loss = grpo_loss(plain, stock_model(folder), calls, **loss)
+    expected_loss.backward()
+
+    trainer = EmbeddedTrainer(
+        settings,
+        AlgorithmSettings(**loss),
+        TrainerSettings(batch_tokens=budget),
+        TrainSettings(),
+        Path(),
+        checkpoint,
+    )
+    samples = [sample for episode in episodes for sample in merge_calls(*episode)]
+    [batch] = minibatches(samples, count=1, epochs=1, seed=0)
+    metrics = trainer.backward(batch)
+
+    expected = {
+        name.removeprefix("base_model.model."): parameter.grad
+        for name, parameter in plain.named_parameters()
+        if parameter.requires_grad
+    }
+    actual = {name: p.grad.cpu() for name, p in trainer.weights.trainable().items()}
+    assert max(gradient.abs().max() for gradient in expected.values()) > 1e-2
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+    assert metrics["loss"] == pytest.approx(expected_loss.item(), abs=1e-5)
+    assert 0 < metrics["clip_fraction"] < 1
+
+
+@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
+@pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 8}, None], ids=["lora", "full"])
+@pytest.mark.parametrize(("seed", "budget"), [(0, 1000), (1, 40), (2, 1)])
+def test_gradient_is_that_of_one_call_at_a_time(
+    tiny_model, tmp_path, architecture, lora, seed, budget
+):
+    folder = tiny_model(architecture)
+    assert_plain_gradient(folder, tmp_path, seed, lora=lora, budget=budget, kl=0.1, entropy=0.05)
+
+
+@pytest.mark.parametrize("architecture", ON_TREE)
+@pytest.mark.parametrize("seed", [3, 4])
+def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
+    tiny_model, tmp_path, monkeypatch, architecture, seed
+):
+    monkeypatch.setattr(blocks, "_ROWS", 7)
+    monkeypatch.setattr(blocks, "_BRANCHES", 2)
+    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 5 * len(TOKENS))
+    assert_plain_gradient(tiny_model(architecture), tmp_path, seed, lora=None, budget=1000)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_top_p_trains_the_truncated_distribution(tiny_model, tmp_path, architecture):
+    assert_plain_gradient(tiny_model(architecture), tmp_path, 5, lora=None, budget=60, top_p=0.95)
+
+
+@needs_cuda
+@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
+def test_gradient_on_cuda(tiny_model, tmp_path, architecture):
+    assert_plain_gradient(tiny_model(architecture), tmp_path, 0, lora={}, budget=60, device="cuda")
+
+
+@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
+def test_only_what_a_tree_cannot_express_takes_the_plain_path(tiny_model, architecture):
+    reason = why_no_tree(stock_model(tiny_model(architecture)))
+    expected = {"lfm2": "conv layers", "granite": "log-probabilities on a tree are off"}
+    assert expected[architecture] in reason if architecture in PLAIN else reason is None
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied(tiny_model, tmp_path):
+    settings = ModelSettings(path=str(tiny_model()), lora=None)
+    trainer = EmbeddedTrainer(
+        settings, AlgorithmSettings(), TrainerSettings(), TrainSettings(), Path(), tmp_path
+    )
+    before = {name: p.clone() for name, p in trainer.weights.trainable().items()}
+    call = replace(make_call("r", 0, [2, 3], [4]), logprobs=[float("nan")])
+    with pytest.raises(EtudeError, match="step 1 is not finite"):
+        trainer.step(merge_calls(make_rollout("r"), [call], 1.0), 1)
+    torch.testing.assert_close(trainer.weights.trainable(), before, atol=0, rtol=0)

@@ -1,0 +1,73 @@
+import random
+
+import pytest
+import torch
+
+from etude.engines.embedded.blocks import make_blocks
+from etude.engines.embedded.cache import PrefixCache
+from etude.engines.embedded.tree import TokenTree, pack
+
+
+def random_sequences(seed, count=40, longest=30):
+    rng = random.Random(seed)
+    return [rng.choices(range(2), k=rng.randint(1, longest)) for _ in range(count)]
+
+
+def prefixes(sequences):
+    return {tuple(s[:end]) for s in sequences for end in range(1, len(s) + 1)}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_token_sees_exactly_its_ancestors(seed):
+    sequences, tree = random_sequences(seed), TokenTree()
+    branches = [tree.extend(sequence) for sequence in sequences]
+    assert len(tree) == len(prefixes(sequences))
+    ancestors = {b.path[at]: set(b.path[: at + 1]) for b in branches for at in range(len(b.path))}
+    seen = [
+        set(block.keys[row].tolist())
+        for block in make_blocks(branches, torch.device("cpu"))
+        for row in block.mask(None)
+    ]
+    assert seen == [ancestors[node] for node in range(len(tree))]
+
+
+def test_stored_masks_grow_with_the_tokens_and_not_their_square():
+    def mask_size(length):
+        blocks = make_blocks([TokenTree().extend([0] * length)], torch.device("cpu"))
+        return sum(block.tail_mask.numel() for block in blocks)
+
+    assert mask_size(8192) == 8 * mask_size(1024)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_packs_hold_every_sequence_once_within_the_budget(seed):
+    sequences = random_sequences(seed)
+    packs = pack(sequences, budget=50)
+    assert sorted(index for indices in packs for index in indices) == list(range(len(sequences)))
+    assert max(len(prefixes([sequences[i] for i in indices])) for indices in packs) <= 50
+    assert len(pack(sequences, budget=len(prefixes(sequences)))) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cache_keeps_to_its_budget_and_never_confuses_prefixes(seed):
+    rng, cache = random.Random(seed), PrefixCache(capacity=40)
+    contents, held = {}, []
+    for sequence in random_sequences(seed, count=400, longest=12):
+        while held and (cache.room_after(sequence) < 0 or rng.random() < 0.3):
+            cache.release(held.pop(rng.randrange(len(held)))[1])
+        branch = cache.hold(sequence)
+        contents |= {
+            branch.path[at]: sequence[: at + 1] for at in range(branch.start, len(sequence))
+        }
+        held.append((sequence, branch.path))
+        assert len(cache) <= 40
+        for tokens, path in held:
+            assert [contents[node] for node in path] == [tokens[: n + 1] for n in range(len(path))]
+
+
+def test_the_least_recently_used_prefix_leaves_first():
+    cache = PrefixCache(capacity=8)
+    for tokens in ([1] * 4, [2] * 4, [1] * 4, [3] * 4):
+        cache.release(cache.hold(tokens).path)
+    assert cache.hold([1] * 4).tokens == []
+    assert cache.hold([2] * 4).tokens == [2] * 4

@@ -1,0 +1,146 @@
+import shutil
+import sys
+
+import pytest
+
+from etude.schema.errors import InputError
+from etude.schema.version import seal
+
+AGENT_STAGES = {"evaluate", "report", "track", "v1/collect", "v2/collect"}
+
+
+def plans_changed_by(project, edit):
+    project.set(versions={"v2": {"from": "v1"}})
+    project.stage("plan")
+    before = project.snapshot()
+    edit()
+    project.stage("plan")
+    changed = {name for name, content in project.snapshot().items() if before.get(name) != content}
+    return {name.removeprefix("runs/plan/").removesuffix(".json") for name in changed}
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        ({}, set()),
+        ({"train": {"lr": 0.1}}, {"v1/train", "v2/train", "track"}),
+        ({"algorithm": {"kl": 0.1}}, {"v1/train", "v2/train", "track"}),
+        ({"collect": {"top_p": 0.5}}, {"v1/collect", "v2/collect", "track"}),
+        ({"evaluate": {"samples": 2}}, {"evaluate", "report", "track"}),
+        ({"tracking": {"experiment": "other"}}, {"track"}),
+        ({"versions": {"v2": {"from": "v1", "train": {"lr": 0.1}}}}, {"v2/train", "track"}),
+    ],
+    ids=str,
+)
+def test_an_edit_changes_only_the_plans_that_it_affects(project, edit, changed):
+    assert plans_changed_by(project, lambda: project.set(**edit)) == changed
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "helpers/judge.py", "prompt.txt"])
+def test_editing_the_agent_or_what_it_uses_reruns_the_stages_that_run_it(project, edited):
+    (project.root / "helpers").mkdir()
+    (project.root / "helpers/judge.py").write_text("SCORE = 1\n")
+    (project.root / "prompt.txt").write_text("Be brief.\n")
+    (project.root / "mine.py").write_text(
+        "def solve():\n    from helpers import judge\n    return judge.SCORE\n"
+    )
+    project.set(task={"agent": "mine.py:solve", "deps": ["prompt.txt"]})
+    path = project.root / edited
+    assert (
+        plans_changed_by(project, lambda: path.write_text(path.read_text() + "\n")) == AGENT_STAGES
+    )
+
+
+def test_editing_the_library_reruns_the_stages_that_use_that_code(project, monkeypatch, tmp_path):
+    from etude.pipeline import fingerprint
+
+    shutil.copytree(fingerprint._LIBRARY / "etude", tmp_path / "etude")
+    monkeypatch.setattr(fingerprint, "_LIBRARY", tmp_path)
+    losses = tmp_path / "etude/algorithms/losses.py"
+    assert plans_changed_by(project, lambda: losses.write_text("")) == {"v1/train", "v2/train"}
+
+
+def test_editing_the_task_file_reruns_tasks(project):
+    path = project.root / "tasks.csv"
+    path.write_text("question\n" + "".join(f"q{number}\n" for number in range(40)))
+    project.set(data={"path": "tasks.csv"})
+    changed = plans_changed_by(project, lambda: path.write_text(path.read_text() + "more\n"))
+    assert changed == {"tasks", "track"}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"trian": {}}, r"params.yaml, line \d+: unknown key 'trian'. Did you mean 'train'"),
+        ({"data": {"path": "taks.csv"}}, "taks.csv does not exist. Did you mean 'tasks.csv'"),
+        ({"data": {"path": "tasks.csv"}}, "tasks.csv has 1 distinct tasks"),
+        (
+            {"data": {"path": "tasks.csv", "fields": {"question": "{Bodi}"}}},
+            "tasks.csv, line 2: no field 'Bodi'.* Did you mean 'Body'",
+        ),
+        ({"task": {"fields": {"answer": "number"}}}, "the agent needs the field 'answer'"),
+        ({"task": {"agent": "probe_agent.py:sovle"}}, "no function 'sovle'. Did you mean 'solve'"),
+        ({"task": {"agent": "probe_agent.py:generate"}}, "parameter 'split' that Etude cannot"),
+        ({"task": {"agent": "absent.py:solve"}}, "absent.py does not exist"),
+        ({"task": {"agent": "broken.py:solve"}}, r"ZeroDivisionError.*broken.py, line 1"),
+        ({"task": {"generator": "os:getcwd"}}, r"must take \(split, seed\)"),
+        ({"task": {"generator": None}}, "there are no tasks"),
+        ({"task": {"deps": ["absent"]}}, "task.deps names absent, which does not exist"),
+        ({"model": "smollm2-153m"}, "no model named 'smollm2-153m'.* Did you mean 'smollm2-135m'"),
+        ({"model": "./models/absent/"}, "'./models/absent/' is not a folder"),
+        ({"model": "conf"}, "the folder conf is not a model"),
+        ({"model": {"max_model_len": 513}}, "reads at most 512 tokens"),
+        ({"start": "champion"}, "no champion"),
+        ({"start": "conf"}, "conf has no version.json"),
+        ({"start": "other"}, "was trained from another/model"),
+        ({"versions": {"v2": {"from": "v3"}}}, "v2 is from 'v3', which is not a version"),
+        ({"tracking": {"uri": "http://me:secret@127.0.0.1"}}, "holds a password"),
+    ],
+    ids=str,
+)
+def test_bad_input_stops_the_plan_before_it_writes(project, edit, message):
+    (project.root / "tasks.csv").write_text("Body\nsome text\n")
+    (project.root / "broken.py").write_text("1 / 0\n")
+    other = project.root / "other"
+    seal(other, base_model="another/model", base_revision="1", parent=None, step=0, cursor=0)
+    project.stage("plan")
+    before = project.snapshot()
+    project.set(**edit)
+    with pytest.raises(InputError, match=message):
+        project.stage("plan")
+    assert project.snapshot() == before
+
+
+def test_a_model_that_the_hub_does_not_give_is_one_message_and_status_2(project):
+    project.set(model="nobody/no-such-model")
+    output = project.command(sys.executable, "stages/plan.py", status=2, HF_HUB_OFFLINE="1")
+    [message] = output.splitlines()
+    assert "params.yaml, line " in message
+    assert "'nobody/no-such-model' is not a folder, and the Hub did not give it" in message
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"model": {"device": "cuda:99"}}, "model.device is cuda:99"),
+        ({"model": {"lora": {"targets": ["nothing"]}}}, "model.lora.targets"),
+        ({"versions": {"v2": {"from": "v1", "sampler": {"cache_mb": 0.01}}}}, "sampler.cache_mb"),
+    ],
+    ids=str,
+)
+def test_what_needs_the_model_is_checked_in_setup(project, edit, message):
+    project.set(**edit)
+    with pytest.raises(InputError, match=message):
+        project.prepare()
+
+
+def test_plan_adapt_and_the_command_load_neither_torch_nor_mlflow(project):
+    project.prepare()
+    project.stage("collect", "v1")
+    program = (
+        "import sys, etude, etude.cli.main, etude.rollouts.runner\n"
+        "from etude.pipeline import run_stage\n"
+        "run_stage('plan'), run_stage('adapt', 'v1')\n"
+        "print('loaded:', {'torch', 'transformers', 'mlflow'} & set(sys.modules))"
+    )
+    assert "loaded: set()" in project.command(sys.executable, "-c", program)

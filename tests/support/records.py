@@ -1,0 +1,33 @@
+"""Records with everything filled in that a test does not care about."""
+
+from etude.schema.records import Call, Rollout, Status
+
+
+def make_rollout(rollout_id, reward=None, group="g", status=Status.SUCCEEDED, **others):
+    fields = {
+        "task_id": group,
+        "version": "v0",
+        "split": "train",
+        "round": 0,
+        "seed": 0,
+        "task": {},
+    }
+    return Rollout(rollout_id, group_id=group, reward=reward, status=status, **fields | others)
+
+
+def make_call(rollout_id, index, prompt, reply, top_p=1.0, **others):
+    fields = {
+        "attempt": 1,
+        "model": "tiny",
+        "weights_id": "w",
+        "trainable": True,
+        "messages": [],
+        "response": {},
+        "logprobs": [-0.5] * len(reply),
+        "temperature": 1.0,
+        "sampling": {"top_p": top_p},
+        "finish_reason": "stop",
+        "started_at": 0.0,
+        "ended_at": 1.0,
+    }
+    return Call(rollout_id, index=index, prompt_ids=prompt, completion_ids=reply, **fields | others)
