@@ -12,7 +12,7 @@ run: $(READY)
 	.venv/bin/dvc repro
 
 test: $(READY)
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	.venv/bin/ruff check .

@@ -12,10 +12,16 @@ from etude.schema.version import Version
 from tests.support.models import TOKENS
 from tests.support.reference import reply_logprobs, stock_model
 
+# Only "7" earns anything, and sampling is flat enough to find it.
+EXACT = {
+    "task": {"agent": "probe_agent.py:solve_exactly"},
+    "collect": {"group_size": 48, "temperature": 3.0},
+}
+
 
 def chance_of_best_answer(project, version):
     model = stock_model(project.params["model"]["path"], project.files.checkpoint(version))
-    prompts = etude.load("v1", project=project.root).calls.prompt_ids[::8]
+    prompts = etude.load("v1", project=project.root).calls.prompt_ids[::48]
     with torch.no_grad():
         chances = [reply_logprobs(model, list(p), [TOKENS.index("7")]).exp() for p in prompts]
     return torch.cat(chances).mean().item()
@@ -36,7 +42,7 @@ def state(project, version):
 def test_the_best_answer_becomes_likelier(project, tiny_model, architecture, lora):
     project.set(
         model={"path": str(tiny_model(architecture)), "lora": lora},
-        collect={"group_size": 16},
+        **EXACT,
         versions={"v2": {"from": "v1"}},
     )
     project.prepare()
@@ -49,7 +55,7 @@ def test_the_best_answer_becomes_likelier(project, tiny_model, architecture, lor
 
 def test_two_rounds_in_one_version_are_two_versions(project):
     project.set(
-        collect={"group_size": 16},
+        **EXACT,
         runners={"concurrency": 1},
         train={"warmup_steps": 6},
         versions={"v2": {"from": "v1"}, "both": {"from": "v0", "train": {"online_steps": 2}}},
@@ -63,7 +69,7 @@ def test_two_rounds_in_one_version_are_two_versions(project):
     both, first, second = (Version.read(project.files.checkpoint(v)) for v in ("both", "v1", "v2"))
     assert (both.step, both.cursor) == (second.step, second.cursor) == (8, 16)
     rollouts, calls, samples = etude.load("both", project=project.root)
-    assert rollouts["round"].value_counts().to_dict() == {0: 128, 1: 128}
+    assert rollouts["round"].value_counts().to_dict() == {0: 384, 1: 384}
     assert rollouts.task_id.nunique() == 16
     assert calls.weights_id.iloc[-1] == first.weights_id != calls.weights_id.iloc[0]
     assert set(samples.rollout_id) <= set(rollouts.rollout_id)
@@ -88,7 +94,7 @@ def test_the_first_ratio_is_one_for_every_sampling_setting(project, decoding):
 
 
 def test_bfloat16_trains_an_adapter(project):
-    project.set(model={"dtype": "bfloat16"}, collect={"group_size": 16})
+    project.set(model={"dtype": "bfloat16"}, **EXACT)
     project.prepare()
     project.make("v1")
     assert chance_of_best_answer(project, "v1") > chance_of_best_answer(project, "v0")

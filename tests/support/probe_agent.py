@@ -21,7 +21,12 @@ async def solve(task, llm):
         reply = await ask(client, llm, [{"role": "user", "content": task["question"]}])
     if journal := os.environ.get("PROBE_JOURNAL"):
         note_finish(Path(journal), llm)
+    # Credit for any digit gives even a small group some signal.
     return 1.0 if reply == "7" else 0.2 * reply.isdigit()
+
+
+async def solve_exactly(task, llm):
+    return float(await solve(task, llm) == 1)
 
 
 def note_finish(journal, llm):
