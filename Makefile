@@ -35,7 +35,8 @@ $(READY): pyproject.toml constraints.txt
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+# TRL imports requests without declaring it.
 benchmarks/.envs/trl-%/bin/python.ready: constraints.txt
 	$(PYTHON) -m venv benchmarks/.envs/trl-$*
-	$(@:.ready=) -m pip install --quiet --constraint constraints.txt trl==$* peft
+	$(@:.ready=) -m pip install --quiet --constraint constraints.txt trl==$* peft requests
 	touch $@

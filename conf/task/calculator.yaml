@@ -1,5 +1,5 @@
 agent: etude.agents.calculator:solve
 generator: etude.agents.word_problems:generate
-fields: {question: text, answer: number}
+reads: {question: text, answer: number}
 collect: {max_tokens: 32}
 evaluate: {max_tokens: 32}

@@ -2,6 +2,6 @@
 
 from etude.pipeline.load import load
 from etude.rollouts.agent import LLM, rollout
-from etude.schema.errors import PolicyFailure
+from etude.schema.errors import EtudeError, PolicyFailure
 
-__all__ = ["LLM", "PolicyFailure", "load", "rollout"]
+__all__ = ["LLM", "EtudeError", "PolicyFailure", "load", "rollout"]

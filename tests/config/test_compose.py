@@ -54,7 +54,7 @@ def test_a_model_of_ones_own_inherits_no_revision(composed, choice):
 
 
 def test_lora_null_means_full_weights_and_an_empty_section_means_nothing(composed):
-    settings = composed("model: {lora: null}\ndata:\ncollect:\n").settings
+    settings = composed("model: {preset: smollm2-135m, lora: null}\ndata:\ncollect:\n").settings
     assert (settings.model.lora, settings.collect.max_tokens) == (None, 32)
 
 
@@ -62,7 +62,10 @@ def test_lora_null_means_full_weights_and_an_empty_section_means_nothing(compose
     ("text", "message"),
     [
         ("seed: 1\ntrain:\n  lrr: 1\n", "line 3: unknown key 'train.lrr'. Did you mean 'lr'?"),
-        ("model: {lora: {rnak: 2}}\n", "unknown key 'model.lora.rnak'. Did you mean 'rank'?"),
+        (
+            "model: {preset: smollm2-135m, lora: {rnak: 2}}\n",
+            "unknown key 'model.lora.rnak'. Did you mean 'rank'?",
+        ),
         ("train: {lr: -1}\n", "line 1: train.lr is -1, but should be greater than 0"),
         ("train: {lr: .nan}\n", "train.lr is nan"),
         ("train: {epochs: yes}\n", "'epochs' cannot be true or false"),
@@ -71,8 +74,12 @@ def test_lora_null_means_full_weights_and_an_empty_section_means_nothing(compose
         ("collect: {group_size: 1}\n", "collect.group_size is 1"),
         ("collect: {temperature: 0}\n", "collect.temperature is 0"),
         ("algorithm: gpro\n", "no algorithm named 'gpro' in conf/algorithm/. Did you mean 'grpo'?"),
+        ("model: {max_model_len: 9}\n", "model needs `preset` or `path`"),
         ("task: 3\n", "task must be a preset's name or a mapping"),
-        ("model: {lora: null, dtype: bfloat16}\n", "bfloat16 rounds small updates away"),
+        (
+            "model: {preset: smollm2-135m, lora: null, dtype: bfloat16}\n",
+            "bfloat16 rounds small updates away",
+        ),
         ("seed: ${nothing}\n", "line 1: seed: Interpolation key 'nothing' not found"),
         ("seed: 1\nseed: 2\n", "line 2: not valid YAML: found duplicate key seed"),
         ("train:\n\tlr: 1\n", "line 2: not valid YAML"),

@@ -90,6 +90,7 @@ def test_parquet_values_become_json_values(tmp_path):
         ("t.jsonl", b'{"a": 1}\n"text"\n', "line 2: a task must be an object"),
         ("t.jsonl", b'{"a": 1, "a": 2}\n', "line 1: an object has the key 'a' twice"),
         ("t.json", b'[{"a": 1}, 2]', "item 2: a task must be an object"),
+        ("t.json", rb'{"a": "\ud83d"}', "field 'a' holds half of a character"),
         ("t.json", b" \n", "holds no tasks"),
         ("t.csv", b"a,b\n1,2\n\n1,2,3\n", "line 4: 3 values under a header of 2"),
         ("t.csv", b"a,b\n1\n", "line 2: 1 values under a header of 2"),
@@ -120,3 +121,12 @@ def test_a_mapping_joins_text_keeps_types_and_leaves_braces_in_values_alone():
 def test_a_value_that_the_agent_cannot_use_is_refused(value, kind):
     with pytest.raises(InputError, match="line 4: field 'x' is"):
         to_task(Row("line 4", {"x": value}), {}, {"x": kind})
+
+
+def test_spacing_and_the_way_a_number_is_written_do_not_make_another_task():
+    def identity(question, answer):
+        row = Row("here", {"q": question, "a": answer})
+        return to_task(row, {}, {"q": "text", "a": "number"}).task_id
+
+    assert identity("a b", 50) == identity(" a  b", 50.0) == identity("a b\n", "50.00")
+    assert identity("a b", 10**40) != identity("a b", 10**40 + 1)

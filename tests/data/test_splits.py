@@ -3,7 +3,7 @@ import json
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.splits import draw, make_splits
 
-TASK = TaskSettings(agent="unused:unused", fields={"question": "text"})
+TASK = TaskSettings(agent="unused:unused", reads={"question": "text"})
 
 
 def split(root, numbers, **data):
@@ -47,7 +47,7 @@ def test_training_sees_every_task_once_a_pass_wherever_the_cursor_stops():
 
 
 def test_svamp_is_read_as_it_is(test_data):
-    task = TaskSettings(agent="unused:unused", fields={"question": "text", "answer": "number"})
+    task = TaskSettings(agent="unused:unused", reads={"question": "text", "answer": "number"})
     fields = {"question": "{Body} {Question}", "answer": "{Answer}"}
     data = DataSettings(path="svamp/SVAMP.json", fields=fields)
     splits = make_splits(task, data, 100, 200, test_data)

@@ -2,10 +2,13 @@
 
 import json
 import re
+import subprocess
+import time
 
 import pytest
 from mlflow import MlflowClient
 
+import etude
 from tests.support.projects import ProbeProject
 
 
@@ -43,7 +46,7 @@ def test_the_first_run_proves_a_gain_and_says_so(first_run):
     assert report["gain"] == pytest.approx(report["best_reward"] - report["baseline_reward"])
     assert "It improved." in output
     assert "etude ui" in output
-    assert "128/128 [" in output
+    assert re.search(r"128/128 \[[\d:]+, about [\d:]+ left\]", output)
     assert project.command("git", "status", "--short").split() == ["??", "dvc.lock"]
 
 
@@ -85,6 +88,23 @@ def test_a_new_line_runs_only_that_version_report_and_track(project):
     assert stages_run(project.command("dvc", "repro")) == ["plan", *per_version, "report", "track"]
     new = [run.info.run_name for run in mlflow_runs(project) if run.info.run_id not in before]
     assert new == ["v2"]
+
+
+def test_killing_dvc_itself_repeats_no_rollout(project):
+    project.set(versions={"side": {"from": "v0"}})
+    journal = project.root / "runs/journal"
+    environment = project.environment(PROBE_JOURNAL=str(journal))
+    command = ("dvc", "repro", "collect@side")
+    with subprocess.Popen(command, cwd=project.root, env=environment) as dvc:
+        while not journal.exists():
+            assert dvc.poll() is None
+            time.sleep(0.01)
+        dvc.kill()
+    assert "collect@side" in stages_run(project.command(*command, PROBE_JOURNAL=str(journal)))
+    rollouts = etude.load("side", project=project.root).rollouts
+    assert sorted(journal.read_text().split()) == sorted(rollouts.rollout_id)
+    del project.params["versions"]["side"]
+    project.set()
 
 
 def test_an_experiment_with_another_lr_keeps_the_first_collect(project):

@@ -16,13 +16,16 @@ def plans_changed_by(project, edit):
     edit()
     project.stage("plan")
     changed = {name for name, content in project.snapshot().items() if before.get(name) != content}
-    return {name.removeprefix("runs/plan/").removesuffix(".json") for name in changed}
+    watched = {name for name in changed if not name.endswith(".full.json")}
+    return {name.removeprefix("runs/plan/").removesuffix(".json") for name in watched}
 
 
 @pytest.mark.parametrize(
     ("edit", "changed"),
     [
         ({}, set()),
+        ({"runners": {"timeout_seconds": 9}, "trainer": {"batch_tokens": 9}}, set()),
+        ({"task": {"max_error_rate": 0.5}, "sampler": {"cache_mb": 9}}, set()),
         ({"train": {"lr": 0.1}}, {"v1/train", "v2/train", "track"}),
         ({"algorithm": {"kl": 0.1}}, {"v1/train", "v2/train", "track"}),
         ({"collect": {"top_p": 0.5}}, {"v1/collect", "v2/collect", "track"}),
@@ -30,7 +33,6 @@ def plans_changed_by(project, edit):
         ({"tracking": {"experiment": "other"}}, {"track"}),
         ({"versions": {"v2": {"from": "v1", "train": {"lr": 0.1}}}}, {"v2/train", "track"}),
     ],
-    ids=str,
 )
 def test_an_edit_changes_only_the_plans_that_it_affects(project, edit, changed):
     assert plans_changed_by(project, lambda: project.set(**edit)) == changed
@@ -49,6 +51,28 @@ def test_editing_the_agent_or_what_it_uses_reruns_the_stages_that_run_it(project
     assert (
         plans_changed_by(project, lambda: path.write_text(path.read_text() + "\n")) == AGENT_STAGES
     )
+
+
+def test_an_agent_in_a_package_outside_the_project_is_watched(project, monkeypatch, tmp_path):
+    package = tmp_path / "src/elsewhere"
+    package.mkdir(parents=True)
+    (package / "judge.py").write_text("SCORE = 1\n")
+    (package / "agent.py").write_text(
+        "from .judge import SCORE\n\ndef solve():\n    return SCORE\n"
+    )
+    monkeypatch.syspath_prepend(package.parent)
+    project.set(task={"agent": "elsewhere.agent:solve"})
+    assert (
+        plans_changed_by(project, lambda: (package / "judge.py").write_text("SCORE = 2"))
+        == AGENT_STAGES
+    )
+
+
+def test_a_stage_script_hides_no_package_from_the_agent(project):
+    (project.root / "packages").mkdir()
+    (project.root / "packages/evaluate.py").write_text("def solve():\n    return 1\n")
+    project.set(task={"agent": "evaluate:solve"})
+    assert "Planned" in project.command(sys.executable, "stages/plan.py", PYTHONPATH="packages")
 
 
 def test_editing_the_library_reruns_the_stages_that_use_that_code(project, monkeypatch, tmp_path):
@@ -78,7 +102,7 @@ def test_editing_the_task_file_reruns_tasks(project):
             {"data": {"path": "tasks.csv", "fields": {"question": "{Bodi}"}}},
             "tasks.csv, line 2: no field 'Bodi'.* Did you mean 'Body'",
         ),
-        ({"task": {"fields": {"answer": "number"}}}, "the agent needs the field 'answer'"),
+        ({"task": {"reads": {"answer": "number"}}}, "the agent needs the field 'answer'"),
         ({"task": {"agent": "probe_agent.py:sovle"}}, "no function 'sovle'. Did you mean 'solve'"),
         ({"task": {"agent": "probe_agent.py:generate"}}, "parameter 'split' that Etude cannot"),
         ({"task": {"agent": "absent.py:solve"}}, "absent.py does not exist"),
@@ -94,9 +118,9 @@ def test_editing_the_task_file_reruns_tasks(project):
         ({"start": "conf"}, "conf has no version.json"),
         ({"start": "other"}, "was trained from another/model"),
         ({"versions": {"v2": {"from": "v3"}}}, "v2 is from 'v3', which is not a version"),
+        ({"tracking": {"uri": "http://[::1"}}, "is not a URI"),
         ({"tracking": {"uri": "http://me:secret@127.0.0.1"}}, "holds a password"),
     ],
-    ids=str,
 )
 def test_bad_input_stops_the_plan_before_it_writes(project, edit, message):
     (project.root / "tasks.csv").write_text("Body\nsome text\n")
@@ -123,10 +147,9 @@ def test_a_model_that_the_hub_does_not_give_is_one_message_and_status_2(project)
     ("edit", "message"),
     [
         ({"model": {"device": "cuda:99"}}, "model.device is cuda:99"),
-        ({"model": {"lora": {"targets": ["nothing"]}}}, "model.lora.targets"),
+        ({"model": {"lora": {"targets": ["q_prj", "v_proj"]}}}, "Did you mean 'q_proj'"),
         ({"versions": {"v2": {"from": "v1", "sampler": {"cache_mb": 0.01}}}}, "sampler.cache_mb"),
     ],
-    ids=str,
 )
 def test_what_needs_the_model_is_checked_in_setup(project, edit, message):
     project.set(**edit)

@@ -123,6 +123,16 @@ def test_training_goes_on_while_the_server_is_down_and_track_catches_up(
         assert {file.path for file in files} == {"checkpoint/adapter", "checkpoint/version.json"}
 
 
+def test_editing_a_line_makes_another_run_and_leaves_the_first_alone(project):
+    project.run_all()
+    first = project.json("report/mlflow.json")
+    project.set(versions={"v1": {"from": "v0", "train": {"lr": 0.001}}})
+    project.run_all()
+    second = project.json("report/mlflow.json")
+    assert second["run_id"] != first["run_id"]
+    assert not set(second["versions"].values()) & set(first["versions"].values())
+
+
 def test_a_temporary_experiment_tracks_in_the_real_project(tmp_path, monkeypatch):
     monkeypatch.setenv("DVC_ROOT", str(tmp_path))
     assert home(tmp_path / ".dvc/tmp/exps/standalone/copy") == tmp_path

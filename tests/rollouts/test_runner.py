@@ -1,7 +1,9 @@
 """Agents on the official client, through the real gateway, store and sampler."""
 
 import asyncio
+import sys
 import threading
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 
@@ -235,3 +237,34 @@ def test_a_hung_sync_agent_loses_its_key_and_its_late_result(run):
 def test_a_wrong_signature_is_refused_where_it_is_written():
     with pytest.raises(InputError, match=r"parameter 'tsk'.*Did you mean 'task'"):
         etude.rollout(lambda tsk, llm: 0)
+
+
+def test_a_reply_that_the_client_gave_up_on_is_not_trained(run, policy, monkeypatch):
+    submit, held = policy.sampler.submit, Future()
+    monkeypatch.setattr(policy.sampler, "submit", lambda *_: held)
+
+    def agent(llm):
+        with pytest.raises(openai.APITimeoutError):
+            chat(llm, timeout=1)
+        monkeypatch.setattr(policy.sampler, "submit", submit)
+        chat(llm)
+        held.set_result(submit([2], Decoding(1, 1, 1)).result())
+        chat(llm)
+        return 1.0
+
+    _, calls = run(agent)
+    assert [call.trainable for call in calls] == [False, True, True]
+
+
+async def awaits_what_it_cancelled():
+    subtask = asyncio.create_task(asyncio.sleep(9))
+    subtask.cancel()
+    await subtask
+
+
+@pytest.mark.parametrize(
+    "agent", [awaits_what_it_cancelled, lambda: next(iter(())), lambda: sys.exit(1)]
+)
+def test_exceptions_that_asyncio_treats_specially_are_errors_like_any_other(run, agent):
+    [rollout], _ = run(agent, timeout_seconds=20, max_attempts=1)
+    assert rollout.status is Status.ERRORED

@@ -18,7 +18,7 @@ def run(file: str) -> None:
     if (root / "params.yaml").exists():
         settings = compose(root).settings
         if settings.data.path and _resolve(settings.data.path) == _resolve(file):
-            data, required = settings.data, settings.task.fields
+            data, required = settings.data, settings.task.reads
     tasks = [to_task(row, data.fields, required) for row in read_rows(data, root)]
     # End quietly when a reader such as `head` has had enough.
     previous = signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -116,7 +116,7 @@ def _validate(layers: list[Layer]) -> Settings:
         return Settings.model_validate(OmegaConf.to_container(merged, resolve=True))
     except OmegaConfBaseException as error:
         where = str(error.full_key)
-        problem = str(error).splitlines()[0]
+        problem = f"{str(error).splitlines()[0]}. For a literal ${{ write \\${{."
         raise InputError(f"{_place(layers, tuple(where.split('.')))}: {where}: {problem}") from None
     except ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the cause.

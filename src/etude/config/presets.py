@@ -32,6 +32,14 @@ def expand(layer: Layer, root: Path, *, with_defaults: bool) -> tuple[list[Layer
             choice = _interpret(group, choice, root)
         elif not isinstance(choice, dict):
             raise InputError(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
+        elif (
+            choice and group in _DEFINING_KEYS and not {"preset", _DEFINING_KEYS[group]} & {*choice}
+        ):
+            # `dvc exp run -S +model.x=1` replaces the preset's name; a default would hide that.
+            raise InputError(
+                f"{layer.place(group)}: {group} needs `preset` or `{_DEFINING_KEYS[group]}`, as in "
+                f"`{group}: {{preset: {default}, ...}}`."
+            )
         overrides[group] = {key: value for key, value in choice.items() if key != "preset"}
         needs_default = with_defaults and _DEFINING_KEYS.get(group) not in choice
         if name := choice.get("preset", default if needs_default else None):

@@ -32,7 +32,7 @@ class Section(BaseModel):
 class TaskSettings(Section):
     agent: str
     generator: str | None = None
-    fields: dict[str, FieldKind] = {}
+    reads: dict[str, FieldKind] = {}
     deps: list[str] = []
     failure_reward: float = 0.0
     max_error_rate: Fraction = 0.1

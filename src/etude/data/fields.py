@@ -1,8 +1,9 @@
-"""Turns a source's rows into tasks: applies `data.fields`, then checks `task.fields`."""
+"""Turns a source's rows into tasks: applies `data.fields`, then checks `task.reads`."""
 
 import json
 import math
 import re
+from decimal import MAX_PREC, Context, Decimal
 
 from etude.config.settings import FieldKind
 from etude.data.rows import Row
@@ -29,7 +30,15 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
                 f"{wanted[kind]}."
             )
     # What the agent never reads, such as a row number, must not make a duplicate look new.
-    return Task(digest({name: fields[name] for name in required or fields}), fields)
+    identity = {name: _canonical(fields[name], required.get(name)) for name in required or fields}
+    return Task(digest(identity), fields)
+
+
+def _canonical(value: object, kind: FieldKind | None) -> object:
+    """5, 5.0 and "5" are one number, and spacing does not tell texts apart."""
+    if kind == "number" or type(value) in (int, float):
+        return str(Decimal(str(value)).normalize(Context(prec=MAX_PREC)))
+    return " ".join(value.split()) if isinstance(value, str) else value
 
 
 def _fill(template: str, row: Row, target: str) -> object:

@@ -3,10 +3,13 @@
 import datetime
 import decimal
 import math
+import re
 from dataclasses import dataclass
 
 from etude.schema.errors import InputError
 from etude.schema.records import Json
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ def _plain(value: object, place: str, field: str) -> object:
     """`value` as JSON can hold it."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise InputError(
+            f"{place}: field '{field}' holds half of a character. Mend its \\u escape."
+        )
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):

@@ -1,6 +1,7 @@
 """Disjoint training, validation and test tasks, and the order in which training draws them."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -31,7 +32,7 @@ def make_splits(
             "train": data.generated_tasks,
         }
         return _generate(task, data, sizes, root)
-    found = [to_task(row, data.fields, task.fields) for row in read_rows(data, root)]
+    found = [to_task(row, data.fields, task.reads) for row in read_rows(data, root)]
     distinct = {task.task_id: task for task in reversed(found)}
     if len(distinct) <= val_tasks + test_tasks:
         raise InputError(
@@ -58,14 +59,14 @@ def _generate(
 ) -> Splits:
     if task.generator is None:
         raise InputError("params.yaml: there are no tasks. Set data.path, or task.generator.")
-    generator = resolve_function(task.generator, root)
     seen: set[str] = set()
     tasks: dict[Split, list[Task]] = {split: [] for split in sizes}
     duplicates = 0
     for split, size in sizes.items():
-        for number, record in enumerate(generator(split, derive_seed(data.seed, split)), 1):
+        records = _generated(task.generator, root, split, derive_seed(data.seed, split))
+        for number, record in enumerate(records, 1):
             row = to_row(f"{task.generator}, {split} task {number}", record)
-            candidate = to_task(row, data.fields, task.fields)
+            candidate = to_task(row, data.fields, task.reads)
             if candidate.task_id in seen:
                 duplicates += 1
             else:
@@ -79,6 +80,17 @@ def _generate(
                 "Lower data.generated_tasks, evaluate.val_tasks or evaluate.test_tasks."
             )
     return Splits(tasks, duplicates)
+
+
+def _generated(reference: str, root: Path, split: Split, seed: int) -> Iterator[object]:
+    generator = resolve_function(reference, root)
+    try:
+        yield from generator(split, seed)
+    except Exception as error:
+        raise InputError(
+            f"{reference} must take (split, seed) and yield tasks, but failed with "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
 def draw(tasks: list[Task], seed: int, cursor: int, count: int) -> list[Task]:

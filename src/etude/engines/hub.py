@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 from etude.config.settings import ModelSettings
 from etude.schema.errors import EtudeError, InputError
@@ -53,6 +54,13 @@ def model_folder(model: ModelSettings, root: Path) -> Path:
         )
     except Exception as error:
         raise EtudeError(f"{model.path} could not be downloaded: {error}") from error
+
+
+def download(model: ModelSettings, root: Path) -> None:
+    """Fetches the model with a progress bar, which later loads go without."""
+    enable_progress_bars()
+    model_folder(model, root)
+    disable_progress_bars()
 
 
 def _local_folder(model: ModelSettings, root: Path) -> Path | None:

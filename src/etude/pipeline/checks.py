@@ -1,7 +1,6 @@
 """Everything that can be checked without loading a model."""
 
 import importlib.util
-import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,12 +31,6 @@ def check_task(config: Config, root: Path) -> None:
     task = config.settings.task
     with blamed_on(config, "task", "agent"):
         wanted_arguments(resolve_function(task.agent, root))
-    with blamed_on(config, "task", "generator"):
-        if task.generator and not config.settings.data.path:
-            try:
-                inspect.signature(resolve_function(task.generator, root)).bind("train", 0)
-            except TypeError:
-                raise InputError(f"{task.generator} must take (split, seed).") from None
     with blamed_on(config, "task", "deps"):
         for dependency in task.deps:
             if not (root / dependency).exists():
@@ -95,7 +88,11 @@ def check_tracking(config: Config) -> None:
     with blamed_on(config, "tracking", "uri"):
         if "://" not in uri and not uri.startswith("databricks"):
             raise InputError(f"tracking.uri needs a scheme, such as http:// or sqlite:///: {uri}")
-        if urlsplit(uri).password:
+        try:
+            password = urlsplit(uri).password
+        except ValueError as error:
+            raise InputError(f"tracking.uri is not a URI: {error}.") from None
+        if password:
             raise InputError(
                 "tracking.uri holds a password, which would be saved with the run. "
                 f"Remove it, and set {URI_VARIABLE} in the environment."

@@ -10,7 +10,7 @@ from etude.pipeline.record import record
 from etude.pipeline.work import work_folder
 from etude.schema.identity import derive_seed, digest, file_digest
 from etude.schema.layout import Project
-from etude.schema.records import Rollout
+from etude.schema.records import Rollout, Status
 from etude.schema.tables import TASKS
 from etude.schema.version import Version
 
@@ -65,3 +65,8 @@ def collect_round(
     )
     if rewards := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
         log.info("Mean reward of %d scored rollouts: %.3f.", len(rewards), fmean(rewards))
+        earned = [
+            r.reward for r in rollouts if r.status is Status.SUCCEEDED and r.reward is not None
+        ]
+        if earned and max(rewards) > max(earned):
+            log.warning("Warning: failing scored best of all. Lower task.failure_reward.")

@@ -1,6 +1,7 @@
 """Hashes the code that a module can reach, by reading its imports and running none of it."""
 
 import ast
+import importlib.util
 from pathlib import Path
 
 from etude.schema.identity import digest, file_digest
@@ -11,10 +12,11 @@ _OBSERVERS = ("etude.pipeline.track", "etude.pipeline.progress")
 
 
 class Fingerprints:
-    """Follows imports, late ones too, through Etude and through the project's own modules."""
+    """Follows imports, late ones too, through Etude, the agent's package and the project."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, agent_module: str) -> None:
+        self._root = root.resolve()
+        self._agent_package = agent_module.partition(".")[0]
         self._read: dict[str, tuple[str, set[str]] | None] = {}
 
     def of(self, module: str) -> str:
@@ -33,12 +35,29 @@ class Fingerprints:
 
     def _read_module(self, name: str) -> tuple[str, set[str]] | None:
         parts = name.split(".")
-        stem = (_LIBRARY if parts[0] == "etude" else self._root).joinpath(*parts)
-        for path, package in [(stem / "__init__.py", parts), (stem.with_suffix(".py"), parts[:-1])]:
-            if path.is_file():
-                parent = {".".join(parts[:-1])} if parts[0] != "etude" else set()
-                return file_digest(path), (_imports(path, package) | parent) - {""}
+        parent = {".".join(parts[:-1])} if parts[0] != "etude" else set()
+        for folder in self._folders_holding(parts[0]):
+            stem = folder.joinpath(*parts)
+            for path, package in [
+                (stem / "__init__.py", parts),
+                (stem.with_suffix(".py"), parts[:-1]),
+            ]:
+                if path.is_file():
+                    return file_digest(path), (_imports(path, package) | parent) - {""}
         return None
+
+    def _folders_holding(self, package: str) -> list[Path]:
+        if package == "etude":
+            return [_LIBRARY]
+        try:
+            spec = importlib.util.find_spec(package)
+        except (ImportError, ValueError):
+            return []
+        places = spec and (spec.submodule_search_locations or spec.has_location * [spec.origin])
+        folders = [Path(str(place)).resolve().parent for place in places or []]
+        if package == self._agent_package:
+            return folders
+        return [f for f in folders if f.is_relative_to(self._root) and f.name != "site-packages"]
 
 
 def _imports(path: Path, package: list[str]) -> set[str]:

@@ -14,7 +14,7 @@ from etude.config.settings import DecodingSettings, ModelSettings, Settings
 from etude.data.splits import make_splits
 from etude.pipeline import checks, plans
 from etude.pipeline.fingerprint import Fingerprints
-from etude.schema.files import remove, write_json
+from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import START, Project
 from etude.schema.records import Json
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 def plan(project: Project) -> None:
     config = compose(project.root)
     planner = _Planner(project, config)
+    # All are made before any is written.
     files = dict(planner.files())
-    for path, stage_plan in files.items():
-        write_json(path, stage_plan.model_dump())
-    for stale in set(project.plans.rglob("*.json")) - files.keys():
+    written = {file for path, stage_plan in files.items() for file in stage_plan.write(path)}
+    for stale in set(project.plans.rglob("*.json")) - written:
         remove(stale)
     log.info("Planned %s, with %s.", ", ".join(config.versions), planner.model.path)
 
@@ -45,7 +45,7 @@ class _Planner:
         )
         self.model: ModelSettings = checks.check_model(config, root)
         self._start = checks.check_start(config, self.model, project)
-        self._code = Fingerprints(root)
+        self._code = Fingerprints(root, module_name(run.task.agent))
         self._data_hash = digest(asdict(splits)["tasks"])
         self._start_hash = path_digest(self._start) if self._start else "base"
         self._agent_hash = digest(
@@ -146,15 +146,16 @@ class _Planner:
         )
 
     def _params(self, settings: Settings) -> dict[str, str]:
-        values = settings.model_dump(exclude={"tracking"}) | {"model": self.model.model_dump()}
+        values = settings.model_dump(exclude=plans.LIMITS | {"tracking": True})
+        values["model"] = self.model.model_dump()
         return _flatten(values | {"hashes": {"data": self._data_hash, "agent": self._agent_hash}})
 
 
 def _flatten(values: Json, prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in values.items():
-        # The keys under `fields` are the user's, and MLflow limits the characters of a key.
-        if isinstance(value, dict) and key != "fields":
+        # These two have the user's own keys, and MLflow limits the characters of a key.
+        if isinstance(value, dict) and key not in ("fields", "reads"):
             flat |= _flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value if isinstance(value, str) else json.dumps(value)

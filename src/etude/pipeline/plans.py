@@ -1,7 +1,7 @@
 """Each stage's own settings file: all that its result depends on, and nothing else."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from etude.config.settings import (
     AlgorithmSettings,
@@ -17,20 +17,39 @@ from etude.config.settings import (
     TrainerSettings,
     TrainSettings,
 )
-from etude.schema.files import read_json
+from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest
+
+# Settings for how the work gets done. A stage reads them from a file that is no dependency, so
+# that mending a timeout or a memory limit in the ninth version does not redo the first eight.
+LIMITS: dict[str, Any] = {
+    "task": {"max_error_rate"},
+    "sampler": {"cache_mb", "batch_tokens"},
+    "trainer": {"batch_tokens", "save_seconds"},
+    "runners": {"concurrency", "timeout_seconds", "max_attempts"},
+}
+_LIMITS = LIMITS | {"later_rounds": LIMITS}
 
 
 class Plan(Section):
     hashes: dict[str, str]  # of the code and data that the stage uses
 
+    def write(self, path: Path) -> list[Path]:
+        write_json(path, self.model_dump(exclude=_LIMITS))
+        write_json(_full_file(path), self.model_dump())
+        return [path, _full_file(path)]
+
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.model_validate(read_json(path))
+        return cls.model_validate(read_json(_full_file(path)))
 
     @property
     def key(self) -> str:
-        return digest(self.model_dump())
+        return digest(self.model_dump(exclude=_LIMITS))
+
+
+def _full_file(path: Path) -> Path:
+    return path.with_suffix(".full.json")
 
 
 class TasksPlan(Plan):

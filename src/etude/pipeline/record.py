@@ -7,7 +7,7 @@ from pathlib import Path
 
 from etude.config.references import resolve_function
 from etude.pipeline.plans import AgentPlan
-from etude.pipeline.progress import progress_bar
+from etude.pipeline.progress import progress
 from etude.rollouts.gateway import Gateway
 from etude.rollouts.runner import Runner
 from etude.rollouts.store import Store
@@ -46,10 +46,12 @@ def record(
         check_error_rate()
         if len(finished) < len(requested):
             label = f"{requested[0].version} on {requested[0].split} tasks"
-            with progress_bar(label, len(requested), len(finished), "rollout") as bar:
+            with progress(
+                label, len(requested), len(finished), plan.runners.concurrency
+            ) as advance:
 
                 def on_finished(rollout: Rollout) -> None:
-                    bar.update()
+                    advance()
                     if rollout.reward is None:
                         unscored.append(rollout)
                         check_error_rate()

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from etude.pipeline.work import exclusive
 from etude.schema.errors import EtudeError
@@ -26,6 +27,9 @@ def run_stage(stage: str, *arguments: str) -> None:
     # Importing torch and Transformers makes millions of lasting objects. Searching them for
     # cycles, as often as Python does by default and again at exit, takes seconds.
     gc.set_threshold(200_000)
+    # Python searches the script's folder first, where evaluate.py hides the package `evaluate`.
+    if Path(sys.path[0]).name == "stages":
+        del sys.path[0]
     project = Project()
     with user_facing(), exclusive(project):
         getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)

@@ -7,6 +7,7 @@ from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.tree_decoder import cache_capacity
 from etude.engines.embedded.weights import load_weights, with_new_adapter
+from etude.engines.hub import download
 from etude.pipeline.plans import SetupPlan
 from etude.schema.files import atomic, copy
 from etude.schema.identity import derive_seed
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 def setup(project: Project) -> None:
     plan = SetupPlan.read(project.plan("setup"))
     start = project.root / Path(plan.start).expanduser() if plan.start else None
+    download(plan.model, project.root)
     weights = load_weights(plan.model, project.root, start)
     ChatTemplate(weights.folder)
     if reason := why_no_tree(weights.model):

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from urllib.parse import urlsplit
 
 from etude.pipeline.plans import TrackPlan
@@ -59,11 +60,13 @@ class _Mirror:
     def __init__(self, project: Project, plan: TrackPlan, uri: str) -> None:
         self._project, self.plan, self.uri = project, plan, uri
         self._tracker = Tracker(uri, plan.tracking.experiment, home(project.root) / "mlartifacts")
-        self.run_id = self._tracker.run(plan.run_key, plan.run_name, plan.params)
+        # A new line under `versions` extends the run; any other edit makes another one.
+        growth = list(accumulate(plan.version_params.items(), digest, initial=""))[::-1]
+        self.run_id = self._tracker.run(plan.run_key, plan.run_name, plan.params, growth=growth)
 
     def steps(self, name: str, steps: list[Json]) -> str:
         params = self.plan.version_params[name]
-        key = digest(self.plan.run_key, name, params, self._inputs(name))
+        key = digest(self.run_id, name, params, self._inputs(name))
         run_id = self._tracker.run(key, name, params, parent=self.run_id)
         points = [point for step in steps for point in _points("train", step["step"], step)]
         self._tracker.log_metrics(run_id, points)

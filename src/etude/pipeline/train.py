@@ -9,7 +9,7 @@ from etude.algorithms.batches import minibatches
 from etude.pipeline.adapt import adapt_round
 from etude.pipeline.collect import collect_round
 from etude.pipeline.plans import TrainPlan
-from etude.pipeline.progress import progress_bar
+from etude.pipeline.progress import progress
 from etude.pipeline.saves import Saves
 from etude.pipeline.track import live_steps
 from etude.pipeline.work import work_folder
@@ -72,13 +72,13 @@ def update(
         )
         write_state = trainer.save
         save_at = time.monotonic() + plan.trainer.save_seconds
-        with progress_bar("training", len(batches), position.batch, "step") as bar:
+        with progress("training steps", len(batches), position.batch) as advance:
             for batch in batches[position.batch :]:
                 began, step = time.monotonic(), saves.step + 1
                 metrics = trainer.step(batch, step) | {"seconds": time.monotonic() - began}
                 position.steps.append({"step": step, "round": position.round, **metrics})
                 position.batch += 1
-                bar.update()
+                advance()
                 if (began := time.monotonic()) >= save_at and position.batch < len(batches):
                     saves.save(write_state)
                     # Large models are slow to save; that must stay a small share of the time.

@@ -84,8 +84,9 @@ class Gateway:
             index=index,
             model=self._policy.model,
             weights_id=self._policy.weights_id,
-            # A greedy choice has probability 1, and so no policy gradient.
-            trainable=decoding.temperature > 0,
+            # A greedy choice has no policy gradient, and a reply that the client gave up on had
+            # no part in the reward.
+            trainable=decoding.temperature > 0 and not await http_request.is_disconnected(),
             messages=messages,
             response={"role": "assistant", "content": self._policy.chat.decode(spoken)},
             prompt_ids=prompt_ids,

@@ -71,7 +71,9 @@ class Runner:
             return Outcome(Status.SUCCEEDED, *read_result(result))
         except PolicyFailure as failure:
             return Outcome(Status.FAILED, error=str(failure))
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (worker := asyncio.current_task()) and worker.cancelling():
+                raise
             if deadline.expired():
                 limit = f"{self.settings.timeout_seconds:g} s (runners.timeout_seconds)"
                 return Outcome(Status.TIMED_OUT, error=f"no result within {limit}")
@@ -87,6 +89,9 @@ async def _call(agent: Agent, arguments: dict[str, Any]) -> object:
     def run() -> None:
         try:
             future.set_result(agent(**arguments))
+        except StopIteration as error:
+            # asyncio refuses this one, and would wait for ever.
+            future.set_exception(RuntimeError("StopIteration").with_traceback(error.__traceback__))
         except BaseException as error:
             future.set_exception(error)
 

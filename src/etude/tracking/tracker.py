@@ -4,11 +4,12 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 _KEY_TAG = "etude.key"
+_GROWTH_TAG = "etude.growth"
 _FILES_TAG = "etude.version_id"
 _ENVIRONMENT = {
     # MLflow's own defaults wait for minutes on a server that is down.
@@ -36,14 +37,29 @@ class Tracker:
             location = None if is_server else artifacts.resolve().as_uri()
             self._experiment_id = self._client.create_experiment(experiment, location)
 
-    def run(self, key: str, name: str, params: dict[str, str], parent: str | None = None) -> str:
-        """The id of the run that has this content key, which is started if there is none."""
+    def run(
+        self,
+        key: str,
+        name: str,
+        params: dict[str, str],
+        parent: str | None = None,
+        growth: Sequence[str] = ("whole",),
+    ) -> str:
+        """The id of the run that has this content key, which is started if there is none.
+
+        `growth` names what the run is now, and then the smaller things that it may have grown
+        from. A run with the same key that is none of them is another run.
+        """
         found = self._client.search_runs([self._experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")
-        if found:
-            run = found[0]
-        else:
-            tags = {_KEY_TAG: key} | ({"mlflow.parentRunId": parent} if parent else {})
+        by_growth = {run.data.tags.get(_GROWTH_TAG): run for run in found}
+        run = next((by_growth[size] for size in growth if size in by_growth), None)
+        if run is None:
+            tags = {_KEY_TAG: key, _GROWTH_TAG: growth[0]}
+            tags |= {"mlflow.parentRunId": parent} if parent else {}
             run = self._client.create_run(self._experiment_id, tags=tags, run_name=name)
+        elif growth[0] not in by_growth:
+            self._client.update_run(run.info.run_id, status="RUNNING")
+            self.set_tag(run.info.run_id, _GROWTH_TAG, growth[0])
         if not run.data.params:
             entities = [self._entities.Param(*item) for item in params.items()]
             self._client.log_batch(run.info.run_id, params=entities)

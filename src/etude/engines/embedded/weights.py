@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.linear import speed_up_linear_layers
 from etude.engines.hub import model_folder
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, suggest
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 transformers.logging.disable_progress_bar()
@@ -76,6 +76,13 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
 def with_new_adapter(base: Weights, seed: int) -> Weights:
     lora = base.settings.lora
     assert lora is not None
+    layers = {name.rpartition(".")[2] for name, _ in base.model.named_modules()}
+    # PEFT objects only when no target at all matches.
+    for target in lora.targets if isinstance(lora.targets, list) else []:
+        if target.rpartition(".")[2] not in layers:
+            raise InputError(
+                f"params.yaml: model.lora.targets: no layer '{target}'. {suggest(target, layers)}"
+            )
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
     )
