@@ -14,6 +14,13 @@ os.environ.update(
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
+SLOWEST_FILES = ("test_dvc.py", "test_train.py", "test_real_model.py", "test_learning.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):

@@ -52,6 +52,12 @@ def test_every_format_gives_the_values_as_typed(tmp_path, name):
     assert read(tmp_path, name) == RECORDS
 
 
+def test_spaces_after_separators_are_layout_only_if_the_header_has_them(tmp_path):
+    for header, value in [("a, b", "2"), ("a,b", " 2")]:
+        (tmp_path / "t.csv").write_text(f"{header}\n1, 2\n")
+        assert read(tmp_path, "t.csv") == [{"a": "1", "b": value}]
+
+
 def test_a_dataset_is_read_by_path_name_and_split(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     folder = tmp_path / "set"

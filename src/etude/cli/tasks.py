@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 from etude.config.compose import compose
@@ -22,7 +23,10 @@ def run(file: str) -> None:
     tasks = [to_task(row, data.fields, required) for row in read_rows(data, root)]
     # End quietly when a reader such as `head` has had enough.
     previous = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    print("\n".join(json.dumps(task.fields, ensure_ascii=False) for task in tasks), flush=True)
+    for task in tasks:
+        # JSON is UTF-8, whatever the locale is.
+        sys.stdout.buffer.write(json.dumps(task.fields, ensure_ascii=False).encode() + b"\n")
+    sys.stdout.flush()
     signal.signal(signal.SIGPIPE, previous)
 
 

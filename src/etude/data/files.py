@@ -109,7 +109,13 @@ def _csv_records(path: Path) -> Iterator[tuple[str, list[str]]]:
     first_line = re.sub(r'"[^"]*"', "", next(iter(text.lstrip("\r\n").splitlines()), ""))
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(_DELIMITERS, key=first_line.count)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        strict=True,
+        # If the header has a space after each separator, such spaces are layout and not data.
+        skipinitialspace=first_line.count(f"{delimiter} ") == first_line.count(delimiter) > 0,
+    )
     line = 1
     try:
         for cells in reader:
