@@ -1,12 +1,15 @@
 """The probe task's best answer is "7", so the right direction is known."""
 
+import gc
 import shutil
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import etude
+from etude.engines.embedded import weights
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
 from tests.support.models import TOKENS
@@ -91,6 +94,26 @@ def test_the_first_ratio_is_one_for_every_sampling_setting(project, decoding):
         first, second, *_ = read_jsonl(project.files.rounds(version) / "steps.jsonl")
         assert first["logprob_gap"] < 1e-5 < second["logprob_gap"]
         assert first["clip_fraction"] == 0
+
+
+def test_models_of_earlier_rounds_do_not_pile_up(project, monkeypatch):
+    project.set(train={"online_steps": 4}, collect={"tasks": 2})
+    project.prepare()
+    alive, counts, prepare = weakref.WeakSet(), [], weights.speed_up_linear_layers
+
+    def count(model):
+        alive.add(model.lm_head)
+        counts.append(len(alive))
+        prepare(model)
+
+    monkeypatch.setattr(weights, "speed_up_linear_layers", count)
+    gc.disable()
+    try:
+        project.make("v1")
+    finally:
+        gc.enable()
+    assert len(counts) == 8
+    assert max(counts) <= 2
 
 
 def test_bfloat16_trains_an_adapter(project):

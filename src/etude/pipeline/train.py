@@ -1,5 +1,6 @@
 """Turns a version's parent into the version, in one round or several."""
 
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +33,8 @@ def train(project: Project, version: str) -> None:
         for number in range(saves.position.round, plan.train.online_steps):
             samples = project.samples(version)
             if number and plan.later_rounds:
+                # Models hold reference cycles, and the last round's would otherwise pile up.
+                gc.collect()
                 rollouts, samples = (
                     work / "rounds" / str(number) / f for f in ("rollouts", "samples")
                 )

@@ -24,7 +24,7 @@ class EmbeddedSampler:
     ) -> None:
         self.max_model_len = max_model_len
         self._stop_ids = stop_ids
-        self._decoder = (
+        decoder = (
             PlainDecoder(model)
             if why_no_tree(model)
             else TreeDecoder(model, settings, max_model_len)
@@ -32,7 +32,9 @@ class EmbeddedSampler:
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
         self._stopped_by: Exception | None = None
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+        # Only the thread holds the model and the cache, so closing frees them whoever still
+        # holds the sampler; FastAPI remembers every route that it has served.
+        self._thread = threading.Thread(target=self._serve, args=(decoder,), daemon=True)
         self._thread.start()
 
     def submit(self, prompt_ids: list[int], decoding: Decoding) -> Future[Completion]:
@@ -57,22 +59,22 @@ class EmbeddedSampler:
             self._changed.notify()
 
     @torch.inference_mode()
-    def _serve(self) -> None:
+    def _serve(self, decoder: TreeDecoder | PlainDecoder) -> None:
         waiting: deque[Request] = deque()
         while True:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._arrived or waiting or self._decoder.running or self._stopped_by
+                    lambda: self._arrived or waiting or decoder.running or self._stopped_by
                 )
                 waiting.extend(self._arrived)
                 self._arrived.clear()
                 if self._stopped_by:
                     break
             try:
-                self._decoder.step(waiting)
+                decoder.step(waiting)
             except Exception as error:
                 # A step that fails leaves half-written nodes, so nothing more may be sampled.
                 self._stop(error)
-        for request in [*waiting, *self._decoder.running]:
+        for request in [*waiting, *decoder.running]:
             if not request.future.done():
                 request.future.set_exception(self._stopped_by)
