@@ -1,7 +1,51 @@
 """Etude trains an LLM agent on its own tasks, and proves on held-out tasks that it improved."""
 
-from etude.pipeline.load import load
-from etude.rollouts.agent import LLM, rollout
-from etude.schema.errors import EtudeError, PolicyFailure
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "EtudeError", "PolicyFailure", "load", "rollout"]
+from etude.rollouts.agent.signatures import rollout
+from etude.schema.errors import EtudeError, PolicyFailure
+from etude.schema.resources import LLM, PromptTemplate
+
+if TYPE_CHECKING:
+    from etude.pipeline.load import load
+    from etude.rollouts.runner.api import Runner
+    from etude.rollouts.store.client import open_store
+    from etude.rollouts.store.types import Outcome, Rules
+    from etude.rollouts.tracing import emit_reward, trace
+
+# Imported at first use, so that `import etude` in an agent costs next to nothing.
+_HOMES = {
+    "Outcome": "rollouts.store.types",
+    "Rules": "rollouts.store.types",
+    "Runner": "rollouts.runner.api",
+    "emit_reward": "rollouts.tracing",
+    "load": "pipeline.load",
+    "open_store": "rollouts.store.client",
+    "trace": "rollouts.tracing",
+}
+
+__all__ = [
+    "LLM",
+    "EtudeError",
+    "Outcome",
+    "PolicyFailure",
+    "PromptTemplate",
+    "Rules",
+    "Runner",
+    "emit_reward",
+    "load",
+    "open_store",
+    "rollout",
+    "trace",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'etude' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"etude.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -57,7 +57,7 @@ def test_every_rollout_is_trained_on_or_left_out_with_a_reason():
 
 
 def test_a_conversation_ends_where_the_agent_changes_its_history():
-    a, b, c, d, e, f = ({"content": letter} for letter in "abcdef")
+    a, b, c, d, e, f = ({"role": "user", "content": letter} for letter in "abcdef")
     turns = [([a], b), ([a, b, c], d), ([a, e], f)]
     calls = [make_call("r", 0, [], [], messages=m, response=r) for m, r in turns]
-    assert to_conversations(calls) == [[a, b, c, d], [a, e, f]]
+    assert to_conversations(calls) == [{"messages": [a, b, c, d]}, {"messages": [a, e, f]}]

@@ -25,7 +25,8 @@ def composed(tmp_path):
 
 @pytest.mark.parametrize("preset", sorted(REPOSITORY.glob("conf/*/*.yaml")), ids=lambda p: p.stem)
 def test_every_preset_composes_with_a_pinned_model(composed, preset):
-    settings = composed(f"{preset.parent.name}: {preset.stem}\n").settings
+    needs = ", base_url: 'http://127.0.0.1:1/v1', model: m" * (preset.stem == "openai")
+    settings = composed(f"{preset.parent.name}: {{preset: {preset.stem}{needs}}}\n").settings
     assert re.fullmatch("[0-9a-f]{40}", settings.model.revision)
 
 

@@ -48,10 +48,16 @@ def test_a_kill_in_collect_loses_and_repeats_no_finished_rollout(project, monkey
     project.command(*command, status=-signal.SIGKILL, PROBE_KILL_AT="25")
     assert len(journal.read_text().split()) == 25
     assert not project.files.rollouts("v1").exists()
+    [store_file] = project.files.work.glob("collect@v1/*/round-0.db")
+    with etude.open_store(store_file) as store:
+        finished = [rollout.rollout_id for rollout in store.query(status="succeeded")]
+    # Those in progress, at most eight, may have been about to report.
+    assert len(finished) >= 25 - 8
+    journal.unlink()
     project.stage("collect", "v1")
 
     resumed = etude.load("v1", project=project.root)
-    assert sorted(journal.read_text().split()) == sorted(whole.rollouts.rollout_id)
+    assert sorted(finished + journal.read_text().split()) == sorted(whole.rollouts.rollout_id)
     assert resumed.rollouts.attempts.max() == 2
     columns = ["rollout_id", "task_id", "seed", "status", "reward"]
     assert resumed.rollouts[columns].equals(whole.rollouts[columns])

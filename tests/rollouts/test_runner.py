@@ -3,8 +3,8 @@
 import asyncio
 import sys
 import threading
-from concurrent.futures import Future
-from contextlib import closing
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 import openai
@@ -13,44 +13,25 @@ import pytest
 import etude
 from etude.adapt.samples import merge_calls
 from etude.agents.calculator import ask, connect
-from etude.config.settings import RunnerSettings, SamplerSettings
-from etude.engines.chat import ChatTemplate
-from etude.engines.embedded.sampler import EmbeddedSampler
-from etude.rollouts.gateway import Gateway
-from etude.rollouts.runner import Runner
-from etude.rollouts.store import Store
 from etude.schema.errors import InputError
 from etude.schema.records import Status
-from etude.schema.sampling import Decoding, Policy
-from tests.support.models import END
-from tests.support.records import make_rollout
-from tests.support.reference import stock_model
-
-HELLO = [{"role": "user", "content": "hello"}]
+from tests.support.stage import HELLO, chat, embedded, recording_gateway, run_agent
 
 
 @pytest.fixture
 def policy(tiny_model):
-    model = stock_model(tiny_model())
-    with closing(EmbeddedSampler(model, SamplerSettings(cache_mb=4), 64, {END})) as sampler:
-        yield Policy("tiny", "weights", ChatTemplate(tiny_model()), sampler)
+    with embedded(tiny_model()) as model:
+        yield model
 
 
 @pytest.fixture
 def run(policy, tmp_path):
-    def with_agent(agent, count=1, **settings):
-        with closing(Store(tmp_path / "store.db")) as store:
-            store.enqueue(make_rollout(str(n), seed=n, task={"n": n}) for n in range(count))
-            gateway = Gateway(store, policy, Decoding(1.0, 1.0, 20))
-            Runner(agent, store, gateway, RunnerSettings(**settings), -1.0).drain(lambda _: None)
-            return list(store.rollouts()), list(store.calls())
+    def with_agent(agent, count=1, concurrency=256, **rules):
+        with recording_gateway(tmp_path / "store.db", policy, **rules) as store:
+            found = run_agent(store, agent, count, concurrency=concurrency)
+        return [t.rollout for t in found], [call for t in found for call in t.calls]
 
     return with_agent
-
-
-def chat(llm, messages=HELLO, **options):
-    with openai.OpenAI(base_url=llm.base_url, api_key=llm.api_key, max_retries=0) as client:
-        return client.chat.completions.create(model=llm.model, messages=messages, **options)
 
 
 def test_a_call_is_recorded_as_the_client_saw_it(run, policy):
@@ -70,7 +51,7 @@ def test_a_call_is_recorded_as_the_client_saw_it(run, policy):
         policy.chat.tokenizer.decode(call.prompt_ids) == "<|im_start|>uhello<|im_end|><|im_start|>a"
     )
     assert reply.usage.completion_tokens == len(call.completion_ids) == len(call.logprobs) <= 6
-    assert (call.temperature, call.sampling["top_p"], call.weights_id) == (0.5, 0.9, "weights")
+    assert (call.temperature, call.sampling["top_p"], call.weights_id) == (0.5, 0.9, "base")
 
 
 def test_a_reply_that_would_tokenize_differently_is_trained_as_sampled(run, policy):
@@ -108,7 +89,6 @@ def test_a_greedy_call_is_not_trainable(run):
         ({"extra_body": {"top_k": 5}}, "top_k"),
         ({"temperature": -1}, "temperature"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages"),
     ],
     ids=str,
 )
@@ -135,7 +115,7 @@ def test_a_wrong_key_is_refused_and_the_right_one_is_never_stored(run, tmp_path)
         raise RuntimeError(f"leaked {llm.api_key}")
 
     [rollout], _ = run(agent, max_attempts=1)
-    assert rollout.error.startswith("RuntimeError: leaked [key] (agent, line ")
+    assert rollout.error.startswith("RuntimeError: leaked [secret] (agent, line ")
     assert keys[0].encode() not in (tmp_path / "store.db").read_bytes()
 
 
@@ -217,13 +197,16 @@ def test_a_hung_async_agent_is_stopped_at_its_deadline(run):
     assert stopped == [1, 1]
 
 
-def test_a_hung_sync_agent_loses_its_key_and_its_late_result(run):
+def test_a_hung_sync_agent_that_will_not_stop_loses_its_key_and_its_late_result(run):
     replaced, refused = threading.Event(), threading.Event()
 
     def agent(llm):
         if "/attempts/1/" not in llm.base_url:
             replaced.set()
             return float(refused.wait(60))
+        with suppress(BaseException):
+            while True:
+                time.sleep(0.01)
         replaced.wait(60)
         with pytest.raises(openai.AuthenticationError):
             chat(llm)
@@ -237,23 +220,6 @@ def test_a_hung_sync_agent_loses_its_key_and_its_late_result(run):
 def test_a_wrong_signature_is_refused_where_it_is_written():
     with pytest.raises(InputError, match=r"parameter 'tsk'.*Did you mean 'task'"):
         etude.rollout(lambda tsk, llm: 0)
-
-
-def test_a_reply_that_the_client_gave_up_on_is_not_trained(run, policy, monkeypatch):
-    submit, held = policy.sampler.submit, Future()
-    monkeypatch.setattr(policy.sampler, "submit", lambda *_: held)
-
-    def agent(llm):
-        with pytest.raises(openai.APITimeoutError):
-            chat(llm, timeout=1)
-        monkeypatch.setattr(policy.sampler, "submit", submit)
-        chat(llm)
-        held.set_result(submit([2], Decoding(1, 1, 1)).result())
-        chat(llm)
-        return 1.0
-
-    _, calls = run(agent)
-    assert [call.trainable for call in calls] == [False, True, True]
 
 
 async def awaits_what_it_cancelled():

@@ -1,1 +1,1 @@
-"""Pure functions from recorded calls to messages and token samples."""
+"""Pure functions between messages, a model's text, recorded calls and token samples."""

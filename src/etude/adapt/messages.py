@@ -1,13 +1,23 @@
 """Calls to conversations."""
 
-from etude.schema.records import Call, Json
+from etude.schema.records import PROMPT_ROLE, Call, Json
 
 
-def to_conversations(calls: list[Call]) -> list[list[Json]]:
-    """One rollout's conversations. A new one starts wherever the agent changed its history."""
-    conversations: list[list[Json]] = []
+def to_conversations(calls: list[Call]) -> list[Json]:
+    """A rollout's own conversations. A new one starts where an agent's history changed."""
+    conversations: list[Json] = []
+    latest: dict[str | None, Json] = {}
     for call in calls:
-        if conversations and call.messages[: len(conversations[-1])] == conversations[-1]:
-            conversations.pop()
-        conversations.append([*call.messages, call.response])
+        if call.auxiliary or any(message["role"] == PROMPT_ROLE for message in call.messages):
+            continue
+        conversation = latest.get(call.agent, {})
+        history = conversation.get("messages", [])
+        is_same = (
+            call.messages[: len(history)] == history and conversation.get("tools") == call.tools
+        )
+        if not (conversation and is_same):
+            conversations.append(conversation := {})
+            latest[call.agent] = conversation
+        conversation["messages"] = [*call.messages, call.response]
+        conversation |= {"tools": call.tools} if call.tools else {}
     return conversations

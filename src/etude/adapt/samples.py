@@ -50,18 +50,37 @@ def to_samples(
             samples += merge_calls(
                 rollout, trainable[rollout.rollout_id], advantages[rollout.rollout_id]
             )
-    return samples, Ledger(len(rollouts), trained, dict(left_out), len(samples) - trained)
+    breaks = sum(prefix_breaks(trainable[name]) for name in {s.rollout_id for s in samples})
+    return samples, Ledger(len(rollouts), trained, dict(left_out), breaks)
 
 
 def merge_calls(rollout: Rollout, calls: list[Call], advantage: float) -> list[Sample]:
-    """A call extends the last sample only if its prompt starts with exactly that sample's ids."""
-    samples: list[Sample] = []
-    for call in calls:
-        if not samples or call.prompt_ids[: len(samples[-1].input_ids)] != samples[-1].input_ids:
-            sample_id = f"{rollout.rollout_id}.{len(samples)}"
-            samples.append(Sample(sample_id, rollout.rollout_id, rollout.group_id))
-        _append(samples[-1], call, advantage)
+    samples = []
+    for number, chain in enumerate(_chains(calls)):
+        sample = Sample(f"{rollout.rollout_id}.{number}", rollout.rollout_id, rollout.group_id)
+        for call in chain:
+            _append(sample, call, advantage)
+        samples.append(sample)
     return samples
+
+
+def prefix_breaks(calls: list[Call]) -> int:
+    """How many calls could not go on from their own agent's last one."""
+    return len(_chains(calls)) - len({call.agent for call in calls})
+
+
+def _chains(calls: list[Call]) -> list[list[Call]]:
+    """A call follows its agent's last only if its prompt starts with exactly that one's ids."""
+    chains: list[list[Call]] = []
+    latest: dict[str | None, list[Call]] = {}
+    for call in calls:
+        chain = latest.get(call.agent, [])
+        ids = chain[-1].prompt_ids + chain[-1].completion_ids if chain else []
+        if not chain or call.prompt_ids[: len(ids)] != ids:
+            chains.append(chain := [])
+            latest[call.agent] = chain
+        chain.append(call)
+    return chains
 
 
 def _append(sample: Sample, call: Call, advantage: float) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import openai
 
 from etude.agents.arithmetic import calculate, format_number
-from etude.rollouts.agent import LLM, rollout
+from etude.rollouts.agent.signatures import rollout
+from etude.schema.resources import LLM
 
 INSTRUCTIONS: list[Any] = [
     {

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -34,9 +34,9 @@ class Config:
         return _place(self.layers, key)
 
 
-def compose(root: Path) -> Config:
+def compose(root: Path, params: Layer | None = None) -> Config:
     """Later layers win: presets, params.yaml's sections, a version's presets, then its line."""
-    params = read_layer(root / "params.yaml")
+    params = params or read_layer(root / "params.yaml")
     shared = {key: value for key, value in params.values.items() if key != "versions"}
     presets, overrides = expand(replace(params, values=shared), root, with_defaults=True)
     layers = [*presets, overrides]
@@ -113,7 +113,8 @@ def _validate(layers: list[Layer]) -> Settings:
                     f"{layer.place(key)}: {key} has a list where a mapping belongs, or the reverse."
                 ) from None
     try:
-        return Settings.model_validate(OmegaConf.to_container(merged, resolve=True))
+        held_back = OmegaConf.create(_with_keys_unresolved(OmegaConf.to_container(merged)))
+        return Settings.model_validate(OmegaConf.to_container(held_back, resolve=True))
     except OmegaConfBaseException as error:
         where = str(error.full_key)
         problem = f"{str(error).splitlines()[0]}. For a literal ${{ write \\${{."
@@ -122,6 +123,17 @@ def _validate(layers: list[Layer]) -> Settings:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(_explain(first, layers)) from None
+
+
+def _with_keys_unresolved(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return {
+        key: value.replace("${", "\\${")
+        if key == "api_key" and isinstance(value, str)
+        else _with_keys_unresolved(value)
+        for key, value in values.items()
+    }
 
 
 def _explain(problem: Any, layers: list[Layer]) -> str:
@@ -142,9 +154,11 @@ def _explain(problem: Any, layers: list[Layer]) -> str:
 def _keys_beside(key: tuple[str, ...]) -> list[str]:
     section: Any = Settings
     for name in key[:-1]:
-        annotation = section.model_fields[name].annotation
-        options = get_args(annotation) or [annotation]
-        section = next(option for option in options if issubclass(option, BaseModel))
+        if get_origin(section) is dict:
+            section = get_args(section)[1]
+        elif get_origin(section := section.model_fields[name].annotation) is not dict:
+            options = get_args(section) or [section]
+            section = next(option for option in options if issubclass(option, BaseModel))
     return [*section.model_fields, *(["versions"] if section is Settings else [])]
 
 

@@ -16,7 +16,7 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Layer:
-    path: Path
+    path: Path | str  # or what else the user wrote them in
     values: Json
     lines: dict[Key, int]
 

@@ -1,13 +1,31 @@
-"""Settings that name a Python function, as `module:function` or `path/to/file.py:function`."""
+"""Settings that name a Python object, as `module:function` or `path/to/file.py:function`."""
 
 import importlib
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from etude.schema.errors import InputError, suggest
+
+_passed: ContextVar[Mapping[str, object]] = ContextVar("passed")
+
+
+@contextmanager
+def standing_for(objects: Mapping[str, object]) -> Iterator[None]:
+    """Lets settings name objects that were passed in Python, and may be in no module."""
+    token = _passed.set(objects)
+    try:
+        yield
+    finally:
+        _passed.reset(token)
+
+
+def passed(reference: str) -> object | None:
+    return _passed.get({}).get(reference)
 
 
 def module_name(reference: str) -> str:
@@ -15,6 +33,14 @@ def module_name(reference: str) -> str:
 
 
 def resolve_function(reference: str, root: Path) -> Callable[..., Any]:
+    if not callable(function := resolve(reference, root)):
+        raise InputError(f"{reference} is not a function.")
+    return function
+
+
+def resolve(reference: str, root: Path) -> object:
+    if (given := passed(reference)) is not None:
+        return given
     source, _, name = reference.partition(":")
     if not source or not name:
         raise InputError(f"'{reference}' names no function. Write `my_agent.py:solve`.")
@@ -30,8 +56,7 @@ def resolve_function(reference: str, root: Path) -> Callable[..., Any]:
         raise InputError(
             f"importing {source} failed with {type(error).__name__}: {error}{where}."
         ) from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
+    if (found := getattr(module, name, None)) is None:
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{source} has no function '{name}'. {suggest(name, functions)}")
-    return function
+    return found

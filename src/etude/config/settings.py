@@ -1,9 +1,12 @@
 """Every setting, with its type, range and default. docs/configuration.md explains them."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from etude.config.secrets import KEY_REFERENCE
 from etude.schema.sampling import Decoding
 
 Count = Annotated[int, Field(ge=1)]
@@ -13,6 +16,9 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
+
+# What an agent or a judge is passed by these names can be no resource's or model's.
+ARGUMENTS = ("task", "llm", "rollout", "resources", "response")
 
 
 class Section(BaseModel):
@@ -24,22 +30,33 @@ class Section(BaseModel):
         # YAML reads `yes` as true, which would otherwise pass as the number 1.
         for key, value in values.items() if isinstance(values, dict) else ():
             field = cls.model_fields.get(key)
-            if isinstance(value, bool) and field and field.annotation is not bool:
+            if isinstance(value, bool) and field and field.annotation not in (bool, bool | None):
                 raise ValueError(f"'{key}' cannot be true or false (in YAML, yes, no, on or off)")
         return values
 
 
 class TaskSettings(Section):
-    agent: str
+    agent: str | None = None
+    command: Annotated[str, Field(pattern=r"\S")] | None = None
+    judge: str | None = None
+    hooks: list[str] = []
     generator: str | None = None
     reads: dict[str, FieldKind] = {}
     deps: list[str] = []
     failure_reward: float = 0.0
     max_error_rate: Fraction = 0.1
 
+    @model_validator(mode="after")
+    def _name_one_agent(self) -> Self:
+        if (self.agent is None) == (self.command is None):
+            raise ValueError("give either `agent` or `command`, and set the other to null")
+        return self
+
 
 class DataSettings(Section):
     path: str | None = None
+    val_path: str | None = None
+    test_path: str | None = None
     name: str | None = None
     split: str | None = None
     revision: str | None = None
@@ -61,6 +78,8 @@ class ModelSettings(Section):
     max_model_len: Annotated[int, Field(ge=2)] = 4096
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"
+    enable_thinking: bool | None = None
 
     @model_validator(mode="after")
     def _keep_full_weights_precise(self) -> "ModelSettings":
@@ -70,17 +89,67 @@ class ModelSettings(Section):
 
 
 class AlgorithmSettings(Section):
-    name: Literal["grpo"] = "grpo"
+    name: Literal["grpo", "baseline"] = "grpo"
     clip_low: Fraction = 0.2
     clip_high: NonNegative = 0.3
     kl: NonNegative = 0.0
     entropy: NonNegative = 0.0
 
 
-class SamplerSettings(Section):
-    name: Literal["embedded"] = "embedded"
+class EndpointSettings(Section):
+    base_url: str | None = None
+    model: str | None = None
+    api_key: str | None = None  # stays `${oc.env:NAME}`, and is read only where it is sent
+    max_retries: Annotated[int, Field(ge=0)] = 5
+    timeout_seconds: Positive = 600
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _refuse_written_keys(cls, value: object) -> object:
+        if value is not None and not KEY_REFERENCE.fullmatch(str(value)):
+            raise ValueError(
+                'a key written here would be saved with the run. Write "${oc.env:NAME}", and set '
+                "NAME in the environment or in .env"
+            )
+        return value
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if url is not None and (not is_http or parts.password or parts.query):
+            raise ValueError("write it as http://host:port/v1, with no password and no query")
+        return url
+
+
+class AuxiliarySettings(EndpointSettings):
+    base_url: str
+    model: str
+
+
+class SamplerSettings(EndpointSettings):
+    name: Literal["embedded", "openai"] = "embedded"
     cache_mb: Positive = 1024
     batch_tokens: Count = 1024
+
+    @model_validator(mode="after")
+    def _match_name(self) -> Self:
+        if self.name == "openai" and not (self.base_url and self.model):
+            raise ValueError("`openai` needs `base_url` and `model`")
+        return self
+
+
+class TemplateSettings(Section):
+    template: str | None = None
+    file: str | None = None
+    engine: Literal["f-string", "jinja"] = "f-string"
+
+    @model_validator(mode="after")
+    def _have_one_source(self) -> Self:
+        if (self.template is None) == (self.file is None):
+            raise ValueError("give either `template` or `file`")
+        return self
 
 
 class TrainerSettings(Section):
@@ -90,10 +159,15 @@ class TrainerSettings(Section):
 
 
 class RunnerSettings(Section):
-    name: Literal["local"] = "local"
+    name: Literal["local", "external"] = "local"
     concurrency: Count = 256
+    processes: Annotated[int, Field(ge=0)] = 0
     timeout_seconds: Positive = 1800
+    unresponsive_seconds: Positive = 60
     max_attempts: Count = 3
+    host: str | None = None
+    port: Annotated[int, Field(ge=1, lt=2**16)] | None = None
+    store: str | None = None
 
 
 class DecodingSettings(Section):
@@ -110,6 +184,16 @@ class CollectSettings(DecodingSettings):
     tasks: Count = 32
     group_size: Annotated[int, Field(ge=2)] = 8
     temperature: Positive = 1.0
+    trained_agents: str | None = None
+
+    @field_validator("trained_agents")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
 
 
 class EvaluateSettings(DecodingSettings):
@@ -133,6 +217,7 @@ class TrainSettings(Section):
 class TrackingSettings(Section):
     uri: str | None = None
     experiment: Annotated[str, Field(min_length=1)] = "etude"
+    monitors: list[Literal["mlflow"]] = ["mlflow"]
 
 
 class VersionSettings(Section):
@@ -154,3 +239,22 @@ class Settings(VersionSettings):
     data: DataSettings = DataSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
+    resources: dict[str, TemplateSettings] = {}
+    auxiliary_models: dict[str, AuxiliarySettings] = {}
+
+    @field_validator("resources", "auxiliary_models")
+    @classmethod
+    def _check_names(cls, named: dict[str, Any]) -> dict[str, Any]:
+        for name in named:
+            if not (name.isascii() and name.isidentifier()) or name in ARGUMENTS:
+                raise ValueError(
+                    f"'{name}' cannot be a name here. Use letters, digits and _, and none of "
+                    + ", ".join(ARGUMENTS)
+                )
+        return named
+
+    @model_validator(mode="after")
+    def _keep_names_apart(self) -> Self:
+        for name in self.resources.keys() & self.auxiliary_models.keys():
+            raise ValueError(f"'{name}' names both a resource and an auxiliary model. Rename one")
+        return self

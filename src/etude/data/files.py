@@ -37,7 +37,7 @@ def read_file(path: Path) -> list[Row]:
     return rows
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     content = path.read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -52,7 +52,7 @@ def _read_text(path: Path) -> str:
 
 def _read_json(path: Path) -> Iterator[Row]:
     """Any run of JSON objects and arrays of objects, so that a wrong suffix does no harm."""
-    text = _read_text(path)
+    text = read_text(path)
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
     start, line = 0, 1
     while True:
@@ -105,7 +105,7 @@ def _read_csv(path: Path) -> Iterator[Row]:
 
 
 def _csv_records(path: Path) -> Iterator[tuple[str, list[str]]]:
-    text = _read_text(path)
+    text = read_text(path)
     first_line = re.sub(r'"[^"]*"', "", next(iter(text.lstrip("\r\n").splitlines()), ""))
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(_DELIMITERS, key=first_line.count)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))

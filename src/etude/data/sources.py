@@ -2,7 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import cast
 
+from etude.config.references import passed
 from etude.config.settings import DataSettings
 from etude.data.files import READERS, read_file
 from etude.data.rows import Row, to_row
@@ -13,6 +15,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 def read_rows(data: DataSettings, root: Path) -> list[Row]:
     assert data.path is not None
+    if (given := passed(data.path)) is not None:
+        return cast(list[Row], given)
     local = root / Path(data.path).expanduser()
     if local.is_dir():
         return _read_dataset(str(local), data)

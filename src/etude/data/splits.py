@@ -26,32 +26,49 @@ def make_splits(
     task: TaskSettings, data: DataSettings, val_tasks: int, test_tasks: int, root: Path
 ) -> Splits:
     if data.path is None:
+        if data.val_path or data.test_path:
+            raise InputError("params.yaml: data.val_path and data.test_path need data.path too.")
         sizes: dict[Split, int] = {
             "test": test_tasks,
             "val": val_tasks,
             "train": data.generated_tasks,
         }
         return _generate(task, data, sizes, root)
-    found = [to_task(row, data.fields, task.reads) for row in read_rows(data, root)]
-    distinct = {task.task_id: task for task in reversed(found)}
-    if len(distinct) <= val_tasks + test_tasks:
+    found = {"train": _read(task, data, root)}
+    for split, path in (("val", data.val_path), ("test", data.test_path)):
+        if path:
+            found[split] = _read(task, DataSettings(path=path, fields=data.fields), root)
+    # A task that is held out anywhere is never trained on.
+    pools: dict[str, list[Task]] = {}
+    seen: set[str] = set()
+    for name in reversed(found):
+        distinct = {t.task_id: t for t in reversed(found[name]) if t.task_id not in seen}
+        seen |= distinct.keys()
+        # Ranked by hash, row order is irrelevant, and added tasks never push a trained one into
+        # a held-out split.
+        pools[name] = sorted(distinct.values(), key=lambda task: digest(data.seed, task.task_id))
+    rest = pools["train"]
+    carved = {n: size for n, size in (("test", test_tasks), ("val", val_tasks)) if n not in pools}
+    if len(rest) <= sum(carved.values()):
         raise InputError(
-            f"{data.path} has {len(distinct)} distinct tasks, which leaves none to train on after "
-            f"{val_tasks} for validation and {test_tasks} for the test. Add tasks, or lower "
-            "evaluate.val_tasks and evaluate.test_tasks in params.yaml."
+            f"{data.path} has {len(rest)} distinct tasks, which leaves none to train on after "
+            f"{carved.get('val', 0)} for validation and {carved.get('test', 0)} for the test. Add "
+            "tasks, or lower evaluate.val_tasks and evaluate.test_tasks."
         )
-    # Ranked by hash, row order is irrelevant, and added tasks never push a trained one into a
-    # held-out split.
-    ranked = sorted(distinct.values(), key=lambda task: digest(data.seed, task.task_id))
-    held_out = test_tasks + val_tasks
+    for name, size in carved.items():
+        pools[name], rest = rest[:size], rest[size:]
+    if len(pools["test"]) < 2:
+        raise InputError(f"{data.test_path} has fewer than two distinct tasks. Add some.")
+    if not pools["val"]:
+        raise InputError(f"{data.val_path} has no tasks that are not test tasks too. Add some.")
     return Splits(
-        {
-            "test": ranked[:test_tasks],
-            "val": ranked[test_tasks:held_out],
-            "train": ranked[held_out:],
-        },
-        duplicates=len(found) - len(distinct),
+        {"test": pools["test"][:test_tasks], "val": pools["val"][:val_tasks], "train": rest},
+        duplicates=sum(map(len, found.values())) - len(seen),
     )
+
+
+def _read(task: TaskSettings, data: DataSettings, root: Path) -> list[Task]:
+    return [to_task(row, data.fields, task.reads) for row in read_rows(data, root)]
 
 
 def _generate(

@@ -8,6 +8,9 @@ from transformers import AutoTokenizer
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 
+# Some tokenizers count these as control tokens, but they are part of what the model says.
+_MARKERS = {"<tool_call>", "</tool_call>", "<think>", "</think>"}
+
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
@@ -17,23 +20,31 @@ class ChatTemplate:
             raise InputError(
                 f"{folder}: the model's tokenizer cannot be loaded: {error}"
             ) from error
-        if not self.tokenizer.chat_template:
+        if not (template := self.tokenizer.chat_template):
             raise InputError(
                 f"{folder}: the model has no chat template. Choose an instruction-tuned model."
             )
+        self.source = template if isinstance(template, str) else "".join(template.values())
+        self.vocabulary_size = len(self.tokenizer)
+        self._control_ids = {
+            token_id
+            for token_id, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in _MARKERS
+        }
 
-    def encode(self, messages: list[Json]) -> list[int]:
+    def render(self, messages: list[Json], tools: list[Json] | None = None, **flags: bool) -> str:
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, tools=tools, tokenize=False, add_generation_prompt=True, **flags
+                )
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError, LookupError) as error:
             raise ValueError(f"The model's chat template refuses the messages: {error}") from error
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=is_raw, verbose=False))
 
     def decode(self, token_ids: list[int]) -> str:
-        return str(
-            self.tokenizer.decode(
-                token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-        )
+        spoken = [token for token in token_ids if token not in self._control_ids]
+        return str(self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False))

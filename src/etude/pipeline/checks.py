@@ -7,13 +7,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from etude.config import environment
 from etude.config.compose import Config
 from etude.config.references import resolve_function
+from etude.config.secrets import reveal, secret_variables
 from etude.config.settings import ModelSettings
+from etude.data.templates import read_template
 from etude.engines.hub import pin
-from etude.rollouts.agent import wanted_arguments
+from etude.pipeline.crew import load_agent, load_hooks
+from etude.pipeline.hosting import is_external
+from etude.rollouts.agent.program import Program
+from etude.rollouts.agent.signatures import wanted_arguments
+from etude.rollouts.http import demand_token
+from etude.rollouts.store.client import check_url
 from etude.schema.errors import InputError
-from etude.schema.layout import Project
+from etude.schema.identity import digest
+from etude.schema.layout import START, Project
+from etude.schema.resources import PromptTemplate
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
 from etude.tracking.location import URI_VARIABLE
 
@@ -27,18 +37,87 @@ def blamed_on(config: Config, *key: str) -> Iterator[None]:
         raise InputError(f"{config.place(*key)}: {error}") from error
 
 
-def check_task(config: Config, root: Path) -> None:
-    task = config.settings.task
-    with blamed_on(config, "task", "agent"):
-        wanted_arguments(resolve_function(task.agent, root))
+def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
+    """Checks all of the user's code and what it is given, and returns the resources."""
+    run, task = config.settings, config.settings.task
+    resources = {}
+    for name, source in run.resources.items():
+        with blamed_on(config, "resources", name):
+            resources[name] = read_template(source, root)
+    _check_secrets(config, resources)
+    names = [*resources, *run.auxiliary_models]
+    with blamed_on(config, "task", "command" if task.command else "agent"):
+        Program(load_agent(task, root)).check(names)
+    with blamed_on(config, "task", "judge"):
+        if task.judge:
+            wanted_arguments(resolve_function(task.judge, root), "judge", names)
+    with blamed_on(config, "task", "hooks"):
+        load_hooks(task, root)
     with blamed_on(config, "task", "deps"):
         for dependency in task.deps:
             if not (root / dependency).exists():
                 raise InputError(f"task.deps names {dependency}, which does not exist.")
+    return resources
+
+
+def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None:
+    run = config.settings
+    everywhere = [run, *(line.settings for line in config.versions.values())]
+    for name, model in run.auxiliary_models.items():
+        with blamed_on(config, "auxiliary_models", name, "api_key"):
+            reveal(model.api_key)
+    with blamed_on(config, "sampler", "api_key"):
+        for settings in everywhere:
+            reveal(settings.sampler.api_key)
+    saved = [item for settings in everywhere for item in settings.model_dump().items()]
+    saved += [("resources", resource.template) for resource in resources.values()]
+    for variable, secret in secret_variables().items():
+        for section, values in saved:
+            if json.dumps(secret)[1:-1] in json.dumps(values):
+                raise InputError(
+                    f"{config.place(section)}: {section} holds the value of {variable}, which "
+                    "would be saved with the run. Only an `api_key` may name a secret."
+                )
+
+
+def check_runners(config: Config) -> None:
+    if environment.role() == "runner":
+        raise InputError(
+            "ETUDE_ROLE is runner, so this machine does not train. Run `etude runner`."
+        )
+    for settings in [config.settings, *(line.settings for line in config.versions.values())]:
+        if is_external(runners := settings.runners):
+            with blamed_on(config, "runners"):
+                demand_token(environment.host(runners.host), environment.token())
+                environment.store_port(runners.port)
+                if url := environment.separate_store(runners.store):
+                    check_url(url)
+
+
+def check_samplers(config: Config) -> None:
+    """Nothing can give an endpoint new weights, so it can stand for v0 alone."""
+    run = config.settings
+    for name, line in config.versions.items():
+        sampler, trains = line.settings.sampler, line.settings.algorithm.name != "baseline"
+        with blamed_on(config, "sampler"):
+            if run.sampler.name == "openai" and (trains or sampler != run.sampler):
+                raise InputError(
+                    f"{name} could not be run on the `openai` sampler, whose weights Etude cannot "
+                    "change. Use `algorithm: baseline` and one sampler, or train with `embedded`."
+                )
+            is_later = line.parent != START or line.settings.train.online_steps > 1
+            if run.sampler.name != "openai" and sampler.name == "openai" and is_later:
+                raise InputError(
+                    f"{name} needs rollouts from trained weights, which an endpoint does not "
+                    f"have. Use `openai` only in a line from {START}, with one round."
+                )
 
 
 def check_model(config: Config, root: Path) -> ModelSettings:
     """The model's settings with its revision pinned."""
+    if (sampler := config.settings.sampler).name == "openai":
+        revision = digest(sampler.base_url, sampler.model)
+        return ModelSettings(path=str(sampler.model), revision=revision, lora=None)
     with blamed_on(config, "model"):
         if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
             raise InputError("running a model here needs Etude's `embedded` extra. Install it.")

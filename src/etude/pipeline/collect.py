@@ -6,7 +6,7 @@ from statistics import fmean
 
 from etude.data.splits import draw
 from etude.pipeline.plans import CollectPlan
-from etude.pipeline.record import record
+from etude.pipeline.record import Policy, record
 from etude.pipeline.work import work_folder
 from etude.schema.identity import derive_seed, digest, file_digest
 from etude.schema.layout import Project
@@ -54,15 +54,15 @@ def collect_round(
             )
             for member in range(plan.collect.group_size)
         ]
-    rollouts = record(
-        plan,
-        requested,
+    policy = Policy(
+        project.root,
+        checkpoint,
         plan.collect.decoding,
-        root=project.root,
-        checkpoint=checkpoint,
-        store_path=work / f"round-{round_number}.db",
-        out=out,
+        for_training=plan.needs_ids,
+        trained_agents=plan.collect.trained_agents,
     )
+    store_path = work / f"round-{round_number}.db"
+    rollouts = record(plan, requested, policy, store_path=store_path, out=out)
     if rewards := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
         log.info("Mean reward of %d scored rollouts: %.3f.", len(rewards), fmean(rewards))
         earned = [

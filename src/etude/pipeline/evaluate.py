@@ -5,7 +5,7 @@ from pathlib import Path
 
 from etude.evaluate.scores import summarize
 from etude.pipeline.plans import EvaluatePlan
-from etude.pipeline.record import record
+from etude.pipeline.record import Policy, record
 from etude.pipeline.track import show_version
 from etude.pipeline.work import work_folder
 from etude.schema.files import write_json, write_text
@@ -54,12 +54,6 @@ def run_held_out(
         for task in TASKS.read(project.tasks(split))
         for sample in range(plan.samples)
     ]
-    return record(
-        plan,
-        requested,
-        plan.decoding.decoding,
-        root=project.root,
-        checkpoint=checkpoint,
-        store_path=work / f"{version}-{weights_id}.db",
-        out=out,
-    )
+    policy = Policy(project.root, checkpoint, plan.decoding.decoding)
+    store_path = work / f"{version}-{Version.read(checkpoint).id}.db"
+    return record(plan, requested, policy, store_path=store_path, out=out)

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 
 from etude.schema.identity import digest, file_digest
@@ -9,14 +10,16 @@ from etude.schema.identity import digest, file_digest
 _LIBRARY = Path(__file__).parents[2]
 # These watch a stage and cannot change its result.
 _OBSERVERS = ("etude.pipeline.track", "etude.pipeline.progress")
+# `import etude` offers these, but no agent's behaviour depends on all the stages behind them.
+_DRIVERS = ("etude.pipeline.tune", "etude.pipeline.dev")
 
 
 class Fingerprints:
     """Follows imports, late ones too, through Etude, the agent's package and the project."""
 
-    def __init__(self, root: Path, agent_module: str) -> None:
+    def __init__(self, root: Path, agent_modules: Iterable[str] = ()) -> None:
         self._root = root.resolve()
-        self._agent_package = agent_module.partition(".")[0]
+        self._agent_packages = {module.partition(".")[0] for module in agent_modules}
         self._read: dict[str, tuple[str, set[str]] | None] = {}
 
     def of(self, module: str) -> str:
@@ -29,7 +32,7 @@ class Fingerprints:
                 self._read[name] = self._read_module(name)
             if found := self._read[name]:
                 hashes[name], imports = found
-                pending += imports - seen - set(_OBSERVERS)
+                pending += imports - seen - {*_OBSERVERS, *_DRIVERS}
                 seen |= imports
         return digest(hashes)
 
@@ -55,7 +58,7 @@ class Fingerprints:
             return []
         places = spec and (spec.submodule_search_locations or spec.has_location * [spec.origin])
         folders = [Path(str(place)).resolve().parent for place in places or []]
-        if package == self._agent_package:
+        if package in self._agent_packages:
             return folders
         return [f for f in folders if f.is_relative_to(self._root) and f.name != "site-packages"]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.compose import Config, compose
-from etude.config.references import module_name
 from etude.config.settings import DecodingSettings, ModelSettings, Settings
 from etude.data.splits import make_splits
 from etude.pipeline import checks, plans
+from etude.pipeline.crew import agent_hash
 from etude.pipeline.fingerprint import Fingerprints
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
@@ -23,8 +23,8 @@ from etude.tracking.location import URI_VARIABLE
 log = logging.getLogger(__name__)
 
 
-def plan(project: Project) -> None:
-    config = compose(project.root)
+def plan(project: Project, config: Config | None = None) -> None:
+    config = config or compose(project.root)
     planner = _Planner(project, config)
     # All are made before any is written.
     files = dict(planner.files())
@@ -39,19 +39,18 @@ class _Planner:
         self._project, self._config, self._run = project, config, config.settings
         root, run = project.root, config.settings
         checks.check_tracking(config)
-        checks.check_task(config, root)
+        self._resources = checks.check_agent(config, root)
+        checks.check_runners(config)
+        checks.check_samplers(config)
         splits = make_splits(
             run.task, run.data, run.evaluate.val_tasks, run.evaluate.test_tasks, root
         )
         self.model: ModelSettings = checks.check_model(config, root)
         self._start = checks.check_start(config, self.model, project)
-        self._code = Fingerprints(root, module_name(run.task.agent))
+        self._code = Fingerprints(root)
         self._data_hash = digest(asdict(splits)["tasks"])
         self._start_hash = path_digest(self._start) if self._start else "base"
-        self._agent_hash = digest(
-            self._code.of(module_name(run.task.agent)),
-            [path_digest(root / dependency) for dependency in run.task.deps],
-        )
+        self._agent_hash = agent_hash(run.task, root)
 
     def files(self) -> Iterator[tuple[Path, plans.Plan]]:
         path = self._project.plan
@@ -84,12 +83,19 @@ class _Planner:
 
     def _setup(self) -> plans.SetupPlan:
         used = [self._run, *(line.settings for line in self._config.versions.values())]
+        alike = [s.sampler for s in used if s.sampler.name == self._run.sampler.name]
         return plans.SetupPlan(
             hashes=self._hashes("setup", start=self._start_hash),
             seed=self._run.seed,
             model=self.model,
             # Setup tries the smallest cache, so that no later stage is the first to find it short.
-            sampler=min((settings.sampler for settings in used), key=lambda s: s.cache_mb),
+            sampler=min(alike, key=lambda sampler: sampler.cache_mb),
+            resources=self._resources,
+            training_endpoints=[
+                settings.sampler
+                for settings in used[1:]
+                if settings.sampler.name == "openai" and settings.algorithm.name != "baseline"
+            ],
             start=self._run.start if self._start else None,
         )
 
@@ -101,6 +107,7 @@ class _Planner:
             "model": self.model,
             "sampler": settings.sampler,
             "runners": settings.runners,
+            "auxiliary_models": settings.auxiliary_models,
         }
 
     def _evaluation(self, stage: str) -> dict[str, Any]:
@@ -112,7 +119,10 @@ class _Planner:
 
     def _collect(self, parent: str, settings: Settings) -> plans.CollectPlan:
         return plans.CollectPlan(
-            **self._agent("collect", settings), parent=parent, collect=settings.collect
+            **self._agent("collect", settings),
+            parent=parent,
+            collect=settings.collect,
+            needs_ids=settings.algorithm.name != "baseline",
         )
 
     def _train(self, parent: str, settings: Settings) -> plans.TrainPlan:
@@ -148,6 +158,8 @@ class _Planner:
     def _params(self, settings: Settings) -> dict[str, str]:
         values = settings.model_dump(exclude=plans.LIMITS | {"tracking": True})
         values["model"] = self.model.model_dump()
+        # By hash, since MLflow limits the length of a value.
+        values["resources"] = {name: digest(vars(r)) for name, r in self._resources.items()}
         return _flatten(values | {"hashes": {"data": self._data_hash, "agent": self._agent_hash}})
 
 

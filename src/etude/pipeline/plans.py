@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from etude.config.settings import (
     AlgorithmSettings,
+    AuxiliarySettings,
     CollectSettings,
     DataSettings,
     DecodingSettings,
@@ -19,16 +20,19 @@ from etude.config.settings import (
 )
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest
+from etude.schema.resources import PromptTemplate
 
 # Settings for how the work gets done. A stage reads them from a file that is no dependency, so
 # that mending a timeout or a memory limit in the ninth version does not redo the first eight.
+_CONNECTION = {"api_key", "max_retries", "timeout_seconds"}
 LIMITS: dict[str, Any] = {
     "task": {"max_error_rate"},
-    "sampler": {"cache_mb", "batch_tokens"},
+    "sampler": {"cache_mb", "batch_tokens", *_CONNECTION},
+    "auxiliary_models": {"__all__": _CONNECTION},
     "trainer": {"batch_tokens", "save_seconds"},
-    "runners": {"concurrency", "timeout_seconds", "max_attempts"},
+    "runners": True,
 }
-_LIMITS = LIMITS | {"later_rounds": LIMITS}
+_LIMITS = LIMITS | {"later_rounds": LIMITS, "training_endpoints": {"__all__": LIMITS["sampler"]}}
 
 
 class Plan(Section):
@@ -64,6 +68,8 @@ class SetupPlan(Plan):
     model: ModelSettings
     sampler: SamplerSettings
     start: str | None
+    resources: dict[str, PromptTemplate]
+    training_endpoints: list[SamplerSettings]
 
 
 class AgentPlan(Plan):
@@ -74,11 +80,13 @@ class AgentPlan(Plan):
     model: ModelSettings
     sampler: SamplerSettings
     runners: RunnerSettings
+    auxiliary_models: dict[str, AuxiliarySettings]
 
 
 class CollectPlan(AgentPlan):
     parent: str
     collect: CollectSettings
+    needs_ids: bool
 
 
 class AdaptPlan(Plan):

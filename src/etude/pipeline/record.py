@@ -1,87 +1,154 @@
 """Runs the agent with a checkpoint, and writes what happened. Collect and evaluate share it."""
 
+import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from etude.config.references import resolve_function
+from etude.pipeline.crew import load_crew
+from etude.pipeline.hosting import hosted, is_external, stage_store
+from etude.pipeline.models import auxiliary_models, open_model
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.progress import progress
-from etude.rollouts.gateway import Gateway
-from etude.rollouts.runner import Runner
-from etude.rollouts.store import Store
+from etude.rollouts.gateway.recording import Gateway
+from etude.rollouts.runner.shift import Shift
+from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
+from etude.rollouts.store.types import Rules
 from etude.schema.errors import EtudeError
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
-from etude.schema.records import Rollout
+from etude.schema.records import Call, Rollout, Span
+from etude.schema.resources import Resource, read_resources
 from etude.schema.sampling import Decoding
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
 
 _ERRORS_SHOWN = 3
 
 
+@dataclass(frozen=True)
+class Policy:
+    """What the agent runs with."""
+
+    root: Path
+    checkpoint: Path | None  # None is the base model
+    decoding: Decoding
+    base_resources: dict[str, Resource] = field(default_factory=dict)
+    for_training: bool = False
+    trained_agents: str | None = None
+
+    @property
+    def resources(self) -> dict[str, Resource]:
+        return read_resources(self.checkpoint) if self.checkpoint else self.base_resources
+
+
 def record(
-    plan: AgentPlan,
-    requested: list[Rollout],
-    decoding: Decoding,
-    *,
-    root: Path,
-    checkpoint: Path,
-    store_path: Path,
-    out: Path,
+    plan: AgentPlan, requested: list[Rollout], policy: Policy, *, store_path: Path, out: Path
 ) -> list[Rollout]:
     """Runs those of `requested` that the store has not finished, and returns them all."""
-    with closing(Store(store_path)) as store:
-        store.enqueue(requested)
-        store.release_running()
-        finished = [rollout for rollout in store.rollouts() if rollout.status.is_final]
-        unscored = [rollout for rollout in finished if rollout.reward is None]
+    with stage_store(plan.runners, store_path) as (store, queue):
+        store.release_running(queue)
+        # Whatever stopped the last run may have been the cause of these too.
+        store.requeue(
+            [r.rollout_id for r in store.query(queue=queue) if r.status.is_retried], queue
+        )
+        tally = _Tally(store, queue, len(requested), plan.task.max_error_rate)
+        tally.catch_up()
+        if not tally.is_complete:
+            _run_agent(plan, requested, policy, tally)
+        return _write(store, queue, out)
 
-        def check_error_rate() -> None:
-            if len(unscored) > plan.task.max_error_rate * len(requested):
-                # So that the next run, once the cause is mended, tries them again.
-                store.requeue(rollout.rollout_id for rollout in unscored)
-                raise _too_many_errors(unscored, len(requested), plan.task.max_error_rate)
 
-        check_error_rate()
-        if len(finished) < len(requested):
-            label = f"{requested[0].version} on {requested[0].split} tasks"
-            with progress(
-                label, len(requested), len(finished), plan.runners.concurrency
-            ) as advance:
+@dataclass
+class _Tally:
+    store: Store
+    queue: str
+    requested: int
+    max_error_rate: float
+    ended: int = 0
+    _cursor: int = 0
+    _unscored: list[Rollout] = field(default_factory=list)
 
-                def on_finished(rollout: Rollout) -> None:
-                    advance()
-                    if rollout.reward is None:
-                        unscored.append(rollout)
-                        check_error_rate()
+    @property
+    def is_complete(self) -> bool:
+        return self.ended >= self.requested
 
-                _run_agent(plan, store, decoding, root, checkpoint, on_finished)
-        rollouts = list(store.rollouts())
-        ROLLOUTS.write(out / ROLLOUTS_FILE, rollouts)
-        CALLS.write(out / CALLS_FILE, store.calls())
-        SPANS.write(out / SPANS_FILE, store.spans())
+    def catch_up(self) -> int:
+        """How many more rollouts have ended. Raises when too many have no reward."""
+        before = self.ended
+        while (page := self.store.ended(self.queue, self._cursor)).rollouts:
+            self._cursor, self.ended = page.cursor, self.ended + len(page.rollouts)
+            self._unscored += [rollout for rollout in page.rollouts if rollout.reward is None]
+        if len(self._unscored) > self.max_error_rate * self.requested:
+            # So that the next run, once the cause is mended, tries them again.
+            self.store.requeue([rollout.rollout_id for rollout in self._unscored], self.queue)
+            raise _too_many_errors(self._unscored, self.requested, self.max_error_rate)
+        return self.ended - before
+
+
+def _run_agent(plan: AgentPlan, requested: list[Rollout], policy: Policy, tally: _Tally) -> None:
+    store, queue, runners = tally.store, tally.queue, plan.runners
+    crew = None if is_external(runners) else load_crew(plan.task, runners, policy.root)
+    helpers = auxiliary_models(plan.auxiliary_models)
+    with ExitStack() as stack:
+        model = stack.enter_context(
+            open_model(
+                plan.model,
+                plan.sampler,
+                policy.decoding,
+                policy.root,
+                policy.checkpoint,
+                for_training=policy.for_training,
+            )
+        )
+        gateway = Gateway(store, queue, model, helpers, policy.trained_agents)
+        rules = Rules(
+            runners.timeout_seconds,
+            runners.unresponsive_seconds,
+            runners.max_attempts,
+            plan.task.failure_reward,
+            gateway=stack.enter_context(hosted(gateway, runners)),
+            model=model.name,
+            auxiliary_models=tuple(helpers),
+            agent_hash=plan.hashes.get("agent"),
+        )
+        store.configure(rules, queue)
+        store.add_all(queue, requested, store.publish(policy.resources) if policy.resources else 0)
+        shift = crew and stack.enter_context(Shift(crew, store, queue))
+        label = f"{requested[0].version} on {requested[0].split} tasks"
+        at_once = crew.at_once if crew else 1
+        advance = stack.enter_context(progress(label, len(requested), tally.ended, at_once))
+        renew_at = 0.0
+        while not tally.is_complete:
+            if time.monotonic() >= renew_at:
+                store.configure(rules, queue)
+                renew_at = time.monotonic() + rules.unresponsive_seconds / 4
+            time.sleep(POLL_SECONDS)
+            if shift:
+                shift.check()
+            for _ in range(tally.catch_up()):
+                advance()
+
+
+def _write(store: Store, queue: str, out: Path) -> list[Rollout]:
+    rollouts = list(store.query(queue=queue))
+    spans: list[Span] = []
+
+    def calls() -> Iterator[Call]:
+        for start in range(0, len(rollouts), PAGE_SIZE):
+            ids = [rollout.rollout_id for rollout in rollouts[start : start + PAGE_SIZE]]
+            for transcript in store.transcripts(ids, queue):
+                spans.extend(transcript.spans)
+                yield from transcript.calls
+
+    ROLLOUTS.write(out / ROLLOUTS_FILE, rollouts)
+    CALLS.write(out / CALLS_FILE, calls())
+    SPANS.write(out / SPANS_FILE, spans)
     return rollouts
 
 
-def _run_agent(
-    plan: AgentPlan,
-    store: Store,
-    decoding: Decoding,
-    root: Path,
-    checkpoint: Path,
-    on_finished: Callable[[Rollout], None],
-) -> None:
-    from etude.engines.embedded.policy import open_policy
-
-    agent = resolve_function(plan.task.agent, root)
-    with open_policy(plan.model, plan.sampler, root, checkpoint) as policy:
-        gateway = Gateway(store, policy, decoding)
-        Runner(agent, store, gateway, plan.runners, plan.task.failure_reward).drain(on_finished)
-
-
 def _too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> EtudeError:
-    causes = Counter(r.error or "the agent returned None or NaN as its reward" for r in unscored)
+    causes = Counter(r.error or "the agent returned None as its reward" for r in unscored)
     lines = [f"  {count} x {cause}" for cause, count in list(causes.items())[:_ERRORS_SHOWN]]
     return EtudeError(
         f"{len(unscored)} of {requested} rollouts ended without a reward, which is past "

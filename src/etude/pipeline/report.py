@@ -15,7 +15,8 @@ def report(project: Project) -> None:
     plan = ReportPlan.read(project.plan("report"))
     results = {name: read_result(project, name) for name in [START, *plan.parents]}
     # A tie goes to the earliest, so a version must beat v0 to be tested at all.
-    best = max(results, key=lambda name: results[name].validation["reward"])
+    scores = {name: r.validation["reward"] for name, r in results.items() if r.validation}
+    best = max(scores, key=scores.__getitem__)
     with work_folder(project, "report", plan.key, file_digest(project.tasks("test"))) as work:
         remove(project.test(START).parent)
         tested = {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from etude.schema.files import atomic, read_json, remove, write_json
 from etude.schema.records import Json
+from etude.schema.resources import read_resources, write_resources
 from etude.schema.version import Version, seal
 
 
@@ -40,6 +41,7 @@ class Saves:
         save = self._folder / f"{self.position.round:06}-{self.position.batch:09}"
         with atomic(save) as partial:
             write_state(partial / "checkpoint")
+            write_resources(partial / "checkpoint", read_resources(self.checkpoint))
             seal(
                 partial / "checkpoint",
                 base_model=self.parent.base_model,

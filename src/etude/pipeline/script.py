@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from etude.config.environment import load_env_file
 from etude.pipeline.work import exclusive
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
@@ -38,20 +39,31 @@ def run_stage(stage: str, *arguments: str) -> None:
 
 @contextmanager
 def user_facing() -> Iterator[None]:
-    """Turns telemetry off, shows Etude's log, and exits on a known failure with one message."""
-    for name, value in _NO_TELEMETRY.items():
-        os.environ.setdefault(name, value)
-    log = logging.getLogger("etude")
-    handler = logging.StreamHandler()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    """Exits on a known failure with one message."""
     try:
-        yield
+        with surroundings():
+            yield
     except EtudeError as error:
         print(f"etude: {error}", file=sys.stderr)
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         print("\netude: interrupted. The same command continues from here.", file=sys.stderr)
         raise SystemExit(130) from None
+
+
+@contextmanager
+def surroundings() -> Iterator[None]:
+    """Loads .env, turns telemetry off, and shows Etude's log."""
+    load_env_file(Path())
+    for name, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+    log = logging.getLogger("etude")
+    handler = logging.StreamHandler()
+    # Where the program has set logging up, each line would appear twice.
+    if not logging.root.handlers:
+        log.addHandler(handler)
+    log.setLevel(log.level or logging.INFO)
+    try:
+        yield
     finally:
         log.removeHandler(handler)

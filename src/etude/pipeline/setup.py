@@ -1,18 +1,16 @@
 """Makes v0, and tries the model before any long work relies on it."""
 
 import logging
+import shutil
 from pathlib import Path
 
-from etude.engines.chat import ChatTemplate
-from etude.engines.embedded.support import why_no_tree
-from etude.engines.embedded.tree_decoder import cache_capacity
-from etude.engines.embedded.weights import load_weights, with_new_adapter
-from etude.engines.hub import download
 from etude.pipeline.plans import SetupPlan
-from etude.schema.files import atomic, copy
+from etude.pipeline.probe import probe, probe_for_training
+from etude.schema.files import atomic
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
-from etude.schema.version import seal
+from etude.schema.resources import read_resources, write_resources
+from etude.schema.version import Version, seal
 
 log = logging.getLogger(__name__)
 
@@ -20,27 +18,49 @@ log = logging.getLogger(__name__)
 def setup(project: Project) -> None:
     plan = SetupPlan.read(project.plan("setup"))
     start = project.root / Path(plan.start).expanduser() if plan.start else None
-    download(plan.model, project.root)
-    weights = load_weights(plan.model, project.root, start)
-    ChatTemplate(weights.folder)
+    origin = Version("", None, "", plan.model.path, str(plan.model.revision), step=0, cursor=0)
+    with atomic(project.checkpoint(START)) as checkpoint:
+        if start:
+            origin = Version.read(start)
+            shutil.copytree(start, checkpoint, copy_function=shutil.copyfile)
+        checkpoint.mkdir(exist_ok=True)
+        if plan.sampler.name == "openai":
+            probe(plan.sampler)
+        else:
+            _try_model(plan, project.root, start, checkpoint)
+        inherited = read_resources(checkpoint)
+        for name in sorted(inherited.keys() & plan.resources.keys()):
+            if inherited[name] != plan.resources[name]:
+                log.warning("Warning: %s has its own '%s', which is used.", plan.start, name)
+        write_resources(checkpoint, plan.resources | inherited)
+        seal(
+            checkpoint,
+            base_model=origin.base_model,
+            base_revision=origin.base_revision,
+            parent=origin.parent,
+            step=origin.step,
+            cursor=origin.cursor,
+        )
+
+
+def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path) -> None:
+    """Leaves a new adapter in `checkpoint`, if the run needs one."""
+    from etude.engines.chat import ChatTemplate
+    from etude.engines.embedded.support import why_no_tree
+    from etude.engines.embedded.tree_decoder import cache_capacity
+    from etude.engines.embedded.weights import load_weights, with_new_adapter
+    from etude.engines.hub import download
+
+    download(plan.model, root)
+    weights = load_weights(plan.model, root, start)
+    chat = ChatTemplate(weights.folder)
+    for endpoint in plan.training_endpoints:
+        probe_for_training(endpoint, chat.tokenizer.decode)
     if reason := why_no_tree(weights.model):
         log.warning("This model takes the slower plain path, because %s.", reason)
     else:
         capacity = cache_capacity(weights.model, plan.sampler, plan.model.max_model_len)
         log.info("The token tree matches a plain pass. The cache holds %d tokens.", capacity)
     log.info("Running on %s in %s.", weights.model.device, weights.model.dtype)
-    if start:
-        copy(start, project.checkpoint(START))
-        return
-    with atomic(project.checkpoint(START)) as checkpoint:
-        checkpoint.mkdir()
-        if plan.model.lora:
-            with_new_adapter(weights, derive_seed(plan.seed, "adapter")).save(checkpoint)
-        seal(
-            checkpoint,
-            base_model=plan.model.path,
-            base_revision=str(plan.model.revision),
-            parent=None,
-            step=0,
-            cursor=0,
-        )
+    if plan.model.lora and not start:
+        with_new_adapter(weights, derive_seed(plan.seed, "adapter")).save(checkpoint)

@@ -18,6 +18,7 @@ def write_summary(
     curve = [
         {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
         for name, result in results.items()
+        if result.validation
     ]
     steps = [{"version": name, **step} for name, r in results.items() for step in r.steps]
     _write_csv(folder / "versions.csv", list(curve[0]), curve)
@@ -33,7 +34,7 @@ def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
             str(result.version.step),
             f"{result.trained}/{result.requested}" if result.requested else "-",
             "-" if result.train_reward is None else f"{result.train_reward:.3f}",
-            f"{result.validation['reward']:.3f}",
+            f"{result.validation['reward']:.3f}" if result.validation else "-",
         )
         for name, result in results.items()
     ]

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from etude.config.environment import home
 from etude.pipeline.plans import TrackPlan
 from etude.pipeline.results import read_result
 from etude.pipeline.work import discard_finished
@@ -17,7 +19,7 @@ from etude.schema.identity import digest, file_digest
 from etude.schema.layout import METRICS_FILE, SAMPLES_FILE, START, SUMMARY_FILE, Project
 from etude.schema.records import Json
 from etude.schema.version import OPTIMIZER_FILE, Version
-from etude.tracking.location import home, tracking_uri, without_password
+from etude.tracking.location import tracking_uri, without_password
 from etude.tracking.tracker import Point, Tracker
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,9 @@ _LIVE_SECONDS = 60
 def track(project: Project) -> None:
     discard_finished(project)
     print(f"\n{(project.report / SUMMARY_FILE).read_text(encoding='utf-8')}")
+    if not _is_tracked(project):
+        write_json(project.report / "mlflow.json", {"run_id": None, "versions": {}})
+        return
     with _mirror(project) as mirror:
         runs = {name: mirror.version(name) for name in mirror.plan.version_params}
         mirror.report()
@@ -35,7 +40,8 @@ def track(project: Project) -> None:
     if urlsplit(mirror.uri).scheme in ("http", "https"):
         print(f"MLflow has the run at {without_password(mirror.uri, mirror.uri)}")
     else:
-        print("To open MLflow, run `etude ui` and visit http://127.0.0.1:5000")
+        command = f"etude ui --project {_home(project)}" if project.results else "etude ui"
+        print(f"To open MLflow, run `{command}` and visit http://127.0.0.1:5000")
 
 
 def show_version(project: Project, name: str) -> None:
@@ -59,7 +65,7 @@ def live_steps(project: Project, name: str) -> Callable[[list[Json]], None]:
 class _Mirror:
     def __init__(self, project: Project, plan: TrackPlan, uri: str) -> None:
         self._project, self.plan, self.uri = project, plan, uri
-        self._tracker = Tracker(uri, plan.tracking.experiment, home(project.root) / "mlartifacts")
+        self._tracker = Tracker(uri, plan.tracking.experiment, _home(project) / "mlartifacts")
         # A new line under `versions` extends the run; any other edit makes another one.
         growth = list(accumulate(plan.version_params.items(), digest, initial=""))[::-1]
         self.run_id = self._tracker.run(plan.run_key, plan.run_name, plan.params, growth=growth)
@@ -82,9 +88,8 @@ class _Mirror:
             points += _points("train", step, {"reward": result.train_reward})
         self._tracker.log_metrics(run_id, points)
         number = list(self.plan.version_params).index(name)
-        self._tracker.log_metrics(
-            self.run_id, [("val/reward", number, result.validation["reward"])]
-        )
+        reward = {"reward": result.validation.get("reward")}
+        self._tracker.log_metrics(self.run_id, _points("val", number, reward))
         parts = [p for p in self._project.checkpoint(name).iterdir() if p.name != OPTIMIZER_FILE]
         self._tracker.log_checkpoint(run_id, result.version.id, parts)
         self._tracker.finish(run_id)
@@ -117,10 +122,19 @@ def _points(prefix: str, step: int, values: Json) -> Iterator[Point]:
             yield name, step, float(value)
 
 
+def _home(project: Project) -> Path:
+    """Experiments that lie side by side share one store."""
+    return home(project.results.parent if project.results else project.root)
+
+
+def _is_tracked(project: Project) -> bool:
+    return "mlflow" in TrackPlan.read(project.plan("track")).tracking.monitors
+
+
 @contextmanager
 def _mirror(project: Project) -> Iterator[_Mirror]:
     plan = TrackPlan.read(project.plan("track"))
-    uri = tracking_uri(plan.tracking, project.root)
+    uri = tracking_uri(plan.tracking, _home(project))
     try:
         yield _Mirror(project, plan, uri)
     except EtudeError:
@@ -135,6 +149,8 @@ def _mirror(project: Project) -> Iterator[_Mirror]:
 
 def _try(project: Project, update: Callable[[_Mirror], object]) -> None:
     """Training goes on while MLflow is down."""
+    if not _is_tracked(project):
+        return
     try:
         with _mirror(project) as mirror:
             update(mirror)

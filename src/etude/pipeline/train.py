@@ -48,7 +48,7 @@ def train(project: Project, version: str) -> None:
                         work,
                         rollouts,
                     )
-                    adapt_round(rollouts, samples)
+                    adapt_round(rollouts, samples, plan.algorithm.name)
             update(plan, samples, saves, project.root, show_steps)
         write_jsonl(work / "rounds" / STEPS_FILE, saves.position.steps)
         copy(work / "rounds", project.rounds(version))

@@ -1,1 +1,1 @@
-"""Running an agent and recording it: the store, the gateway and the runner."""
+"""Running an agent and recording it: the agent, its runners, the gateway and the store."""

@@ -23,11 +23,12 @@ SUMMARY_FILE = "summary.txt"
 class Project:
     """No version's name starts with an underscore, so such folders never collide with one."""
 
-    root: Path = Path()
+    root: Path = Path()  # what the settings' paths are relative to
+    results: Path | None = None  # where runs/ and report/ go, if not in the root
 
     @property
     def runs(self) -> Path:
-        return self.root / "runs"
+        return (self.results or self.root) / "runs"
 
     @property
     def plans(self) -> Path:
@@ -39,7 +40,7 @@ class Project:
 
     @property
     def report(self) -> Path:
-        return self.root / "report"
+        return (self.results or self.root) / "report"
 
     def plan(self, stage: str, version: str | None = None) -> Path:
         return self.plans / (version or "") / f"{stage}.json"

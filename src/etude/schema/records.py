@@ -7,6 +7,9 @@ from typing import Any, Literal
 Json = dict[str, Any]
 Split = Literal["train", "val", "test"]
 
+# The role under which a call records a prompt that came through no chat template.
+PROMPT_ROLE = "prompt"
+
 
 @dataclass(frozen=True)
 class Task:
@@ -24,10 +27,17 @@ class Status(StrEnum):
     # Infrastructure failures, which are retried and never scored.
     ERRORED = "errored"
     TIMED_OUT = "timed_out"
+    UNRESPONSIVE = "unresponsive"
+    # Neither scored nor retried.
+    CANCELLED = "cancelled"
+
+    @property
+    def is_policy_failure(self) -> bool:
+        return self in (Status.FAILED, Status.CONTEXT_EXCEEDED)
 
     @property
     def is_retried(self) -> bool:
-        return self in (Status.ERRORED, Status.TIMED_OUT)
+        return self in (Status.ERRORED, Status.TIMED_OUT, Status.UNRESPONSIVE)
 
     @property
     def is_final(self) -> bool:
@@ -57,7 +67,7 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Call:
-    """One request to the model: what it saw and said, as text and as the very token ids."""
+    """One reply of a model: what it saw and said, as text and as the very token ids."""
 
     rollout_id: str
     attempt: int
@@ -79,6 +89,10 @@ class Call:
     tools: list[Json] | None = None
     step_reward: float | None = None
     state_key: str | None = None
+    auxiliary: bool = False
+    # As the model counted them, since an endpoint need not give ids.
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,22 @@ class Span:
     attributes: Json
     started_at: float
     ended_at: float
+    span_id: str
+    parent_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A rollout with all that its last attempt recorded. Printing it shows the conversation."""
+
+    rollout: Rollout
+    calls: list[Call]
+    spans: list[Span]
+
+    def __str__(self) -> str:
+        from etude.schema.display import transcript_text
+
+        return transcript_text(self)
 
 
 @dataclass(frozen=True)

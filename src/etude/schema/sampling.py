@@ -1,8 +1,9 @@
 """The boundary between the gateway, which speaks text, and a sampler, which speaks token ids."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from etude.schema.records import Json
 
@@ -13,6 +14,18 @@ class Decoding:
     top_p: float
     max_tokens: int
     seed: int = 0
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+    is_end: bool  # the model's own end of its turn
+
+
+# Hears of each token as it is drawn, on the sampler's thread. True ends the completion there.
+Listener = Callable[[Token], bool]
 
 
 @dataclass(frozen=True)
@@ -28,22 +41,27 @@ class Sampler(Protocol):
     @property
     def max_model_len(self) -> int: ...
 
-    def submit(self, prompt_ids: list[int], decoding: Decoding) -> Future[Completion]:
+    def submit(
+        self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
+    ) -> Future[Completion]:
         """Starts a completion. The prompt and `max_tokens` must fit `max_model_len`."""
 
 
 class ChatFormat(Protocol):
-    def encode(self, messages: list[Json]) -> list[int]:
+    """A model's chat template and tokenizer."""
+
+    @property
+    def source(self) -> str:
+        """The template's own text."""
+
+    @property
+    def vocabulary_size(self) -> int: ...
+
+    def render(self, messages: list[Json], tools: list[Json] | None = None, **flags: bool) -> str:
         """The prompt for the next assistant turn; ValueError if the template refuses."""
 
-    def decode(self, token_ids: list[int]) -> str: ...
+    def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
+        """A raw text, which came through no template, gets the model's start token."""
 
-
-@dataclass(frozen=True)
-class Policy:
-    """One version's weights, ready to answer."""
-
-    model: str
-    weights_id: str
-    chat: ChatFormat
-    sampler: Sampler
+    def decode(self, token_ids: list[int]) -> str:
+        """Without control tokens, except those that mark tool calls and reasoning."""

@@ -11,6 +11,7 @@ VERSION_FILE = "version.json"
 ADAPTER_FOLDER = "adapter"
 MODEL_FOLDER = "model"
 OPTIMIZER_FILE = "optimizer.safetensors"
+RESOURCES_FILE = "resources.json"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def seal(
     """Names the files in `checkpoint` by their content, and writes its version.json."""
     weights = _part_digests(checkpoint, ADAPTER_FOLDER, MODEL_FOLDER)
     weights_id = digest(base_revision, weights)
-    content_id = digest(weights_id, _part_digests(checkpoint, OPTIMIZER_FILE), parent, step, cursor)
+    others = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE)
+    content_id = digest(weights_id, others, parent, step, cursor)
     version = Version(content_id, parent, weights_id, base_model, base_revision, step, cursor)
     write_json(checkpoint / VERSION_FILE, asdict(version))
     return version

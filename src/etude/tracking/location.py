@@ -4,15 +4,10 @@ import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from etude.config.environment import home
 from etude.config.settings import TrackingSettings
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
-
-
-def home(root: Path) -> Path:
-    """The project's folder, also while `dvc exp run --temp` works in a copy that it will delete."""
-    original = Path(os.environ.get("DVC_ROOT", root)).resolve()
-    return original if root.resolve().is_relative_to(original / ".dvc") else root.resolve()
 
 
 def tracking_uri(settings: TrackingSettings, root: Path) -> str:

@@ -59,6 +59,20 @@ def draw(
     )
 
 
+def likeliest(
+    logits: Tensor, temperature: float, top_p: float, count: int
+) -> list[tuple[int, float]]:
+    """Up to `count` tokens that one row could draw, with their log-probabilities."""
+    if temperature == 0:
+        return [(int(logits.argmax()), 0.0)]
+    scaled = scale(logits[None], torch.tensor([temperature], device=logits.device))
+    if (kept := nucleus(scaled, torch.tensor([top_p], device=logits.device))) is not None:
+        scaled = scaled.masked_fill(~kept, -torch.inf)
+    logprobs, tokens = scaled[0].log_softmax(-1).topk(min(count, len(logits)))
+    possible = logprobs.isfinite()
+    return list(zip(tokens[possible].tolist(), logprobs[possible].tolist(), strict=True))
+
+
 def score(
     logits: Tensor, temperature: Tensor, top_p: Tensor, rows: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -44,9 +44,11 @@ class PlainDecoder:
             rows=range(len(self.running)),
             uniforms=[request.next_uniform() for request in self.running],
         )
-        for request, token, logprob in zip(self.running, tokens, logprobs, strict=True):
+        for request, token, logprob, row in zip(
+            self.running, tokens, logprobs, logits, strict=True
+        ):
             if not request.future.done():
-                request.append(token, logprob)
+                request.append(token, logprob, row)
         chosen = torch.tensor(tokens, device=logits.device)[:, None]
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
 

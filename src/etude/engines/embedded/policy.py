@@ -1,4 +1,4 @@
-"""A checkpoint as a policy that the gateway can serve."""
+"""A checkpoint, or the base model, made ready to answer."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,14 +8,12 @@ from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.sampler import EmbeddedSampler
 from etude.engines.embedded.weights import load_weights
-from etude.schema.sampling import Policy
-from etude.schema.version import Version
 
 
 @contextmanager
 def open_policy(
-    settings: ModelSettings, sampler_settings: SamplerSettings, root: Path, checkpoint: Path
-) -> Iterator[Policy]:
+    settings: ModelSettings, sampler_settings: SamplerSettings, root: Path, checkpoint: Path | None
+) -> Iterator[tuple[ChatTemplate, EmbeddedSampler]]:
     weights = load_weights(settings, root, checkpoint)
     chat = ChatTemplate(weights.folder)
     model = weights.for_sampling()
@@ -23,4 +21,4 @@ def open_policy(
     stop_ids = {chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     sampler = EmbeddedSampler(model, sampler_settings, settings.max_model_len, stop_ids)
     with closing(sampler):
-        yield Policy(settings.path, Version.read(checkpoint).weights_id, chat, sampler)
+        yield chat, sampler

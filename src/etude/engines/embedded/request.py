@@ -4,12 +4,19 @@ import random
 from collections.abc import Collection
 from concurrent.futures import Future
 
-from etude.schema.sampling import Completion, Decoding
+from torch import Tensor
+
+from etude.engines.embedded.distribution import likeliest
+from etude.schema.sampling import Completion, Decoding, Listener, Token
 
 
 class Request:
     def __init__(
-        self, prompt_ids: list[int], decoding: Decoding, stop_ids: Collection[int]
+        self,
+        prompt_ids: list[int],
+        decoding: Decoding,
+        stop_ids: Collection[int],
+        listener: Listener | None = None,
     ) -> None:
         self.prompt_ids = prompt_ids
         self.decoding = decoding
@@ -17,6 +24,7 @@ class Request:
         self.token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._stop_ids = stop_ids
+        self._listener = listener
         # Its own stream, so that what else is in the batch cannot change its draws.
         self._random = random.Random(decoding.seed)
         self.future.set_running_or_notify_cancel()
@@ -32,11 +40,14 @@ class Request:
     def next_uniform(self) -> float:
         return self._random.random()
 
-    def append(self, token: int, logprob: float) -> None:
+    def append(self, token: int, logprob: float, logits: Tensor) -> None:
         """Resolves the future if this token is the last."""
         self.token_ids.append(token)
         self._logprobs.append(logprob)
-        if token in self._stop_ids:
+        is_end, count = token in self._stop_ids, self.decoding.top_logprobs
+        others = likeliest(logits, *self.settings, count) if count else []
+        is_stopped = self._listener and self._listener(Token(token, logprob, others, is_end))
+        if is_end or is_stopped:
             self.future.set_result(Completion(self.token_ids, self._logprobs, "stop"))
         elif self.tokens_left == 0:
             self.future.set_result(Completion(self.token_ids, self._logprobs, "length"))

@@ -13,7 +13,7 @@ from etude.engines.embedded.plain_decoder import PlainDecoder
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.tree_decoder import TreeDecoder
-from etude.schema.sampling import Completion, Decoding
+from etude.schema.sampling import Completion, Decoding, Listener
 
 
 class EmbeddedSampler:
@@ -33,14 +33,16 @@ class EmbeddedSampler:
         self._arrived: list[Request] = []
         self._stopped_by: Exception | None = None
         # Only the thread holds the model and the cache, so closing frees them whoever still
-        # holds the sampler; FastAPI remembers every route that it has served.
+        # holds the sampler.
         self._thread = threading.Thread(target=self._serve, args=(decoder,), daemon=True)
         self._thread.start()
 
-    def submit(self, prompt_ids: list[int], decoding: Decoding) -> Future[Completion]:
+    def submit(
+        self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
+    ) -> Future[Completion]:
         if not 0 < len(prompt_ids) <= self.max_model_len - decoding.max_tokens:
             raise ValueError(f"a prompt and its reply must fit {self.max_model_len} tokens")
-        request = Request(prompt_ids, decoding, self._stop_ids)
+        request = Request(prompt_ids, decoding, self._stop_ids, listener)
         with self._changed:
             if self._stopped_by:
                 request.future.set_exception(self._stopped_by)

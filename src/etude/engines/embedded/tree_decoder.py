@@ -68,14 +68,16 @@ class TreeDecoder:
             chunk = distinct[start : start + _HEAD_ROWS]
             hidden = self._memory["hidden"][[node for node, _ in chunk]]
             requests = [request for key in chunk for request in sharing[key]]
+            rows = [row for row, key in enumerate(chunk) for _ in sharing[key]]
+            logits = self._model.get_output_embeddings()(hidden)
             tokens, logprobs = draw(
-                self._model.get_output_embeddings()(hidden),
+                logits,
                 settings=[settings for _, settings in chunk],
-                rows=[row for row, key in enumerate(chunk) for _ in sharing[key]],
+                rows=rows,
                 uniforms=[request.next_uniform() for request in requests],
             )
-            for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
-                request.append(token, logprob)
+            for request, token, logprob, row in zip(requests, tokens, logprobs, rows, strict=True):
+                request.append(token, logprob, logits[row])
 
 
 @torch.inference_mode()

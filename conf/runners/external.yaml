@@ -1,0 +1,2 @@
+name: external
+unresponsive_seconds: 60

@@ -1,0 +1,2 @@
+name: local
+processes: 8

@@ -1,0 +1,84 @@
+"""Settings that come from the environment, and the project's .env file."""
+
+import codecs
+import io
+import os
+from pathlib import Path
+
+from dotenv import load_dotenv
+from dotenv.parser import parse_stream
+
+from etude.schema.errors import InputError, suggest
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_STORE_PORT = 4747
+TOKEN_VARIABLE = "ETUDE_TOKEN"
+
+_ROLES = ("both", "trainer", "runner")
+
+
+def home(root: Path) -> Path:
+    """The project's folder, also while `dvc exp run --temp` works in a copy that it will delete."""
+    original = Path(os.environ.get("DVC_ROOT", root)).resolve()
+    return original if root.resolve().is_relative_to(original / ".dvc") else root.resolve()
+
+
+def load_env_file(root: Path) -> None:
+    """Variables that are already set win. No message shows a line, which may hold a secret."""
+    path = home(root) / ".env"
+    if not path.is_file():
+        return
+    try:
+        content = path.read_bytes()
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    for binding in parse_stream(io.StringIO(text)):
+        written = binding.original.string
+        if binding.error or "\0" in written or (binding.key and binding.value is None):
+            blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
+            line = binding.original.line + blank_lines
+            raise InputError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
+    load_dotenv(stream=io.StringIO(text))
+
+
+def role() -> str:
+    chosen = os.environ.get("ETUDE_ROLE") or "both"
+    if chosen not in _ROLES:
+        raise InputError(f"ETUDE_ROLE is '{chosen}'. {suggest(chosen, _ROLES)}")
+    return chosen
+
+
+def host(given: str | None = None) -> str:
+    return given or os.environ.get("ETUDE_HOST") or DEFAULT_HOST
+
+
+def store_port(given: int | None = None) -> int:
+    if given is not None:
+        return given
+    port = os.environ.get("ETUDE_PORT") or str(DEFAULT_STORE_PORT)
+    if not (port.isdecimal() and int(port) < 2**16):
+        raise InputError(f"ETUDE_PORT is '{port}'. Give a port's number, up to 65535.")
+    return int(port)
+
+
+def separate_store(given: str | None = None) -> str | None:
+    """The URL of an `etude store`, if one is named."""
+    return given or os.environ.get("ETUDE_STORE") or None
+
+
+def store_url(given: str | None = None) -> str:
+    """Where a runner finds its work."""
+    address = DEFAULT_HOST if host() in ("0.0.0.0", "::") else host()
+    return separate_store(given) or origin(address, store_port())
+
+
+def origin(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def token() -> str | None:
+    return os.environ.get(TOKEN_VARIABLE) or None

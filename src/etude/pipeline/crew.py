@@ -1,0 +1,50 @@
+"""The user's code that the settings name, loaded for a runner, and its identity."""
+
+from pathlib import Path
+
+from etude.config.references import module_name, passed, resolve, resolve_function
+from etude.config.settings import RunnerSettings, TaskSettings
+from etude.pipeline.fingerprint import Fingerprints
+from etude.pipeline.object_fingerprint import describe_object
+from etude.rollouts.agent.command import Command
+from etude.rollouts.agent.hooks import Hooks
+from etude.rollouts.agent.program import Program
+from etude.rollouts.runner.shift import Crew
+from etude.schema.identity import digest, path_digest
+
+
+def load_agent(task: TaskSettings, root: Path) -> object:
+    return Command(task.command, root.resolve()) if task.command else resolve(str(task.agent), root)
+
+
+def load_hooks(task: TaskSettings, root: Path) -> Hooks:
+    return Hooks(resolve(reference, root) for reference in task.hooks)
+
+
+def load_crew(
+    task: TaskSettings, runners: RunnerSettings, root: Path, code_hash: str | None = None
+) -> Crew:
+    judge = resolve_function(task.judge, root) if task.judge else None
+    program = Program(load_agent(task, root), judge)
+    return Crew(program, load_hooks(task, root), runners.concurrency, runners.processes, code_hash)
+
+
+def agent_hash(task: TaskSettings, root: Path) -> str:
+    """Of the agent, its judge and its hooks, with all that they import from the project."""
+    files = [root / dependency for dependency in task.deps]
+    modules: set[str] = set()
+    objects = []
+    for reference in filter(None, [task.agent, task.judge, *task.hooks]):
+        if (given := passed(reference)) is None:
+            modules.add(module_name(reference))
+        else:
+            objects.append(describe_object(given))
+    code = Fingerprints(root, modules)
+    reached = modules.union(*(description.modules for description in objects))
+    if task.command:
+        files += Command(task.command, root).files()
+    return digest(
+        [code.of(module) for module in sorted(reached)],
+        [description.digest for description in objects],
+        [path_digest(file) for file in files],
+    )

@@ -1,0 +1,58 @@
+"""Where a stage's store and gateway are, and who runs the agent."""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from etude.config import environment
+from etude.config.settings import RunnerSettings
+from etude.rollouts.gateway.recording import Gateway
+from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
+from etude.rollouts.store.client import open_store
+from etude.rollouts.store.interface import Store
+from etude.rollouts.store.routes import add_store_routes
+from etude.rollouts.store.types import DEFAULT_QUEUE
+from etude.schema.files import write_text
+
+log = logging.getLogger(__name__)
+
+_STORE_PATIENCE_SECONDS = 600
+
+
+def is_external(runners: RunnerSettings) -> bool:
+    return runners.name == "external" or environment.role() == "trainer"
+
+
+@contextmanager
+def stage_store(runners: RunnerSettings, path: Path) -> Iterator[tuple[Store, str]]:
+    """The store and the stage's queue in it, which are the same when the stage resumes."""
+    url = environment.separate_store(runners.store) if is_external(runners) else None
+    queue = DEFAULT_QUEUE
+    if url:
+        if not (name_file := path.with_suffix(".queue")).exists():
+            write_text(name_file, f"stage-{secrets.token_hex(8)}")
+        queue = name_file.read_text()
+    with open_store(url or path, patience=_STORE_PATIENCE_SECONDS) as store:
+        yield store, queue
+
+
+@contextmanager
+def hosted(gateway: Gateway, runners: RunnerSettings) -> Iterator[str]:
+    """Serves the gateway, and gives its address as a queue's rules state it."""
+    store, app = gateway.store, new_app()
+    gateway.add_routes(app)
+    host, port = environment.DEFAULT_HOST, 0
+    serves_store = is_external(runners) and not store.url
+    if is_external(runners):
+        host = environment.host(runners.host)
+        port = environment.store_port(runners.port) if serves_store else runners.port or 0
+        demand_token(host, environment.token())
+    if serves_store:
+        add_store_routes(app, store, environment.token())
+    with listening(host, port) as listener, serving(app, listener, gateway.close):
+        address = address_of(listener)
+        if is_external(runners):
+            log.info("Runners join with: etude runner --store %s", store.url or address)
+        yield "" if serves_store else address

@@ -1,0 +1,43 @@
+"""Asks an endpoint one question, before any long work relies on it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from etude.config.secrets import reveal
+from etude.config.settings import EndpointSettings
+from etude.rollouts.gateway.endpoint_model import EndpointModel
+from etude.rollouts.http import ApiError
+from etude.schema.errors import InputError
+from etude.schema.queries import Query, Reply
+
+_QUESTION = "say hello"
+
+
+def probe(settings: EndpointSettings, *, for_training: bool = False) -> Reply:
+    async def ask() -> Reply:
+        model = EndpointModel(settings, reveal(settings.api_key), for_training=for_training)
+        try:
+            query = Query([{"role": "user", "content": _QUESTION}], max_tokens=16)
+            return await model.ask(query, seed=0)
+        finally:
+            await model.close()
+
+    try:
+        # In a thread, since the caller's may have a running event loop.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(lambda: asyncio.run(ask())).result()
+    except ApiError as error:
+        raise InputError(f"the sampler cannot be used. {error}") from None
+
+
+def probe_for_training(settings: EndpointSettings, decode: Callable[[list[int]], str]) -> None:
+    reply = probe(settings, for_training=True)
+    where = f"{settings.model} at {settings.base_url}"
+    if not (reply.prompt_ids and reply.completion_ids and reply.logprobs):
+        raise InputError(
+            f"{where} gives no token ids or no log-probabilities, which training needs. Use a "
+            "server that honours `return_token_ids`, such as vLLM, or `algorithm: baseline`."
+        )
+    if _QUESTION not in decode(reply.prompt_ids):
+        raise InputError(f"{where} has another tokenizer than `model`. Serve the same model.")

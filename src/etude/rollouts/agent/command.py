@@ -1,0 +1,96 @@
+"""An agent in any language: a shell command that reads its task and prints its result."""
+
+import json
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from etude.config.environment import TOKEN_VARIABLE
+from etude.rollouts.agent.children import child, how_it_ended
+from etude.schema.errors import InputError
+from etude.schema.records import Json
+from etude.schema.resources import LLM, Resource, to_json
+
+_OUTPUT_BYTES = 2**20
+_ERROR_LINES = 12
+_SCRIPT = re.compile(r"[\w./-]+\.(py|[cm]?[jt]s|sh|rb|jar)")
+
+
+class CommandFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+    folder: Path
+
+    def files(self) -> list[Path]:
+        """Those in the project that the line names, which count as the agent's code."""
+        try:
+            words = shlex.split(self.line)
+        except ValueError as error:
+            raise InputError(f"the command cannot be read: {error}.") from None
+        paths = [self.folder / word for word in words if not word.startswith("/")]
+        if (
+            len(words) == 2
+            and _SCRIPT.fullmatch(words[1])
+            and not (self.folder / words[1]).exists()
+        ):
+            raise InputError(f"{words[1]} does not exist. The command runs in {self.folder}.")
+        return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (any word is safe)
+
+    async def run(self, task: Json, llm: LLM, resources: dict[str, Resource]) -> str:
+        """What it printed."""
+        # Files, since a pipe would block on a child that the command left running.
+        with TemporaryFile() as given, TemporaryFile() as printed, TemporaryFile() as errors:
+            given.write(json.dumps(task).encode() + b"\n")
+            given.seek(0)
+            streams = {"stdin": given, "stdout": printed, "stderr": errors}
+            variables = _environment(llm, resources)
+            async with child(
+                "/bin/sh", "-c", self.line, cwd=self.folder, env=variables, **streams
+            ) as process:
+                status = await process.wait()
+            if status:
+                last_lines = "\n    ".join(_end_of(errors).splitlines()[-_ERROR_LINES:])
+                raise CommandFailed(f"the command {how_it_ended(status)}: {last_lines[-2000:]}")
+            return _end_of(printed)
+
+
+def read_output(printed: str, is_judged: bool) -> object:
+    """The last line, as JSON. For a judge, all the text unless that line holds a "response"."""
+    last_line = printed.rpartition("\n")[2]
+    try:
+        result = json.loads(last_line or "null")
+    except ValueError:
+        result = last_line
+    if is_judged and not (isinstance(result, dict) and "response" in result):
+        return printed
+    if isinstance(result, str):
+        raise CommandFailed(f"the command's last line must be its reward, not {last_line!r:.80}")
+    return result
+
+
+def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    if not any(name.startswith("OTEL_EXPORTER_OTLP") for name in variables):
+        variables["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{llm.base_url}/traces"
+        variables["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{llm.api_key}"
+    return variables | {
+        "OPENAI_BASE_URL": llm.base_url,
+        # The older name, which some libraries prefer.
+        "OPENAI_API_BASE": llm.base_url,
+        "OPENAI_API_KEY": llm.api_key,
+        "OPENAI_MODEL": llm.model,
+        "ETUDE_RESOURCES": json.dumps(to_json(resources)),
+    }
+
+
+def _end_of(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
+    return file.read().decode(errors="replace").strip()

@@ -1,0 +1,36 @@
+"""The user's code around each attempt."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from etude.rollouts.agent.calling import call, describe
+from etude.rollouts.agent.program import instance_of
+from etude.rollouts.agent.signatures import wanted_arguments
+from etude.schema.errors import InputError
+from etude.schema.records import Rollout
+
+
+class Hooks:
+    def __init__(self, given: Iterable[object] = ()) -> None:
+        self.before: list[Callable[..., Any]] = []
+        self.after: list[Callable[..., Any]] = []
+        for hook in map(instance_of, given):
+            before, after = (getattr(hook, f"{when}_rollout", None) for when in ("before", "after"))
+            if not (before or after):
+                raise InputError(
+                    f"the hook {hook!r:.60} needs a method named before_rollout or after_rollout."
+                )
+            self.before += [before] if before else []
+            self.after += [after] if after else []
+        for method in self.before + self.after:
+            wanted_arguments(method, "hook", ())
+
+
+async def run_hook(method: Callable[..., Any], rollout: Rollout) -> str | None:
+    """How it failed, if it did."""
+    offered = {"task": rollout.task, "rollout": rollout}
+    try:
+        await call(method, {name: offered[name] for name in wanted_arguments(method, "hook", ())})
+    except (Exception, SystemExit) as error:
+        return f"a hook failed with {describe(error)}"
+    return None

@@ -1,0 +1,104 @@
+"""An agent and its judge, run once: from a job to its outcome."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from etude.rollouts.agent.calling import call, describe
+from etude.rollouts.agent.command import Command, CommandFailed, read_output
+from etude.rollouts.agent.results import read_response, read_reward
+from etude.rollouts.agent.signatures import wanted_arguments
+from etude.rollouts.store.types import Outcome
+from etude.rollouts.tracing import Send, recording
+from etude.schema.errors import InputError, PolicyFailure
+from etude.schema.records import Rollout, Status
+from etude.schema.resources import LLM, Resource
+
+
+@dataclass(frozen=True)
+class Job:
+    rollout: Rollout
+    llm: LLM | None
+    resources: dict[str, Resource]  # with the auxiliary models
+
+
+def instance_of(given: object) -> object:
+    try:
+        return given() if isinstance(given, type) else given
+    except Exception as error:
+        raise InputError(
+            f"{getattr(given, '__name__', '')}() failed with {describe(error)}. Mend that, or give "
+            "an instance in place of the class."
+        ) from error
+
+
+class Program:
+    def __init__(self, agent: object, judge: Callable[..., Any] | None = None) -> None:
+        self._given, self._judge = agent, judge
+        self.command = agent if isinstance(agent, Command) else None
+        self._methods = {} if self.command else _methods_of(agent)
+        self.check(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker makes its own instance of a class, since a client cannot be pickled."""
+        return Program, (self._given, self._judge)
+
+    def check(self, resources: Collection[str] | None) -> None:
+        for method in self._methods.values():
+            wanted_arguments(method, "agent", resources)
+        if self._judge is not None:
+            wanted_arguments(self._judge, "judge", resources)
+
+    async def run(self, job: Job, send: Send) -> Outcome:
+        try:
+            with recording(send):
+                result = await self._act(job)
+                if self._judge is None:
+                    return read_reward(result, "agent")
+                response, metrics = read_response(result)
+                verdict = await _call(self._judge, "judge", job, response=response)
+                return read_reward(verdict, "judge", metrics)
+        except PolicyFailure as failure:
+            return Outcome(Status.FAILED, error=str(failure))
+        except (CommandFailed, InputError) as failure:
+            return Outcome(Status.ERRORED, error=str(failure))
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None
+            return Outcome(Status.ERRORED, error=describe(error))
+
+    async def _act(self, job: Job) -> object:
+        if self.command:
+            printed = await self.command.run(job.rollout.task, _policy(job), job.resources)
+            return read_output(printed, is_judged=self._judge is not None)
+        method = self._methods["training" if job.rollout.split == "train" else "validation"]
+        return await _call(method, "agent", job)
+
+
+def _methods_of(given: object) -> dict[str, Callable[..., Any]]:
+    agent = instance_of(given)
+    training = getattr(agent, "training_rollout", agent)
+    if not callable(training):
+        raise InputError(
+            f"the agent is {agent!r:.60}. Give a function, or a class with a method named "
+            "training_rollout."
+        )
+    return {"training": training, "validation": getattr(agent, "validation_rollout", training)}
+
+
+async def _call(function: Callable[..., Any], role: str, job: Job, **others: object) -> object:
+    # Copies, so that nothing that an agent does to its task can reach its judge.
+    task = copy.deepcopy(job.rollout.task)
+    own = {"task": task, "rollout": replace(job.rollout, task=task), "resources": {**job.resources}}
+    offered = {**job.resources, **own, **others}
+    wanted = wanted_arguments(function, role, job.resources)
+    arguments = {name: _policy(job) if name == "llm" else offered[name] for name in wanted}
+    return await call(function, arguments)
+
+
+def _policy(job: Job) -> LLM:
+    if job.llm is None:
+        raise InputError('the agent needs a model. Give it the resource {"llm": etude.LLM(...)}.')
+    return job.llm

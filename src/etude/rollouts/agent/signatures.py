@@ -1,0 +1,68 @@
+"""Which arguments the user's functions want. One that cannot be called is refused up front."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from etude.schema.errors import InputError, suggest
+
+Agent = TypeVar("Agent", bound=Callable[..., Any])
+
+_OFFERED = {
+    "agent": ("task", "llm", "rollout", "resources"),
+    # No `llm`: a judge's calls to the model would be trained on.
+    "judge": ("task", "response", "rollout", "resources"),
+    "hook": ("task", "rollout"),
+}
+_RESOURCE_TYPE = re.compile(r"\b(LLM|PromptTemplate)\b")
+
+
+def rollout(agent: Agent) -> Agent:
+    """Marks a function, sync or async, as an agent, and checks its parameters.
+
+    It is passed those that it names of `task`, `llm`, `rollout` and `resources`, and any resource
+    or auxiliary model that it names with the annotation `PromptTemplate` or `LLM`. It returns a
+    reward, a dict of "reward" and other metrics, or a response for a judge.
+    """
+    wanted_arguments(agent, "agent")
+    return agent
+
+
+def wanted_arguments(
+    function: Callable[..., Any], role: str, resources: Collection[str] | None = None
+) -> list[str]:
+    """Until the names of the `resources` are known, a parameter's annotation vouches for it."""
+    who = f"the {role} {getattr(function, '__name__', type(function).__name__)}"
+    if not callable(function):
+        raise InputError(f"{who} is not a function.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InputError(f"{who} yields, but must return its result. Use `return`.")
+    offered = [*_OFFERED[role], *(resources or ())]
+    wanted = []
+    for parameter in inspect.signature(function).parameters.values():
+        name = parameter.name
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_vouched = resources is None and _RESOURCE_TYPE.search(str(parameter.annotation))
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise InputError(f"{who} is passed arguments by name. Remove its `/`.")
+        if name in offered and not is_variadic:
+            wanted.append(name)
+        elif (role, name) == ("judge", "llm"):
+            raise InputError(f"{who} cannot use `llm`, which is trained. Use an auxiliary model.")
+        elif parameter.default is parameter.empty and not (is_variadic or is_vouched):
+            raise InputError(
+                f"{who} has a parameter '{name}' that Etude cannot fill. {suggest(name, offered)}"
+                + _other_mend(role, name, resources)
+            )
+    return wanted
+
+
+def _other_mend(role: str, name: str, resources: Collection[str] | None) -> str:
+    if name == "self":
+        return " A method needs no decorator: pass its class, and name it training_rollout."
+    if role == "hook":
+        return ""
+    if resources is None:
+        return " If it is a resource, annotate it as etude.PromptTemplate or etude.LLM."
+    return " If it is a resource, add it to `resources` or `auxiliary_models`."

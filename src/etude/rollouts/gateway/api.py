@@ -1,0 +1,157 @@
+"""What the gateway's three APIs share: reading a request, and the form of writing its replies."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from etude.rollouts.http import ApiError
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+
+MAX_CHOICES = 128
+
+Tokens = Annotated[int, Field(ge=1)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+# Parameters that change no result, and the values at which the others change none.
+_HARMLESS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+}
+_NEUTRAL: Json = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+}
+
+
+class Part(BaseModel):
+    """A part of a request, in which null means the same as nothing."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        is_object = isinstance(values, dict)
+        return {k: v for k, v in values.items() if v is not None} if is_object else values
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+
+
+class TemplateOptions(Part):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
+class ApiRequest(Part, ABC):
+    neutral: ClassVar[Json] = {}
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: int | None = None
+    stop: str | Annotated[list[str], Field(max_length=64)] = []
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    return_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, content: object) -> Self:
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            # Of the ways in which a value failed a union, the deepest is the one that was meant.
+            problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+            path = [str(p) for p in problem["loc"] if str(p).replace("_", "").isalnum()]
+            param = ".".join(p for p in path if p != "str" and not p[0].isupper()) or None
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise ApiError(
+                400, "invalid_value", f"{param or 'The body'}: {reason}.", param
+            ) from None
+
+    @abstractmethod
+    def queries(self) -> list[Query]:
+        """One for each choice."""
+
+    @abstractmethod
+    def writer(self, model: str) -> "Writer": ...
+
+    def _query(self, **own: Any) -> Query:
+        neutral = _NEUTRAL | self.neutral
+        thinking = self.enable_thinking
+        return Query(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
+            enable_thinking=self.chat_template_kwargs.enable_thinking
+            if thinking is None
+            else thinking,
+            wants_ids=self.return_token_ids,
+            others={
+                name: value
+                for name, value in (self.model_extra or {}).items()
+                if name not in _HARMLESS and value != neutral.get(name)
+            },
+            **own,
+        )
+
+
+class Writer(ABC):
+    """Writes one request's replies, whole or as server-sent events."""
+
+    def __init__(self, id_prefix: str, model: str) -> None:
+        self.id = id_prefix + secrets.token_hex(12)
+        self.model = model
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self, replies: list[Reply]) -> Json: ...
+
+    def begin(self) -> Iterator[str]:
+        yield from ()
+
+    @abstractmethod
+    def more(self, choice: int, new: Speech) -> Iterator[str]:
+        """More reasoning or content. Tool calls come whole, at the end."""
+
+    @abstractmethod
+    def end(self, replies: list[Reply]) -> Iterator[str]: ...
+
+    def fail(self, error: ApiError) -> Iterator[str]:
+        yield event(error.body)
+
+
+def event(data: Json) -> str:
+    # ASCII, since some clients split lines at characters such as U+2028.
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def usage(replies: list[Reply], choices_per_prompt: int) -> Json:
+    read = sum(reply.prompt_tokens for reply in replies[::choices_per_prompt])
+    written = sum(reply.completion_tokens for reply in replies)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def unsupported(param: str, hint: str = "") -> ApiError:
+    message = f"Etude's gateway does not support '{param}', and will not ignore it. {hint}"
+    return ApiError(400, "unsupported_parameter", message.rstrip(), param)

@@ -1,0 +1,103 @@
+"""/v1/chat/completions"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from etude.rollouts.gateway import api
+from etude.rollouts.gateway.conversation import Function, Message, Named, tool_settings
+from etude.rollouts.http import ApiError
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+
+
+class Tool(api.Part):
+    type: Literal["function"]
+    function: Function
+
+
+class ToolChoice(api.Part):
+    type: Literal["function"]
+    function: Named
+
+
+class ChatRequest(api.ApiRequest):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    n: Annotated[int, Field(ge=1, le=api.MAX_CHOICES)] = 1
+    max_tokens: api.Tokens | None = None
+    max_completion_tokens: api.Tokens | None = None
+    logprobs: bool = False
+    top_logprobs: api.Alternatives = 0
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def queries(self) -> list[Query]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "invalid_value", "top_logprobs needs logprobs.", "top_logprobs")
+        choice = (
+            self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function
+        )
+        query = self._query(
+            messages=[message.plain() for message in self.messages],
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            **tool_settings(
+                [tool.function for tool in self.tools], choice, self.parallel_tool_calls
+            ),
+        )
+        return [query] * self.n
+
+    def writer(self, model: str) -> api.Writer:
+        return _Writer(self, model)
+
+
+class _Writer(api.Writer):
+    def __init__(self, request: ChatRequest, model: str) -> None:
+        super().__init__("chatcmpl-", model)
+        self._request = request
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [
+            {"index": at, "message": reply.speech.message, **self._ending(reply)}
+            for at, reply in enumerate(replies)
+        ]
+        usage = api.usage(replies, len(replies))
+        return self._head("chat.completion", choices, usage=usage, **self._prompt_ids(replies))
+
+    def begin(self) -> Iterator[str]:
+        for choice in range(self._request.n):
+            yield self._chunk(choice, {"role": "assistant", "content": ""})
+
+    def more(self, choice: int, new: Speech) -> Iterator[str]:
+        if new.reasoning:
+            yield self._chunk(choice, {"reasoning_content": new.reasoning})
+        if new.content:
+            yield self._chunk(choice, {"content": new.content})
+
+    def end(self, replies: list[Reply]) -> Iterator[str]:
+        for choice, reply in enumerate(replies):
+            for at, call in enumerate(reply.speech.tool_calls):
+                yield self._chunk(choice, {"tool_calls": [{"index": at, **call}]})
+            yield self._chunk(choice, {}, self._ending(reply), **self._prompt_ids(replies))
+        if self._request.stream_options.include_usage:
+            usage = api.usage(replies, len(replies))
+            yield api.event(self._head("chat.completion.chunk", [], usage=usage))
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, index: int, delta: Json, ending: Json | None = None, **others: object) -> str:
+        choice = {"index": index, "delta": delta, "finish_reason": None, **(ending or {})}
+        return api.event(self._head("chat.completion.chunk", [choice], **others))
+
+    def _head(self, kind: str, choices: list[Json], **others: object) -> Json:
+        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return {**head, "choices": choices, **others}
+
+    def _ending(self, reply: Reply) -> Json:
+        details = None if reply.token_details is None else {"content": reply.token_details}
+        ids = {"token_ids": reply.completion_ids} if self._request.return_token_ids else {}
+        return {"logprobs": details, "finish_reason": reply.finish_reason, **ids}
+
+    def _prompt_ids(self, replies: list[Reply]) -> Json:
+        return {"prompt_token_ids": replies[0].prompt_ids} if self._request.return_token_ids else {}

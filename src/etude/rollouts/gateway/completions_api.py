@@ -1,0 +1,85 @@
+"""/v1/completions: text or token ids that go to the model as they are."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, StrictInt
+
+from etude.rollouts.gateway import api
+from etude.rollouts.http import ApiError
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+
+
+class CompletionRequest(api.ApiRequest):
+    neutral: ClassVar[Json] = {"echo": False, "best_of": 1, "suffix": ""}
+
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    n: Annotated[int, Field(ge=1)] = 1
+    max_tokens: api.Tokens | None = None
+    logprobs: api.Alternatives | None = None
+
+    def queries(self) -> list[Query]:
+        is_batch = isinstance(self.prompt, list) and any(type(p) is not int for p in self.prompt)
+        prompts: Any = self.prompt if is_batch else [self.prompt]
+        if len(prompts) * self.n > api.MAX_CHOICES:
+            message = f"A request may ask for at most {api.MAX_CHOICES} choices in all."
+            raise ApiError(400, "invalid_value", message, "n")
+        return [
+            self._query(prompt=prompt, max_tokens=self.max_tokens, top_logprobs=self.logprobs)
+            for prompt in prompts
+            for _ in range(self.n)
+        ]
+
+    def writer(self, model: str) -> api.Writer:
+        return _Writer(self, model)
+
+
+class _Writer(api.Writer):
+    def __init__(self, request: CompletionRequest, model: str) -> None:
+        super().__init__("cmpl-", model)
+        self._request = request
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [
+            self._ending(at, reply, reply.speech.content) for at, reply in enumerate(replies)
+        ]
+        return self._head(choices, usage=api.usage(replies, self._request.n))
+
+    def more(self, choice: int, new: Speech) -> Iterator[str]:
+        yield api.event(self._head([{"index": choice, "text": new.content, "finish_reason": None}]))
+
+    def end(self, replies: list[Reply]) -> Iterator[str]:
+        for choice, reply in enumerate(replies):
+            yield api.event(self._head([self._ending(choice, reply, "")]))
+        if self._request.stream_options.include_usage:
+            yield api.event(self._head([], usage=api.usage(replies, self._request.n)))
+        yield "data: [DONE]\n\n"
+
+    def _head(self, choices: list[Json], **others: object) -> Json:
+        head = {"id": self.id, "object": "text_completion", "created": self.created}
+        return {**head, "model": self.model, "choices": choices, **others}
+
+    def _ending(self, index: int, reply: Reply, text: str) -> Json:
+        ids = {"prompt_token_ids": reply.prompt_ids, "token_ids": reply.completion_ids}
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": None if reply.token_details is None else _columns(reply.token_details),
+            "finish_reason": reply.finish_reason,
+            **(ids if self._request.return_token_ids else {}),
+        }
+
+
+def _columns(details: list[Json]) -> Json:
+    tokens = [detail["token"] for detail in details]
+    return {
+        "tokens": tokens,
+        "token_logprobs": [detail["logprob"] for detail in details],
+        "top_logprobs": [
+            {other["token"]: other["logprob"] for other in [*detail["top_logprobs"], detail]}
+            for detail in details
+        ],
+        "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
+    }

@@ -1,0 +1,114 @@
+"""Answers one request, plain or streamed, and has it recorded before the client can act on it."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from etude.rollouts.gateway.api import ApiRequest
+from etude.rollouts.gateway.model import Answer, Model
+from etude.rollouts.http import ApiError
+from etude.schema.queries import Query, Reply, Speech
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class Witness(Protocol):
+    """Whoever keeps the record of one request."""
+
+    async def seeds(self, queries: list[Query]) -> list[int]: ...
+
+    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None: ...
+
+    async def failed(self, error: ApiError) -> None: ...
+
+
+class Exchange(Response):
+    def __init__(self, request: ApiRequest, model: Model, witness: Witness) -> None:
+        super().__init__()
+        self._model, self._witness = model, witness
+        self._queries = request.queries()
+        self._writer = request.writer(model.name)
+        self._streams = request.stream
+        self._answers: list[Answer] = []
+        self._sent = [Speech()] * len(self._queries)
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        # The body has been read, so the next message can only be a disconnect.
+        gone = asyncio.ensure_future(receive())
+        try:
+            if replies := await self._wait(gone):
+                await self._witness.answered([*replies], was_heard=True)
+                if not self._streams:
+                    return await JSONResponse(self._writer.whole(replies))(scope, receive, send)
+                await self._catch_up([reply.speech for reply in replies])
+                await self._emit(self._writer.end(replies), is_last=True)
+            else:
+                partial = [answer.break_off() for answer in self._answers]
+                await self._witness.answered(partial, was_heard=self._has_begun)
+        except ApiError as error:
+            await self._witness.failed(error)
+            if not self._has_begun:
+                return await error.response()(scope, receive, send)
+            await self._emit(self._writer.fail(error), is_last=True)
+        finally:
+            gone.cancel()
+            for answer in self._answers:
+                if not answer.reply.done():
+                    answer.break_off()
+                elif not answer.reply.cancelled():
+                    answer.reply.exception()  # or asyncio would log each choice's own failure
+
+    async def _wait(self, gone: asyncio.Future[Any]) -> list[Reply] | None:
+        """The replies, or None if the client leaves first. A stream is fed meanwhile."""
+        changed, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def on_progress() -> None:
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(changed.set)
+
+        for query, seed in zip(
+            self._queries, await self._witness.seeds(self._queries), strict=True
+        ):
+            self._answers.append(
+                self._model.begin(query, seed, on_progress if self._streams else None)
+            )
+        for future in (gone, *(answer.reply for answer in self._answers)):
+            future.add_done_callback(lambda _: changed.set())
+        while True:
+            await changed.wait()
+            changed.clear()
+            if gone.done():
+                return None
+            replies = [answer.reply.result() for answer in self._answers if answer.reply.done()]
+            if len(replies) == len(self._answers):
+                return replies
+            if self._streams:
+                await self._catch_up([answer.so_far() for answer in self._answers])
+
+    async def _catch_up(self, speeches: list[Speech]) -> None:
+        for choice, (sent, speech) in enumerate(zip(self._sent, speeches, strict=True)):
+            new = Speech(
+                speech.content[len(sent.content) :], speech.reasoning[len(sent.reasoning) :]
+            )
+            if new.content or new.reasoning:
+                self._sent[choice] = Speech(
+                    sent.content + new.content, sent.reasoning + new.reasoning
+                )
+                await self._emit(self._writer.more(choice, new))
+
+    async def _emit(self, events: Iterable[str], is_last: bool = False) -> None:
+        """The stream begins as late as it can, so that an early failure has its own status."""
+        opening = ""
+        if not self._has_begun:
+            self._has_begun, opening = True, "".join(self._writer.begin())
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self._send(start)
+        body = (opening + "".join(events)).encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})

@@ -1,0 +1,35 @@
+"""What the gateway asks of a model, whether it runs here or behind an endpoint."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from etude.schema.queries import Query, Reply, Speech
+
+
+class Answer(Protocol):
+    """A reply in the making."""
+
+    @property
+    def reply(self) -> asyncio.Future[Reply]:
+        """Fails with an ApiError."""
+
+    def so_far(self) -> Speech:
+        """The start of what the reply will say."""
+
+    def break_off(self) -> Reply | None:
+        """Stops the work, and gives the reply as far as it came, if there is any of it."""
+
+
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def weights_id(self) -> str: ...
+
+    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
+        """Raises ApiError if it cannot be asked this. `on_progress` is called from any thread."""
+
+    async def close(self) -> None:
+        """Frees what is bound to the gateway's event loop."""

@@ -1,0 +1,60 @@
+"""Spans as OpenTelemetry's exporters send them over HTTP, from an agent in any language."""
+
+import base64
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from etude.rollouts.http import ApiError
+from etude.rollouts.tracing import make_span
+from etude.schema.records import Json, Span
+
+
+def read_spans(body: bytes, is_json: bool) -> list[Span]:
+    from google.protobuf.json_format import MessageToDict
+    from google.protobuf.message import DecodeError
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+    try:
+        if is_json:
+            return list(_spans(json.loads(body), ids_are_hex=True))
+        content = MessageToDict(ExportTraceServiceRequest.FromString(body))
+        return list(_spans(content, ids_are_hex=False))
+    except (DecodeError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        message = "The body is not an uncompressed OTLP export of traces."
+        raise ApiError(400, "invalid_value", message) from None
+
+
+def _spans(content: Json, ids_are_hex: bool) -> Iterator[Span]:
+    def read_id(text: str) -> str:
+        return (bytes.fromhex(text) if ids_are_hex else base64.b64decode(text)).hex()
+
+    for source in content.get("resourceSpans", []):
+        for scope in source.get("scopeSpans", []):
+            for span in scope.get("spans", []):
+                status = span.get("status", {})
+                has_failed = status.get("code") in (2, "STATUS_CODE_ERROR")
+                yield make_span(
+                    str(span["name"]),
+                    _pairs(span.get("attributes", [])),
+                    (int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"])),
+                    read_id(span["spanId"]),
+                    read_id(span.get("parentSpanId", "")) or None,
+                    error=status.get("message", "failed") if has_failed else None,
+                )
+
+
+def _pairs(pairs: list[Json]) -> Json:
+    return {str(pair["key"]): _value(pair.get("value", {})) for pair in pairs}
+
+
+def _value(tagged: Json) -> Any:
+    match next(iter(tagged.items()), (None, None)):
+        case "intValue", value:
+            return int(value)
+        case "arrayValue", value:
+            return [_value(item) for item in value.get("values", [])]
+        case "kvlistValue", value:
+            return _pairs(value.get("values", []))
+        case _, value:
+            return value

@@ -1,0 +1,179 @@
+"""The gateway of a stage: every attempt has an address of its own, and all of it is recorded."""
+
+import contextlib
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from etude.config.secrets import Redactor
+from etude.rollouts.gateway.api import ApiRequest
+from etude.rollouts.gateway.exchange import Exchange
+from etude.rollouts.gateway.model import Model
+from etude.rollouts.gateway.otlp import read_spans
+from etude.rollouts.gateway.routes import add_api_routes, read_json
+from etude.rollouts.http import ApiError, bearer_key, read_body
+from etude.rollouts.store.client import ask
+from etude.rollouts.store.events import reward_span
+from etude.rollouts.store.interface import Store
+from etude.rollouts.store.types import Lease, Outcome, StaleAttempt
+from etude.schema.errors import InputError
+from etude.schema.identity import derive_seed, digest
+from etude.schema.queries import Query, Reply
+from etude.schema.records import PROMPT_ROLE, Call, Span, Status
+
+_ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
+_AGENT_HEADER = "x-etude-agent"
+
+
+@dataclass(frozen=True)
+class Gateway:
+    store: Store
+    queue: str
+    policy: Model
+    auxiliary: Mapping[str, Model] = field(default_factory=dict)
+    trained_agents: str | None = None  # a pattern
+    redact: Redactor = field(default_factory=Redactor)
+
+    def add_routes(self, app: FastAPI) -> None:
+        for prefix in (_ATTEMPT, _ATTEMPT + "/agents/{agent}"):
+            names = [self.policy.name, *self.auxiliary]
+            add_api_routes(app, prefix, self._answer, self._authorize, names)
+            app.add_route(f"{prefix}/v1/rewards", self._step_reward, ["POST"])
+            app.add_route(f"{prefix}/v1/traces", self._traces, ["POST"])
+
+    async def close(self) -> None:
+        for model in (self.policy, *self.auxiliary.values()):
+            await model.close()
+
+    def _lease(self, request: Request) -> Lease:
+        place = request.path_params
+        return Lease(self.queue, place["rollout_id"], place["attempt"], bearer_key(request))
+
+    async def _authorize(self, request: Request) -> Lease:
+        lease = self._lease(request)
+        if await ask(self.store.is_running, lease):
+            return lease
+        raise _wrong_key()
+
+    async def _answer(self, kind: type[ApiRequest], request: Request) -> Response:
+        lease = await self._authorize(request)
+        # Masked before the model reads it, since the prompt's ids are saved too.
+        content = self.redact.also(lease.key)(await read_json(request))
+        parsed = kind.parse(content)
+        agent = request.path_params.get("agent") or request.headers.get(_AGENT_HEADER) or None
+        helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
+        model = self.auxiliary[helper] if helper else self.policy
+        is_chosen = not self.trained_agents or bool(re.fullmatch(self.trained_agents, agent or ""))
+        caller = _Caller(agent or helper, auxiliary=bool(helper), trained=is_chosen and not helper)
+        return Exchange(parsed, model, _Recorder(self.store, lease, model, caller, digest(content)))
+
+    async def _step_reward(self, request: Request) -> Response:
+        lease, content = await self._authorize(request), await read_json(request)
+        if not isinstance(content, dict) or content.keys() != {"reward"}:
+            raise ApiError(400, "invalid_value", 'The body must be {"reward": number}.', "reward")
+        await self._add_spans(lease, [reward_span("step", content["reward"])])
+        return JSONResponse({})
+
+    async def _traces(self, request: Request) -> Response:
+        lease = await self._authorize(request)
+        is_json = "json" in (media_type := request.headers.get("content-type", ""))
+        spans = read_spans(await read_body(request), is_json)
+        redact = self.redact.also(lease.key)
+        await self._add_spans(lease, [Span(**redact(vars(span))) for span in spans])
+        return Response(b"{}" if is_json else b"", media_type=media_type)
+
+    async def _add_spans(self, lease: Lease, spans: list[Span]) -> None:
+        try:
+            await ask(self.store.add_spans, lease, spans)
+        except StaleAttempt:
+            raise _wrong_key() from None
+        except InputError as error:
+            raise ApiError(400, "invalid_value", str(error)) from None
+
+
+@dataclass(frozen=True)
+class _Caller:
+    agent: str | None
+    auxiliary: bool
+    trained: bool
+
+
+class _Recorder:
+    def __init__(
+        self, store: Store, lease: Lease, model: Model, caller: _Caller, request_id: str
+    ) -> None:
+        self._store, self._lease, self._model = store, lease, model
+        self._caller, self._request_id = caller, request_id
+        self._started_at = time.time()
+        self._asked: list[tuple[int, Query]] = []
+
+    async def seeds(self, queries: list[Query]) -> list[int]:
+        try:
+            seed, first = await ask(self._store.begin_calls, self._lease, len(queries))
+        except StaleAttempt:
+            raise _wrong_key() from None
+        self._asked = list(enumerate(queries, first))
+        if self._caller.auxiliary:
+            # A judge with a seed should treat all the rollouts of a group alike.
+            return [(query.seed or 0) + choice for choice, query in enumerate(queries)]
+        # A seed fixed in the agent must not make every rollout of a group the same.
+        return [derive_seed(seed, index, query.seed) for index, query in self._asked]
+
+    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
+        calls = [
+            self._call(index, query, reply)
+            for (index, query), reply in zip(self._asked, replies, strict=True)
+            if reply
+        ]
+        if not was_heard:
+            # A reply that the client never saw had no part in the reward.
+            calls = [replace(call, trainable=False) for call in calls]
+        try:
+            await ask(self._store.add_calls, self._lease, calls, self._request_id)
+        except StaleAttempt:
+            raise _wrong_key() from None
+
+    async def failed(self, error: ApiError) -> None:
+        is_full = error.code == "context_length_exceeded" and not self._caller.auxiliary
+        if is_full or error.status >= 500:
+            fault = Outcome(
+                Status.CONTEXT_EXCEEDED if is_full else Status.ERRORED, error=str(error)
+            )
+            with contextlib.suppress(StaleAttempt):
+                await ask(self._store.add_fault, self._lease, fault, self._request_id)
+
+    def _call(self, index: int, query: Query, reply: Reply) -> Call:
+        temperature = reply.sampling.get("temperature", 1.0)
+        is_exact = bool(reply.prompt_ids and reply.logprobs)
+        return Call(
+            rollout_id=self._lease.rollout_id,
+            attempt=self._lease.attempt,
+            index=index,
+            agent=self._caller.agent,
+            model=self._model.name,
+            weights_id=self._model.weights_id,
+            auxiliary=self._caller.auxiliary,
+            # A greedy choice has no policy gradient.
+            trainable=self._caller.trained and is_exact and temperature > 0,
+            messages=query.messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
+            tools=query.tools or None,
+            response=reply.speech.message,
+            prompt_ids=reply.prompt_ids,
+            completion_ids=reply.completion_ids,
+            logprobs=reply.logprobs,
+            prompt_tokens=reply.prompt_tokens,
+            completion_tokens=reply.completion_tokens,
+            temperature=temperature,
+            sampling=reply.sampling,
+            finish_reason=reply.finish_reason,
+            started_at=self._started_at,
+            ended_at=time.time(),
+        )
+
+
+def _wrong_key() -> ApiError:
+    return ApiError(401, "invalid_api_key", "The key is wrong, or its attempt has ended.")

@@ -1,0 +1,88 @@
+"""The routes of OpenAI's API, and those of `etude serve`, which records nothing."""
+
+import json
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from etude.rollouts.gateway.api import ApiRequest
+from etude.rollouts.gateway.chat_api import ChatRequest
+from etude.rollouts.gateway.completions_api import CompletionRequest
+from etude.rollouts.gateway.exchange import Exchange
+from etude.rollouts.gateway.model import Model
+from etude.rollouts.gateway.responses_api import ResponseRequest
+from etude.rollouts.http import ApiError, check_token, read_body
+from etude.schema.identity import derive_seed
+from etude.schema.queries import Query, Reply
+
+_APIS: dict[str, type[ApiRequest]] = {
+    "chat/completions": ChatRequest,
+    "completions": CompletionRequest,
+    "responses": ResponseRequest,
+}
+
+
+def add_api_routes(
+    app: FastAPI,
+    prefix: str,
+    answer: Callable[[type[ApiRequest], Request], Awaitable[Response]],
+    authorize: Callable[[Request], Awaitable[object]],
+    model_names: Iterable[str],
+) -> None:
+    created = int(time.time())
+    cards = [
+        {"id": name, "object": "model", "created": created, "owned_by": "etude"}
+        for name in model_names
+    ]
+
+    async def models(request: Request) -> Response:
+        await authorize(request)
+        if (name := request.path_params.get("name")) is None:
+            return JSONResponse({"object": "list", "data": cards})
+        # The policy answers to any name that is not another model's.
+        return JSONResponse(next((card for card in cards if card["id"] == name), cards[0]))
+
+    for path, kind in _APIS.items():
+        app.add_route(f"{prefix}/v1/{path}", partial(answer, kind), ["POST"], path)
+    app.add_route(f"{prefix}/v1/models", models)
+    app.add_route(f"{prefix}/v1/models/{{name:path}}", models)
+
+
+async def read_json(request: Request) -> object:
+    body = await read_body(request)
+    try:
+        content: object = json.loads(body)
+        # Python reads NaN and half characters, which could be neither tokenized nor sent on.
+        json.dumps(content, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    return content
+
+
+def add_serving_routes(app: FastAPI, model: Model, token: str | None) -> None:
+    async def authorize(request: Request) -> None:
+        check_token(request, token)
+
+    async def answer(kind: type[ApiRequest], request: Request) -> Response:
+        await authorize(request)
+        return Exchange(kind.parse(await read_json(request)), model, _Unrecorded())
+
+    add_api_routes(app, "", answer, authorize, [model.name])
+
+
+class _Unrecorded:
+    async def seeds(self, queries: list[Query]) -> list[int]:
+        return [
+            secrets.randbits(63) if query.seed is None else derive_seed(query.seed, choice)
+            for choice, query in enumerate(queries)
+        ]
+
+    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
+        pass
+
+    async def failed(self, error: ApiError) -> None:
+        pass

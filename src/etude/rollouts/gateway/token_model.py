@@ -1,0 +1,160 @@
+"""A model that is asked in token ids, so that what it sampled is known exactly."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import asdict
+
+from etude.adapt.prompts import Dialect, Refused
+from etude.adapt.replies import ReplyReader
+from etude.config.settings import ModelSettings
+from etude.rollouts.gateway.api import unsupported
+from etude.rollouts.http import ApiError
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+from etude.schema.sampling import ChatFormat, Completion, Decoding, Sampler, Token
+
+
+class TokenModel:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        weights_id: str,
+        chat: ChatFormat,
+        sampler: Sampler,
+        defaults: Decoding,
+    ) -> None:
+        self.name, self.weights_id = settings.path, weights_id
+        self.chat, self.sampler = chat, sampler
+        self._dialect = Dialect(chat, settings.tool_format)
+        self._thinking = settings.enable_thinking
+        self._defaults = defaults
+
+    def begin(
+        self, query: Query, seed: int, on_progress: Callable[[], object] | None
+    ) -> "_Generation":
+        for name in query.others:
+            raise unsupported(name)
+        prompt_ids, opening = self._prompt(query)
+        limit, defaults = self.sampler.max_model_len, self._defaults
+        if len(prompt_ids) >= limit:
+            message = (
+                f"This model's maximum context length is {limit} tokens (model.max_model_len), "
+                f"and the prompt takes {len(prompt_ids)}."
+            )
+            raise ApiError(400, "context_length_exceeded", message, "messages")
+        decoding = Decoding(
+            temperature=defaults.temperature if query.temperature is None else query.temperature,
+            top_p=query.top_p or defaults.top_p,
+            max_tokens=min(query.max_tokens or defaults.max_tokens, limit - len(prompt_ids)),
+            seed=seed,
+            top_logprobs=query.top_logprobs or 0,
+        )
+        reasons = self._dialect.reasons and query.prompt is None
+        reader = ReplyReader(query, self._dialect.tool_format, reasons, opening)
+        return _Generation(self, query, prompt_ids, decoding, reader, on_progress)
+
+    async def close(self) -> None:
+        pass
+
+    def _prompt(self, query: Query) -> tuple[list[int], str]:
+        if query.prompt is None:
+            try:
+                prompt = self._dialect.prompt(query, self._thinking)
+            except Refused as error:
+                raise ApiError(400, "invalid_value", str(error), error.param) from error
+            return self.chat.encode(prompt.text), prompt.opening
+        given, size = query.prompt, self.chat.vocabulary_size
+        ids = self.chat.encode(given, is_raw=True) if isinstance(given, str) else given
+        if not ids or not 0 <= min(ids) <= max(ids) < size:
+            message = f"The prompt must be one or more tokens, with ids from 0 to {size - 1}."
+            raise ApiError(400, "invalid_value", message, "prompt")
+        return ids, ""
+
+
+class _Generation:
+    def __init__(
+        self,
+        model: TokenModel,
+        query: Query,
+        prompt_ids: list[int],
+        decoding: Decoding,
+        reader: ReplyReader,
+        on_progress: Callable[[], object] | None,
+    ) -> None:
+        self._chat, self._query, self._reader = model.chat, query, reader
+        self._prompt_ids, self._decoding = prompt_ids, decoding
+        self._on_progress = on_progress
+        self._tokens: list[Token] = []
+        self._is_broken_off = False
+        sampled = asyncio.wrap_future(model.sampler.submit(prompt_ids, decoding, self._hear))
+        self.reply: asyncio.Future[Reply] = asyncio.ensure_future(self._complete(sampled))
+
+    def so_far(self) -> Speech:
+        return self._reader.unfinished(self._text(self._tokens[:]))
+
+    def break_off(self) -> Reply | None:
+        self._is_broken_off = True
+        self.reply.cancel()
+        tokens = self._tokens[:]
+        return self._reply(tokens, "disconnected") if tokens else None
+
+    def _hear(self, token: Token) -> bool:
+        self._tokens.append(token)
+        if self._is_broken_off:
+            return True
+        if self._on_progress:
+            self._on_progress()
+        text = self._text(self._tokens) if self._query.stop else ""
+        return any(marker in text for marker in self._query.stop)
+
+    async def _complete(self, sampled: asyncio.Future[Completion]) -> Reply:
+        try:
+            completion = await sampled
+        except Exception as error:
+            message = f"The sampler failed: {type(error).__name__}: {error}"
+            raise ApiError(500, "sampler_error", message) from error
+        return self._reply(self._tokens, completion.finish_reason)
+
+    def _reply(self, tokens: list[Token], finish_reason: str) -> Reply:
+        speech = self._reader.finished(self._text(tokens), self._decoding.seed)
+        sampling = asdict(self._decoding) | {"stop": self._query.stop}
+        del sampling["top_logprobs"]
+        return Reply(
+            speech,
+            "tool_calls" if speech.tool_calls and finish_reason == "stop" else finish_reason,
+            sampling,
+            prompt_tokens=len(self._prompt_ids),
+            completion_tokens=len(tokens),
+            prompt_ids=self._prompt_ids,
+            completion_ids=[token.id for token in tokens],
+            logprobs=[token.logprob for token in tokens],
+            token_details=None if self._query.top_logprobs is None else self._details(tokens),
+        )
+
+    def _text(self, tokens: list[Token]) -> str:
+        return self._after_prompt([token.id for token in tokens if not token.is_end])
+
+    def _after_prompt(self, ids: list[int]) -> str:
+        if self._query.prompt is None:
+            return self._chat.decode(ids)
+        return self._continuing(self._prompt_ids[-1], ids)
+
+    def _continuing(self, previous: int, ids: list[int]) -> str:
+        """Some tokenizers drop the space that a text starts with, unless a token comes before."""
+        before, both = self._chat.decode([previous]), self._chat.decode([previous, *ids])
+        return both.removeprefix(before) if both.startswith(before) else self._chat.decode(ids)
+
+    def _details(self, tokens: list[Token]) -> list[Json]:
+        """With the ids, these cover the end token too; OpenAI's own leave it out."""
+
+        def describe(previous: int, token_id: int, logprob: float) -> Json:
+            text = self._continuing(previous, [token_id])
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+        previous_ids = [self._prompt_ids[-1], *(token.id for token in tokens)]
+        return [
+            describe(previous, token.id, token.logprob)
+            | {"top_logprobs": [describe(previous, *other) for other in token.likeliest]}
+            for previous, token in zip(previous_ids, tokens, strict=False)
+            if self._query.wants_ids or not token.is_end
+        ]

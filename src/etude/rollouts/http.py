@@ -1,0 +1,172 @@
+"""What Etude's servers share: how they listen, check keys, limit bodies and refuse."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import os
+import resource
+import secrets
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from etude.config.environment import DEFAULT_HOST, TOKEN_VARIABLE, origin
+from etude.schema.errors import InputError
+
+MAX_BODY_BYTES = 32 * 2**20
+
+_OPEN_FILES = 16_384
+_SHUTDOWN_SECONDS = 2
+
+
+class ApiError(Exception):
+    """A refusal, in the shape of OpenAI's."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> JSONResponse:
+        # An endpoint behind the gateway has had its retries, which the client would multiply.
+        headers = {"x-should-retry": "false"} if self.status == 502 else None
+        return JSONResponse(self.body, self.status, headers)
+
+
+def new_app() -> FastAPI:
+    async def health(request: Request) -> JSONResponse:
+        return JSONResponse({"status": "ok"})
+
+    async def refuse(request: Request, error: Exception) -> JSONResponse:
+        if not isinstance(error, ApiError):
+            message = f"Etude does not serve {request.method} {request.url.path}."
+            error = ApiError(getattr(error, "status_code", 400), "unknown_url", message)
+        return error.response()
+
+    app = FastAPI(
+        openapi_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.add_route("/health", health)
+    for kind in (ApiError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, refuse)
+    return app
+
+
+def bearer_key(request: Request) -> str:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def check_token(request: Request, token: str | None) -> None:
+    if token and not secrets.compare_digest(bearer_key(request).encode(), token.encode()):
+        raise ApiError(401, "invalid_api_key", f"The key is not this server's {TOKEN_VARIABLE}.")
+
+
+def demand_token(host: str, token: str | None) -> None:
+    try:
+        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = False
+    if not is_loopback and not token:
+        raise InputError(
+            f"other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE} to a long "
+            "random text, here and on those machines."
+        )
+
+
+async def read_body(request: Request) -> bytes:
+    """Refuses an oversized body without holding it."""
+    size = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    if size <= MAX_BODY_BYTES:
+        async for chunk in request.stream():
+            body += chunk
+            if (size := len(body)) > MAX_BODY_BYTES:
+                break
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, "request_too_large", f"The limit is {MAX_BODY_BYTES // 2**20} MiB.")
+    return bytes(body)
+
+
+@contextmanager
+def listening(host: str = DEFAULT_HOST, port: int = 0) -> Iterator[socket.socket]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
+    with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((host, port))
+        except (OSError, OverflowError) as error:
+            is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
+            problem = "it is taken" if is_taken else str(error).rstrip(".")
+            raise InputError(
+                f"cannot listen on {host}, port {port}: {problem}. Choose another."
+            ) from None
+        listener.listen(2048)
+        yield listener
+
+
+def address_of(listener: socket.socket) -> str:
+    """The origin by which clients reach it."""
+    host, port = listener.getsockname()[:2]
+    return origin(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+
+
+@contextmanager
+def serving(
+    app: FastAPI, listener: socket.socket, clean_up: Callable[[], Awaitable[None]] | None = None
+) -> Iterator[None]:
+    """Serves in a thread of its own, so that no agent can block it."""
+    allow_many_connections()
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        lifespan="off",
+        ws="none",
+        # Longer than any client's, so that no connection closes under a request.
+        timeout_keep_alive=3600,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+
+    async def serve() -> None:
+        await server.serve([listener])
+        if clean_up:
+            await clean_up()
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def allow_many_connections() -> None:
+    """Each rollout holds both ends of a connection, and default limits go as low as 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            wanted = min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def bypass_proxies(host: str) -> None:
+    """HTTP clients would otherwise send calls for this host to a proxy in the environment."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if hosts != "*" and host not in hosts.split(","):
+        os.environ["no_proxy"] = f"{hosts},{host}".lstrip(",")

@@ -1,0 +1,1 @@
+"""Runners: they lease rollouts from a store, and run the agent on them."""

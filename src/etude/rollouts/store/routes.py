@@ -1,0 +1,39 @@
+"""Serves a store: each operation is `POST /store/<name>`, with its arguments as a JSON object."""
+
+import json
+
+from fastapi import FastAPI, Request, Response
+from pydantic import ValidationError
+
+from etude.rollouts.http import ApiError, check_token, read_body
+from etude.rollouts.store import wire
+from etude.rollouts.store.interface import OPERATIONS, Store
+from etude.rollouts.store.types import StaleAttempt
+from etude.schema.errors import EtudeError, InputError, suggest
+
+
+def add_store_routes(app: FastAPI, store: Store, token: str | None) -> None:
+    async def perform(request: Request) -> Response:
+        check_token(request, token)
+        if "origin" in request.headers:
+            # Any page in a browser can post to loopback, where a token is optional.
+            raise ApiError(403, "forbidden", "The store does not answer web pages.")
+        if (name := request.path_params["operation"]) not in OPERATIONS:
+            raise ApiError(404, "unknown_url", f"No such operation. {suggest(name, OPERATIONS)}")
+        try:
+            given = json.loads(await read_body(request) or b"{}")
+            arguments = wire.operation(name).arguments.model_validate(given)
+            result = getattr(store, name)(**dict(arguments))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            param = ".".join(map(str, problem["loc"]))
+            raise ApiError(400, "invalid_value", f"{param}: {problem['msg']}.", param) from None
+        except StaleAttempt as error:
+            raise ApiError(409, "stale_attempt", str(error)) from None
+        except (InputError, ValueError, OverflowError, RecursionError) as error:
+            raise ApiError(400, "invalid_value", str(error)) from None
+        except EtudeError as error:
+            raise ApiError(500, "store_error", str(error)) from None
+        return Response(json.dumps(result, default=wire.plain), media_type="application/json")
+
+    app.add_route(f"{wire.PREFIX}/{{operation}}", perform, ["POST"])

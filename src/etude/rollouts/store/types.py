@@ -1,0 +1,69 @@
+"""What the store's operations take and give."""
+
+from dataclasses import dataclass, field
+
+from etude.schema.errors import EtudeError
+from etude.schema.records import Rollout, Status
+from etude.schema.resources import Resource
+
+DEFAULT_QUEUE = "default"
+
+
+class StaleAttempt(EtudeError):
+    """The attempt has ended or been replaced, or the key is not its own."""
+
+
+class StoreUnavailable(EtudeError):
+    """The store's server does not answer."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a queue's rollouts are run."""
+
+    timeout_seconds: float = 1800
+    unresponsive_seconds: float = 60
+    max_attempts: int = 3
+    failure_reward: float = 0.0
+    # The origin of the gateway that serves the attempts; "" if the store's own server does.
+    gateway: str | None = None
+    model: str = ""
+    auxiliary_models: tuple[str, ...] = ()
+    # Identifies the agent's code, so that a runner with other code can refuse the work.
+    agent_hash: str | None = None
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to record for one attempt, until it ends."""
+
+    queue: str
+    rollout_id: str
+    attempt: int
+    key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    rollout: Rollout
+    lease: Lease
+    rules: Rules
+    resources: dict[str, Resource]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A success with neither a reward nor an error scores the sum of its step rewards."""
+
+    status: Status
+    reward: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Page:
+    """Pass `cursor` as `after` for the rollouts that follow."""
+
+    rollouts: list[Rollout]
+    cursor: int

@@ -1,0 +1,64 @@
+"""A rollout as text for a terminal."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from etude.schema.records import Call, Json, Span, Transcript
+
+# A model's or a tool's text must not be able to move the cursor or recolour the screen.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SPAN_WIDTH = 300
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def transcript_text(transcript: Transcript) -> str:
+    rollout = transcript.rollout
+    lines = [
+        f"Rollout {rollout.rollout_id} ({rollout.version}, {rollout.split})",
+        f"Task: {_json(rollout.task)}",
+    ]
+    shown: list[list[Json]] = []
+    events: list[Call | Span] = [*transcript.calls, *transcript.spans]
+    for event in sorted(events, key=lambda event: event.started_at):
+        if isinstance(event, Call):
+            lines += _call_lines(event, shown)
+            shown.append([*event.messages, event.response])
+        elif event.name != "final" or event.kind != "reward":
+            lines += ["", f"{event.kind} {event.name}: {_json(event.attributes):.{_SPAN_WIDTH}}"]
+    reward = "no reward" if rollout.reward is None else f"reward {rollout.reward:g}"
+    metrics = "".join(f", {name} {value:g}" for name, value in rollout.metrics.items())
+    lines += ["", f"Result: {rollout.status}, {reward}{metrics}"]
+    lines += [f"Error: {rollout.error}"] if rollout.error else []
+    return printable("\n".join(lines))
+
+
+def _call_lines(call: Call, shown: list[list[Json]]) -> Iterator[str]:
+    notes = [
+        call.agent,
+        f"{call.prompt_tokens} + {call.completion_tokens} tokens",
+        call.finish_reason,
+        call.auxiliary and "auxiliary",
+    ]
+    yield f"\nCall {call.index} ({', '.join(note for note in notes if note)})"
+    known = max((len(seen) for seen in shown if call.messages[: len(seen)] == seen), default=0)
+    if call.tools and not known:
+        yield _entry("tools", ", ".join(tool["function"]["name"] for tool in call.tools))
+    for message in [*call.messages[known:], call.response]:
+        if reasoning := message.get("reasoning_content"):
+            yield _entry("reasoning", reasoning)
+        if (content := message.get("content")) is not None:
+            yield _entry(message["role"], content if isinstance(content, str) else _json(content))
+        for use in message.get("tool_calls", []):
+            yield _entry("tool call", "{name}({arguments})".format(**use["function"]))
+
+
+def _entry(label: str, text: str) -> str:
+    return f"  {label + ':':<11}" + text.replace("\n", "\n" + " " * 13)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,69 @@
+"""A question to a model and its reply, in one form for all of the gateway's APIs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from etude.schema.records import Json
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks for one reply. What is None was not asked for, and takes the stage's default."""
+
+    messages: list[Json] = field(default_factory=list)
+    prompt: str | list[int] | None = None  # in place of messages, and past the chat template
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # the one that is required
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    seed: int | None = None
+    stop: list[str] = field(default_factory=list)
+    top_logprobs: int | None = None  # None asks for no log-probabilities at all
+    wants_ids: bool = False
+    others: Json = field(default_factory=dict)  # parameters that only an endpoint can honour
+
+    @property
+    def callable_tools(self) -> dict[str, Json]:
+        functions = [] if self.tool_choice == "none" else [t["function"] for t in self.tools]
+        return {f["name"]: f for f in functions if self.tool_name in (None, f["name"])}
+
+
+@dataclass(frozen=True)
+class Speech:
+    """What a model said, in its parts."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
+
+    @property
+    def message(self) -> Json:
+        message: Json = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message |= {"content": self.content or None, "tool_calls": self.tool_calls}
+        return message
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The ids and `logprobs` are empty where an endpoint gave none."""
+
+    speech: Speech
+    finish_reason: str
+    sampling: Json
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    logprobs: list[float]
+    token_details: list[Json] | None = None  # OpenAI's `logprobs.content`, if it was asked for
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

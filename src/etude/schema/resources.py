@@ -1,0 +1,123 @@
+"""What an agent is given by name: models and prompt templates."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from string import Formatter
+from typing import Any, Literal
+from urllib.parse import quote
+
+from etude.schema.errors import InputError, suggest
+from etude.schema.files import read_json, write_json
+from etude.schema.records import Json
+from etude.schema.version import RESOURCES_FILE
+
+_ATTEMPT_ADDRESS = re.compile(r"(.*/rollouts/[^/]+/attempts/\d+)(?:/agents/[^/]+)?/v1")
+AGENT_NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class LLM:
+    """An OpenAI-compatible endpoint. One that an agent is given serves one attempt only."""
+
+    base_url: str
+    model: str
+    # Clients refuse an empty key, or replace it with one from the environment.
+    api_key: str = field(default="none", repr=False)
+
+    def named(self, agent: str) -> "LLM":
+        """The same model, at an address that records its calls under this agent's name."""
+        if not AGENT_NAME.fullmatch(agent):
+            raise InputError(f"'{agent}' cannot name an agent. Use letters, digits, _, - and dots.")
+        if attempt := _ATTEMPT_ADDRESS.fullmatch(self.base_url):
+            return replace(self, base_url=f"{attempt[1]}/agents/{quote(agent)}/v1")
+        return self
+
+
+@dataclass(frozen=True)
+class PromptTemplate:
+    """Text with variables. It can run no code, and a value is never read as a template."""
+
+    template: str
+    engine: Literal["f-string", "jinja"] = "f-string"
+
+    def __post_init__(self) -> None:
+        if self.engine not in ("f-string", "jinja"):
+            raise InputError(f"no template engine '{self.engine}'. Use `f-string` or `jinja`.")
+        _variables(self)
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return _variables(self)
+
+    def format(self, /, **values: object) -> str:
+        """Values that the template does not use are ignored, so `format(**task)` works."""
+        if self.engine == "jinja":
+            return str(_compile(self.template).render(values))
+        for name in sorted(self.variables - values.keys()):
+            raise InputError(f"the template needs a value for '{name}'. {suggest(name, values)}")
+        return self.template.format_map(values)
+
+
+Resource = LLM | PromptTemplate
+
+
+@cache
+def _variables(prompt: PromptTemplate) -> frozenset[str]:
+    if prompt.engine == "f-string":
+        return _f_string_variables(prompt.template)
+    from jinja2 import TemplateSyntaxError, meta
+
+    try:
+        return frozenset(meta.find_undeclared_variables(_jinja().parse(prompt.template)))
+    except TemplateSyntaxError as error:
+        raise InputError(f"line {error.lineno} of the template: {error.message}") from None
+
+
+def _f_string_variables(template: str) -> frozenset[str]:
+    mend = "Write {{ and }} for literal braces, or use the engine `jinja`."
+    try:
+        places = [part[1:3] for part in Formatter().parse(template) if part[1] is not None]
+    except ValueError as error:
+        raise InputError(f"the template is no f-string: {error}. {mend}") from None
+    for name, layout in places:
+        # Attributes and indexes would reach from any value into the interpreter.
+        if not str(name).isidentifier() or "{" in str(layout):
+            raise InputError(f"the template's {{{name}}} is not a plain name. {mend}")
+    return frozenset(str(name) for name, _ in places)
+
+
+@cache
+def _jinja() -> Any:
+    from jinja2 import StrictUndefined
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    return ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+
+
+@cache
+def _compile(template: str) -> Any:
+    return _jinja().from_string(template)
+
+
+def to_json(resources: Mapping[str, Resource]) -> Json:
+    return {name: vars(resource) for name, resource in resources.items()}
+
+
+def from_json(resources: Json) -> dict[str, Resource]:
+    return {
+        name: PromptTemplate(**fields) if "template" in fields else LLM(**fields)
+        for name, fields in resources.items()
+    }
+
+
+def read_resources(checkpoint: Path) -> dict[str, Resource]:
+    path = checkpoint / RESOURCES_FILE
+    return from_json(read_json(path)["resources"]) if path.exists() else {}
+
+
+def write_resources(checkpoint: Path, resources: Mapping[str, Resource]) -> None:
+    if resources:
+        write_json(checkpoint / RESOURCES_FILE, {"resources": to_json(resources)})
