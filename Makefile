@@ -1,17 +1,18 @@
 PYTHON ?= python3
 READY := .venv/.ready
+EXAMPLES_READY := .venv/agentscope/.ready examples/node_modules/.ready
 TRL_VERSIONS := 1.13.0 1.20.0
 TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test lint bench env constraints
+.PHONY: run test lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
-test: $(READY)
+test: examples
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
@@ -19,12 +20,15 @@ lint: $(READY)
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
-	.venv/bin/pymarkdown scan README.md docs
+	.venv/bin/pymarkdown scan README.md docs examples/README.md
 
 bench: $(READY) $(TRL_PYTHONS:%=%.ready)
 	.venv/bin/python benchmarks/against_trl.py $(TRL_PYTHONS)
 
 env: $(READY)
+
+# Installs what tests/examples needs.
+examples: $(READY) $(EXAMPLES_READY)
 
 # Pins what is installed in .venv, without build labels such as torch's "+cpu".
 constraints:
@@ -33,6 +37,17 @@ constraints:
 $(READY): pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv/agentscope/.ready: tests/examples/agentscope.txt | $(READY)
+	rm -rf $(@D)
+	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
+
+# No lock file: the one package has an exact version and no dependencies.
+examples/node_modules/.ready: examples/package.json
+	@command -v npm > /dev/null || { echo "The Node example needs Node.js 20 or later, with npm."; exit 1; }
+	cd examples && npm install --no-package-lock --no-audit --no-fund --no-update-notifier --ignore-scripts
 	touch $@
 
 # TRL imports requests without declaring it.
