@@ -19,7 +19,8 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {"unit": {"type": "string"}}},
     },
 }
-_PROBE_USE = ("probe", {"unit": "fathom"})
+_PROBE_USES = [("probe", {"unit": "fathom"}), ("probe", {"unit": "league"})]
+_RULE, _QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Deep?"}
 
 
 class Refused(ValueError):
@@ -45,21 +46,28 @@ class Dialect:
         self.tool_format_name = (native or "hermes") if tool_format == "auto" else tool_format
         self.tool_format: ToolFormat = TOOL_FORMATS[self.tool_format_name]
         self.has_native_tools = native == self.tool_format_name
+        # Some templates write no calls at all, and Llama 3's refuses two in one turn.
+        self._writes_one, self._writes_several = (
+            self.has_native_tools and _writes_calls(chat, self.tool_format, n) for n in (1, 2)
+        )
+        self._takes_first_system = _RULE["content"] in _try(chat, [_RULE, _QUESTION])
+        later = [_RULE | {"content": "Be kind."}, _RULE, _QUESTION]
+        self._takes_later_system = _RULE["content"] in _try(chat, later)
         self.reasons = END_THINK in chat.source or THINK in chat.source
 
     def prompt(self, query: Query, default_thinking: bool | None = None) -> Prompt:
         thinking = default_thinking if query.enable_thinking is None else query.enable_thinking
-        messages = [_for_template(message) for message in query.messages]
+        messages = [self._with_calls_as_text(_for_template(m)) for m in query.messages]
         # `strict` is checked on the reply, and would only lengthen the prompt.
         tools = [
             tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}}
             for tool in query.tools
         ]
-        if not self.has_native_tools:
-            messages, tools = self._with_tools_as_text(messages, tools), []
+        if tools and not self.has_native_tools:
+            messages, tools = self._with_guide(messages, tools), []
         flags = self.thinking_flags(thinking)
         try:
-            text = self._chat.render(messages, tools or None, **flags)
+            text = self._chat.render(self._in_known_roles(messages), tools or None, **flags)
         except ValueError as error:
             raise Refused(str(error), "messages") from error
         is_thinking = self.reasons and text.rstrip().endswith(THINK)
@@ -80,30 +88,44 @@ class Dialect:
             )
         return {}
 
-    def _with_tools_as_text(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        plain: list[Json] = []
-        for before, message in zip([{}, *messages], messages, strict=False):
-            if message["role"] == "tool":
-                text = f"<tool_response>\n{message['content']}\n</tool_response>"
-                # Many templates insist that user and assistant take turns.
-                earlier = plain.pop()["content"] + "\n" if before.get("role") == "tool" else ""
-                message = {"role": "user", "content": earlier + text}
-            elif calls := message.pop("tool_calls", None):
-                uses = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-                parts = [message["content"], self.tool_format.write(uses)]
-                message = message | {"content": "\n".join(filter(None, parts))}
-            plain.append(message)
-        if not tools:
-            return plain
+    def _with_calls_as_text(self, message: Json) -> Json:
+        calls = message.get("tool_calls", [])
+        if not calls or (self._writes_several if calls[1:] else self._writes_one):
+            return message
+        uses = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+        content = "\n".join(filter(None, [message["content"], self.tool_format.write(uses)]))
+        return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
+
+    def _with_guide(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         guide = f"You can use these tools:\n{listing}\nTo use one, reply in this form:\n"
         guide += self.tool_format.example
-        first, *rest = plain
+        first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
-        if _takes_system_message(self._chat):
-            return [{"role": "system", "content": guide}, *plain]
-        return [first | {"content": f"{guide}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": guide}, *messages]
+
+    def _in_known_roles(self, messages: list[Json]) -> list[Json]:
+        """A message that the template would refuse or drop is given to a role that it knows."""
+        known: list[Json] = []
+        was_moved = False
+        for message in messages:
+            role, content = message["role"], message["content"]
+            if role == "tool" and not self.has_native_tools:
+                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            elif role == "system" and not self._takes_later_system:
+                leads = all(earlier["role"] == "system" for earlier in known)
+                role = "system" if leads and self._takes_first_system else "user"
+            is_moved = role != message["role"]
+            is_extra_system = role == "system" and not self._takes_later_system
+            # Many templates insist that user and assistant take turns.
+            if known and known[-1]["role"] == role and (is_moved or was_moved or is_extra_system):
+                gap = "\n" if message["role"] == "tool" else "\n\n"
+                known[-1] = {"role": role, "content": known[-1]["content"] + gap + content}
+            else:
+                known.append({"role": role, "content": content} if is_moved else message)
+            was_moved = is_moved
+        return known
 
 
 def _for_template(message: Json) -> Json:
@@ -129,28 +151,36 @@ def _parsed(arguments: str) -> Any:
 
 
 def _native_format(chat: ChatFormat) -> str | None:
-    """The format in which the template writes calls, if it shows tools and their results too."""
-    name, arguments = _PROBE_USE
-    call = tool_call("probe0001", name, json.dumps(arguments))
-    messages: list[Json] = [
-        {"role": "user", "content": "How deep?"},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": "Nine in all."},
-    ]
-    try:
-        text = chat.render([_for_template(message) for message in messages], [_PROBE_TOOL])
-    except ValueError:
-        return None
+    """The format that the template writes or teaches, if it shows tools and their results too."""
+    text = _try_calls(chat, 1)
     if "Sounds the depth." not in text or "Nine in all." not in text:
         return None
-    squeezed = "".join(text.split())
-    written = {name: "".join(f.write([_PROBE_USE]).split()) for name, f in TOOL_FORMATS.items()}
-    return next((name for name, call_text in written.items() if call_text in squeezed), None)
+    written = (name for name, form in TOOL_FORMATS.items() if _writes_calls(chat, form, 1))
+    is_taught = _squeezed(TOOL_FORMATS["hermes"].opening(None)) in _squeezed(text)
+    return next(written, "hermes" if is_taught else None)
 
 
-def _takes_system_message(chat: ChatFormat) -> bool:
+def _writes_calls(chat: ChatFormat, form: ToolFormat, count: int) -> bool:
+    text = _squeezed(_try_calls(chat, count))
+    return all(_squeezed(form.write([use])) in text for use in _PROBE_USES[:count])
+
+
+def _try_calls(chat: ChatFormat, count: int) -> str:
+    calls = [
+        tool_call(f"probe000{at}", name, json.dumps(arguments))
+        for at, (name, arguments) in enumerate(_PROBE_USES[:count])
+    ]
+    asking = _for_template({"role": "assistant", "content": None, "tool_calls": calls})
+    results = [{"role": "tool", "tool_call_id": c["id"], "content": "Nine in all."} for c in calls]
+    return _try(chat, [_QUESTION, asking, *results], [_PROBE_TOOL])
+
+
+def _try(chat: ChatFormat, messages: list[Json], tools: list[Json] | None = None) -> str:
     try:
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-        return "Be brief." in chat.render(messages)
+        return chat.render(messages, tools)
     except ValueError:
-        return False
+        return ""
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

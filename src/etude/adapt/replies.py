@@ -22,8 +22,8 @@ class ReplyReader:
 
     def unfinished(self, text: str) -> Speech:
         # The last bytes of a character may be still to come.
-        text = without_partial(text.rstrip("\ufffd"), self._query.stop)
-        text = self._opening + before_stop(text, self._query.stop)
+        text = before_stop(text.rstrip("\ufffd"), self._query.stop)
+        text = self._opening + without_partial(text, self._query.stop)
         if self._reasons and THINK.startswith(text.lstrip()):
             return Speech()
         if self._reasons and text.lstrip().startswith(THINK) and END_THINK not in text:

@@ -83,22 +83,30 @@ def without_partial(text: str, markers: Iterable[str]) -> str:
 
 def _read_use(text: str) -> tuple[ToolUse, str]:
     """JSON decides where a call ends, since a closing tag may stand inside a string."""
-    text = text.lstrip()
-    try:
-        call, end = json.JSONDecoder().raw_decode(text)
-        # What cannot be sent on as JSON, such as NaN or half a character, fails here.
-        json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
-    except RecursionError:
-        raise ValueError("a call is nested too deeply") from None
+    call, rest = _read_value(text)
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError("a call has no name")
     keys = call.keys() - {"name", "type"}
     if len(keys) > 1 or keys - {"arguments", "parameters"}:
         raise ValueError("a call has unknown keys")
-    arguments: Any = call[keys.pop()] if keys else {}
-    if not isinstance(arguments, dict):
+    arguments, extra = call[keys.pop()] if keys else {}, ""
+    # Some models, such as Granite, write the object inside a string, as OpenAI's API does.
+    if isinstance(arguments, str):
+        arguments, extra = _read_value(arguments)
+    if extra or not isinstance(arguments, dict):
         raise ValueError("a call's arguments are no object")
-    return (call["name"], arguments), text[end:].lstrip()
+    return (call["name"], arguments), rest
+
+
+def _read_value(text: str) -> tuple[Any, str]:
+    text = text.lstrip()
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+        # What cannot be sent on as JSON, such as NaN or half a character, fails here.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise ValueError("a call is nested too deeply") from None
+    return value, text[end:].lstrip()
 
 
 def _json(value: object) -> str:

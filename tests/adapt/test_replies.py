@@ -1,0 +1,68 @@
+import random
+
+import pytest
+
+from etude.adapt.replies import ReplyReader
+from etude.adapt.tool_formats import TOOL_FORMATS
+from etude.schema.queries import Query, Speech
+from tests.support.calls import TOOLS, WEATHER, hermes, llama, uses
+
+PIECES = ["<think>", "</think>", "<tool_call>", hermes(), llama(), "{", "<", "\n", " ", "a", "b"]
+
+
+def reader(form="hermes", reasons=True, opening="", **fields):
+    return ReplyReader(Query(**fields), TOOL_FORMATS[form], reasons, opening)
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+@pytest.mark.parametrize("stop", [[], ["\n\n"], ["ab", "ba"], ["aab", "<t"]], ids=repr)
+def test_what_is_streamed_is_never_taken_back(form, stop):
+    draw = random.Random(0)
+    for _ in range(400):
+        text = "".join(draw.choices(PIECES, k=draw.randrange(7)))
+        opening = draw.choice(["", "<think>"])
+        reading = reader(form, opening=opening, stop=stop, tools=draw.choice([[], TOOLS]))
+        final = reading.finished(text, 0)
+        for size in range(len(text) + 1):
+            so_far = reading.unfinished(text[:size])
+            assert final.content.startswith(so_far.content), (text, size)
+            assert final.reasoning.startswith(so_far.reasoning), (text, size)
+
+
+def test_half_a_character_is_not_streamed():
+    assert reader().unfinished("An owl \ufffd") == Speech("An owl ")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("\n<think>\nHm.\n</think>\n\nFour.", Speech("Four.", "Hm.")),
+        ("<think>\nCut sho", Speech("", "Cut sho")),
+        ("Write <think>so</think>.", Speech("Write <think>so</think>.")),
+        (f"<think>{hermes()}</think>No.", Speech("No.", hermes())),
+    ],
+)
+def test_only_a_leading_block_is_reasoning_and_it_calls_nothing(text, expected):
+    assert reader(tools=TOOLS).finished(text, 0) == expected
+
+
+def test_a_model_that_does_not_reason_keeps_the_tags_as_content():
+    assert reader(reasons=False).finished("<think>a</think>b", 0) == Speech("<think>a</think>b")
+
+
+def test_one_bad_call_leaves_the_whole_reply_as_content():
+    text = f"{hermes()}\n<tool_call>oops</tool_call>"
+    assert reader(tools=TOOLS).finished(text, 0) == Speech(text)
+
+
+def test_only_a_strict_tool_checks_its_arguments():
+    strict = [{"type": "function", "function": WEATHER | {"strict": True}}]
+    wrong = hermes().replace('"Zürich"', "5")
+    assert reader(tools=strict).finished(wrong, 0) == Speech(wrong)
+    assert uses(reader(tools=TOOLS).finished(wrong, 0).tool_calls) == [("weather", {"city": 5})]
+    assert len(reader(tools=strict).finished(hermes(), 0).tool_calls) == 1
+
+
+def test_a_schema_that_cannot_be_resolved_fits_no_call():
+    function = WEATHER | {"strict": True, "parameters": {"$ref": "#/$defs/missing"}}
+    assert reader(tools=[{"function": function}]).finished(hermes(), 0) == Speech(hermes())
