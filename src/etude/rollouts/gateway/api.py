@@ -14,6 +14,8 @@ from etude.schema.queries import Query, Reply, Speech
 from etude.schema.records import Json
 
 MAX_CHOICES = 128
+# Logits that are divided by less could overflow, and the choice is as good as certain.
+_LEAST_TEMPERATURE = 1e-5
 
 Tokens = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -26,13 +28,14 @@ _HARMLESS = {
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
 }
 _NEUTRAL: Json = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
-    "logit_bias": {},
+    "verbosity": "medium",
     "response_format": {"type": "text"},
     "modalities": ["text"],
 }
@@ -67,7 +70,7 @@ class ApiRequest(Part, ABC):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=64)] = []
     enable_thinking: bool | None = None
@@ -80,7 +83,8 @@ class ApiRequest(Part, ABC):
             return cls.model_validate(content)
         except ValidationError as error:
             # Of the ways in which a value failed a union, the deepest is the one that was meant.
-            problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+            # A wrong `type` explains the faults beside it.
+            problem = max(error.errors(), key=lambda p: (len(p["loc"]), "type" in p["loc"]))
             path = [str(p) for p in problem["loc"] if str(p).replace("_", "").isalnum()]
             param = ".".join(p for p in path if p != "str" and not p[0].isupper()) or None
             reason = problem["msg"].removeprefix("Value error, ")
@@ -98,9 +102,10 @@ class ApiRequest(Part, ABC):
     def _query(self, **own: Any) -> Query:
         neutral = _NEUTRAL | self.neutral
         thinking = self.enable_thinking
+        is_cold = self.temperature is not None and self.temperature < _LEAST_TEMPERATURE
         return Query(
-            temperature=self.temperature,
-            top_p=self.top_p,
+            temperature=0.0 if is_cold or self.top_p == 0 else self.temperature,
+            top_p=self.top_p or None,
             seed=self.seed,
             stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
             enable_thinking=self.chat_template_kwargs.enable_thinking
@@ -110,10 +115,18 @@ class ApiRequest(Part, ABC):
             others={
                 name: value
                 for name, value in (self.model_extra or {}).items()
-                if name not in _HARMLESS and value != neutral.get(name)
+                if name not in _HARMLESS and not _is_neutral(value, neutral.get(name))
             },
             **own,
         )
+
+
+def _is_neutral(value: object, neutral: object) -> bool:
+    """Frameworks send whole objects of options, in which those that are not set are null."""
+    if isinstance(value, dict):
+        inner = neutral if isinstance(neutral, dict) else {}
+        return all(_is_neutral(item, inner.get(name)) for name, item in value.items())
+    return value in (None, [], neutral)
 
 
 class Writer(ABC):

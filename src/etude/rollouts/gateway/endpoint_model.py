@@ -1,6 +1,7 @@
 """A model behind any OpenAI-compatible endpoint. The client retries, as Retry-After says."""
 
 import asyncio
+import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -60,9 +61,11 @@ class EndpointModel:
         path, body = _request(asked, self._for_training)
         content = self._redact(await self._post(path, body, sampling))
         try:
+            # NaN and half characters could be neither saved nor sent on.
+            json.dumps(content, ensure_ascii=False, allow_nan=False).encode()
             return _reply(query, content, sampling)
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise self._failure(f"answered in no form of OpenAI's: {content!r:.200}") from None
+            raise self._failure(f"answered in no form of OpenAI's: {content!a:.200}") from None
 
     def _sampling(self, query: Query, seed: int) -> Json:
         names = ("temperature", "top_p", "max_tokens")

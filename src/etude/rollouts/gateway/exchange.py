@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from etude.rollouts.gateway.api import ApiRequest
 from etude.rollouts.gateway.model import Answer, Model
 from etude.rollouts.http import ApiError
 from etude.schema.queries import Query, Reply, Speech
+
+log = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -52,7 +55,8 @@ class Exchange(Response):
             else:
                 partial = [answer.break_off() for answer in self._answers]
                 await self._witness.answered(partial, was_heard=self._has_begun)
-        except ApiError as error:
+        except Exception as problem:
+            error = problem if isinstance(problem, ApiError) else _unforeseen(problem)
             await self._witness.failed(error)
             if not self._has_begun:
                 return await error.response()(scope, receive, send)
@@ -112,3 +116,9 @@ class Exchange(Response):
             await self._send(start)
         body = (opening + "".join(events)).encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+def _unforeseen(problem: Exception) -> ApiError:
+    """It must be noted as a fault like any other, or an agent that hides it would be scored."""
+    log.error("The gateway failed.", exc_info=problem)
+    return ApiError(500, "gateway_error", f"The gateway failed: {problem!r:.300}")

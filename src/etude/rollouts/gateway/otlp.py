@@ -2,27 +2,41 @@
 
 import base64
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from etude.rollouts.http import ApiError
+from etude.rollouts.http import MAX_BODY_BYTES, ApiError
 from etude.rollouts.tracing import make_span
 from etude.schema.records import Json, Span
 
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
 
-def read_spans(body: bytes, is_json: bool) -> list[Span]:
+
+def read_spans(body: bytes, is_json: bool, is_packed: bool) -> list[Span]:
     from google.protobuf.json_format import MessageToDict
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
     try:
+        body = _unpacked(body) if is_packed else body
         if is_json:
-            return list(_spans(json.loads(body), ids_are_hex=True))
+            # An exporter that cuts a long text may leave half a character, which Parquet refuses.
+            whole = json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
+            return list(_spans(json.loads(whole), ids_are_hex=True))
         content = MessageToDict(ExportTraceServiceRequest.FromString(body))
         return list(_spans(content, ids_are_hex=False))
-    except (DecodeError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        message = "The body is not an uncompressed OTLP export of traces."
+    except (DecodeError, zlib.error, *_MALFORMED):
+        message = "The body is not an OTLP export of traces, plain or in gzip."
         raise ApiError(400, "invalid_value", message) from None
+
+
+def _unpacked(body: bytes) -> bytes:
+    plain = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(body, MAX_BODY_BYTES + 1)
+    if len(plain) > MAX_BODY_BYTES:
+        message = f"The limit is {MAX_BODY_BYTES // 2**20} MiB, unpacked."
+        raise ApiError(413, "request_too_large", message)
+    return plain
 
 
 def _spans(content: Json, ids_are_hex: bool) -> Iterator[Span]:
@@ -35,12 +49,12 @@ def _spans(content: Json, ids_are_hex: bool) -> Iterator[Span]:
                 status = span.get("status", {})
                 has_failed = status.get("code") in (2, "STATUS_CODE_ERROR")
                 yield make_span(
-                    str(span["name"]),
+                    str(span.get("name", "")),
                     _pairs(span.get("attributes", [])),
                     (int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"])),
                     read_id(span["spanId"]),
-                    read_id(span.get("parentSpanId", "")) or None,
-                    error=status.get("message", "failed") if has_failed else None,
+                    read_id(span.get("parentSpanId") or "") or None,
+                    error=status.get("message") or "failed" if has_failed else None,
                 )
 
 

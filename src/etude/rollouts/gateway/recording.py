@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply
 from etude.schema.records import PROMPT_ROLE, Call, Span, Status
+from etude.schema.resources import AGENT_NAME
 
 _ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
 _AGENT_HEADER = "x-etude-agent"
@@ -62,9 +64,10 @@ class Gateway:
     async def _answer(self, kind: type[ApiRequest], request: Request) -> Response:
         lease = await self._authorize(request)
         # Masked before the model reads it, since the prompt's ids are saved too.
-        content = self.redact.also(lease.key)(await read_json(request))
+        redact = self.redact.also(lease.key)
+        content = redact(await read_json(request))
         parsed = kind.parse(content)
-        agent = request.path_params.get("agent") or request.headers.get(_AGENT_HEADER) or None
+        agent = redact(_agent_name(request))
         helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
         model = self.auxiliary[helper] if helper else self.policy
         is_chosen = not self.trained_agents or bool(re.fullmatch(self.trained_agents, agent or ""))
@@ -73,15 +76,19 @@ class Gateway:
 
     async def _step_reward(self, request: Request) -> Response:
         lease, content = await self._authorize(request), await read_json(request)
-        if not isinstance(content, dict) or content.keys() != {"reward"}:
-            raise ApiError(400, "invalid_value", 'The body must be {"reward": number}.', "reward")
-        await self._add_spans(lease, [reward_span("step", content["reward"])])
-        return JSONResponse({})
+        match content:
+            case {"reward": int(reward) | float(reward), **others} if (
+                not others and abs(reward) <= sys.float_info.max
+            ):
+                await self._add_spans(lease, [reward_span("step", float(reward))])
+                return JSONResponse({})
+        raise ApiError(400, "invalid_value", 'The body must be {"reward": number}.', "reward")
 
     async def _traces(self, request: Request) -> Response:
         lease = await self._authorize(request)
         is_json = "json" in (media_type := request.headers.get("content-type", ""))
-        spans = read_spans(await read_body(request), is_json)
+        is_packed = request.headers.get("content-encoding") == "gzip"
+        spans = read_spans(await read_body(request), is_json, is_packed)
         redact = self.redact.also(lease.key)
         await self._add_spans(lease, [Span(**redact(vars(span))) for span in spans])
         return Response(b"{}" if is_json else b"", media_type=media_type)
@@ -132,8 +139,10 @@ class _Recorder:
         if not was_heard:
             # A reply that the client never saw had no part in the reward.
             calls = [replace(call, trainable=False) for call in calls]
+        # Only an answer that arrives makes up for an earlier failure of the same request.
+        request_id = self._request_id if was_heard else ""
         try:
-            await ask(self._store.add_calls, self._lease, calls, self._request_id)
+            await ask(self._store.add_calls, self._lease, calls, request_id)
         except StaleAttempt:
             raise _wrong_key() from None
 
@@ -173,6 +182,14 @@ class _Recorder:
             started_at=self._started_at,
             ended_at=time.time(),
         )
+
+
+def _agent_name(request: Request) -> str | None:
+    name = request.path_params.get("agent") or request.headers.get(_AGENT_HEADER) or None
+    if name and not AGENT_NAME.fullmatch(name):
+        message = "An agent's name is at most 100 letters, digits, _, - and dots."
+        raise ApiError(400, "invalid_value", message)
+    return name
 
 
 def _wrong_key() -> ApiError:

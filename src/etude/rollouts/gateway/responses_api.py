@@ -64,8 +64,7 @@ class ResponseRequest(api.ApiRequest):
     neutral: ClassVar[Json] = {
         "background": False,
         "truncation": "disabled",
-        "reasoning": {},
-        "text": {"format": {"type": "text"}},
+        "text": {"format": {"type": "text"}, "verbosity": "medium"},
     }
 
     input: str | Annotated[list[Item], Field(min_length=1)]

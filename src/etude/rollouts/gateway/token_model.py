@@ -86,6 +86,8 @@ class _Generation:
         self._on_progress = on_progress
         self._tokens: list[Token] = []
         self._is_broken_off = False
+        # Enough tokens to hold any stop text, so that the sampler's thread seldom decodes them all.
+        self._window = max((len(marker.encode()) for marker in query.stop), default=0) + 1
         sampled = asyncio.wrap_future(model.sampler.submit(prompt_ids, decoding, self._hear))
         self.reply: asyncio.Future[Reply] = asyncio.ensure_future(self._complete(sampled))
 
@@ -104,7 +106,13 @@ class _Generation:
             return True
         if self._on_progress:
             self._on_progress()
-        text = self._text(self._tokens) if self._query.stop else ""
+        return bool(self._query.stop) and self._has_stop_text()
+
+    def _has_stop_text(self) -> bool:
+        text = self._text(self._tokens[-self._window :])
+        # A window that starts inside a character spoils, in some tokenizers, the bytes after it.
+        if "\ufffd" in text:
+            text = self._text(self._tokens)
         return any(marker in text for marker in self._query.stop)
 
     async def _complete(self, sampled: asyncio.Future[Completion]) -> Reply:
@@ -116,7 +124,9 @@ class _Generation:
         return self._reply(self._tokens, completion.finish_reason)
 
     def _reply(self, tokens: list[Token], finish_reason: str) -> Reply:
-        speech = self._reader.finished(self._text(tokens), self._decoding.seed)
+        # A client may send one seed in every turn, and its calls' ids must still differ.
+        turn_seed = self._decoding.seed + len(self._prompt_ids)
+        speech = self._reader.finished(self._text(tokens), turn_seed)
         sampling = asdict(self._decoding) | {"stop": self._query.stop}
         del sampling["top_logprobs"]
         return Reply(
