@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
+import json
 import os
 import resource
 import secrets
@@ -13,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -36,17 +37,18 @@ class ApiError(Exception):
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
-    def response(self) -> JSONResponse:
+    def response(self) -> Response:
         # An endpoint behind the gateway has had its retries, which the client would multiply.
         headers = {"x-should-retry": "false"} if self.status == 502 else None
-        return JSONResponse(self.body, self.status, headers)
+        # As ASCII, since a message may quote half a character from the request.
+        return Response(json.dumps(self.body), self.status, headers, "application/json")
 
 
 def new_app() -> FastAPI:
     async def health(request: Request) -> JSONResponse:
         return JSONResponse({"status": "ok"})
 
-    async def refuse(request: Request, error: Exception) -> JSONResponse:
+    async def refuse(request: Request, error: Exception) -> Response:
         if not isinstance(error, ApiError):
             message = f"Etude does not serve {request.method} {request.url.path}."
             error = ApiError(getattr(error, "status_code", 400), "unknown_url", message)
@@ -67,8 +69,15 @@ def bearer_key(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
+def tidy_token(token: str | None) -> str:
+    """Without the space around it, which HTTP drops. No message may show it."""
+    if not ((token := (token or "").strip()).isascii() and token.isprintable()):
+        raise InputError(f"a token ({TOKEN_VARIABLE}) takes only printable ASCII characters.")
+    return token
+
+
 def check_token(request: Request, token: str | None) -> None:
-    if token and not secrets.compare_digest(bearer_key(request).encode(), token.encode()):
+    if token and not secrets.compare_digest(bearer_key(request).encode(), token.strip().encode()):
         raise ApiError(401, "invalid_api_key", f"The key is not this server's {TOKEN_VARIABLE}.")
 
 
@@ -77,7 +86,7 @@ def demand_token(host: str, token: str | None) -> None:
         is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         is_loopback = False
-    if not is_loopback and not token:
+    if not tidy_token(token) and not is_loopback:
         raise InputError(
             f"other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE} to a long "
             "random text, here and on those machines."

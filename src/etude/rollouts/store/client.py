@@ -2,13 +2,11 @@
 
 import abc
 import asyncio
-import json
 import logging
 import os
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -16,6 +14,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from etude.config import environment
+from etude.rollouts.http import MAX_BODY_BYTES, tidy_token
 from etude.rollouts.store import wire
 from etude.rollouts.store.interface import OPERATIONS, Store
 from etude.rollouts.store.sqlite import SqliteStore
@@ -28,6 +27,8 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+# The operations whose list may be sent in parts.
+_LISTS = {"add": "rollouts", "add_calls": "calls", "add_spans": "spans"}
 _caller_retries = ContextVar("caller_retries", default=False)
 
 
@@ -40,7 +41,7 @@ def open_store(
     `patience` seconds.
     """
     if "://" not in str(location):
-        return SqliteStore(Path(location))
+        return SqliteStore(Path(location).expanduser())
     return StoreClient(str(location), token or environment.token(), patience)  # type: ignore[abstract]
 
 
@@ -57,6 +58,7 @@ def check_url(url: str) -> None:
 class StoreClient(Store):
     def __init__(self, url: str, token: str | None, patience: float) -> None:
         check_url(url)
+        token = tidy_token(token)
         self.url = url.rstrip("/")
         self._patience = patience
         self._is_down = False
@@ -71,14 +73,18 @@ class StoreClient(Store):
         self._http.close()
 
     def _perform(self, name: str, arguments: dict[str, Any]) -> Any:
-        body = json.dumps(arguments, default=wire.plain)
+        body = wire.to_text(arguments)
+        if len(body) > MAX_BODY_BYTES and len(items := arguments.get(_LISTS.get(name, ""), ())) > 1:
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._perform(name, arguments | {_LISTS[name]: half})
+            return None
         give_up_at = time.monotonic() + (0 if _caller_retries.get() else self._patience)
         while True:
             try:
                 response = self._http.post(name, content=body)
                 if response.status_code not in (502, 503, 504):
                     self._is_down = False
-                    return wire.operation(name).result.validate_python(self._content(response))
+                    return self._result(name, response)
                 problem = f"status {response.status_code}"
             except httpx2.TransportError as error:
                 problem = str(error) or type(error).__name__
@@ -92,13 +98,15 @@ class StoreClient(Store):
                 )
             time.sleep(_RETRY_SECONDS)
 
-    def _content(self, response: httpx2.Response) -> Any:
+    def _result(self, name: str, response: httpx2.Response) -> Any:
         try:
             if response.is_success:
-                return response.json()
+                return wire.operation(name).result.validate_python(response.json())
             message = response.json()["error"]["message"]
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.url} answers, but not as a store. Mend the URL.") from None
+            if not response.is_server_error:
+                raise InputError(f"{self.url} answers, but not as a store. Mend the URL.") from None
+            message = f"status {response.status_code}"
         if response.status_code == 409:
             raise StaleAttempt(message)
         if response.status_code == 400:
@@ -108,12 +116,7 @@ class StoreClient(Store):
 
 
 def _remote(name: str) -> Callable[..., Any]:
-    @wraps(getattr(Store, name), updated=())
-    def method(self: StoreClient, *positional: object, **named: object) -> Any:
-        given = wire.operation(name).signature.bind(*positional, **named).arguments
-        return self._perform(name, given)
-
-    return method
+    return wire.checked(name, lambda self, **arguments: self._perform(name, arguments))
 
 
 for _name in OPERATIONS:

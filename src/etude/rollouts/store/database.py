@@ -2,14 +2,16 @@
 
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.files import FORMAT_VERSION, check_format
 
 _APPLICATION_ID = int.from_bytes(b"Etud")
+_BUSY_SECONDS = 60
 _TABLES = """
 CREATE TABLE queues (name TEXT PRIMARY KEY, rules TEXT NOT NULL, open_until REAL NOT NULL);
 CREATE INDEX open_queues ON queues (open_until);
@@ -18,11 +20,13 @@ CREATE TABLE rollouts (
     position INTEGER PRIMARY KEY,
     queue TEXT NOT NULL,
     rollout_id TEXT NOT NULL,
+    seed INTEGER NOT NULL,
     resources INTEGER,
     status TEXT NOT NULL DEFAULT 'queued',
     attempt INTEGER NOT NULL DEFAULT 0,
     failures INTEGER NOT NULL DEFAULT 0,
     key_hash TEXT,
+    receipt TEXT,
     started_at REAL,
     deadline REAL,
     expires_at REAL,
@@ -71,10 +75,16 @@ class Database:
         self._lock = threading.Lock()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            # Private, since a published model comes with its key.
-            path.touch(0o600)
-            self._db = sqlite3.connect(path, 60, isolation_level=None, check_same_thread=False)
-            self._prepare()
+            if not path.exists():
+                # Private, since a published model comes with its key.
+                path.touch(0o600)
+            self._db = sqlite3.connect(
+                path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            with ExitStack() as on_failure:
+                on_failure.callback(self._db.close)
+                self._prepare()
+                on_failure.pop_all()
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"{path} cannot be opened as a store: {error}.") from error
         self._db.row_factory = sqlite3.Row
@@ -91,16 +101,29 @@ class Database:
         if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is another program's database")
         check_format(self._path, db.execute("PRAGMA user_version").fetchone()[0])
-        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+        give_up_at = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+                return
+            except sqlite3.OperationalError as error:
+                # SQLite does not wait here for another process that opens the same new file.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                    raise
+                time.sleep(0.01)
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self, *, is_one_read: bool = False) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock, self._db:
-                self._db.execute("BEGIN IMMEDIATE")
+                if not is_one_read:
+                    self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
-        except sqlite3.OperationalError as error:
-            raise EtudeError(f"the store {self._path} cannot be written: {error}.") from error
+        except (OverflowError, UnicodeEncodeError) as error:
+            raise InputError(f"the store cannot hold this name or number: {error}.") from None
+        except sqlite3.Error as error:
+            problem = str(error).rstrip(".")
+            raise EtudeError(f"the store {self._path} cannot be used: {problem}.") from error
 
     def close(self) -> None:
         with self._lock:

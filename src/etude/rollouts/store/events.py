@@ -1,12 +1,12 @@
 """The calls and spans of a rollout's present attempt. Each runs inside a transaction."""
 
 import json
-import math
 import secrets
 import time
 from sqlite3 import Connection, Row
 
-from etude.schema.errors import InputError
+from etude.rollouts.store.checks import to_finite
+from etude.rollouts.store.wire import to_text
 from etude.schema.records import Call, Span
 
 _OF_ATTEMPT = "WHERE position = ? AND attempt = ?"
@@ -20,17 +20,17 @@ def reward_span(name: str, reward: float) -> Span:
 
 def add_call(db: Connection, row: Row, call: Call) -> None:
     db.execute(
-        "INSERT OR IGNORE INTO calls (position, attempt, number, auxiliary, record) "
-        "VALUES (?, ?, ?, ?, ?)",
-        (*_attempt(row), call.index, call.auxiliary, json.dumps(vars(call))),
+        "INSERT INTO calls (position, attempt, number, auxiliary, record) "
+        "VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        (*_attempt(row), call.index, call.auxiliary, to_text(call)),
     )
 
 
 def add_span(db: Connection, row: Row, span: Span, step_reward: float | None = None) -> None:
     is_new = db.execute(
-        "INSERT OR IGNORE INTO spans (position, attempt, span_id, reward, record) "
-        "VALUES (?, ?, ?, ?, ?)",
-        (*_attempt(row), span.span_id, step_reward, json.dumps(vars(span))),
+        "INSERT INTO spans (position, attempt, span_id, reward, record) "
+        "VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        (*_attempt(row), span.span_id, step_reward, to_text(span)),
     ).rowcount
     if is_new and step_reward is not None:
         db.execute(
@@ -43,10 +43,7 @@ def add_span(db: Connection, row: Row, span: Span, step_reward: float | None = N
 def step_reward_in(span: Span) -> float | None:
     if span.kind != "reward":
         return None
-    reward = span.attributes.get("reward")
-    if not isinstance(reward, int | float) or not math.isfinite(reward):
-        raise InputError(f"a step reward must be a finite number, not {reward!r:.60}.")
-    return float(reward)
+    return to_finite("a step reward", span.attributes.get("reward"))
 
 
 def step_rewards(db: Connection, row: Row) -> list[float]:

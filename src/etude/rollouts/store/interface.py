@@ -5,10 +5,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Self
+from typing import Self, get_args
 
+from etude.rollouts.store import checks
 from etude.rollouts.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, Page, Rules
-from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Call, Json, Rollout, Span, Split, Status, Transcript
 from etude.schema.resources import Resource
@@ -46,10 +46,12 @@ class Store(ABC):
 
         They run with that version of the resources, or with the one that is newest now.
         """
+        checks.check_list("tasks", tasks)
+        checks.check_count("group_size", group_size)
+        checks.check_choice("split", split, get_args(Split))
         rollouts = []
         for task in tasks:
-            if not isinstance(task, dict):
-                raise InputError(f"a task must be a dict, not {task!r:.60}.")
+            checks.check_task(task)
             group, task_id = secrets.token_hex(8), digest(task)
             rollouts += [
                 Rollout(f"{group}-{n}", task_id, group, "", split, 0, derive_seed(group, n), task)
@@ -67,8 +69,11 @@ class Store(ABC):
         self, *, status: Status | str | None = None, queue: str = DEFAULT_QUEUE
     ) -> Iterator[Rollout]:
         """The queue's rollouts in the order that they were added, a page in memory at a time."""
+        return self._pages(queue, None if status is None else checks.to_status(status))
+
+    def _pages(self, queue: str, status: Status | None) -> Iterator[Rollout]:
         page = Page([], 0)
-        while (page := self.page(queue, page.cursor, Status(status) if status else None)).rollouts:
+        while (page := self.page(queue, page.cursor, status)).rollouts:
             yield from page.rollouts
 
     def wait(
@@ -79,6 +84,7 @@ class Store(ABC):
         queue: str = DEFAULT_QUEUE,
     ) -> list[Rollout]:
         """The rollouts once all have ended, or as they are after `timeout` seconds."""
+        checks.check_list("rollout_ids", rollout_ids)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         wanted, rollouts = list(rollout_ids), []
         for start in range(0, len(wanted), PAGE_SIZE):
@@ -153,7 +159,10 @@ class Store(ABC):
 
     @abstractmethod
     def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
-        """Ends the attempt. After an infrastructure failure the rollout is queued again."""
+        """Ends the attempt. After an infrastructure failure the rollout is queued again.
+
+        The same outcome again is no error, since the first answer may have been lost.
+        """
 
     @abstractmethod
     def release(self, lease: Lease) -> None:

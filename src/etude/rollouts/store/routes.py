@@ -3,7 +3,6 @@
 import json
 
 from fastapi import FastAPI, Request, Response
-from pydantic import ValidationError
 
 from etude.rollouts.http import ApiError, check_token, read_body
 from etude.rollouts.store import wire
@@ -22,18 +21,16 @@ def add_store_routes(app: FastAPI, store: Store, token: str | None) -> None:
             raise ApiError(404, "unknown_url", f"No such operation. {suggest(name, OPERATIONS)}")
         try:
             given = json.loads(await read_body(request) or b"{}")
-            arguments = wire.operation(name).arguments.model_validate(given)
-            result = getattr(store, name)(**dict(arguments))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            param = ".".join(map(str, problem["loc"]))
-            raise ApiError(400, "invalid_value", f"{param}: {problem['msg']}.", param) from None
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+        try:
+            result = getattr(store, name)(**wire.operation(name).parse(given))
         except StaleAttempt as error:
             raise ApiError(409, "stale_attempt", str(error)) from None
-        except (InputError, ValueError, OverflowError, RecursionError) as error:
+        except InputError as error:
             raise ApiError(400, "invalid_value", str(error)) from None
         except EtudeError as error:
             raise ApiError(500, "store_error", str(error)) from None
-        return Response(json.dumps(result, default=wire.plain), media_type="application/json")
+        return Response(wire.to_text(result), media_type="application/json")
 
     app.add_route(f"{wire.PREFIX}/{{operation}}", perform, ["POST"])

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from sqlite3 import Connection, Row
 
-from etude.rollouts.store import events, states
+from etude.rollouts.store import events, states, wire
 from etude.rollouts.store.database import Database
 from etude.rollouts.store.interface import PAGE_SIZE, Store
 from etude.rollouts.store.types import (
@@ -20,9 +20,11 @@ from etude.rollouts.store.types import (
     Rules,
 )
 from etude.schema.errors import InputError
+from etude.schema.identity import digest
 from etude.schema.records import Call, Rollout, Span, Status, Transcript
 from etude.schema.resources import Resource, from_json, to_json
 
+_DEFAULT_RULES = wire.to_text(Rules())
 _OLDEST_WAITING = """
 SELECT * FROM rollouts WHERE position = (
     SELECT min((SELECT min(position) FROM rollouts WHERE queue = name AND status = 'queued'))
@@ -31,6 +33,7 @@ SELECT * FROM rollouts WHERE position = (
 """
 
 
+@wire.with_checks
 class SqliteStore(Store):
     def __init__(self, path: Path) -> None:
         self._database = Database(path)
@@ -45,27 +48,26 @@ class SqliteStore(Store):
                 states.renew(db, row)
 
     def configure(self, rules: Rules, queue: str = DEFAULT_QUEUE) -> None:
-        if not min(rules.timeout_seconds, rules.unresponsive_seconds, rules.max_attempts) > 0:
-            raise InputError("a queue's times and its max_attempts must be above 0.")
         until = math.inf if rules.gateway is None else time.time() + rules.unresponsive_seconds
         with self._transaction() as db:
-            db.execute("REPLACE INTO queues VALUES (?, ?, ?)", (queue, _dump(rules), until))
+            db.execute("REPLACE INTO queues VALUES (?, ?, ?)", (queue, wire.to_text(rules), until))
 
     def add(self, queue: str, rollouts: list[Rollout], resources: int | None) -> None:
         with self._transaction() as db:
             version, _ = _resources(db, resources)
             db.execute(
-                "INSERT OR IGNORE INTO queues VALUES (?, ?, ?)", (queue, _dump(Rules()), math.inf)
+                "INSERT OR IGNORE INTO queues VALUES (?, ?, ?)", (queue, _DEFAULT_RULES, math.inf)
             )
             for rollout in rollouts:
                 added = db.execute(
-                    "INSERT OR IGNORE INTO rollouts (queue, rollout_id, resources) "
-                    "VALUES (?, ?, ?)",
-                    (queue, rollout.rollout_id, version),
+                    "INSERT INTO rollouts (queue, rollout_id, seed, resources) "
+                    "VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                    (queue, rollout.rollout_id, rollout.seed, version),
                 )
                 if added.rowcount:
                     db.execute(
-                        "INSERT INTO requests VALUES (?, ?)", (added.lastrowid, _dump(rollout))
+                        "INSERT INTO requests VALUES (?, ?)",
+                        (added.lastrowid, wire.to_text(rollout)),
                     )
 
     def get(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Rollout]:
@@ -118,14 +120,11 @@ class SqliteStore(Store):
                 states.put_back(db, row)
 
     def publish(self, resources: dict[str, Resource]) -> int:
-        for name, resource in resources.items():
-            if not isinstance(resource, Resource):
-                raise InputError(f"the resource '{name}' must be an LLM or a PromptTemplate.")
         with self._transaction() as db:
             version, newest = _resources(db, None)
             if not version or newest != resources:
                 version += 1
-                content = json.dumps(to_json(resources))
+                content = wire.to_text(to_json(resources))
                 db.execute("INSERT INTO resources VALUES (?, ?)", (version, content))
             return version
 
@@ -134,6 +133,8 @@ class SqliteStore(Store):
             return _resources(db, version)[1]
 
     def lease(self, keys: list[str], queue: str | None) -> list[Attempt]:
+        if not all(keys) or len(set(keys)) < len(keys):
+            raise InputError("each attempt needs a key of its own, and none may be empty.")
         attempts = []
         with self._transaction() as db:
             for key in keys:
@@ -141,13 +142,11 @@ class SqliteStore(Store):
                 if not (row := db.execute(query, (states.key_hash(key),)).fetchone()):
                     wanted = {"now": time.time(), "queue": queue}
                     if not (row := db.execute(_OLDEST_WAITING, wanted).fetchone()):
-                        break
+                        continue  # a later key may be in use
                     row = states.start(db, row, key)
                 lease = Lease(row["queue"], row["rollout_id"], row["attempt"], key)
-                rules, (_, given) = (
-                    states.rules_of(db, lease.queue),
-                    _resources(db, row["resources"]),
-                )
+                rules = states.rules_of(db, lease.queue)
+                _, given = _resources(db, row["resources"])
                 attempts.append(Attempt(states.to_rollout(db, row), lease, rules, given))
         return attempts
 
@@ -167,9 +166,10 @@ class SqliteStore(Store):
     def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
         if not outcome.status.is_final or outcome.status in (Status.UNRESPONSIVE, Status.CANCELLED):
             raise InputError(f"a runner cannot end an attempt as {outcome.status}.")
-        if not all(map(math.isfinite, [outcome.reward or 0, *outcome.metrics.values()])):
-            raise InputError("a reward or a metric must be finite. Give None for no reward.")
+        receipt = digest(lease.key, vars(outcome))
         with self._transaction() as db:
+            if row := states.finished(db, lease, receipt):
+                return states.to_rollout(db, row)
             row = states.leased(db, lease)
             faults = [
                 Outcome(Status(status), error=error)
@@ -179,13 +179,17 @@ class SqliteStore(Store):
             outcome = states.settle(outcome, faults, steps, rules)
             if outcome.reward is not None:
                 events.add_span(db, row, events.reward_span("final", outcome.reward))
-            return states.to_rollout(db, states.end(db, row, outcome))
+            return states.to_rollout(db, states.end(db, row, outcome, receipt))
 
     def release(self, lease: Lease) -> None:
         with self._transaction() as db:
             states.put_back(db, states.leased(db, lease))
 
     def is_running(self, lease: Lease) -> bool:
+        # Asked before every model call, so the usual answer takes no write lock.
+        with self._database.transaction(is_one_read=True) as db:
+            if (row := states.running(db, lease)) and row["expires_at"] >= time.time():
+                return True
         with self._transaction() as db:
             return states.running(db, lease) is not None
 
@@ -196,7 +200,7 @@ class SqliteStore(Store):
             faults = json.loads(row["faults"]).items()
             kept = {request: fault for request, fault in faults if fault[0] == Status.ERRORED}
             states.change(db, row, calls_begun=row["calls_begun"] + count, faults=json.dumps(kept))
-            return states.to_rollout(db, row).seed, row["calls_begun"]
+            return row["seed"], row["calls_begun"]
 
     def add_calls(self, lease: Lease, calls: list[Call], request_id: str) -> None:
         with self._transaction() as db:
@@ -222,13 +226,14 @@ class SqliteStore(Store):
     def _transaction(self) -> Iterator[Connection]:
         """Overdue attempts end as the next operation begins, so the store needs no timer."""
         with self._database.transaction() as db:
-            states.end_expired(db)
+            if states.end_expired(db):
+                # They stay ended even if the operation is refused.
+                db.commit()
+                db.execute("BEGIN IMMEDIATE")
             yield db
 
 
 def _rows(db: Connection, queue: str, rollout_ids: list[str]) -> Iterator[Row]:
-    if isinstance(rollout_ids, str):
-        raise InputError(f"rollout_ids must be a list, as in ['{rollout_ids}'].")
     return (states.find(db, queue, rollout_id) for rollout_id in rollout_ids)
 
 
@@ -242,7 +247,3 @@ def _resources(db: Connection, version: int | None) -> tuple[int, dict[str, Reso
     if row is None:
         raise InputError(f"the store has no resources of version {version}.")
     return version, from_json(json.loads(row["content"]))
-
-
-def _dump(record: Rollout | Rules) -> str:
-    return json.dumps(vars(record))

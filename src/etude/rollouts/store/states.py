@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import time
 from dataclasses import replace
 from functools import lru_cache
@@ -9,7 +10,7 @@ from sqlite3 import Connection, Row
 
 from etude.rollouts.store.types import Lease, Outcome, Rules, StaleAttempt
 from etude.schema.errors import InputError, suggest
-from etude.schema.records import Rollout, Status
+from etude.schema.records import Json, Rollout, Status
 
 
 def find(db: Connection, queue: str, rollout_id: str) -> Row:
@@ -33,6 +34,11 @@ def leased(db: Connection, lease: Lease, *, or_scored: bool = False) -> Row:
     raise StaleAttempt(f"attempt {lease.attempt} of {lease.rollout_id} is not running.")
 
 
+def finished(db: Connection, lease: Lease, receipt: str) -> Row | None:
+    row = _row(db, lease.queue, lease.rollout_id)
+    return row if row and (row["attempt"], row["receipt"]) == (lease.attempt, receipt) else None
+
+
 def _row(db: Connection, queue: str, rollout_id: str) -> Row | None:
     query = "SELECT * FROM rollouts WHERE queue = ? AND rollout_id = ?"
     row: Row | None = db.execute(query, (queue, rollout_id)).fetchone()
@@ -45,8 +51,10 @@ def key_hash(key: str) -> str:
 
 def to_rollout(db: Connection, row: Row) -> Rollout:
     [(request,)] = db.execute("SELECT record FROM requests WHERE position = ?", (row["position"],))
+    # Whatever result a rollout had when it was added is not this queue's.
+    blank: Json = {"reward": None, "error": None, "metrics": {}, "ended_at": None}
     state = {"status": Status(row["status"]), "attempts": row["attempt"]}
-    result = json.loads(row["result"]) | {"started_at": row["started_at"]}
+    result = blank | json.loads(row["result"]) | {"started_at": row["started_at"]}
     return Rollout(**json.loads(request) | result | state)
 
 
@@ -61,18 +69,19 @@ def _parse_rules(text: str) -> Rules:
     return replace(rules, auxiliary_models=tuple(rules.auxiliary_models))
 
 
-def change(db: Connection, row: Row, **columns: object) -> Row:
-    assignments = ", ".join(f"{name} = ?" for name in columns)
-    rows: list[Row] = db.execute(
-        f"UPDATE rollouts SET {assignments} WHERE position = ? RETURNING *",
-        (*columns.values(), row["position"]),
-    ).fetchall()
-    return rows[0]
+def change(db: Connection, row: Row, **columns: object) -> None:
+    query = f"UPDATE rollouts SET {' = ?, '.join(columns)} = ? WHERE position = ?"
+    db.execute(query, (*columns.values(), row["position"]))
+
+
+def _changed(db: Connection, row: Row, **columns: object) -> Row:
+    change(db, row, **columns)
+    return find(db, row["queue"], row["rollout_id"])
 
 
 def start(db: Connection, row: Row, key: str) -> Row:
     rules, now = rules_of(db, row["queue"]), time.time()
-    return change(
+    return _changed(
         db,
         row,
         status=Status.RUNNING,
@@ -84,6 +93,8 @@ def start(db: Connection, row: Row, key: str) -> Row:
         expires_at=now + rules.unresponsive_seconds,
         calls_begun=0,
         faults="{}",
+        result="{}",
+        receipt=None,
     )
 
 
@@ -92,7 +103,7 @@ def renew(db: Connection, row: Row) -> None:
     change(db, row, expires_at=min(time.time() + silence, row["deadline"]))
 
 
-def end(db: Connection, row: Row, outcome: Outcome) -> Row:
+def end(db: Connection, row: Row, outcome: Outcome, receipt: str | None = None) -> Row:
     """Ends the attempt, and the rollout too unless it is to be retried."""
     status, failures = outcome.status, row["failures"] + outcome.status.is_retried
     if status.is_retried and failures < rules_of(db, row["queue"]).max_attempts:
@@ -105,21 +116,27 @@ def end(db: Connection, row: Row, outcome: Outcome) -> Row:
     is_scored = outcome.reward is not None
     result = json.dumps(vars(outcome) | {"ended_at": time.time()})
     key = row["key_hash"] if is_scored else None
-    return change(db, row, status=status, failures=failures, result=result, key_hash=key)
+    return _changed(
+        db, row, status=status, failures=failures, result=result, key_hash=key, receipt=receipt
+    )
 
 
 def put_back(db: Connection, row: Row, *, afresh: bool = False) -> None:
     db.execute("DELETE FROM endings WHERE position = ?", (row["position"],))
-    change(db, row, status=Status.QUEUED, key_hash=None, failures=0 if afresh else row["failures"])
+    failures = 0 if afresh else row["failures"]
+    change(db, row, status=Status.QUEUED, key_hash=None, failures=failures, result="{}")
 
 
-def end_expired(db: Connection) -> None:
+def end_expired(db: Connection) -> bool:
+    """Says whether there were any."""
     query = "SELECT * FROM rollouts WHERE status = 'running' AND expires_at < ?"
-    for row in db.execute(query, (time.time(),)).fetchall():
+    rows = db.execute(query, (time.time(),)).fetchall()
+    for row in rows:
         rules = rules_of(db, row["queue"])
         silence = f"{rules.unresponsive_seconds:g} s (runners.unresponsive_seconds)"
         unresponsive = Outcome(Status.UNRESPONSIVE, error=f"its runner was silent for {silence}")
         end(db, row, timed_out(rules) if row["expires_at"] >= row["deadline"] else unresponsive)
+    return bool(rows)
 
 
 def timed_out(rules: Rules) -> Outcome:
@@ -139,5 +156,7 @@ def settle(outcome: Outcome, faults: list[Outcome], steps: list[float], rules: R
     if outcome.status is not Status.SUCCEEDED:
         return replace(outcome, reward=None)
     if outcome.reward is None and outcome.error is None and steps:
-        return replace(outcome, reward=sum(steps))
+        if not math.isfinite(total := sum(steps)):
+            return replace(outcome, error=f"the step rewards add up to {total}")
+        return replace(outcome, reward=total)
     return outcome

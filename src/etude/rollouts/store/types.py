@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from etude.schema.errors import EtudeError
+from etude.rollouts.store.checks import check_count, to_finite, to_status
+from etude.schema.errors import EtudeError, InputError
 from etude.schema.records import Rollout, Status
 from etude.schema.resources import Resource
 
@@ -32,6 +33,13 @@ class Rules:
     # Identifies the agent's code, so that a runner with other code can refuse the work.
     agent_hash: str | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("timeout_seconds", "unresponsive_seconds"):
+            if to_finite(name, seconds := getattr(self, name)) <= 0:
+                raise InputError(f"{name} must be above 0, not {seconds}.")
+        check_count("max_attempts", self.max_attempts)
+        to_finite("failure_reward", self.failure_reward)
+
 
 @dataclass(frozen=True)
 class Lease:
@@ -59,6 +67,16 @@ class Outcome:
     reward: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+
+    def __post_init__(self) -> None:
+        """Takes a status by its name too, and numbers of any kind, such as numpy's."""
+        if not isinstance(self.metrics, dict) or not isinstance(self.error, str | None):
+            raise InputError("an outcome's metrics must be a dict, and its error text.")
+        vars(self).update(
+            status=to_status(self.status),
+            reward=None if self.reward is None else to_finite("a reward", self.reward),
+            metrics={str(k): to_finite(f"the metric '{k}'", v) for k, v in self.metrics.items()},
+        )
 
 
 @dataclass(frozen=True)

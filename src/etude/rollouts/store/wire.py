@@ -1,15 +1,22 @@
 """The store's operations as JSON. Their annotations are the protocol, on both sides."""
 
 import inspect
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import cache, wraps
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, create_model
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
-from etude.rollouts.store.interface import Store
+from etude.rollouts.store.interface import OPERATIONS, Store
+from etude.schema.errors import InputError
+
+Kind = TypeVar("Kind", bound=type[Store])
 
 PREFIX = "/store"
+
+_PROBLEMS_SHOWN = 2
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,25 @@ class Operation:
     signature: inspect.Signature
     arguments: type[BaseModel]
     result: TypeAdapter[Any]
+
+    def bind(self, positional: tuple[object, ...], named: dict[str, object]) -> dict[str, Any]:
+        names = self.signature.parameters
+        if named or len(positional) != len(names):
+            return self.parse(self.signature.bind(*positional, **named).arguments)
+        # The calls that every rollout makes come this way, since `bind` is slow.
+        return self.parse(dict(zip(names, positional, strict=True)))
+
+    def parse(self, given: object) -> dict[str, Any]:
+        """Arguments by name, from JSON's types or from Python's own."""
+        try:
+            return vars(self.arguments.model_validate(given))
+        except ValidationError as error:
+            # Without the values, one of which may be a key.
+            problems = [
+                f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
+                for problem in error.errors()[:_PROBLEMS_SHOWN]
+            ]
+            raise InputError("; ".join(problems) + ".") from None
 
 
 @cache
@@ -31,6 +57,35 @@ def operation(name: str) -> Operation:
     return Operation(signature.replace(parameters=parameters), arguments, result)
 
 
-def plain(value: object) -> object:
-    """For `json.dumps`, which unlike pydantic passes NaN and half characters on unchanged."""
+def checked(name: str, perform: Callable[..., Any]) -> Callable[..., Any]:
+    """The operation as a method, which hands `perform` its arguments parsed and by name."""
+
+    @wraps(getattr(Store, name), updated=())
+    def method(self: Store, *positional: object, **named: object) -> Any:
+        return perform(self, **operation(name).bind(positional, named))
+
+    return method
+
+
+def with_checks(kind: Kind) -> Kind:
+    """A store in this process then takes and refuses just what a server does."""
+    for name in OPERATIONS:
+        setattr(kind, name, checked(name, getattr(kind, name)))
+    return kind
+
+
+def to_text(value: object) -> str:
+    """Unlike pydantic, `json` passes infinity and half characters on unchanged."""
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the store takes only what JSON can hold: {error}.") from None
+
+
+def _fields(value: object) -> object:
+    if not is_dataclass(value):
+        raise TypeError(f"it was given a {type(value).__name__}")
     return vars(value)
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_fields).encode
