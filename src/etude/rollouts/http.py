@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import ipaddress
 import json
 import os
@@ -26,6 +27,7 @@ MAX_BODY_BYTES = 32 * 2**20
 
 _OPEN_FILES = 16_384
 _SHUTDOWN_SECONDS = 2
+_YOUNG_OBJECTS = 20_000
 
 
 class ApiError(Exception):
@@ -159,10 +161,25 @@ def serving(
     thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
     thread.start()
     try:
-        yield
+        with _fewer_collections():
+            yield
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """By default, requests in flight count as old objects and so bring on full collections.
+
+    With torch loaded, each of those stops every thread for a good part of a second.
+    """
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def allow_many_connections() -> None:

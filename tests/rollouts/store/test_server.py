@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -216,3 +217,13 @@ def test_nothing_is_lost_or_doubled_when_every_first_answer_is_lost(remote, loca
     assert remote.finish(lease, WON).reward == 1
     assert [(r.status, r.attempts) for r in local.query()] == [("succeeded", 1), ("queued", 0)]
     assert transcript(local, lease).calls == [call]
+
+
+@pytest.mark.parametrize(("before", "during"), [(700, 20_000), (0, 0), (10**6, 10**6)])
+def test_garbage_is_collected_less_often_only_while_serving(local, request, before, during):
+    original = gc.get_threshold()
+    request.addfinalizer(lambda: gc.set_threshold(*original))
+    gc.set_threshold(before)
+    with served(local):
+        assert gc.get_threshold()[0] == during
+    assert gc.get_threshold()[0] == before
