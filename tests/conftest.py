@@ -14,7 +14,14 @@ os.environ.update(
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
-SLOWEST_FILES = ("test_dvc.py", "test_train.py", "test_real_model.py", "test_learning.py")
+SLOWEST_FILES = (
+    "test_dvc.py",
+    "test_train.py",
+    "test_real_model.py",
+    "test_learning.py",
+    "test_external.py",
+    "test_tune.py",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -35,6 +42,35 @@ def tiny_model(tmp_path_factory):
         return folder / architecture
 
     return get
+
+
+@pytest.fixture
+def policy(tiny_model):
+    from tests.support.stage import embedded
+
+    with embedded(tiny_model()) as model:
+        yield model
+
+
+@pytest.fixture
+def staged(policy, tmp_path):
+    """A store whose rollouts have one attempt each, with the tiny model."""
+    from tests.support.stage import recording_gateway
+
+    with recording_gateway(tmp_path / "store.db", policy, max_attempts=1) as store:
+        yield store
+
+
+@pytest.fixture
+def served(policy):
+    """The tiny model as an endpoint, which demands its key."""
+    from etude import LLM
+    from etude.rollouts.gateway.routes import add_serving_routes
+    from etude.rollouts.http import address_of, listening, new_app, serving
+
+    add_serving_routes(app := new_app(), policy, key := "sk-served-0123456789")
+    with listening() as listener, serving(app, listener):
+        yield LLM(f"{address_of(listener)}/v1", "tiny", key)
 
 
 @pytest.fixture

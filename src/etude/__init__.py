@@ -8,7 +8,10 @@ from etude.schema.errors import EtudeError, PolicyFailure
 from etude.schema.resources import LLM, PromptTemplate
 
 if TYPE_CHECKING:
+    from etude.data.dataset import Dataset
+    from etude.pipeline.dev import dev
     from etude.pipeline.load import load
+    from etude.pipeline.tune import tune
     from etude.rollouts.runner.api import Runner
     from etude.rollouts.store.client import open_store
     from etude.rollouts.store.types import Outcome, Rules
@@ -16,28 +19,34 @@ if TYPE_CHECKING:
 
 # Imported at first use, so that `import etude` in an agent costs next to nothing.
 _HOMES = {
+    "Dataset": "data.dataset",
     "Outcome": "rollouts.store.types",
     "Rules": "rollouts.store.types",
     "Runner": "rollouts.runner.api",
+    "dev": "pipeline.dev",
     "emit_reward": "rollouts.tracing",
     "load": "pipeline.load",
     "open_store": "rollouts.store.client",
     "trace": "rollouts.tracing",
+    "tune": "pipeline.tune",
 }
 
 __all__ = [
     "LLM",
+    "Dataset",
     "EtudeError",
     "Outcome",
     "PolicyFailure",
     "PromptTemplate",
     "Rules",
     "Runner",
+    "dev",
     "emit_reward",
     "load",
     "open_store",
     "rollout",
     "trace",
+    "tune",
 ]
 
 if not TYPE_CHECKING:

@@ -161,7 +161,7 @@ def test_plan_adapt_and_the_command_load_neither_torch_nor_mlflow(project):
     project.prepare()
     project.stage("collect", "v1")
     program = (
-        "import sys, etude, etude.cli.main, etude.rollouts.runner.api\n"
+        "import sys, etude, etude.cli.main, etude.cli.runner\n"
         "from etude.pipeline import run_stage\n"
         "run_stage('plan'), run_stage('adapt', 'v1')\n"
         "print('loaded:', {'torch', 'transformers', 'mlflow'} & set(sys.modules))"

@@ -15,13 +15,7 @@ from etude.adapt.samples import merge_calls
 from etude.agents.calculator import ask, connect
 from etude.schema.errors import InputError
 from etude.schema.records import Status
-from tests.support.stage import HELLO, chat, embedded, recording_gateway, run_agent
-
-
-@pytest.fixture
-def policy(tiny_model):
-    with embedded(tiny_model()) as model:
-        yield model
+from tests.support.stage import HELLO, chat, recording_gateway, run_agent
 
 
 @pytest.fixture

@@ -2,16 +2,21 @@
 
 import argparse
 import importlib
+from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 
 from etude.pipeline.script import user_facing
+
+_HOST = "default: ETUDE_HOST, or 127.0.0.1. Any address but loopback needs ETUDE_TOKEN"
+_PROJECT = "the folder that holds runs/ (default: this one)"
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = vars(_parser().parse_args(arguments))
-    command = options.pop("command")
+    name = options.pop("subcommand")
     with user_facing():
-        importlib.import_module(f"etude.cli.{command}").run(**options)
+        importlib.import_module(f"etude.cli.{name}").run(**options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,9 +24,56 @@ def _parser() -> argparse.ArgumentParser:
         prog="etude", description="Tools around an Etude project. `dvc repro` runs the training."
     )
     parser.add_argument("--version", action="version", version=version("etude"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    tasks = commands.add_parser("tasks", help="print tasks as the pipeline reads them")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        # With abbreviations, any new flag could break someone's script.
+        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    tasks = command("tasks", "print tasks as the pipeline reads them")
     tasks.add_argument("file", help="a task file or a Hugging Face dataset")
-    ui = commands.add_parser("ui", help="serve the MLflow UI for this project, on loopback")
+
+    dev = command("dev", "run the agent on a few training tasks, and train nothing")
+    dev.add_argument("--tasks", type=_at_least(1), default=3, help="default: 3")
+    dev.add_argument("--group-size", type=_at_least(1), default=4, help="rollouts of each task")
+    dev.add_argument("--version", help="default: the starting model")
+
+    show = command("show", "print a rollout as a transcript, or list a version's rollouts")
+    show.add_argument("name", help="a rollout's id or its start, or a version")
+    show.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+
+    serve = command("serve", "serve a version with OpenAI's API")
+    serve.add_argument("--version", help="default: the best")
+    serve.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+    serve.add_argument("--host", help=_HOST)
+    serve.add_argument("--port", type=_at_least(0), default=8000, help="default: 8000")
+
+    store = command("store", "serve a store of rollouts")
+    store.add_argument("--file", type=Path, default=Path("runs/store.db"), help="its SQLite file")
+    store.add_argument("--host", help=_HOST)
+    store.add_argument("--port", type=_at_least(0), help="default: ETUDE_PORT, or 4747")
+
+    runner = command("runner", "run the agent on a store's rollouts")
+    runner.add_argument("--store", help="its URL (default: ETUDE_STORE, or this machine's)")
+    agent = runner.add_mutually_exclusive_group()
+    agent.add_argument("--agent", help="file.py:name (default: the agent in params.yaml)")
+    agent.add_argument("--command", help="a shell command that is the agent")
+    runner.add_argument("--judge", help="file.py:name")
+    runner.add_argument("--concurrency", type=_at_least(1), help="rollouts at once")
+    runner.add_argument("--processes", type=_at_least(0), help="worker processes")
+    runner.add_argument("--queue", help="default: all")
+    runner.add_argument("--idle-seconds", type=float, help="leave after this long with no work")
+
+    ui = command("ui", "serve the MLflow UI for this project, on loopback")
+    ui.add_argument("--project", type=Path, default=Path(), help="the folder with mlflow.db")
     ui.add_argument("--port", type=int, default=5000)
     return parser
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"give a whole number, at least {lowest}")
+        return int(text)
+
+    return read

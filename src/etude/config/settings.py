@@ -169,6 +169,10 @@ class RunnerSettings(Section):
     port: Annotated[int, Field(ge=1, lt=2**16)] | None = None
     store: str | None = None
 
+    @property
+    def are_external(self) -> bool:
+        return self.name == "external"
+
 
 class DecodingSettings(Section):
     temperature: NonNegative

@@ -11,16 +11,15 @@ from etude.config import environment
 from etude.config.compose import Config
 from etude.config.references import resolve_function
 from etude.config.secrets import reveal, secret_variables
-from etude.config.settings import ModelSettings
+from etude.config.settings import ModelSettings, RunnerSettings
 from etude.data.templates import read_template
 from etude.engines.hub import pin
 from etude.pipeline.crew import load_agent, load_hooks
-from etude.pipeline.hosting import is_external
 from etude.rollouts.agent.program import Program
 from etude.rollouts.agent.signatures import wanted_arguments
 from etude.rollouts.http import demand_token
 from etude.rollouts.store.client import check_url
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, suggest
 from etude.schema.identity import digest
 from etude.schema.layout import START, Project
 from etude.schema.resources import PromptTemplate
@@ -47,7 +46,9 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
     _check_secrets(config, resources)
     names = [*resources, *run.auxiliary_models]
     with blamed_on(config, "task", "command" if task.command else "agent"):
-        Program(load_agent(task, root)).check(names)
+        (program := Program(load_agent(task, root))).check(names)
+        if program.command:
+            program.command.files()
     with blamed_on(config, "task", "judge"):
         if task.judge:
             wanted_arguments(resolve_function(task.judge, root), "judge", names)
@@ -80,13 +81,18 @@ def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None
                 )
 
 
+def with_role(runners: RunnerSettings) -> RunnerSettings:
+    is_trainer = environment.role() == "trainer"
+    return runners.model_copy(update={"name": "external"}) if is_trainer else runners
+
+
 def check_runners(config: Config) -> None:
     if environment.role() == "runner":
         raise InputError(
             "ETUDE_ROLE is runner, so this machine does not train. Run `etude runner`."
         )
     for settings in [config.settings, *(line.settings for line in config.versions.values())]:
-        if is_external(runners := settings.runners):
+        if (runners := with_role(settings.runners)).are_external:
             with blamed_on(config, "runners"):
                 demand_token(environment.host(runners.host), environment.token())
                 environment.store_port(runners.port)
@@ -144,6 +150,21 @@ def check_start(config: Config, model: ModelSettings, project: Project) -> Path 
                 f"the model is {model.path} at {model.revision}. Make them the same."
             )
         _check_same_kind_of_weights(checkpoint, model)
+    return checkpoint
+
+
+def check_version(project: Project, version: str, model: ModelSettings) -> Path:
+    """The checkpoint of one of the project's own versions."""
+    trained = [name for name in project.versions() if project.checkpoint(name).is_dir()]
+    if version not in trained:
+        raise InputError(f"the run has no version '{version}'. {suggest(version, trained)}")
+    checkpoint = project.checkpoint(version)
+    if (found := Version.read(checkpoint)).base_revision != model.revision:
+        raise InputError(
+            f"{version} was trained from {found.base_model}, but the model is now {model.path} at "
+            f"{model.revision}. Undo that edit, or train again."
+        )
+    _check_same_kind_of_weights(checkpoint, model)
     return checkpoint
 
 

@@ -11,6 +11,7 @@ from etude.pipeline.work import work_folder
 from etude.schema.identity import derive_seed, digest, file_digest
 from etude.schema.layout import Project
 from etude.schema.records import Rollout, Status
+from etude.schema.resources import read_resources
 from etude.schema.tables import TASKS
 from etude.schema.version import Version
 
@@ -58,6 +59,7 @@ def collect_round(
         project.root,
         checkpoint,
         plan.collect.decoding,
+        read_resources(checkpoint),
         for_training=plan.needs_ids,
         trained_agents=plan.collect.trained_agents,
     )

@@ -36,6 +36,7 @@ def agent_hash(task: TaskSettings, root: Path) -> str:
     objects = []
     for reference in filter(None, [task.agent, task.judge, *task.hooks]):
         if (given := passed(reference)) is None:
+            resolve(reference, root)  # which puts the project where its modules are looked for
             modules.add(module_name(reference))
         else:
             objects.append(describe_object(given))

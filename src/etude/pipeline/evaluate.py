@@ -12,6 +12,7 @@ from etude.schema.files import write_json, write_text
 from etude.schema.identity import derive_seed, digest, file_digest
 from etude.schema.layout import METRICS_FILE, Project
 from etude.schema.records import Rollout, Split
+from etude.schema.resources import read_resources
 from etude.schema.tables import TASKS
 from etude.schema.version import Version
 
@@ -54,6 +55,6 @@ def run_held_out(
         for task in TASKS.read(project.tasks(split))
         for sample in range(plan.samples)
     ]
-    policy = Policy(project.root, checkpoint, plan.decoding.decoding)
+    policy = Policy(project.root, checkpoint, plan.decoding.decoding, read_resources(checkpoint))
     store_path = work / f"{version}-{Version.read(checkpoint).id}.db"
     return record(plan, requested, policy, store_path=store_path, out=out)

@@ -21,14 +21,10 @@ log = logging.getLogger(__name__)
 _STORE_PATIENCE_SECONDS = 600
 
 
-def is_external(runners: RunnerSettings) -> bool:
-    return runners.name == "external" or environment.role() == "trainer"
-
-
 @contextmanager
 def stage_store(runners: RunnerSettings, path: Path) -> Iterator[tuple[Store, str]]:
     """The store and the stage's queue in it, which are the same when the stage resumes."""
-    url = environment.separate_store(runners.store) if is_external(runners) else None
+    url = environment.separate_store(runners.store) if runners.are_external else None
     queue = DEFAULT_QUEUE
     if url:
         if not (name_file := path.with_suffix(".queue")).exists():
@@ -44,8 +40,8 @@ def hosted(gateway: Gateway, runners: RunnerSettings) -> Iterator[str]:
     store, app = gateway.store, new_app()
     gateway.add_routes(app)
     host, port = environment.DEFAULT_HOST, 0
-    serves_store = is_external(runners) and not store.url
-    if is_external(runners):
+    serves_store = runners.are_external and not store.url
+    if runners.are_external:
         host = environment.host(runners.host)
         port = environment.store_port(runners.port) if serves_store else runners.port or 0
         demand_token(host, environment.token())
@@ -53,6 +49,6 @@ def hosted(gateway: Gateway, runners: RunnerSettings) -> Iterator[str]:
         add_store_routes(app, store, environment.token())
     with listening(host, port) as listener, serving(app, listener, gateway.close):
         address = address_of(listener)
-        if is_external(runners):
+        if runners.are_external:
             log.info("Runners join with: etude runner --store %s", store.url or address)
         yield "" if serves_store else address

@@ -106,7 +106,7 @@ class _Planner:
             "task": settings.task,
             "model": self.model,
             "sampler": settings.sampler,
-            "runners": settings.runners,
+            "runners": checks.with_role(settings.runners),
             "auxiliary_models": settings.auxiliary_models,
         }
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from etude.pipeline.crew import load_crew
-from etude.pipeline.hosting import hosted, is_external, stage_store
+from etude.pipeline.hosting import hosted, stage_store
 from etude.pipeline.models import auxiliary_models, open_model
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.progress import progress
@@ -19,7 +19,7 @@ from etude.rollouts.store.types import Rules
 from etude.schema.errors import EtudeError
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
 from etude.schema.records import Call, Rollout, Span
-from etude.schema.resources import Resource, read_resources
+from etude.schema.resources import Resource
 from etude.schema.sampling import Decoding
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
 
@@ -33,13 +33,9 @@ class Policy:
     root: Path
     checkpoint: Path | None  # None is the base model
     decoding: Decoding
-    base_resources: dict[str, Resource] = field(default_factory=dict)
+    resources: dict[str, Resource]
     for_training: bool = False
     trained_agents: str | None = None
-
-    @property
-    def resources(self) -> dict[str, Resource]:
-        return read_resources(self.checkpoint) if self.checkpoint else self.base_resources
 
 
 def record(
@@ -88,7 +84,7 @@ class _Tally:
 
 def _run_agent(plan: AgentPlan, requested: list[Rollout], policy: Policy, tally: _Tally) -> None:
     store, queue, runners = tally.store, tally.queue, plan.runners
-    crew = None if is_external(runners) else load_crew(plan.task, runners, policy.root)
+    crew = None if runners.are_external else load_crew(plan.task, runners, policy.root)
     helpers = auxiliary_models(plan.auxiliary_models)
     with ExitStack() as stack:
         model = stack.enter_context(

@@ -4,8 +4,10 @@ import logging
 import shutil
 from pathlib import Path
 
+from etude.adapt.prompts import Dialect, Refused
 from etude.pipeline.plans import SetupPlan
 from etude.pipeline.probe import probe, probe_for_training
+from etude.schema.errors import InputError
 from etude.schema.files import atomic
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
@@ -54,6 +56,10 @@ def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path
     download(plan.model, root)
     weights = load_weights(plan.model, root, start)
     chat = ChatTemplate(weights.folder)
+    try:
+        Dialect(chat, plan.model.tool_format).thinking_flags(plan.model.enable_thinking)
+    except Refused as error:
+        raise InputError(f"model.enable_thinking: {error}") from None
     for endpoint in plan.training_endpoints:
         probe_for_training(endpoint, chat.tokenizer.decode)
     if reason := why_no_tree(weights.model):

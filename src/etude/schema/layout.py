@@ -69,6 +69,11 @@ class Project:
     def evaluation(self, version: str) -> Path:
         return self.runs / version / "eval"
 
+    def versions(self) -> list[str]:
+        """Those that have anything yet, in the order of their names."""
+        parts = (*self.runs.glob("*/checkpoint"), *self.runs.glob("*/rollouts"))
+        return sorted({part.parent.name for part in parts} - {"test", "plan"})
+
     def round_folders(self, version: str) -> list[Path]:
         """Each round's folder in order; every one has a rollouts/ and a samples/."""
         later = [path for path in self.rounds(version).glob("*") if path.name.isdigit()]

@@ -39,7 +39,6 @@ class Program:
         self._given, self._judge = agent, judge
         self.command = agent if isinstance(agent, Command) else None
         self._methods = {} if self.command else _methods_of(agent)
-        self.check(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker makes its own instance of a class, since a client cannot be pickled."""

@@ -33,9 +33,9 @@ def wanted_arguments(
     function: Callable[..., Any], role: str, resources: Collection[str] | None = None
 ) -> list[str]:
     """Until the names of the `resources` are known, a parameter's annotation vouches for it."""
-    who = f"the {role} {getattr(function, '__name__', type(function).__name__)}"
+    who = f"the {role} {getattr(function, '__name__', type(function).__name__)}()"
     if not callable(function):
-        raise InputError(f"{who} is not a function.")
+        raise InputError(f"the {role} is {function!r:.60}, which is not a function.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InputError(f"{who} yields, but must return its result. Use `return`.")
     offered = [*_OFFERED[role], *(resources or ())]

@@ -1,7 +1,7 @@
 """The runner that users hold."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -43,6 +43,7 @@ class Runner:
             raise InputError("concurrency must be at least 1, and processes at least 0.")
         environment.load_env_file(Path())
         program = Program(Command(agent, Path.cwd()) if isinstance(agent, str) else agent, judge)
+        program.check(None)
         self._crew = Crew(program, Hooks(hooks), concurrency, processes)
         self._store = store
 
@@ -70,7 +71,7 @@ class Runner:
 
     def iter(
         self, *, queue: str | None = None, idle_seconds: float | None = None
-    ) -> Iterator[Rollout]:
+    ) -> Generator[Rollout, None, None]:
         """Works on one queue or on all, and yields each rollout that it ends.
 
         It stops after `idle_seconds` without work, or when closed. What is running is handed back.
@@ -86,7 +87,7 @@ class Runner:
 
 def poll(
     crew: Crew, store: Store, queue: str | None, idle_seconds: float | None
-) -> Iterator[Rollout]:
+) -> Generator[Rollout, None, None]:
     ended: SimpleQueue[Rollout] = SimpleQueue()
     with Shift(crew, store, queue, ended.put) as shift:
         while idle_seconds is None or shift.idle_seconds <= idle_seconds or not ended.empty():

@@ -111,8 +111,8 @@ class Shift:
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
         self._attending.discard(task)
-        if not task.cancelled():
-            self._failure = self._failure or task.exception()
+        if not task.cancelled() and (error := task.exception()):
+            self._failure = self._failure or error
 
     async def _take_work(self) -> None:
         while True:
@@ -133,8 +133,15 @@ class Shift:
 
     async def _lease(self, keys: list[str]) -> list[Attempt]:
         asking = asyncio.create_task(ask(self._store.lease, keys, self._queue))
-        while not (await asyncio.wait([asking], timeout=_HEARTBEAT_SECONDS))[0]:
-            self._note_idle()
+        try:
+            while not (await asyncio.wait([asking], timeout=_HEARTBEAT_SECONDS))[0]:
+                self._note_idle()
+        except asyncio.CancelledError:
+            # The store may be granting them at this moment.
+            with contextlib.suppress(EtudeError, TimeoutError):
+                for attempt in await asyncio.wait_for(asking, _HEARTBEAT_SECONDS):
+                    await self._release(attempt.lease)
+            raise
         if not (attempts := asking.result()):
             self._note_idle()
         return attempts
@@ -161,15 +168,17 @@ class Shift:
         finally:
             held.is_running = False
             if rollout is None:
-                with contextlib.suppress(EtudeError, TimeoutError):
-                    async with asyncio.timeout(_RELEASE_SECONDS):
-                        await ask(self._store.release, attempt.lease)
+                await self._release(attempt.lease)
             await self._after(attempt, rollout or replace(attempt.rollout, status=Status.CANCELLED))
             if rollout and rollout.status.is_final:
                 self._on_ended(rollout)
             del self._held[attempt.lease]
             self._busy_at = time.monotonic()
             self._freed.set()
+
+    async def _release(self, lease: Lease) -> None:
+        with contextlib.suppress(EtudeError, TimeoutError):
+            await asyncio.wait_for(ask(self._store.release, lease), _RELEASE_SECONDS)
 
     async def _attempt(self, attempt: Attempt) -> Rollout | None:
         """None hands the rollout back."""

@@ -1,0 +1,52 @@
+"""`etude runner`"""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+
+from etude.cli.waiting import until_stopped
+from etude.config import environment
+from etude.config.compose import compose
+from etude.config.settings import RunnerSettings, TaskSettings
+from etude.pipeline.crew import agent_hash, load_crew
+from etude.rollouts.runner.api import poll
+from etude.rollouts.store.client import open_store
+from etude.schema.display import printable
+from etude.schema.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    store: str | None,
+    agent: str | None,
+    command: str | None,
+    judge: str | None,
+    queue: str | None,
+    idle_seconds: float | None,
+    **limits: int | None,
+) -> None:
+    root, code_hash = Path(), None
+    if agent or command:
+        task, runners = TaskSettings(agent=agent, command=command, judge=judge), RunnerSettings()
+    elif judge:
+        raise InputError("--judge goes with --agent or --command. Or set task.judge.")
+    else:
+        settings = compose(root).settings
+        task, runners, code_hash = settings.task, settings.runners, agent_hash(settings.task, root)
+    runners = runners.model_copy(update={k: v for k, v in limits.items() if v is not None})
+    crew = load_crew(task, runners, root, code_hash)
+    if agent or command:
+        crew.program.check(None)
+    location = environment.store_url(store or runners.store)
+    if "://" not in location and not Path(location).is_file():
+        raise InputError(f"{location} is no store's file. Write a URL as http://host:4747.")
+    with (
+        until_stopped(),
+        open_store(location) as opened,
+        closing(poll(crew, opened, queue, idle_seconds)) as rollouts,
+    ):
+        log.info("Working for %s, on up to %d rollouts at once.", location, crew.at_once)
+        for rollout in rollouts:
+            result = rollout.error if rollout.reward is None else f"reward {rollout.reward:g}"
+            log.info("%s", printable(f"{rollout.rollout_id} {rollout.status}: {result}"))

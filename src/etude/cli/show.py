@@ -1,0 +1,49 @@
+"""`etude show`"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from etude.cli.output import print_lines
+from etude.pipeline.transcripts import read_transcripts
+from etude.schema.errors import InputError, suggest
+from etude.schema.layout import ROLLOUTS_FILE, Project
+from etude.schema.records import Rollout
+from etude.schema.tables import ROLLOUTS
+
+
+def run(name: str, project: Path) -> None:
+    files = Project(project)
+    if not (versions := files.versions()):
+        raise InputError(f"{project.resolve()} has no run. Train first, or give --project.")
+    if name in versions:
+        print_lines(_row(rollout) for _, rollout in _rollouts(files, name))
+        return
+    found = {
+        rollout.rollout_id: folder
+        for version in reversed(versions)
+        for folder, rollout in _rollouts(files, version)
+        if rollout.rollout_id.startswith(name)
+    }
+    if not found:
+        raise InputError(
+            f"no rollout's id starts with '{name}', and no version has that name. To list a "
+            f"version's rollouts, give its name. {suggest(name, versions)}"
+        )
+    if name not in found and len(found) > 1:
+        some = ", ".join(sorted(found)[:3])
+        raise InputError(f"{len(found)} ids start with '{name}', such as {some}. Give more of one.")
+    rollout_id = name if name in found else next(iter(found))
+    print_lines(map(str, read_transcripts(found[rollout_id], [rollout_id])))
+
+
+def _rollouts(project: Project, version: str) -> Iterator[tuple[Path, Rollout]]:
+    """Those that the version was trained on, and then its own evaluations."""
+    trained_on = [folder / "rollouts" for folder in project.round_folders(version)]
+    for folder in (*trained_on, project.evaluation(version), project.test(version)):
+        if (folder / ROLLOUTS_FILE).exists():
+            yield from ((folder, rollout) for rollout in ROLLOUTS.read(folder / ROLLOUTS_FILE))
+
+
+def _row(rollout: Rollout) -> str:
+    reward = "-" if rollout.reward is None else f"{rollout.reward:g}"
+    return f"{rollout.rollout_id}  {rollout.split:<5}  {rollout.status:<16}  {reward}"

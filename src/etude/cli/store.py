@@ -1,0 +1,27 @@
+"""`etude store`"""
+
+import logging
+from pathlib import Path
+
+from etude.cli.waiting import until_stopped, wait
+from etude.config import environment
+from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
+from etude.rollouts.store.routes import add_store_routes
+from etude.rollouts.store.sqlite import SqliteStore
+
+log = logging.getLogger(__name__)
+
+
+def run(file: Path, host: str | None, port: int | None) -> None:
+    host, token = environment.host(host), environment.token()
+    demand_token(host, token)
+    with (
+        until_stopped(),
+        listening(host, environment.store_port(port)) as listener,
+        SqliteStore(file) as store,
+    ):
+        store.forgive_silence()
+        add_store_routes(app := new_app(), store, token)
+        with serving(app, listener):
+            log.info("The store %s is at %s", file, address_of(listener))
+            wait()

@@ -1,0 +1,69 @@
+"""Runs the stages in this process, in dvc.yaml's order, and skips those that are up to date."""
+
+import importlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.schema.files import read_json, remove, write_json
+from etude.schema.identity import digest, path_digest
+from etude.schema.layout import START, Project
+from etude.schema.version import VERSION_FILE
+
+
+@dataclass(frozen=True)
+class _Stage:
+    name: str
+    version: str | None
+    deps: list[Path]
+    outs: list[Path]
+
+
+def drive(project: Project, parents: Mapping[str, str], evaluated: Collection[str]) -> None:
+    for stage in _stages(project, parents):
+        stamp = project.runs / "_done" / f"{stage.name}@{stage.version or ''}.json"
+        inputs = _content(stage.deps)
+        if stamp.exists() and read_json(stamp) == {"deps": inputs, "outs": _content(stage.outs)}:
+            continue
+        for stale in (stamp, *stage.outs):
+            remove(stale)
+        if stage.name != "evaluate" or stage.version in evaluated:
+            _run(project, stage.name, *filter(None, [stage.version]))
+            write_json(stamp, {"deps": inputs, "outs": _content(stage.outs)})
+    _run(project, "track")
+
+
+def _run(project: Project, stage: str, *arguments: str) -> None:
+    getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)
+
+
+def _content(paths: list[Path]) -> str:
+    return digest([path_digest(path) if path.exists() else None for path in paths])
+
+
+def _stages(project: Project, parents: Mapping[str, str]) -> Iterator[_Stage]:
+    plan, train_tasks = project.plan, project.tasks("train")
+
+    def identity(version: str) -> Path:
+        return project.checkpoint(version) / VERSION_FILE
+
+    def evaluate(version: str) -> _Stage:
+        deps = [plan("evaluate"), project.tasks("val"), identity(version)]
+        outs = [project.evaluation(version), project.score(version)]
+        return _Stage("evaluate", version, deps, outs)
+
+    yield _Stage("tasks", None, [plan("tasks")], [train_tasks.parent])
+    yield _Stage("setup", None, [plan("setup")], [project.checkpoint(START)])
+    yield evaluate(START)
+    for name, parent in parents.items():
+        rollouts, samples = project.rollouts(name), project.samples(name)
+        origin = [train_tasks, identity(parent)]
+        trained = [project.checkpoint(name), project.rounds(name)]
+        yield _Stage("collect", name, [plan("collect", name), *origin], [rollouts])
+        yield _Stage("adapt", name, [plan("adapt", name), rollouts], [samples])
+        yield _Stage("train", name, [plan("train", name), *origin, samples], trained)
+        yield evaluate(name)
+    scores = [path for name in (START, *parents) for path in (project.score(name), identity(name))]
+    deps = [plan("report"), project.tasks("test"), *scores]
+    report = [project.report / name for name in ("metrics.json", "summary.txt")]
+    yield _Stage("report", None, deps, [project.test(START).parent, *report])

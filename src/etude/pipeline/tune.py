@@ -1,0 +1,173 @@
+"""`etude.tune`: the whole pipeline from Python, without DVC."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from etude.config import environment
+from etude.config.settings import EvaluateSettings, Settings
+from etude.data.dataset import Source
+from etude.data.fields import to_task
+from etude.data.rows import Row
+from etude.data.splits import make_splits
+from etude.pipeline.arguments import Arguments, Model, Overrides
+from etude.pipeline.crew import agent_hash, load_crew
+from etude.pipeline.driver import drive
+from etude.pipeline.plan import plan
+from etude.pipeline.script import surroundings
+from etude.pipeline.work import exclusive
+from etude.rollouts.runner.api import poll
+from etude.rollouts.store.client import open_store
+from etude.schema.errors import InputError
+from etude.schema.files import read_json
+from etude.schema.layout import METRICS_FILE, START, SUMMARY_FILE, Project
+from etude.schema.records import Json
+from etude.schema.resources import PromptTemplate
+
+_DEFAULT_STEPS = 2
+_MLFLOW_FILES = ("mlflow.db", "mlartifacts")
+_HELD_OUT_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`best` is chosen on validation, and `report` compares it with v0 on the test tasks."""
+
+    best: str
+    report: Json
+    checkpoint: Path
+    folder: Path
+    summary: str = field(repr=False)
+
+
+def tune(
+    agent: object,
+    *,
+    train: Source,
+    val: Source | None = None,
+    test: Source | None = None,
+    judge: Callable[..., Any] | None = None,
+    model: Model | None = None,
+    auxiliary_models: Mapping[str, Model] | None = None,
+    resources: Mapping[str, PromptTemplate] | None = None,
+    hooks: Iterable[object] = (),
+    algorithm: str | Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    save_every: int | None = None,
+    evaluate_every: int | None = None,
+    project: str | os.PathLike[str] = "experiments",
+    experiment: str = "default",
+    monitor: Literal["mlflow", "none"] | None = None,
+    config: Overrides | None = None,
+) -> Tuned:
+    """Trains the agent, and keeps the run in `project/experiment`. The same call resumes it.
+
+    A step collects rollouts on `collect.tasks` tasks and learns from them. `config` takes anything
+    that params.yaml does. docs/python.md explains the rest.
+    """
+    with surroundings():
+        files = _project(Path(project), experiment)
+        arguments = Arguments("tune()", config)
+        arguments.set_agent(agent, judge, hooks, resources)
+        arguments.set_models(model, auxiliary_models)
+        arguments.set_group("algorithm", algorithm)
+        tracking = arguments.section("tracking")
+        tracking.setdefault("experiment", experiment)
+        if monitor is not None:
+            tracking["monitors"] = [] if monitor == "none" else [monitor]
+        has_versions = "versions" in arguments.values
+        if has_versions and (steps, epochs, save_every, evaluate_every) != (None,) * 4:
+            raise InputError("config has `versions`, which leaves no steps or intervals to set.")
+        arguments.values.setdefault("versions", {"v1": {"from": START}})
+        if environment.role() == "runner":
+            _serve_as_runner(arguments)
+        _set_splits(arguments, train, val, test)
+        with arguments.in_force():
+            evaluated = [START, *arguments.values["versions"]]
+            if not has_versions:
+                settings = arguments.compose().settings
+                total = _count_steps(settings, steps, epochs)
+                interval = settings.train.online_steps if save_every is None else save_every
+                arguments.values["versions"], evaluated = _schedule(total, interval, evaluate_every)
+            composed = arguments.compose()
+            with exclusive(files):
+                plan(files, composed)
+                drive(files, {name: v.parent for name, v in composed.versions.items()}, evaluated)
+    report = read_json(files.report / METRICS_FILE)
+    summary = (files.report / SUMMARY_FILE).read_text(encoding="utf-8")
+    best = report["best"]
+    return Tuned(best, report, files.checkpoint(best), files.report.parent, summary)
+
+
+def _project(folder: Path, experiment: str) -> Project:
+    if not experiment.strip(". ") or "/" in experiment or experiment in _MLFLOW_FILES:
+        raise InputError(f"'{experiment}' cannot name an experiment's folder. Choose another name.")
+    results = folder.expanduser().resolve() / experiment
+    if (results / "dvc.yaml").exists():
+        raise InputError(f"{results} is a DVC project, whose runs this would overwrite.")
+    if any(path.is_file() for path in (results, *results.parents)):
+        raise InputError(f"{results} cannot be a folder, since a file is in its way.")
+    return Project(Path.cwd(), results)
+
+
+def _set_splits(
+    arguments: Arguments, train: Source, val: Source | None, test: Source | None
+) -> None:
+    """A split that is given is used whole. One that is not takes a share of `train`."""
+    rows = arguments.set_tasks("path", "train", train)
+    sizes, defaults = arguments.section("evaluate"), EvaluateSettings()
+    for split, source in (("val", val), ("test", test)):
+        if source is None:
+            share = int(_HELD_OUT_SHARE * _count_distinct(rows))
+            size = min(share, getattr(defaults, f"{split}_tasks"))
+        else:
+            size = len(arguments.set_tasks(f"{split}_path", split, source))
+        sizes.setdefault(f"{split}_tasks", max(size, 2))
+
+
+def _count_distinct(rows: list[Row]) -> int:
+    return len({to_task(row, {}, {}).task_id for row in rows})
+
+
+def _count_steps(run: Settings, steps: int | None, epochs: float | None) -> int:
+    if epochs is None:
+        return _DEFAULT_STEPS if steps is None else steps
+    if steps is not None:
+        raise InputError("give either steps or epochs.")
+    if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
+        raise InputError(f"epochs must be a number above 0, not {epochs!r}.")
+    sizes = run.evaluate.val_tasks, run.evaluate.test_tasks
+    pool = make_splits(run.task, run.data, *sizes, Path()).tasks["train"]
+    return math.ceil(epochs * len(pool) / run.collect.tasks)
+
+
+def _schedule(steps: int, save_every: int, evaluate_every: int | None) -> tuple[Json, list[str]]:
+    """The lines of `versions`, and the versions to evaluate, which include the first and last."""
+    evaluate_every = save_every if evaluate_every is None else evaluate_every
+    counts = {"steps": steps, "save_every": save_every, "evaluate_every": evaluate_every}
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise InputError(f"{name} must be a whole number above 0, not {count!r}.")
+    if evaluate_every % save_every:
+        raise InputError("evaluate_every must be a multiple of save_every, to have a checkpoint.")
+    lines, evaluated = {}, [START]
+    for number, done in enumerate(range(0, steps, save_every), 1):
+        rounds = min(save_every, steps - done)
+        lines[f"v{number}"] = {"from": f"v{number - 1}", "train": {"online_steps": rounds}}
+        if (done + rounds) % evaluate_every == 0 or done + rounds == steps:
+            evaluated.append(f"v{number}")
+    return lines, evaluated
+
+
+def _serve_as_runner(arguments: Arguments) -> NoReturn:
+    with arguments.in_force():
+        run, root = arguments.compose().settings, Path.cwd()
+        crew = load_crew(run.task, run.runners, root, agent_hash(run.task, root))
+        with open_store(environment.store_url(run.runners.store)) as store:
+            for _ in poll(crew, store, None, idle_seconds=None):
+                pass
+    raise AssertionError("a runner ends only when it is interrupted")

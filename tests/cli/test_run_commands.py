@@ -1,0 +1,75 @@
+"""The commands that read or serve a run."""
+
+import subprocess
+
+import openai
+import pytest
+
+import etude
+from etude.cli.main import main
+from tests.support.stage import chat
+
+
+@pytest.fixture
+def trained(project, monkeypatch):
+    project.prepare()
+    project.make("v1")
+    monkeypatch.chdir(project.root)
+    return project
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(list(arguments))
+    return capsys.readouterr().err
+
+
+def test_show_lists_a_versions_rollouts_and_prints_one(trained, capfd):
+    frames = etude.load("v1")
+    capfd.readouterr()
+    main(["show", "v1"])
+    ids = [line.split()[0] for line in capfd.readouterr().out.splitlines()]
+    assert ids == frames.rollouts.rollout_id.tolist()
+    main(["show", ids[0]])
+    printed = capfd.readouterr().out
+    assert "user:      train " in printed
+    assert f"Result: succeeded, reward {frames.rollouts.reward[0]:g}" in printed
+    assert "8 ids start with" in refusal(capfd, "show", ids[0][:16])
+    assert "Did you mean 'v1'" in refusal(capfd, "show", "vv1")
+
+
+def test_dev_runs_training_tasks_and_changes_nothing(trained, capsys):
+    before = trained.snapshot()
+    main(["dev", "--tasks", "2", "--version", "v1"])
+    printed = capsys.readouterr().out
+    assert printed.count("user:      train ") == printed.count("Rewards for task") == 2
+    assert trained.snapshot() == before
+    assert "no version 'v7'" in refusal(capsys, "dev", "--version", "v7")
+
+
+def test_serve_answers_with_the_weights_that_the_pipeline_samples(trained):
+    trained.stage("evaluate", "v1")
+    recorded = etude.load("v1", split="val")
+    question = [{"role": "user", "content": recorded.rollouts.task[0].split('"')[3]}]
+    with subprocess.Popen(
+        ["etude", "serve", "--version", "v1", "--port", "0"],
+        env=trained.environment(ETUDE_TOKEN="the-t0ken"),
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
+        try:
+            url = next(line for line in server.stderr if " is at " in line).split()[-1]
+            reply = chat(etude.LLM(url, "any", "the-t0ken"), question, logprobs=True)
+            with pytest.raises(openai.AuthenticationError):
+                chat(etude.LLM(url, "any"))
+        finally:
+            server.terminate()
+    served = [token.logprob for token in reply.choices[0].logprobs.content]
+    assert served == pytest.approx(list(recorded.calls.logprobs[0]), abs=1e-4)
+    assert server.returncode == 0
+
+
+@pytest.mark.parametrize("command", ["store", "serve"])
+def test_a_server_that_others_could_reach_demands_a_token(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert "Set ETUDE_TOKEN" in refusal(capsys, command, "--host", "0.0.0.0")

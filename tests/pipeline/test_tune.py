@@ -1,0 +1,216 @@
+"""The Python API, on the tiny model."""
+
+import asyncio
+import os
+import runpy
+from functools import partial
+
+import mlflow
+import pandas as pd
+import pytest
+
+import etude
+from etude.pipeline.object_fingerprint import describe_object
+from etude.schema.errors import InputError
+from etude.schema.version import Version
+from tests.support import probe_agent
+from tests.support.processes import words_in
+from tests.support.projects import REPOSITORY
+from tests.support.stage import chat
+
+TASKS = [{"question": f"q {number}"} for number in range(40)]
+CONFIG = {
+    "sampler": {"cache_mb": 8},
+    "collect": {"tasks": 6, "group_size": 8, "max_tokens": 1},
+    "train": {"lr": 0.005, "minibatches": 2},
+    "evaluate": {"max_tokens": 1},
+}
+
+
+@pytest.fixture
+def tune(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return partial(etude.tune, train=TASKS, model=tiny_model(), config=CONFIG, monitor="none")
+
+
+def test_tune_makes_the_same_versions_as_the_stages(tune, project):
+    project.set(data={"path": "tasks.json"}, evaluate={"val_tasks": 8, "test_tasks": 8})
+    project.set(task={"generator": None}, collect=CONFIG["collect"], train=CONFIG["train"])
+    pd.DataFrame(TASKS).to_json(project.root / "tasks.json", orient="records")
+    project.prepare()
+    project.make("v1")
+
+    async def in_a_notebook():
+        return tune(probe_agent.solve, steps=1, experiment="first", monitor="mlflow")
+
+    result = asyncio.run(in_a_notebook())
+    ours, theirs = (etude.load("v1", project=p).samples for p in (result.folder, project.root))
+    assert len(ours) and ours.input_ids.map(list).equals(theirs.input_ids.map(list))
+    assert Version.read(result.folder / "runs/v1/checkpoint").step == 2
+    assert result.checkpoint == result.folder / "runs" / result.best / "checkpoint"
+    assert (result.report["best"], result.report["test_tasks"]) == (result.best, 8)
+    client = mlflow.MlflowClient(f"sqlite:///{result.folder.parent}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("first").experiment_id])
+    assert {"v0", "v1"} < {run.info.run_name for run in runs}
+
+
+def test_tune_resumes_and_extends_and_repeats_nothing(tune, tmp_path, monkeypatch):
+    journal = tmp_path / "journal"
+    monkeypatch.setenv("PROBE_JOURNAL", str(journal))
+    monkeypatch.setenv("PROBE_OUTAGE", "1")
+    with pytest.raises(etude.EtudeError, match="the judge is down"):
+        tune(probe_agent.solve, steps=1)
+    monkeypatch.delenv("PROBE_OUTAGE")
+    first = tune(probe_agent.solve, steps=1)
+    done = words_in(journal)
+    assert tune(probe_agent.solve, steps=1) == first
+    assert words_in(journal) == done
+    trained_on = set(etude.load("v1", project=first.folder).rollouts.rollout_id)
+    tune(probe_agent.solve, steps=2)
+    later = words_in(journal)[len(done) :]
+    assert len(later) >= 48
+    assert not trained_on & {*later}
+
+
+def test_epochs_and_intervals_decide_the_versions(tune):
+    val, test = ([{"question": f"{split} {n}"} for n in range(3)] for split in ("v", "t"))
+    result = tune(
+        probe_agent.solve,
+        train=TASKS[:15] + val + test,
+        val=val,
+        test=etude.Dataset([{"q": task["question"]} for task in test], fields={"question": "q"}),
+        epochs=2,
+        save_every=2,
+        evaluate_every=4,
+        monitor="mlflow",
+        config=CONFIG | {"task": {"reads": {"question": "text"}}},
+    )
+    rounds = [etude.load(name, project=result.folder).rollouts for name in ("v1", "v2", "v3")]
+    assert [frame["round"].nunique() for frame in rounds] == [2, 2, 1]
+    assert set(pd.concat(rounds).groupby("task_id").size()) == {16}
+    assert pd.concat(rounds).task_id.nunique() == 15
+    evaluated = {path.parent.name for path in result.folder.glob("runs/*/eval")}
+    assert evaluated == {"v0", "v2", "v3"}
+
+
+def test_an_endpoint_a_judge_and_a_helper_leave_no_secret_behind(tune, served, tmp_path, capfd):
+    def agent(task, llm, prompt):
+        etude.emit_reward(0, name=served.api_key)
+        text = prompt.format(**task) + served.api_key
+        return chat(llm, [{"role": "user", "content": text}]).choices[0].message.content
+
+    def judge(response, referee):
+        return float(bool(chat(referee, max_tokens=1).choices))
+
+    result = tune(
+        agent,
+        judge=judge,
+        model=served,
+        auxiliary_models={"referee": served},
+        resources={"prompt": etude.PromptTemplate("${question} ")},
+        algorithm="baseline",
+        steps=1,
+        monitor="mlflow",
+    )
+    frames = etude.load("v1", project=result.folder)
+    assert (result.best, result.report["best_reward"], len(frames.samples)) == ("v0", 1, 0)
+    assert frames.calls.auxiliary.tolist() == [False, True] * 48
+    assert "[secret]" in frames.calls.messages[0]
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    saved = [pd.read_parquet(p).to_csv().encode() for p in files if p.suffix == ".parquet"]
+    saved += [path.read_bytes() for path in files] + ["".join(capfd.readouterr()).encode()]
+    assert not any(served.api_key.encode() in content for content in saved)
+    assert served.api_key not in os.environ.values()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"steps": 1, "epochs": 1}, "either steps or epochs"),
+        ({"steps": 0}, "steps must be a whole number"),
+        ({"save_every": 2, "evaluate_every": 3}, "multiple of save_every"),
+        ({"train": []}, "train: the list of tasks is empty"),
+        ({"train": ["text"]}, "train: task 1: a task must be an object"),
+        ({"train": TASKS[:3]}, "leaves none to train on"),
+        ({"algorithm": "gpro"}, "Did you mean 'grpo'"),
+        ({"config": {"trian": {"lr": 1}}}, "Did you mean 'train'"),
+        ({"experiment": "../x"}, "cannot name"),
+        ({"monitor": "abacus"}, "should be 'mlflow'"),
+        ({"model": etude.LLM("http://127.0.0.1:1/v1", "m")}, "Use `algorithm: baseline`"),
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_refused_before_any_work(tune, tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        tune(probe_agent.solve, **arguments)
+    assert not list(tmp_path.rglob("*.parquet"))
+
+
+def test_an_edit_in_a_notebook_changes_the_agents_identity_and_a_rerun_does_not():
+    cell = """
+class Tools:
+    def run(self): return {tool}
+PROMPT = [{{"content": "{prompt}"}}]
+def helper(): return PROMPT, Tools, client
+def make(limit): return lambda task: helper() and limit
+client, agent = object(), make({limit})
+"""
+
+    def identity(tool=1, prompt="a", limit=1):
+        namespace = {"__name__": "__main__"}
+        exec(cell.format(tool=tool, prompt=prompt, limit=limit), namespace)  # noqa: S102
+        return describe_object(namespace["agent"]).digest
+
+    assert identity() == identity()
+    assert len({identity(), identity(tool=2), identity(prompt="b"), identity(limit=2)}) == 4
+
+
+def test_a_dataset_previews_tasks_as_the_agent_gets_them(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,2\n3,4\n")
+    dataset = etude.Dataset(tmp_path / "t.csv", fields={"question": "{a}+{b}"})
+    assert dataset.preview(1) == [{"a": "1", "b": "2", "question": "1+2"}]
+    assert etude.Dataset(pd.DataFrame({"a": [1, 2]})).preview() == [{"a": 1}, {"a": 2}]
+
+
+def test_dev_prints_calls_and_rewards_and_warns(tiny_model, tmp_path, monkeypatch, capsys):
+    def forgetful(task, llm):
+        chat(llm), chat(llm)
+        return 1 / (task["question"] != "q 1")
+
+    monkeypatch.chdir(tmp_path)
+    tryout = etude.dev(forgetful, TASKS, model=tiny_model(), n=2, group_size=3, config=CONFIG)
+    printed = capsys.readouterr().out
+    assert len(tryout.transcripts) == 6
+    for text in (
+        "user:      hello",
+        "Rewards for task 1: 1, 1, 1",
+        "3 of 6 rollouts have no reward: ZeroDivisionError",
+        "rewards tie on 1 of 1 tasks",
+        "prefix breaks: 6",
+        "with its real tools, once per rollout: 48 times",
+    ):
+        assert text in printed
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_manuals_agent_goes_from_working_to_training_in_five_lines(
+    tune, served, tmp_path, monkeypatch
+):
+    manual = (REPOSITORY / "docs/agents.md").read_text()
+    diff = manual.partition("```diff\n")[2].partition("```")[0].splitlines()
+    before, after = ("\n".join(line[1:] for line in diff if line[:1] != sign) for sign in "+-")
+    added, removed = (sum(line[:1] == sign for line in diff) for sign in "+-")
+    assert removed <= added <= 5
+
+    monkeypatch.setenv("OPENAI_BASE_URL", served.base_url)
+    monkeypatch.setenv("OPENAI_API_KEY", served.api_key)
+    (tmp_path / "before.py").write_text(before)
+    assert isinstance(runpy.run_path("before.py")["solve"]({"question": "q"}), str)
+
+    tasks = [task | {"answer": "a"} for task in TASKS]
+    pd.DataFrame(tasks).to_json("tasks.jsonl", orient="records", lines=True)
+    config = CONFIG | {"collect": CONFIG["collect"] | {"max_tokens": 8, "tasks": 3}}
+    monkeypatch.setattr(etude, "tune", partial(tune, config=config, steps=1), raising=False)
+    (tmp_path / "after.py").write_text(after)
+    runpy.run_path("after.py", run_name="__main__")
+    assert Version.read(tmp_path / "experiments/default/runs/v1/checkpoint").step > 0

@@ -1,0 +1,164 @@
+"""The forms that an agent, its judge, its hooks and its resources may take."""
+
+import json
+import shlex
+import sys
+from functools import partial
+
+import pytest
+
+import etude
+from etude.rollouts.agent.command import Command
+from etude.rollouts.agent.hooks import Hooks
+from etude.schema.errors import InputError
+from etude.schema.records import Status
+from tests.support.stage import chat, run_agent
+
+# The standard library alone, as an agent in any language would do it.
+SCRIPT = """
+import json, os, sys, urllib.request
+task = json.load(sys.stdin)
+body = {"model": os.environ["OPENAI_MODEL"], "messages": [{"role": "user", "content": "hi"}]}
+request = urllib.request.Request(
+    os.environ["OPENAI_BASE_URL"] + "/chat/completions",
+    json.dumps(body).encode(),
+    {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]},
+)
+print("said", urllib.request.urlopen(request).read())
+prompt = json.loads(os.environ["ETUDE_RESOURCES"])["prompt"]["template"]
+metrics = {"prompt": len(prompt), "has_token": "ETUDE_TOKEN" in os.environ}
+print(json.dumps({"reward": task["n"], "metrics": metrics}))
+"""
+
+
+class Phases:
+    def training_rollout(self, task):
+        return 1.0
+
+    async def validation_rollout(self, rollout):
+        return {"val": 2.0, "test": 3.0}[rollout.split]
+
+
+@pytest.mark.parametrize("agent", [Phases, Phases()], ids=["class", "instance"])
+@pytest.mark.parametrize(("split", "reward"), [("train", 1), ("val", 2), ("test", 3)])
+def test_a_class_has_a_method_for_training_and_one_for_held_out_tasks(staged, agent, split, reward):
+    [found] = run_agent(staged, agent, split=split)
+    assert found.rollout.reward == reward
+
+
+def test_a_judge_scores_the_response_against_the_task_as_it_was_given(staged):
+    def agent(task):
+        task["n"] = 99
+        return {"response": "four", "metrics": {"turns": 2}}
+
+    async def judge(task, response):
+        return {"reward": len(response) + task["n"], "metrics": {"length": 4}}
+
+    [found] = run_agent(staged, agent, judge=judge)
+    assert (found.rollout.reward, found.rollout.metrics) == (4, {"turns": 2, "length": 4})
+
+
+def test_a_judge_that_fails_or_abstains_gives_no_reward_whatever_the_steps_earned(staged):
+    def agent():
+        etude.emit_reward(1)
+        return "text"
+
+    found = run_agent(staged, agent, 2, judge=lambda task: None if task["n"] else 1 / 0)
+    assert [(t.rollout.status, t.rollout.reward) for t in found] == [
+        (Status.ERRORED, None),
+        (Status.SUCCEEDED, None),
+    ]
+
+
+def test_resources_are_passed_by_name_in_the_version_that_was_queued(staged):
+    @etude.rollout
+    def agent(task, prompt: etude.PromptTemplate, resources):
+        return float(prompt.format(**task) == "n is 0" and resources == {"prompt": prompt})
+
+    staged.publish({"prompt": etude.PromptTemplate("n is {n}")})
+    assert run_agent(staged, agent)[0].rollout.reward == 1
+
+
+def yields(task):
+    yield 1
+
+
+@pytest.mark.parametrize(
+    ("agent", "judge", "mend"),
+    [
+        (yields, None, "Use `return`"),
+        (lambda task, /: 0, None, "Remove its `/`"),
+        (lambda self, task: 0, None, "name it training_rollout"),
+        (lambda prompt: 0, None, "annotate it as etude.PromptTemplate"),
+        (object(), None, "a method named training_rollout"),
+        (partial, None, "give an instance"),
+        (lambda: 0, lambda task, respons: 0, "Did you mean 'response'"),
+        (lambda: 0, lambda llm: 0, "Use an auxiliary model"),
+        (lambda: 0, "judge.py", "not a function"),
+    ],
+)
+def test_what_could_not_be_called_is_refused_with_its_mend(agent, judge, mend):
+    with pytest.raises(InputError, match=mend):
+        etude.Runner(agent, judge=judge)
+
+
+def test_a_command_gets_its_task_and_a_model_and_prints_its_reward(staged, tmp_path, monkeypatch):
+    monkeypatch.setenv("ETUDE_TOKEN", "the-stores-own-1")
+    (tmp_path / "agent.py").write_text(SCRIPT)
+    staged.publish({"prompt": etude.PromptTemplate("abc")})
+    found = run_agent(staged, Command(f"{shlex.quote(sys.executable)} agent.py", tmp_path), 2)
+    assert [t.rollout.reward for t in found] == [0, 1]
+    assert found[0].rollout.metrics == {"prompt": 3, "has_token": 0}
+    assert [[call.trainable for call in t.calls] for t in found] == [[True], [True]]
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("echo 1; echo $OPENAI_API_KEY broke >&2; exit 3", "status 3: [secret] broke"),
+        ("echo 1; echo done", "last line must be its reward, not 'done'"),
+        ("no-such-program", "status 127"),
+        ("echo NaN", "returned nan"),
+    ],
+)
+def test_a_command_that_fails_has_no_reward_and_says_why(staged, tmp_path, line, error):
+    [found] = run_agent(staged, Command(line, tmp_path))
+    assert found.rollout.reward is None
+    assert error in found.rollout.error
+
+
+@pytest.mark.parametrize(
+    ("line", "response"),
+    [("echo a; echo 4", "a\n4"), (f"echo a; echo '{json.dumps({'response': [4]})}'", [4])],
+)
+def test_a_commands_output_goes_to_its_judge(staged, tmp_path, line, response):
+    judge = partial(lambda response, wanted: response == wanted, wanted=response)
+    assert run_agent(staged, Command(line, tmp_path), judge=judge)[0].rollout.reward == 1
+
+
+def test_hooks_surround_every_attempt_and_only_the_first_can_fail_it(staged, caplog):
+    events = []
+
+    class Sandbox:
+        def before_rollout(self, task):
+            events.append("before")
+            assert task["n"] == 0
+
+        async def after_rollout(self, rollout):
+            events.append(rollout.status)
+            raise OSError("left behind")
+
+    def agent(llm):
+        events.append("agent")
+        return chat(llm) and 1
+
+    first, second = run_agent(staged, agent, 2, hooks=[Sandbox], concurrency=1)
+    assert events == ["before", "agent", "succeeded", "before", "errored"]
+    assert first.rollout.reward == 1
+    assert "a hook failed with AssertionError" in second.rollout.error
+    assert "left behind" in caplog.text
+
+
+def test_a_hook_with_neither_method_is_refused():
+    with pytest.raises(InputError, match="before_rollout or after_rollout"):
+        Hooks([print])
