@@ -119,3 +119,18 @@ def test_an_experiment_with_another_lr_keeps_the_first_collect(project):
     assert sorted(run.data.params["train.lr"] for run in parents) == ["0.002", "0.01"]
     project.set()
     assert stages_run(project.command("dvc", "repro"))[-1] == "track"
+
+
+def test_a_key_from_the_env_file_reaches_its_endpoint_and_no_saved_file(
+    tmp_path, tiny_model, served
+):
+    project = ProbeProject(tmp_path / "keyed", tiny_model())
+    (project.root / ".env").write_text(f"SERVED={served.api_key}\n")
+    sampler = {"preset": "openai", "base_url": served.base_url, "model": "tiny"}
+    line = {"from": "v0", "sampler": sampler | {"api_key": "${oc.env:SERVED}"}}
+    project.set(versions={"v1": line})
+    project.commit()
+    output = project.command("dvc", "repro", "collect@v1")
+    assert len(etude.load("v1", project=project.root).calls) == 64
+    holding = [p for p, data in project.snapshot("**/*").items() if served.api_key.encode() in data]
+    assert (holding, served.api_key in output) == ([".env"], False)

@@ -42,7 +42,12 @@ def load_env_file(root: Path) -> None:
             blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
             line = binding.original.line + blank_lines
             raise InputError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
-    load_dotenv(stream=io.StringIO(text))
+    try:
+        load_dotenv(stream=io.StringIO(text))
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{path} holds characters that this locale lacks. Use a UTF-8 one."
+        ) from None
 
 
 def role() -> str:
