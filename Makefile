@@ -31,8 +31,9 @@ env: $(READY)
 examples: $(READY) $(EXAMPLES_READY)
 
 # Pins what is installed in .venv, without build labels such as torch's "+cpu".
+# TRL is pinned in pyproject.toml, since the benchmark installs other versions with these pins.
 constraints:
-	.venv/bin/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	.venv/bin/pip freeze --exclude-editable | grep -v '^trl==' | sed 's/+.*//' > constraints.txt
 
 $(READY): pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv

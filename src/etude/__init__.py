@@ -14,13 +14,16 @@ if TYPE_CHECKING:
     from etude.pipeline.tune import tune
     from etude.rollouts.runner.api import Runner
     from etude.rollouts.store.client import open_store
-    from etude.rollouts.store.types import Outcome, Rules
+    from etude.rollouts.store.types import Outcome, Rules, StaleAttempt
     from etude.rollouts.tracing import emit_reward, trace
+    from etude.schema.records import Rollout
 
 # Imported at first use, so that `import etude` in an agent costs next to nothing.
 _HOMES = {
     "Dataset": "data.dataset",
     "Outcome": "rollouts.store.types",
+    "Rollout": "schema.records",
+    "StaleAttempt": "rollouts.store.types",
     "Rules": "rollouts.store.types",
     "Runner": "rollouts.runner.api",
     "dev": "pipeline.dev",
@@ -38,8 +41,10 @@ __all__ = [
     "Outcome",
     "PolicyFailure",
     "PromptTemplate",
+    "Rollout",
     "Rules",
     "Runner",
+    "StaleAttempt",
     "dev",
     "emit_reward",
     "load",

@@ -73,3 +73,16 @@ def test_serve_answers_with_the_weights_that_the_pipeline_samples(trained):
 def test_a_server_that_others_could_reach_demands_a_token(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert "Set ETUDE_TOKEN" in refusal(capsys, command, "--host", "0.0.0.0")
+
+
+@pytest.mark.parametrize("agent", [["--command", "echo 3"], ["--agent", "mine.py:three"]])
+def test_a_runner_needs_no_project_and_keeps_to_its_queue(project, monkeypatch, agent):
+    (project.root / "params.yaml").unlink()
+    (project.root / "mine.py").write_text("def three(): return 3")
+    monkeypatch.chdir(project.root)
+    with etude.open_store("s.db") as store:
+        store.publish({"llm": etude.LLM("http://127.0.0.1:1/v1", "never-called")})
+        for queue in "ab":
+            store.enqueue([{}], queue=queue)
+        main(["runner", "--store", "s.db", "--queue", "b", "--idle-seconds", "0", *agent])
+        assert [r.reward for queue in "ab" for r in store.query(queue=queue)] == [None, 3]

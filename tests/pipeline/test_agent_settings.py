@@ -57,7 +57,7 @@ def test_an_endpoint_without_ids_is_refused_by_setup(project, endpoint, monkeypa
 
 
 def test_the_script_of_a_command_is_its_code(project):
-    project.set(task={"agent": None, "command": "sh agent.sh"})
+    project.set(task={"agent": None, "command": "sh agent.sh 2>> log.txt"})
     plans = set()
     for reward in (0, 1):
         (project.root / "agent.sh").write_text(f"echo {reward}")
@@ -65,6 +65,8 @@ def test_the_script_of_a_command_is_its_code(project):
         plans.add(project.files.plan("evaluate").read_text())
     project.prepare()
     project.stage("evaluate", "v0")
+    project.stage("plan")
+    plans.add(project.files.plan("evaluate").read_text())
     assert (len(plans), project.json("runs/v0/eval/metrics.json")["reward"]) == (2, 1)
 
 

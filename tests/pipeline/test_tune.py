@@ -1,8 +1,11 @@
 """The Python API, on the tiny model."""
 
 import asyncio
+import importlib
 import os
 import runpy
+import subprocess
+import sys
 from functools import partial
 
 import mlflow
@@ -14,7 +17,7 @@ from etude.pipeline.object_fingerprint import describe_object
 from etude.schema.errors import InputError
 from etude.schema.version import Version
 from tests.support import probe_agent
-from tests.support.processes import words_in
+from tests.support.processes import free_port, words_in
 from tests.support.projects import REPOSITORY
 from tests.support.stage import chat
 
@@ -146,23 +149,82 @@ def test_bad_arguments_are_refused_before_any_work(tune, tmp_path, arguments, me
     assert not list(tmp_path.rglob("*.parquet"))
 
 
-def test_an_edit_in_a_notebook_changes_the_agents_identity_and_a_rerun_does_not():
-    cell = """
+NOTEBOOK = """
+import functools, string, etude, pydantic
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.tools import tool
+
 class Tools:
-    def run(self): return {tool}
-PROMPT = [{{"content": "{prompt}"}}]
-def helper(): return PROMPT, Tools, client
-def make(limit): return lambda task: helper() and limit
-client, agent = object(), make({limit})
+    def run(self): return "method"
+class Form(pydantic.BaseModel):
+    field: str = "default"
+@functools.cache
+def cached(): return "cached"
+@tool
+def search():
+    "Searches."
+    return "found"
+DATA = [{"content": "listed"}, string.Template("templated"), object()]
+CHAT = ChatPromptTemplate([("user", "chatted")])
+HELPER = etude.LLM("http://127.0.0.1:1/v1", "helper", "key")
+message = "unrelated"
+def make(limit):
+    return lambda task: (task.message, Tools, Form, cached, search, DATA, CHAT, HELPER, limit)
+agent = make("enclosed")
 """
 
-    def identity(tool=1, prompt="a", limit=1):
-        namespace = {"__name__": "__main__"}
-        exec(cell.format(tool=tool, prompt=prompt, limit=limit), namespace)  # noqa: S102
-        return describe_object(namespace["agent"]).digest
 
-    assert identity() == identity()
-    assert len({identity(), identity(tool=2), identity(prompt="b"), identity(limit=2)}) == 4
+def notebook_identity(edited=""):
+    namespace = {"__name__": "__main__"}
+    exec(NOTEBOOK.replace(f'"{edited}"', '"new"'), namespace)  # noqa: S102
+    return describe_object(namespace["agent"]).digest
+
+
+@pytest.mark.parametrize(
+    "edited", ["method", "default", "cached", "found", "listed", "templated", "chatted", "enclosed"]
+)
+def test_an_edit_in_a_notebook_changes_the_agents_identity(edited):
+    assert notebook_identity(edited) != notebook_identity()
+
+
+@pytest.mark.parametrize("edited", ["", "unrelated", "key"])
+def test_a_rerun_another_variable_or_a_new_key_does_not(edited):
+    assert notebook_identity(edited) == notebook_identity()
+
+
+def test_an_edit_to_a_module_that_the_agent_imports_late_is_run(
+    tune, tmp_path, caplog, monkeypatch
+):
+    def agent():
+        import late_tools
+
+        return late_tools.REWARD
+
+    monkeypatch.syspath_prepend(tmp_path)
+    for reward in (1, 22):
+        (tmp_path / "late_tools.py").write_text(f"REWARD = {reward}")
+        importlib.invalidate_caches()
+        assert tune(agent, steps=1).report["best_reward"] == reward
+        del sys.modules["late_tools"]
+    assert "Redoing evaluate v0. Changed: agent" in caplog.text
+
+
+def test_one_script_serves_as_the_trainer_and_as_a_runner(tiny_model, tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"import etude, os\nresult = etude.tune(lambda: os.getpid(), train={TASKS}, steps=1, "
+        f"model={str(tiny_model())!r}, config={CONFIG}, monitor='none')\n"
+        "print(result.report['best_reward'])"
+    )
+    shared = os.environ | {"ETUDE_PORT": str(free_port())}
+    start = partial(subprocess.Popen, [sys.executable, "train.py"], cwd=tmp_path, text=True)
+    with start(env=shared | {"ETUDE_ROLE": "runner"}) as runner:
+        trainer = start(env=shared | {"ETUDE_ROLE": "trainer"}, stdout=subprocess.PIPE)
+        try:
+            printed, _ = trainer.communicate(timeout=300)
+        finally:
+            trainer.kill()
+            runner.terminate()
+    assert (float(printed.split()[-1]), runner.returncode) == (runner.pid, 0)
 
 
 def test_a_dataset_previews_tasks_as_the_agent_gets_them(tmp_path):

@@ -1,10 +1,13 @@
 """The forms that an agent, its judge, its hooks and its resources may take."""
 
+import asyncio
+import contextlib
 import json
 import shlex
 import sys
 from functools import partial
 
+import openai
 import pytest
 
 import etude
@@ -12,10 +15,12 @@ from etude.rollouts.agent.command import Command
 from etude.rollouts.agent.hooks import Hooks
 from etude.schema.errors import InputError
 from etude.schema.records import Status
-from tests.support.stage import chat, run_agent
+from tests.support.stage import chat, recording_gateway, run_agent
 
 # The standard library alone, as an agent in any language would do it.
 SCRIPT = """
+import asyncio
+import contextlib
 import json, os, sys, urllib.request
 task = json.load(sys.stdin)
 body = {"model": os.environ["OPENAI_MODEL"], "messages": [{"role": "user", "content": "hi"}]}
@@ -162,3 +167,53 @@ def test_hooks_surround_every_attempt_and_only_the_first_can_fail_it(staged, cap
 def test_a_hook_with_neither_method_is_refused():
     with pytest.raises(InputError, match="before_rollout or after_rollout"):
         Hooks([print])
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(etude.PolicyFailure, Status.FAILED), (OSError, Status.ERRORED)]
+)
+def test_an_error_in_a_task_group_counts_as_itself(staged, error, status):
+    async def fail():
+        raise error("the cause")
+
+    async def agent():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+    [found] = run_agent(staged, agent)
+    assert (found.rollout.status, found.rollout.attempts) == (status, 1)
+    assert "the cause" in found.rollout.error
+
+
+def test_a_judges_outage_is_not_blamed_on_a_full_context_that_the_agent_got_over(staged):
+    def agent(llm):
+        with contextlib.suppress(openai.BadRequestError):
+            chat(llm, [{"role": "user", "content": "x" * 64}])
+        return {"response": "x", "turns": 1}
+
+    [found] = run_agent(staged, agent, judge=lambda response: {}[response])
+    assert (found.rollout.status, found.rollout.reward) == (Status.ERRORED, None)
+    assert "KeyError: 'x'" in found.rollout.error
+
+
+def test_a_retry_waits_for_the_last_attempts_hook(policy, tmp_path):
+    events = []
+
+    class Sandbox:
+        def before_rollout(self):
+            events.append("before")
+
+        async def after_rollout(self):
+            await asyncio.sleep(0.3)
+            events.append("after")
+
+    with recording_gateway(tmp_path / "retried.db", policy, max_attempts=2) as store:
+        run_agent(store, lambda: 1 / 0, hooks=Sandbox)
+    assert events == ["before", "after"] * 2
+
+
+def test_no_part_of_a_secret_survives_in_a_long_error(staged, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", secret := "sk-" + "7" * 60)
+    [found] = run_agent(staged, lambda: f"{secret} " * 500)
+    assert "[secret]" in found.rollout.error
+    assert "777" not in found.rollout.error

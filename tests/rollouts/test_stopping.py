@@ -1,5 +1,6 @@
 """Agents that hang or crash, and runners that leave or die."""
 
+import asyncio
 import ctypes
 import os
 import re
@@ -124,3 +125,23 @@ def test_a_runner_that_leaves_hands_back_its_work_at_no_cost(staged):
         break
     assert [rollout.status for rollout in staged.get(ids)] == [Status.QUEUED, Status.SUCCEEDED]
     assert [r.reward for r in etude.Runner(lambda: 2, staged).iter(idle_seconds=0)] == [2]
+
+
+def test_an_async_agent_that_is_blocked_for_good_costs_the_others_nothing(impatient):
+    never = threading.Event()
+
+    async def block():
+        never.wait()
+
+    async def agent(task):
+        if task["n"] == 2:
+            await asyncio.create_task(block())
+        await asyncio.sleep(0.2)
+        return 1.0
+
+    try:
+        found = run_agent(impatient, agent, 6)
+    finally:
+        never.set()
+    assert [t.rollout.reward for t in found] == [1, 1, None, 1, 1, 1]
+    assert found[2].rollout.status is Status.TIMED_OUT

@@ -7,7 +7,6 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
@@ -99,8 +98,7 @@ def _sentencepiece():
 
 
 def _published(name):
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("the templates of Qwen, Llama and Gemma come with trl, which is not installed")
+    trl = importlib.util.find_spec("trl")
     return (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 
 

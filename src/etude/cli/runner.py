@@ -4,11 +4,11 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
-from etude.cli.waiting import until_stopped
 from etude.config import environment
 from etude.config.compose import compose
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.pipeline.crew import agent_hash, load_crew
+from etude.pipeline.waiting import until_stopped
 from etude.rollouts.runner.api import poll
 from etude.rollouts.store.client import open_store
 from etude.schema.display import printable

@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
-from etude.cli.waiting import until_stopped, wait
 from etude.config import environment
 from etude.pipeline.checks import check_version
 from etude.pipeline.models import open_model
 from etude.pipeline.plans import EvaluatePlan
+from etude.pipeline.waiting import until_stopped, wait
 from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
 from etude.schema.errors import InputError

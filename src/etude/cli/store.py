@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from etude.cli.waiting import until_stopped, wait
 from etude.config import environment
+from etude.pipeline.waiting import until_stopped, wait
 from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
 from etude.rollouts.store.routes import add_store_routes
 from etude.rollouts.store.sqlite import SqliteStore

@@ -44,8 +44,10 @@ def resolve(reference: str, root: Path) -> object:
     source, _, name = reference.partition(":")
     if not source or not name:
         raise InputError(f"'{reference}' names no function. Write `my_agent.py:solve`.")
-    if source.endswith(".py") and not (root / source).is_file():
-        raise InputError(f"{source} does not exist. Give a path inside the project's folder.")
+    is_outside = source.startswith(("/", ".."))
+    if is_outside or (source.endswith(".py") and not (root / source).is_file()):
+        problem = "does not start at the project" if is_outside else "does not exist"
+        raise InputError(f"{source} {problem}. Give a path inside the project's folder.")
     if (folder := str(root.resolve())) not in sys.path:
         sys.path.insert(0, folder)
     try:

@@ -33,6 +33,8 @@ class Dataset:
     ) -> None:
         self._source, self._fields = source, dict(fields or {})
         self._part = {"name": name, "split": split, "revision": revision}
+        if not all(isinstance(part, str | None) for part in self._part.values()):
+            raise InputError("name, split and revision must be text.")
         if not isinstance(source, str | os.PathLike) and any(self._part.values()):
             raise InputError("name, split and revision are for a dataset's id or folder.")
 

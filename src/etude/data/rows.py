@@ -39,6 +39,8 @@ def _plain(value: object, place: str, field: str) -> object:
         return {str(key): _plain(item, place, field) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, place, field) for item in value]
+    if hasattr(value, "tolist"):  # numpy's arrays and numbers
+        return _plain(value.tolist(), place, field)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal):

@@ -27,7 +27,7 @@ def make_splits(
 ) -> Splits:
     if data.path is None:
         if data.val_path or data.test_path:
-            raise InputError("params.yaml: data.val_path and data.test_path need data.path too.")
+            raise InputError("data.val_path and data.test_path need data.path too.")
         sizes: dict[Split, int] = {
             "test": test_tasks,
             "val": val_tasks,

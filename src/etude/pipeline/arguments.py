@@ -11,6 +11,7 @@ from etude.config.layers import Layer, read_layer
 from etude.config.references import standing_for
 from etude.data.dataset import Source, rows_of
 from etude.data.rows import Row
+from etude.rollouts.agent.hooks import as_list
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
@@ -58,9 +59,9 @@ class Arguments:
             task |= {"agent": self._name("agent", agent), "command": None}
         if judge is not None:
             task["judge"] = self._name("judge", judge)
-        if names := [self._name(f"hook {n}", hook) for n, hook in enumerate(hooks, 1)]:
+        if names := [self._name(f"hook {n}", hook) for n, hook in enumerate(as_list(hooks), 1)]:
             task["hooks"] = names
-        for name, template in (resources or {}).items():
+        for name, template in _named("resources", resources).items():
             if not isinstance(template, PromptTemplate):
                 raise InputError(
                     f"the resource '{name}' must be an etude.PromptTemplate. Give models as "
@@ -72,9 +73,7 @@ class Arguments:
         if isinstance(model, LLM):
             self.section("sampler").update(self._endpoint("llm", model), preset="openai")
         elif isinstance(model, str | os.PathLike):
-            # A folder in full, so that the run can be served from anywhere.
-            folder = Path(model).expanduser()
-            name = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
+            name = _in_full(model)
             if isinstance(written := self.values.get("model"), dict):
                 others = {k: v for k, v in written.items() if k not in ("path", "preset")}
                 self.values["model"] = others | {"path" if "/" in name else "preset": name}
@@ -82,7 +81,12 @@ class Arguments:
                 self.values["model"] = name
         elif model is not None:
             self.set_group("model", model)
-        for name, helper in (auxiliary or {}).items():
+        chosen = self.values.get("model")
+        if isinstance(chosen, str):
+            self.values["model"] = _in_full(chosen)
+        elif isinstance(chosen, dict) and isinstance(chosen.get("path"), str):
+            chosen["path"] = _in_full(chosen["path"])
+        for name, helper in _named("auxiliary_models", auxiliary).items():
             settings = self._endpoint(name, helper) if isinstance(helper, LLM) else _plain(helper)
             self.section("auxiliary_models")[name] = settings
 
@@ -124,10 +128,24 @@ class Arguments:
         return {"base_url": llm.base_url, "model": llm.model, "api_key": key}
 
 
+def _in_full(model: str | os.PathLike[str]) -> str:
+    """A folder's whole path, so that the run can be served from anywhere."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else os.fspath(model)
+
+
+def _named(argument: str, given: object) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{argument} must be a dict, by name.")
+    return given or {}
+
+
 def _plain(value: Any) -> Any:
     """A copy, in the types that YAML would give."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # numpy's
+        return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ from etude.schema.layout import START, Project
 from etude.schema.resources import PromptTemplate
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
 from etude.tracking.location import URI_VARIABLE
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -164,6 +167,8 @@ def check_version(project: Project, version: str, model: ModelSettings) -> Path:
             f"{version} was trained from {found.base_model}, but the model is now {model.path} at "
             f"{model.revision}. Undo that edit, or train again."
         )
+    if version != START and not project.plan("train", version).exists():
+        log.warning("Warning: %s is left from an earlier run, and is no part of this one.", version)
     _check_same_kind_of_weights(checkpoint, model)
     return checkpoint
 

@@ -40,7 +40,7 @@ def agent_hash(task: TaskSettings, root: Path) -> str:
             modules.add(module_name(reference))
         else:
             objects.append(describe_object(given))
-    code = Fingerprints(root, modules)
+    code = Fingerprints(root, modules | {description.home for description in objects})
     reached = modules.union(*(description.modules for description in objects))
     if task.command:
         files += Command(task.command, root).files()

@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.adapt.samples import prefix_breaks
 from etude.algorithms.grpo import advantages
+from etude.config import environment
 from etude.config.compose import Config
 from etude.config.settings import Settings
 from etude.data.dataset import Source
@@ -48,6 +49,8 @@ def dev(
 ) -> Tryout:
     """Runs the agent on the first `n` tasks as `tune` would, and prints what happened."""
     with surroundings():
+        if environment.role() == "runner":
+            return Tryout([], [])
         arguments = Arguments("dev()", config)
         arguments.set_agent(agent, judge, hooks, resources)
         arguments.set_models(model, auxiliary_models)

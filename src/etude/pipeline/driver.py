@@ -1,6 +1,7 @@
 """Runs the stages in this process, in dvc.yaml's order, and skips those that are up to date."""
 
 import importlib
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,26 +11,33 @@ from etude.schema.identity import digest, path_digest
 from etude.schema.layout import START, Project
 from etude.schema.version import VERSION_FILE
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class _Stage:
     name: str
     version: str | None
-    deps: list[Path]
+    deps: list[Path]  # its plan, and then the rest
     outs: list[Path]
 
 
 def drive(project: Project, parents: Mapping[str, str], evaluated: Collection[str]) -> None:
     for stage in _stages(project, parents):
         stamp = project.runs / "_done" / f"{stage.name}@{stage.version or ''}.json"
-        inputs = _content(stage.deps)
-        if stamp.exists() and read_json(stamp) == {"deps": inputs, "outs": _content(stage.outs)}:
-            continue
+        plan = read_json(stage.deps[0])
+        inputs = {**plan.pop("hashes"), **plan, "inputs": _content(stage.deps[1:])}
+        if stamp.exists():
+            before, now = read_json(stamp), inputs | {"outputs": _content(stage.outs)}
+            if not (changed := [key for key in now if before.get(key) != now[key]]):
+                continue
+            label = " ".join(filter(None, [stage.name, stage.version]))
+            log.info("Redoing %s. Changed: %s.", label, ", ".join(changed))
         for stale in (stamp, *stage.outs):
             remove(stale)
         if stage.name != "evaluate" or stage.version in evaluated:
             _run(project, stage.name, *filter(None, [stage.version]))
-            write_json(stamp, {"deps": inputs, "outs": _content(stage.outs)})
+            write_json(stamp, inputs | {"outputs": _content(stage.outs)})
     _run(project, "track")
 
 

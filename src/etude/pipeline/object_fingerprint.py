@@ -1,42 +1,53 @@
 """Hashes a function or an object as it is in memory, since a notebook's code is in no file."""
 
+import contextlib
 import dataclasses
+import dis
 import re
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
+from string import Template
 from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
+from pydantic import BaseModel
+
+from etude.config.secrets import Redactor
 from etude.schema.identity import digest
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
     digest: str
+    home: str  # the module that defines it
     modules: set[str]  # those that it uses, whose files are hashed apart
 
 
 def describe_object(given: object) -> Description:
-    """Follows its own module's functions and classes, and the plain data that they refer to.
+    """Follows its own module's functions and classes, and the data that they refer to.
 
-    Any other object, such as a client, counts by its type alone.
+    An object of a library counts by its type alone, unless it is a record or wraps a function.
     """
     target = given.func if isinstance(given, partial) else given
-    walk = _Walk({"__main__", getattr(target, "__module__", None) or type(target).__module__})
-    return Description(digest(walk.of(given)), walk.modules)
+    home = getattr(target, "__module__", None) or type(target).__module__
+    walk = _Walk({"__main__", home})
+    return Description(digest(walk.of(given)), home, walk.modules - {"__main__"})
 
 
 class _Walk:
     def __init__(self, own_modules: set[str]) -> None:
         self._own = own_modules
         self._open: set[int] = set()
-        self._functions: set[object] = set()
+        self._definitions: set[object] = set()
+        self._redact = Redactor()
         self.modules: set[str] = set()
 
     def of(self, value: object) -> object:
         if isinstance(value, str | bytes | int | float | PurePath | Enum | re.Pattern | None):
-            return repr(value)
+            # A new key is no new agent.
+            return self._redact(repr(value))
         if id(value) in self._open:
             return "itself"
         self._open.add(id(value))
@@ -57,8 +68,6 @@ class _Walk:
                 return self.of([value.func, value.args, value.keywords])
             case MethodType():
                 return self.of([value.__func__, value.__self__])
-            case staticmethod() | classmethod():
-                return self.of(value.__func__)
             case property():
                 return self.of(value.fget)
             case ModuleType():
@@ -68,35 +77,57 @@ class _Walk:
                 return [value.co_code.hex(), value.co_names, self.of(value.co_consts)]
             case FunctionType() | type():
                 return self._definition(value)
-        kind = type(value)
-        is_followed = kind.__module__ in self._own or dataclasses.is_dataclass(value)
-        return [self.of(kind), self.of(getattr(value, "__dict__", None)) if is_followed else None]
+        return [self.of(type(value)), self.of(self._state(value))]
+
+    def _state(self, value: Any) -> object:
+        if isinstance(value, staticmethod | classmethod):
+            return value.__func__
+        state = getattr(value, "__dict__", {})
+        if dataclasses.is_dataclass(value):
+            return [getattr(value, f.name, None) for f in dataclasses.fields(value) if f.repr]
+        if isinstance(value, BaseModel):
+            return [state.get(name) for name in type(value).model_fields]
+        if type(value).__module__ in self._own or isinstance(value, Template):
+            return state
+        return [item for item in state.values() if isinstance(item, FunctionType)]
 
     def _definition(self, value: FunctionType | type) -> object:
         name = value.__qualname__
+        if value in self._definitions:
+            return name
+        self._definitions.add(value)
         if value.__module__ not in self._own:
             self.modules.add(value.__module__)
-            return name
-        if value in self._functions:
-            return name
-        self._functions.add(value)
+            # A library's closure may be all that holds the user's tool.
+            held = _cells(value) if isinstance(value, FunctionType) else []
+            return [name, self.of([item for item in held if isinstance(item, FunctionType)])]
         if isinstance(value, type):
             own = {k: v for k, v in vars(value).items() if k[:2] != "__" or callable(v)}
-            return [name, self.of(value.__bases__), self.of(own)]
-        used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
-        cells = [_content(cell) for cell in value.__closure__ or ()]
-        return self.of([value.__code__, value.__defaults__, value.__kwdefaults__, used, cells])
+            fields = value.model_fields if issubclass(value, BaseModel) else {}
+            own |= {key: (field.default, field.description) for key, field in fields.items()}
+            return [name, self.of([value.__doc__, value.__bases__, own])]
+        used, source = {}, ""
+        for step in _instructions(value.__code__):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in value.__globals__:
+                used[step.argval] = value.__globals__[step.argval]
+            elif step.opname == "IMPORT_NAME":
+                self.modules.add(source := step.argval)
+            elif step.opname == "IMPORT_FROM":
+                self.modules.add(f"{source}.{step.argval}")
+        defaults = [value.__defaults__, value.__kwdefaults__]
+        return self.of([value.__code__, defaults, used, _cells(value)])
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _instructions(constant)
 
 
-def _content(cell: object) -> object:
-    try:
-        return cell.cell_contents  # type: ignore[attr-defined]
-    except ValueError:
-        return None
+def _cells(function: FunctionType) -> list[object]:
+    contents = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            contents.append(cell.cell_contents)
+    return contents

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -18,6 +19,7 @@ from etude.pipeline.crew import agent_hash, load_crew
 from etude.pipeline.driver import drive
 from etude.pipeline.plan import plan
 from etude.pipeline.script import surroundings
+from etude.pipeline.waiting import until_stopped
 from etude.pipeline.work import exclusive
 from etude.rollouts.runner.api import poll
 from etude.rollouts.store.client import open_store
@@ -167,7 +169,12 @@ def _serve_as_runner(arguments: Arguments) -> NoReturn:
     with arguments.in_force():
         run, root = arguments.compose().settings, Path.cwd()
         crew = load_crew(run.task, run.runners, root, agent_hash(run.task, root))
-        with open_store(environment.store_url(run.runners.store)) as store:
-            for _ in poll(crew, store, None, idle_seconds=None):
+        with (
+            until_stopped(),
+            open_store(environment.store_url(run.runners.store)) as store,
+            closing(poll(crew, store, None, idle_seconds=None)) as rollouts,
+        ):
+            for _ in rollouts:
                 pass
-    raise AssertionError("a runner ends only when it is interrupted")
+    # The rest of the script is the trainer's.
+    raise SystemExit(0)

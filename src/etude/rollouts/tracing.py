@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any, SupportsFloat, TypeVar, cast, overload
 from weakref import WeakSet, WeakValueDictionary
@@ -20,24 +21,12 @@ from etude.schema.errors import EtudeError, InputError
 from etude.schema.records import Span
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Send = Callable[[list[Span]], object]
+Send = Callable[[Span], object]
 
 
+@dataclass(eq=False)
 class _Recording:
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._lock = threading.Lock()
-        self._spans: list[Span] = []
-
-    def add(self, span: Span) -> None:
-        with self._lock:
-            self._spans.append(span)
-
-    def flush(self) -> None:
-        with self._lock:
-            spans, self._spans = self._spans, []
-        if spans:
-            self._send(spans)
+    add: Send
 
 
 _current: ContextVar[_Recording | None] = ContextVar("recording", default=None)
@@ -47,7 +36,7 @@ _setup_lock = threading.Lock()
 
 @contextmanager
 def recording(send: Send) -> Iterator[None]:
-    """Gathers one attempt's spans. They are sent with each step reward, and at the end."""
+    """Hands each of one attempt's spans to `send`, as it ends."""
     with _setup_lock:
         _listen()
     _running.add(active := _Recording(send))
@@ -57,7 +46,6 @@ def recording(send: Send) -> Iterator[None]:
     finally:
         _current.reset(token)
         _running.discard(active)
-        active.flush()
 
 
 def emit_reward(reward: float, name: str = "step") -> None:
@@ -65,9 +53,7 @@ def emit_reward(reward: float, name: str = "step") -> None:
     if not isinstance(reward, SupportsFloat) or not math.isfinite(reward):
         raise InputError(f"a step reward must be a finite number, not {reward!r:.60}.")
     if active := _current.get():
-        active.add(reward_span(name, float(reward)))
-        # At once, so that it arrives before the next call does.
-        active.flush()
+        active.add(reward_span(str(name), float(reward)))
     elif _running:
         raise EtudeError(
             "emit_reward cannot tell which rollout this thread works for. Start the thread with "
@@ -82,7 +68,7 @@ def trace(target: str, /, **attributes: Any) -> "_Trace": ...
 def trace(target: Any, /, **attributes: Any) -> Any:
     """A span: `with trace("search", query=q) as span:`, `@trace("search")` or `@trace`."""
     if callable(target):
-        return _Trace(target.__name__, attributes)(target)
+        return _Trace(getattr(target, "__name__", type(target).__name__), attributes)(target)
     return _Trace(target, attributes)
 
 
@@ -105,6 +91,9 @@ class _Trace:
         self._block.__exit__(*failure)
 
     def __call__(self, function: Function) -> Function:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InputError(f"{self._name} yields. Put `with etude.trace(...)` around its loop.")
+
         @wraps(function)
         def traced(*positional: object, **named: object) -> object:
             with self._span():

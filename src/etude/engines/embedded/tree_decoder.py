@@ -88,7 +88,7 @@ def cache_capacity(model: Any, settings: SamplerSettings, max_model_len: int) ->
     capacity = int(settings.cache_mb / megabytes)
     if capacity < max_model_len:
         raise InputError(
-            f"params.yaml: sampler.cache_mb holds {capacity} tokens of this model, but one call "
+            f"sampler.cache_mb holds {capacity} tokens of this model, but one call "
             f"may take {max_model_len}. Raise it to {int(max_model_len * megabytes) + 1} or more, "
             "or lower model.max_model_len."
         )

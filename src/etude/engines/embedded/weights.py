@@ -80,9 +80,7 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
     # PEFT objects only when no target at all matches.
     for target in lora.targets if isinstance(lora.targets, list) else []:
         if target.rpartition(".")[2] not in layers:
-            raise InputError(
-                f"params.yaml: model.lora.targets: no layer '{target}'. {suggest(target, layers)}"
-            )
+            raise InputError(f"model.lora.targets: no layer '{target}'. {suggest(target, layers)}")
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
     )
@@ -90,7 +88,7 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
     try:
         adapter = get_peft_model(base.model, config)
     except ValueError as error:
-        raise InputError(f"params.yaml: model.lora.targets: {error}") from error
+        raise InputError(f"model.lora.targets: {error}") from error
     return Weights(base.settings, base.folder, base.model.eval(), adapter)
 
 
@@ -100,7 +98,7 @@ def _device(settings: ModelSettings) -> torch.device:
     device = torch.device(settings.device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"params.yaml: model.device is {settings.device}, but torch sees "
+            f"model.device is {settings.device}, but torch sees "
             f"{torch.cuda.device_count()} CUDA devices. Use `auto` or `cpu`."
         )
     return device

@@ -17,7 +17,9 @@ from etude.schema.resources import LLM, Resource, to_json
 
 _OUTPUT_BYTES = 2**20
 _ERROR_LINES = 12
-_SCRIPT = re.compile(r"[\w./-]+\.(py|[cm]?[jt]s|sh|rb|jar)")
+_PATH = re.compile(r"[\w ./-]{1,255}")
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go", ".php", ".jar")
+_OWN_SECRET = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY")
 
 
 class CommandFailed(Exception):
@@ -29,20 +31,30 @@ class Command:
     line: str
     folder: Path
 
+    def __post_init__(self) -> None:
+        if not self.line.strip() or re.fullmatch(r"[\w./-]+:\w+", self.line):
+            raise InputError(
+                f"'{self.line}' is no shell command. In Python, give the function itself."
+            )
+
     def files(self) -> list[Path]:
-        """Those in the project that the line names, which count as the agent's code."""
+        """The project's scripts and programs that the line names, which are the agent's code."""
         try:
             words = shlex.split(self.line)
         except ValueError as error:
             raise InputError(f"the command cannot be read: {error}.") from None
-        paths = [self.folder / word for word in words if not word.startswith("/")]
-        if (
-            len(words) == 2
-            and _SCRIPT.fullmatch(words[1])
-            and not (self.folder / words[1]).exists()
-        ):
-            raise InputError(f"{words[1]} does not exist. The command runs in {self.folder}.")
-        return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (any word is safe)
+        folder = self.folder.resolve()
+        paths = [folder / word for word in words if _PATH.fullmatch(word)]
+        if len(words) == len(paths) == 2 and paths[1].suffix in _SCRIPTS and not paths[1].exists():
+            raise InputError(f"{words[1]} does not exist. The command runs in {folder}.")
+        # Not the link to an interpreter in an environment, which differs from machine to machine.
+        return [
+            path
+            for path in paths
+            if path.is_relative_to(folder)
+            and path.is_file()
+            and (path.suffix in _SCRIPTS or (os.access(path, os.X_OK) and not path.is_symlink()))
+        ]
 
     async def run(self, task: Json, llm: LLM, resources: dict[str, Resource]) -> str:
         """What it printed."""
@@ -58,7 +70,7 @@ class Command:
                 status = await process.wait()
             if status:
                 last_lines = "\n    ".join(_end_of(errors).splitlines()[-_ERROR_LINES:])
-                raise CommandFailed(f"the command {how_it_ended(status)}: {last_lines[-2000:]}")
+                raise CommandFailed(f"the command {how_it_ended(status)}: {last_lines}")
             return _end_of(printed)
 
 
@@ -72,12 +84,14 @@ def read_output(printed: str, is_judged: bool) -> object:
     if is_judged and not (isinstance(result, dict) and "response" in result):
         return printed
     if isinstance(result, str):
-        raise CommandFailed(f"the command's last line must be its reward, not {last_line!r:.80}")
+        raise CommandFailed(f"the command's last line must be its reward, not {last_line!r}")
     return result
 
 
 def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    variables = {
+        name: value for name, value in os.environ.items() if not _OWN_SECRET.fullmatch(name)
+    }
     if not any(name.startswith("OTEL_EXPORTER_OTLP") for name in variables):
         variables["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{llm.base_url}/traces"
         variables["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{llm.api_key}"

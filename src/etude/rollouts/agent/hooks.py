@@ -10,11 +10,15 @@ from etude.schema.errors import InputError
 from etude.schema.records import Rollout
 
 
+def as_list(hooks: object) -> list[object]:
+    return list(hooks) if isinstance(hooks, Iterable) else [hooks]
+
+
 class Hooks:
     def __init__(self, given: Iterable[object] = ()) -> None:
         self.before: list[Callable[..., Any]] = []
         self.after: list[Callable[..., Any]] = []
-        for hook in map(instance_of, given):
+        for hook in map(instance_of, as_list(given)):
             before, after = (getattr(hook, f"{when}_rollout", None) for when in ("before", "after"))
             if not (before or after):
                 raise InputError(
@@ -31,6 +35,6 @@ async def run_hook(method: Callable[..., Any], rollout: Rollout) -> str | None:
     offered = {"task": rollout.task, "rollout": rollout}
     try:
         await call(method, {name: offered[name] for name in wanted_arguments(method, "hook", ())})
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         return f"a hook failed with {describe(error)}"
     return None

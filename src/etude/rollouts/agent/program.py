@@ -1,6 +1,5 @@
 """An agent and its judge, run once: from a job to its outcome."""
 
-import asyncio
 import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -22,6 +21,10 @@ class Job:
     rollout: Rollout
     llm: LLM | None
     resources: dict[str, Resource]  # with the auxiliary models
+
+
+class Breakdown(Outcome):
+    """An error that nothing the model said can have caused."""
 
 
 def instance_of(given: object) -> object:
@@ -51,22 +54,23 @@ class Program:
             wanted_arguments(self._judge, "judge", resources)
 
     async def run(self, job: Job, send: Send) -> Outcome:
+        """Never raises: whoever cancels it has stopped waiting for it."""
+        kind = Outcome
         try:
             with recording(send):
                 result = await self._act(job)
                 if self._judge is None:
                     return read_reward(result, "agent")
+                kind = Breakdown
                 response, metrics = read_response(result)
                 verdict = await _call(self._judge, "judge", job, response=response)
                 return read_reward(verdict, "judge", metrics)
-        except PolicyFailure as failure:
-            return Outcome(Status.FAILED, error=str(failure))
-        except (CommandFailed, InputError) as failure:
-            return Outcome(Status.ERRORED, error=str(failure))
         except BaseException as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise asyncio.CancelledError from None
-            return Outcome(Status.ERRORED, error=describe(error))
+            cause = _cause_in(error)
+            if isinstance(cause, PolicyFailure):
+                return Outcome(Status.FAILED, error=str(cause))
+            is_ours = isinstance(cause, CommandFailed | InputError)
+            return kind(Status.ERRORED, error=str(cause) if is_ours else describe(cause))
 
     async def _act(self, job: Job) -> object:
         if self.command:
@@ -74,6 +78,13 @@ class Program:
             return read_output(printed, is_judged=self._judge is not None)
         method = self._methods["training" if job.rollout.split == "train" else "validation"]
         return await _call(method, "agent", job)
+
+
+def _cause_in(error: BaseException) -> BaseException:
+    """Of a task group's errors, one that is not the policy's, if there is one."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    return min(map(_cause_in, error.exceptions), key=lambda e: isinstance(e, PolicyFailure))
 
 
 def _methods_of(given: object) -> dict[str, Callable[..., Any]]:

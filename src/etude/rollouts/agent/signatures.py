@@ -34,13 +34,17 @@ def wanted_arguments(
 ) -> list[str]:
     """Until the names of the `resources` are known, a parameter's annotation vouches for it."""
     who = f"the {role} {getattr(function, '__name__', type(function).__name__)}()"
-    if not callable(function):
+    if not callable(function) or isinstance(function, type):
         raise InputError(f"the {role} is {function!r:.60}, which is not a function.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InputError(f"{who} yields, but must return its result. Use `return`.")
     offered = [*_OFFERED[role], *(resources or ())]
     wanted = []
-    for parameter in inspect.signature(function).parameters.values():
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise InputError(f"{who} has no named parameters. Wrap it in a function.") from None
+    for parameter in parameters:
         name = parameter.name
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         is_vouched = resources is None and _RESOURCE_TYPE.search(str(parameter.annotation))

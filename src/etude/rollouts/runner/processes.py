@@ -10,13 +10,13 @@ from typing import Any
 import cloudpickle
 
 from etude.rollouts.agent.children import child, how_it_ended
-from etude.rollouts.agent.program import Job, Program
+from etude.rollouts.agent.program import Breakdown, Job, Program
 from etude.rollouts.runner import worker
 from etude.rollouts.runner.in_process import Run
 from etude.rollouts.store.types import Outcome
 from etude.rollouts.tracing import Send
 from etude.schema.errors import InputError
-from etude.schema.records import Status
+from etude.schema.records import Span, Status
 
 
 class Processes:
@@ -76,11 +76,14 @@ class _Worker:
     async def run(self, job: Job, send: Send) -> Outcome:
         self._awaits_job = False
         self._write(job)
-        while isinstance(message := await self._read(), list):
-            await asyncio.to_thread(send, message)
-            self._write(None)
+        while isinstance(message := await self._read(), Span):
+            if message.kind == "reward":
+                await asyncio.to_thread(send, message)
+                self._write(None)
+            else:
+                send(message)
         if not isinstance(message, Outcome):
-            return Outcome(Status.ERRORED, error=f"its worker process {await self._ending()}")
+            return Breakdown(Status.ERRORED, error=f"its worker process {await self._ending()}")
         self._awaits_job = True
         return message
 

@@ -7,22 +7,23 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Self
 
 from etude.config.secrets import Redactor
 from etude.rollouts.agent.hooks import Hooks, run_hook
 from etude.rollouts.agent.program import Program
 from etude.rollouts.http import allow_many_connections
+from etude.rollouts.runner.agent_loop import Displaced, on_agent_loop
 from etude.rollouts.runner.gateways import Gateways
-from etude.rollouts.runner.in_process import InProcess, on_agent_loop
+from etude.rollouts.runner.in_process import InProcess
+from etude.rollouts.runner.outbox import Outbox
 from etude.rollouts.runner.processes import Processes
 from etude.rollouts.store.client import ask
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store, new_key
 from etude.rollouts.store.states import timed_out
 from etude.rollouts.store.types import Attempt, Lease, Outcome, StaleAttempt
 from etude.schema.errors import EtudeError, InputError
-from etude.schema.records import Rollout, Span, Status
+from etude.schema.records import Rollout, Status
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 _COMMANDS_AT_ONCE = 16
 _HEARTBEAT_SECONDS = 1.0
 _RELEASE_SECONDS = 5
-_ERROR_LENGTH = 4000
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Shift:
     async def _attend(self, held: _Held) -> None:
         attempt, rollout = held.attempt, None
         try:
-            with contextlib.suppress(asyncio.CancelledError, StaleAttempt):
+            with contextlib.suppress(asyncio.CancelledError, StaleAttempt, Displaced):
                 rollout = await held.work
         finally:
             held.is_running = False
@@ -191,20 +191,27 @@ class Shift:
             log.warning("The gateway at %s does not answer.", attempt.rules.gateway)
             await asyncio.sleep(_RELEASE_SECONDS)
             return None
-        redact = self._redact.also(attempt.lease.key)
-        outcome = await self._run(attempt, redact)
+        await self._await_last_hooks(attempt.lease)
+        outbox = Outbox(self._store, attempt.lease, self._redact)
+        try:
+            outcome = await self._run(attempt, outbox)
+        finally:
+            outbox.is_open = False
         if not await self._gateways.is_up(attempt):
             return None
-        # Parquet takes no half characters.
-        error = (
-            outcome.error
-            and redact(outcome.error)[:_ERROR_LENGTH].encode(errors="replace").decode()
-        )
-        safe = replace(outcome, error=error, metrics=redact(outcome.metrics))
         self._held[attempt.lease].is_running = False
-        return await ask(self._store.finish, attempt.lease, safe)
+        return await outbox.finish(outcome)
 
-    async def _run(self, attempt: Attempt, redact: Redactor) -> Outcome:
+    async def _await_last_hooks(self, lease: Lease) -> None:
+        """Or the last attempt's hook could tear down what this one's has set up."""
+        while lease.attempt > 1 and any(
+            (other.queue, other.rollout_id) == (lease.queue, lease.rollout_id)
+            and other.attempt < lease.attempt
+            for other in self._held
+        ):
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _run(self, attempt: Attempt, outbox: Outbox) -> Outcome:
         with self._gateways.job(attempt) as job:
             try:
                 async with (
@@ -214,18 +221,14 @@ class Shift:
                     for hook in self._crew.hooks.before:
                         if error := await on_agent_loop(run_hook(hook, attempt.rollout)):
                             return Outcome(Status.ERRORED, error=error)
-                    return await run(job, partial(self._send, attempt.lease, redact))
+                    return await run(job, outbox.add)
             except TimeoutError:
                 return timed_out(attempt.rules)
-
-    def _send(self, lease: Lease, redact: Redactor, spans: list[Span]) -> None:
-        with contextlib.suppress(StaleAttempt):
-            self._store.add_spans(lease, [Span(**redact(vars(span))) for span in spans])
 
     async def _after(self, attempt: Attempt, rollout: Rollout) -> None:
         for hook in self._crew.hooks.after:
             error: str | None = "a hook did not return in time"
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, Displaced):
                 async with asyncio.timeout(attempt.rules.timeout_seconds):
                     error = await on_agent_loop(run_hook(hook, rollout))
             if error:

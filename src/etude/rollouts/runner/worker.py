@@ -1,4 +1,4 @@
-"""A worker process. It is sent jobs, and answers each with lists of spans and then an outcome."""
+"""A worker process. It is sent jobs, and answers each with spans and then an outcome."""
 
 import asyncio
 import os
@@ -45,12 +45,13 @@ class _Channel:
             self._job = self.read()
             return self._job
 
-    def send_spans(self, job: object, spans: list[Span]) -> None:
+    def send_span(self, job: object, span: Span) -> None:
         with self._lock:
             # A thread that outlived its rollout must not add to the next one.
             if job is self._job:
-                self.write(spans)
-                self.read()
+                self.write(span)
+                if span.kind == "reward":
+                    self.read()
 
 
 def main() -> None:
@@ -64,7 +65,7 @@ def main() -> None:
     answer = ""
     with asyncio.Runner() as loop:
         while job := channel.next_job(answer):
-            answer = loop.run(program.run(job, partial(channel.send_spans, job)))
+            answer = loop.run(program.run(job, partial(channel.send_span, job)))
 
 
 if __name__ == "__main__":

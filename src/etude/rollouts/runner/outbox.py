@@ -1,0 +1,60 @@
+"""All that a runner tells the store about one attempt, in order and with secrets masked."""
+
+import contextlib
+import threading
+from dataclasses import replace
+
+from etude.config.secrets import Redactor
+from etude.rollouts.agent.program import Breakdown
+from etude.rollouts.store.client import ask
+from etude.rollouts.store.interface import Store
+from etude.rollouts.store.types import Lease, Outcome, StaleAttempt, StoreUnavailable
+from etude.schema.records import Rollout, Span
+
+_ERROR_END_LENGTH = 600
+
+
+class Outbox:
+    def __init__(self, store: Store, lease: Lease, redact: Redactor) -> None:
+        self._store, self._lease, self._redact = store, lease, redact.also(lease.key)
+        self._lock = threading.Lock()
+        self._spans: list[Span] = []
+        self.is_open = True
+
+    def add(self, span: Span) -> None:
+        """Blocks for a reward alone, which must reach the store before the next call does."""
+        safe = Span(**self._redact(vars(replace(span, name=_whole(span.name)))))
+        with self._lock:
+            self._spans.append(safe)
+        spans = self._take() if span.kind == "reward" else []
+        while spans and self.is_open:
+            with contextlib.suppress(StoreUnavailable):
+                with contextlib.suppress(StaleAttempt):
+                    self._store.add_spans(self._lease, spans)
+                return
+
+    async def finish(self, outcome: Outcome) -> Rollout:
+        if spans := self._take():
+            await ask(self._store.add_spans, self._lease, spans)
+        # Masked before it is shortened, since part of a secret would not be found.
+        error = outcome.error and _shortened(_whole(self._redact(outcome.error)))
+        safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))
+        if isinstance(outcome, Breakdown):
+            # Or the store would blame the error on a full context that the agent had got over.
+            await ask(self._store.add_fault, self._lease, safe, "runner")
+        return await ask(self._store.finish, self._lease, safe)
+
+    def _take(self) -> list[Span]:
+        with self._lock:
+            spans, self._spans = self._spans, []
+        return spans
+
+
+def _whole(text: str) -> str:
+    """Parquet takes no half characters."""
+    return text.encode(errors="replace").decode()
+
+
+def _shortened(text: str) -> str:
+    size = _ERROR_END_LENGTH
+    return text if len(text) <= 2 * size else f"{text[:size]} ... {text[-size:]}"
