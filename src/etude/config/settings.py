@@ -80,6 +80,8 @@ class ModelSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"
     enable_thinking: bool | None = None
+    attention: str | None = None
+    quantization: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _keep_full_weights_precise(self) -> "ModelSettings":
@@ -94,6 +96,7 @@ class AlgorithmSettings(Section):
     clip_high: NonNegative = 0.3
     kl: NonNegative = 0.0
     entropy: NonNegative = 0.0
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
 
 
 class EndpointSettings(Section):
@@ -129,9 +132,15 @@ class AuxiliarySettings(EndpointSettings):
 
 
 class SamplerSettings(EndpointSettings):
-    name: Literal["embedded", "openai"] = "embedded"
+    name: Literal["embedded", "vllm", "openai"] = "embedded"
     cache_mb: Positive = 1024
     batch_tokens: Count = 1024
+    python: str | None = None
+    replicas: Count = 1
+    tensor_parallel: Count = 1
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.85
+    start_seconds: Positive = 900
+    args: list[str] = []
 
     @model_validator(mode="after")
     def _match_name(self) -> Self:
@@ -153,9 +162,16 @@ class TemplateSettings(Section):
 
 
 class TrainerSettings(Section):
-    name: Literal["embedded"] = "embedded"
+    name: Literal["embedded", "verl"] = "embedded"
     batch_tokens: Count = 1024
     save_seconds: NonNegative = 10
+    python: str | None = None
+    devices: Count | None = None
+    batch_rows: Count | None = None
+    remove_padding: bool = True
+    gradient_checkpointing: bool = True
+    offload_parameters: bool = False
+    offload_optimizer: bool = False
 
 
 class RunnerSettings(Section):
@@ -216,6 +232,7 @@ class TrainSettings(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
+    max_logprob_gap: Positive = 0.3
 
 
 class TrackingSettings(Section):

@@ -134,6 +134,7 @@ class _Planner:
             algorithm=settings.algorithm,
             trainer=settings.trainer,
             train=settings.train,
+            sampled_by=settings.sampler.name,
             tasks_per_round=settings.collect.tasks,
             later_rounds=self._collect(parent, settings)
             if settings.train.online_steps > 1

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
 from etude.config.settings import (
     AlgorithmSettings,
     AuxiliarySettings,
@@ -27,9 +29,10 @@ from etude.schema.resources import PromptTemplate
 _CONNECTION = {"api_key", "max_retries", "timeout_seconds"}
 LIMITS: dict[str, Any] = {
     "task": {"max_error_rate"},
-    "sampler": {"cache_mb", "batch_tokens", *_CONNECTION},
+    "sampler": set(SamplerSettings.model_fields) - {"name", "base_url", "model", "args"},
     "auxiliary_models": {"__all__": _CONNECTION},
-    "trainer": {"batch_tokens", "save_seconds"},
+    "trainer": set(TrainerSettings.model_fields) - {"name"},
+    "train": {"max_logprob_gap"},
     "runners": True,
 }
 _LIMITS = LIMITS | {"later_rounds": LIMITS, "training_endpoints": {"__all__": LIMITS["sampler"]}}
@@ -101,6 +104,9 @@ class TrainPlan(Plan):
     trainer: TrainerSettings
     train: TrainSettings
     tasks_per_round: int
+    sampled_by: str
+    # For verl's own classes, under "model", "fsdp_config", "optim" and "ref_fsdp_config".
+    verl_engine: dict[str, dict[str, Any]] = Field(default_factory=dict)
     later_rounds: CollectPlan | None
 
 

@@ -10,8 +10,9 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from etude.config.environment import TOKEN_VARIABLE
-from etude.rollouts.agent.children import child, how_it_ended
+from etude.rollouts.agent.children import child
 from etude.schema.errors import InputError
+from etude.schema.processes import how_it_ended
 from etude.schema.records import Json
 from etude.schema.resources import LLM, Resource, to_json
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import cloudpickle
 
-from etude.rollouts.agent.children import child, how_it_ended
+from etude.rollouts.agent.children import child
 from etude.rollouts.agent.program import Breakdown, Job, Program
 from etude.rollouts.runner import worker
 from etude.rollouts.runner.in_process import Run
 from etude.rollouts.store.types import Outcome
 from etude.rollouts.tracing import Send
 from etude.schema.errors import InputError
+from etude.schema.processes import how_it_ended
 from etude.schema.records import Span, Status
 
 

@@ -1,0 +1,3 @@
+name: verl
+batch_tokens: 4096
+save_seconds: 60
