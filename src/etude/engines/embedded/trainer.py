@@ -47,7 +47,8 @@ class EmbeddedTrainer:
         """Adds the gradient of the mean loss over all sampled tokens, in micro-batches."""
         all_weights = sampled(samples, "loss_weight")
         means: dict[str, float] = defaultdict(float)
-        for batch in self._micro_batches(samples):
+        for indices in self._micro_batches(samples):
+            batch = [samples[index] for index in indices]
             base_logprobs = self._base_logprobs(batch) if self._algorithm.kl else None
             logprobs, entropy = self._scores(self.weights.model, batch)
             inputs = LossInputs(
@@ -64,16 +65,27 @@ class EmbeddedTrainer:
                 means[name] += float(shares @ values.detach())
         return {**means, "tokens": len(all_weights)}
 
+    @torch.no_grad()
+    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """The log-probabilities of each sample's sampled tokens, in the order given."""
+        scores: list[list[float]] = [[] for _ in samples]
+        for indices in self._micro_batches(samples):
+            batch = [samples[index] for index in indices]
+            logprobs = self._scores(self.weights.model, batch)[0]
+            parts = logprobs.split([sum(sample.loss_mask) for sample in batch])
+            for index, part in zip(indices, parts, strict=True):
+                scores[index] = part.tolist()
+        return scores
+
     def save(self, checkpoint: Path) -> None:
         self.weights.save(checkpoint)
         self._optimizer.save(checkpoint / OPTIMIZER_FILE)
 
-    def _micro_batches(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
+    def _micro_batches(self, samples: Sequence[Sample]) -> Sequence[Sequence[int]]:
         if self._on_tree:
-            packs = pack([sample.input_ids[:-1] for sample in samples], self._budget)
-            return [[samples[index] for index in indices] for indices in packs]
-        rows = max(1, self._budget // max(len(sample.input_ids) for sample in samples))
-        return [samples[start : start + rows] for start in range(0, len(samples), rows)]
+            return pack([sample.input_ids[:-1] for sample in samples], self._budget)
+        rows = max(1, self._budget // max((len(s.input_ids) for s in samples), default=1))
+        return [range(len(samples))[at : at + rows] for at in range(0, len(samples), rows)]
 
     @torch.no_grad()
     def _base_logprobs(self, batch: Sequence[Sample]) -> Tensor:
