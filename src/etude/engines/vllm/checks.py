@@ -1,0 +1,148 @@
+"""Refuses settings and servers that cannot work, before any long work relies on them."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+
+from etude.config.secrets import reveal
+from etude.config.settings import ModelSettings, SamplerSettings
+from etude.engines.interpreters import interpreter, package_folder
+from etude.engines.vllm.adapters import Adapter, unload
+from etude.engines.vllm.command import check_args, lora_capacity, quantization_method
+from etude.engines.vllm.completions import BadStream, Reading, request_body
+from etude.engines.vllm.devices import share_gpus
+from etude.engines.vllm.server import Server, ServerError
+from etude.schema.errors import InputError, suggest
+from etude.schema.records import Json
+from etude.schema.sampling import Decoding, Token
+
+
+def check_values(model: ModelSettings, sampler: SamplerSettings) -> None:
+    """The part of `check_settings` that holds on any machine."""
+    if model.lora:
+        lora_capacity(model.lora.rank)
+    if sampler.base_url and model.lora is None:
+        raise InputError(
+            "a running vLLM server can load adapters, but not full weights. Set model.lora, or "
+            "remove sampler.base_url so that Etude starts vLLM."
+        )
+    if sampler.base_url:
+        return
+    check_args(sampler.args)
+    if model.quantization and not quantization_method(model):
+        raise InputError("model.quantization names no method for vLLM. Give its `quant_method`.")
+
+
+def check_settings(model: ModelSettings, sampler: SamplerSettings, root: Path) -> None:
+    """Also looks for vLLM and the GPUs, unless the server is attached. Asks no server."""
+    check_values(model, sampler)
+    if sampler.base_url:
+        reveal(sampler.api_key)
+        return
+    package_folder("vllm", interpreter("vllm", sampler.python, root))
+    if any(share_gpus(model, sampler)) and model.lora and model.dtype == "float32":
+        raise InputError(
+            "on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to auto or bfloat16."
+        )
+
+
+def check_server(model: ModelSettings, sampler: SamplerSettings, root: Path) -> None:
+    """Tries the server at `sampler.base_url`, if there is one, and leaves it as it was."""
+    if not sampler.base_url:
+        return
+    check_values(model, sampler)
+    server = Server.attached(sampler)
+    check_sampling(server, model, sampler, root)
+    assert model.lora is not None
+    # In the project, as the real ones are, since the server must be able to read them there.
+    with tempfile.TemporaryDirectory(prefix=".adapter-", dir=root) as folder:
+        adapter = _empty_adapter(Path(folder), model.lora.rank)
+        load_into_attached(server, adapter)
+        unload(server, adapter.name)
+
+
+def check_sampling(
+    server: Server, model: ModelSettings, sampler: SamplerSettings, root: Path
+) -> str:
+    """The base model's name on a server that is fit to sample it."""
+    try:
+        card = _base_card(server, model, sampler, root)
+        if (limit := card.get("max_model_len")) is None:
+            raise InputError(f"{server.base_url} is not vLLM. Use `sampler.name: openai`.")
+        if limit < model.max_model_len:
+            raise InputError(
+                f"vLLM at {server.base_url} reads at most {limit} tokens. Lower "
+                f"model.max_model_len, or start it with --max-model-len {model.max_model_len}."
+            )
+        _check_logprobs(server, card["id"])
+    except ServerError as error:
+        if error.status in (401, 403):
+            raise InputError(f"{error} Set sampler.api_key to its key.") from None
+        raise InputError(f"{error} Check sampler.base_url, and that the server is up.") from None
+    return str(card["id"])
+
+
+def load_into_attached(server: Server, adapter: Adapter) -> None:
+    try:
+        adapter.load(server)
+    except ServerError as error:
+        raise InputError(
+            f"an adapter could not be loaded. {error} The server needs --enable-lora, "
+            f"--max-lora-rank {lora_capacity(adapter.rank)} or more, "
+            f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to read {adapter.folder.parent} by that path."
+        ) from None
+
+
+def _base_card(server: Server, model: ModelSettings, sampler: SamplerSettings, root: Path) -> Json:
+    cards = {card["id"]: card for card in server.models() if not card.get("parent")}
+    if sampler.model and sampler.model not in cards:
+        hint = suggest(sampler.model, cards)
+        raise InputError(f"sampler.model: {server.base_url} has no '{sampler.model}'. {hint}")
+    for card in [cards[sampler.model]] if sampler.model else cards.values():
+        if _is_same_model(card, model, root):
+            return card
+    served = ", ".join(sorted({str(card.get("root") or name) for name, card in cards.items()}))
+    raise InputError(
+        f"vLLM at {server.base_url} serves {served or 'nothing'}, not {model.path}. Serve that "
+        f"model. If it is a copy of it, start vLLM with --served-model-name {model.path}."
+    )
+
+
+def _is_same_model(card: Json, model: ModelSettings, root: Path) -> bool:
+    """By name, which is all that vLLM tells. Training then compares the log-probabilities."""
+    source = Path(card.get("root") or "")
+    if source.parent.match(f"models--{model.path.replace('/', '--')}/snapshots"):
+        return model.revision in (None, source.name)
+    folder = (root / Path(model.path).expanduser()).resolve()
+    is_folder = source.is_absolute() and source.resolve() == folder
+    return is_folder or model.path in (card["id"], card.get("root"))
+
+
+def _check_logprobs(server: Server, name: str) -> None:
+    """With a tiny top-p, only the likeliest token, or a few that tie, can be drawn."""
+    decoding = Decoding(temperature=1, top_p=1e-6, max_tokens=1, top_logprobs=5)
+    heard: list[Token] = []
+    reading = Reading(decoding, (), lambda token: bool(heard.extend([token])))
+    response = server.ask("completions", request_body(name, [1, 2, 3], decoding, ()))
+    try:
+        for line in response.text.splitlines():
+            reading.feed(line)
+    except BadStream as error:
+        raise InputError(f"{server.error(str(error))} Upgrade vLLM.") from None
+    possible = [logprob for token in heard for _, logprob in token.likeliest]
+    mass = sum(math.exp(min(logprob, 1)) for logprob in possible)
+    if len(possible) == decoding.top_logprobs or abs(mass - 1) > 1e-3:
+        raise InputError(
+            f"vLLM at {server.base_url} gives log-probabilities from before temperature and top-p. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
+
+
+def _empty_adapter(folder: Path, rank: int) -> Adapter:
+    folder.chmod(0o755)
+    config = {"r": rank, "lora_alpha": rank, "target_modules": []}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    # A safetensors file is the length of its header, and then the header.
+    (folder / "adapter_model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    return Adapter.read(folder)

@@ -1,0 +1,101 @@
+"""One completion as vLLM's API has it: the request, and the tokens in the stream that answers."""
+
+import json
+import math
+from collections.abc import Collection, Iterator
+
+from etude.schema.records import Json
+from etude.schema.sampling import Completion, Decoding, Listener, Token
+
+# vLLM samples at this temperature when it is asked for a lower one that is not 0.
+LOWEST_TEMPERATURE = 0.01
+HIGHEST_TEMPERATURE = 2
+
+# What vLLM writes for minus infinity.
+_IMPOSSIBLE = -9999.0
+
+
+class BadStream(Exception):
+    """Its message continues a sentence about the server."""
+
+
+def request_body(
+    name: str, prompt_ids: list[int], decoding: Decoding, stop_ids: Collection[int]
+) -> Json:
+    return {
+        "model": name,
+        "prompt": prompt_ids,
+        "max_tokens": decoding.max_tokens,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        # It must fit 64 bits, and -1 would mean no seed.
+        "seed": decoding.seed % 2**63,
+        "logprobs": decoding.top_logprobs if decoding.temperature else None,
+        # Said in full, since a server that is not ours may have other defaults.
+        "top_k": 0,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "ignore_eos": True,
+        "stop_token_ids": sorted(stop_ids),
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "stream": True,
+    }
+
+
+class Reading:
+    """Follows a stream to the token that ends the completion, and ignores any after it."""
+
+    def __init__(
+        self, decoding: Decoding, stop_ids: Collection[int], listener: Listener | None = None
+    ) -> None:
+        self._decoding, self._stop_ids, self._listener = decoding, stop_ids, listener
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self.completion: Completion | None = None
+        self.is_cut_short = False  # by the listener, so the server is still sampling
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._ids)
+
+    def feed(self, line: str) -> None:
+        if self.completion or not line.startswith("data: {"):
+            return
+        try:
+            tokens = list(self._tokens(json.loads(line.removeprefix("data: "))))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise BadStream(f"sent no token ids with log-probabilities: {line!a:.300}") from None
+        for token in tokens:
+            self._ids.append(token.id)
+            self._logprobs.append(token.logprob)
+            self.is_cut_short = bool(self._listener and self._listener(token)) and not token.is_end
+            is_stop = token.is_end or self.is_cut_short
+            if is_stop or len(self._ids) == self._decoding.max_tokens:
+                reason = "stop" if is_stop else "length"
+                self.completion = Completion(self._ids, self._logprobs, reason)
+                return
+
+    def _tokens(self, event: Json) -> Iterator[Token]:
+        if "error" in event:
+            raise BadStream(f"failed while sampling: {event['error']['message']}")
+        count = self._decoding.top_logprobs
+        for choice in event["choices"]:
+            for at, token_id in enumerate(choice["token_ids"]):
+                if self._decoding.temperature == 0:
+                    # The choice is certain, whatever the model thought of it.
+                    logprob, likeliest = 0.0, [(token_id, 0.0)]
+                else:
+                    logprob = choice["logprobs"]["token_logprobs"][at]
+                    likeliest = _ranked(choice["logprobs"]["top_logprobs"][at]) if count else []
+                if not (math.isfinite(logprob) and logprob > _IMPOSSIBLE):
+                    raise BadStream("drew a token that had no probability. Are the weights sound?")
+                yield Token(token_id, logprob, likeliest[:count], token_id in self._stop_ids)
+
+
+def _ranked(logprobs: dict[str, float]) -> list[tuple[int, float]]:
+    """vLLM lists the drawn token first, and fills the list with some that could not be drawn."""
+    pairs = [(int(name.removeprefix("token_id:")), value) for name, value in logprobs.items()]
+    return sorted((pair for pair in pairs if pair[1] > _IMPOSSIBLE), key=lambda pair: -pair[1])
