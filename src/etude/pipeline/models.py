@@ -28,6 +28,13 @@ def open_model(
     if sampler.name == "openai":
         yield EndpointModel(sampler, reveal(sampler.api_key), defaults, weights_id, for_training)
         return
+    if sampler.name == "vllm":
+        from etude.engines.vllm import policy
+        from etude.engines.vllm.completions import LOWEST_TEMPERATURE
+
+        with policy.open_policy(model, sampler, root, checkpoint) as (chat, servers):
+            yield TokenModel(model, weights_id, chat, servers, defaults, LOWEST_TEMPERATURE)
+        return
     from etude.engines.embedded.policy import open_policy
 
     with open_policy(model, sampler, root, checkpoint) as (chat, engine):

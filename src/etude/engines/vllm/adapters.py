@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from etude.engines.vllm.server import Server, ServerError
@@ -37,19 +37,36 @@ class Adapter:
                 raise
 
 
+def trial_adapter(folder: Path, rank: int) -> Adapter:
+    """A few zeros that vLLM takes for an adapter, since it pads each matrix to the layer's size."""
+    layer, size = "base_model.model.model.layers.0.mlp.down_proj", 4 * rank
+    tensors = {
+        f"{layer}.lora_A.weight": {"shape": [rank, 1], "data_offsets": [0, size]},
+        f"{layer}.lora_B.weight": {"shape": [1, rank], "data_offsets": [size, 2 * size]},
+    }
+    header = json.dumps({name: {"dtype": "F32", **at} for name, at in tensors.items()}).encode()
+    # Safetensors by hand, as the library comes only with the `embedded` extra.
+    content = len(header).to_bytes(8, "little") + header + bytes(2 * size)
+    (folder / "adapter_model.safetensors").write_bytes(content)
+    config = {"r": rank, "lora_alpha": rank, "target_modules": ["down_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    folder.chmod(0o755)  # the server may be another user's
+    return Adapter.read(folder)
+
+
 def unload(server: Server, name: str) -> None:
     """Never fails: what is left behind does no harm, and goes with the next stage's sweep."""
     with contextlib.suppress(ServerError):
-        server.ask("unload_lora_adapter", {"lora_name": name})
+        replace(server, max_retries=0).ask("unload_lora_adapter", {"lora_name": name})
 
 
-def sweep(server: Server, project: Path, coming: Adapter) -> None:
+def sweep(server: Server, project: list[Path], coming: Adapter) -> None:
     """Unloads what this project's killed stages left. A sampler that is alive loads its own again.
 
     A namesake of `coming` goes too, since vLLM may read its folder again, which may be gone.
     """
     for card in server.models():
         is_ours = card["id"].startswith(_PREFIX) and card.get("parent")
-        is_here = Path(card.get("root") or "").is_relative_to(project)
+        is_here = any(map(Path(card.get("root") or "").is_relative_to, project))
         if is_ours and (is_here or card["id"] == coming.name):
             unload(server, card["id"])

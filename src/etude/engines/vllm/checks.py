@@ -1,6 +1,5 @@
 """Refuses settings and servers that cannot work, before any long work relies on them."""
 
-import json
 import math
 import tempfile
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 from etude.config.secrets import reveal
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.interpreters import interpreter, package_folder
-from etude.engines.vllm.adapters import Adapter, unload
-from etude.engines.vllm.command import check_args, lora_capacity, quantization_method
+from etude.engines.vllm.adapters import Adapter, trial_adapter, unload
+from etude.engines.vllm.command import check_args, lora_capacity
 from etude.engines.vllm.completions import BadStream, Reading, request_body
 from etude.engines.vllm.devices import share_gpus
 from etude.engines.vllm.server import Server, ServerError
@@ -27,11 +26,8 @@ def check_values(model: ModelSettings, sampler: SamplerSettings) -> None:
             "a running vLLM server can load adapters, but not full weights. Set model.lora, or "
             "remove sampler.base_url so that Etude starts vLLM."
         )
-    if sampler.base_url:
-        return
-    check_args(sampler.args)
-    if model.quantization and not quantization_method(model):
-        raise InputError("model.quantization names no method for vLLM. Give its `quant_method`.")
+    if not sampler.base_url:
+        check_args(sampler.args)
 
 
 def check_settings(model: ModelSettings, sampler: SamplerSettings, root: Path) -> None:
@@ -57,8 +53,13 @@ def check_server(model: ModelSettings, sampler: SamplerSettings, root: Path) -> 
     assert model.lora is not None
     # In the project, as the real ones are, since the server must be able to read them there.
     with tempfile.TemporaryDirectory(prefix=".adapter-", dir=root) as folder:
-        adapter = _empty_adapter(Path(folder), model.lora.rank)
-        load_into_attached(server, adapter)
+        adapter = trial_adapter(Path(folder), model.lora.rank)
+        try:
+            adapter.load(server)
+        except ServerError as error:
+            # A model may lack the trial's layer, which vLLM notices after all else has passed.
+            if "expected target modules" not in str(error):
+                raise cannot_load(adapter, error) from None
         unload(server, adapter.name)
 
 
@@ -83,15 +84,12 @@ def check_sampling(
     return str(card["id"])
 
 
-def load_into_attached(server: Server, adapter: Adapter) -> None:
-    try:
-        adapter.load(server)
-    except ServerError as error:
-        raise InputError(
-            f"an adapter could not be loaded. {error} The server needs --enable-lora, "
-            f"--max-lora-rank {lora_capacity(adapter.rank)} or more, "
-            f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to read {adapter.folder.parent} by that path."
-        ) from None
+def cannot_load(adapter: Adapter, error: ServerError) -> InputError:
+    return InputError(
+        f"an adapter could not be loaded. {error} The server needs --enable-lora, "
+        f"--max-lora-rank {lora_capacity(adapter.rank)} or more, "
+        f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to read {adapter.folder.parent} by that path."
+    )
 
 
 def _base_card(server: Server, model: ModelSettings, sampler: SamplerSettings, root: Path) -> Json:
@@ -137,12 +135,3 @@ def _check_logprobs(server: Server, name: str) -> None:
             f"vLLM at {server.base_url} gives log-probabilities from before temperature and top-p. "
             "Start it with --logprobs-mode processed_logprobs."
         )
-
-
-def _empty_adapter(folder: Path, rank: int) -> Adapter:
-    folder.chmod(0o755)
-    config = {"r": rank, "lora_alpha": rank, "target_modules": []}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    # A safetensors file is the length of its header, and then the header.
-    (folder / "adapter_model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-    return Adapter.read(folder)

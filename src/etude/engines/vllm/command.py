@@ -52,12 +52,13 @@ def lora_capacity(rank: int) -> int:
     return min(allowed for allowed in _RANKS if allowed >= rank)
 
 
-def quantization_method(model: ModelSettings) -> str | None:
+def _quantization_method(model: ModelSettings) -> str | None:
     """vLLM takes only the method's name from Transformers' `quantization_config`."""
     config = model.quantization or {}
-    if config.get("load_in_4bit") or config.get("load_in_8bit"):
-        return "bitsandbytes"
-    return str(config["quant_method"]) if config.get("quant_method") else None
+    if config.get("load_in_8bit"):
+        # vLLM would make 4 bits of it. The weights as they are come closer.
+        return None
+    return "bitsandbytes" if config.get("load_in_4bit") else config.get("quant_method")
 
 
 def arguments(
@@ -69,7 +70,7 @@ def arguments(
     line += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
     if rank:
         line += ["--enable-lora", "--max-lora-rank", str(lora_capacity(rank))]
-    if method := quantization_method(model):
+    if method := _quantization_method(model):
         line += ["--quantization", method]
     if not on_gpu:
         line += ["--enforce-eager"]

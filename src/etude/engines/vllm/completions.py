@@ -74,8 +74,9 @@ class Reading:
             self.is_cut_short = bool(self._listener and self._listener(token)) and not token.is_end
             is_stop = token.is_end or self.is_cut_short
             if is_stop or len(self._ids) == self._decoding.max_tokens:
-                reason = "stop" if is_stop else "length"
-                self.completion = Completion(self._ids, self._logprobs, reason)
+                self.completion = Completion(
+                    self._ids, self._logprobs, "stop" if is_stop else "length"
+                )
                 return
 
     def _tokens(self, event: Json) -> Iterator[Token]:

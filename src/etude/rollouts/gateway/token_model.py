@@ -22,12 +22,13 @@ class TokenModel:
         chat: ChatFormat,
         sampler: Sampler,
         defaults: Decoding,
+        lowest_temperature: float = 0,
     ) -> None:
         self.name, self.weights_id = settings.path, weights_id
         self.chat, self.sampler = chat, sampler
         self._dialect = Dialect(chat, settings.tool_format)
         self._thinking = settings.enable_thinking
-        self._defaults = defaults
+        self._defaults, self._lowest_temperature = defaults, lowest_temperature
 
     def begin(
         self, query: Query, seed: int, on_progress: Callable[[], object] | None
@@ -42,8 +43,10 @@ class TokenModel:
                 f"and the prompt takes {len(prompt_ids)}."
             )
             raise ApiError(400, "context_length_exceeded", message, "messages")
+        temperature = defaults.temperature if query.temperature is None else query.temperature
         decoding = Decoding(
-            temperature=defaults.temperature if query.temperature is None else query.temperature,
+            # Raised here and not by the sampler, so that the record has what was used.
+            temperature=temperature and max(temperature, self._lowest_temperature),
             top_p=query.top_p or defaults.top_p,
             max_tokens=min(query.max_tokens or defaults.max_tokens, limit - len(prompt_ids)),
             seed=seed,

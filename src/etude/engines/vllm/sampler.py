@@ -1,0 +1,168 @@
+"""A sampler whose thread streams completions from vLLM's replicas."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Collection, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+
+import httpx2
+
+from etude.engines.vllm.adapters import Adapter
+from etude.engines.vllm.completions import BadStream, Reading, request_body
+from etude.engines.vllm.routing import Router
+from etude.engines.vllm.server import Server
+from etude.schema.records import Json
+from etude.schema.sampling import Completion, Decoding, Listener
+
+# vLLM closes a connection that has been idle for 5 seconds.
+_ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=3)
+
+
+class VllmSampler:
+    """Serves one set of weights: an adapter that the servers have loaded, or their base model."""
+
+    def __init__(
+        self,
+        servers: Sequence[Server],
+        weights: Adapter | str,
+        max_model_len: int,
+        stop_ids: Collection[int],
+    ) -> None:
+        self.max_model_len = max_model_len
+        self._replicas = [_Replica(server, weights) for server in servers]
+        self._name = weights if isinstance(weights, str) else weights.name
+        self._stop_ids = stop_ids
+        self._router = Router(len(servers))
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._calls: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def submit(
+        self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
+    ) -> Future[Completion]:
+        if not 0 < len(prompt_ids) <= self.max_model_len - decoding.max_tokens:
+            raise ValueError(f"a prompt and its reply must fit {self.max_model_len} tokens")
+        body = request_body(self._name, prompt_ids, decoding, self._stop_ids)
+        reading = Reading(decoding, self._stop_ids, listener)
+        future: Future[Completion] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if self._is_closed:
+                future.set_exception(_closed())
+            else:
+                self._loop.call_soon_threadsafe(self._begin, body, reading, future)
+        return future
+
+    def close(self) -> None:
+        """Hangs up on the calls in flight, which makes vLLM drop them."""
+        with self._lock:
+            if not self._is_closed:
+                self._is_closed = True
+                self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_closed())
+
+    async def _until_closed(self) -> None:
+        await self._closing.wait()
+        while self._calls:
+            # Again and again, since one cancellation can be lost while a connection is made.
+            for call in self._calls:
+                call.cancel()
+            await asyncio.wait(self._calls, timeout=0.1)
+        for replica in self._replicas:
+            await replica.close()
+
+    def _begin(self, body: Json, reading: Reading, future: Future[Completion]) -> None:
+        async def complete() -> None:
+            with self._router.replica_for(body["prompt"]) as number:
+                completion = await self._replicas[number].complete(body, reading)
+            future.set_result(completion)
+
+        def end(call: asyncio.Task[None]) -> None:
+            self._calls.remove(call)
+            if error := _closed() if call.cancelled() else call.exception():
+                future.set_exception(error)
+
+        self._calls.add(call := self._loop.create_task(complete()))
+        call.add_done_callback(end)
+
+
+class _Replica:
+    def __init__(self, server: Server, weights: Adapter | str) -> None:
+        self._server = server
+        self._adapter = weights if isinstance(weights, Adapter) else None
+        self._idle: list[httpx2.AsyncClient] = []
+        self._loads = 0
+        self._loading = asyncio.Lock()
+
+    async def complete(self, body: Json, reading: Reading) -> Completion:
+        server, attempt, may_load = self._server, 0, True
+        while True:
+            loads, response = self._loads, None
+            try:
+                response = await self._stream(body, reading)
+                error = None if response.is_success else server.refusal(response)
+            except httpx2.HTTPError as cause:
+                error = server.silence(cause)
+            except BadStream as problem:
+                raise server.error(str(problem)) from None
+            if reading.completion:
+                return reading.completion
+            error = error or server.error("ended a reply before its last token")
+            if reading.has_begun:
+                # The listener cannot forget what it has heard.
+                raise error
+            if error.status == 404 and self._adapter and may_load:
+                may_load = False
+                await self._load_again(self._adapter, loads)
+            else:
+                await asyncio.sleep(server.pause(error, attempt, response))
+                attempt += 1
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    async def _stream(self, body: Json, reading: Reading) -> httpx2.Response:
+        url = f"{self._server.base_url}/completions"
+        async with self._client() as client, client.stream("POST", url, json=body) as response:
+            if not response.is_success:
+                await response.aread()
+                return response
+            async for line in response.aiter_lines():
+                reading.feed(line)
+                if reading.is_cut_short:
+                    # Leaving a stream unread closes the connection, and vLLM aborts the request.
+                    break
+            return response
+
+    async def _load_again(self, adapter: Adapter, loads_seen: int) -> None:
+        """A shared server may have restarted, or another stage may have unloaded the adapter."""
+        async with self._loading:
+            if self._loads == loads_seen:
+                await asyncio.to_thread(adapter.load, self._server)
+                self._loads += 1
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[httpx2.AsyncClient]:
+        """A client for each connection: one pool would search hundreds of them at every call."""
+        if self._idle:
+            client = self._idle.pop()
+        else:
+            client = httpx2.AsyncClient(**self._server.client_options, limits=_ONE_CONNECTION)
+        try:
+            yield client
+        finally:
+            self._idle.append(client)
+
+
+def _closed() -> Exception:
+    return RuntimeError("the sampler was closed")
