@@ -7,13 +7,17 @@ TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test lint bench env examples constraints
+.PHONY: run test test-gpu lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
 test: examples
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-gpu: $(READY) env-verl
+	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	.venv/bin/pytest tests/engines tests/verl -k cuda
 
 lint: $(READY)
 	.venv/bin/ruff check .
@@ -56,3 +60,5 @@ benchmarks/.envs/trl-%/bin/python.ready: constraints.txt
 	$(PYTHON) -m venv benchmarks/.envs/trl-$*
 	$(@:.ready=) -m pip install --quiet --constraint constraints.txt trl==$* peft requests
 	touch $@
+
+include make/*.mk

@@ -1,4 +1,4 @@
-"""The clipped policy-gradient loss, token by token."""
+"""The losses, token by token."""
 
 from dataclasses import dataclass
 
@@ -44,3 +44,7 @@ def policy_gradient(inputs: LossInputs, settings: AlgorithmSettings) -> LossOutp
         metrics["kl"] = log_base_ratio.exp() - log_base_ratio - 1
         loss = loss + settings.kl * metrics["kl"]
     return LossOutputs(loss, metrics)
+
+
+def supervised(inputs: LossInputs, settings: AlgorithmSettings) -> LossOutputs:
+    return LossOutputs(-inputs.logprobs, {"entropy": inputs.entropy})

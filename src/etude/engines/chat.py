@@ -26,6 +26,11 @@ class ChatTemplate:
             )
         self.source = template if isinstance(template, str) else "".join(template.values())
         self.vocabulary_size = len(self.tokenizer)
+        self._backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if self._backend:
+            # A tokenizer's file may ask for either.
+            self._backend.no_truncation()
+            self._backend.no_padding()
         self._control_ids = {
             token_id
             for token_id, token in self.tokenizer.added_tokens_decoder.items()
@@ -43,6 +48,9 @@ class ChatTemplate:
             raise ValueError(f"The model's chat template refuses the messages: {error}") from error
 
     def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
+        if self._backend and not is_raw:
+            # Faster, since it finds no offsets and skips Transformers' own layers.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.tokenizer.encode(text, add_special_tokens=is_raw, verbose=False))
 
     def decode(self, token_ids: list[int]) -> str:

@@ -36,6 +36,14 @@ class Saves:
     def cursor(self) -> int:
         return self.parent.cursor + self.position.round * self._tasks_per_round
 
+    @property
+    def scores_file(self) -> Path:
+        return self._folder.with_name("scores.json")
+
+    def end_round(self, write_state: Callable[[Path], None]) -> None:
+        self.position.round, self.position.batch = self.position.round + 1, 0
+        self.save(write_state)
+
     def save(self, write_state: Callable[[Path], None]) -> None:
         """The last save is removed only once this one is whole."""
         save = self._folder / f"{self.position.round:06}-{self.position.batch:09}"

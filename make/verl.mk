@@ -1,0 +1,13 @@
+VERL_READY := .venv-verl/.ready
+
+.PHONY: env-verl test-verl
+
+env-verl: $(VERL_READY)
+
+test-verl: $(READY) $(VERL_READY)
+	.venv/bin/pytest tests/verl
+
+$(VERL_READY): requirements/verl.txt
+	test -x .venv-verl/bin/python || $(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,182 @@
+"""One rank's part in scoring samples and in taking a step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from verl.utils import tensordict_utils
+
+from etude.algorithms import losses
+from etude.algorithms.schedule import learning_rate, not_finite
+from etude.engines.embedded.distribution import score
+from etude.engines.verl import state
+from etude.engines.verl.engine import Engine, build_engine
+from etude.engines.verl.job import Job
+from etude.schema.records import Sample
+from etude.schema.version import OPTIMIZER_FILE
+
+Rows = Sequence[Sample | None]
+# Takes a pass's rows by number, with their log-probabilities and entropies, and gives the loss.
+Use = Callable[[list[int], Tensor, Tensor], Tensor]
+
+_LOGITS_AT_ONCE = 2**26
+
+
+class Learner:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._engine = build_engine(job)
+        needs_copy = job.algorithm.kl > 0 and job.model.lora is None
+        self._reference = build_engine(job, is_reference=True) if needs_copy else None
+        if (job.checkpoint / OPTIMIZER_FILE).exists():
+            with self._engine.train_mode():
+                state.load_optimizer(self._engine, job.checkpoint / OPTIMIZER_FILE)
+        self._packs = bool(self._engine.use_remove_padding)
+        self.warnings = []
+        if self._packs and self._do_packed_rows_leak():
+            self._packs = False
+            self.warnings.append("this model mixes packed samples up, so verl will pad them.")
+
+    def score(self, rows: Rows, engine: Engine | None = None) -> list[list[float]]:
+        samples, engine = _filled(rows), engine or self._engine
+        found: dict[int, list[float]] = {}
+
+        def keep(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
+            parts = logprobs.split([sum(samples[number].loss_mask) for number in numbers])
+            found.update(zip(numbers, (part.tolist() for part in parts), strict=True))
+            return logprobs.sum()
+
+        with engine.eval_mode():
+            self._run(engine, samples, keep, forward_only=True)
+        return [found[number] for number in range(len(samples))]
+
+    def step(
+        self, rows: Rows, total_weight: float, global_step: int
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """This rank's part of each mean, and the figures that all ranks share."""
+        samples, engine, algorithm = _filled(rows), self._engine, self._job.algorithm
+        base = self._base_logprobs(samples) if algorithm.kl else None
+        parts: dict[str, float] = defaultdict(float)
+
+        def loss(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
+            chosen = [samples[number] for number in numbers]
+            inputs = losses.LossInputs(
+                logprobs=logprobs,
+                sampled_logprobs=logprobs.new_tensor(_sampled(chosen, "logprobs")),
+                advantages=logprobs.new_tensor(_sampled(chosen, "advantages")),
+                entropy=entropy if algorithm.entropy else entropy.detach(),
+                base_logprobs=logprobs.new_tensor([x for n in numbers for x in base[n]])
+                if base
+                else None,
+            )
+            outputs: losses.LossOutputs = getattr(losses, self._job.loss)(inputs, algorithm)
+            shares = logprobs.new_tensor(_sampled(chosen, "loss_weight")) / total_weight
+            for name, values in {"loss": outputs.loss, **outputs.metrics}.items():
+                parts[name] += float((shares * values.detach()).sum())
+            # FSDP takes the mean of the ranks' gradients, and these are parts of one sum.
+            return (shares * outputs.loss).sum() * torch.distributed.get_world_size()
+
+        lr = learning_rate(self._job.train, global_step)
+        with engine.train_mode():
+            self._run(engine, samples, loss, forward_only=False)
+            for group in engine.optimizer.param_groups:
+                group["lr"] = lr
+            norm = engine.optimizer_step()
+        if not math.isfinite(norm):
+            raise not_finite(global_step)
+        return dict(parts), {"grad_norm": norm, "lr": lr}
+
+    def save(self, folder: Path) -> None:
+        with self._engine.train_mode():
+            state.save(self._engine, self._job, folder)
+
+    def _base_logprobs(self, samples: list[Sample]) -> list[list[float]]:
+        with nullcontext() if self._reference else self._engine.disable_adapter():
+            return self.score(samples, self._reference)
+
+    def _run(self, engine: Engine, samples: list[Sample], use: Use, forward_only: bool) -> None:
+        def loss_function(data: Any, **_: object) -> tuple[Tensor, dict[str, float]]:
+            numbers = data["number"].tolist()
+            logits = vars(engine).pop("sampled_logits")
+            with torch.autocast(logits.device.type, enabled=False):
+                return use(numbers, *_scores(logits, [samples[n] for n in numbers])), {}
+
+        engine.forward_backward_batch(self._batch(samples), loss_function, forward_only)
+
+    def _batch(self, samples: list[Sample]) -> Any:
+        def jagged(rows: Sequence[Sequence[int]]) -> Tensor:
+            tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+            return torch.nested.as_nested_tensor(tensors, layout=torch.jagged)
+
+        settings = self._job.trainer
+        columns = {
+            "input_ids": jagged([sample.input_ids for sample in samples]),
+            "position_ids": jagged([range(len(sample.input_ids)) for sample in samples]),
+            "loss_mask": jagged([sample.loss_mask for sample in samples]),
+            "number": torch.arange(len(samples)),
+        }
+        rows_at_once = settings.batch_rows and math.gcd(settings.batch_rows, len(samples))
+        longest = max(len(sample.input_ids) for sample in samples)
+        options = {
+            "temperature": 1.0,
+            "use_remove_padding": self._packs,
+            "use_dynamic_bsz": not rows_at_once,
+            "micro_batch_size_per_gpu": rows_at_once,
+            "max_token_len_per_gpu": max(settings.batch_tokens, longest),
+        }
+        return tensordict_utils.get_tensordict(columns, non_tensor_dict=options)
+
+    def _do_packed_rows_leak(self) -> bool:
+        """A recurrent or convolution layer carries one row's state into the next."""
+        same = _row([5, 6, 7, 8])
+        job = self._job
+        settings = job.trainer.model_copy(update={"batch_rows": 2})
+        self._job = job.model_copy(update={"trainer": settings})
+        try:
+            one, other = (self.score([_row([first] * 4), same])[1] for first in (3, 4))
+        finally:
+            self._job = job
+        leak = torch.tensor(math.dist(one, other))
+        torch.distributed.all_reduce(leak, torch.distributed.ReduceOp.MAX)
+        return bool(leak > 1e-4)
+
+
+def _row(ids: list[int]) -> Sample:
+    """A sample with no weight."""
+    size = len(ids)
+    ones, zeros = [1.0] * size, [0.0] * size
+    mask = [False] + [True] * (size - 1)
+    return Sample("", "", "", ids, mask, zeros, [0] * size, ones, ones, zeros, zeros)
+
+
+def _filled(rows: Rows) -> list[Sample]:
+    return [row or _row([0, 0]) for row in rows]
+
+
+def _sampled(samples: list[Sample], column: str) -> list[Any]:
+    return [
+        value
+        for sample in samples
+        for value, is_sampled in zip(getattr(sample, column), sample.loss_mask, strict=True)
+        if is_sampled
+    ]
+
+
+def _scores(logits: Tensor, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+    """In chunks that the backward pass makes again, so no float32 copy of the logits is kept."""
+    tokens, temperature, top_p = (
+        torch.tensor(_sampled(samples, column), device=logits.device)
+        for column in ("input_ids", "temperature", "top_p")
+    )
+    size = max(1, _LOGITS_AT_ONCE // logits.shape[1])
+    rows = torch.arange(len(tokens), device=logits.device) % size
+    chunks = zip(*(t.split(size) for t in (logits, temperature, top_p, rows, tokens)), strict=True)
+    results = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+    logprobs, entropy = (torch.cat(parts) for parts in zip(*results, strict=True))
+    return logprobs, entropy

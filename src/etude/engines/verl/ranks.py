@@ -1,0 +1,141 @@
+"""Starts one process for each device under torchrun, and talks to them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import etude
+from etude.config.secrets import Redactor
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.processes import child_process
+
+_LOG_LINES = 25
+_EXIT_SECONDS = 30
+_OUT_OF_MEMORY = (
+    "verl ran out of memory. Lower trainer.batch_tokens or model.max_model_len, turn on "
+    "trainer.gradient_checkpointing, trainer.offload_optimizer or model.lora, or raise "
+    "trainer.devices."
+)
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_DEFAULT_VARIABLES = {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "WANDB_MODE": "disabled",
+}
+_ON_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "VERL_PLATFORM": "cpu",
+    "VERL_USE_EXTERNAL_MODULES": "etude.engines.verl.cpu_platform",
+}
+
+
+class Ranks:
+    def __init__(self, launcher: subprocess.Popen[bytes], log: Path) -> None:
+        self._launcher, self._log = launcher, log
+        self.connections: list[Connection] = []
+
+    def __len__(self) -> int:
+        return len(self.connections)
+
+    def ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Each rank's answer to its own arguments."""
+        answers = {}
+        try:
+            for connection, own in zip(self.connections, arguments, strict=True):
+                connection.send((command, own))
+            # In any order, since the others wait for ever on one that has failed.
+            while waiting := [c for c in self.connections if c not in answers]:
+                for connection in [c for c in waiting if c in wait(waiting)]:
+                    kind, answers[connection] = connection.recv()
+                    if kind != "done":
+                        raise _failure(kind, answers[connection])
+        except (EOFError, OSError):
+            raise self.ending() from None
+        return [answers[connection] for connection in self.connections]
+
+    def ending(self) -> EtudeError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_EXIT_SECONDS)
+        lines = self._log.read_text(errors="replace").splitlines()
+        # torchrun's own traceback follows the cause, and would push it out of sight.
+        own = next((at for at, line in enumerate(lines) if "failed (exitcode" in line), len(lines))
+        shown = "\n".join(lines[: own + 1][-_LOG_LINES:])
+        cause = f"\nA rank was killed. If the system did that, {_OUT_OF_MEMORY}"
+        hint = cause if "exitcode: -9" in shown else ""
+        return EtudeError(Redactor()(f"verl stopped. The end of its log:\n{shown}{hint}"))
+
+
+def _failure(kind: str, text: str) -> EtudeError:
+    if kind == "memory":
+        return EtudeError(f"{_OUT_OF_MEMORY}\n{text}")
+    return (InputError if kind == "input" else EtudeError)(Redactor()(text))
+
+
+@contextmanager
+def started(python: Path, count: int, gpus: Sequence[str]) -> Iterator[Ranks]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="etude-")))
+        # Etude alone, and none of the packages beside it, whose versions verl may not take.
+        (folder / "etude").symlink_to(Path(etude.__file__).parent)
+        door = stack.enter_context(socket.socket(socket.AF_UNIX))
+        door.bind(str(folder / "door"))
+        door.listen(count)
+        door.settimeout(0.2)
+        launcher = stack.enter_context(
+            child_process(
+                _command(python, count, folder),
+                env=_variables(count, gpus, folder),
+                stdin=subprocess.DEVNULL,
+                stdout=stack.enter_context((folder / "log").open("wb")),
+                stderr=subprocess.STDOUT,
+            )
+        )
+        ranks, by_rank = Ranks(launcher, folder / "log"), {}
+        stack.callback(_await_exit, launcher)
+        while len(by_rank) < count:
+            if launcher.poll() is not None:
+                raise ranks.ending()
+            with contextlib.suppress(TimeoutError, EOFError):
+                # A rank ends when this closes, however the stage ends.
+                connection = stack.enter_context(Connection(door.accept()[0].detach()))
+                by_rank[connection.recv()] = connection
+        ranks.connections = [by_rank[rank] for rank in range(count)]
+        yield ranks
+
+
+def _await_exit(launcher: subprocess.Popen[bytes]) -> None:
+    """So that the devices are free. torchrun puts each rank in a group of its own."""
+    launcher.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        launcher.wait(_EXIT_SECONDS)
+
+
+def _command(python: Path, count: int, folder: Path) -> list[str]:
+    return [
+        *(str(python), "-P", "-m", "torch.distributed.run", "--nnodes=1"),
+        f"--nproc-per-node={count}",
+        f"--log-dir={folder / 'logs'}",
+        # They meet in a file, since torch's TCP store would listen on every address.
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
+        f"--rdzv-endpoint={folder / 'meeting'}",
+        *("--no-python", str(python), "-P", "-m", "etude.engines.verl.worker", str(folder)),
+    ]
+
+
+def _variables(count: int, gpus: Sequence[str], folder: Path) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // count))}
+    devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else _ON_CPU
+    own = {"PYTHONPATH": str(folder), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    return _DEFAULT_VARIABLES | threads | dict(os.environ) | devices | own

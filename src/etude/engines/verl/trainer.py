@@ -1,0 +1,95 @@
+"""Takes optimizer steps through verl's ranks."""
+
+import logging
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from etude.engines.interpreters import interpreter
+from etude.engines.verl.job import Job
+from etude.engines.verl.ranks import Ranks, started
+from etude.engines.verl.shares import deal
+from etude.schema.errors import InputError
+from etude.schema.records import Sample
+from etude.schema.version import MODEL_FOLDER
+
+log = logging.getLogger(__name__)
+
+
+class VerlTrainer:
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self._job, self._ranks = job, ranks
+
+    def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
+        total = sum(sum(sample.loss_weight) for sample in samples)
+        shares = [(_pick(samples, share), total, global_step) for share in self._deal(samples)]
+        answers = self._ranks.ask("step", shares)
+        means: Counter[str] = Counter()
+        for parts, _ in answers:
+            means.update(parts)
+        tokens = sum(sum(sample.loss_mask) for sample in samples)
+        return {**means, "tokens": tokens, **answers[0][1]}
+
+    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
+        shares = self._deal(samples)
+        answers = self._ranks.ask("score", [(_pick(samples, share),) for share in shares])
+        found = {
+            index: logprobs
+            for share, answer in zip(shares, answers, strict=True)
+            for index, logprobs in zip(share, answer, strict=True)
+        }
+        return [found[index] for index in range(len(samples))]
+
+    def save(self, checkpoint: Path) -> None:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        self._ranks.ask("save", [(checkpoint.resolve(),)] * len(self._ranks))
+        if (checkpoint / MODEL_FOLDER).is_dir():
+            from transformers import AutoTokenizer
+
+            AutoTokenizer.from_pretrained(self._job.base).save_pretrained(checkpoint / MODEL_FOLDER)
+
+    def _deal(self, samples: Sequence[Sample]) -> list[list[int | None]]:
+        lengths = [len(sample.input_ids) for sample in samples]
+        return deal(lengths, len(self._ranks), self._job.trainer.batch_rows or 1)
+
+
+def _pick(samples: Sequence[Sample], share: list[int | None]) -> list[Sample | None]:
+    return [None if index is None else samples[index] for index in share]
+
+
+@contextmanager
+def open_verl(job: Job, root: Path) -> Iterator[VerlTrainer]:
+    python = interpreter("verl", job.trainer.python, root)
+    gpus = _gpus(job, python)
+    count = len(gpus) or job.trainer.devices or 1
+    log.info("Starting verl on %s.", f"GPU {', '.join(gpus)}" if gpus else f"CPU x {count}")
+    with started(python, count, gpus) as ranks:
+        for warning in ranks.ask("start", [(job.model_dump_json(),)] * count)[0]:
+            log.warning("Warning: %s", warning)
+        yield VerlTrainer(job, ranks)
+
+
+def _gpus(job: Job, python: Path) -> list[str]:
+    """Their names for CUDA_VISIBLE_DEVICES. With none, verl runs on the CPU."""
+    device, wanted = job.model.device, job.trainer.devices
+    if device == "cpu":
+        return []
+    # verl's torch is asked, since Etude's own may be a CPU build.
+    script = "import torch; print(torch.cuda.device_count())"
+    printed = subprocess.run([python, "-P", "-c", script], capture_output=True, text=True).stdout
+    count = int(printed.split()[-1]) if printed.split() else 0
+    if device == "auto" and not count:
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = (visible.split(",") if visible else [*map(str, range(count))])[:count]
+    first = int(device.partition(":")[2] or 0)
+    wanted = wanted or (1 if ":" in device else max(count, 1))
+    if first + wanted > count:
+        raise InputError(
+            f"trainer.devices and model.device ask for {first + wanted} GPUs, but verl's torch "
+            f"sees {count}. Lower trainer.devices, or set model.device to `cpu` for a dry run."
+        )
+    return names[first : first + wanted]

@@ -1,0 +1,71 @@
+"""One rank. It does what the stage asks, and ends when the stage hangs up."""
+
+import os
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from etude.schema.errors import EtudeError, InputError
+
+
+def main(folder: Path) -> None:
+    stage = Client(str(folder / "door"))
+    stage.send(int(os.environ["RANK"]))
+    commands: SimpleQueue[tuple[str, tuple[Any, ...]]] = SimpleQueue()
+    threading.Thread(target=_listen, args=(stage, commands), daemon=True).start()
+    learner = None
+    while True:
+        command, arguments = commands.get()
+        try:
+            if command == "start":
+                learner = _start(folder, *arguments)
+                stage.send(("done", learner.warnings))
+            else:
+                stage.send(("done", getattr(learner, command)(*arguments)))
+        except Exception as error:
+            stage.send(_report(error))
+
+
+def _listen(stage: Connection, commands: "SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            commands.put(stage.recv())
+    finally:
+        # At once, since the main thread may be waiting for a rank that is gone.
+        os._exit(0)
+
+
+def _start(folder: Path, job: str) -> Any:
+    import torch
+
+    from etude.engines.verl.job import Job
+
+    device = None
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    torch.distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if device else "gloo",
+        (folder / "group").as_uri(),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
+    from etude.engines.verl.learner import Learner
+
+    return Learner(Job.model_validate_json(job))
+
+
+def _report(error: Exception) -> tuple[str, str]:
+    if isinstance(error, EtudeError):
+        return "input" if isinstance(error, InputError) else "failure", str(error)
+    text = f"{type(error).__name__}: {error}"
+    if "MemoryError" in text or "out of memory" in text or "can't allocate memory" in text:
+        return "memory", text.splitlines()[0]
+    return "failure", "verl failed:\n" + "".join(traceback.format_exception(error, limit=-6))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,51 @@
+"""The trainer that the settings name."""
+
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from etude.engines.hub import model_folder
+from etude.engines.verl.job import Job
+from etude.engines.verl.trainer import open_verl
+from etude.pipeline.plans import TrainPlan
+from etude.schema.records import Sample
+
+
+class Trainer(Protocol):
+    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """The log-probabilities of each sample's sampled tokens."""
+
+    def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]: ...
+
+    def save(self, checkpoint: Path) -> None: ...
+
+
+@contextmanager
+def open_trainer(plan: TrainPlan, root: Path, checkpoint: Path) -> Iterator[Trainer]:
+    if plan.trainer.name == "verl":
+        free_devices()
+        job = Job(
+            model=plan.model,
+            algorithm=plan.algorithm,
+            trainer=plan.trainer,
+            train=plan.train,
+            base=model_folder(plan.model, root).resolve(),
+            checkpoint=checkpoint.resolve(),
+            overrides=plan.verl_engine,
+        )
+        with open_verl(job, root) as verl:
+            yield verl
+        return
+    from etude.engines.embedded.trainer import EmbeddedTrainer
+
+    yield EmbeddedTrainer(plan.model, plan.algorithm, plan.trainer, plan.train, root, checkpoint)
+
+
+def free_devices() -> None:
+    """Models hold reference cycles, and torch keeps freed GPU memory from other processes."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,192 @@
+"""Real verl, under torchrun, against the embedded trainer and plain Transformers."""
+
+import ipaddress
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from etude.adapt.samples import merge_calls
+from etude.config.settings import AlgorithmSettings, ModelSettings, TrainerSettings, TrainSettings
+from etude.engines.embedded.trainer import EmbeddedTrainer
+from etude.engines.verl.job import Job
+from etude.engines.verl.trainer import open_verl
+from etude.schema.errors import EtudeError
+from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
+from tests.support.processes import is_gone
+from tests.support.reference import reply_logprobs, stock_model
+
+LORA = {"rank": 4, "alpha": 8}
+# With no momentum and no clipping, Adam's saved first moment is the last gradient.
+BARE = TrainSettings(lr=1e-3, betas=(0.0, 0.999), max_grad_norm=1e9)
+
+
+@pytest.fixture
+def make_job(tiny_model, tmp_path, verl_python):
+    def make(architecture="llama", lora=LORA, device="cpu", dtype="float32", **trainer):
+        folder = tiny_model(architecture)
+        model = ModelSettings(path=str(folder), device=device, dtype=dtype, lora=lora)
+        moved_checkpoint(model.model_copy(update={"dtype": "float32"}), tmp_path / "start")
+        return Job(
+            model=model,
+            algorithm=AlgorithmSettings(kl=0.1, entropy=0.05),
+            trainer=TrainerSettings(name="verl", python=str(verl_python), **trainer),
+            train=BARE,
+            base=folder,
+            checkpoint=tmp_path / "start",
+            overrides={},
+        )
+
+    return make
+
+
+def episodes_for(job, top_p=1.0):
+    plain = stock_model(job.base, job.checkpoint)
+    return [episode for episode in random_episodes(random.Random(5), plain, top_p) if episode[2]]
+
+
+def samples_for(job, top_p=1.0):
+    return [sample for episode in episodes_for(job, top_p) for sample in merge_calls(*episode)]
+
+
+def embedded(job, checkpoint):
+    return EmbeddedTrainer(job.model, job.algorithm, job.trainer, job.train, Path(), checkpoint)
+
+
+def gradients_in(checkpoint):
+    saved = load_file(checkpoint / "optimizer.safetensors")
+    return {key.removesuffix("/exp_avg"): t for key, t in saved.items() if key.endswith("/exp_avg")}
+
+
+def tensors_in(checkpoint):
+    return {p.relative_to(checkpoint): load_file(p) for p in checkpoint.rglob("*.safetensors")}
+
+
+def assert_embedded_gradients(job, tmp_path, top_p=1.0):
+    """On an odd number of samples, and then on fewer samples than ranks."""
+    samples, before = samples_for(job, top_p), job.checkpoint
+    with open_verl(job, Path()) as verl:
+        for step, batch in enumerate([samples[:5], samples[5:6]], 1):
+            reference = embedded(job, before)
+            torch.testing.assert_close(verl.score(batch), reference.score(batch), atol=1e-4, rtol=0)
+            wanted = reference.backward(batch)
+            metrics = verl.step(batch, step)
+            verl.save(before := tmp_path / str(step))
+            expected = {name: p.grad.cpu() for name, p in reference.weights.trainable().items()}
+            assert max(gradient.abs().max() for gradient in expected.values()) > 1e-2
+            torch.testing.assert_close(gradients_in(before), expected, atol=1e-5, rtol=0)
+            assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": 1, "batch_tokens": 40},
+        {"devices": 2, "batch_tokens": 40, "offload_parameters": True, "offload_optimizer": True},
+        {"devices": 1, "lora": None, "architecture": "gemma3_text", "remove_padding": False},
+        {"devices": 2, "lora": None, "architecture": "mistral", "batch_rows": 2},
+        {"devices": 1, "lora": None, "architecture": "lfm2", "gradient_checkpointing": False},
+    ],
+    ids=lambda options: "-".join(f"{key}={value}" for key, value in options.items()),
+)
+def test_gradients_are_the_embedded_trainers(make_job, tmp_path, options):
+    # The replies are from each step's two likeliest tokens, which Llama's nucleus always holds.
+    top_p = 1.0 if "architecture" in options else 0.95
+    assert_embedded_gradients(make_job(**options), tmp_path, top_p)
+
+
+@needs_cuda
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+@pytest.mark.parametrize("offloads", [False, True])
+def test_gradients_on_every_cuda_device(make_job, tmp_path, lora, offloads):
+    offload = {"offload_parameters": offloads, "offload_optimizer": offloads}
+    assert_embedded_gradients(make_job(lora=lora, device="cuda", **offload), tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job, tmp_path, device):
+    job = make_job(device=device, dtype="bfloat16")
+    job = job.model_copy(update={"loss": "supervised"})
+    with open_verl(job, Path()) as verl:
+        verl.step(samples_for(job), 1)
+        verl.save(tmp_path / "end")
+    found, expected = gradients_in(tmp_path / "end"), supervised_gradients(job)
+    error, size = (
+        torch.cat([(share * found[name] - g).flatten() for name, g in expected.items()]).norm()
+        for share in (1, 0)
+    )
+    assert 1e-4 < error / size < 0.1
+
+
+def supervised_gradients(job):
+    plain = stock_model(job.base, job.checkpoint)
+    calls = [call for _, made, _ in episodes_for(job) for call in made]
+    logprobs = [reply_logprobs(plain, c.prompt_ids, c.completion_ids, c.temperature) for c in calls]
+    (-torch.cat(logprobs).mean()).backward()
+    parameters = plain.named_parameters()
+    return {n.removeprefix("base_model.model."): p.grad for n, p in parameters if p.requires_grad}
+
+
+def test_the_supervised_loss_is_the_mean_negative_log_likelihood(make_job, tmp_path):
+    job = make_job(devices=2).model_copy(update={"loss": "supervised"})
+    with open_verl(job, Path()) as verl:
+        verl.step(samples_for(job), 1)
+        verl.save(tmp_path / "end")
+    found = gradients_in(tmp_path / "end")
+    torch.testing.assert_close(found, supervised_gradients(job), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("devices", "lora"), [(1, None), (2, LORA)], ids=["1-full", "2-lora"])
+def test_resuming_is_exact_and_either_trainer_goes_on_from_the_other(
+    make_job, tmp_path, devices, lora
+):
+    job = make_job(devices=devices, lora=lora)
+    job = job.model_copy(update={"train": TrainSettings(lr=1e-3, warmup_steps=3, weight_decay=0.1)})
+    samples = samples_for(job)
+    first = embedded(job, job.checkpoint)
+    first.step(samples[:3], 1)
+    first.save(tmp_path / "1")
+
+    def train(steps, name):
+        start = job.model_copy(update={"checkpoint": tmp_path / str(steps[0] - 1)})
+        with open_verl(start, Path()) as verl:
+            for step in steps:
+                verl.step(samples[step:], step)
+                verl.save(tmp_path / f"{step}{name}")
+
+    train([2, 3], "")
+    train([3], "-resumed")
+    whole = tensors_in(tmp_path / "3")
+    torch.testing.assert_close(tensors_in(tmp_path / "3-resumed"), whole, atol=0, rtol=0)
+
+    last = embedded(job, tmp_path / "2")
+    last.step(samples[3:], 3)
+    last.save(tmp_path / "3-embedded")
+    torch.testing.assert_close(tensors_in(tmp_path / "3-embedded"), whole, atol=2e-5, rtol=0)
+    ours, theirs = (
+        {path.relative_to(folder) for path in folder.rglob("*")}
+        for folder in (tmp_path / "3", tmp_path / "3-embedded")
+    )
+    assert ours == theirs
+
+
+def test_ranks_keep_to_loopback_refuse_nan_and_all_end_when_one_dies(make_job):
+    job = make_job(devices=2)
+    samples, others = samples_for(job), set(psutil.Process().children(recursive=True))
+    with open_verl(job, Path()) as verl:
+        family = set(psutil.Process().children(recursive=True)) - others
+        sockets = [found for process in family for found in process.net_connections()]
+        addresses = {end.ip for found in sockets for end in (found.laddr, found.raddr) if end}
+        assert addresses
+        assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
+        broken = replace(samples[0], logprobs=[float("nan")] * len(samples[0].logprobs))
+        with pytest.raises(EtudeError, match="step 1 is not finite"):
+            verl.step([broken, samples[1]], 1)
+        next(process for process in family if process.environ().get("RANK") == "1").kill()
+        with pytest.raises(EtudeError, match=r"(?s)A rank was killed.*trainer\.batch_tokens"):
+            verl.step(samples, 1)
+    assert all(is_gone(process.pid) for process in family)
