@@ -87,6 +87,8 @@ class ModelSettings(Section):
     def _keep_full_weights_precise(self) -> "ModelSettings":
         if self.lora is None and self.dtype == "bfloat16":
             raise ValueError("bfloat16 rounds small updates away; use float32 with `lora: null`")
+        if self.lora is None and self.quantization:
+            raise ValueError("quantized weights cannot be trained, so `quantization` needs `lora`")
         return self
 
 

@@ -56,11 +56,17 @@ def model_folder(model: ModelSettings, root: Path) -> Path:
         raise EtudeError(f"{model.path} could not be downloaded: {error}") from error
 
 
-def download(model: ModelSettings, root: Path) -> None:
+def download(model: ModelSettings, root: Path) -> Path:
     """Fetches the model with a progress bar, which later loads go without."""
     enable_progress_bars()
-    model_folder(model, root)
+    folder = model_folder(model, root)
     disable_progress_bars()
+    return folder
+
+
+def config_folder(model: ModelSettings, root: Path) -> Path:
+    """A folder that holds config.json, and perhaps no weights."""
+    return _local_folder(model, root) or _hub_config(model).parent
 
 
 def _local_folder(model: ModelSettings, root: Path) -> Path | None:

@@ -7,8 +7,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from etude.algorithms.schedule import learning_rate, not_finite
 from etude.config.settings import TrainSettings
-from etude.schema.errors import EtudeError
 from etude.schema.files import unreadable
 
 
@@ -25,11 +25,8 @@ class Optimizer:
         settings = self._settings
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm)
         if not norm.isfinite():
-            raise EtudeError(
-                f"the gradient of step {global_step} is not finite, so it was not applied. "
-                "Try a lower train.lr."
-            )
-        lr = settings.lr * min(1.0, global_step / (settings.warmup_steps + 1))
+            raise not_finite(global_step)
+        lr = learning_rate(settings, global_step)
         self._adam.param_groups[0]["lr"] = lr
         self._adam.step()
         self._adam.zero_grad()

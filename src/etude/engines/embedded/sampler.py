@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from etude.config.settings import SamplerSettings
+from etude.engines.embedded.memory import PLAIN_SAMPLING, SAMPLING, naming_limits
 from etude.engines.embedded.plain_decoder import PlainDecoder
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.support import why_no_tree
@@ -19,6 +20,7 @@ from etude.schema.sampling import Completion, Decoding, Listener
 class EmbeddedSampler:
     """Serves one set of weights for its whole life, so its cache cannot outlive an update."""
 
+    @naming_limits("sampling", SAMPLING)
     def __init__(
         self, model: Any, settings: SamplerSettings, max_model_len: int, stop_ids: Collection[int]
     ) -> None:
@@ -63,6 +65,7 @@ class EmbeddedSampler:
     @torch.inference_mode()
     def _serve(self, decoder: TreeDecoder | PlainDecoder) -> None:
         waiting: deque[Request] = deque()
+        mend = SAMPLING if isinstance(decoder, TreeDecoder) else PLAIN_SAMPLING
         while True:
             with self._changed:
                 self._changed.wait_for(
@@ -73,7 +76,8 @@ class EmbeddedSampler:
                 if self._stopped_by:
                     break
             try:
-                decoder.step(waiting)
+                with naming_limits("sampling", mend):
+                    decoder.step(waiting)
             except Exception as error:
                 # A step that fails leaves half-written nodes, so nothing more may be sampled.
                 self._stop(error)

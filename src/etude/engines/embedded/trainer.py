@@ -10,6 +10,7 @@ from torch import Tensor
 
 from etude.algorithms.losses import LossInputs, policy_gradient
 from etude.config.settings import AlgorithmSettings, ModelSettings, TrainerSettings, TrainSettings
+from etude.engines.embedded.memory import TRAINING, naming_limits
 from etude.engines.embedded.optimizer import Optimizer
 from etude.engines.embedded.scoring import plain_scores, sampled, tree_scores
 from etude.engines.embedded.support import why_no_tree
@@ -20,6 +21,7 @@ from etude.schema.version import OPTIMIZER_FILE
 
 
 class EmbeddedTrainer:
+    @naming_limits("training", TRAINING)
     def __init__(
         self,
         model: ModelSettings,
@@ -40,6 +42,7 @@ class EmbeddedTrainer:
         if (checkpoint / OPTIMIZER_FILE).exists():
             self._optimizer.load(checkpoint / OPTIMIZER_FILE)
 
+    @naming_limits("training", TRAINING)
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
         return self.backward(samples) | self._optimizer.step(global_step)
 
@@ -65,6 +68,7 @@ class EmbeddedTrainer:
                 means[name] += float(shares @ values.detach())
         return {**means, "tokens": len(all_weights)}
 
+    @naming_limits("training", TRAINING)
     @torch.no_grad()
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
         """The log-probabilities of each sample's sampled tokens, in the order given."""

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.linear import speed_up_linear_layers
+from etude.engines.embedded.memory import LOADING, naming_limits
 from etude.engines.hub import model_folder
 from etude.schema.errors import InputError, suggest
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
@@ -31,8 +32,9 @@ class Weights:
 
     def for_sampling(self) -> Any:
         """The model, after which these weights can no longer be trained or saved."""
-        # Merging is faster, but bfloat16 would round a young adapter away.
-        if self.adapter is not None and self.model.dtype == torch.float32:
+        # Merging is faster, but bfloat16 or quantization would round a young adapter away.
+        is_precise = self.model.dtype == torch.float32 and not _is_quantized(self.model)
+        if self.adapter is not None and is_precise:
             return self.adapter.merge_and_unload()
         return self.model
 
@@ -53,17 +55,14 @@ class Weights:
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
+@naming_limits("loading the model", LOADING)
 def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = None) -> Weights:
     """The checkpoint's weights or the base model's, with dropout off."""
     folder = model_folder(settings, root)
     has_model = checkpoint is not None and (checkpoint / MODEL_FOLDER).is_dir()
     source = checkpoint / MODEL_FOLDER if checkpoint and has_model else folder
-    device = _device(settings)
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=_dtype(settings, device), use_safetensors=True, trust_remote_code=False
-        ).to(device)
-        speed_up_linear_layers(model)
+        model = _load_model(settings, source)
         adapter = None
         if checkpoint is not None and (checkpoint / ADAPTER_FOLDER).is_dir():
             source = checkpoint / ADAPTER_FOLDER
@@ -71,6 +70,44 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{source} cannot be loaded as a language model: {error}") from error
     return Weights(settings, folder, model.eval(), adapter)
+
+
+def _load_model(settings: ModelSettings, source: Path) -> Any:
+    device = _device(settings)
+    options: dict[str, Any] = {"attn_implementation": settings.attention}
+    if settings.quantization:
+        options["quantization_config"] = dict(settings.quantization)
+    try:
+        # Quantized weights cannot be moved, so they are loaded where they will stay.
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype=_dtype(settings, device),
+            device_map={"": device},
+            use_safetensors=True,
+            trust_remote_code=False,
+            **options,
+        )
+    except (ImportError, TypeError, ValueError) as error:
+        given = [f"model.{key}" for key in ("attention", "quantization") if getattr(settings, key)]
+        if not given and isinstance(error, TypeError):
+            raise
+        how = f"with this {' and '.join(given)}" if given else "as a language model"
+        raise InputError(f"{source} cannot be loaded {how}: {error}") from error
+    if not _is_quantized(model):
+        speed_up_linear_layers(model)
+    elif settings.lora is None:
+        raise InputError(
+            f"{source} is quantized, so only an adapter can be trained. Set model.lora."
+        )
+    for layer in model.modules():
+        # Or bitsandbytes repacks 4-bit weights for a CPU kernel that has no backward pass.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
+
+
+def _is_quantized(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
 
 
 def with_new_adapter(base: Weights, seed: int) -> Weights:

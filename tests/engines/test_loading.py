@@ -1,0 +1,142 @@
+"""What the embedded engine passes on to Transformers, and what it says when memory runs out."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from etude.adapt.samples import merge_calls
+from etude.config.settings import (
+    AlgorithmSettings,
+    ModelSettings,
+    SamplerSettings,
+    TrainerSettings,
+    TrainSettings,
+)
+from etude.engines.embedded import scoring, tree_decoder
+from etude.engines.embedded.outline import save_new_adapter
+from etude.engines.embedded.policy import open_policy
+from etude.engines.embedded.support import why_no_tree
+from etude.engines.embedded.trainer import EmbeddedTrainer
+from etude.engines.embedded.weights import load_weights, with_new_adapter
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.identity import path_digest
+from etude.schema.sampling import Decoding
+from tests.support.models import ON_TREE, PLAIN
+from tests.support.records import make_call, make_rollout
+from tests.support.reference import reply_logprobs, stock_model
+
+PROMPT = [2, 3, 4]
+
+
+def settings_for(folder, **others):
+    return ModelSettings(path=str(folder), device="cpu", max_model_len=64, **others)
+
+
+def trainer_for(settings, checkpoint, budget=1024):
+    sizes, train = TrainerSettings(batch_tokens=budget), TrainSettings(lr=0.01)
+    return EmbeddedTrainer(settings, AlgorithmSettings(), sizes, train, Path(), checkpoint)
+
+
+def sample_of(prompt, reply, **options):
+    [sample] = merge_calls(make_rollout("r"), [make_call("r", 0, prompt, reply, **options)], 1.0)
+    return sample
+
+
+def complete(settings, checkpoint=None, cache_mb=1):
+    with open_policy(settings, SamplerSettings(cache_mb=cache_mb), Path(), checkpoint) as (
+        _,
+        engine,
+    ):
+        return engine.submit(PROMPT, Decoding(1.0, 1.0, 6)).result(timeout=60)
+
+
+def exhaust_memory(*_, **__):
+    return torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_scores_come_in_the_order_given(tiny_model, tmp_path, architecture):
+    folder = tiny_model(architecture)
+    trainer = trainer_for(settings_for(folder, lora=None), tmp_path, budget=10)
+    calls = [([9, 8], [7, 6, 5]), ([2, 3], [4]), ([9, 8], [2, 2]), ([5], [6, 7, 8, 9])]
+    scores = trainer.score([sample_of(*call) for call in calls])
+    expected = [reply_logprobs(stock_model(folder), *call, 1.0, 1.0).tolist() for call in calls]
+    assert scores == [pytest.approx(values, abs=1e-5) for values in expected]
+    assert trainer.score([]) == []
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_dtype_and_attention_reach_the_model_and_the_tree_still_serves(tiny_model, attention):
+    settings = settings_for(tiny_model(), attention=attention, dtype="bfloat16")
+    model = load_weights(settings, Path()).model
+    assert why_no_tree(model) is None
+    assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, attention)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"attention": "spda"},
+        {"quantization": {"quant_method": "nothing"}},
+        {"quantization": {"bits": 4}},
+    ],
+)
+def test_what_transformers_refuses_is_blamed_on_its_setting(tiny_model, given):
+    with pytest.raises(InputError, match=f"cannot be loaded with this model.{next(iter(given))}"):
+        load_weights(settings_for(tiny_model(), **given), Path())
+
+
+@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
+def test_an_adapter_made_without_weights_is_pefts_own(tiny_model, tmp_path, architecture):
+    settings = settings_for(folder := tiny_model(architecture))
+    save_new_adapter(settings, folder, 7, tmp_path / "without")
+    with_new_adapter(load_weights(settings, Path()), 7).save(tmp_path / "with")
+    assert path_digest(tmp_path / "without") == path_digest(tmp_path / "with")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_an_adapter_on_quantized_weights_is_trained_and_sampled_unmerged(
+    tiny_model, tmp_path, bits
+):
+    # No extra holds it: PEFT would import it in every run, and it may then fetch a kernel.
+    pytest.importorskip("bitsandbytes")
+    settings = settings_for(tiny_model(), quantization={f"load_in_{bits}bit": True})
+    save_new_adapter(settings, tiny_model(), 0, tmp_path / "v0")
+    trainer = trainer_for(settings, tmp_path / "v0")
+    assert any(f"Linear{bits}bit" in type(m).__name__ for m in trainer.weights.model.modules())
+    [before] = trainer.score([sample_of(PROMPT, [5, 6])])
+    trainer.step([sample := sample_of(PROMPT, [5, 6], logprobs=before)], 1)
+    assert sum(trainer.score([sample])[0]) > sum(before) + 0.1
+    trainer.save(tmp_path / "v1")
+    sampled = complete(settings, tmp_path / "v1")
+    [trained] = trainer.score([sample_of(PROMPT, sampled.token_ids)])
+    assert sampled.logprobs == pytest.approx(trained, abs=1e-4)
+
+
+def test_training_out_of_memory_names_the_setting_to_lower(tiny_model, tmp_path, monkeypatch):
+    trainer = trainer_for(settings_for(tiny_model(), lora=None), tmp_path)
+    monkeypatch.setattr(scoring, "score", exhaust_memory)
+    for work in (trainer.score, lambda samples: trainer.step(samples, 1)):
+        with pytest.raises(EtudeError, match=r"out of memory\. Lower trainer\.batch_tokens"):
+            work([sample_of(PROMPT, [5])])
+    monkeypatch.setattr(scoring, "score", lambda *_: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        trainer.score([sample_of(PROMPT, [5])])
+
+
+def test_sampling_out_of_memory_names_the_settings_to_lower(tiny_model, monkeypatch):
+    def fail_as_a_gpu_does(*_, **__):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(EtudeError, match=r"out of memory\. Lower sampler\.cache_mb"):
+        complete(settings_for(tiny_model()), cache_mb=2**42)
+    monkeypatch.setattr(tree_decoder, "draw", fail_as_a_gpu_does)
+    with pytest.raises(EtudeError, match=r"out of memory\. Lower sampler\.cache_mb"):
+        complete(settings_for(tiny_model()))
+
+
+def test_setup_out_of_memory_names_the_settings_to_change(project, monkeypatch):
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", exhaust_memory)
+    with pytest.raises(EtudeError, match=r"loading the model ran out of memory.*model\.dtype"):
+        project.prepare()
