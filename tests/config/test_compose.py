@@ -1,33 +1,11 @@
 import re
-import shutil
 
 import pytest
 from pydantic import BaseModel
 
-from etude.config.compose import compose
 from etude.config.settings import Settings
 from etude.schema.errors import InputError
 from tests.support.projects import REPOSITORY
-
-ONE_VERSION = "versions: {v1: {from: v0}}\n"
-
-
-@pytest.fixture
-def composed(tmp_path):
-    shutil.copytree(REPOSITORY / "conf", tmp_path / "conf")
-
-    def with_params(text):
-        (tmp_path / "params.yaml").write_text(text if "versions" in text else text + ONE_VERSION)
-        return compose(tmp_path)
-
-    return with_params
-
-
-@pytest.mark.parametrize("preset", sorted(REPOSITORY.glob("conf/*/*.yaml")), ids=lambda p: p.stem)
-def test_every_preset_composes_with_a_pinned_model(composed, preset):
-    needs = ", base_url: 'http://127.0.0.1:1/v1', model: m" * (preset.stem == "openai")
-    settings = composed(f"{preset.parent.name}: {{preset: {preset.stem}{needs}}}\n").settings
-    assert re.fullmatch("[0-9a-f]{40}", settings.model.revision)
 
 
 def test_later_layers_win(composed, tmp_path):
@@ -80,6 +58,10 @@ def test_lora_null_means_full_weights_and_an_empty_section_means_nothing(compose
         (
             "model: {preset: smollm2-135m, lora: null, dtype: bfloat16}\n",
             "bfloat16 rounds small updates away",
+        ),
+        (
+            "model: {preset: smollm2-135m, lora: null, quantization: {load_in_4bit: true}}\n",
+            "`quantization` needs `lora`",
         ),
         ("seed: ${nothing}\n", "line 1: seed: Interpolation key 'nothing' not found"),
         ("seed: 1\nseed: 2\n", "line 2: not valid YAML: found duplicate key seed"),

@@ -9,9 +9,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from etude.config.layers import Layer, read_layer
-from etude.config.presets import expand
+from etude.config.layers import Layer, overridden, read_layer
+from etude.config.presets import Expanded, expand
 from etude.config.settings import Settings, VersionSettings
+from etude.config.verl_section import (
+    Translated,
+    VerlKey,
+    layers_of,
+    read_section,
+    renamed,
+    translate,
+)
 from etude.schema.errors import InputError, suggest
 from etude.schema.layout import RESERVED_NAMES, START
 
@@ -19,35 +27,84 @@ _VERSION_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
 
 @dataclass(frozen=True)
-class VersionLine:
-    parent: str
-    settings: Settings
+class Composed:
+    """The settings of the run, or of one version."""
 
-
-@dataclass(frozen=True)
-class Config:
     settings: Settings
-    versions: dict[str, VersionLine]  # parents come before their children
     layers: list[Layer]
+    verl: list[Translated]  # the run's keys, then the version's
+    notes: list[str]  # on values that were overridden, perhaps unawares
 
     def place(self, *key: str) -> str:
         return _place(self.layers, key)
 
 
+@dataclass(frozen=True)
+class VersionLine(Composed):
+    parent: str
+
+
+@dataclass(frozen=True)
+class Config(Composed):
+    versions: dict[str, VersionLine]  # parents come before their children
+
+    @property
+    def everywhere(self) -> list[Composed]:
+        return [self, *self.versions.values()]
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What was written for the run, or in one version's line."""
+
+    sections: Expanded
+    verl: list[VerlKey]
+
+
 def compose(root: Path, params: Layer | None = None) -> Config:
-    """Later layers win: presets, params.yaml's sections, a version's presets, then its line."""
+    """Later layers win: presets, params.yaml's sections and its `verl`; then a version's three."""
     params = params or read_layer(root / "params.yaml")
-    shared = {key: value for key, value in params.values.items() if key != "versions"}
-    presets, overrides = expand(replace(params, values=shared), root, with_defaults=True)
-    layers = [*presets, overrides]
-    settings = _validate(layers)
+    sections = expand(_without(params, "versions", "verl"), root, with_defaults=True)
+    shared = _Scope(sections, read_section(params))
+    run = _compose([shared], [])
     versions = {}
     for name, parent in _parents(params).items():
         line = params.below("versions", name)
-        own = {key: value for key, value in line.values.items() if key != "from"}
-        line_presets, line_overrides = expand(replace(line, values=own), root, with_defaults=False)
-        versions[name] = VersionLine(parent, _validate([*layers, *line_presets, line_overrides]))
-    return Config(settings, versions, layers)
+        sections = expand(_without(line, "from", "verl"), root, with_defaults=False)
+        own = _Scope(sections, read_section(line, shared.verl))
+        versions[name] = VersionLine(**vars(_compose([shared, own], run.verl)), parent=parent)
+    return Config(**vars(run), versions=versions)
+
+
+def _without(layer: Layer, *keys: str) -> Layer:
+    return replace(layer, values={k: v for k, v in layer.values.items() if k not in keys})
+
+
+def _compose(scopes: list[_Scope], of_run: list[Translated]) -> Composed:
+    # Some of verl's keys are relative to other settings, so those are settled first.
+    layers = [
+        layer
+        for scope in scopes
+        for layer in (*scope.sections.presets, scope.sections.overrides, *renamed(scope.verl))
+    ]
+    settled = _validate(layers)
+    # A version's own sizes must not change what the run derived for the model.
+    fixed = {id(item.key): item for item in of_run if item.is_for_all_versions}
+    verl: list[Translated] = []
+    layers, notes = [], []
+    for scope in scopes:
+        presets, overrides, departures = scope.sections
+        translated = translate(scope.verl, [item.key for item in verl], settled)
+        translated = [fixed.get(id(item.key), item) for item in translated]
+        translations = layers_of(translated)
+        layers += [*presets, overrides, *translations]
+        notes = [
+            *departures,
+            *(note for lower in layers_of(verl) for note in overridden(lower, overrides)),
+            *(note for upper in translations for note in overridden(overrides, upper)),
+        ]
+        verl += translated
+    return Composed(_validate(layers) if verl else settled, layers, verl, notes)
 
 
 def _parents(params: Layer) -> dict[str, str]:
@@ -85,7 +142,7 @@ def _check_line(params: Layer, name: object) -> None:
         raise InputError(f"{place}: the name '{name}' is reserved. Choose another.")
     if not isinstance(line, dict) or "from" not in line:
         raise InputError(f"{place}: {name} needs a parent, as in `{name}: {{from: {START}}}`.")
-    allowed = ["from", *VersionSettings.model_fields]
+    allowed = ["from", "verl", *VersionSettings.model_fields]
     for key in line:
         if key not in allowed:
             raise InputError(
@@ -159,7 +216,7 @@ def _keys_beside(key: tuple[str, ...]) -> list[str]:
         elif get_origin(section := section.model_fields[name].annotation) is not dict:
             options = get_args(section) or [section]
             section = next(option for option in options if issubclass(option, BaseModel))
-    return [*section.model_fields, *(["versions"] if section is Settings else [])]
+    return [*section.model_fields, *(["versions", "verl"] if section is Settings else [])]
 
 
 def _place(layers: list[Layer], key: tuple[str, ...]) -> str:

@@ -1,5 +1,7 @@
 """YAML files as layers of settings that remember where each key was written."""
 
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,15 @@ Key = tuple[str, ...]
 class Layer:
     path: Path | str  # or what else the user wrote them in
     values: Json
-    lines: dict[Key, int]
+    lines: dict[Key, int]  # 0 where there is no file
+    spelling: str = ""  # what the user wrote, if these values are a translation
 
     def place(self, *key: str) -> str:
         """The file and line of `key`, or of its nearest ancestor that was written here."""
         while key and key not in self.lines:
             key = key[:-1]
-        return f"{self.path}, line {self.lines[key]}" if key else str(self.path)
+        line = f", line {self.lines[key]}" if key and self.lines[key] else ""
+        return f"{self.path}{line}" + f" ({self.spelling})" * bool(self.spelling)
 
     def below(self, *prefix: str) -> "Layer":
         """The mapping at `prefix`, as a layer of its own."""
@@ -34,6 +38,41 @@ class Layer:
         size = len(prefix)
         lines = {key[size:]: line for key, line in self.lines.items() if key[:size] == prefix}
         return Layer(self.path, values, lines)
+
+
+def leaves(values: Mapping[Any, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in values.items():
+        key = (*prefix, str(name))
+        yield from leaves(value, key) if isinstance(value, dict) else [(key, value)]
+
+
+def nested(dotted: Mapping[str, Any]) -> Json:
+    """Of two names where one lies under the other, the later wins."""
+    tree: Json = {}
+    for name, value in dotted.items():
+        *parents, last = name.split(".")
+        branch = tree
+        for parent in parents:
+            if not isinstance(branch.get(parent), dict):
+                branch[parent] = {}
+            branch = branch[parent]
+        branch[last] = value
+    return tree
+
+
+def overridden(lower: Layer, upper: Layer) -> Iterator[str]:
+    """A sentence for each value of `lower` that `upper` changes."""
+    values = dict(leaves(upper.values))
+    for key, value in leaves(lower.values):
+        if key in values and values[key] != value:
+            yield (
+                f"{upper.place(*key)} sets {'.'.join(key)} to {shown(values[key])}, over the "
+                f"{shown(value)} of {lower.place(*key)}."
+            )
+
+
+def shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def read_layer(path: Path) -> Layer:

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from etude.config.layers import Layer, read_layer
+from etude.config.layers import Layer, overridden, read_layer
 from etude.schema.errors import InputError, suggest
+from etude.schema.records import Json
 
 DEFAULTS = {
     "task": "calculator",
@@ -18,31 +20,66 @@ DEFAULTS = {
 _DEFINING_KEYS = {"task": ["agent", "command"], "model": ["path"]}
 # A preset may bring defaults for these sections; its other keys belong to its own group.
 _SECTIONS = ("data", "collect", "train", "evaluate", "resources")
+# A model's preset may also choose for these groups, as params.yaml does, and so set up a whole run.
+_BROUGHT = ("algorithm", "sampler", "trainer")
 
 
-def expand(layer: Layer, root: Path, *, with_defaults: bool) -> tuple[list[Layer], Layer]:
+class Expanded(NamedTuple):
+    presets: list[Layer]
+    overrides: Layer  # what is left of the layer
+    notes: list[str]  # where it departs from a preset for a whole run
+
+
+def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
     """The presets that `layer` picks, and `layer` with only its own overrides left."""
-    presets = []
+    presets, notes = [], []
     overrides = dict(layer.values)
+    brought = Layer(layer.path, {}, {})
     for group, default in DEFAULTS.items():
-        choice, defining = overrides.get(group), _DEFINING_KEYS.get(group, [])
-        if choice is None:
-            choice = {}
-        elif isinstance(choice, str):
-            choice = _interpret(group, choice, root)
-        elif not isinstance(choice, dict):
-            raise InputError(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
-        elif choice and defining and not {"preset", *defining} & {*choice}:
-            # `dvc exp run -S +model.x=1` replaces the preset's name; a default would hide that.
-            raise InputError(
-                f"{layer.place(group)}: {group} needs `preset` or `{defining[0]}`, as in "
-                f"`{group}: {{preset: {default}, ...}}`."
+        choice, offer = _choice(layer, group, root), _choice(brought, group, root)
+        overrides[group] = _without(choice, "preset")
+        needs_default = with_defaults and not {*_DEFINING_KEYS.get(group, [])} & {*choice}
+        offered = offer.get("preset", default if needs_default else None)
+        if not (name := choice.get("preset", offered)):
+            continue
+        place = (layer if "preset" in choice or not offer else brought).place(group)
+        preset = _read_preset(root, group, str(name), place)
+        if group == "model" and preset.values.keys() & {*_BROUGHT}:
+            brought = preset
+            preset = replace(preset, values=_without(preset.values, *_BROUGHT))
+        presets.append(preset)
+        if offer and name == offered:
+            presets.append(replace(brought, values={group: _without(offer, "preset")}))
+        elif offer:
+            notes.append(
+                f"{place} sets {group} to {name}, over the {offered} of {brought.place(group)}."
             )
-        overrides[group] = {key: value for key, value in choice.items() if key != "preset"}
-        needs_default = with_defaults and not {*defining} & {*choice}
-        if name := choice.get("preset", default if needs_default else None):
-            presets.append(_read_preset(root, group, str(name), layer.place(group)))
-    return presets, replace(layer, values=overrides)
+    rest = replace(layer, values=overrides)
+    for preset in presets:
+        if preset.path == brought.path:
+            notes += overridden(preset, rest)
+    return Expanded(presets, rest, notes)
+
+
+def _choice(layer: Layer, group: str, root: Path) -> Json:
+    choice, defining = layer.values.get(group), _DEFINING_KEYS.get(group, [])
+    if choice is None:
+        return {}
+    if isinstance(choice, str):
+        return _interpret(group, choice, root)
+    if not isinstance(choice, dict):
+        raise InputError(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
+    if choice and defining and not {"preset", *defining} & {*choice}:
+        # `dvc exp run -S +model.x=1` replaces the preset's name; a default would hide that.
+        raise InputError(
+            f"{layer.place(group)}: {group} needs `preset` or `{defining[0]}`, as in "
+            f"`{group}: {{preset: {DEFAULTS[group]}, ...}}`."
+        )
+    return choice
+
+
+def _without(values: Json, *keys: str) -> Json:
+    return {key: value for key, value in values.items() if key not in keys}
 
 
 def _interpret(group: str, name: str, root: Path) -> dict[str, str]:
@@ -66,14 +103,12 @@ def _bundled() -> Path:
 def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
     names = _files(root, group)
     if name not in names:
-        others = " A model may also be a hub id (owner/name) or a folder." * (group == "model")
+        hint = " A model may also be a hub id (owner/name) or a folder." * (group == "model")
         raise InputError(
-            f"{place}: no {group} named '{name}' in conf/{group}/. {suggest(name, names)}{others}"
+            f"{place}: no {group} named '{name}' in conf/{group}/. {suggest(name, names)}{hint}"
         )
     preset = read_layer(names[name])
-    sections = {key: value for key, value in preset.values.items() if key in _SECTIONS}
-    own = {key: value for key, value in preset.values.items() if key not in _SECTIONS}
-    lines = {
-        key if key[0] in _SECTIONS else (group, *key): line for key, line in preset.lines.items()
-    }
-    return Layer(preset.path, {group: own, **sections}, lines)
+    others = (*_SECTIONS, *(_BROUGHT if group == "model" else ()))
+    sections = {key: value for key, value in preset.values.items() if key in others}
+    lines = {key if key[0] in others else (group, *key): line for key, line in preset.lines.items()}
+    return Layer(preset.path, {group: _without(preset.values, *others), **sections}, lines)

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from etude.config import environment
-from etude.config.compose import Config
+from etude.config.compose import Composed, Config
 from etude.config.references import resolve_function
 from etude.config.secrets import reveal, secret_variables
 from etude.config.settings import ModelSettings, RunnerSettings
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def blamed_on(config: Config, *key: str) -> Iterator[None]:
+def blamed_on(config: Composed, *key: str) -> Iterator[None]:
     """Starts an input error's message with the place of the setting behind it."""
     try:
         yield
@@ -66,7 +66,7 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
 
 def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None:
     run = config.settings
-    everywhere = [run, *(line.settings for line in config.versions.values())]
+    everywhere = [scope.settings for scope in config.everywhere]
     for name, model in run.auxiliary_models.items():
         with blamed_on(config, "auxiliary_models", name, "api_key"):
             reveal(model.api_key)
@@ -94,32 +94,13 @@ def check_runners(config: Config) -> None:
         raise InputError(
             "ETUDE_ROLE is runner, so this machine does not train. Run `etude runner`."
         )
-    for settings in [config.settings, *(line.settings for line in config.versions.values())]:
-        if (runners := with_role(settings.runners)).are_external:
-            with blamed_on(config, "runners"):
+    for scope in config.everywhere:
+        if (runners := with_role(scope.settings.runners)).are_external:
+            with blamed_on(scope, "runners"):
                 demand_token(environment.host(runners.host), environment.token())
                 environment.store_port(runners.port)
                 if url := environment.separate_store(runners.store):
                     check_url(url)
-
-
-def check_samplers(config: Config) -> None:
-    """Nothing can give an endpoint new weights, so it can stand for v0 alone."""
-    run = config.settings
-    for name, line in config.versions.items():
-        sampler, trains = line.settings.sampler, line.settings.algorithm.name != "baseline"
-        with blamed_on(config, "sampler"):
-            if run.sampler.name == "openai" and (trains or sampler != run.sampler):
-                raise InputError(
-                    f"{name} could not be run on the `openai` sampler, whose weights Etude cannot "
-                    "change. Use `algorithm: baseline` and one sampler, or train with `embedded`."
-                )
-            is_later = line.parent != START or line.settings.train.online_steps > 1
-            if run.sampler.name != "openai" and sampler.name == "openai" and is_later:
-                raise InputError(
-                    f"{name} needs rollouts from trained weights, which an endpoint does not "
-                    f"have. Use `openai` only in a line from {START}, with one round."
-                )
 
 
 def check_model(config: Config, root: Path) -> ModelSettings:

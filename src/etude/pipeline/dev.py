@@ -14,7 +14,7 @@ from etude.config.compose import Config
 from etude.config.settings import Settings
 from etude.data.dataset import Source
 from etude.data.fields import to_task
-from etude.pipeline import checks
+from etude.pipeline import checks, engine_checks
 from etude.pipeline.arguments import Arguments, Model, Overrides
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.record import Policy, record
@@ -70,6 +70,7 @@ def try_out(
     if min(n, group_size) < 1:
         raise InputError("the number of tasks and the group's size must be at least 1.")
     run = config.settings
+    engine_checks.check_verl_keys(config, project.root)
     resources = checks.check_agent(config, project.root)
     model = checks.check_model(config, project.root)
     if version:

@@ -8,10 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from etude.config.compose import Config, compose
-from etude.config.settings import DecodingSettings, ModelSettings, Settings
+from etude.config.compose import Composed, Config, VersionLine, compose
+from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Settings
+from etude.config.verl_section import engine_settings
 from etude.data.splits import make_splits
-from etude.pipeline import checks, plans
+from etude.pipeline import checks, engine_checks, plans
 from etude.pipeline.crew import agent_hash
 from etude.pipeline.fingerprint import Fingerprints
 from etude.schema.files import remove
@@ -31,6 +32,8 @@ def plan(project: Project, config: Config | None = None) -> None:
     written = {file for path, stage_plan in files.items() for file in stage_plan.write(path)}
     for stale in set(project.plans.rglob("*.json")) - written:
         remove(stale)
+    for note in engine_checks.notes(config):
+        log.info("%s", note)
     log.info("Planned %s, with %s.", ", ".join(config.versions), planner.model.path)
 
 
@@ -38,14 +41,18 @@ class _Planner:
     def __init__(self, project: Project, config: Config) -> None:
         self._project, self._config, self._run = project, config, config.settings
         root, run = project.root, config.settings
+        engine_checks.check_verl_keys(config, root)
         checks.check_tracking(config)
         self._resources = checks.check_agent(config, root)
         checks.check_runners(config)
-        checks.check_samplers(config)
+        engine_checks.check_samplers(config)
+        engine_checks.check_quantization(config)
+        engine_checks.check_verl(config, root)
         splits = make_splits(
             run.task, run.data, run.evaluate.val_tasks, run.evaluate.test_tasks, root
         )
         self.model: ModelSettings = checks.check_model(config, root)
+        engine_checks.check_vllm(config, self.model, root)
         self._start = checks.check_start(config, self.model, project)
         self._code = Fingerprints(root)
         self._data_hash = digest(asdict(splits)["tasks"])
@@ -64,7 +71,7 @@ class _Planner:
             )
             yield path("collect", name), self._collect(line.parent, line.settings)
             yield path("adapt", name), adapt
-            yield path("train", name), self._train(line.parent, line.settings)
+            yield path("train", name), self._train(line)
         parents = {name: line.parent for name, line in self._config.versions.items()}
         yield path("report"), plans.ReportPlan(**self._evaluation("report"), parents=parents)
         yield path("track"), self._track()
@@ -82,21 +89,23 @@ class _Planner:
         )
 
     def _setup(self) -> plans.SetupPlan:
-        used = [self._run, *(line.settings for line in self._config.versions.values())]
-        alike = [s.sampler for s in used if s.sampler.name == self._run.sampler.name]
+        config = self._config
+
+        def samplers(name: str) -> list[SamplerSettings]:
+            return [s.settings.sampler for s in engine_checks.distinct_samplers(config, name)]
+
         return plans.SetupPlan(
             hashes=self._hashes("setup", start=self._start_hash),
             seed=self._run.seed,
             model=self.model,
-            # Setup tries the smallest cache, so that no later stage is the first to find it short.
-            sampler=min(alike, key=lambda sampler: sampler.cache_mb),
-            resources=self._resources,
-            training_endpoints=[
-                settings.sampler
-                for settings in used[1:]
-                if settings.sampler.name == "openai" and settings.algorithm.name != "baseline"
-            ],
             start=self._run.start if self._start else None,
+            resources=self._resources,
+            endpoint=self._run.sampler if self._run.sampler.name == "openai" else None,
+            # Setup tries the smallest cache, so that no later stage is the first to find it short.
+            embedded_sampler=min(samplers("embedded"), key=lambda s: s.cache_mb, default=None),
+            embedded_trainer=bool(engine_checks.training_lines(config, "embedded")),
+            training_endpoints=engine_checks.training_endpoints(config),
+            vllm_servers=[sampler for sampler in samplers("vllm") if sampler.base_url],
         )
 
     def _agent(self, stage: str, settings: Settings) -> dict[str, Any]:
@@ -125,7 +134,8 @@ class _Planner:
             needs_ids=settings.algorithm.name != "baseline",
         )
 
-    def _train(self, parent: str, settings: Settings) -> plans.TrainPlan:
+    def _train(self, line: VersionLine) -> plans.TrainPlan:
+        parent, settings = line.parent, line.settings
         return plans.TrainPlan(
             hashes=self._hashes("train"),
             parent=parent,
@@ -136,15 +146,16 @@ class _Planner:
             train=settings.train,
             sampled_by=settings.sampler.name,
             tasks_per_round=settings.collect.tasks,
+            verl_engine=engine_settings(line.verl, settings),
             later_rounds=self._collect(parent, settings)
             if settings.train.online_steps > 1
             else None,
         )
 
     def _track(self) -> plans.TrackPlan:
-        params = self._params(self._run)
+        params = self._params(self._config)
         versions = {
-            name: self._params(line.settings) | {"from": line.parent}
+            name: self._params(line) | {"from": line.parent}
             for name, line in self._config.versions.items()
         }
         return plans.TrackPlan(
@@ -156,9 +167,10 @@ class _Planner:
             version_params={START: params, **versions},
         )
 
-    def _params(self, settings: Settings) -> dict[str, str]:
-        values = settings.model_dump(exclude=plans.LIMITS | {"tracking": True})
+    def _params(self, scope: Composed) -> dict[str, str]:
+        values = scope.settings.model_dump(exclude=plans.LIMITS | {"tracking": True})
         values["model"] = self.model.model_dump()
+        values["verl"] = engine_settings(scope.verl, scope.settings)
         # By hash, since MLflow limits the length of a value.
         values["resources"] = {name: digest(vars(r)) for name, r in self._resources.items()}
         return _flatten(values | {"hashes": {"data": self._data_hash, "agent": self._agent_hash}})

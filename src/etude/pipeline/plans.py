@@ -35,7 +35,11 @@ LIMITS: dict[str, Any] = {
     "train": {"max_logprob_gap"},
     "runners": True,
 }
-_LIMITS = LIMITS | {"later_rounds": LIMITS, "training_endpoints": {"__all__": LIMITS["sampler"]}}
+_LIMITS = LIMITS | {
+    "later_rounds": LIMITS,
+    **dict.fromkeys(["endpoint", "embedded_sampler"], LIMITS["sampler"]),
+    **{name: {"__all__": LIMITS["sampler"]} for name in ("training_endpoints", "vllm_servers")},
+}
 
 
 class Plan(Section):
@@ -69,10 +73,14 @@ class TasksPlan(Plan):
 class SetupPlan(Plan):
     seed: int
     model: ModelSettings
-    sampler: SamplerSettings
     start: str | None
     resources: dict[str, PromptTemplate]
+    # Only what the run uses is tried.
+    endpoint: SamplerSettings | None  # in place of the model
+    embedded_sampler: SamplerSettings | None
+    embedded_trainer: bool
     training_endpoints: list[SamplerSettings]
+    vllm_servers: list[SamplerSettings]
 
 
 class AgentPlan(Plan):

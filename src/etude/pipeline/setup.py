@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 from etude.adapt.prompts import Dialect, Refused
+from etude.engines.hub import download
+from etude.engines.vllm.checks import check_server
 from etude.pipeline.plans import SetupPlan
 from etude.pipeline.probe import probe, probe_for_training
 from etude.schema.errors import InputError
@@ -26,8 +28,8 @@ def setup(project: Project) -> None:
             origin = Version.read(start)
             shutil.copytree(start, checkpoint, copy_function=shutil.copyfile)
         checkpoint.mkdir(exist_ok=True)
-        if plan.sampler.name == "openai":
-            probe(plan.sampler)
+        if plan.endpoint:
+            probe(plan.endpoint)
         else:
             _try_model(plan, project.root, start, checkpoint)
         inherited = read_resources(checkpoint)
@@ -48,25 +50,39 @@ def setup(project: Project) -> None:
 def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path) -> None:
     """Leaves a new adapter in `checkpoint`, if the run needs one."""
     from etude.engines.chat import ChatTemplate
-    from etude.engines.embedded.support import why_no_tree
-    from etude.engines.embedded.tree_decoder import cache_capacity
-    from etude.engines.embedded.weights import load_weights, with_new_adapter
-    from etude.engines.hub import download
+    from etude.engines.embedded.outline import save_new_adapter
 
-    download(plan.model, root)
-    weights = load_weights(plan.model, root, start)
-    chat = ChatTemplate(weights.folder)
+    for server in plan.vllm_servers:
+        check_server(plan.model, server, root)
+    folder = download(plan.model, root)
+    chat = ChatTemplate(folder)
     try:
         Dialect(chat, plan.model.tool_format).thinking_flags(plan.model.enable_thinking)
     except Refused as error:
         raise InputError(f"model.enable_thinking: {error}") from None
     for endpoint in plan.training_endpoints:
         probe_for_training(endpoint, chat.tokenizer.decode)
-    if reason := why_no_tree(weights.model):
-        log.warning("This model takes the slower plain path, because %s.", reason)
-    else:
-        capacity = cache_capacity(weights.model, plan.sampler, plan.model.max_model_len)
-        log.info("The token tree matches a plain pass. The cache holds %d tokens.", capacity)
-    log.info("Running on %s in %s.", weights.model.device, weights.model.dtype)
+    if plan.embedded_sampler or plan.embedded_trainer:
+        _try_embedded_engine(plan, root, start)
     if plan.model.lora and not start:
-        with_new_adapter(weights, derive_seed(plan.seed, "adapter")).save(checkpoint)
+        save_new_adapter(plan.model, folder, derive_seed(plan.seed, "adapter"), checkpoint)
+
+
+def _try_embedded_engine(plan: SetupPlan, root: Path, start: Path | None) -> None:
+    from etude.engines.embedded.memory import LOADING, naming_limits
+    from etude.engines.embedded.support import why_no_tree
+    from etude.engines.embedded.tree_decoder import cache_capacity
+    from etude.engines.embedded.weights import load_weights
+
+    model = load_weights(plan.model, root, start).model
+    with naming_limits("trying the model", LOADING):
+        if reason := why_no_tree(model):
+            log.warning("This model takes the slower plain path, because %s.", reason)
+        elif plan.embedded_sampler:
+            capacity = cache_capacity(model, plan.embedded_sampler, plan.model.max_model_len)
+            log.info("The token tree matches a plain pass. The cache holds %d tokens.", capacity)
+        else:
+            log.info("The token tree matches a plain pass.")
+    if plan.model.attention and not reason:
+        log.info("The tree has its own attention, so the embedded engine skips model.attention.")
+    log.info("Running on %s in %s.", model.device, model.dtype)

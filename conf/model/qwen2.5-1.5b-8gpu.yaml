@@ -1,0 +1,9 @@
+# GRPO on the full weights, on eight GPUs.
+path: Qwen/Qwen2.5-1.5B-Instruct
+lora: null
+tool_format: hermes
+algorithm: {preset: grpo, clip_low: 0.2, clip_high: 0.3, kl: 0.01, entropy: 0.001}
+sampler: {preset: vllm, replicas: 8}
+trainer: {preset: verl, devices: 8}
+collect: {tasks: 32, group_size: 8}
+train: {lr: 1.0e-6, minibatches: 1}

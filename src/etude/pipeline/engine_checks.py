@@ -1,0 +1,138 @@
+"""Whether the samplers and trainers that a run names can do what it asks of them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from etude.config.compose import Composed, Config, VersionLine
+from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.verl_keys import RULES, is_unlisted, mend_for
+from etude.config.verl_section import report
+from etude.engines.interpreters import interpreter, package_folder
+from etude.engines.vllm.checks import check_settings
+from etude.engines.vllm.completions import HIGHEST_TEMPERATURE
+from etude.engines.vllm.devices import visible_gpus
+from etude.pipeline.checks import blamed_on
+from etude.pipeline.verl_schema import Schema
+from etude.schema.errors import InputError
+from etude.schema.layout import START
+
+
+def training_lines(config: Config, trainer: str) -> list[VersionLine]:
+    return [
+        line
+        for line in config.versions.values()
+        if line.settings.trainer.name == trainer and line.settings.algorithm.name != "baseline"
+    ]
+
+
+def distinct_samplers(config: Config, *names: str) -> list[Composed]:
+    """The first place where each sampler of these kinds is used."""
+    found: list[Composed] = []
+    for scope in config.everywhere:
+        sampler = scope.settings.sampler
+        if sampler.name in names and all(sampler != seen.settings.sampler for seen in found):
+            found.append(scope)
+    return found
+
+
+def training_endpoints(config: Config) -> list[SamplerSettings]:
+    lines = [line.settings for line in config.versions.values()]
+    trained_on = [line.sampler for line in lines if line.algorithm.name != "baseline"]
+    endpoints = [scope.settings.sampler for scope in distinct_samplers(config, "openai")]
+    return [sampler for sampler in endpoints if sampler in trained_on]
+
+
+def check_samplers(config: Config) -> None:
+    """Nothing can give an endpoint new weights, so it can stand for v0 alone."""
+    run = config.settings
+    for name, line in config.versions.items():
+        sampler, trains = line.settings.sampler, line.settings.algorithm.name != "baseline"
+        with blamed_on(line, "sampler"):
+            if run.sampler.name == "openai" and (trains or sampler != run.sampler):
+                raise InputError(
+                    f"{name} could not be run on the `openai` sampler, whose weights Etude cannot "
+                    "change. Use `algorithm: baseline` and one sampler, or train with `embedded` "
+                    "or `vllm`."
+                )
+            is_later = line.parent != START or line.settings.train.online_steps > 1
+            if run.sampler.name != "openai" and sampler.name == "openai" and is_later:
+                raise InputError(
+                    f"{name} needs rollouts from trained weights, which an endpoint does not "
+                    f"have. Use `openai` only in a line from {START}, with one round."
+                )
+        _check_temperature(line, "collect")
+    _check_temperature(config, "evaluate")
+
+
+def _check_temperature(scope: Composed, section: str) -> None:
+    temperature = getattr(scope.settings, section).temperature
+    if scope.settings.sampler.name == "vllm" and temperature > HIGHEST_TEMPERATURE:
+        raise InputError(
+            f"{scope.place(section, 'temperature')}: vLLM takes a temperature of at most "
+            f"{HIGHEST_TEMPERATURE}. Lower {section}.temperature."
+        )
+
+
+def check_vllm(config: Config, model: ModelSettings, root: Path) -> None:
+    for scope in distinct_samplers(config, "vllm"):
+        with blamed_on(scope, "sampler"):
+            check_settings(model, scope.settings.sampler, root)
+
+
+def check_quantization(config: Config) -> None:
+    if config.settings.model.quantization and training_lines(config, "verl"):
+        raise InputError(
+            f"{config.place('model', 'quantization')}: verl cannot shard quantized weights. "
+            "Remove model.quantization, or use `trainer: embedded`."
+        )
+
+
+def check_verl(config: Config, root: Path) -> None:
+    lines, model = training_lines(config, "verl"), config.settings.model
+    for python, line in {line.settings.trainer.python: line for line in lines[::-1]}.items():
+        with blamed_on(line, "trainer", "python"):
+            package_folder("verl", interpreter("verl", python, root))
+    gpus = visible_gpus() if lines and model.device != "cpu" else []
+    free = len(gpus[int(model.device.partition(":")[2] or 0) :])
+    for line in lines if gpus else []:
+        if (wanted := line.settings.trainer.devices or 1) > free:
+            raise InputError(
+                f"{line.place('trainer', 'devices')}: verl needs {wanted} GPUs, but {free} are "
+                "visible. Lower trainer.devices, or set model.device to `cpu` for a dry run."
+            )
+
+
+def check_verl_keys(config: Config, root: Path) -> None:
+    """Against verl's own configuration. Without verl, the keys that Etude knows still work."""
+    schemas: dict[str | None, Schema | None] = {}
+    for scope in config.everywhere:
+        if scope.verl and (python := scope.settings.trainer.python) not in schemas:
+            schemas[python] = _schema(python, root)
+        for item in scope.verl:
+            name, place, schema = item.key.name, item.key.place, schemas[python]
+            if schema and name not in schema and not is_unlisted(name):
+                raise InputError(f"{place}: verl has no key '{name}'. {schema.hint(name)}")
+            if item.outcome is None:
+                near = "" if schema else Schema(RULES).nearest(name)
+                mend = f"{mend_for(name)} {near}".strip()
+                raise InputError(f"{place}: Etude cannot apply verl's {name}. {mend}")
+
+
+def _schema(setting: str | None, root: Path) -> Schema | None:
+    with suppress(InputError):
+        folder = package_folder("verl", interpreter("verl", setting, root))
+        return Schema.read(folder)
+    return None
+
+
+def notes(config: Config) -> Iterator[str]:
+    """What overrode what, and what each of verl's keys does. A version adds only what differs."""
+    shared = [*config.notes, *report(config.verl, config.settings)]
+    yield from shared
+    versions: dict[str, list[str]] = {}
+    for name, line in config.versions.items():
+        for note in [*line.notes, *report(line.verl, line.settings)]:
+            if note not in shared:
+                versions.setdefault(note, []).append(name)
+    yield from (f"In {', '.join(names)}: {note}" for note, names in versions.items())
