@@ -38,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     dev.add_argument("--group-size", type=_at_least(1), default=4, help="rollouts of each task")
     dev.add_argument("--version", help="default: the starting model")
 
+    command("doctor", "check the settings against this machine, and say how to mend them")
+
     show = command("show", "print a rollout as a transcript, or list a version's rollouts")
     show.add_argument("name", help="a rollout's id or its start, or a version")
     show.add_argument("--project", type=Path, default=Path(), help=_PROJECT)

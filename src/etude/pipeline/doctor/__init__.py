@@ -1,0 +1,1 @@
+"""Checks a configuration against this machine, with no weights and no training."""

@@ -1,0 +1,55 @@
+"""Asks each endpoint that the run names what it can do."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from etude.config.compose import Config
+from etude.config.settings import EndpointSettings, ModelSettings
+from etude.engines.vllm.checks import check_server
+from etude.pipeline.doctor.findings import Check, checking
+from etude.pipeline.engine_checks import distinct_samplers, training_endpoints
+from etude.pipeline.probe import probe
+from etude.schema.errors import InputError
+from etude.schema.queries import Reply
+
+# A person is waiting, so a server that is down is not tried again.
+_ONCE = {"max_retries": 0, "timeout_seconds": 60}
+
+
+def check_endpoints(config: Config, model: ModelSettings, root: Path) -> Iterator[Check]:
+    for scope in distinct_samplers(config, "openai", "vllm"):
+        if not (sampler := scope.settings.sampler).base_url:
+            continue
+        with checking(f"sampler at {sampler.base_url}") as check:
+            if sampler.name == "vllm":
+                check_server(model, sampler.model_copy(update=_ONCE), root)
+                check.say("it serves the model, gives log-probabilities, and loads adapters.")
+            else:
+                _check_sampler(check, sampler, sampler in training_endpoints(config))
+        yield check
+    for name, helper in config.settings.auxiliary_models.items():
+        with checking(f"{name} at {helper.base_url}") as check:
+            _ask(helper, f"auxiliary_models.{name}", for_training=False)
+            check.say(f"{helper.model} answers.")
+        yield check
+
+
+def _check_sampler(check: Check, sampler: EndpointSettings, for_training: bool) -> None:
+    reply = _ask(sampler, "sampler", for_training=for_training)
+    if not for_training:
+        check.say(f"{sampler.model} answers, which is all that a baseline needs.")
+    elif reply.prompt_ids and reply.completion_ids and reply.logprobs:
+        check.say(f"{sampler.model} answers with token ids and log-probabilities.")
+    else:
+        raise InputError(
+            f"{sampler.model} gives no token ids or no log-probabilities, which training needs. "
+            "Use a server that honours `return_token_ids`, such as vLLM, or `algorithm: baseline`."
+        )
+
+
+def _ask(settings: EndpointSettings, section: str, *, for_training: bool) -> Reply:
+    try:
+        return probe(settings.model_copy(update=_ONCE), for_training=for_training)
+    except InputError as error:
+        problem = str(error).removeprefix("the sampler cannot be used. ")
+        raise InputError(f"{problem} Check base_url, model and api_key in {section}.") from None

@@ -1,0 +1,184 @@
+import json
+import re
+import socket
+from dataclasses import replace
+
+import pytest
+
+from etude.cli.main import main
+from etude.pipeline.doctor import engines
+from etude.pipeline.doctor.machine import GIB, Inventory
+from etude.schema.errors import InputError
+from tests.support.interpreters import python_with
+
+SOUND = Inventory(
+    "3.11.0",
+    dict.fromkeys(["etude", "verl", "vllm", "torch", "transformers", "peft"], "0.9.1"),
+    problems=[],
+    cuda=None,
+    gpus=[],
+)
+# 7,615,616,512 parameters.
+SEVEN_BILLION = {
+    "model_type": "qwen2",
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "tie_word_embeddings": False,
+}
+
+
+@pytest.fixture
+def doctor(project, monkeypatch, capfd):
+    """Gives the exit status and what was printed."""
+    monkeypatch.chdir(project.root)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    def run(**sections):
+        project.set(**sections)
+        capfd.readouterr()
+        try:
+            main(["doctor"])
+        except SystemExit as stop:
+            return stop.code, capfd.readouterr().out
+        return 0, capfd.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Stands in for asking each interpreter, which takes seconds and finds no GPU."""
+
+    def have(gpus=0, gib=80, cuda=None):
+        found = replace(SOUND, gpus=[("Card", gib * GIB)] * gpus, cuda="13" if gpus else cuda)
+        monkeypatch.setattr(engines, "take_inventory", lambda *_: found)
+
+    have()
+    return have
+
+
+@pytest.fixture
+def large(project):
+    """The preset for eight GPUs, on a folder that has a 7B model's shape and no weights."""
+    (folder := project.root / "large").mkdir()
+    (folder / "config.json").write_text(json.dumps(SEVEN_BILLION))
+    (folder / "model.safetensors").touch()
+    return {"preset": "qwen2.5-7b-8gpu", "path": "large", "device": "auto"}
+
+
+def line(printed, subject):
+    [found] = [text for text in printed.splitlines() if text[6:].startswith(f"{subject}:")]
+    return found
+
+
+def test_it_asks_each_interpreter_goes_on_past_failures_and_writes_nothing(
+    doctor, project, tmp_path
+):
+    verl = python_with("verl", tmp_path, requires=["transformers<1"])
+    project.set(
+        task={"agent": "probe_agent.py:sovle"},
+        versions={"v2": {"from": "v1", "trainer": {"preset": "verl", "python": verl}}},
+    )
+    before = project.snapshot("**/*")
+    status, printed = doctor()
+    assert status == 1
+    assert re.match(r"ok .* Python 3.*torch 2.*transformers 5", line(printed, "etude environment"))
+    assert re.match("FAIL .*Did you mean 'solve'", line(printed, "agent"))
+    environment = line(printed, "verl environment")
+    assert re.match(r"FAIL .*verl needs transformers<1, not 5.*`make env-verl`", environment)
+    assert line(printed, "verl memory").startswith("skip")
+    assert line(printed, "embedded trainer memory").startswith("ok")
+    after = project.snapshot("**/*")
+    assert {name: after[name] for name in after if "__pycache__" not in name} == before
+
+
+def test_a_sound_project_passes(doctor, machine):
+    status, printed = doctor(versions={"v2": {"from": "v1"}})
+    assert (status, {text[:4] for text in printed.splitlines()}) == (0, {"ok  "})
+    assert "matches a plain pass" in line(printed, "token tree")
+
+
+def test_settings_that_do_not_compose_fail_with_their_place(doctor, machine):
+    status, printed = doctor(trian={})
+    assert status == 1
+    assert re.match(r"FAIL .*line \d+: unknown key 'trian'", line(printed, "settings"))
+    assert line(printed, "etude environment").startswith("ok")
+
+
+@pytest.mark.parametrize(("architecture", "reason"), [("lfm2", "conv"), ("granite", "are off by")])
+def test_a_model_off_the_tree_is_a_warning(doctor, machine, tiny_model, architecture, reason):
+    status, printed = doctor(model={"path": str(tiny_model(architecture))})
+    assert status == 0
+    assert re.match(f"warn .*plain path.*{reason}", line(printed, "token tree"))
+
+
+@pytest.mark.parametrize(
+    ("model", "library"),
+    [
+        ({"quantization": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"attention": "flash_attention_2"}, "flash-attn"),
+    ],
+)
+def test_a_library_that_loading_needs_is_named(doctor, machine, model, library):
+    status, printed = doctor(model=model)
+    assert status == 1
+    assert library in line(printed, "embedded trainer loading")
+
+
+def test_the_cache_size_that_it_asks_for_is_the_one_that_setup_takes(doctor, machine, project):
+    status, printed = doctor(sampler={"cache_mb": 0.19})
+    assert (status, "Raise it to 1 or more" in printed) == (0, False)
+    project.prepare()
+    status, printed = doctor(sampler={"cache_mb": 0.18})
+    assert (status, "Raise it to 1 or more" in printed) == (1, True)
+    with pytest.raises(InputError, match="Raise it to 1 or more"):
+        project.prepare()
+
+
+def test_a_large_run_is_weighed_against_the_gpus(doctor, machine, large):
+    machine(gpus=8)
+    status, printed = doctor(model=large)
+    assert status == 0
+    assert "7,615,616,512 parameters" in line(printed, "model")
+    assert "8 x Card (80 GiB)" in line(printed, "verl devices")
+    assert "(weights 3.5 + gradients and optimizer 10.6 + " in line(printed, "verl memory")
+    assert "of 68.0 GiB for each GPU (weights 14.2 + " in line(printed, "vLLM memory")
+    assert "token tree" not in printed
+
+    machine(gpus=8, gib=16)
+    status, printed = doctor()
+    assert re.match("warn .*Lower trainer.batch_tokens", line(printed, "verl memory"))
+    assert re.match("FAIL .*Raise sampler.tensor_parallel", line(printed, "vLLM memory"))
+
+    machine(gpus=2)
+    status, printed = doctor()
+    assert re.match("FAIL .*needs 8 GPUs.* sees 2.*trainer.devices", line(printed, "verl devices"))
+
+    machine(cuda="13")
+    status, printed = doctor()
+    assert re.match("warn .*8 processes would share the CPU", line(printed, "verl devices"))
+    assert re.match("FAIL .*needs a GPU", line(printed, "vLLM devices"))
+
+
+def test_each_endpoint_is_asked(doctor, machine, served, monkeypatch):
+    monkeypatch.setenv("SERVED_KEY", served.api_key)
+    endpoint = {"base_url": served.base_url, "model": "tiny", "api_key": "${oc.env:SERVED_KEY}"}
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
+        status, printed = doctor(
+            auxiliary_models={"critic": endpoint | {"api_key": None}, "helper": endpoint},
+            versions={
+                "v1": {"from": "v0", "sampler": {"preset": "openai", **endpoint}},
+                "v2": {"from": "v1", "sampler": {"preset": "vllm", "base_url": down}},
+            },
+        )
+    assert status == 1
+    assert re.match("ok .*token ids", line(printed, f"sampler at {served.base_url}"))
+    assert re.match("FAIL .*that the server is up", line(printed, f"sampler at {down}"))
+    assert re.match("FAIL .*api_key in auxiliary", line(printed, f"critic at {served.base_url}"))
+    assert line(printed, f"helper at {served.base_url}").startswith("ok")
