@@ -120,15 +120,19 @@ def _is_same_model(card: Json, model: ModelSettings, root: Path) -> bool:
 def _check_logprobs(server: Server, name: str) -> None:
     """With a tiny top-p, only the likeliest token, or a few that tie, can be drawn."""
     decoding = Decoding(temperature=1, top_p=1e-6, max_tokens=1, top_logprobs=5)
-    heard: list[Token] = []
-    reading = Reading(decoding, (), lambda token: bool(heard.extend([token])))
+    possible: list[float] = []
+
+    def hear(token: Token) -> bool:
+        possible.extend(logprob for _, logprob in token.likeliest)
+        return False
+
+    reading = Reading(decoding, (), hear)
     response = server.ask("completions", request_body(name, [1, 2, 3], decoding, ()))
     try:
         for line in response.text.splitlines():
             reading.feed(line)
     except BadStream as error:
         raise InputError(f"{server.error(str(error))} Upgrade vLLM.") from None
-    possible = [logprob for token in heard for _, logprob in token.likeliest]
     mass = sum(math.exp(min(logprob, 1)) for logprob in possible)
     if len(possible) == decoding.top_logprobs or abs(mass - 1) > 1e-3:
         raise InputError(

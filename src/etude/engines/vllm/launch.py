@@ -45,8 +45,9 @@ def started(
             replica = _Replica(python, arguments, gpus, scratch / f"{number}.log", settings)
             stack.callback(replica.stop)
             replicas.append(replica)
-        # Last in, so that all are asked before any is waited for.
-        stack.callback(lambda: [replica.process.terminate() for replica in replicas])
+        # Called first, so that all are asked to end before any is waited for.
+        for replica in replicas:
+            stack.callback(replica.ask_to_end)
         waiting = replicas
         while waiting := [replica for replica in waiting if not replica.is_ready()]:
             if time.monotonic() > began + settings.start_seconds:
@@ -116,6 +117,9 @@ class _Replica:
 
     def failure(self, what: str) -> ServerFailure:
         return ServerFailure(f"vLLM {what}. {explain(self._log_file, self._key)}")
+
+    def ask_to_end(self) -> None:
+        self.process.terminate()
 
     def stop(self) -> None:
         # Time to give back its shared memory, which would outlast a kill.

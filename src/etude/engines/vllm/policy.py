@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
 from etude.config.environment import home
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.chat import ChatTemplate
@@ -30,6 +32,7 @@ def open_policy(
     model: ModelSettings, settings: SamplerSettings, root: Path, checkpoint: Path | None
 ) -> Iterator[tuple[ChatTemplate, VllmSampler]]:
     check_settings(model, settings, root)
+    disable_progress_bars()
     base = model_folder(model, root)
     chat = ChatTemplate(base)
     full, adapter_folder = (_part(checkpoint, name) for name in (MODEL_FOLDER, ADAPTER_FOLDER))
@@ -39,7 +42,8 @@ def open_policy(
             f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
             "sampler.base_url, so that Etude starts vLLM."
         )
-    stop_ids = {chat.tokenizer.eos_token_id, *_end_tokens(full or base)} - {None}
+    ends = [chat.tokenizer.eos_token_id, *_end_tokens(full or base)]
+    stop_ids = {token for token in ends if token is not None}
     serving = (
         _attached(model, settings, root, adapter)
         if settings.base_url

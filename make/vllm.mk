@@ -1,0 +1,25 @@
+VLLM_READY := .venv-vllm/.ready
+VLLM_TEST := .venv-vllm-test
+
+.PHONY: env-vllm test-vllm
+
+env-vllm: $(VLLM_READY)
+
+# Against real servers, on CPU. RECORD=1 also rewrites the exchanges that `make test` replays.
+test-vllm: $(READY) $(VLLM_TEST)/.ready env-verl
+	ETUDE_TEST_VLLM=$(CURDIR)/$(VLLM_TEST)/bin/python ETUDE_TEST_RECORD=$(RECORD) \
+		.venv/bin/pytest -rP --show-capture=stdout \
+		tests/engines/vllm/test_exchanges.py tests/engines/vllm/live_*.py
+
+$(VLLM_READY): requirements/vllm.txt
+	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# `vllm serve` looks its own version up under the official name, which this build does not have.
+$(VLLM_TEST)/.ready: requirements/vllm-test.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
+	cd $(@D)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
+		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@

@@ -1,0 +1,50 @@
+"""Starts, fails and ends as `vllm serve` does, in a fraction of a second.
+
+The folder in STAND_IN holds `plan.json`, and gets a report of each start.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.engines.vllm.http_server import Server, event
+
+
+def main():
+    folder = Path(os.environ["STAND_IN"])
+    plan = json.loads((folder / "plan.json").read_text())
+    gpus, key = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["VLLM_API_KEY"]
+    # A worker, which outlives its parent unless someone sees to it.
+    worker = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; exec sleep 300"])
+    report = {"pids": [os.getpid(), worker.pid], "argv": sys.argv, "env": dict(os.environ)}
+    with (folder / "starts.jsonl").open("a") as starts:
+        starts.write(json.dumps(report) + "\n")
+    if plan.get("only_on", gpus) == gpus:
+        print(plan.get("log", "").replace("{key}", key))
+        if "status" in plan:
+            sys.exit(plan["status"])
+    while plan.get("waits") and not (folder / "go").exists():
+        time.sleep(0.01)
+    names, adapters = sys.argv[sys.argv.index("--served-model-name") + 1 :], []
+
+    def answer(request, headers):
+        if request["path"] == "/health":
+            return 503 if (folder / "sick").exists() else 200, []
+        if headers.get("authorization") != f"Bearer {key}":
+            return 401, []
+        if request["path"] == "/v1/models":
+            return 200, [json.dumps({"data": [{"id": name} for name in names]})]
+        if request["path"] == "/v1/load_lora_adapter":
+            adapters.append(request["body"]["lora_name"])
+            return 200, []
+        if plan.get("dies_sampling"):
+            print("torch.OutOfMemoryError: CUDA out of memory.")
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert request["body"]["model"] == (adapters or names)[0]
+        return 200, [event([os.getpid()])]
+
+    Server(answer, int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()

@@ -1,0 +1,199 @@
+"""The servers that Etude starts, with a stand-in in vLLM's place."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from etude.config.settings import SamplerSettings
+from etude.engines.vllm import launch
+from etude.engines.vllm.policy import open_policy
+from etude.engines.vllm.server import ServerError
+from etude.schema.errors import EtudeError
+from etude.schema.sampling import Decoding
+from tests.engines.vllm.http_server import answering
+from tests.support.processes import free_port, is_gone, wait_until
+from tests.support.projects import REPOSITORY
+
+ONE_TOKEN = Decoding(1, 1, max_tokens=1)
+OWNER = """
+import sys, time
+from pathlib import Path
+from etude.config.settings import SamplerSettings
+from etude.engines.vllm.launch import started
+
+arguments = ["-m", "vllm.entrypoints.cli.main"]
+with started(Path(sys.executable), arguments, [[], []], SamplerSettings()):
+    print("ready", flush=True)
+    time.sleep(300)
+"""
+
+
+class StandIn:
+    def __init__(self, folder, model, root):
+        self.folder, self._model, self._root = folder, model, root
+        (package := folder / "vllm" / "entrypoints" / "cli").mkdir(parents=True)
+        (folder / "vllm" / "__init__.py").touch()
+        (package / "main.py").write_text("from tests.engines.vllm.stand_in import main\nmain()\n")
+        self.plan()
+
+    def plan(self, **plan):
+        (self.folder / "plan.json").write_text(json.dumps(plan))
+
+    def open(self, version=None, device="cpu", **settings):
+        model = self._model.model_copy(update={"device": device})
+        checkpoint = version and self._root / "runs" / version
+        return open_policy(model, SamplerSettings(name="vllm", **settings), self._root, checkpoint)
+
+    def fail(self, **settings):
+        with pytest.raises(EtudeError) as failure, self.open(**settings):
+            pass
+        return str(failure.value)
+
+    @property
+    def starts(self):
+        path = self.folder / "starts.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def is_gone(self):
+        return all(is_gone(pid) for start in self.starts for pid in start["pids"])
+
+
+@pytest.fixture
+def vllm(tmp_path, model, root, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{REPOSITORY}")
+    monkeypatch.setenv("STAND_IN", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    yield (stand_in := StandIn(tmp_path, model, root))
+    assert stand_in.is_gone()
+
+
+def value(start, flag):
+    return start["argv"][start["argv"].index(flag) + 1]
+
+
+def test_replicas_have_their_own_gpus_and_the_adapter_and_share_the_tasks(vllm, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2,5,4,1")
+    with vllm.open("v1", device="auto", replicas=2, tensor_parallel=2) as (_, sampler):
+        served_by = [sampler.submit([n], ONE_TOKEN).result().token_ids[0] for n in (3, 4, 4, 3)]
+    assert served_by[0] == served_by[3] != served_by[1] == served_by[2]
+    assert {start["env"]["CUDA_VISIBLE_DEVICES"] for start in vllm.starts} == {"7,2", "5,4"}
+    for start in vllm.starts:
+        assert value(start, "--tensor-parallel-size") == "2"
+        assert value(start, "--distributed-executor-backend") == "mp"
+    assert vllm.is_gone()
+    assert list(vllm.folder.glob("etude-vllm-*")) == []
+
+
+def test_a_server_is_private(vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    monkeypatch.setenv("VLLM_HOST_IP", "0.0.0.0")
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    with vllm.open(start_seconds=60):
+        [start] = vllm.starts
+    env = start["env"]
+    assert value(start, "--host") == env["VLLM_HOST_IP"] == "127.0.0.1"
+    assert env["VLLM_API_KEY"] not in " ".join(start["argv"])
+    assert env["VLLM_NO_USAGE_STATS"] == "1"
+    assert "VLLM_SERVER_DEV_MODE" not in env
+
+
+def test_full_weights_are_served_from_the_checkpoint(vllm, root):
+    with vllm.open("full") as (_, sampler):
+        assert sampler.submit([3], ONE_TOKEN).result().finish_reason == "length"
+    [start] = vllm.starts
+    assert value(start, "serve") == str(root / "runs" / "full" / "model")
+    assert "--enable-lora" not in start["argv"]
+
+
+def test_a_slow_start_is_waited_for(vllm):
+    vllm.plan(waits=True)
+    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        opening = thread.submit(stack.enter_context, vllm.open())
+        wait_until(lambda: vllm.starts)
+        assert not opening.done()
+        (vllm.folder / "go").touch()
+        _, sampler = opening.result()
+        assert sampler.submit([3], ONE_TOKEN).result().token_ids == vllm.starts[0]["pids"][:1]
+
+
+def test_a_server_that_never_gets_healthy_meets_the_deadline(vllm):
+    (vllm.folder / "sick").touch()
+    assert "not ready within sampler.start_seconds (0.5)" in vllm.fail(start_seconds=0.5)
+
+
+def test_a_crash_shows_its_cause_and_ends_the_other_replicas(vllm, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    cause = "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9] ValueError: no such layer"
+    log = "\n".join([cause, *["a frame"] * 100, "the last words, with {key}"])
+    vllm.plan(only_on="1", status=3, log=log, waits=True)
+    message = vllm.fail(device="cuda", replicas=2)
+    assert "exited with status 3 while starting" in message
+    assert "\n  ValueError: no such layer\n" in message
+    assert message.endswith("the last words, with [secret]")
+    [kept] = vllm.folder.glob("etude-vllm-*/1.log")
+    assert str(kept) in message
+
+
+@pytest.mark.parametrize(
+    ("log", "mend"),
+    [
+        ("CUDA out of memory", "Lower sampler.gpu_memory_utilization"),
+        ("is less than desired GPU memory utilization", "Lower sampler.gpu_memory_utilization"),
+        ("No available memory for the cache blocks", "lower model.max_model_len"),
+    ],
+)
+def test_a_lack_of_memory_names_the_settings(vllm, log, mend):
+    vllm.plan(status=1, log=log)
+    assert mend in vllm.fail().splitlines()[-1]
+
+
+def test_a_death_while_sampling_is_explained(vllm):
+    vllm.plan(dies_sampling=True)
+    explained = r"(?s)while sampling.*CUDA out of memory.*lower model.max_model_len"
+    with pytest.raises(EtudeError, match=explained), vllm.open(max_retries=100) as (_, sampler):
+        assert isinstance(sampler.submit([3], ONE_TOKEN).exception(), ServerError)
+
+
+def test_a_stranger_on_the_port_is_never_taken_for_our_server(vllm, monkeypatch):
+    paths = []
+
+    def stranger(request, _):
+        paths.append(request["path"])
+        if request["path"] == "/v1/models":
+            (vllm.folder / "go").touch()
+        return 200, [json.dumps({"data": [{"id": "etude"}]})]
+
+    vllm.plan(waits=True)
+    with answering(stranger) as taken:
+        ports = [taken.server_port]
+        monkeypatch.setattr(launch, "_free_port", lambda: ports.pop() if ports else free_port())
+        with vllm.open("v1") as (_, sampler):
+            served_by = sampler.submit([3], ONE_TOKEN).result().token_ids
+        first, second = vllm.starts
+        assert served_by == second["pids"][:1]
+        assert first["env"]["VLLM_API_KEY"] != second["env"]["VLLM_API_KEY"]
+        monkeypatch.setattr(launch, "_free_port", lambda: taken.server_port)
+        assert "Address already in use" in vllm.fail()
+    assert set(paths) == {"/health", "/v1/models"}
+
+
+def test_a_failure_in_the_stage_ends_the_servers_and_is_not_hidden(vllm):
+    with pytest.raises(ZeroDivisionError), vllm.open():
+        raise ZeroDivisionError
+    assert vllm.is_gone()
+
+
+def test_servers_do_not_outlive_a_killed_owner(vllm):
+    with subprocess.Popen([sys.executable, "-c", OWNER], stdout=subprocess.PIPE) as owner:
+        try:
+            assert owner.stdout.readline() == b"ready\n"
+            assert not vllm.is_gone()
+        finally:
+            owner.kill()
+    assert wait_until(vllm.is_gone)
