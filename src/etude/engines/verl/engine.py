@@ -94,6 +94,8 @@ def _model_keywords(job: Job, folder: Path, can_flash: bool) -> dict[str, Any]:
         **given,
         "override_config": config,
     }
+    if not torch.cuda.is_available():
+        keywords["enable_activation_offload"] = False
     if job.model.lora:
         adapter = str(job.checkpoint / ADAPTER_FOLDER)
         keywords |= {"lora_rank": job.model.lora.rank, "lora_adapter_path": adapter}

@@ -32,6 +32,8 @@ class Learner:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._engine = build_engine(job)
+        # Now, since the checkpoint may be a save that the next one replaces.
+        self._adapter_config = state.read_adapter_config(job)
         needs_copy = job.algorithm.kl > 0 and job.model.lora is None
         self._reference = build_engine(job, is_reference=True) if needs_copy else None
         if (job.checkpoint / OPTIMIZER_FILE).exists():
@@ -43,8 +45,10 @@ class Learner:
             self._packs = False
             self.warnings.append("this model mixes packed samples up, so verl will pad them.")
 
-    def score(self, rows: Rows, engine: Engine | None = None) -> list[list[float]]:
-        samples, engine = _filled(rows), engine or self._engine
+    def score(self, rows: Rows) -> list[list[float]]:
+        return self._score(self._engine, _filled(rows))
+
+    def _score(self, engine: Engine, samples: list[Sample]) -> list[list[float]]:
         found: dict[int, list[float]] = {}
 
         def keep(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
@@ -94,16 +98,17 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         with self._engine.train_mode():
-            state.save(self._engine, self._job, folder)
+            state.save(self._engine, self._job.base, self._adapter_config, folder)
 
     def _base_logprobs(self, samples: list[Sample]) -> list[list[float]]:
         with nullcontext() if self._reference else self._engine.disable_adapter():
-            return self.score(samples, self._reference)
+            return self._score(self._reference or self._engine, samples)
 
     def _run(self, engine: Engine, samples: list[Sample], use: Use, forward_only: bool) -> None:
         def loss_function(data: Any, **_: object) -> tuple[Tensor, dict[str, float]]:
             numbers = data["number"].tolist()
-            logits = vars(engine).pop("sampled_logits")
+            logits = engine.sampled_logits
+            del engine.sampled_logits
             with torch.autocast(logits.device.type, enabled=False):
                 return use(numbers, *_scores(logits, [samples[n] for n in numbers])), {}
 

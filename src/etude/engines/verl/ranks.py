@@ -101,7 +101,8 @@ def started(python: Path, count: int, gpus: Sequence[str]) -> Iterator[Ranks]:
                 stderr=subprocess.STDOUT,
             )
         )
-        ranks, by_rank = Ranks(launcher, folder / "log"), {}
+        ranks = Ranks(launcher, folder / "log")
+        by_rank: dict[int, Connection] = {}
         stack.callback(_await_exit, launcher)
         while len(by_rank) < count:
             if launcher.poll() is not None:

@@ -9,7 +9,7 @@ from peft import get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from etude.engines.verl.engine import Engine
@@ -17,10 +17,15 @@ from etude.engines.verl.job import Job
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, OPTIMIZER_FILE
 
+_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
 
 
-def save(engine: Engine, job: Job, checkpoint: Path) -> None:
+def read_adapter_config(job: Job) -> bytes | None:
+    return (job.checkpoint / ADAPTER_FOLDER / _CONFIG).read_bytes() if job.model.lora else None
+
+
+def save(engine: Engine, base: Path, adapter_config: bytes | None, checkpoint: Path) -> None:
     """Every rank helps to gather what is trained, and nothing else. The first one writes."""
     trained = _trained(engine)
     moments = {
@@ -32,10 +37,10 @@ def save(engine: Engine, job: Job, checkpoint: Path) -> None:
         save_file(whole, checkpoint / OPTIMIZER_FILE)
     if (whole := _gather(trained)) is None:
         return
-    if job.model.lora:
-        _save_adapter(engine, whole, job.checkpoint / ADAPTER_FOLDER, checkpoint / ADAPTER_FOLDER)
+    if adapter_config:
+        _save_adapter(engine, whole, adapter_config, checkpoint / ADAPTER_FOLDER)
     else:
-        _save_model(engine, whole, job.base, checkpoint / MODEL_FOLDER)
+        _save_model(engine, whole, base, checkpoint / MODEL_FOLDER)
 
 
 def load_optimizer(engine: Engine, path: Path) -> None:
@@ -67,19 +72,19 @@ def _gather(tensors: dict[str, Any]) -> dict[str, Tensor] | None:
     gathered = {}
     for name, tensor in tensors.items():
         whole = tensor.detach()
-        if isinstance(whole, DTensor):
+        if hasattr(whole, "full_tensor"):
             whole = whole.to(whole.device_mesh.device_type).full_tensor()
         if is_first:
             gathered[name] = whole.to("cpu", torch.float32, copy=True).contiguous()
     return gathered if is_first else None
 
 
-def _save_adapter(engine: Engine, weights: dict[str, Tensor], source: Path, folder: Path) -> None:
+def _save_adapter(engine: Engine, weights: dict[str, Tensor], config: bytes, folder: Path) -> None:
     named = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
     adapter = get_peft_model_state_dict(engine.module, named, save_embedding_layers=False)
     folder.mkdir()
     save_file(adapter, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    shutil.copyfile(source / "adapter_config.json", folder / "adapter_config.json")
+    (folder / _CONFIG).write_bytes(config)
 
 
 def _save_model(engine: Engine, weights: dict[str, Tensor], base: Path, folder: Path) -> None:

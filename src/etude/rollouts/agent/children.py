@@ -11,7 +11,7 @@ from etude.schema.processes import kill_group, watched
 @asynccontextmanager
 async def child(*command: str, **options: Any) -> AsyncIterator[asyncio.subprocess.Process]:
     with watched(command) as (line, own):
-        process = await asyncio.create_subprocess_exec(*line, **own, **options)
+        process = await asyncio.create_subprocess_exec(line[0], *line[1:], **own, **options)
         try:
             yield process
         finally:
