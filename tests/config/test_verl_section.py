@@ -51,6 +51,7 @@ def test_usual_settings_are_applied_and_each_is_reported(composed):
     written = [".".join(key) for key, _ in leaves(yaml.safe_load(USUAL)["verl"])]
     assert [note.split()[1] for note in said] == written
     assert "verl's trainer.critic_warmup has no effect here: there is no critic." in said
+    assert "verl's trainer.nnodes changes nothing: Etude trains on one machine." in said
     assert "verl's data.train_batch_size sets collect.tasks to 24." in said
 
 

@@ -93,7 +93,7 @@ def test_verl_trains_with_the_keys_that_go_to_its_engine(on_verl, rank):
         # So large that, if it arrives, no weight moves.
         "optim.override_optimizer_config": {"eps": 1e30, "foreach": False},
     }
-    model = {"lora_rank": rank, "enable_activation_offload": False}
+    model = {"lora_rank": rank, "enable_activation_offload": True}
     reference = {"fsdp_config": SHARDING | {"model_dtype": "bf16"}}
     on_verl.set(verl={"actor_rollout_ref": {"actor": actor, "ref": reference, "model": model}})
     on_verl.prepare()

@@ -21,6 +21,7 @@ class Context:
 @dataclass(frozen=True)
 class NoEffect:
     reason: str
+    is_met: bool = False  # it asks for what Etude does anyway
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Only:
         if value not in self.values:
             choices = " or ".join(map(shown, self.values))
             raise Refusal(f"It can only be {choices}, as {self.reason}.")
-        return NoEffect(self.reason)
+        return NoEffect(self.reason, is_met=True)
 
 
 @dataclass(frozen=True)

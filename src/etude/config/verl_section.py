@@ -117,7 +117,8 @@ def report(translated: Sequence[Translated], settings: Settings) -> Iterator[str
     for item in translated:
         start, outcome = f"verl's {item.key.name}", item.outcome
         if isinstance(outcome, NoEffect):
-            yield f"{start} has no effect here: {outcome.reason}."
+            verdict = "changes nothing" if outcome.is_met else "has no effect here"
+            yield f"{start} {verdict}: {outcome.reason}."
         elif outcome is not None:
             targets, is_engines = item.targets, isinstance(outcome, Engine)
             reasons = {name: _why_unread(name, settings, is_engines) for name in targets}
