@@ -1,4 +1,5 @@
 # Names pick presets from conf/, and sections override them. See docs/configuration.md.
+# With a model preset for GPUs, delete the lines for sampler, trainer, collect and train.
 seed: 0
 task: calculator            # the agent and its tasks
 model: smollm2-135m         # a preset, a hub id or a folder

@@ -12,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import etude
 from etude.config.secrets import Redactor
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.processes import child_process
@@ -87,7 +86,7 @@ def started(python: Path, count: int, gpus: Sequence[str]) -> Iterator[Ranks]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="etude-")))
         # Etude alone, and none of the packages beside it, whose versions verl may not take.
-        (folder / "etude").symlink_to(Path(etude.__file__).parent)
+        (folder / "etude").symlink_to(Path(__file__).parents[2])
         door = stack.enter_context(socket.socket(socket.AF_UNIX))
         door.bind(str(folder / "door"))
         door.listen(count)
