@@ -7,13 +7,18 @@ TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test test-gpu lint bench env examples constraints
+.PHONY: run test test-gpu test-quantized lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
 test: examples
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# bitsandbytes is off the path and offline, since importing it may fetch a kernel.
+test-quantized: $(READY)
+	test -d .venv/bitsandbytes || .venv/bin/python -m pip install --quiet --no-deps --target .venv/bitsandbytes bitsandbytes==0.50.2
+	ETUDE_TEST_QUANTIZED=1 HF_HUB_OFFLINE=1 PYTHONPATH=.venv/bitsandbytes .venv/bin/pytest tests/engines/test_loading.py -k quantized
 
 test-gpu: $(READY) env-verl
 	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'

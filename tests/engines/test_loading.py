@@ -1,5 +1,6 @@
 """What the embedded engine passes on to Transformers, and what it says when memory runs out."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -100,7 +101,8 @@ def test_an_adapter_on_quantized_weights_is_trained_and_sampled_unmerged(
     tiny_model, tmp_path, bits
 ):
     # No extra holds it: PEFT would import it in every run, and it may then fetch a kernel.
-    pytest.importorskip("bitsandbytes")
+    if not os.environ.get("ETUDE_TEST_QUANTIZED"):
+        pytest.skip("`make test-quantized` runs this")
     settings = settings_for(tiny_model(), quantization={f"load_in_{bits}bit": True})
     save_new_adapter(settings, tiny_model(), 0, tmp_path / "v0")
     trainer = trainer_for(settings, tmp_path / "v0")

@@ -5,9 +5,21 @@ import sys
 
 import psutil
 
+from etude.pipeline import fingerprint
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
 from tests.support.processes import is_gone, wait_until
+from tests.support.projects import REPOSITORY
+
+
+def test_every_file_of_the_trainer_is_part_of_the_train_stages_plan(
+    project, verl_python, monkeypatch
+):
+    hashed = set()
+    monkeypatch.setattr(fingerprint, "file_digest", lambda path: hashed.add(path) or "")
+    project.set(trainer={"preset": "verl", "python": str(verl_python)})
+    project.stage("plan")
+    assert {*(REPOSITORY / "src/etude/engines/verl").glob("[a-z]*.py")} <= hashed
 
 
 def test_a_run_learns_across_trainers_and_outlasts_a_killed_stage(project, verl_python):

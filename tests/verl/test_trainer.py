@@ -86,9 +86,9 @@ def assert_embedded_gradients(job, tmp_path, top_p=1.0):
     "options",
     [
         {"devices": 1, "batch_tokens": 40},
-        {"devices": 2, "batch_tokens": 40, "offload_parameters": True, "offload_optimizer": True},
-        {"devices": 1, "lora": None, "architecture": "gemma3_text", "remove_padding": False},
-        {"devices": 2, "lora": None, "architecture": "mistral", "batch_rows": 2},
+        {"devices": 2, "batch_tokens": 1, "offload_parameters": True, "offload_optimizer": True},
+        {"devices": 1, "lora": None, "architecture": "qwen2", "remove_padding": False},
+        {"devices": 2, "lora": None, "architecture": "gemma3_text", "batch_rows": 2},  # tied
         {"devices": 1, "lora": None, "architecture": "lfm2", "gradient_checkpointing": False},
     ],
     ids=lambda options: "-".join(f"{key}={value}" for key, value in options.items()),
@@ -109,7 +109,8 @@ def test_gradients_on_every_cuda_device(make_job, tmp_path, lora, offloads):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job, tmp_path, device):
-    job = make_job(device=device, dtype="bfloat16")
+    # On a GPU, full weights as the presets train them.
+    job = make_job(dtype="bfloat16") if device == "cpu" else make_job("qwen2", None, device, "auto")
     job = job.model_copy(update={"loss": "supervised"})
     with open_verl(job, Path()) as verl:
         verl.step(samples_for(job), 1)
@@ -140,11 +141,15 @@ def test_the_supervised_loss_is_the_mean_negative_log_likelihood(make_job, tmp_p
     torch.testing.assert_close(found, supervised_gradients(job), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("devices", "lora"), [(1, None), (2, LORA)], ids=["1-full", "2-lora"])
+@pytest.mark.parametrize(
+    ("devices", "lora", "device"),
+    [(1, None, "cpu"), (2, LORA, "cpu"), pytest.param(None, None, "cuda", marks=needs_cuda)],
+    ids=["1-full", "2-lora", "cuda"],
+)
 def test_resuming_is_exact_and_either_trainer_goes_on_from_the_other(
-    make_job, tmp_path, devices, lora
+    make_job, tmp_path, devices, lora, device
 ):
-    job = make_job(devices=devices, lora=lora)
+    job = make_job(devices=devices, lora=lora, device=device)
     job = job.model_copy(update={"train": TrainSettings(lr=1e-3, warmup_steps=3, weight_decay=0.1)})
     samples = samples_for(job)
     first = embedded(job, job.checkpoint)
@@ -161,7 +166,9 @@ def test_resuming_is_exact_and_either_trainer_goes_on_from_the_other(
     train([2, 3], "")
     train([3], "-resumed")
     whole = tensors_in(tmp_path / "3")
-    torch.testing.assert_close(tensors_in(tmp_path / "3-resumed"), whole, atol=0, rtol=0)
+    torch.testing.assert_close(
+        tensors_in(tmp_path / "3-resumed"), whole, atol=1e-6 * (device == "cuda"), rtol=0
+    )
 
     last = embedded(job, tmp_path / "2")
     last.step(samples[3:], 3)

@@ -137,7 +137,7 @@ class _Planner:
     def _train(self, line: VersionLine) -> plans.TrainPlan:
         parent, settings = line.parent, line.settings
         return plans.TrainPlan(
-            hashes=self._hashes("train"),
+            hashes=self._hashes("train", **self._ranks_code(settings)),
             parent=parent,
             seed=settings.seed,
             model=self.model,
@@ -151,6 +151,11 @@ class _Planner:
             if settings.train.online_steps > 1
             else None,
         )
+
+    def _ranks_code(self, settings: Settings) -> dict[str, str]:
+        """verl's ranks are started by name, so no import leads to them."""
+        modules = ("worker", "cpu_platform") if settings.trainer.name == "verl" else ()
+        return {f"verl_{name}": self._code.of(f"etude.engines.verl.{name}") for name in modules}
 
     def _track(self) -> plans.TrackPlan:
         params = self._params(self._config)

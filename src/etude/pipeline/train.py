@@ -6,9 +6,9 @@ from etude.pipeline.plans import TrainPlan
 from etude.pipeline.saves import Saves
 from etude.pipeline.track import live_steps
 from etude.pipeline.trainers import free_devices
-from etude.pipeline.update import update
+from etude.pipeline.update import SamplerGap, update
 from etude.pipeline.work import work_folder
-from etude.schema.files import copy, write_jsonl
+from etude.schema.files import copy, remove, write_jsonl
 from etude.schema.identity import file_digest
 from etude.schema.layout import LEDGER_FILE, SAMPLES_FILE, STEPS_FILE, Project
 from etude.schema.version import Version
@@ -40,7 +40,12 @@ def train(project: Project, version: str) -> None:
                         rollouts,
                     )
                     adapt_round(rollouts, samples, plan.algorithm.name)
-            update(plan, samples, saves, project.root, show_steps)
+            try:
+                update(plan, samples, saves, project.root, show_steps)
+            except SamplerGap:
+                for stale in (work / "rounds" / str(number), *work.glob(f"round-{number}.*")):
+                    remove(stale)
+                raise
         write_jsonl(work / "rounds" / STEPS_FILE, saves.position.steps)
         copy(work / "rounds", project.rounds(version))
         copy(saves.checkpoint, project.checkpoint(version))

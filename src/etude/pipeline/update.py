@@ -21,6 +21,10 @@ from etude.schema.tables import SAMPLES
 OnSave = Callable[[list[Json]], None]
 
 
+class SamplerGap(EtudeError):
+    """The round's samples are not from the weights that are being trained."""
+
+
 def update(plan: TrainPlan, samples: Path, saves: Saves, root: Path, on_save: OnSave) -> None:
     """Takes the steps that are left of one round, and saves its end."""
     batches = minibatches(
@@ -81,10 +85,11 @@ def _first_scores(
 
 def _check_gap(plan: TrainPlan, gap: float) -> None:
     if not gap <= plan.train.max_logprob_gap:
-        raise EtudeError(
+        raise SamplerGap(
             f"the sampler's log-probabilities are {gap:.3g} from the trainer's on average, which "
             f"is past train.max_logprob_gap ({plan.train.max_logprob_gap:g}) and more than "
             "rounding explains. Nothing was learned from them. The sampler probably has other "
             "weights, or does not report log-probabilities after temperature and top-p. Mend "
-            "that, and collect again with `dvc repro --force --single-item collect@VERSION`."
+            "that. A later round is then collected again by the same command, and a version's "
+            "first by `dvc repro --force --single-item collect@VERSION`."
         )

@@ -42,7 +42,9 @@ def build_engine(job: Job, *, is_reference: bool = False) -> Engine:
     has_model = not is_reference and (job.checkpoint / MODEL_FOLDER).is_dir()
     folder = job.checkpoint / MODEL_FOLDER if has_model else job.base
     is_half = job.model.dtype == "bfloat16" or (
-        job.model.dtype == "auto" and on_gpu and torch.cuda.is_bf16_supported()
+        job.model.dtype == "auto"
+        and on_gpu
+        and torch.cuda.is_bf16_supported(including_emulation=False)
     )
     sharding = {
         "strategy": "fsdp2",

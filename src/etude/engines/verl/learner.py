@@ -41,7 +41,8 @@ class Learner:
                 state.load_optimizer(self._engine, job.checkpoint / OPTIMIZER_FILE)
         self._packs = bool(self._engine.use_remove_padding)
         self.warnings = []
-        if self._packs and self._do_packed_rows_leak():
+        # Always run: FSDP fixes its dtypes at the first pass, which must have the adapter on.
+        if self._do_packed_rows_leak() and self._packs:
             self._packs = False
             self.warnings.append("this model mixes packed samples up, so verl will pad them.")
 
@@ -127,13 +128,15 @@ class Learner:
             "number": torch.arange(len(samples)),
         }
         rows_at_once = settings.batch_rows and math.gcd(settings.batch_rows, len(samples))
-        longest = max(len(sample.input_ids) for sample in samples)
+        # verl holds every rank's budget against the longest sample of any.
+        longest = torch.tensor(max(len(sample.input_ids) for sample in samples))
+        torch.distributed.all_reduce(longest, torch.distributed.ReduceOp.MAX)
         options = {
             "temperature": 1.0,
             "use_remove_padding": self._packs,
             "use_dynamic_bsz": not rows_at_once,
             "micro_batch_size_per_gpu": rows_at_once,
-            "max_token_len_per_gpu": max(settings.batch_tokens, longest),
+            "max_token_len_per_gpu": max(settings.batch_tokens, int(longest)),
         }
         return tensordict_utils.get_tensordict(columns, non_tensor_dict=options)
 

@@ -35,6 +35,7 @@ def save(engine: Engine, base: Path, adapter_config: bytes | None, checkpoint: P
     }
     if (whole := _gather(moments)) is not None:
         save_file(whole, checkpoint / OPTIMIZER_FILE)
+    del whole
     if (whole := _gather(trained)) is None:
         return
     if adapter_config:
@@ -55,6 +56,8 @@ def load_optimizer(engine: Engine, path: Path) -> None:
                     mesh, placements = parameter.device_mesh, parameter.placements
                     shard = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
                     tensor = shard.to(parameter.device, parameter.dtype)
+                elif engine.optimizer.defaults.get("fused"):
+                    tensor = tensor.to(parameter.device)
                 engine.optimizer.state[parameter][part] = tensor
     except (OSError, SafetensorError) as error:
         raise unreadable(path, error) from error

@@ -12,6 +12,7 @@ from etude.engines.interpreters import interpreter
 from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import Ranks, started
 from etude.engines.verl.shares import deal
+from etude.engines.vllm.devices import visible_gpus
 from etude.schema.errors import InputError
 from etude.schema.records import Sample
 from etude.schema.version import MODEL_FOLDER
@@ -79,9 +80,12 @@ def _gpus(job: Job, python: Path) -> list[str]:
         return []
     # verl's torch is asked, since Etude's own may be a CPU build.
     script = "import torch; print(torch.cuda.device_count())"
-    printed = subprocess.run([python, "-P", "-c", script], capture_output=True, text=True).stdout
-    count = int(printed.split()[-1]) if printed.split() else 0
-    if device == "auto" and not count:
+    asked = subprocess.run([python, "-P", "-c", script], capture_output=True, text=True)
+    if asked.returncode:
+        raise InputError(f"{python} cannot import torch: {asked.stderr.strip()[-300:]}")
+    count = int(asked.stdout.split()[-1])
+    # On a machine with GPUs, a torch that sees none is a fault and no reason for a dry run.
+    if device == "auto" and not count and not visible_gpus():
         return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = (visible.split(",") if visible else [*map(str, range(count))])[:count]
@@ -90,6 +94,7 @@ def _gpus(job: Job, python: Path) -> list[str]:
     if first + wanted > count:
         raise InputError(
             f"trainer.devices and model.device ask for {first + wanted} GPUs, but verl's torch "
-            f"sees {count}. Lower trainer.devices, or set model.device to `cpu` for a dry run."
+            f"sees {count}. Lower trainer.devices, run `etude doctor`, or set model.device to "
+            "`cpu` for a dry run."
         )
     return names[first : first + wanted]
