@@ -43,7 +43,8 @@ def test_a_reply_that_is_cut_short_is_aborted(real_server):
 
 
 @pytest.mark.parametrize(
-    ("version", "layout"), [("full", {"replicas": 2}), ("v1", {"tensor_parallel": 2})]
+    ("version", "layout"),
+    [("full", {"replicas": 2, "args": ["--stream-interval", "4"]}), ("v1", {"tensor_parallel": 2})],
 )
 def test_hundreds_of_calls_on_several_processes(real_vllm, model, root, version, layout):
     settings = SamplerSettings(name="vllm", python=real_vllm, **layout)

@@ -96,6 +96,8 @@ def environment(python: Path, gpus: list[str], key: str, scratch: Path) -> dict[
     dropped = ("VLLM_PORT", "VLLM_SERVER_DEV_MODE")
     return {
         "HF_HUB_OFFLINE": "1",
+        # On CPU, compiling the sampling kernels takes longer than a small stage does.
+        **({} if gpus else {"TORCHDYNAMO_DISABLE": "1"}),
         **{name: value for name, value in os.environ.items() if name not in dropped},
         # vLLM builds kernels with its environment's own programs.
         "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()]),
