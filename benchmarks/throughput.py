@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import openai
 import yaml
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 import etude
 from etude.config.settings import ModelSettings
@@ -141,7 +141,9 @@ def measure(label: str, agent: Agent, model: TokenModel, count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rollouts", type=int, default=3000)
-    count, model = parser.parse_args().rollouts, instant_model()
+    count = parser.parse_args().rollouts
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    model = instant_model()
     rate = measure("light client", LightAgent(), model, count)
     measure("openai client", OpenAIAgent(), model, count)
     if rate < TARGET:
