@@ -20,9 +20,11 @@ test-quantized: $(READY)
 	test -d .venv/bitsandbytes || .venv/bin/python -m pip install --quiet --no-deps --target .venv/bitsandbytes bitsandbytes==0.50.2
 	ETUDE_TEST_QUANTIZED=1 HF_HUB_OFFLINE=1 PYTHONPATH=.venv/bitsandbytes .venv/bin/pytest tests/engines/test_loading.py -k quantized
 
-test-gpu: $(READY) env-verl
+test-gpu: $(READY)
 	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	$(MAKE) env-verl env-vllm
 	.venv/bin/pytest tests/engines tests/verl -k cuda
+	.venv/bin/pytest tests/engines/vllm/gpu_server.py
 
 lint: $(READY)
 	.venv/bin/ruff check .
