@@ -1,11 +1,11 @@
 """Turns a version's parent into the version, in one round or several."""
 
+from etude.engines.devices import free_devices
 from etude.pipeline.adapt import adapt_round
 from etude.pipeline.collect import collect_round
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.saves import Saves
 from etude.pipeline.track import live_steps
-from etude.pipeline.trainers import free_devices
 from etude.pipeline.update import SamplerGap, update
 from etude.pipeline.work import work_folder
 from etude.schema.files import copy, remove, write_jsonl

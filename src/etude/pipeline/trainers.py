@@ -1,12 +1,11 @@
 """The trainer that the settings name."""
 
-import gc
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
+from etude.engines.devices import free_devices
 from etude.engines.hub import model_folder
 from etude.engines.verl.job import Job
 from etude.engines.verl.trainer import open_verl
@@ -42,10 +41,3 @@ def open_trainer(plan: TrainPlan, root: Path, checkpoint: Path) -> Iterator[Trai
     from etude.engines.embedded.trainer import EmbeddedTrainer
 
     yield EmbeddedTrainer(plan.model, plan.algorithm, plan.trainer, plan.train, root, checkpoint)
-
-
-def free_devices() -> None:
-    """Models hold reference cycles, and torch keeps freed GPU memory from other processes."""
-    gc.collect()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()

@@ -16,6 +16,10 @@ class Decoding:
     seed: int = 0
     top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
 
+    def check_fit(self, prompt_ids: list[int], max_model_len: int) -> None:
+        if not 0 < len(prompt_ids) <= max_model_len - self.max_tokens:
+            raise ValueError(f"a prompt and its reply must fit {max_model_len} tokens")
+
 
 class Token(NamedTuple):
     id: int

@@ -42,8 +42,7 @@ class EmbeddedSampler:
     def submit(
         self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
     ) -> Future[Completion]:
-        if not 0 < len(prompt_ids) <= self.max_model_len - decoding.max_tokens:
-            raise ValueError(f"a prompt and its reply must fit {self.max_model_len} tokens")
+        decoding.check_fit(prompt_ids, self.max_model_len)
         request = Request(prompt_ids, decoding, self._stop_ids, listener)
         with self._changed:
             if self._stopped_by:

@@ -1,8 +1,6 @@
 """A checkpoint, or the base model, made ready to answer through vLLM."""
 
-import gc
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from etude.config.environment import home
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.chat import ChatTemplate
+from etude.engines.devices import free_devices
 from etude.engines.hub import model_folder
 from etude.engines.interpreters import interpreter
 from etude.engines.vllm.adapters import Adapter, sweep, unload
@@ -67,7 +66,7 @@ def _own(
     shares = share_gpus(model, settings)
     rank = adapter.rank if adapter else None
     line = arguments(model, settings, folder.resolve(), rank, on_gpu=any(shares))
-    _release_gpu_memory()
+    free_devices()
     with started(interpreter("vllm", settings.python, root), line, shares, settings) as servers:
         if adapter:
             for server in servers:
@@ -111,10 +110,3 @@ def _end_tokens(folder: Path) -> list[int | None]:
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
     return ends if isinstance(ends, list) else [ends]
-
-
-def _release_gpu_memory() -> None:
-    """What a trainer in this process has finished with, torch still holds in its cache."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()

@@ -45,8 +45,7 @@ class VllmSampler:
     def submit(
         self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
     ) -> Future[Completion]:
-        if not 0 < len(prompt_ids) <= self.max_model_len - decoding.max_tokens:
-            raise ValueError(f"a prompt and its reply must fit {self.max_model_len} tokens")
+        decoding.check_fit(prompt_ids, self.max_model_len)
         body = request_body(self._name, prompt_ids, decoding, self._stop_ids)
         reading = Reading(decoding, self._stop_ids, listener)
         future: Future[Completion] = Future()

@@ -101,8 +101,6 @@ class Shift:
             duty.add_done_callback(self._note_failure)
         while not (self._leave.is_set() or self._failure):
             await asyncio.sleep(POLL_SECONDS)
-            if self._held:
-                self._busy_at = time.monotonic()
         for task in [*duties, *(held.work for held in self._held.values())]:
             task.cancel()
         await asyncio.gather(*duties, *self._attending, return_exceptions=True)

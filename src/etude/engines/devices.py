@@ -1,0 +1,11 @@
+"""Hands this process's devices over to the next engine."""
+
+import gc
+import sys
+
+
+def free_devices() -> None:
+    """Models hold reference cycles, and torch keeps freed GPU memory from other processes."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
