@@ -108,6 +108,7 @@ stages:
       - runs/_scores
     outs:
       - runs/test
+      - report/decision.json
       - report/summary.txt
       - report/versions.csv
       - report/steps.csv
@@ -121,8 +122,10 @@ stages:
       - runs/plan/track.json
       - runs/_scores
       - report/metrics.json
+      - report/decision.json
       - report/summary.txt
     outs:
+      - runs/_history
       - report/mlflow.json: {cache: false}
 
 plots:

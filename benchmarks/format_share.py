@@ -50,7 +50,9 @@ def main() -> None:
     best = json.loads(Path("report/metrics.json").read_text())["best"]
     before, after = scores("v0"), scores(best)
     for name in before:
-        gain = estimate_mean([float(b - a) for a, b in zip(before[name], after[name], strict=True)])
+        gain = estimate_mean(
+            [[float(b - a)] for a, b in zip(before[name], after[name], strict=True)]
+        )
         print(
             f"{name:<12} v0 {fmean(before[name]):.3f}  {best} {fmean(after[name]):.3f}  "
             f"gain {gain.mean:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})"

@@ -9,7 +9,7 @@ import pytest
 from mlflow import MlflowClient
 
 import etude
-from etude.pipeline import track
+from etude.pipeline import mirror as track
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.files import read_jsonl
 from etude.tracking.location import home

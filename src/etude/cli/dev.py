@@ -1,8 +1,9 @@
 """`etude dev`"""
 
 from etude.config.compose import compose
-from etude.data.splits import draw, make_splits
+from etude.data.splits import draw
 from etude.pipeline.dev import try_out
+from etude.pipeline.tasks import splits_of
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
 
@@ -11,9 +12,8 @@ def run(tasks: int, group_size: int, version: str | None) -> None:
     project = Project()
     config = compose(project.root)
     run = config.settings
-    sizes = run.evaluate.val_tasks, run.evaluate.test_tasks
     # Training tasks only: what is looked at while mending an agent is no longer held out.
-    pool = make_splits(run.task, run.data, *sizes, project.root).tasks["train"]
+    pool = splits_of(project, run).tasks["train"]
     first = draw(pool, run.seed, 0, min(tasks, len(pool)))
     tryout = try_out(config, project, first, tasks, group_size, version)
     if all(transcript.rollout.reward is None for transcript in tryout.transcripts):

@@ -30,6 +30,14 @@ def _parser() -> argparse.ArgumentParser:
         # With abbreviations, any new flag could break someone's script.
         return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
 
+    init = command("init", "make a project, with a sample agent to edit")
+    init.add_argument("folder", type=Path)
+
+    run = command("run", "`dvc repro`, with overrides and a number of versions")
+    run.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.lr=1e-4")
+    run.add_argument("--versions", type=_at_least(1), metavar="N", help="default: params.yaml's")
+    run.add_argument("--save", action="store_true", help="write these into params.yaml too")
+
     tasks = command("tasks", "print tasks as the pipeline reads them")
     tasks.add_argument("file", help="a task file or a Hugging Face dataset")
 
@@ -40,12 +48,33 @@ def _parser() -> argparse.ArgumentParser:
 
     command("doctor", "check the settings against this machine, and say how to mend them")
 
+    score = command("eval", "score one version or endpoint on held-out tasks")
+    score.add_argument("version", nargs="?", help="a version's name, `champion` or `base`")
+    score.add_argument("--base-url", help="an endpoint, in place of a version")
+    score.add_argument("--model", help="the endpoint's model")
+    score.add_argument("--key-variable", metavar="NAME", help="the variable that holds its key")
+    score.add_argument("--split", choices=["val", "test"], help="default: val")
+    score.add_argument("--out", type=Path, help="a new folder for the rollouts")
+    score.add_argument(
+        "--check", action="store_true", help="fail if the champion has fallen since its promotion"
+    )
+
+    for name, purpose in [
+        ("promote", "make the version that passed the gate the champion"),
+        ("rollback", "undo the last promotion"),
+    ]:
+        command(name, purpose).add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+
+    gc = command("gc", "free old optimizer states, old champions and DVC's unused cache")
+    gc.add_argument("--keep", type=_at_least(1), metavar="N", help="default: `keep`, or 2")
+    gc.add_argument("--dry-run", action="store_true", help="only say what would be freed")
+
     show = command("show", "print a rollout as a transcript, or list a version's rollouts")
     show.add_argument("name", help="a rollout's id or its start, or a version")
     show.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
 
     serve = command("serve", "serve a version with OpenAI's API")
-    serve.add_argument("--version", help="default: the best")
+    serve.add_argument("--version", help="its name, or `champion` (default: the run's best)")
     serve.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
     serve.add_argument("--host", help=_HOST)
     serve.add_argument("--port", type=_at_least(0), default=8000, help="default: 8000")

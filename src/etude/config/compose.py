@@ -24,6 +24,8 @@ from etude.schema.errors import InputError, suggest
 from etude.schema.layout import RESERVED_NAMES, START
 
 _VERSION_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+# Two that may name a secret, and a command in which ${...} is the shell's.
+_READ_LATER = ("api_key", "webhook", "on_promote")
 
 
 @dataclass(frozen=True)
@@ -187,7 +189,7 @@ def _with_keys_unresolved(values: Any) -> Any:
         return values
     return {
         key: value.replace("${", "\\${")
-        if key == "api_key" and isinstance(value, str)
+        if key in _READ_LATER and isinstance(value, str)
         else _with_keys_unresolved(value)
         for key, value in values.items()
     }
@@ -213,7 +215,9 @@ def _keys_beside(key: tuple[str, ...]) -> list[str]:
     for name in key[:-1]:
         if get_origin(section) is dict:
             section = get_args(section)[1]
-        elif get_origin(section := section.model_fields[name].annotation) is not dict:
+        else:
+            section = section.model_fields[name].annotation
+        if get_origin(section) is not dict:
             options = get_args(section) or [section]
             section = next(option for option in options if issubclass(option, BaseModel))
     return [*section.model_fields, *(["versions", "verl"] if section is Settings else [])]

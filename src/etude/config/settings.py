@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from etude.config.secrets import KEY_REFERENCE
+from etude.schema.identity import digest
 from etude.schema.sampling import Decoding
 
 Count = Annotated[int, Field(ge=1)]
@@ -62,6 +63,7 @@ class DataSettings(Section):
     revision: str | None = None
     fields: dict[str, str] = {}
     seed: int = 0
+    split_by: str | None = None
     generated_tasks: Count = 2000
 
 
@@ -150,6 +152,11 @@ class SamplerSettings(EndpointSettings):
             raise ValueError("`openai` needs `base_url` and `model`")
         return self
 
+    def as_model(self) -> ModelSettings:
+        """What stands for the model behind an endpoint, whose weights are out of sight."""
+        revision = digest(self.base_url, self.model)
+        return ModelSettings(path=str(self.model), revision=revision, lora=None)
+
 
 class TemplateSettings(Section):
     template: str | None = None
@@ -223,6 +230,57 @@ class EvaluateSettings(DecodingSettings):
     test_tasks: Annotated[int, Field(ge=2)] = 200
     samples: Count = 1
     temperature: NonNegative = 0.0
+    pass_reward: float = 1.0
+    baseline: AuxiliarySettings | None = None  # None is the champion, or else v0
+
+    @field_validator("baseline", mode="before")
+    @classmethod
+    def _read_the_default(cls, value: object) -> object:
+        if isinstance(value, str) and value != "champion":
+            raise ValueError("write `champion`, or an endpoint as {base_url: ..., model: ...}")
+        return None if value == "champion" else value
+
+
+class GuardSettings(Section):
+    min: float | None = None
+    max: float | None = None
+    max_rise: NonNegative | None = None
+    max_drop: NonNegative | None = None
+    max_ratio: Positive | None = None
+
+    @property
+    def is_relative(self) -> bool:
+        return (self.max_rise, self.max_drop, self.max_ratio) != (None, None, None)
+
+    @model_validator(mode="after")
+    def _have_a_limit(self) -> Self:
+        if not self.model_dump(exclude_none=True):
+            raise ValueError(f"give one of {', '.join(type(self).model_fields)}; or null for none")
+        return self
+
+
+_DEFAULT_GUARDS = {"error_rate": {"max_rise": 0.05}, "length": {"max_ratio": 3}}
+
+
+class GateSettings(Section):
+    margin: NonNegative = 0.0
+    reward_range: tuple[float, float] = (0.0, 1.0)
+    guards: dict[str, GuardSettings | None] = Field({}, validate_default=True)
+    promote: Literal["auto", "manual"] = "auto"
+    on_promote: Annotated[str, Field(pattern=r"\S")] | None = None
+    webhook: str | None = None  # may stay `${oc.env:NAME}`, since many such URLs are secrets
+
+    @field_validator("guards", mode="before")
+    @classmethod
+    def _add_default_guards(cls, guards: object) -> object:
+        return _DEFAULT_GUARDS | guards if isinstance(guards, dict) else guards
+
+    @field_validator("reward_range")
+    @classmethod
+    def _check_range(cls, ends: tuple[float, float]) -> tuple[float, float]:
+        if ends[0] >= ends[1]:
+            raise ValueError("write the lowest reward that a task can have, and then the highest")
+        return ends
 
 
 class TrainSettings(Section):
@@ -240,7 +298,8 @@ class TrainSettings(Section):
 class TrackingSettings(Section):
     uri: str | None = None
     experiment: Annotated[str, Field(min_length=1)] = "etude"
-    monitors: list[Literal["mlflow"]] = ["mlflow"]
+    model_name: Annotated[str, Field(pattern=r"^[^/:]+$")] | None = None  # None is the experiment's
+    monitors: list[Literal["mlflow", "tensorboard", "wandb", "swanlab"]] = ["mlflow"]
 
 
 class VersionSettings(Section):
@@ -261,6 +320,10 @@ class Settings(VersionSettings):
     start: str = "base"
     data: DataSettings = DataSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
+    gate: GateSettings = GateSettings()
+    max_hours: Positive | None = None
+    max_auxiliary_tokens: Count | None = None
+    keep: Count | None = None
     tracking: TrackingSettings = TrackingSettings()
     resources: dict[str, TemplateSettings] = {}
     auxiliary_models: dict[str, AuxiliarySettings] = {}

@@ -34,6 +34,11 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
     return Task(digest(identity), fields)
 
 
+def family(task: Task, split_by: str | None) -> str:
+    """What related tasks have in common. Without `split_by`, no two are related."""
+    return task.task_id if split_by is None else digest(_canonical(task.fields[split_by], None))
+
+
 def _canonical(value: object, kind: FieldKind | None) -> object:
     """5, 5.0 and "5" are one number, and spacing does not tell texts apart."""
     if kind == "number" or type(value) in (int, float):

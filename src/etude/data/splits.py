@@ -1,102 +1,176 @@
 """Disjoint training, validation and test tasks, and the order in which training draws them."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from etude.config.references import resolve_function
 from etude.config.settings import DataSettings, TaskSettings
-from etude.data.fields import to_task
-from etude.data.rows import to_row
+from etude.data.fields import family, to_task
+from etude.data.rows import Row, to_row
 from etude.data.sources import read_rows
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, suggest
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
+
+HELD_OUT: tuple[Split, Split] = ("test", "val")
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier runs did with tasks, by their ids."""
+
+    held_out: Mapping[str, list[str]] = field(default_factory=dict)  # by split
+    trained: Set[str] = frozenset()  # by a version that passed the gate
+    tried: Set[str] = frozenset()  # by the gate
 
 
 @dataclass(frozen=True)
 class Splits:
     tasks: dict[Split, list[Task]]
     duplicates: int  # dropped
+    unused: int = 0  # related to a held-out task or in a held-out file, with no room in its split
 
 
 def make_splits(
-    task: TaskSettings, data: DataSettings, val_tasks: int, test_tasks: int, root: Path
+    task: TaskSettings,
+    data: DataSettings,
+    val_tasks: int,
+    test_tasks: int,
+    root: Path,
+    past: Past | None = None,
 ) -> Splits:
-    if data.path is None:
-        if data.val_path or data.test_path:
-            raise InputError("data.val_path and data.test_path need data.path too.")
-        sizes: dict[Split, int] = {
-            "test": test_tasks,
-            "val": val_tasks,
-            "train": data.generated_tasks,
-        }
-        return _generate(task, data, sizes, root)
-    found = {"train": _read(task, data, root)}
-    for split, path in (("val", data.val_path), ("test", data.test_path)):
-        if path:
-            found[split] = _read(task, DataSettings(path=path, fields=data.fields), root)
-    # A task that is held out anywhere is never trained on.
-    pools: dict[str, list[Task]] = {}
-    seen: set[str] = set()
-    for name in reversed(found):
-        distinct = {t.task_id: t for t in reversed(found[name]) if t.task_id not in seen}
-        seen |= distinct.keys()
-        # Ranked by hash, row order is irrelevant, and added tasks never push a trained one into
-        # a held-out split.
-        pools[name] = sorted(distinct.values(), key=lambda task: digest(data.seed, task.task_id))
-    rest = pools["train"]
-    carved = {n: size for n, size in (("test", test_tasks), ("val", val_tasks)) if n not in pools}
-    if len(rest) <= sum(carved.values()):
-        raise InputError(
-            f"{data.path} has {len(rest)} distinct tasks, which leaves none to train on after "
-            f"{carved.get('val', 0)} for validation and {carved.get('test', 0)} for the test. Add "
-            "tasks, or lower evaluate.val_tasks and evaluate.test_tasks."
+    sizes: dict[Split, int] = {"test": test_tasks, "val": val_tasks}
+    if data.path is not None:
+        splits = _divide(task, data, sizes, root, past or Past())
+    elif data.val_path or data.test_path:
+        raise InputError("data.val_path and data.test_path need data.path too.")
+    else:
+        splits = _generate(
+            task, data, sizes | {"train": data.generated_tasks}, root, past or Past()
         )
-    for name, size in carved.items():
-        pools[name], rest = rest[:size], rest[size:]
-    if len(pools["test"]) < 2:
-        raise InputError(f"{data.test_path} has fewer than two distinct tasks. Add some.")
-    if not pools["val"]:
-        raise InputError(f"{data.val_path} has no tasks that are not test tasks too. Add some.")
-    return Splits(
-        {"test": pools["test"][:test_tasks], "val": pools["val"][:val_tasks], "train": rest},
-        duplicates=sum(map(len, found.values())) - len(seen),
-    )
+    if len({family(member, data.split_by) for member in splits.tasks["test"]}) < 2:
+        raise InputError(
+            f"all the test tasks have the same {data.split_by}, so no gain could be proved. Choose "
+            "a data.split_by with more values, or raise evaluate.test_tasks."
+        )
+    return splits
 
 
-def _read(task: TaskSettings, data: DataSettings, root: Path) -> list[Task]:
-    return [to_task(row, data.fields, task.reads) for row in read_rows(data, root)]
+def _divide(
+    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path, past: Past
+) -> Splits:
+    paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
+    sources = {name: DataSettings(path=path) for name, path in paths.items() if path}
+    found = {
+        name: [_to_task(row, task, data) for row in read_rows(source, root)]
+        for name, source in (*sources.items(), ("train", data))
+    }
+    # A task that is in a held-out file is never trained on, nor are its relatives.
+    pools: dict[str, list[Task]] = {}
+    claimed: set[str] = set()
+    seen: set[str] = set()
+    for name, listed in found.items():
+        distinct = {t.task_id: t for t in reversed(listed) if t.task_id not in seen}
+        seen |= distinct.keys()
+        pools[name] = _unrelated(list(distinct.values()), claimed, data)
+        claimed |= {family(member, data.split_by) for member in listed}
+    everything = [member for listed in found.values() for member in listed]
+    spoiled = {family(t, data.split_by) for t in everything if t.task_id in past.trained}
+    rest, chosen = pools["train"], {}
+    for split, size in sizes.items():
+        fit = _unrelated(pools.get(split, rest), spoiled, data)
+        chosen[split] = _ranked(fit, split, data, past)[:size]
+        rest = _unrelated(rest, {family(t, data.split_by) for t in chosen[split]}, data)
+    carved = {split: size for split, size in sizes.items() if split not in pools}
+    why = ", not counting those that a champion was trained on" * bool(spoiled)
+    if not rest or any(len(chosen[split]) < size for split, size in carved.items()):
+        related = f" and all that share their {data.split_by}" * bool(data.split_by)
+        count = len(_unrelated(pools["train"], spoiled, data))
+        raise InputError(
+            f"{data.path} has {count} distinct tasks{why}, which leaves none to train on after "
+            f"{carved.get('val', 0)} for validation and {carved.get('test', 0)} for the test"
+            f"{related}. Add tasks, or lower evaluate.val_tasks and evaluate.test_tasks."
+        )
+    if len(chosen["test"]) < 2:
+        raise InputError(f"{data.test_path} has fewer than two distinct tasks{why}. Add some.")
+    if not chosen["val"]:
+        raise InputError(
+            f"{data.val_path} has no tasks that are not test tasks too{why}. Add some."
+        )
+    chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
+    return Splits(chosen, len(everything) - len(seen), len(seen) - sum(map(len, chosen.values())))
+
+
+def _unrelated(tasks: list[Task], families: Set[str], data: DataSettings) -> list[Task]:
+    return [task for task in tasks if family(task, data.split_by) not in families]
+
+
+def _ranked(tasks: list[Task], split: Split, data: DataSettings, past: Past) -> list[Task]:
+    """Those that the split had come first, and those of the other split last.
+
+    The rest go by hash, a family at a time, so that the order of rows is irrelevant.
+    """
+    place = {task_id: at for at, task_id in enumerate(past.held_out.get(split, []))}
+    others = {task_id for name, ids in past.held_out.items() if name != split for task_id in ids}
+    elsewhere = {family(task, data.split_by) for task in tasks if task.task_id in others}
+
+    def rank(task: Task) -> tuple[int, bool, bool, str, str]:
+        kin = family(task, data.split_by)
+        return (
+            place.get(task.task_id, len(place)),
+            kin in elsewhere,
+            split == "test" and task.task_id in past.tried,
+            digest(data.seed, kin),
+            digest(data.seed, task.task_id),
+        )
+
+    return sorted(tasks, key=rank)
+
+
+def _to_task(row: Row, task: TaskSettings, data: DataSettings) -> Task:
+    made = to_task(row, data.fields, task.reads)
+    if data.split_by is not None and made.fields.get(data.split_by) in (None, ""):
+        is_absent = data.split_by not in made.fields
+        mend = suggest(data.split_by, made.fields) if is_absent else "Fill it in."
+        raise InputError(
+            f"{row.place}: no value for '{data.split_by}', which data.split_by names. {mend}"
+        )
+    return made
 
 
 def _generate(
-    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path
+    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path, past: Past
 ) -> Splits:
     if task.generator is None:
         raise InputError("params.yaml: there are no tasks. Set data.path, or task.generator.")
     seen: set[str] = set()
+    owners: dict[str, Split] = {}
     tasks: dict[Split, list[Task]] = {split: [] for split in sizes}
-    duplicates = 0
+    duplicates = unused = 0
     for split, size in sizes.items():
         records = _generated(task.generator, root, split, derive_seed(data.seed, split))
         for number, record in enumerate(records, 1):
-            row = to_row(f"{task.generator}, {split} task {number}", record)
-            candidate = to_task(row, data.fields, task.reads)
-            if candidate.task_id in seen:
+            made = _to_task(to_row(f"{task.generator}, {split} task {number}", record), task, data)
+            is_spoiled = split != "train" and made.task_id in past.trained
+            if made.task_id in seen:
                 duplicates += 1
+            elif is_spoiled or owners.setdefault(family(made, data.split_by), split) != split:
+                unused += 1
             else:
-                seen.add(candidate.task_id)
-                tasks[split].append(candidate)
+                seen.add(made.task_id)
+                tasks[split].append(made)
             if len(tasks[split]) == size or number > 100 * size:
                 break
         if len(tasks[split]) < size:
+            related = f" whose {data.split_by} is in no other split" * bool(data.split_by)
             raise InputError(
-                f"{task.generator} gave only {len(tasks[split])} distinct {split} tasks of {size}. "
-                "Lower data.generated_tasks, evaluate.val_tasks or evaluate.test_tasks."
+                f"{task.generator} gave only {len(tasks[split])} distinct {split} tasks{related}, "
+                f"of {size}. Lower data.generated_tasks, evaluate.val_tasks or evaluate.test_tasks."
             )
-    return Splits(tasks, duplicates)
+    return Splits(tasks, duplicates, unused)
 
 
 def _generated(reference: str, root: Path, split: Split, seed: int) -> Iterator[object]:

@@ -1,10 +1,20 @@
 """Scores whose denominator is the tasks asked, whatever became of their rollouts."""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass
+from math import comb
 from statistics import fmean
 
-from etude.evaluate.intervals import Estimate, estimate_mean
-from etude.schema.records import Json, Rollout
+from etude.data.fields import family
+from etude.evaluate.intervals import Clusters, estimate_mean, mean_of
+from etude.schema.records import Json, Rollout, Task
+
+
+@dataclass(frozen=True)
+class Paired:
+    before: float
+    after: float
+    gains: Clusters  # one for each task
 
 
 def task_scores(rollouts: list[Rollout], unscored: float) -> dict[str, float]:
@@ -15,38 +25,73 @@ def task_scores(rollouts: list[Rollout], unscored: float) -> dict[str, float]:
     return {task_id: fmean(values) for task_id, values in rewards.items()}
 
 
-def summarize(rollouts: list[Rollout], failure_reward: float) -> Json:
+def summarize(
+    rollouts: list[Rollout], failure_reward: float, pass_reward: float, split_by: str | None
+) -> Json:
     """One version's metrics. A rollout with no reward counts as the worst that was seen."""
-    scores = task_scores(rollouts, min(_rewards(rollouts, failure_reward)))
+    scores = task_scores(rollouts, min(rewards_seen(rollouts, failure_reward)))
+    return {
+        **reward_with_interval(clustered(scores, rollouts, split_by)),
+        **pass_rates(rollouts, pass_reward),
+        "tasks": len(scores),
+        "unscored": sum(rollout.reward is None for rollout in rollouts),
+        "statuses": dict(sorted(Counter(rollout.status.value for rollout in rollouts).items())),
+        "metrics": reported_metrics(rollouts),
+    }
+
+
+def reward_with_interval(clusters: Clusters) -> dict[str, float]:
+    if len(clusters) < 2:
+        return {"reward": mean_of(clusters)}
+    reward = estimate_mean(clusters)
+    return {"reward": reward.mean, "reward_low": reward.low, "reward_high": reward.high}
+
+
+def pass_rates(rollouts: list[Rollout], pass_reward: float) -> dict[str, float]:
+    """The chance that any of k rollouts of a task passes, for powers of 2 and the groups' size."""
+    failures: dict[str, list[bool]] = defaultdict(list)
+    for rollout in rollouts:
+        failures[rollout.group_id].append(rollout.reward is None or rollout.reward < pass_reward)
+    size = min(map(len, failures.values()))
+    return {
+        f"pass_at_{k}": fmean(1 - comb(sum(f), k) / comb(len(f), k) for f in failures.values())
+        for k in sorted({*(2**power for power in range(size.bit_length())), size})
+    }
+
+
+def reported_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    """The mean of each of the agent's own metrics, over the rollouts that have it."""
     reported = defaultdict(list)
     for rollout in rollouts:
         for name, value in rollout.metrics.items():
             reported[name].append(value)
-    return {
-        "reward": fmean(scores.values()),
-        "tasks": len(scores),
-        "unscored": sum(rollout.reward is None for rollout in rollouts),
-        "statuses": dict(sorted(Counter(rollout.status.value for rollout in rollouts).items())),
-        "metrics": {name: fmean(values) for name, values in sorted(reported.items())},
-    }
+    return {name: fmean(values) for name, values in sorted(reported.items())}
 
 
-def compare(
-    baseline: list[Rollout], candidate: list[Rollout], failure_reward: float
-) -> tuple[float, float, Estimate]:
-    """Both mean rewards and the gain, paired by task.
-
-    A missing reward counts against the candidate on either side: its own as the worst reward
+def pair(
+    baseline: list[Rollout], candidate: list[Rollout], failure_reward: float, split_by: str | None
+) -> Paired:
+    """A missing reward counts against the candidate on either side: its own as the worst reward
     seen, the baseline's as the best. A version compared with itself gains nothing.
     """
-    seen = _rewards(baseline + candidate, failure_reward)
+    seen = rewards_seen(baseline + candidate, failure_reward)
     after = task_scores(candidate, min(seen))
     before = after if baseline is candidate else task_scores(baseline, max(seen))
     if before.keys() != after.keys():
         raise ValueError("a paired comparison needs the same tasks on both sides")
-    gain = estimate_mean([after[task_id] - before[task_id] for task_id in before])
-    return fmean(before.values()), fmean(after.values()), gain
+    gains = {task_id: after[task_id] - before[task_id] for task_id in before}
+    return Paired(
+        fmean(before.values()), fmean(after.values()), clustered(gains, candidate, split_by)
+    )
 
 
-def _rewards(rollouts: list[Rollout], failure_reward: float) -> list[float]:
+def clustered(values: dict[str, float], rollouts: list[Rollout], split_by: str | None) -> Clusters:
+    """From a value for each task, by its id."""
+    clusters = defaultdict(list)
+    for task_id, fields in {rollout.task_id: rollout.task for rollout in rollouts}.items():
+        clusters[family(Task(task_id, fields), split_by)].append(values[task_id])
+    return list(clusters.values())
+
+
+def rewards_seen(rollouts: list[Rollout], failure_reward: float) -> list[float]:
     return [failure_reward, *(r.reward for r in rollouts if r.reward is not None)]

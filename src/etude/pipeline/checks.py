@@ -16,12 +16,13 @@ from etude.config.settings import ModelSettings, RunnerSettings
 from etude.data.templates import read_template
 from etude.engines.hub import pin
 from etude.pipeline.crew import load_agent, load_hooks
+from etude.pipeline.notices import webhook_url
+from etude.pipeline.start import find_start
 from etude.rollouts.agent.program import Program
 from etude.rollouts.agent.signatures import wanted_arguments
 from etude.rollouts.http import demand_token
 from etude.rollouts.store.client import check_url
 from etude.schema.errors import InputError, suggest
-from etude.schema.identity import digest
 from etude.schema.layout import START, Project
 from etude.schema.resources import PromptTemplate
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
@@ -73,6 +74,12 @@ def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None
     with blamed_on(config, "sampler", "api_key"):
         for settings in everywhere:
             reveal(settings.sampler.api_key)
+    with blamed_on(config, "evaluate", "baseline", "api_key"):
+        if run.evaluate.baseline:
+            reveal(run.evaluate.baseline.api_key)
+    with blamed_on(config, "gate", "webhook"):
+        if run.gate.webhook:
+            webhook_url(run.gate.webhook)
     saved = [item for settings in everywhere for item in settings.model_dump().items()]
     saved += [("resources", resource.template) for resource in resources.values()]
     for variable, secret in secret_variables().items():
@@ -80,7 +87,7 @@ def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None
             if json.dumps(secret)[1:-1] in json.dumps(values):
                 raise InputError(
                     f"{config.place(section)}: {section} holds the value of {variable}, which "
-                    "would be saved with the run. Only an `api_key` may name a secret."
+                    "would be saved with the run. Only `api_key` and `webhook` may name a secret."
                 )
 
 
@@ -106,8 +113,7 @@ def check_runners(config: Config) -> None:
 def check_model(config: Config, root: Path) -> ModelSettings:
     """The model's settings with its revision pinned."""
     if (sampler := config.settings.sampler).name == "openai":
-        revision = digest(sampler.base_url, sampler.model)
-        return ModelSettings(path=str(sampler.model), revision=revision, lora=None)
+        return sampler.as_model()
     with blamed_on(config, "model"):
         if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
             raise InputError("running a model here needs Etude's `embedded` extra. Install it.")
@@ -119,12 +125,12 @@ def check_start(config: Config, model: ModelSettings, project: Project) -> Path 
     start = config.settings.start
     if start == "base":
         return None
-    checkpoint = project.root / Path(start).expanduser()
     with blamed_on(config, "start"):
-        if start == "champion":
-            raise InputError("this project has no champion. Use `base`, or a checkpoint's path.")
+        checkpoint = find_start(start, project)
         if not (checkpoint / VERSION_FILE).is_file():
-            raise InputError(f"{start} has no {VERSION_FILE}. Use `base`, or a checkpoint's path.")
+            raise InputError(
+                f"{start} has no {VERSION_FILE}. Use `base`, `champion` or a checkpoint's path."
+            )
         if checkpoint.resolve().is_relative_to(project.runs.resolve()):
             raise InputError(f"this run would overwrite {start}. Copy it out of runs/ first.")
         version = Version.read(checkpoint)

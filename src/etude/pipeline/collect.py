@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from etude.data.splits import draw
+from etude.pipeline.budget import Budget
 from etude.pipeline.plans import CollectPlan
 from etude.pipeline.record import Policy, record
 from etude.pipeline.work import work_folder
@@ -64,7 +65,9 @@ def collect_round(
         trained_agents=plan.collect.trained_agents,
     )
     store_path = work / f"round-{round_number}.db"
-    rollouts = record(plan, requested, policy, store_path=store_path, out=out)
+    rollouts = record(
+        plan, requested, policy, store_path=store_path, out=out, budget=Budget(project)
+    )
     if rewards := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
         log.info("Mean reward of %d scored rollouts: %.3f.", len(rewards), fmean(rewards))
         earned = [

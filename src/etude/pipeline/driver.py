@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from etude.pipeline.shorten import shorten
+from etude.schema.errors import OutOfBudget
 from etude.schema.files import read_json, remove, write_json
 from etude.schema.identity import digest, path_digest
-from etude.schema.layout import START, Project
+from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE, Project
 from etude.schema.version import VERSION_FILE
 
 log = logging.getLogger(__name__)
@@ -23,22 +25,34 @@ class _Stage:
 
 
 def drive(project: Project, parents: Mapping[str, str], evaluated: Collection[str]) -> None:
-    for stage in _stages(project, parents):
-        stamp = project.runs / "_done" / f"{stage.name}@{stage.version or ''}.json"
-        plan = read_json(stage.deps[0])
-        inputs = {**plan.pop("hashes"), **plan, "inputs": _content(stage.deps[1:])}
-        if stamp.exists():
-            before, now = read_json(stamp), inputs | {"outputs": _content(stage.outs)}
-            if not (changed := [key for key in now if before.get(key) != now[key]]):
-                continue
-            label = " ".join(filter(None, [stage.name, stage.version]))
-            log.info("Redoing %s. Changed: %s.", label, ", ".join(changed))
-        for stale in (stamp, *stage.outs):
-            remove(stale)
-        if stage.name != "evaluate" or stage.version in evaluated:
-            _run(project, stage.name, *filter(None, [stage.version]))
-            write_json(stamp, inputs | {"outputs": _content(stage.outs)})
+    *stages, report = _stages(project, parents)
+    for stage in stages:
+        try:
+            _bring_up_to_date(
+                project, stage, stage.name != "evaluate" or stage.version in evaluated
+            )
+        except OutOfBudget as reason:
+            shorten(project, str(stage.version), str(reason))
+            break
+    _bring_up_to_date(project, report, True)
     _run(project, "track")
+
+
+def _bring_up_to_date(project: Project, stage: _Stage, is_wanted: bool) -> None:
+    stamp = project.runs / "_done" / f"{stage.name}@{stage.version or ''}.json"
+    plan = read_json(stage.deps[0])
+    inputs = {**plan.pop("hashes"), **plan, "inputs": _content(stage.deps[1:])}
+    if stamp.exists():
+        before, now = read_json(stamp), inputs | {"outputs": _content(stage.outs)}
+        if not (changed := [key for key in now if before.get(key) != now[key]]):
+            return
+        label = " ".join(filter(None, [stage.name, stage.version]))
+        log.info("Redoing %s. Changed: %s.", label, ", ".join(changed))
+    for stale in (stamp, *stage.outs):
+        remove(stale)
+    if is_wanted:
+        _run(project, stage.name, *filter(None, [stage.version]))
+        write_json(stamp, inputs | {"outputs": _content(stage.outs)})
 
 
 def _run(project: Project, stage: str, *arguments: str) -> None:
@@ -73,5 +87,5 @@ def _stages(project: Project, parents: Mapping[str, str]) -> Iterator[_Stage]:
         yield evaluate(name)
     scores = [path for name in (START, *parents) for path in (project.score(name), identity(name))]
     deps = [plan("report"), project.tasks("test"), *scores]
-    report = [project.report / name for name in ("metrics.json", "summary.txt")]
+    report = [project.report / name for name in (METRICS_FILE, DECISION_FILE, SUMMARY_FILE)]
     yield _Stage("report", None, deps, [project.test(START).parent, *report])

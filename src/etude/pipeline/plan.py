@@ -11,60 +11,82 @@ from typing import Any
 from etude.config.compose import Composed, Config, VersionLine, compose
 from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Settings
 from etude.config.verl_section import engine_settings
-from etude.data.splits import make_splits
+from etude.history.backup import catch_up
+from etude.history.events import reigns
+from etude.history.folder import History
+from etude.history.splits import remember
 from etude.pipeline import checks, engine_checks, plans
+from etude.pipeline.budget import begin_budget
+from etude.pipeline.contenders import runnable_model
 from etude.pipeline.crew import agent_hash
 from etude.pipeline.fingerprint import Fingerprints
+from etude.pipeline.tasks import splits_of
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
-from etude.schema.layout import START, Project
+from etude.schema.layout import CHAMPION, START, Project
 from etude.schema.records import Json
 from etude.tracking.location import URI_VARIABLE
 
 log = logging.getLogger(__name__)
 
+# These say what is done about a decision, and have no part in making it.
+_ACTIONS_UNSET = {"promote": "auto", "on_promote": None, "webhook": None}
+_NO_PARAMS = ("tracking", "gate", "max_hours", "max_auxiliary_tokens", "keep")
+
 
 def plan(project: Project, config: Config | None = None) -> None:
     config = config or compose(project.root)
-    planner = _Planner(project, config)
+    history = History.of(project)
+    catch_up(history, project.history_backup)
+    planner = Planner(project, config)
     # All are made before any is written.
-    files = dict(planner.files())
+    files = planner.files()
     written = {file for path, stage_plan in files.items() for file in stage_plan.write(path)}
     for stale in set(project.plans.rglob("*.json")) - written:
         remove(stale)
+    remember(history, config.settings.data, planner.splits)
+    begin_budget(project, config.settings)
     for note in engine_checks.notes(config):
         log.info("%s", note)
     log.info("Planned %s, with %s.", ", ".join(config.versions), planner.model.path)
 
 
-class _Planner:
+class Planner:
+    """Making one checks everything, and writes nothing."""
+
     def __init__(self, project: Project, config: Config) -> None:
         self._project, self._config, self._run = project, config, config.settings
         root, run = project.root, config.settings
         engine_checks.check_verl_keys(config, root)
         checks.check_tracking(config)
-        self._resources = checks.check_agent(config, root)
+        self.resources = checks.check_agent(config, root)
         checks.check_runners(config)
         engine_checks.check_samplers(config)
         engine_checks.check_quantization(config)
         engine_checks.check_verl(config, root)
-        splits = make_splits(
-            run.task, run.data, run.evaluate.val_tasks, run.evaluate.test_tasks, root
-        )
+        self._history = History.of(project)
+        self.splits = splits_of(project, run)
         self.model: ModelSettings = checks.check_model(config, root)
         engine_checks.check_vllm(config, self.model, root)
         self._start = checks.check_start(config, self.model, project)
+        if champion := self._history.champion:
+            runnable_model(champion, root)
         self._code = Fingerprints(root)
-        self._data_hash = digest(asdict(splits)["tasks"])
+        self._data_hash = digest(asdict(self.splits)["tasks"])
         self._start_hash = path_digest(self._start) if self._start else "base"
         self._agent_hash = agent_hash(run.task, root)
 
-    def files(self) -> Iterator[tuple[Path, plans.Plan]]:
+    def files(self) -> dict[Path, plans.Plan]:
+        files = dict(self._training_files())
+        run = digest([stage_plan.key for stage_plan in files.values()])
+        path = self._project.plan
+        return files | {path("report"): self._report(run), path("track"): self._track()}
+
+    def _training_files(self) -> Iterator[tuple[Path, plans.Plan]]:
         path = self._project.plan
         yield path("tasks"), self._tasks()
         yield path("setup"), self._setup()
-        evaluation = plans.EvaluatePlan(**self._evaluation("evaluate"))
-        yield path("evaluate"), evaluation
+        yield path("evaluate"), self.evaluation()
         for name, line in self._config.versions.items():
             adapt = plans.AdaptPlan(
                 hashes=self._hashes("adapt"), algorithm=line.settings.algorithm.name
@@ -72,9 +94,6 @@ class _Planner:
             yield path("collect", name), self._collect(line.parent, line.settings)
             yield path("adapt", name), adapt
             yield path("train", name), self._train(line)
-        parents = {name: line.parent for name, line in self._config.versions.items()}
-        yield path("report"), plans.ReportPlan(**self._evaluation("report"), parents=parents)
-        yield path("track"), self._track()
 
     def _hashes(self, stage: str, **others: str) -> dict[str, str]:
         return {"library": self._code.of(f"etude.pipeline.{stage}"), **others}
@@ -99,13 +118,14 @@ class _Planner:
             seed=self._run.seed,
             model=self.model,
             start=self._run.start if self._start else None,
-            resources=self._resources,
+            resources=self.resources,
             endpoint=self._run.sampler if self._run.sampler.name == "openai" else None,
             # Setup tries the smallest cache, so that no later stage is the first to find it short.
             embedded_sampler=min(samplers("embedded"), key=lambda s: s.cache_mb, default=None),
             embedded_trainer=bool(engine_checks.training_lines(config, "embedded")),
             training_endpoints=engine_checks.training_endpoints(config),
             vllm_servers=[sampler for sampler in samplers("vllm") if sampler.base_url],
+            baseline=self._run.evaluate.baseline,
         )
 
     def _agent(self, stage: str, settings: Settings) -> dict[str, Any]:
@@ -119,12 +139,31 @@ class _Planner:
             "auxiliary_models": settings.auxiliary_models,
         }
 
-    def _evaluation(self, stage: str) -> dict[str, Any]:
+    def evaluation(self) -> plans.EvaluatePlan:
         evaluate = self._run.evaluate
         decoding = DecodingSettings(
             **evaluate.model_dump(include=set(DecodingSettings.model_fields))
         )
-        return self._agent(stage, self._run) | {"decoding": decoding, "samples": evaluate.samples}
+        return plans.EvaluatePlan(
+            **self._agent("evaluate", self._run),
+            decoding=decoding,
+            samples=evaluate.samples,
+            pass_reward=evaluate.pass_reward,
+            split_by=self._run.data.split_by,
+        )
+
+    def _report(self, run: str) -> plans.ReportPlan:
+        # A new champion calls for a new decision, unless this very run made it.
+        rivals = [e.version for e in reigns(self._history.events()) if e.detail["run"] != run]
+        champion = rivals[-1] if rivals else "none"
+        return plans.ReportPlan(
+            hashes=self._hashes("report", data=self._data_hash, champion=champion),
+            run=run,
+            evaluation=self.evaluation(),
+            parents={name: line.parent for name, line in self._config.versions.items()},
+            baseline=self._run.evaluate.baseline,
+            gate=self._run.gate.model_copy(update=_ACTIONS_UNSET),
+        )
 
     def _collect(self, parent: str, settings: Settings) -> plans.CollectPlan:
         return plans.CollectPlan(
@@ -164,7 +203,13 @@ class _Planner:
             for name, line in self._config.versions.items()
         }
         return plans.TrackPlan(
-            hashes=self._hashes("track", uri=digest(os.environ.get(URI_VARIABLE))),
+            hashes=self._hashes(
+                "track",
+                mirror=self._code.of("etude.pipeline.mirror"),
+                uri=digest(os.environ.get(URI_VARIABLE)),
+                history=self._history.local.get("track", ""),
+            ),
+            gate=self._run.gate,
             tracking=self._run.tracking,
             run_key=(key := digest(params, self._start_hash)),
             run_name=f"{self._run.algorithm.name}-{Path(self.model.path).name}-{key[:6]}",
@@ -173,11 +218,13 @@ class _Planner:
         )
 
     def _params(self, scope: Composed) -> dict[str, str]:
-        values = scope.settings.model_dump(exclude=plans.LIMITS | {"tracking": True})
+        values = scope.settings.model_dump(exclude=plans.LIMITS | dict.fromkeys(_NO_PARAMS, True))
+        baseline = scope.settings.evaluate.baseline
+        values["evaluate"]["baseline"] = baseline.model if baseline else CHAMPION
         values["model"] = self.model.model_dump()
         values["verl"] = engine_settings(scope.verl, scope.settings)
         # By hash, since MLflow limits the length of a value.
-        values["resources"] = {name: digest(vars(r)) for name, r in self._resources.items()}
+        values["resources"] = {name: digest(vars(r)) for name, r in self.resources.items()}
         return _flatten(values | {"hashes": {"data": self._data_hash, "agent": self._agent_hash}})
 
 

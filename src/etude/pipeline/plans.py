@@ -11,6 +11,7 @@ from etude.config.settings import (
     CollectSettings,
     DataSettings,
     DecodingSettings,
+    GateSettings,
     ModelSettings,
     RunnerSettings,
     SamplerSettings,
@@ -34,9 +35,12 @@ LIMITS: dict[str, Any] = {
     "trainer": set(TrainerSettings.model_fields) - {"name"},
     "train": {"max_logprob_gap"},
     "runners": True,
+    "gate": {"on_promote", "webhook"},
 }
-_LIMITS = LIMITS | {
+_LIMITS: dict[str, Any] = LIMITS | {
     "later_rounds": LIMITS,
+    "evaluation": LIMITS,
+    "baseline": _CONNECTION,
     **dict.fromkeys(["endpoint", "embedded_sampler"], LIMITS["sampler"]),
     **{name: {"__all__": LIMITS["sampler"]} for name in ("training_endpoints", "vllm_servers")},
 }
@@ -81,6 +85,7 @@ class SetupPlan(Plan):
     embedded_trainer: bool
     training_endpoints: list[SamplerSettings]
     vllm_servers: list[SamplerSettings]
+    baseline: AuxiliarySettings | None
 
 
 class AgentPlan(Plan):
@@ -121,13 +126,21 @@ class TrainPlan(Plan):
 class EvaluatePlan(AgentPlan):
     decoding: DecodingSettings
     samples: int
+    pass_reward: float
+    split_by: str | None
 
 
-class ReportPlan(EvaluatePlan):
+class ReportPlan(Plan):
+    run: str  # names all that the versions and their scores follow from
+    evaluation: EvaluatePlan
     parents: dict[str, str]
+    baseline: AuxiliarySettings | None
+    gate: GateSettings
+    stopped: str | None = None  # why some versions are left out
 
 
 class TrackPlan(Plan):
+    gate: GateSettings
     tracking: TrackingSettings
     run_key: str
     run_name: str

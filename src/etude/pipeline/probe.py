@@ -14,7 +14,9 @@ from etude.schema.queries import Query, Reply
 _QUESTION = "say hello"
 
 
-def probe(settings: EndpointSettings, *, for_training: bool = False) -> Reply:
+def probe(
+    settings: EndpointSettings, *, for_training: bool = False, role: str = "the sampler"
+) -> Reply:
     async def ask() -> Reply:
         model = EndpointModel(settings, reveal(settings.api_key), for_training=for_training)
         try:
@@ -28,7 +30,7 @@ def probe(settings: EndpointSettings, *, for_training: bool = False) -> Reply:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(lambda: asyncio.run(ask())).result()
     except ApiError as error:
-        raise InputError(f"the sampler cannot be used. {error}") from None
+        raise InputError(f"{role} cannot be used. {error}") from None
 
 
 def probe_for_training(settings: EndpointSettings, decode: Callable[[list[int]], str]) -> None:

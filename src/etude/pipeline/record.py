@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from etude.pipeline.budget import Budget
 from etude.pipeline.crew import load_crew
 from etude.pipeline.hosting import hosted, stage_store
 from etude.pipeline.models import auxiliary_models, open_model
@@ -39,7 +40,13 @@ class Policy:
 
 
 def record(
-    plan: AgentPlan, requested: list[Rollout], policy: Policy, *, store_path: Path, out: Path
+    plan: AgentPlan,
+    requested: list[Rollout],
+    policy: Policy,
+    *,
+    store_path: Path,
+    out: Path,
+    budget: Budget | None = None,
 ) -> list[Rollout]:
     """Runs those of `requested` that the store has not finished, and returns them all."""
     with stage_store(plan.runners, store_path) as (store, queue):
@@ -51,7 +58,7 @@ def record(
         tally = _Tally(store, queue, len(requested), plan.task.max_error_rate)
         tally.catch_up()
         if not tally.is_complete:
-            _run_agent(plan, requested, policy, tally)
+            _run_agent(plan, requested, policy, tally, budget)
         return _write(store, queue, out)
 
 
@@ -82,11 +89,17 @@ class _Tally:
         return self.ended - before
 
 
-def _run_agent(plan: AgentPlan, requested: list[Rollout], policy: Policy, tally: _Tally) -> None:
+def _run_agent(
+    plan: AgentPlan, requested: list[Rollout], policy: Policy, tally: _Tally, budget: Budget | None
+) -> None:
     store, queue, runners = tally.store, tally.queue, plan.runners
     crew = None if runners.are_external else load_crew(plan.task, runners, policy.root)
     helpers = auxiliary_models(plan.auxiliary_models)
     with ExitStack() as stack:
+        if budget:
+            budget.check()
+            helpers = budget.metered(helpers)
+            stack.callback(budget.save)
         model = stack.enter_context(
             open_model(
                 plan.model,
@@ -124,6 +137,8 @@ def _run_agent(plan: AgentPlan, requested: list[Rollout], policy: Policy, tally:
                 shift.check()
             for _ in range(tally.catch_up()):
                 advance()
+            if budget and not tally.is_complete:
+                budget.check()
 
 
 def _write(store: Store, queue: str, out: Path) -> list[Rollout]:

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 from etude.config.environment import load_env_file
 from etude.pipeline.work import exclusive
-from etude.schema.errors import EtudeError
+from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
 
 _NO_TELEMETRY = {
@@ -33,8 +34,23 @@ def run_stage(stage: str, *arguments: str) -> None:
         del sys.path[0]
     project = Project()
     with user_facing(), exclusive(project):
-        getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)
+        try:
+            _call(project, stage, *arguments)
+        except OutOfBudget as reason:
+            _gate_what_exists(project, arguments[0], reason)
     gc.freeze()
+
+
+def _call(project: Project, stage: str, *arguments: str) -> None:
+    getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)
+
+
+def _gate_what_exists(project: Project, version: str, reason: OutOfBudget) -> NoReturn:
+    """The stage must still fail, or DVC would take it for done."""
+    _call(project, "shorten", version, str(reason))
+    _call(project, "report")
+    _call(project, "track")
+    raise OutOfBudget(f"{reason} What was finished is gated, and the same command goes on.")
 
 
 @contextmanager

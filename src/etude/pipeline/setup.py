@@ -1,7 +1,6 @@
 """Makes v0, and tries the model before any long work relies on it."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from etude.adapt.prompts import Dialect, Refused
@@ -9,8 +8,9 @@ from etude.engines.hub import download
 from etude.engines.vllm.checks import check_server
 from etude.pipeline.plans import SetupPlan
 from etude.pipeline.probe import probe, probe_for_training
+from etude.pipeline.start import find_start
 from etude.schema.errors import InputError
-from etude.schema.files import atomic
+from etude.schema.files import atomic, copy
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
 from etude.schema.resources import read_resources, write_resources
@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 def setup(project: Project) -> None:
     plan = SetupPlan.read(project.plan("setup"))
-    start = project.root / Path(plan.start).expanduser() if plan.start else None
+    start = find_start(plan.start, project) if plan.start else None
     origin = Version("", None, "", plan.model.path, str(plan.model.revision), step=0, cursor=0)
     with atomic(project.checkpoint(START)) as checkpoint:
         if start:
             origin = Version.read(start)
-            shutil.copytree(start, checkpoint, copy_function=shutil.copyfile)
+            copy(start, checkpoint)
         checkpoint.mkdir(exist_ok=True)
+        if plan.baseline:
+            probe(plan.baseline, role="evaluate.baseline")
         if plan.endpoint:
             probe(plan.endpoint)
         else:

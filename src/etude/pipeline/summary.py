@@ -1,20 +1,31 @@
 """The report for people: a short table, and the data behind `dvc plots show`."""
 
 import csv
+import textwrap
 from pathlib import Path
 
+from etude.evaluate.decision import Decision
+from etude.pipeline.contest import title
+from etude.pipeline.plans import ReportPlan
 from etude.pipeline.results import VersionResult
 from etude.schema.files import atomic, write_text
-from etude.schema.layout import START, SUMMARY_FILE
+from etude.schema.layout import SUMMARY_FILE
 from etude.schema.records import Json
 
+_WIDTH = 100
 _STEP_COLUMNS = ["version", "step", "loss", "entropy", "clip_fraction", "grad_norm"]
 
 
 def write_summary(
-    folder: Path, results: dict[str, VersionResult], parents: dict[str, str], verdict: Json
+    folder: Path,
+    results: dict[str, VersionResult],
+    plan: ReportPlan,
+    verdict: Json,
+    decision: Decision,
 ) -> None:
-    write_text(folder / SUMMARY_FILE, f"{_table(results, parents)}\n\n{_sentence(verdict)}\n")
+    sentences = filter(None, [plan.stopped, scores_sentence(verdict), decision.reason])
+    text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
+    write_text(folder / SUMMARY_FILE, f"{_table(results, plan.parents)}\n\n{text}\n")
     curve = [
         {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
         for name, result in results.items()
@@ -42,18 +53,25 @@ def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
-def _sentence(verdict: Json) -> str:
-    if verdict["best"] == START:
-        return (
+def scores_sentence(verdict: Json) -> str:
+    """From report/metrics.json."""
+    if verdict["best"] == verdict["baseline"]:
+        sentence = (
             "No version beat {best} on validation. It scores {best_reward:.3f} on {test_tasks} "
             "test tasks."
-        ).format(**verdict)
-    meaning = "It improved." if verdict["gain_low"] > 0 else "That does not prove an improvement."
-    return (
-        "{best} is best on validation. On {test_tasks} test tasks it scores {best_reward:.3f} "
-        "against {baseline_reward:.3f} for v0:\n"
-        "a gain of {gain:+.3f} (95% interval {gain_low:+.3f} to {gain_high:+.3f}). {meaning}"
-    ).format(**verdict, meaning=meaning)
+        )
+    elif verdict["best_reward"] is None:
+        sentence = (
+            "{best} is this run's best on validation. On {test_tasks} test tasks {rival} scores "
+            "{baseline_reward:.3f}."
+        )
+    else:
+        sentence = (
+            "{best} is best on validation. On {test_tasks} test tasks it scores {best_reward:.3f} "
+            "against {baseline_reward:.3f} for {rival}: a gain of {gain:+.3f} (95% interval "
+            "{gain_low:+.3f} to {gain_high:+.3f})."
+        )
+    return sentence.format(**verdict, rival=title(verdict["baseline"]))
 
 
 def _write_csv(path: Path, columns: list[str], rows: list[Json]) -> None:

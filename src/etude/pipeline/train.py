@@ -2,10 +2,11 @@
 
 from etude.engines.devices import free_devices
 from etude.pipeline.adapt import adapt_round
+from etude.pipeline.budget import Budget
 from etude.pipeline.collect import collect_round
+from etude.pipeline.mirror import live_steps
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.saves import Saves
-from etude.pipeline.track import live_steps
 from etude.pipeline.update import SamplerGap, update
 from etude.pipeline.work import work_folder
 from etude.schema.files import copy, remove, write_jsonl
@@ -41,7 +42,7 @@ def train(project: Project, version: str) -> None:
                     )
                     adapt_round(rollouts, samples, plan.algorithm.name)
             try:
-                update(plan, samples, saves, project.root, show_steps)
+                update(plan, samples, saves, project.root, show_steps, Budget(project))
             except SamplerGap:
                 for stale in (work / "rounds" / str(number), *work.glob(f"round-{number}.*")):
                     remove(stale)

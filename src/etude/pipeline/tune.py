@@ -13,12 +13,12 @@ from etude.config.settings import EvaluateSettings, Settings
 from etude.data.dataset import Source
 from etude.data.fields import to_task
 from etude.data.rows import Row
-from etude.data.splits import make_splits
 from etude.pipeline.arguments import Arguments, Model, Overrides
 from etude.pipeline.crew import agent_hash, load_crew
 from etude.pipeline.driver import drive
 from etude.pipeline.plan import plan
 from etude.pipeline.script import surroundings
+from etude.pipeline.tasks import splits_of
 from etude.pipeline.waiting import until_stopped
 from etude.pipeline.work import exclusive
 from etude.rollouts.runner.api import poll
@@ -36,7 +36,7 @@ _HELD_OUT_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Tuned:
-    """`best` is chosen on validation, and `report` compares it with v0 on the test tasks."""
+    """`best` is chosen on validation, and `report` compares it with its rival on the test tasks."""
 
     best: str
     report: Json
@@ -92,7 +92,7 @@ def tune(
             evaluated = [START, *arguments.values["versions"]]
             if not has_versions:
                 settings = arguments.compose().settings
-                total = _count_steps(settings, steps, epochs)
+                total = _count_steps(files, settings, steps, epochs)
                 interval = settings.train.online_steps if save_every is None else save_every
                 arguments.values["versions"], evaluated = _schedule(total, interval, evaluate_every)
             composed = arguments.compose()
@@ -135,15 +135,14 @@ def _count_distinct(rows: list[Row]) -> int:
     return len({to_task(row, {}, {}).task_id for row in rows})
 
 
-def _count_steps(run: Settings, steps: int | None, epochs: float | None) -> int:
+def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float | None) -> int:
     if epochs is None:
         return _DEFAULT_STEPS if steps is None else steps
     if steps is not None:
         raise InputError("give either steps or epochs.")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
         raise InputError(f"epochs must be a number above 0, not {epochs!r}.")
-    sizes = run.evaluate.val_tasks, run.evaluate.test_tasks
-    pool = make_splits(run.task, run.data, *sizes, Path()).tasks["train"]
+    pool = splits_of(files, run).tasks["train"]
     return math.ceil(epochs * len(pool) / run.collect.tasks)
 
 

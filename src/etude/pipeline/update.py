@@ -7,11 +7,12 @@ from pathlib import Path
 
 from etude.algorithms.batches import minibatches
 from etude.algorithms.importance import Scores, reweigh, sampler_gap
+from etude.pipeline.budget import Budget
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.progress import progress
 from etude.pipeline.saves import Saves
 from etude.pipeline.trainers import Trainer, open_trainer
-from etude.schema.errors import EtudeError
+from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import SAMPLES_FILE
@@ -25,7 +26,9 @@ class SamplerGap(EtudeError):
     """The round's samples are not from the weights that are being trained."""
 
 
-def update(plan: TrainPlan, samples: Path, saves: Saves, root: Path, on_save: OnSave) -> None:
+def update(
+    plan: TrainPlan, samples: Path, saves: Saves, root: Path, on_save: OnSave, budget: Budget
+) -> None:
     """Takes the steps that are left of one round, and saves its end."""
     batches = minibatches(
         list(SAMPLES.read(samples / SAMPLES_FILE)),
@@ -34,8 +37,9 @@ def update(plan: TrainPlan, samples: Path, saves: Saves, root: Path, on_save: On
         seed=derive_seed(plan.seed, "batches", saves.cursor),
     )
     if batches:
+        budget.check()
         with open_trainer(plan, root, saves.checkpoint) as trainer:
-            _take_steps(plan, trainer, batches, saves, on_save)
+            _take_steps(plan, trainer, batches, saves, on_save, budget)
             saves.end_round(trainer.save)
     else:
         saves.end_round(partial(copy, saves.checkpoint))
@@ -43,7 +47,12 @@ def update(plan: TrainPlan, samples: Path, saves: Saves, root: Path, on_save: On
 
 
 def _take_steps(
-    plan: TrainPlan, trainer: Trainer, batches: list[list[Sample]], saves: Saves, on_save: OnSave
+    plan: TrainPlan,
+    trainer: Trainer,
+    batches: list[list[Sample]],
+    saves: Saves,
+    on_save: OnSave,
+    budget: Budget,
 ) -> None:
     position, cap = saves.position, plan.algorithm.importance_cap
     # One engine agrees with itself, and its first step shows that at no cost.
@@ -62,7 +71,14 @@ def _take_steps(
             position.steps.append({"step": step, "round": position.round, **metrics})
             position.batch += 1
             advance()
-            if (began := time.monotonic()) >= save_at and position.batch < len(batches):
+            if position.batch == len(batches):
+                break
+            try:
+                budget.check()
+            except OutOfBudget:
+                saves.save(trainer.save)
+                raise
+            if (began := time.monotonic()) >= save_at:
                 saves.save(trainer.save)
                 # Large models are slow to save; that must stay a small share of the time.
                 pause = 10 * (time.monotonic() - began) if plan.trainer.save_seconds else 0

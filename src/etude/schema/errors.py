@@ -16,6 +16,12 @@ class InputError(EtudeError):
     exit_status = 2
 
 
+class OutOfBudget(EtudeError):
+    """`max_hours` or `max_auxiliary_tokens` is used up. The stage's work so far is kept."""
+
+    exit_status = 3
+
+
 class PolicyFailure(Exception):
     """Raised by an agent when the model is to blame: the rollout scores `task.failure_reward`.
 

@@ -11,6 +11,8 @@ from etude.schema.records import Json
 
 FORMAT_VERSION = 1
 
+_REMAKE = "`dvc repro` restores or remakes a run's files."
+
 
 def check_format(path: Path, found: int) -> None:
     if found > FORMAT_VERSION:
@@ -60,11 +62,13 @@ def write_json(path: Path, content: Json) -> None:
     write_text(path, json.dumps({**content, "format_version": FORMAT_VERSION}, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Json:
+def read_json(path: Path, mend: str = _REMAKE) -> Json:
     try:
         content: Json = json.loads(path.read_text(encoding="utf-8"))
+        if not isinstance(content, dict):
+            raise ValueError("it holds no JSON object")
     except (OSError, ValueError) as error:
-        raise unreadable(path, error) from error
+        raise unreadable(path, error, mend) from error
     check_format(path, content.pop("format_version", FORMAT_VERSION))
     return content
 
@@ -82,6 +86,6 @@ def read_jsonl(path: Path) -> list[Json]:
         raise unreadable(path, error) from error
 
 
-def unreadable(path: Path, error: Exception) -> InputError:
+def unreadable(path: Path, error: Exception, mend: str = _REMAKE) -> InputError:
     problem = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
-    return InputError(f"{path} {problem}. `dvc repro` restores or remakes a run's files.")
+    return InputError(f"{path} {problem}. {mend}")

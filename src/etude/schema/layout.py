@@ -6,7 +6,9 @@ from pathlib import Path
 from etude.schema.records import Split
 
 START = "v0"
-RESERVED_NAMES = (START, "test", "plan", "champion")
+CHAMPION = "champion"
+ENDPOINT = "baseline"  # the name of `evaluate.baseline`, when it is an endpoint
+RESERVED_NAMES = (START, "test", "plan", CHAMPION, ENDPOINT)
 
 ROLLOUTS_FILE = "rollouts.parquet"
 CALLS_FILE = "calls.parquet"
@@ -17,6 +19,8 @@ LEDGER_FILE = "ledger.json"
 STEPS_FILE = "steps.jsonl"
 METRICS_FILE = "metrics.json"
 SUMMARY_FILE = "summary.txt"
+DECISION_FILE = "decision.json"
+PAGE_FILE = "index.html"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Project:
     @property
     def work(self) -> Path:
         return self.runs / "_work"
+
+    @property
+    def history_backup(self) -> Path:
+        return self.runs / "_history"
 
     @property
     def report(self) -> Path:

@@ -35,6 +35,12 @@ class Version:
             raise InputError(f"{path} does not describe an Etude checkpoint: {error}") from error
 
 
+def is_intact(checkpoint: Path) -> bool:
+    """Whether the weights are those that version.json names."""
+    version = Version.read(checkpoint)
+    return _weights_id(checkpoint, version.base_revision) == version.weights_id
+
+
 def seal(
     checkpoint: Path,
     *,
@@ -45,13 +51,16 @@ def seal(
     cursor: int,
 ) -> Version:
     """Names the files in `checkpoint` by their content, and writes its version.json."""
-    weights = _part_digests(checkpoint, ADAPTER_FOLDER, MODEL_FOLDER)
-    weights_id = digest(base_revision, weights)
+    weights_id = _weights_id(checkpoint, base_revision)
     others = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE)
     content_id = digest(weights_id, others, parent, step, cursor)
     version = Version(content_id, parent, weights_id, base_model, base_revision, step, cursor)
     write_json(checkpoint / VERSION_FILE, asdict(version))
     return version
+
+
+def _weights_id(checkpoint: Path, base_revision: str) -> str:
+    return digest(base_revision, _part_digests(checkpoint, ADAPTER_FOLDER, MODEL_FOLDER))
 
 
 def _part_digests(checkpoint: Path, *names: str) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""What outlasts every run: champions, the gate's tries, and the splits."""

@@ -1,0 +1,68 @@
+"""A version that passed the gate, with all that it takes to run it after its run is gone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Section
+from etude.schema.errors import InputError
+from etude.schema.files import read_json
+from etude.schema.identity import digest, path_digest
+from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE, VERSION_FILE
+
+CARD_FILE = "card.json"
+
+
+class Lineage(Section):
+    parent: str | None  # a content id
+    data_hash: str
+    git_commit: str | None
+    git_dirty: bool
+
+
+class Card(Section):
+    id: str
+    name: str  # in the run that made it
+    run: str
+    lineage: Lineage
+    model: ModelSettings
+    sampler: SamplerSettings
+    decoding: DecodingSettings  # as it was evaluated
+    content: str
+
+
+@dataclass(frozen=True)
+class Held:
+    folder: Path
+    card: Card
+
+    @staticmethod
+    def read(folder: Path) -> "Held":
+        return Held(folder, Card.model_validate(read_json(folder / CARD_FILE)))
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "checkpoint"
+
+    @property
+    def evidence(self) -> Path:
+        """Its test rollouts, as the gate saw them."""
+        return self.folder / "test"
+
+    @property
+    def label(self) -> str:
+        return f"{self.card.name} ({self.card.id})"
+
+    def verified(self) -> Path:
+        """The checkpoint, if it is still what the gate saw."""
+        if content_of(self.checkpoint) != self.card.content:
+            raise InputError(
+                f"{self.checkpoint} has changed since the gate saw it. Restore it from "
+                "runs/_history or a backup, or run `etude rollback`."
+            )
+        return self.checkpoint
+
+
+def content_of(checkpoint: Path) -> str:
+    """Without the optimizer's state, which no answer depends on and `etude gc` may free."""
+    parts = [checkpoint / n for n in (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE)]
+    return digest([path_digest(part) if part.exists() else None for part in parts])

@@ -1,0 +1,51 @@
+"""What the gate and its user did, in order. The champion and the count of tries follow from it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from etude.schema.records import Json
+
+Kind = Literal["tried", "passed", "refused", "promoted", "rolled_back"]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    at: float
+    version: str  # a content id
+    key: str = ""  # of the try or the decision
+    detail: Json = field(default_factory=dict)
+
+
+def reigns(events: list[Event]) -> list[Event]:
+    """The promotions that were not rolled back. The last is the champion's."""
+    standing = []
+    for event in events:
+        if event.kind == "promoted":
+            standing.append(event)
+        elif event.kind == "rolled_back":
+            standing.pop()
+    return standing
+
+
+def champion_id(events: list[Event]) -> str | None:
+    return standing[-1].version if (standing := reigns(events)) else None
+
+
+def shipped_id(events: list[Event]) -> str | None:
+    """The champion; or once the first has been rolled back, the v0 that it was trained from."""
+    undone = [event.detail["to"] for event in events if event.kind == "rolled_back"]
+    return champion_id(events) or (undone[-1] if undone else None)
+
+
+def promotable(events: list[Event]) -> Event | None:
+    """The newest decision that passed against the present champion."""
+    champion = champion_id(events)
+    withdrawn: set[str] = set()
+    for event in reversed(events):
+        if event.kind == "refused":
+            withdrawn.add(event.version)
+        is_current = event.kind == "passed" and event.detail["champion_id"] == champion
+        if is_current and event.version not in withdrawn:
+            return event
+    return None

@@ -1,0 +1,148 @@
+"""The project's history/ folder. It is no output of DVC's, so no rerun or checkout rewinds it."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from etude.config.environment import home
+from etude.history.card import CARD_FILE, Card, Held
+from etude.history.events import Event, Kind, champion_id, promotable, reigns, shipped_id
+from etude.schema.errors import InputError
+from etude.schema.files import atomic, copy, read_json, write_json
+from etude.schema.identity import digest
+from etude.schema.layout import Project
+from etude.schema.records import Json
+
+EVENTS_FILE = "events.json"
+
+
+class History:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.versions = folder / "versions"
+        self.evaluations = folder / "evaluations"  # a cache
+        self.records = folder / "records"  # of each run, for the trackers
+        self._lock = FileLock(folder / "lock")
+
+    @staticmethod
+    def of(project: Project) -> "History":
+        return History((project.results or home(project.root)) / "history")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Experiments that run side by side share the history, as do commands and a run."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            yield
+
+    def read(self, name: str) -> Json:
+        """One of the folder's JSON files, or nothing if it is not there yet."""
+        if not (path := self.folder / name).exists():
+            return {}
+        return read_json(path, mend="Restore it from runs/_history or a backup.")
+
+    def update(self, name: str, **values: Any) -> None:
+        with self.locked():
+            write_json(self.folder / name, self.read(name) | values)
+
+    def events(self) -> list[Event]:
+        try:
+            return [Event(**event) for event in self.read(EVENTS_FILE).get("events", [])]
+        except TypeError as error:
+            raise InputError(f"{self.folder / EVENTS_FILE} is damaged ({error}).") from None
+
+    def add(self, kind: Kind, version: str, key: str = "", /, **detail: Any) -> Event:
+        event = Event(kind, time.time(), version, key, detail)
+        with self.locked():
+            self.update(EVENTS_FILE, events=[*map(asdict, self.events()), asdict(event)])
+        return event
+
+    @property
+    def champion(self) -> Held | None:
+        return self._held_if_any(champion_id(self.events()))
+
+    @property
+    def shipped(self) -> Held | None:
+        return self._held_if_any(shipped_id(self.events()))
+
+    def protected(self) -> set[str]:
+        """The champion, the one before it, and any that waits for `etude promote`."""
+        events = self.events()
+        standing, waiting = reigns(events), promotable(events)
+        ids = {event.version for event in [*standing[-2:], *filter(None, [waiting])]}
+        origins = [standing[0].detail["origin"]] if len(standing) == 1 else []
+        origins += [waiting.detail["origin"]] if waiting else []
+        return ids | set(filter(None, [*origins, shipped_id(events)]))
+
+    def holds(self, version_id: str) -> bool:
+        return (self.versions / version_id / CARD_FILE).exists()
+
+    def held(self, version_id: str) -> Held:
+        if not self.holds(version_id):
+            raise InputError(
+                f"{self.versions / version_id} is missing. Restore it from runs/_history or a "
+                "backup."
+            )
+        return Held.read(self.versions / version_id)
+
+    def _held_if_any(self, version_id: str | None) -> Held | None:
+        return self.held(version_id) if version_id else None
+
+    def hold(self, card: Card, checkpoint: Path, evidence: Path | None) -> None:
+        """A copy that is already here is never written again."""
+        with self.locked():
+            if self.holds(card.id):
+                return
+            with atomic(self.versions / card.id) as partial:
+                held = Held(partial, card)
+                copy(checkpoint, held.checkpoint)
+                if evidence:
+                    copy(evidence, held.evidence)
+                write_json(partial / CARD_FILE, card.model_dump())
+                for file in filter(Path.is_file, partial.rglob("*")):
+                    file.chmod(0o444)
+
+    def tries_by_task(self) -> Counter[str]:
+        uses = Counter(event.detail["test_set"] for event in self.events() if event.kind == "tried")
+        tries: Counter[str] = Counter()
+        for test_set, count in uses.items():
+            tries.update(dict.fromkeys(self.read(f"test_sets/{test_set}.json")["tasks"], count))
+        return tries
+
+    def count_try(self, key: str, version_id: str, tasks: Collection[str], *, anew: bool) -> int:
+        """This try's number: one more than any of its tasks has had.
+
+        The same key is the same try, unless it was decided and is now evaluated `anew`.
+        """
+        with self.locked():
+            number, is_decided = None, False
+            for event in self.events():
+                if event.kind == "tried" and event.key == key:
+                    number, is_decided = int(event.detail["number"]), False
+                elif event.detail.get("try_key") == key:
+                    is_decided = True
+            if number is None or (anew and is_decided):
+                tries, test_set = self.tries_by_task(), digest(sorted(tasks))
+                number = 1 + max(tries[task] for task in tasks)
+                self.update(f"test_sets/{test_set}.json", tasks=sorted(tasks))
+                self.add("tried", version_id, key, number=number, test_set=test_set)
+            return number
+
+    @property
+    def local(self) -> Json:
+        """What this copy of the project has done about the events; it is in no backup."""
+        return self.read("local.json")
+
+    def note(self, **values: Any) -> None:
+        self.update("local.json", **values)
+
+    def outdate_track(self) -> None:
+        """Has the next `dvc repro` run `track`, whose plan holds this token."""
+        self.note(track=secrets.token_hex(8))

@@ -1,0 +1,38 @@
+"""Remembers which tasks were held out, and which a champion was trained on."""
+
+from collections.abc import Iterable
+
+from etude.config.settings import DataSettings
+from etude.data.splits import HELD_OUT, Past, Splits
+from etude.history.folder import History
+from etude.schema.identity import digest
+
+SPLITS_FILE = "splits.json"
+
+
+def recall(history: History, data: DataSettings) -> Past:
+    known = history.read(SPLITS_FILE)
+    return Past(known.get(_key(data), {}), {*known.get("trained", [])}, {*history.tries_by_task()})
+
+
+def remember(history: History, data: DataSettings, splits: Splits) -> None:
+    """Tasks that have left a split stay listed, and so return to it if it has room again."""
+    if data.path is None:
+        return
+    before = history.read(SPLITS_FILE).get(_key(data), {})
+    now = {split: [task.task_id for task in splits.tasks[split]] for split in HELD_OUT}
+    placed = {task_id for ids in now.values() for task_id in ids}
+    for split, ids in now.items():
+        ids += [task_id for task_id in before.get(split, []) if task_id not in placed]
+    if now != before:
+        history.update(SPLITS_FILE, **{_key(data): now})
+
+
+def remember_trained(history: History, task_ids: Iterable[str]) -> None:
+    with history.locked():
+        known = history.read(SPLITS_FILE).get("trained", [])
+        history.update(SPLITS_FILE, trained=sorted({*known, *task_ids}))
+
+
+def _key(data: DataSettings) -> str:
+    return digest(data.seed, data.split_by)

@@ -1,0 +1,114 @@
+"""Whatever can be scored on held-out tasks: a version, the champion or an endpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
+from etude.engines.hub import pin
+from etude.evaluate.guards import Evaluation
+from etude.history.card import Held
+from etude.pipeline.budget import Budget
+from etude.pipeline.plans import EvaluatePlan
+from etude.pipeline.record import Policy, record
+from etude.schema.errors import InputError
+from etude.schema.identity import derive_seed, digest
+from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
+from etude.schema.records import Rollout, Split, Task
+from etude.schema.resources import Resource, read_resources, to_json
+from etude.schema.tables import ROLLOUTS, open_parquet
+from etude.schema.version import Version
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    plan: EvaluatePlan
+    checkpoint: Path | None  # None is the plan's model as it comes
+    resources: dict[str, Resource]
+
+    @property
+    def weights_id(self) -> str:
+        if self.checkpoint:
+            return Version.read(self.checkpoint).weights_id
+        return str(self.plan.model.revision)
+
+    @property
+    def policy_id(self) -> str:
+        """Versions that differ only in how far they have trained answer alike."""
+        return digest(self.weights_id, to_json(self.resources))
+
+    def run(
+        self,
+        tasks: list[Task],
+        split: Split,
+        root: Path,
+        *,
+        work: Path,
+        out: Path,
+        budget: Budget | None = None,
+    ) -> list[Rollout]:
+        """Every contender meets a task with the same seeds, which pairs their results."""
+        weights_id = self.weights_id
+        requested = [
+            Rollout(
+                rollout_id=f"{digest(weights_id, task.task_id)}-{sample}",
+                task_id=task.task_id,
+                group_id=digest(weights_id, task.task_id),
+                version=self.name,
+                split=split,
+                round=0,
+                seed=derive_seed(self.plan.seed, task.task_id, sample),
+                task=task.fields,
+            )
+            for task in tasks
+            for sample in range(self.plan.samples)
+        ]
+        policy = Policy(root, self.checkpoint, self.plan.decoding.decoding, self.resources)
+        store_path = work / f"{self.name}-{split}-{self.policy_id}.db"
+        return record(self.plan, requested, policy, store_path=store_path, out=out, budget=budget)
+
+
+def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> Contender:
+    return Contender(name, plan, checkpoint, read_resources(checkpoint))
+
+
+def of_champion(
+    champion: Held, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
+) -> Contender:
+    """With its own model, and today's agent. `resources` fill in those that it lacks."""
+    card = champion.card
+    is_same_base = card.model.revision == plan.model.revision
+    is_alike = is_same_base and (card.model.lora is None) == (plan.model.lora is None)
+    own = {
+        "model": runnable_model(champion, root).model_copy(update={"device": plan.model.device}),
+        # The run's sampler may be a server that has another model.
+        "sampler": plan.sampler if is_alike else card.sampler,
+    }
+    checkpoint = champion.verified()
+    resources = resources | read_resources(checkpoint)
+    return Contender(CHAMPION, plan.model_copy(update=own), checkpoint, resources)
+
+
+def runnable_model(held: Held, root: Path) -> ModelSettings:
+    model = held.card.model
+    if held.card.sampler.name != "openai" and pin(model, root).revision != model.revision:
+        raise InputError(
+            f"{held.label} was trained from {model.path}, whose files have changed since. Put "
+            "them back, and keep the new model in another folder."
+        )
+    return model
+
+
+def of_endpoint(
+    endpoint: AuxiliarySettings, plan: EvaluatePlan, resources: dict[str, Resource]
+) -> Contender:
+    sampler = SamplerSettings(name="openai", **endpoint.model_dump())
+    own = {"model": sampler.as_model(), "sampler": sampler}
+    return Contender(ENDPOINT, plan.model_copy(update=own), None, resources)
+
+
+def read_evaluation(name: str, folder: Path) -> Evaluation:
+    with open_parquet(folder / CALLS_FILE) as file:
+        calls = file.read(["auxiliary", "completion_tokens"]).to_pylist()
+    tokens = sum(call["completion_tokens"] for call in calls if not call["auxiliary"])
+    return Evaluation(name, list(ROLLOUTS.read(folder / ROLLOUTS_FILE)), tokens)

@@ -1,0 +1,136 @@
+"""Acts on the gate's decisions: keeps what passed, promotes it, and undoes that."""
+
+import os
+
+from etude.config.settings import GateSettings
+from etude.evaluate.decision import Decision
+from etude.history.card import Card, Held, content_of
+from etude.history.events import Event, champion_id, promotable, reigns
+from etude.history.folder import History
+from etude.history.splits import remember_trained
+from etude.pipeline.plans import ReportPlan
+from etude.schema.errors import InputError
+from etude.schema.layout import ROLLOUTS_FILE, START, Project
+from etude.schema.tables import ROLLOUTS, TASKS
+from etude.schema.version import Version, is_intact
+
+
+def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
+    """Doing it again changes nothing. DVC may have taken the decision from its cache."""
+    history = History.of(project)
+    with history.locked():
+        if decision.try_key:
+            tasks = [task.task_id for task in TASKS.read(project.tasks("test"))]
+            history.count_try(decision.try_key, decision.version_id, tasks, anew=False)
+        earlier = [event for event in history.events() if event.version == decision.version_id]
+        keys = [event.key for event in earlier if event.kind in ("passed", "refused")]
+        if decision.outcome != "kept" and keys[-1:] != [decision.key]:
+            origin = _hold(project, history, decision) if decision.outcome == "passed" else None
+            detail = decision.model_dump(include={"candidate", "reason", "champion_id", "try_key"})
+            run = ReportPlan.read(project.plan("report")).run
+            history.add(
+                decision.outcome,
+                decision.version_id,
+                decision.key,
+                **detail,
+                run=run,
+                origin=origin,
+            )
+        is_open = (waiting := promotable(history.events())) and waiting.key == decision.key
+        was_undone = any(event.kind == "rolled_back" for event in earlier)
+        if is_open and gate.promote == "auto" and not was_undone:
+            if "DVC_EXP_BASELINE_REV" in os.environ:
+                # An experiment ships nothing. A plain `dvc repro` of the same settings does.
+                history.outdate_track()
+            else:
+                promote(history)
+
+
+def _hold(project: Project, history: History, decision: Decision) -> str | None:
+    """Copies the candidate. A first one brings v0 along to fall back on, whose id is returned."""
+    plan = ReportPlan.read(project.plan("report"))
+
+    def hold(name: str) -> str:
+        version = Version.read(checkpoint := project.checkpoint(name))
+        if not is_intact(checkpoint):
+            raise InputError(
+                f"{checkpoint} was changed after it was saved, so nothing is promoted. "
+                "`dvc repro` restores or remakes it."
+            )
+        card = Card(
+            id=version.id,
+            name=name,
+            run=plan.run,
+            lineage=decision.lineage.model_copy(update={"parent": version.parent}),
+            model=plan.evaluation.model,
+            sampler=plan.evaluation.sampler,
+            decoding=plan.evaluation.decoding,
+            content=content_of(checkpoint),
+        )
+        history.hold(card, checkpoint, project.test(name))
+        return version.id
+
+    hold(name := decision.candidate)
+    while name != START:
+        for folder in project.round_folders(name):
+            rollouts = ROLLOUTS.read(folder / "rollouts" / ROLLOUTS_FILE)
+            remember_trained(history, (rollout.task_id for rollout in rollouts))
+        name = plan.parents[name]
+    return hold(START) if decision.champion_id is None and plan.baseline is None else None
+
+
+def promote(history: History) -> Held:
+    with history.locked():
+        if (passed := promotable(history.events())) is None:
+            raise InputError(f"no version waits for promotion. {_why_none(history)}")
+        (held := history.held(passed.version)).verified()
+        detail = {key: passed.detail[key] for key in ("candidate", "reason", "run", "origin")}
+        history.add("promoted", passed.version, passed.key, **detail)
+    return held
+
+
+def _why_none(history: History) -> str:
+    last = next((e for e in reversed(history.events()) if e.kind != "tried"), None)
+    if last is None:
+        return "The gate has decided nothing yet. Run `dvc repro`."
+    if last.kind == "refused":
+        return str(last.detail["reason"])
+    return f"{standing(history)} A version must pass the gate against it."
+
+
+def roll_back(history: History) -> Event:
+    with history.locked():
+        if not (standing_promotions := reigns(history.events())):
+            raise InputError("this project has no champion, so there is nothing to roll back.")
+        *earlier, last = standing_promotions
+        to = earlier[-1].version if earlier else last.detail["origin"]
+        if to:
+            history.held(to).verified()
+        return history.add("rolled_back", last.version, candidate=last.detail["candidate"], to=to)
+
+
+def adopt(history: History, version_id: str) -> bool:
+    """Follows an alias that was moved by hand, if it is on a version that passed the gate."""
+    with history.locked():
+        events = history.events()
+        passed = [e for e in events if e.kind == "passed" and e.version == version_id]
+        if not (passed and history.holds(version_id)):
+            return False
+        if champion_id(events) != version_id:
+            reason = "Its alias was set by hand in MLflow."
+            detail = {key: passed[-1].detail[key] for key in ("candidate", "origin")}
+            history.add("promoted", version_id, **detail, reason=reason, run=None)
+        return True
+
+
+def standing(history: History, decision: Decision | None = None) -> str:
+    """A sentence on who the champion is, and on what became of `decision`."""
+    champion, waiting = history.champion, promotable(history.events())
+    if decision and champion and champion.card.id == decision.version_id:
+        return f"{decision.candidate} is the champion."
+    present = f"The champion is {champion.label}." if champion else "There is no champion."
+    if decision and waiting and waiting.key == decision.key:
+        return f"{decision.candidate} waits for `etude promote`. {present}"
+    if decision and decision.outcome == "passed":
+        return f"The champion has changed since, so {decision.candidate} is not promoted. {present}"
+    return present
