@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from etude.config import environment
 from etude.config.compose import Composed, Config
@@ -26,7 +25,6 @@ from etude.schema.errors import InputError, suggest
 from etude.schema.layout import START, Project
 from etude.schema.resources import PromptTemplate
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
-from etude.tracking.location import URI_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -171,21 +169,3 @@ def _check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:
             )
     elif model.lora is not None and (checkpoint / MODEL_FOLDER).is_dir():
         raise InputError(f"{checkpoint} holds full weights. Set model.lora to null.")
-
-
-def check_tracking(config: Config) -> None:
-    uri = config.settings.tracking.uri
-    if uri is None:
-        return
-    with blamed_on(config, "tracking", "uri"):
-        if "://" not in uri and not uri.startswith("databricks"):
-            raise InputError(f"tracking.uri needs a scheme, such as http:// or sqlite:///: {uri}")
-        try:
-            password = urlsplit(uri).password
-        except ValueError as error:
-            raise InputError(f"tracking.uri is not a URI: {error}.") from None
-        if password:
-            raise InputError(
-                "tracking.uri holds a password, which would be saved with the run. "
-                f"Remove it, and set {URI_VARIABLE} in the environment."
-            )

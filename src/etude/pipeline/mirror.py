@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from etude.config.environment import home
-from etude.pipeline.plans import TrackPlan
 from etude.pipeline.results import read_result
+from etude.pipeline.track_plan import TrackPlan
 from etude.schema.errors import EtudeError
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest, file_digest

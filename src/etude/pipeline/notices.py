@@ -14,7 +14,7 @@ from etude.config.secrets import KEY_REFERENCE, Redactor, reveal
 from etude.config.settings import GateSettings
 from etude.history.events import Event, champion_id
 from etude.history.folder import History
-from etude.pipeline.plans import TrackPlan
+from etude.pipeline.track_plan import TrackPlan
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.layout import Project
 from etude.schema.processes import child_process, how_it_ended
@@ -104,10 +104,9 @@ def _post(webhook: str, project: Project, message: Json) -> bool:
 def deploy(project: Project, gate: GateSettings) -> None:
     """Runs `on_promote` if what is shipped has changed since the command last succeeded."""
     history = History.of(project)
-    shipped = history.shipped
-    version_id = shipped.card.id if shipped else None
-    if history.local.get("deployed") == version_id:
+    if history.is_deployed:
         return
+    shipped = history.shipped
     if gate.on_promote:
         events = history.events()
         change = [event for event in events if event.kind in ("promoted", "rolled_back")][-1]
@@ -122,7 +121,7 @@ def deploy(project: Project, gate: GateSettings) -> None:
                 f"gate.on_promote {problem}. The champion has changed all the same, and the "
                 "command runs again at the next `dvc repro` or `etude promote`."
             )
-    history.note(deployed=version_id)
+    history.note(deployed=shipped.card.id if shipped else None)
 
 
 def _run(command: str, folder: Path, variables: dict[str, str]) -> str | None:

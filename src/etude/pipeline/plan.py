@@ -1,14 +1,12 @@
 """Checks everything, then writes each stage's settings. A bad edit therefore touches nothing."""
 
-import json
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from etude.config.compose import Composed, Config, VersionLine, compose
+from etude.config.compose import Config, VersionLine, compose
 from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Settings
 from etude.config.verl_section import engine_settings
 from etude.history.backup import catch_up
@@ -21,17 +19,15 @@ from etude.pipeline.contenders import runnable_model
 from etude.pipeline.crew import agent_hash
 from etude.pipeline.fingerprint import Fingerprints
 from etude.pipeline.tasks import splits_of
+from etude.pipeline.track_plan import TrackPlan, check_tracking, plan_track
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
-from etude.schema.layout import CHAMPION, START, Project
-from etude.schema.records import Json
-from etude.tracking.location import URI_VARIABLE
+from etude.schema.layout import Project
 
 log = logging.getLogger(__name__)
 
 # These say what is done about a decision, and have no part in making it.
 _ACTIONS_UNSET = {"promote": "auto", "on_promote": None, "webhook": None}
-_NO_PARAMS = ("tracking", "gate", "max_hours", "max_auxiliary_tokens", "keep")
 
 
 def plan(project: Project, config: Config | None = None) -> None:
@@ -58,7 +54,7 @@ class Planner:
         self._project, self._config, self._run = project, config, config.settings
         root, run = project.root, config.settings
         engine_checks.check_verl_keys(config, root)
-        checks.check_tracking(config)
+        check_tracking(config)
         self.resources = checks.check_agent(config, root)
         checks.check_runners(config)
         engine_checks.check_samplers(config)
@@ -196,44 +192,9 @@ class Planner:
         modules = ("worker", "cpu_platform") if settings.trainer.name == "verl" else ()
         return {f"verl_{name}": self._code.of(f"etude.engines.verl.{name}") for name in modules}
 
-    def _track(self) -> plans.TrackPlan:
-        params = self._params(self._config)
-        versions = {
-            name: self._params(line) | {"from": line.parent}
-            for name, line in self._config.versions.items()
-        }
-        return plans.TrackPlan(
-            hashes=self._hashes(
-                "track",
-                mirror=self._code.of("etude.pipeline.mirror"),
-                uri=digest(os.environ.get(URI_VARIABLE)),
-                history=self._history.local.get("track", ""),
-            ),
-            gate=self._run.gate,
-            tracking=self._run.tracking,
-            run_key=(key := digest(params, self._start_hash)),
-            run_name=f"{self._run.algorithm.name}-{Path(self.model.path).name}-{key[:6]}",
-            params=params,
-            version_params={START: params, **versions},
+    def _track(self) -> TrackPlan:
+        hashes = self._hashes("track", mirror=self._code.of("etude.pipeline.mirror"))
+        inputs = {"data": self._data_hash, "agent": self._agent_hash}
+        return plan_track(
+            self._config, self.model, self.resources, self._history, self._start, hashes, inputs
         )
-
-    def _params(self, scope: Composed) -> dict[str, str]:
-        values = scope.settings.model_dump(exclude=plans.LIMITS | dict.fromkeys(_NO_PARAMS, True))
-        baseline = scope.settings.evaluate.baseline
-        values["evaluate"]["baseline"] = baseline.model if baseline else CHAMPION
-        values["model"] = self.model.model_dump()
-        values["verl"] = engine_settings(scope.verl, scope.settings)
-        # By hash, since MLflow limits the length of a value.
-        values["resources"] = {name: digest(vars(r)) for name, r in self.resources.items()}
-        return _flatten(values | {"hashes": {"data": self._data_hash, "agent": self._agent_hash}})
-
-
-def _flatten(values: Json, prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        # These two have the user's own keys, and MLflow limits the characters of a key.
-        if isinstance(value, dict) and key not in ("fields", "reads"):
-            flat |= _flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value if isinstance(value, str) else json.dumps(value)
-    return flat

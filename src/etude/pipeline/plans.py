@@ -17,7 +17,6 @@ from etude.config.settings import (
     SamplerSettings,
     Section,
     TaskSettings,
-    TrackingSettings,
     TrainerSettings,
     TrainSettings,
 )
@@ -137,12 +136,3 @@ class ReportPlan(Plan):
     baseline: AuxiliarySettings | None
     gate: GateSettings
     stopped: str | None = None  # why some versions are left out
-
-
-class TrackPlan(Plan):
-    gate: GateSettings
-    tracking: TrackingSettings
-    run_key: str
-    run_name: str
-    params: dict[str, str]
-    version_params: dict[str, dict[str, str]]

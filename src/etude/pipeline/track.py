@@ -6,8 +6,8 @@ from etude.history.folder import History
 from etude.pipeline import mirror
 from etude.pipeline.budget import end_budget
 from etude.pipeline.notices import announce, deploy
-from etude.pipeline.plans import TrackPlan
 from etude.pipeline.promotion import act_on, standing
+from etude.pipeline.track_plan import TrackPlan
 from etude.pipeline.work import discard_finished
 from etude.schema.layout import SUMMARY_FILE, Project
 

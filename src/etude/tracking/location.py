@@ -1,6 +1,7 @@
 """Where the MLflow store is."""
 
 import os
+from importlib.metadata import entry_points
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -8,6 +9,9 @@ from etude.config.environment import home
 from etude.config.settings import TrackingSettings
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
+
+# Those that have a model registry.
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 
 
 def tracking_uri(settings: TrackingSettings, root: Path) -> str:
@@ -21,3 +25,24 @@ def default_uri(root: Path) -> str:
 def without_password(text: str, uri: str) -> str:
     password = urlsplit(uri).password
     return text.replace(f":{password}@", ":***@") if password else text
+
+
+def why_unusable(uri: str, *, is_saved: bool) -> str | None:
+    """The end of a sentence about the setting. It never shows the URI, which may hold a secret."""
+    try:
+        parts = urlsplit(uri)
+    except ValueError as error:
+        return f"is not a URI: {error}."
+    if "://" not in uri and uri != "databricks":
+        return "needs a scheme, such as http:// or sqlite:///."
+    scheme = parts.scheme.partition("+")[0] or uri
+    if scheme not in _SCHEMES and scheme not in entry_points(group="mlflow.tracking_store").names:
+        return f"has the unknown scheme '{scheme}'. Use one of {', '.join(_SCHEMES)}."
+    if scheme in ("http", "https") and not parts.hostname:
+        return "names no server."
+    if is_saved and parts.password:
+        return (
+            "holds a password, which would be saved with the run. "
+            f"Remove it, and set {URI_VARIABLE} in the environment."
+        )
+    return None

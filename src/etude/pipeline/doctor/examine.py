@@ -12,6 +12,7 @@ from etude.pipeline.doctor.endpoints import check_endpoints
 from etude.pipeline.doctor.engines import Interpreters, check_engine, uses
 from etude.pipeline.doctor.findings import Check, Finding, checking
 from etude.pipeline.doctor.memory import read_shape
+from etude.pipeline.track_plan import check_tracking
 from etude.schema.layout import Project
 
 
@@ -67,7 +68,7 @@ def _check_as_plan_does(config: Config, root: Path) -> Iterator[Check]:
     yield check
     with checking("runners and tracking") as check:
         checks.check_runners(config)
-        checks.check_tracking(config)
+        check_tracking(config)
         check.say("their settings are sound.")
     yield check
     with checking("engines") as check:

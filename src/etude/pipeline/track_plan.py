@@ -1,0 +1,104 @@
+"""What the trackers are told about a run: its name, and its settings as flat params."""
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+from etude.config.compose import Composed, Config
+from etude.config.settings import GateSettings, ModelSettings, TrackingSettings
+from etude.config.verl_section import engine_settings
+from etude.history.folder import History
+from etude.pipeline.plans import LIMITS, Plan
+from etude.schema.errors import InputError
+from etude.schema.identity import digest, path_digest
+from etude.schema.layout import CHAMPION, START
+from etude.schema.records import Json
+from etude.schema.resources import PromptTemplate
+from etude.schema.version import Version
+from etude.tracking.location import URI_VARIABLE, why_unusable
+
+_NO_PARAMS = ("tracking", "gate", "max_hours", "max_auxiliary_tokens", "keep")
+
+
+class TrackPlan(Plan):
+    gate: GateSettings
+    tracking: TrackingSettings
+    run_key: str
+    run_name: str
+    params: dict[str, str]
+    version_params: dict[str, dict[str, str]]
+
+
+def plan_track(
+    config: Config,
+    model: ModelSettings,
+    resources: dict[str, PromptTemplate],
+    history: History,
+    start: Path | None,
+    hashes: dict[str, str],
+    inputs: dict[str, str],
+) -> TrackPlan:
+    """`hashes` are those of the stage's code, and `inputs` those of the data and the agent."""
+    run = config.settings
+    start_id = Version.read(start).id if start else "base"
+    resolved = {
+        "model": model.model_dump(),
+        "start_id": start_id,
+        # By hash, since MLflow limits the length of a value.
+        "resources": {name: digest(vars(resource)) for name, resource in resources.items()},
+        "hashes": inputs,
+    }
+    params = _params(config, resolved)
+    versions = {
+        name: _params(line, resolved) | {"from": line.parent}
+        for name, line in config.versions.items()
+    }
+    key = digest(params, path_digest(start) if start else "base")
+    origin = f"from-{start_id[:6]}" if start else Path(model.path).name
+    others = {
+        "uri": digest(os.environ.get(URI_VARIABLE)),
+        "history": history.local.get("track", ""),
+    }
+    return TrackPlan(
+        hashes=hashes | others,
+        gate=run.gate,
+        tracking=run.tracking,
+        run_key=key,
+        run_name=f"{run.algorithm.name}-{origin}-{key[:6]}",
+        params=params,
+        version_params={START: params, **versions},
+    )
+
+
+def check_tracking(config: Config) -> None:
+    tracking = config.settings.tracking
+    uri = tracking.uri or os.environ.get(URI_VARIABLE)
+    if uri and (problem := why_unusable(uri, is_saved=bool(tracking.uri))):
+        place = f"{config.place('tracking', 'uri')}: tracking.uri" if tracking.uri else URI_VARIABLE
+        raise InputError(f"{place} {problem}")
+    for monitor in tracking.monitors:
+        if importlib.util.find_spec(monitor) is None:
+            raise InputError(
+                f"{config.place('tracking', 'monitors')}: tracking.monitors names {monitor}, "
+                f"which is not installed. Install Etude's `{monitor}` extra."
+            )
+
+
+def _params(scope: Composed, resolved: Json) -> dict[str, str]:
+    values = scope.settings.model_dump(exclude=LIMITS | dict.fromkeys(_NO_PARAMS, True))
+    baseline = scope.settings.evaluate.baseline
+    values["evaluate"]["baseline"] = baseline.model if baseline else CHAMPION
+    values["verl"] = engine_settings(scope.verl, scope.settings)
+    return _flatten(values | resolved)
+
+
+def _flatten(values: Json, prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in values.items():
+        # These two have the user's own keys, and MLflow limits the characters of a key.
+        if isinstance(value, dict) and key not in ("fields", "reads"):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value if isinstance(value, str) else json.dumps(value)
+    return flat
