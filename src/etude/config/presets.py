@@ -91,13 +91,14 @@ def _interpret(group: str, name: str, root: Path) -> dict[str, str]:
 
 def _files(root: Path, group: str) -> dict[str, Path]:
     """The project's presets, over those that come with Etude."""
-    folders = (_bundled(), root / "conf")
+    folders = (bundled_project() / "conf", root / "conf")
     return {path.stem: path for folder in folders for path in (folder / group).glob("*.yaml")}
 
 
-def _bundled() -> Path:
+def bundled_project() -> Path:
+    """Where conf/, dvc.yaml and the like are: in the wheel, or else at the checkout's top."""
     in_wheel = Path(__file__).with_name("bundled")
-    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[3] / "conf"
+    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[3]
 
 
 def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
