@@ -1,15 +1,34 @@
 import json
 
+import pytest
+
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.splits import draw, make_splits
+from etude.history.folder import History
+from etude.history.splits import recall, remember, remember_trained
+from etude.schema.errors import InputError
 
 TASK = TaskSettings(agent="unused:unused", reads={"question": "text"})
 
 
+def write(path, numbers):
+    records = [{"row": row, "question": f"q{n}", "book": n % 41} for row, n in enumerate(numbers)]
+    path.write_text(json.dumps(records))
+
+
+def split_tasks(root, numbers, sizes=(10, 20), **data):
+    """As `plan` does, with the folder's history."""
+    write(root / "t.json", numbers)
+    history, settings = History(root / "history"), DataSettings(path="t.json", **data)
+    splits = make_splits(TASK, settings, *sizes, root, recall(history, settings))
+    remember(history, settings, splits)
+    # The `tasks` stage makes them again.
+    assert make_splits(TASK, settings, *sizes, root, recall(history, settings)) == splits
+    return splits
+
+
 def split(root, numbers, **data):
-    records = [{"row": row, "question": f"q{number}"} for row, number in enumerate(numbers)]
-    (root / "t.json").write_text(json.dumps(records))
-    splits = make_splits(TASK, DataSettings(path="t.json", **data), 10, 20, root)
+    splits = split_tasks(root, numbers, **data)
     questions = {
         name: [t.fields["question"] for t in tasks] for name, tasks in splits.tasks.items()
     }
@@ -29,13 +48,73 @@ def test_splits_are_disjoint_even_when_the_file_repeats_tasks(tmp_path):
 
 def test_splits_follow_the_seed_and_not_the_row_order(tmp_path):
     splits = split(tmp_path, range(100))
+    (tmp_path / "history/splits.json").unlink()
     assert split(tmp_path, reversed(range(100))) == splits
     assert split(tmp_path, range(100), seed=1) != splits
 
 
-def test_a_trained_task_is_never_held_out_when_the_file_grows(tmp_path):
-    before, after = split(tmp_path, range(100))[0], split(tmp_path, range(300))[0]
-    assert set(before["train"]) <= set(after["train"])
+@pytest.mark.parametrize("split_by", [None, "book"])
+def test_every_task_keeps_its_split_when_the_file_grows(tmp_path, split_by):
+    before, after = (split(tmp_path, range(size), split_by=split_by)[0] for size in (100, 900))
+    assert (before["test"], before["val"]) == (after["test"], after["val"])
+    assert set(before["train"]) < set(after["train"])
+
+
+def test_related_tasks_stay_together_and_all_are_counted(tmp_path):
+    for size in (100, 900):
+        splits = split_tasks(tmp_path, range(size), split_by="book")
+        books = [{task.fields["book"] for task in tasks} for tasks in splits.tasks.values()]
+        assert sum(map(len, books)) == 41
+        assert sum(map(len, splits.tasks.values())) + splits.unused == size
+    assert splits.unused > 100
+
+
+def test_the_relatives_of_a_test_files_tasks_are_not_trained_on(tmp_path):
+    write(tmp_path / "test.json", [1000, 1001])
+    splits = split_tasks(tmp_path, range(100), split_by="book", test_path="test.json").tasks
+    others = {task.fields["book"] for name in ("val", "train") for task in splits[name]}
+    assert others == set(range(41)) - {1000 % 41, 1001 % 41}
+
+
+def test_a_resized_split_leaves_the_other_alone_and_comes_back(tmp_path):
+    first = split(tmp_path, range(100))[0]
+    for size in (5, 40):
+        resized = split(tmp_path, range(200), sizes=(10, size))[0]
+        assert (resized["val"], resized["test"][:5]) == (first["val"], first["test"][:5])
+    assert split(tmp_path, range(100))[0] == first
+
+
+def test_what_a_champion_was_trained_on_is_never_held_out(tmp_path):
+    trained = {task.task_id for task in split_tasks(tmp_path, range(100)).tasks["train"][:50]}
+    remember_trained(History(tmp_path / "history"), trained)
+    write(tmp_path / "test.json", range(60))
+    for edit in ({"seed": 1}, {"sizes": (10, 40)}, {"test_path": "test.json"}):
+        tasks = split_tasks(tmp_path, range(100), **edit).tasks
+        assert not trained & {task.task_id for task in tasks["test"] + tasks["val"]}
+    with pytest.raises(InputError, match="50 distinct tasks, not counting those that a champion"):
+        split_tasks(tmp_path, range(100), sizes=(10, 41))
+
+
+def test_a_new_seed_takes_test_tasks_that_were_never_tried(tmp_path):
+    history = History(tmp_path / "history")
+    for seed in range(4):
+        tasks = [
+            task.task_id for task in split_tasks(tmp_path, range(100), seed=seed).tasks["test"]
+        ]
+        assert history.count_try(str(seed), "v", tasks, anew=True) == 1
+
+
+@pytest.mark.parametrize(
+    ("numbers", "split_by", "message"),
+    [
+        (range(100), "bok", r"t.json.*: no value for 'bok'.* Did you mean 'book'"),
+        ([*range(0, 41 * 50, 41)], "book", "leaves none to train on .* share their book"),
+        (range(41 * 25), "book", "all the test tasks have the same book"),
+    ],
+)
+def test_families_that_cannot_be_split_are_refused(tmp_path, numbers, split_by, message):
+    with pytest.raises(InputError, match=message):
+        split(tmp_path, numbers, split_by=split_by)
 
 
 def test_training_sees_every_task_once_a_pass_wherever_the_cursor_stops():

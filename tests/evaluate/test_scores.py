@@ -1,40 +1,67 @@
+import itertools
 import random
 
 import pytest
 from scipy.stats import ttest_rel
 
-from etude.evaluate.scores import compare, summarize
+from etude.evaluate.intervals import estimate_mean
+from etude.evaluate.scores import pair, pass_rates, summarize
 from tests.support.records import make_rollout
 
 
 def rollouts_of(rewards):
     """From each task's list of rewards."""
-    return [make_rollout("r", r, str(task)) for task, row in enumerate(rewards) for r in row]
+    return [
+        make_rollout("r", reward, str(number), task={"book": number // 5})
+        for number, row in enumerate(rewards)
+        for reward in row
+    ]
 
 
-def test_the_interval_is_scipys_paired_one_over_task_means():
+def gain(baseline, candidate):
+    return estimate_mean(pair(baseline, candidate, 0.0, None).gains).mean
+
+
+@pytest.mark.parametrize(("split_by", "related"), [(None, 1), ("book", 5)])
+def test_the_interval_is_scipys_paired_one_over_the_means_of_clusters(split_by, related):
     rng = random.Random(0)
     before = [[rng.random() for _ in range(3)] for _ in range(25)]
     after = [[reward + rng.gauss(0.1, 0.1) for reward in row] for row in before]
-    *means, gain = compare(rollouts_of(before), rollouts_of(after)[::-1], 0.0)
-    columns = [[sum(row) / 3 for row in rewards] for rewards in (before, after)]
+    paired = pair(rollouts_of(before), rollouts_of(after)[::-1], 0.0, split_by)
+    columns = [
+        [sum(map(sum, rows[at : at + related])) / 3 / related for at in range(0, 25, related)]
+        for rows in (before, after)
+    ]
     expected = ttest_rel(columns[1], columns[0]).confidence_interval(0.95)
-    assert (gain.low, gain.high) == pytest.approx(tuple(expected))
-    assert means == pytest.approx([sum(column) / 25 for column in columns])
+    estimate = estimate_mean(paired.gains)
+    assert (estimate.low, estimate.high) == pytest.approx(tuple(expected))
+    means = [sum(column) / len(column) for column in columns]
+    assert [paired.before, paired.after] == pytest.approx(means)
+
+
+def test_pass_at_k_is_the_share_of_all_draws_of_k_that_hold_a_pass():
+    rows = [[1.0, 0.5, None, 0.0, 0.9, 0.0], [0.0] * 6, [1.0] * 5 + [0.0]]
+    expected = {}
+    for k in (1, 2, 4, 6):
+        draws = [draw for row in rows for draw in itertools.combinations(row, k)]
+        expected[f"pass_at_{k}"] = sum(bool({1.0, 0.9} & {*draw}) for draw in draws) / len(draws)
+    assert pass_rates(rollouts_of(rows), 0.9) == pytest.approx(expected)
 
 
 def test_a_failed_evaluation_stays_in_the_denominator_as_the_worst_reward():
-    metrics = summarize(rollouts_of([[1.0], [-2.0], [None], [1.0]]), failure_reward=0.0)
+    metrics = summarize(rollouts_of([[1.0], [-2.0], [None], [1.0]]), 0.0, 1.0, None)
     assert (metrics["reward"], metrics["tasks"], metrics["unscored"]) == (-0.5, 4, 1)
+
+
+def test_one_task_has_no_interval():
+    assert "reward_low" not in summarize(rollouts_of([[1.0, 0.0]]), 0.0, 1.0, None)
 
 
 def test_a_failure_on_either_side_counts_against_the_candidate():
     whole, holed = rollouts_of([[1.0], [1.0]]), rollouts_of([[1.0], [None]])
-    assert compare(whole, holed, 0.0)[2].mean == -0.5
-    assert compare(holed, whole, 0.0)[2].mean == 0
-    assert compare(holed, holed, 0.0)[2].mean == 0
+    assert (gain(whole, holed), gain(holed, whole), gain(holed, holed)) == (-0.5, 0, 0)
 
 
 def test_other_tasks_cannot_be_paired():
     with pytest.raises(ValueError, match="same tasks"):
-        compare(rollouts_of([[1.0]] * 2), rollouts_of([[1.0]] * 3), 0.0)
+        gain(rollouts_of([[1.0]] * 2), rollouts_of([[1.0]] * 3))

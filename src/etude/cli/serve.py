@@ -1,41 +1,78 @@
 """`etude serve`"""
 
 import logging
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from etude.config import environment
 from etude.pipeline.checks import check_version
+from etude.pipeline.following import Follower
 from etude.pipeline.models import open_model
 from etude.pipeline.plans import EvaluatePlan
 from etude.pipeline.waiting import until_stopped, wait
+from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
 from etude.schema.errors import InputError
 from etude.schema.files import read_json
-from etude.schema.layout import METRICS_FILE, Project
+from etude.schema.layout import CHAMPION, METRICS_FILE, Project
+from etude.schema.version import Version
 
 log = logging.getLogger(__name__)
 
 
 def run(version: str | None, project: Path, host: str | None, port: int) -> None:
-    host, token = environment.host(host), environment.token()
-    demand_token(host, token)
-    files = Project(project)
-    if not files.plans.is_dir():
-        raise InputError(f"{project.resolve()} has no run. Train first, or give --project.")
-    if version is None:
-        if not (report := files.report / METRICS_FILE).exists():
-            raise InputError("the run has not chosen its best version yet. Give --version.")
-        version = str(read_json(report)["best"])
-    # As the version was evaluated, so that it behaves as its score says.
-    plan = EvaluatePlan.read(files.plan("evaluate"))
-    checkpoint = check_version(files, version, plan.model)
+    demand_token(host := environment.host(host), environment.token())
+    if version == CHAMPION:
+        _serve_champion(Project(project), host, port)
+    else:
+        _serve_version(Project(project), version, host, port)
+
+
+def _serve_champion(project: Project, host: str, port: int) -> None:
+    follower = Follower(project)
+
+    def version_id() -> str | None:
+        return held.card.id if (held := follower.serving) else None
+
     with (
         until_stopped(),
         listening(host, port) as listener,
-        open_model(plan.model, plan.sampler, plan.decoding.decoding, project, checkpoint) as model,
+        follower.loaded(),
+        _answering(CHAMPION, follower.model, version_id, listener),
     ):
-        add_serving_routes(app := new_app(), model, token)
-        with serving(app, listener, model.close):
-            log.info("%s is at %s/v1", version, address_of(listener))
-            wait()
+        follower.follow()
+
+
+def _serve_version(project: Project, version: str | None, host: str, port: int) -> None:
+    root = project.root
+    if not project.plans.is_dir():
+        raise InputError(f"{root.resolve()} has no run. Train first, or give --project.")
+    if version is None:
+        if not (report := project.report / METRICS_FILE).exists():
+            raise InputError("the run has not chosen its best version yet. Give --version.")
+        version = str(read_json(report)["best"])
+    # As the version was evaluated, so that it behaves as its score says.
+    plan = EvaluatePlan.read(project.plan("evaluate"))
+    checkpoint = check_version(project, version, plan.model)
+    version_id = Version.read(checkpoint).id
+    with (
+        until_stopped(),
+        listening(host, port) as listener,
+        open_model(plan.model, plan.sampler, plan.decoding.decoding, root, checkpoint) as model,
+        _answering(version, model, lambda: version_id, listener),
+    ):
+        wait()
+
+
+@contextmanager
+def _answering(
+    name: str, model: Model, version_id: Callable[[], str | None], listener: socket.socket
+) -> Iterator[None]:
+    app = new_app(lambda: {"version": version_id()})
+    add_serving_routes(app, model, environment.token())
+    with serving(app, listener, model.close):
+        log.info("%s is at %s/v1", name, address_of(listener))
+        yield

@@ -49,6 +49,6 @@ def values_needed(clusters: Clusters, worst: float, threshold: float, alpha: flo
     spread = standard_error(clusters) * math.sqrt(sum(map(len, clusters)))
     noise = float(ndtri(1 - alpha) + ndtri(_POWER)) * spread
     # With no spread at all, it takes this much to outweigh the added cluster.
-    ballast = -math.log(alpha) * (threshold - worst) * max(map(len, clusters))
+    ballast = -math.log(alpha) * (threshold - worst + distance / 2) * max(map(len, clusters))
     root = (noise + math.sqrt(noise**2 + 4 * distance * ballast)) / (2 * distance)
     return math.ceil(root**2)

@@ -140,6 +140,11 @@ class History:
         """What this copy of the project has done about the events; it is in no backup."""
         return self.read("local.json")
 
+    @property
+    def is_deployed(self) -> bool:
+        """Whether `on_promote` has had its turn with what is shipped now."""
+        return self.local.get("deployed") == shipped_id(self.events())
+
     def note(self, **values: Any) -> None:
         self.update("local.json", **values)
 

@@ -14,7 +14,7 @@ from etude.schema.files import atomic, copy
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
 from etude.schema.resources import read_resources, write_resources
-from etude.schema.version import Version, seal
+from etude.schema.version import Version, has_lost_optimizer, seal
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ def setup(project: Project) -> None:
         if start:
             origin = Version.read(start)
             copy(start, checkpoint)
+            if has_lost_optimizer(start):
+                log.warning("Warning: %s has no optimizer state, so Adam starts anew.", plan.start)
         checkpoint.mkdir(exist_ok=True)
         if plan.baseline:
             probe(plan.baseline, role="evaluate.baseline")

@@ -1,18 +1,23 @@
-"""Where the checkpoint is that `start` names."""
+"""Finds the champion, and the checkpoint that `start` names."""
 
 from pathlib import Path
 
+from etude.history.card import Held
 from etude.history.folder import History
 from etude.schema.errors import InputError
 from etude.schema.layout import CHAMPION, Project
 
 
-def find_start(start: str, project: Project) -> Path:
-    if start != CHAMPION:
-        return project.root / Path(start).expanduser()
+def champion_of(project: Project) -> Held:
     if (champion := History.of(project).champion) is None:
         raise InputError(
-            "this project has no champion. Use `base`, or a checkpoint's path; in a new clone, "
-            "run `dvc pull` first."
+            "this project has no champion. Train until a version passes the gate; or in a new "
+            "clone, run `dvc pull` first."
         )
-    return champion.verified()
+    return champion
+
+
+def find_start(start: str, project: Project) -> Path:
+    if start == CHAMPION:
+        return champion_of(project).verified()
+    return project.root / Path(start).expanduser()

@@ -9,15 +9,22 @@ from etude.pipeline.plans import TrainPlan
 from etude.pipeline.saves import Saves
 from etude.pipeline.update import SamplerGap, update
 from etude.pipeline.work import work_folder
+from etude.schema.errors import InputError
 from etude.schema.files import copy, remove, write_jsonl
 from etude.schema.identity import file_digest
 from etude.schema.layout import LEDGER_FILE, SAMPLES_FILE, STEPS_FILE, Project
-from etude.schema.version import Version
+from etude.schema.version import Version, has_lost_optimizer
 
 
 def train(project: Project, version: str) -> None:
     plan = TrainPlan.read(project.plan("train", version))
     parent = project.checkpoint(plan.parent)
+    if has_lost_optimizer(parent):
+        raise InputError(
+            f"{version} needs the optimizer's state of {plan.parent}, which `keep` or `etude gc` "
+            "has freed. Go on from a newer version, or run `dvc repro --force` to train them all "
+            "again."
+        )
     read = (project.samples(version) / SAMPLES_FILE, project.tasks("train"))
     inputs = (plan.key, Version.read(parent).id, *map(file_digest, read))
     show_steps = live_steps(project, version)

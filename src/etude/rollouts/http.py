@@ -46,9 +46,9 @@ class ApiError(Exception):
         return Response(json.dumps(self.body), self.status, headers, "application/json")
 
 
-def new_app() -> FastAPI:
+def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
     async def health(request: Request) -> JSONResponse:
-        return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "ok", **state()})
 
     async def refuse(request: Request, error: Exception) -> Response:
         if not isinstance(error, ApiError):

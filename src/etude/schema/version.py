@@ -41,6 +41,15 @@ def is_intact(checkpoint: Path) -> bool:
     return _weights_id(checkpoint, version.base_revision) == version.weights_id
 
 
+def has_lost_optimizer(checkpoint: Path) -> bool:
+    """Whether the checkpoint was saved with an optimizer's state that is no longer there."""
+    if (checkpoint / OPTIMIZER_FILE).exists():
+        return False
+    version = Version.read(checkpoint)
+    place = (version.parent, version.step, version.cursor)
+    return version.step > 0 and _content_id(checkpoint, version.weights_id, *place) != version.id
+
+
 def seal(
     checkpoint: Path,
     *,
@@ -52,11 +61,14 @@ def seal(
 ) -> Version:
     """Names the files in `checkpoint` by their content, and writes its version.json."""
     weights_id = _weights_id(checkpoint, base_revision)
-    others = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE)
-    content_id = digest(weights_id, others, parent, step, cursor)
+    content_id = _content_id(checkpoint, weights_id, parent, step, cursor)
     version = Version(content_id, parent, weights_id, base_model, base_revision, step, cursor)
     write_json(checkpoint / VERSION_FILE, asdict(version))
     return version
+
+
+def _content_id(checkpoint: Path, weights_id: str, *place: object) -> str:
+    return digest(weights_id, _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE), *place)
 
 
 def _weights_id(checkpoint: Path, base_revision: str) -> str:

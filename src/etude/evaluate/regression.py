@@ -1,0 +1,42 @@
+"""Whether a version does worse now than it did, on the same tasks."""
+
+from dataclasses import dataclass
+
+from etude.config.settings import GateSettings
+from etude.evaluate.guards import Evaluation, check_guards
+from etude.evaluate.intervals import estimate_mean
+from etude.evaluate.scores import clustered, rewards_seen, task_scores
+
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Change:
+    promoted_reward: float
+    change: float
+    change_low: float
+    change_high: float
+    fallen: str | None  # how, in words
+
+
+def compare_with_past(
+    past: Evaluation,
+    now: Evaluation,
+    gate: GateSettings,
+    failure_reward: float,
+    split_by: str | None,
+) -> Change:
+    """It has fallen if the whole 95% interval is more than the margin below 0, or a guard fails."""
+    worst = min(rewards_seen(past.rollouts + now.rollouts, failure_reward))
+    before, after = task_scores(past.rollouts, worst), task_scores(now.rollouts, worst)
+    changes = {task_id: after[task_id] - before[task_id] for task_id in before}
+    change = estimate_mean(clustered(changes, now.rollouts, split_by))
+    was = sum(before.values()) / len(before)
+    findings = [guard.breach for guard in check_guards(gate.guards, past, now) if guard.breach]
+    if change.high < -gate.margin - _ROUNDING:
+        findings.insert(
+            0,
+            f"its reward went from {was:.3f} to {was + change.mean:.3f} (95% interval of the "
+            f"change {change.low:+.3f} to {change.high:+.3f})",
+        )
+    return Change(was, change.mean, change.low, change.high, "; ".join(findings) or None)

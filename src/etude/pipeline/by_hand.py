@@ -1,0 +1,30 @@
+"""What surrounds a change of champion that a person asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from etude.history.backup import catch_up
+from etude.history.folder import History
+from etude.pipeline import mirror
+from etude.pipeline.notices import announce, deploy, gate_settings
+from etude.schema.errors import InputError
+from etude.schema.layout import Project
+
+
+@contextmanager
+def changing_champion(project: Project) -> Iterator[History]:
+    history = History.of(project)
+    catch_up(history, project.history_backup)
+    if not history.events():
+        raise InputError(
+            f"the gate has decided nothing in {project.root.resolve()}. Train first, or give "
+            "--project."
+        )
+    gate = gate_settings(project)
+    mirror.follow_alias(project)
+    yield history
+    # So that the next run brings the backup and the report up to date.
+    history.outdate_track()
+    mirror.sync(project)
+    announce(project, gate)
+    deploy(project, gate)

@@ -1,0 +1,80 @@
+"""Keeps a server's model the champion, through promotions and rollbacks."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from etude.history.backup import catch_up
+from etude.history.card import Held
+from etude.history.events import shipped_id
+from etude.history.folder import History
+from etude.pipeline import mirror
+from etude.pipeline.contenders import runnable_model
+from etude.pipeline.models import open_model
+from etude.pipeline.start import champion_of
+from etude.rollouts.gateway.switch import Switch
+from etude.schema.layout import Project
+
+log = logging.getLogger(__name__)
+
+_HISTORY_SECONDS = 0.5
+_ALIAS_SECONDS = 5
+_RETRY_SECONDS = 60
+
+
+class Follower:
+    def __init__(self, project: Project) -> None:
+        self._project, self._history = project, History.of(project)
+        catch_up(self._history, project.history_backup)
+        self._first = self._history.shipped or champion_of(project)
+        self.model = Switch()
+        self.serving: Held | None = None
+
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        self._load(self._first)
+        try:
+            yield
+        finally:
+            self.model.unload()
+
+    def follow(self) -> NoReturn:
+        # Apart, so that a slow tracking server cannot hold up a rollback.
+        threading.Thread(target=self._watch_alias, daemon=True).start()
+        wanted, retry_at = None, 0.0
+        while True:
+            time.sleep(_HISTORY_SECONDS)
+            try:
+                before, wanted = wanted, shipped_id(self._history.events())
+                is_due = wanted != before or time.monotonic() >= retry_at
+                if is_due and wanted != (self.serving.card.id if self.serving else None):
+                    self._load(self._history.shipped)
+                    log.info("Now serving %s.", self.serving.label if self.serving else "nothing")
+            except Exception as error:
+                if time.monotonic() >= retry_at:
+                    log.warning("Warning: the champion could not be loaded: %s", error)
+                retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _watch_alias(self) -> NoReturn:
+        while True:
+            time.sleep(_ALIAS_SECONDS)
+            try:
+                mirror.follow_alias(self._project)
+            except Exception as error:
+                log.debug("The alias could not be read: %s", error)
+
+    def _load(self, held: Held | None) -> None:
+        if held is None:
+            self.serving = None
+            self.model.unload()
+            return
+        card, root = held.card, self._project.root
+        model, checkpoint = runnable_model(held, root), held.verified()
+        if card.sampler.name == "vllm" and not card.sampler.base_url:
+            # The old servers hold the GPUs that the new ones need.
+            self._load(None)
+        self.model.load(open_model(model, card.sampler, card.decoding.decoding, root, checkpoint))
+        self.serving = held

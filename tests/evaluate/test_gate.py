@@ -1,0 +1,106 @@
+import pytest
+
+from etude.config.settings import GateSettings
+from etude.evaluate.gate import explain, try_against
+from etude.evaluate.guards import Evaluation
+from etude.evaluate.regression import compare_with_past
+from etude.schema.records import Status
+from tests.support.records import make_rollout
+
+
+def scored(name, rewards, length=10, failures=0, **metrics):
+    rollouts = [
+        make_rollout(
+            name,
+            reward,
+            str(number),
+            Status.FAILED if number < failures else Status.SUCCEEDED,
+            task={"book": number // 25},
+            metrics=metrics,
+        )
+        for number, reward in enumerate(rewards)
+    ]
+    return Evaluation(name, rollouts, length * len(rewards))
+
+
+def wins(count, size=100):
+    return [0.0] * (size - count) + [1.0] * count
+
+
+def trial(candidate, rival=None, number=1, split_by=None, **gate):
+    rival = rival or scored("v0", wins(40), polite=0.9)
+    return try_against(rival, candidate, GateSettings(**gate), number, 0.0, split_by)
+
+
+def test_the_same_evidence_passes_a_first_try_and_not_a_thirtieth():
+    first, late = (trial(scored("v1", wins(52)), number=number) for number in (1, 30))
+    assert (first.passed, first.tasks_to_settle, late.passed) == (True, None, False)
+    reason = explain(late, "v0", 30)
+    assert "at try 30" in reason
+    assert f"about {late.tasks_to_settle} fresh test tasks would prove it" in reason
+
+
+def test_the_bound_must_clear_the_margin():
+    bound = trial(scored("v1", wins(70))).lower_bound
+    assert trial(scored("v1", wins(70)), margin=bound - 0.001).passed
+    assert not trial(scored("v1", wins(70)), margin=bound + 0.001).passed
+
+
+def test_a_worse_candidate_is_not_sent_for_more_tasks():
+    worse = trial(scored("v1", wins(20)))
+    assert (worse.passed, worse.tasks_to_settle) == (False, None)
+    assert "These tasks settle it" in explain(worse, "v0", 1)
+
+
+def test_related_tasks_count_as_one():
+    candidate = scored("v1", wins(75))
+    assert trial(candidate).passed
+    assert not trial(candidate, split_by="book").passed
+
+
+def test_the_range_of_rewards_says_how_bad_an_unseen_loss_could_be():
+    rival, candidate = scored("v0", [0.0] * 100), scored("v1", [0.01] * 100)
+    assert not trial(candidate, rival).passed
+    assert trial(candidate, rival, reward_range=(0, 0.02)).passed
+    # A range that the rewards exceed is widened.
+    assert not trial(
+        scored("v1", [0.01] * 100), scored("v0", [0.0] * 99 + [-5]), margin=0.02
+    ).passed
+
+
+@pytest.mark.parametrize(
+    ("candidate", "guards", "breach"),
+    [
+        ({"failures": 5}, {}, None),
+        ({"failures": 6}, {}, "error_rate went from 0 to 0.06, past its max_rise of 0.05"),
+        ({"failures": 6}, {"error_rate": None}, None),
+        ({"length": 31}, {}, "length went from 10 to 31, past its max_ratio of 3"),
+        ({"length": 13}, {"length": {"max": 12}}, "length is 13, over its max of 12"),
+        ({"polite": 0.8}, {"polite": {"max_drop": 0.1}}, None),
+        ({"polite": 0.7}, {"polite": {"max_drop": 0.1}}, "past its max_drop of 0.1"),
+        ({"polite": 0.7}, {"polite": {"min": 0.75}}, "polite is 0.7, under its min of 0.75"),
+        ({"polite": 1}, {"polit": {"min": 0}}, "no 'polit'. Did you mean 'polite'"),
+        ({"new": 1}, {"new": {"max_drop": 0}}, "v0 reported no 'new'"),
+    ],
+)
+def test_a_guard_stops_any_gain(candidate, guards, breach):
+    result = trial(scored("v1", wins(90), **candidate), guards=guards)
+    assert result.lower_bound > 0.3
+    assert result.passed == (breach is None)
+    assert (breach or "every guard holds") in explain(result, "v0", 1)
+
+
+@pytest.mark.parametrize(
+    ("now", "margin", "how"),
+    [
+        (scored("now", wins(80)), 0, None),
+        (scored("now", wins(79)), 0, None),
+        (scored("now", wins(60)), 0, "its reward went from 0.800 to 0.600"),
+        (scored("now", wins(60)), 0.2, None),
+        (scored("now", wins(80), failures=10), 0, "error_rate went from 0 to 0.1"),
+    ],
+)
+def test_a_fall_must_be_more_than_noise(now, margin, how):
+    past, gate = scored("past", wins(80)), GateSettings(margin=margin)
+    fallen = compare_with_past(past, now, gate, 0.0, None).fallen
+    assert how in fallen if how else fallen is None

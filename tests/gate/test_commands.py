@@ -1,0 +1,207 @@
+"""Promoting, rolling back, scoring and serving."""
+
+import json
+import subprocess
+import threading
+import urllib.request
+
+import pytest
+
+import etude
+from etude.cli.main import main
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.version import Version
+from tests.support.processes import wait_until, words_in
+from tests.support.stage import chat
+
+NOTE_DEPLOYMENT = (
+    'echo "$ETUDE_EVENT:${ETUDE_CHAMPION}:$(basename "$ETUDE_CHECKPOINT")" >> deployed'
+)
+
+
+def fails(capfd, *arguments, status=2):
+    with pytest.raises(SystemExit, match=str(status)):
+        main(list(arguments))
+    return capfd.readouterr().err
+
+
+def scores(capfd, *arguments):
+    capfd.readouterr()
+    main(["eval", *arguments])
+    return json.loads(capfd.readouterr().out)
+
+
+def test_promotion_waits_and_each_rollback_undoes_one(waiting, webhook, capfd):
+    waiting.set(gate={"on_promote": NOTE_DEPLOYMENT, "webhook": webhook.url})
+    first = waiting.run().version_id
+    assert "v1 waits for `etude promote`. There is no champion." in capfd.readouterr().out
+    assert "nothing to roll back" in fails(capfd, "rollback")
+    main(["promote"])
+    assert "no version waits" in fails(capfd, "promote")
+    waiting.prefer("abcdefghij")
+    second = waiting.run().version_id
+    assert waiting.champion == first
+    main(["promote"])
+    assert waiting.champion == second
+    main(["rollback"])
+    assert waiting.champion == first
+    main(["rollback"])
+    assert waiting.champion is None
+    assert waiting.history.shipped.card.id == Version.read(waiting.files.checkpoint("v0")).id
+    assert words_in(waiting.root / "deployed") == [
+        f"promoted:{first}:checkpoint",
+        f"promoted:{second}:checkpoint",
+        f"rolled_back:{first}:checkpoint",
+        "rolled_back::checkpoint",
+    ]
+    assert [(post["event"], post["version"]) for post in webhook.posts] == [
+        ("promoted", first),
+        ("waiting", second),
+        ("promoted", second),
+        ("rolled_back", second),
+        ("rolled_back", first),
+    ]
+
+
+def test_no_run_undoes_a_rollback(promoted):
+    version = promoted.champion
+    main(["rollback"])
+    promoted.set(evaluate={"pass_reward": 0.5})
+    assert (promoted.run().outcome, promoted.champion) == ("passed", None)
+    main(["promote"])
+    assert promoted.champion == version
+
+
+def test_a_failed_command_is_run_again_until_it_succeeds(waiting, capfd):
+    waiting.set(gate={"promote": "auto", "on_promote": f"test -e ready && {NOTE_DEPLOYMENT}"})
+    with pytest.raises(EtudeError, match="on_promote exited with status 1"):
+        waiting.run()
+    assert "on_promote exited" in fails(capfd, "promote", status=1)
+    (waiting.root / "ready").touch()
+    main(["promote"])
+    waiting.run()
+    assert words_in(waiting.root / "deployed") == [f"promoted:{waiting.champion}:checkpoint"]
+
+
+def test_a_webhook_that_is_down_gets_its_news_later(waiting, webhook, monkeypatch, caplog):
+    monkeypatch.setenv("HOOK", webhook.url)
+    webhook.status = 503
+    waiting.set(gate={"promote": "auto", "webhook": "${oc.env:HOOK}"})
+    waiting.run()
+    assert "it answered 503" in caplog.text
+    webhook.status = 200
+    waiting.set(train={"lr": 1e-7})
+    for _ in range(2):
+        reason = waiting.run().reason
+    assert [post["event"] for post in webhook.posts] == ["promoted", "refused"]
+    assert webhook.posts[1]["text"] == f"project: {reason}"
+    assert not any(b"s3cret" in data for data in waiting.snapshot("**/*").values())
+    assert "s3cret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"gate": {"webhook": "hooks.example"}}, r"line \d+: gate.webhook must be an http"),
+        ({"gate": {"webhook": "${oc.env:UNSET_HOOK}"}}, "UNSET_HOOK is not set"),
+        ({"gate": {"guards": {"length": {"max_ris": 1}}}}, "Did you mean 'max_rise'"),
+        ({"gate": {"guards": {"length": {}}}}, "give one of min, max"),
+        ({"gate": {"reward_range": [1, 0]}}, "the lowest reward"),
+        ({"gate": {"margin": -0.1}}, "gate.margin is -0.1"),
+        ({"evaluate": {"baseline": "gpt"}}, "write `champion`, or an endpoint"),
+        ({"evaluate": {"baseline": {"model": "m", "base_ur": ""}}}, "Did you mean 'base_url'"),
+        ({"versions": {"baseline": {"from": "v0"}}}, "reserved"),
+    ],
+)
+def test_bad_settings_stop_the_plan(project, edit, message):
+    project.set(**edit)
+    with pytest.raises(InputError, match=message):
+        project.stage("plan")
+
+
+def test_eval_scores_one_version_or_endpoint_as_the_pipeline_does(
+    promoted, served, capfd, monkeypatch
+):
+    before = promoted.snapshot()
+    trained, start = (promoted.json(f"runs/{name}/eval/metrics.json") for name in ("v1", "v0"))
+    assert scores(capfd, "champion", "--out", "scored")["reward"] == trained["reward"]
+    assert (promoted.root / "scored/calls.parquet").exists()
+    assert scores(capfd, "base")["reward"] == start["reward"]
+    monkeypatch.setenv("HOSTED", served.api_key)
+    endpoint = ("--base-url", served.base_url, "--model", "tiny", "--key-variable", "HOSTED")
+    assert scores(capfd, *endpoint)["reward"] == start["reward"]
+    assert promoted.snapshot() == before
+    for arguments, message in [
+        ((), "give either a version"),
+        (("v1", *endpoint), "give either a version"),
+        (("v7",), "no version 'v7'"),
+        (("v1", "--check"), "--check is for"),
+        (("v1", "--out", "scored"), "scored exists"),
+        (("--base-url", "localhost", "--model", "m"), "--base-url: write it as"),
+        ((*endpoint[:-1], served.api_key), "a variable's name, not the key"),
+    ]:
+        assert message in fails(capfd, "eval", *arguments)
+
+
+def test_a_look_at_the_test_tasks_is_a_try_unless_it_is_the_champions(waiting, capfd):
+    result = scores(capfd, "v1", "--split", "test")
+    assert result["try"] == 2
+    assert result["reward"] == pytest.approx(waiting.json("report/metrics.json")["best_reward"])
+    main(["promote"])
+    assert "try" not in scores(capfd, "v1", "--split", "test")
+
+
+def test_the_check_fails_once_the_champion_has_fallen(promoted, capfd, monkeypatch):
+    promoted.set(data={"seed": 5})
+    result = scores(capfd, "champion", "--check")
+    assert (result["change"], result["fallen"], result["tasks"]) == (0, None, 40)
+    monkeypatch.setenv("PROBE_DRIFT", "1")
+    assert "has fallen: its reward went" in fails(capfd, "eval", "champion", "--check", status=1)
+
+
+def test_a_server_follows_the_champion_and_drops_no_request(promoted, capfd):
+    first = promoted.champion
+    with subprocess.Popen(
+        ["etude", "serve", "--version", "champion", "--port", "0"],
+        env=promoted.environment(),
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
+        url = next(line for line in server.stderr if " is at " in line).split()[-1]
+        replies, is_over = [], threading.Event()
+
+        def ask():
+            question = [{"role": "user", "content": "val 1"}]
+            return chat(etude.LLM(url, "any"), question).choices[0].message.content
+
+        def keep_asking():
+            while not is_over.wait(0.02):
+                replies.append(None)
+                replies[-1] = ask()
+
+        def serves(version):
+            with urllib.request.urlopen(url.removesuffix("v1") + "health") as response:
+                return json.load(response)["version"] == version
+
+        (client := threading.Thread(target=keep_asking)).start()
+        try:
+            assert (serves(first), ask().isdigit()) == (True, True)
+            promoted.prefer("abcdefghij")
+            second = promoted.run().version_id
+            wait_until(lambda: serves(second))
+            assert ask().isalpha()
+            main(["rollback"])
+            wait_until(lambda: serves(first))
+            assert ask().isdigit()
+        finally:
+            is_over.set()
+            client.join()
+            server.terminate()
+    assert None not in replies
+    assert server.returncode == 0
+
+
+@pytest.mark.parametrize("command", ["promote", "rollback", "serve --version champion"])
+def test_a_folder_with_no_champion_is_told_so_and_left_empty(command, tmp_path, capfd):
+    assert "Train" in fails(capfd, *command.split(), "--project", str(tmp_path))
+    assert not list(tmp_path.iterdir())
