@@ -70,7 +70,7 @@ def compose(root: Path, params: Layer | None = None) -> Config:
     shared = _Scope(sections, read_section(params))
     run = _compose([shared], [])
     versions = {}
-    for name, parent in _parents(params).items():
+    for name, parent in parents_of(params).items():
         line = params.below("versions", name)
         sections = expand(_without(line, "from", "verl"), root, with_defaults=False)
         own = _Scope(sections, read_section(line, shared.verl))
@@ -109,7 +109,8 @@ def _compose(scopes: list[_Scope], of_run: list[Translated]) -> Composed:
     return Composed(_validate(layers) if verl else settled, layers, verl, notes)
 
 
-def _parents(params: Layer) -> dict[str, str]:
+def parents_of(params: Layer) -> dict[str, str]:
+    """Each version's parent, with parents before their children."""
     lines = params.values.get("versions")
     if not isinstance(lines, dict) or not lines:
         raise InputError(

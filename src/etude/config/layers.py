@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,15 @@ class Layer:
     values: Json
     lines: dict[Key, int]  # 0 where there is no file
     spelling: str = ""  # what the user wrote, if these values are a translation
+    origins: dict[Key, str] = field(default_factory=dict)  # of keys that were set over the file
 
     def place(self, *key: str) -> str:
         """The file and line of `key`, or of its nearest ancestor that was written here."""
         while key and key not in self.lines:
             key = key[:-1]
+        written = self.origins.get(key, self.path)
         line = f", line {self.lines[key]}" if key and self.lines[key] else ""
-        return f"{self.path}{line}" + f" ({self.spelling})" * bool(self.spelling)
+        return f"{written}{line}" + f" ({self.spelling})" * bool(self.spelling)
 
     def below(self, *prefix: str) -> "Layer":
         """The mapping at `prefix`, as a layer of its own."""
@@ -37,7 +39,8 @@ class Layer:
             values = values[name]
         size = len(prefix)
         lines = {key[size:]: line for key, line in self.lines.items() if key[:size] == prefix}
-        return Layer(self.path, values, lines)
+        origins = {key[size:]: text for key, text in self.origins.items() if key[:size] == prefix}
+        return Layer(self.path, values, lines, origins=origins)
 
 
 def leaves(values: Mapping[Any, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 from etude.config.environment import load_env_file
+from etude.pipeline.claim import claim_for_dvc, is_driven
 from etude.pipeline.work import exclusive
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
 
+_INTERRUPTED = 130
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "DVC_NO_ANALYTICS": "1",
@@ -33,24 +34,73 @@ def run_stage(stage: str, *arguments: str) -> None:
     if Path(sys.path[0]).name == "stages":
         del sys.path[0]
     project = Project()
-    with user_facing(), exclusive(project):
-        try:
-            _call(project, stage, *arguments)
-        except OutOfBudget as reason:
-            _gate_what_exists(project, arguments[0], reason)
+    with user_facing():
+        if is_driven(project):
+            _run_for_driver(project, stage, *arguments)
+        else:
+            _run_alone(project, stage, *arguments)
     gc.freeze()
 
 
-def _call(project: Project, stage: str, *arguments: str) -> None:
+def _run_for_driver(project: Project, stage: str, *arguments: str) -> None:
+    """The driver reports how it ended, and goes on to the gate if the budget is used up."""
+    from etude.config.compose import compose
+    from etude.pipeline.handover import leave_failure, take_params
+
+    try:
+        with exclusive(project):
+            config = [compose(project.root, take_params(project))] if stage == "plan" else []
+            _call_within_budget(project, stage, *arguments, *config)
+    except EtudeError as error:
+        leave_failure(project, error)
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        raise SystemExit(_INTERRUPTED) from None
+
+
+def _run_alone(project: Project, stage: str, *arguments: str) -> None:
+    from etude.pipeline.handover import forget_params
+
+    claim_for_dvc(project)
+    with exclusive(project), announcing_failure(project):
+        try:
+            _call_within_budget(project, stage, *arguments)
+        except OutOfBudget as reason:
+            _call(project, "report")
+            _call(project, "track")
+            # The stage must still fail, or DVC would take it for done.
+            raise OutOfBudget(
+                f"{reason} What was finished is gated, and the same command goes on."
+            ) from None
+        if stage == "plan":
+            forget_params(project)
+
+
+def _call_within_budget(project: Project, stage: str, *arguments: object) -> None:
+    try:
+        _call(project, stage, *arguments)
+    except OutOfBudget as reason:
+        _call(project, "shorten", arguments[0], str(reason))
+        raise
+
+
+def _call(project: Project, stage: str, *arguments: object) -> None:
     getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(project, *arguments)
 
 
-def _gate_what_exists(project: Project, version: str, reason: OutOfBudget) -> NoReturn:
-    """The stage must still fail, or DVC would take it for done."""
-    _call(project, "shorten", version, str(reason))
-    _call(project, "report")
-    _call(project, "track")
-    raise OutOfBudget(f"{reason} What was finished is gated, and the same command goes on.")
+@contextmanager
+def announcing_failure(project: Project) -> Iterator[None]:
+    """Tells the webhook. Ctrl-C, a cancelled flow and a used-up budget are no failures."""
+    try:
+        yield
+    except OutOfBudget:
+        raise
+    except Exception as error:
+        from etude.pipeline.notices import announce_failure
+
+        kind = "" if isinstance(error, EtudeError) else f"{type(error).__name__}: "
+        announce_failure(project, f"{kind}{error}")
+        raise
 
 
 @contextmanager
@@ -64,7 +114,7 @@ def user_facing() -> Iterator[None]:
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         print("\netude: interrupted. The same command continues from here.", file=sys.stderr)
-        raise SystemExit(130) from None
+        raise SystemExit(_INTERRUPTED) from None
 
 
 @contextmanager

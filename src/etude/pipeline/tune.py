@@ -14,10 +14,11 @@ from etude.data.dataset import Source
 from etude.data.fields import to_task
 from etude.data.rows import Row
 from etude.pipeline.arguments import Arguments, Model, Overrides
+from etude.pipeline.claim import claimed
 from etude.pipeline.crew import agent_hash, load_crew
 from etude.pipeline.driver import drive
 from etude.pipeline.plan import plan
-from etude.pipeline.script import surroundings
+from etude.pipeline.script import announcing_failure, surroundings
 from etude.pipeline.tasks import splits_of
 from etude.pipeline.waiting import until_stopped
 from etude.pipeline.work import exclusive
@@ -96,7 +97,7 @@ def tune(
                 interval = settings.train.online_steps if save_every is None else save_every
                 arguments.values["versions"], evaluated = _schedule(total, interval, evaluate_every)
             composed = arguments.compose()
-            with exclusive(files):
+            with claimed(files, "etude.tune"), exclusive(files), announcing_failure(files):
                 plan(files, composed)
                 drive(files, {name: v.parent for name, v in composed.versions.items()}, evaluated)
     report = read_json(files.report / METRICS_FILE)

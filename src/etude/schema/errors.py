@@ -22,6 +22,18 @@ class OutOfBudget(EtudeError):
     exit_status = 3
 
 
+class PassingFault(EtudeError):
+    """An outage or a kill: the same command may succeed later, so flows try it again."""
+
+    exit_status = 4
+
+
+class ProjectBusy(EtudeError):
+    """Another run has the project, and this one has touched nothing."""
+
+    exit_status = 5
+
+
 class PolicyFailure(Exception):
     """Raised by an agent when the model is to blame: the rollout scores `task.failure_reward`.
 

@@ -1,0 +1,13 @@
+"""`etude run`: `dvc repro`, with overrides and a number of versions."""
+
+from etude.pipeline.overrides import read_overrides
+from etude.pipeline.run import driven_run
+from etude.schema.layout import Project
+
+
+def run(overrides: list[str], versions: int | None, save: bool) -> None:
+    values = read_overrides(overrides)
+    with driven_run(Project(), "etude run") as driven:
+        driven.set_params(values, versions, save=save)
+        driven.reproduce()
+        driven.tidy()

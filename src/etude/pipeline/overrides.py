@@ -1,0 +1,92 @@
+"""params.yaml with some values, or the number of versions, changed for one run."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from etude.config.compose import parents_of
+from etude.config.layers import Key, Layer, leaves, read_layer
+from etude.config.presets import DEFAULTS, _interpret
+from etude.schema.errors import InputError
+from etude.schema.records import Json
+
+PARAMS_FILE = "params.yaml"
+
+
+def read_overrides(words: Iterable[str]) -> Json:
+    """From KEY=VALUE, where a value means what it would in params.yaml."""
+    overrides: Json = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise InputError(f"'{word}' is no override. Write KEY=VALUE, as in train.lr=1e-4.")
+        overrides.pop(name, None)
+        try:
+            overrides[name] = read_value(text)
+        except (yaml.YAMLError, OmegaConfBaseException):
+            raise InputError(
+                f"the override {name}: its value is not valid YAML. Put text in quotes that the "
+                f"shell keeps, as in '{name}=\"a: b\"'."
+            ) from None
+    return overrides
+
+
+def read_value(text: str) -> Any:
+    parsed: Any = OmegaConf.to_container(OmegaConf.create(f"value: {text}"))
+    return parsed["value"]
+
+
+def changed_params(root: Path, overrides: Mapping[str, Any], versions: int | None) -> Layer:
+    """A mapping is merged into what is there; any other value takes its place."""
+    params = read_layer(root / PARAMS_FILE)
+    for name, given in overrides.items():
+        if not all(key := tuple(name.split("."))):
+            raise InputError(f"the override '{name}' names no key. Write one such as train.lr.")
+        for leaf, value in leaves(given, key) if isinstance(given, dict) else [(key, given)]:
+            params = _set(params, leaf, value, root)
+    return params if versions is None else _with_versions(params, versions)
+
+
+def _set(params: Layer, key: Key, value: Any, root: Path) -> Layer:
+    branch = values = copy.deepcopy(params.values)
+    for size, name in enumerate(key[:-1], 1):
+        branch[name] = _as_mapping(branch.get(name), key[:size], root)
+        branch = branch[name]
+    branch[key[-1]] = value
+    lines = {known: line for known, line in params.lines.items() if known[: len(key)] != key}
+    new = [key[:size] for size in range(1, len(key) + 1) if key[:size] not in lines]
+    origins = params.origins | dict.fromkeys(new, f"the override {'.'.join(key)}")
+    return replace(params, values=values, lines=lines | dict.fromkeys(new, 0), origins=origins)
+
+
+def _as_mapping(written: Any, key: Key, root: Path) -> Json:
+    """A preset that was chosen by its bare name, or by default, stays chosen."""
+    if not written and key in (("task",), ("model",)):
+        return {"preset": DEFAULTS[key[0]]}
+    in_scope = key[2:] if key[0] == "versions" else key
+    if isinstance(written, str) and len(in_scope) == 1 and key[-1] in DEFAULTS:
+        return _interpret(key[-1], written, root)
+    # A copy, since a YAML alias may share it with another key.
+    return dict(written) if isinstance(written, dict) else {}
+
+
+def _with_versions(params: Layer, count: int) -> Layer:
+    if type(count) is not int or count < 1:
+        raise InputError(f"versions must be a whole number above 0, not {count!r}.")
+    written = params.values.get("versions")
+    kept = list(parents_of(params))[:count] if written else []
+    lines = {name: line for name, line in (written or {}).items() if name in kept}
+    last = kept[-1] if kept else "v0"
+    for number in itertools.count(len(kept) + 1):
+        if len(lines) == count:
+            break
+        if (name := f"v{number}") not in lines:
+            lines[name], last = {"from": last}, name
+    return replace(params, values=params.values | {"versions": lines})
