@@ -1,0 +1,49 @@
+"""Gathers what the page shows from the run's files."""
+
+from datetime import datetime
+
+from etude.evaluate.decision import Decision
+from etude.history.folder import History
+from etude.pipeline.contenders import read_evaluation
+from etude.pipeline.page.accounts import ledger, time_spent
+from etude.pipeline.page.changes import changes
+from etude.pipeline.page.charts import gain_chart, learning_curve, length_curve
+from etude.pipeline.page.render import render
+from etude.pipeline.page.verdict import verdict
+from etude.pipeline.plans import ReportPlan
+from etude.pipeline.results import read_result
+from etude.schema.errors import InputError
+from etude.schema.files import read_json, write_text
+from etude.schema.layout import METRICS_FILE, PAGE_FILE, START, Project
+
+
+def write_page(project: Project) -> None:
+    """Leaves the page as it is, with an InputError, if a later run has replaced its files."""
+    plan, decision = ReportPlan.read(project.plan("report")), Decision.read(project.report)
+    metrics = read_json(project.report / METRICS_FILE)
+    results = {name: read_result(project, name) for name in (START, *plan.parents)}
+    candidate = results.get(decision.candidate)
+    if candidate is None or candidate.version.id != decision.version_id:
+        raise InputError(f"{project.report} is of an earlier run. `dvc repro` finishes this one.")
+    scores = {name: result.validation for name, result in results.items() if result.validation}
+    lengths = {
+        name: read_evaluation(name, project.evaluation(name)).measures["length"] for name in scores
+    }
+    rivals = {metrics["baseline"], *(trial.rival for trial in decision.trials)}
+    levels = {n: r for n, r in decision.validation.items() if n in rivals or n not in results}
+    page = render(
+        written=datetime.now().astimezone(),
+        plan=plan,
+        decision=decision,
+        metrics=metrics,
+        results=results,
+        lengths=lengths,
+        verdict=verdict(History.of(project), decision, metrics),
+        gains=gain_chart(metrics, decision.trials, plan.gate.margin),
+        curve=learning_curve(scores, plan.parents, levels),
+        length_curve=length_curve(lengths, plan.parents),
+        ledger=ledger(results.values()),
+        time_spent=time_spent(results.values()),
+        changes=changes(project, plan.evaluation.task, metrics, decision.candidate, [*scores]),
+    )
+    write_text(project.report / PAGE_FILE, page)
