@@ -37,6 +37,8 @@ def policy_gradient(inputs: LossInputs, settings: AlgorithmSettings) -> LossOutp
         "entropy": inputs.entropy,
         "clip_fraction": (clipped_gain < gain).float(),
         "logprob_gap": log_ratio.abs(),
+        # The k3 estimate of the KL from the policy that sampled, which needs no other model.
+        "approx_kl": log_ratio.expm1() - log_ratio,
     }
     if inputs.base_logprobs is not None:
         # The k3 estimator, which is never negative.

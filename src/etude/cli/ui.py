@@ -1,26 +1,97 @@
 """`etude ui`"""
 
 import os
+import subprocess
 import sys
+import time
+import webbrowser
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from etude.config.compose import compose
-from etude.config.settings import TrackingSettings
-from etude.schema.errors import InputError
-from etude.tracking.location import default_uri, tracking_uri, without_password
+import httpx2
+
+from etude.config.environment import DEFAULT_HOST
+from etude.history.backup import catch_up
+from etude.history.folder import History
+from etude.pipeline.destination import Destination
+from etude.pipeline.mirror import sync
+from etude.pipeline.waiting import until_stopped
+from etude.rollouts.http import address_of, listening
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.layout import Project
+from etude.schema.processes import child_process, how_it_ended
+from etude.tracking.connection import connect
+from etude.tracking.location import is_server, sqlite_file, without_password
 
 
 def run(project: Path, port: int) -> None:
-    has_params = (project / "params.yaml").exists()
-    settings = compose(project).settings.tracking if has_params else TrackingSettings()
-    uri = tracking_uri(settings, project)
-    if urlsplit(uri).scheme in ("http", "https"):
-        print(f"MLflow is at {without_password(uri, uri)}")
+    destination = Destination.of(files := Project(project))
+    if not destination.has_mlflow:
+        raise InputError("tracking.monitors has no `mlflow`. Add it, and run `dvc repro`.")
+    if is_server(uri := destination.uri):
+        _rebuild(files)
+        _announce(without_password(uri, uri) + _experiment_page(destination))
         return
-    if uri == default_uri(project) and not (project / "mlflow.db").exists():
-        raise InputError("mlflow.db does not exist yet. Train first, or give --project.")
-    command = ["-m", "mlflow", "server", "--host", "127.0.0.1", f"--port={port}", "--workers=1"]
-    # In the environment, where a password is not shown to every user of the machine.
-    variables = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, [sys.executable, *command], os.environ | variables)
+    with listening(DEFAULT_HOST, port) as reserved:
+        address, port = address_of(reserved), reserved.getsockname()[1]
+        _rebuild(files)
+    if (file := sqlite_file(uri)) and not file.exists():
+        raise InputError(
+            f"{project.resolve()} has no run to show. Train first, run `dvc pull` in a new clone, "
+            "or give --project."
+        )
+    _serve(destination, port, address)
+
+
+def _rebuild(project: Project) -> None:
+    """The folder may be one that holds several of `tune`'s experiments."""
+    plans = sorted(project.root.glob("*/runs/plan/track.json"))
+    has_params = (project.root / "params.yaml").exists()
+    for each in [project, *(Project(plan.parents[2]) for plan in plans if not has_params)]:
+        catch_up(history := History.of(each), each.history_backup)
+        if history.records.exists():
+            sync(each)
+
+
+def _experiment_page(destination: Destination) -> str:
+    """Or the front page, if it cannot be found."""
+    with suppress(Exception):
+        client = connect(destination.uri)
+        if experiment := client.get_experiment_by_name(destination.settings.experiment):
+            return f"/#/experiments/{experiment.experiment_id}/runs"
+    return ""
+
+
+def _serve(destination: Destination, port: int, address: str) -> None:
+    command = [sys.executable, "-m", "mlflow", "server", f"--host={DEFAULT_HOST}", f"--port={port}"]
+    command += ["--workers=1", "--uvicorn-opts=--log-level=warning"]
+    command += [f"--artifacts-destination={destination.artifacts}"]
+    variables = {
+        # In the environment, where a password is not shown to every user of the machine.
+        "MLFLOW_BACKEND_STORE_URI": destination.uri,
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_LOGGING_LEVEL": "WARNING",
+    }
+    options = {"env": os.environ | variables, "stdin": subprocess.DEVNULL}
+    with until_stopped(), child_process(command, **options) as server:
+        url = address + _experiment_page(destination)
+        while server.poll() is None and not _is_up(address):
+            time.sleep(0.2)
+        if server.poll() is None:
+            _announce(url)
+        raise EtudeError(f"MLflow's server {how_it_ended(server.wait())}.")
+
+
+def _is_up(address: str) -> bool:
+    try:
+        return httpx2.get(f"{address}/health", trust_env=False).is_success
+    except httpx2.HTTPError:
+        return False
+
+
+def _announce(url: str) -> None:
+    print(f"MLflow is at {url}", flush=True)
+    # Without a display, Python would start a text browser in this terminal.
+    has_display = sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ)
+    if has_display and sys.stdout.isatty() and url.startswith("http") and "***" not in url:
+        webbrowser.open(url)

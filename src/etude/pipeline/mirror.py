@@ -1,57 +1,96 @@
-"""Mirrors the run's files in MLflow: from the files, because a DVC cache hit runs no code."""
+"""Mirrors runs and the champion in the trackers. A tracker's failure stops nothing."""
 
 import logging
-import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import accumulate
-from pathlib import Path
-from urllib.parse import urlsplit
+from collections.abc import Callable
 
-from etude.config.environment import home
+from filelock import Timeout
+
+from etude.history.folder import History
+from etude.pipeline.alias import follow
+from etude.pipeline.destination import Destination
+from etude.pipeline.publisher import Publisher
 from etude.pipeline.results import read_result
+from etude.pipeline.run_record import finished_version, run_heading, unfinished_version, whole_run
 from etude.pipeline.track_plan import TrackPlan
-from etude.schema.errors import EtudeError
 from etude.schema.files import read_json, write_json
-from etude.schema.identity import digest, file_digest
-from etude.schema.layout import METRICS_FILE, SAMPLES_FILE, START, SUMMARY_FILE, Project
+from etude.schema.layout import Project
 from etude.schema.records import Json
-from etude.schema.version import OPTIMIZER_FILE, Version
-from etude.tracking.location import tracking_uri, without_password
-from etude.tracking.tracker import Point, Tracker
+from etude.tracking.connection import connect
+from etude.tracking.location import is_server, sqlite_file, without_password
+from etude.tracking.monitors import write_to
+from etude.tracking.record import VersionRecord, record_files
+from etude.tracking.registry import Registry
 
 log = logging.getLogger(__name__)
 
+_IDS_FILE = "mlflow.json"
 _LIVE_SECONDS = 60
+_REST_SECONDS = 600  # after a live update that failed
+_LOCK_SECONDS = 5
 
 
 def save_record(project: Project) -> None:
-    """Keeps the run's record in the history."""
+    """Keeps the run's record in the history, where `sync` finds it now or any night later."""
+    record = whole_run(project, TrackPlan.read(project.plan("track")))
+    with (history := History.of(project)).locked():
+        file = record.save(history.records)
+    write_json(project.report / _IDS_FILE, {"record": file.stem, "run_id": None, "versions": {}})
 
 
 def follow_alias(project: Project) -> None:
-    """Adopts an alias that was moved by hand."""
+    """Adopts an alias that was moved by hand. What goes wrong is left for `sync` to report."""
+    try:
+        destination = Destination.of(project)
+        history, file = destination.history, sqlite_file(destination.uri)
+        if not (destination.has_mlflow and history.events()) or (file and not file.exists()):
+            return
+        if not follow(history, Registry(connect(destination.uri), destination.model_name).alias()):
+            with destination.writing(_LOCK_SECONDS):
+                Publisher(project, destination).settle_alias()
+    except Exception:
+        log.debug("MLflow's alias could not be read.", exc_info=True)
 
 
 def sync(project: Project) -> None:
-    if not _is_tracked(project):
-        write_json(project.report / "mlflow.json", {"run_id": None, "versions": {}})
+    """Writes the records that each tracker lacks, and sets the alias."""
+    destination = Destination.of(project)
+    history = destination.history
+    for monitor in destination.settings.monitors:
+        try:
+            with destination.writing():
+                if monitor == "mlflow":
+                    _sync_mlflow(project, destination)
+                else:
+                    _sync_monitor(history, monitor)
+        except Exception as error:
+            destination.warn(monitor, error)
+            history.outdate_track()
+
+
+def _sync_mlflow(project: Project, destination: Destination) -> None:
+    (publisher := Publisher(project, destination)).catch_up()
+    destination.history.note(unreachable_at=0)
+    path = project.report / _IDS_FILE
+    ids = read_json(path) if path.exists() else {}
+    if ids.get("run_id") or not (run_id := publisher.tracker.find(ids.get("record", ""))):
         return
-    with _mirror(project) as mirror:
-        runs = {name: mirror.version(name) for name in mirror.plan.version_params}
-        mirror.report()
-    write_json(project.report / "mlflow.json", {"run_id": mirror.run_id, "versions": runs})
-    if urlsplit(mirror.uri).scheme in ("http", "https"):
-        print(f"MLflow has the run at {without_password(mirror.uri, mirror.uri)}")
+    write_json(path, ids | {"run_id": run_id, "versions": publisher.tracker.children(run_id)})
+    if is_server(uri := destination.uri):
+        print(f"MLflow has the run at {without_password(uri, uri)}")
     else:
-        command = f"etude ui --project {_home(project)}" if project.results else "etude ui"
-        print(f"To open MLflow, run `{command}` and visit http://127.0.0.1:5000")
+        option = f" --project {project.results}" if project.results else ""
+        print(f"To compare it with other runs, run `etude ui{option}`.")
+
+
+def _sync_monitor(history: History, monitor: str) -> None:
+    for file in record_files(history.records):
+        write_to(monitor, file, history.folder / "monitors" / monitor)
 
 
 def show_version(project: Project, name: str) -> None:
     """Shows an evaluated version at once, and not only at the end of the run."""
-    _try(project, lambda mirror: mirror.version(name))
+    _show(project, lambda plan: finished_version(project, plan, name, read_result(project, name)))
 
 
 def live_steps(project: Project, name: str) -> Callable[[list[Json]], None]:
@@ -61,103 +100,23 @@ def live_steps(project: Project, name: str) -> Callable[[list[Json]], None]:
     def show(steps: list[Json]) -> None:
         nonlocal shown_at
         if time.monotonic() - shown_at >= _LIVE_SECONDS:
-            _try(project, lambda mirror: mirror.steps(name, steps))
+            _show(project, lambda plan: unfinished_version(project, plan, name, steps))
             shown_at = time.monotonic()
 
     return show
 
 
-class _Mirror:
-    def __init__(self, project: Project, plan: TrackPlan, uri: str) -> None:
-        self._project, self.plan, self.uri = project, plan, uri
-        self._tracker = Tracker(uri, plan.tracking.experiment, _home(project) / "mlartifacts")
-        # A new line under `versions` extends the run; any other edit makes another one.
-        growth = list(accumulate(plan.version_params.items(), digest, initial=""))[::-1]
-        self.run_id = self._tracker.run(plan.run_key, plan.run_name, plan.params, growth=growth)
-
-    def steps(self, name: str, steps: list[Json]) -> str:
-        params = self.plan.version_params[name]
-        key = digest(self.run_id, name, params, self._inputs(name))
-        run_id = self._tracker.run(key, name, params, parent=self.run_id)
-        points = [point for step in steps for point in _points("train", step["step"], step)]
-        self._tracker.log_metrics(run_id, points)
-        return run_id
-
-    def version(self, name: str) -> str:
-        result = read_result(self._project, name)
-        run_id, step = self.steps(name, result.steps), result.version.step
-        points = list(_points("val", step, result.validation))
-        if name != START:
-            ledger = {"requested": result.requested, "trained": result.trained}
-            points += _points("rollouts", step, {**ledger, "left_out": result.left_out})
-            points += _points("train", step, {"reward": result.train_reward})
-        self._tracker.log_metrics(run_id, points)
-        number = list(self.plan.version_params).index(name)
-        reward = {"reward": result.validation.get("reward")}
-        self._tracker.log_metrics(self.run_id, _points("val", number, reward))
-        parts = [p for p in self._project.checkpoint(name).iterdir() if p.name != OPTIMIZER_FILE]
-        self._tracker.log_checkpoint(run_id, result.version.id, parts)
-        self._tracker.finish(run_id)
-        return run_id
-
-    def report(self) -> None:
-        report = self._project.report
-        verdict = read_json(report / METRICS_FILE)
-        self._tracker.log_metrics(self.run_id, _points("test", 0, verdict))
-        self._tracker.set_tag(self.run_id, "etude.best", verdict["best"])
-        self._tracker.log_files(
-            self.run_id, "report", [report / METRICS_FILE, report / SUMMARY_FILE]
-        )
-        self._tracker.finish(self.run_id)
-
-    def _inputs(self, name: str) -> list[str]:
-        """What the version is made from, which is known before its training ends."""
-        if name == START:
-            return [Version.read(self._project.checkpoint(START)).id]
-        parent = self._project.checkpoint(self.plan.version_params[name]["from"])
-        return [Version.read(parent).id, file_digest(self._project.samples(name) / SAMPLES_FILE)]
-
-
-def _points(prefix: str, step: int, values: Json) -> Iterator[Point]:
-    for key, value in values.items():
-        name = f"{prefix}/" + re.sub(r"[^\w-]", "_", key)
-        if isinstance(value, dict):
-            yield from _points(name, step, value)
-        elif isinstance(value, int | float) and key not in ("step", "round"):
-            yield name, step, float(value)
-
-
-def _home(project: Project) -> Path:
-    """Experiments that lie side by side share one store."""
-    return home(project.results.parent if project.results else project.root)
-
-
-def _is_tracked(project: Project) -> bool:
-    return "mlflow" in TrackPlan.read(project.plan("track")).tracking.monitors
-
-
-@contextmanager
-def _mirror(project: Project) -> Iterator[_Mirror]:
-    plan = TrackPlan.read(project.plan("track"))
-    uri = tracking_uri(plan.tracking, _home(project))
-    try:
-        yield _Mirror(project, plan, uri)
-    except EtudeError:
-        raise
-    except Exception as error:
-        message = (
-            f"MLflow at {uri} was not updated: {error!s:.300}\n"
-            "The run's files are safe, and the next `dvc repro` catches up."
-        )
-        raise EtudeError(without_password(message, uri)) from error
-
-
-def _try(project: Project, update: Callable[[_Mirror], object]) -> None:
-    """Training goes on while MLflow is down."""
-    if not _is_tracked(project):
+def _show(project: Project, version: Callable[[TrackPlan], VersionRecord]) -> None:
+    destination = Destination.of(project)
+    failed_at = destination.history.local.get("unreachable_at", 0)
+    if not destination.has_mlflow or 0 <= time.time() - failed_at < _REST_SECONDS:
         return
     try:
-        with _mirror(project) as mirror:
-            update(mirror)
-    except EtudeError as error:
-        log.warning("Warning: %s", error)
+        plan = TrackPlan.read(project.plan("track"))
+        with destination.writing(_LOCK_SECONDS):
+            Publisher(project, destination).show(run_heading(plan), version(plan))
+    except Timeout:
+        return  # another process is writing, and `track` makes up for this
+    except Exception as error:
+        destination.warn("mlflow", error)
+        destination.history.note(unreachable_at=time.time())

@@ -16,7 +16,7 @@ from etude.schema.layout import CHAMPION, START
 from etude.schema.records import Json
 from etude.schema.resources import PromptTemplate
 from etude.schema.version import Version
-from etude.tracking.location import URI_VARIABLE, why_unusable
+from etude.tracking.location import URI_VARIABLE, sqlite_file, tracking_uri, why_unusable
 
 _NO_PARAMS = ("tracking", "gate", "max_hours", "max_auxiliary_tokens", "keep")
 
@@ -56,12 +56,11 @@ def plan_track(
     }
     key = digest(params, path_digest(start) if start else "base")
     origin = f"from-{start_id[:6]}" if start else Path(model.path).name
-    others = {
-        "uri": digest(os.environ.get(URI_VARIABLE)),
-        "history": history.local.get("track", ""),
-    }
+    if _has_lost_its_store(run.tracking, history):
+        history.outdate_track()
+    uri, token = digest(os.environ.get(URI_VARIABLE)), history.local.get("track", "")
     return TrackPlan(
-        hashes=hashes | others,
+        hashes=hashes | {"uri": uri, "history": token},
         gate=run.gate,
         tracking=run.tracking,
         run_key=key,
@@ -71,6 +70,12 @@ def plan_track(
     )
 
 
+def _has_lost_its_store(tracking: TrackingSettings, history: History) -> bool:
+    file = sqlite_file(tracking_uri(tracking, history.folder.parent))
+    is_missing = "mlflow" in tracking.monitors and file is not None and not file.exists()
+    return is_missing and history.records.exists()
+
+
 def check_tracking(config: Config) -> None:
     tracking = config.settings.tracking
     uri = tracking.uri or os.environ.get(URI_VARIABLE)
@@ -78,7 +83,8 @@ def check_tracking(config: Config) -> None:
         place = f"{config.place('tracking', 'uri')}: tracking.uri" if tracking.uri else URI_VARIABLE
         raise InputError(f"{place} {problem}")
     for monitor in tracking.monitors:
-        if importlib.util.find_spec(monitor) is None:
+        # A folder of logs with the library's name is found too, but has no origin.
+        if not ((found := importlib.util.find_spec(monitor)) and found.origin):
             raise InputError(
                 f"{config.place('tracking', 'monitors')}: tracking.monitors names {monitor}, "
                 f"which is not installed. Install Etude's `{monitor}` extra."

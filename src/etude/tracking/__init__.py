@@ -1,1 +1,1 @@
-"""The record of a run in MLflow."""
+"""A run's record, and the trackers that show it: MLflow, and other monitors."""

@@ -12,6 +12,7 @@ URI_VARIABLE = "MLFLOW_TRACKING_URI"
 
 # Those that have a model registry.
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
+_SQLITE = "sqlite:///"
 
 
 def tracking_uri(settings: TrackingSettings, root: Path) -> str:
@@ -19,7 +20,16 @@ def tracking_uri(settings: TrackingSettings, root: Path) -> str:
 
 
 def default_uri(root: Path) -> str:
-    return f"sqlite:///{home(root) / 'mlflow.db'}"
+    return f"{_SQLITE}{home(root) / 'mlflow.db'}"
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
+
+
+def is_server(uri: str) -> bool:
+    """Whether it keeps the artifacts and has the UI, as a bare database does not."""
+    return urlsplit(uri).scheme in ("http", "https") or uri.startswith("databricks")
 
 
 def without_password(text: str, uri: str) -> str:

@@ -1,102 +1,166 @@
-"""Writes to MLflow so that writing the same thing again changes nothing."""
+"""Writes runs to MLflow so that writing the same thing again changes nothing."""
 
-import logging
-import os
+import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import Any
+
+from etude.schema.errors import EtudeError
+from etude.schema.identity import digest
+from etude.schema.version import OPTIMIZER_FILE
+from etude.tracking.location import is_server
+from etude.tracking.record import Heading, Metrics, RunRecord, Series, VersionRecord
+from etude.tracking.traces import log_traces
 
 _KEY_TAG = "etude.key"
-_GROWTH_TAG = "etude.growth"
+_KIND_TAG = "etude.kind"
 _FILES_TAG = "etude.version_id"
-_ENVIRONMENT = {
-    # MLflow's own defaults wait for minutes on a server that is down.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-}
+_PARENT_TAG = "mlflow.parentRunId"
+_CHANGES_IN_NAME = 2
 
-Point = tuple[str, int, float]  # a metric's name, step and value
+# From a version's name and id to its checkpoint, if that still exists.
+FindCheckpoint = Callable[[str, str], Path | None]
 
 
 class Tracker:
-    def __init__(self, uri: str, experiment: str, artifacts: Path) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
-        import mlflow
+    """One experiment. A run is a parent in it, with a child for each version."""
 
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        self._entities = mlflow.entities
-        self._client = mlflow.MlflowClient(uri)
-        if existing := self._client.get_experiment_by_name(experiment):
-            self._experiment_id = existing.experiment_id
-        else:
-            is_server = urlsplit(uri).scheme in ("http", "https") or uri.startswith("databricks")
-            location = None if is_server else artifacts.resolve().as_uri()
-            self._experiment_id = self._client.create_experiment(experiment, location)
+    def __init__(self, client: Any, experiment: str, artifacts: Path) -> None:
+        self._client = client
+        if not (found := client.get_experiment_by_name(experiment)):
+            location = None if is_server(client.tracking_uri) else artifacts.resolve().as_uri()
+            found = client.get_experiment(client.create_experiment(experiment, location))
+        if found.lifecycle_stage != "active":
+            raise EtudeError(
+                f"its experiment '{experiment}' is deleted. Restore it, or set tracking.experiment"
+            )
+        self.experiment_id: str = found.experiment_id
+        # Another one when the store was emptied and made again.
+        self.identity = digest(client.tracking_uri, found.experiment_id, found.creation_time)
 
-    def run(
-        self,
-        key: str,
-        name: str,
-        params: dict[str, str],
-        parent: str | None = None,
-        growth: Sequence[str] = ("whole",),
-    ) -> str:
-        """The id of the run that has this content key, which is started if there is none.
+    def show(self, run: Heading, version: VersionRecord, find: FindCheckpoint) -> None:
+        """One version of a run that is still going."""
+        now = time.time()
+        parent = self._parent(run, now)
+        self._write_version(parent, version, now - version.seconds, find)
+        self._log_metrics(parent, version.run_metrics)
 
-        `growth` names what the run is now, and then the smaller things that it may have grown
-        from. A run with the same key that is none of them is another run.
-        """
-        found = self._client.search_runs([self._experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")
-        by_growth = {run.data.tags.get(_GROWTH_TAG): run for run in found}
-        run = next((by_growth[size] for size in growth if size in by_growth), None)
-        if run is None:
-            tags = {_KEY_TAG: key, _GROWTH_TAG: growth[0]}
-            tags |= {"mlflow.parentRunId": parent} if parent else {}
-            run = self._client.create_run(self._experiment_id, tags=tags, run_name=name)
-        elif growth[0] not in by_growth:
-            self._client.update_run(run.info.run_id, status="RUNNING")
-            self.set_tag(run.info.run_id, _GROWTH_TAG, growth[0])
-        if not run.data.params:
-            entities = [self._entities.Param(*item) for item in params.items()]
-            self._client.log_batch(run.info.run_id, params=entities)
+    def write(self, record: RunRecord, find: FindCheckpoint) -> tuple[str, dict[str, str]]:
+        """The run's id, and those of its versions by name."""
+        clock = record.ended_at - sum(version.seconds for version in record.versions)
+        parent, children = self._parent(record.heading, clock), {}
+        for version in record.versions:
+            children[version.heading.name] = self._write_version(parent, version, clock, find)
+            clock += version.seconds
+        # An earlier verdict's figure that this one lacks must not pass for its own.
+        earlier = [name for name in self._latest(parent) if name.startswith(("test/", "gate/"))]
+        blanks = dict.fromkeys(earlier, Series(axis="version", values={0: math.nan}))
+        self._log_metrics(parent, blanks | record.metrics)
+        for name, value in record.tags.items():
+            self._client.set_tag(parent, name, value)
+        for name, text in record.files.items():
+            self._client.log_text(parent, text, f"report/{name}")
+        for unfinished in self._search(_PARENT_TAG, parent, "attributes.status = 'RUNNING'"):
+            self._client.set_terminated(unfinished.info.run_id, "KILLED")
+        self._client.set_terminated(parent, end_time=int(record.ended_at * 1000))
+        return parent, children
+
+    def mark(self, run_id: str, record_name: str) -> None:
+        self._client.set_tag(run_id, _record_tag(record_name), "written")
+
+    def find(self, record_name: str) -> str | None:
+        """Its run's id, if any copy of the project has written all of it."""
+        found = self._search(_record_tag(record_name), "written")
+        return found[0].info.run_id if found else None
+
+    def children(self, run_id: str) -> dict[str, str]:
+        """By name. A version that was made again has its newest."""
+        found = reversed(self._search(_PARENT_TAG, run_id))
+        return {run.info.run_name: run.info.run_id for run in found}
+
+    def _parent(self, heading: Heading, started_at: float) -> str:
+        """Lines added to `versions` or dropped from its end leave it the same run."""
+        for run in reversed(self._search(_KEY_TAG, heading.key)):
+            if not _changes(run.data.params, heading.params):
+                if self._log_params(run, heading.params):
+                    self._client.update_run(run.info.run_id, status="RUNNING")
+                return str(run.info.run_id)
+        previous = self._search(_KIND_TAG, "run", max_results=1)
+        changes = _changes(previous[0].data.params, heading.params) if previous else []
+        shown = [change for change in changes if not change.startswith("start")]
+        name = " ".join([heading.name, *(c[:80] for c in shown[:_CHANGES_IN_NAME])])
+        run = self._create(name, {_KEY_TAG: heading.key, _KIND_TAG: "run"}, started_at)
+        self._log_params(run, heading.params)
         return str(run.info.run_id)
 
-    def log_metrics(self, run_id: str, points: Iterable[Point]) -> None:
-        series: dict[str, dict[int, float]] = defaultdict(dict)
-        for name, step, value in points:
-            series[name][step] = value
-        now = int(time.time() * 1000)
-        new = []
-        for name, values in series.items():
-            history = self._client.get_metric_history(run_id, name)
-            logged = {m.step: m.value for m in sorted(history, key=lambda m: m.timestamp)}
+    def _write_version(
+        self, parent: str, version: VersionRecord, started_at: float, find: FindCheckpoint
+    ) -> str:
+        heading, key = version.heading, digest(parent, version.heading.key)
+        tags = {_KEY_TAG: key, _KIND_TAG: "version", _PARENT_TAG: parent}
+        found = self._search(_KEY_TAG, key)
+        run = found[0] if found else self._create(heading.name, tags, started_at)
+        run_id: str = run.info.run_id
+        self._log_params(run, heading.params)
+        self._log_metrics(run_id, version.metrics)
+        if version.version_id is None:
+            return run_id
+        is_logged = run.data.tags.get(_FILES_TAG) == version.version_id
+        if not is_logged and (checkpoint := find(heading.name, version.version_id)):
+            self._log_checkpoint(run_id, checkpoint)
+            self._client.set_tag(run_id, _FILES_TAG, version.version_id)
+        log_traces(self._client, self.experiment_id, run_id, version.traces)
+        if run.info.status != "FINISHED":
+            self._client.set_terminated(run_id, end_time=int((started_at + version.seconds) * 1000))
+        return run_id
+
+    def _search(self, tag: str, value: str, *others: str, max_results: int = 1000) -> Any:
+        """From the newest on."""
+        conditions = " AND ".join([f"tags.`{tag}` = '{value}'", *others])
+        return self._client.search_runs([self.experiment_id], conditions, max_results=max_results)
+
+    def _create(self, name: str, tags: dict[str, str], started_at: float) -> Any:
+        return self._client.create_run(self.experiment_id, int(started_at * 1000), tags, name[:250])
+
+    def _log_params(self, run: Any, params: dict[str, str]) -> bool:
+        """Whether the run lacked any."""
+        from mlflow.entities import Param
+
+        if new := [Param(*item) for item in params.items() if item[0] not in run.data.params]:
+            self._client.log_batch(run.info.run_id, params=new)
+        return bool(new)
+
+    def _latest(self, run_id: str) -> dict[str, float]:
+        return dict(self._client.get_run(run_id).data.metrics)
+
+    def _log_metrics(self, run_id: str, metrics: Metrics) -> None:
+        from mlflow.entities import Metric
+
+        known, now, new = self._latest(run_id), int(time.time() * 1000), []
+        for name, series in metrics.items():
+            history = self._client.get_metric_history(run_id, name) if name in known else []
+            # As text, since NaN does not equal itself.
+            logged = {m.step: str(m.value) for m in sorted(history, key=lambda m: m.timestamp)}
             new += [
-                self._entities.Metric(name, value, now, step)
-                for step, value in values.items()
-                if logged.get(step) != value
+                Metric(name, value, now, step)
+                for step, value in series.values.items()
+                if logged.get(step) != str(value)
             ]
         if new:
             self._client.log_batch(run_id, metrics=new)
 
-    def log_checkpoint(self, run_id: str, version_id: str, parts: Iterable[Path]) -> None:
-        if self._client.get_run(run_id).data.tags.get(_FILES_TAG) != version_id:
-            self.log_files(run_id, "checkpoint", parts)
-            self.set_tag(run_id, _FILES_TAG, version_id)
+    def _log_checkpoint(self, run_id: str, checkpoint: Path) -> None:
+        for part in checkpoint.iterdir():
+            if part.is_dir():
+                self._client.log_artifacts(run_id, str(part), f"checkpoint/{part.name}")
+            elif part.name != OPTIMIZER_FILE:
+                self._client.log_artifact(run_id, str(part), "checkpoint")
 
-    def log_files(self, run_id: str, folder: str, paths: Iterable[Path]) -> None:
-        for path in paths:
-            if path.is_dir():
-                self._client.log_artifacts(run_id, str(path), f"{folder}/{path.name}")
-            else:
-                self._client.log_artifact(run_id, str(path), folder)
 
-    def set_tag(self, run_id: str, name: str, value: str) -> None:
-        self._client.set_tag(run_id, name, value)
+def _record_tag(record_name: str) -> str:
+    return f"etude.record.{digest(record_name)}"
 
-    def finish(self, run_id: str) -> None:
-        if self._client.get_run(run_id).info.status != "FINISHED":
-            self._client.set_terminated(run_id)
+
+def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in after.items() if before.get(key, value) != value]

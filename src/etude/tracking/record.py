@@ -1,0 +1,124 @@
+"""All that the trackers show of a run, as data that outlasts the run's files."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from etude.schema.files import FORMAT_VERSION, read_json, unreadable, write_text
+from etude.schema.identity import digest
+from etude.schema.records import Json
+
+_MEND = "Restore it from runs/_history, or delete it."
+
+Axis = Literal["version", "step", "tokens"]
+
+
+class Series(BaseModel, frozen=True):
+    axis: Axis
+    values: dict[int, float]
+
+
+Metrics = dict[str, Series]
+
+
+class TraceSpan(BaseModel, frozen=True):
+    name: str
+    kind: str  # one of MLflow's span types
+    parent: int | None  # a position among the trace's spans
+    started_at: float
+    ended_at: float
+    inputs: Any = None
+    outputs: Any = None
+    attributes: Json = {}
+    error: str | None = None
+
+
+class Trace(BaseModel, frozen=True):
+    tags: dict[str, str]  # which rollout it is
+    reward: float | None
+    spans: list[TraceSpan]  # the first is the whole rollout
+
+
+class Heading(BaseModel, frozen=True):
+    """What is known of a run or a version before it has any result."""
+
+    key: str
+    name: str
+    params: dict[str, str]
+
+
+class VersionRecord(BaseModel, frozen=True):
+    heading: Heading
+    version_id: str | None = None  # None while it is trained
+    is_on_trunk: bool  # a side branch has the same steps as other versions
+    metrics: Metrics
+    seconds: float = 0.0
+    traces: list[Trace] = []
+
+    @property
+    def run_metrics(self) -> Metrics:
+        """Its part of the whole run's curves."""
+        return {n: s for n, s in self.metrics.items() if self.is_on_trunk or s.axis == "version"}
+
+
+class Candidate(BaseModel, frozen=True):
+    name: str
+    version_id: str
+    was_champion: bool  # so this decision says nothing new about it
+    lineage: dict[str, str]
+    gate: dict[str, str]
+
+
+class RunRecord(BaseModel, frozen=True):
+    experiment: str
+    model_name: str
+    heading: Heading
+    versions: list[VersionRecord]
+    verdict: Metrics
+    tags: dict[str, str]
+    files: dict[str, str]  # the report's, by name
+    candidate: Candidate
+    ended_at: float
+
+    @property
+    def metrics(self) -> Metrics:
+        points: dict[tuple[str, Axis], dict[int, float]] = {}
+        for version in self.versions:
+            for name, series in version.run_metrics.items():
+                points.setdefault((name, series.axis), {}).update(series.values)
+        curves = {name: Series(axis=axis, values=values) for (name, axis), values in points.items()}
+        return curves | self.verdict
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_json(path, _MEND))
+        except ValidationError:
+            raise unreadable(path, ValueError("it is no run's record"), _MEND) from None
+
+    def save(self, folder: Path) -> Path:
+        """A file is never rewritten, and none is added while the run's newest says the same."""
+        run = re.sub(r"[^\w.-]", "_", self.heading.name)
+        content = digest(self.model_dump(mode="json", exclude={"ended_at"}))
+        earlier = record_files(folder)
+        newest = [path for path in earlier if label(path).startswith(f"{run}-")][-1:]
+        if newest and label(newest[0]) == f"{run}-{content}":
+            return newest[0]
+        number = 1 + int(earlier[-1].name.partition("-")[0]) if earlier else 1
+        path = folder / f"{number:06}-{run}-{content}.json"
+        values = self.model_dump(exclude_defaults=True) | {"format_version": FORMAT_VERSION}
+        write_text(path, json.dumps(values, separators=(",", ":")) + "\n")
+        return path
+
+
+def record_files(folder: Path) -> list[Path]:
+    """From the oldest on."""
+    return sorted(folder.glob("[0-9]" * 6 + "-*.json"))
+
+
+def label(record_file: Path) -> str:
+    """The run's name and the record's content id."""
+    return record_file.stem.partition("-")[2]
