@@ -1,56 +1,22 @@
-"""The pipeline as a Prefect flow, with each DVC stage a task: `python flows/train.py`."""
+"""The pipeline as a Prefect flow. `python flows/train.py` runs it once."""
 
-import os
-
-# Prefect and DVC read these as they are imported.
-os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-os.environ.setdefault("PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY", "false")
-os.environ.setdefault("DVC_NO_ANALYTICS", "1")
-os.environ.setdefault("DO_NOT_TRACK", "1")
-
-import subprocess
 import sys
 from pathlib import Path
 
-import networkx
-from dvc.repo import Repo
-from prefect import flow, get_run_logger, task
-from prefect.cache_policies import NO_CACHE
+from etude.pipeline.flows import flow, run_pipeline
 
 PROJECT = Path(__file__).resolve().parents[1]
 
 
-@task(task_run_name="{stage}", cache_policy=NO_CACHE)
-def reproduce(stage: str) -> None:
-    """DVC decides whether the stage needs to run, so Prefect caches nothing."""
-    # The stages' `python` must be this one, also where no environment is activated.
-    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    with subprocess.Popen(
-        [sys.executable, "-m", "dvc", "repro", "--single-item", stage],
-        cwd=PROJECT,
-        env=os.environ | {"PATH": path},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        for line in process.stdout or ():
-            if line.strip():
-                get_run_logger().info("%s", line.rstrip())
-    if process.returncode:
-        raise RuntimeError(f"the stage {stage} failed; its log says why")
-
-
-def stages_in_order() -> list[str]:
-    with Repo(str(PROJECT)) as repo:
-        graph = repo.index.graph
-        return [stage.addressing for stage in networkx.dfs_postorder_nodes(graph)]
-
-
 @flow
-def train() -> None:
-    for stage in stages_in_order():
-        reproduce(stage)
+def train(
+    overrides: dict | None = None,
+    versions: int | None = None,
+    retry_seconds: list[float] | None = None,
+):
+    """Runs each DVC stage as a task. `overrides` win over params.yaml: {"train.lr": 0.0001}."""
+    return run_pipeline(PROJECT, overrides, versions, retry_seconds=retry_seconds)
 
 
 if __name__ == "__main__":
-    train()
+    sys.exit(not train(return_state=True).is_completed())

@@ -71,15 +71,13 @@ class Dvc:
                     process.wait(_GRACE_SECONDS)
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        path = os.pathsep.join([*_python_folders(self._project), *os.get_exec_path()])
-        own = {"PATH": path, "DVC_NO_ANALYTICS": "1", "PYTHONUNBUFFERED": "1"}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if self._on_line else {}
         ours, theirs = Pipe()
         with theirs:
             started = child_process(
                 [sys.executable, "-P", "-m", "etude.pipeline.dvc_worker", self._driver],
                 cwd=self._project.root,
-                env={**os.environ, **own, **self._variables},
+                env=environment_for_stages(self._project) | dict(self._variables),
                 stdin=theirs.fileno(),
                 **output,
             )
@@ -97,12 +95,17 @@ class Dvc:
                     self._on_line(text)
 
 
-def _python_folders(project: Project) -> list[str]:
+def environment_for_stages(project: Project) -> dict[str, str]:
+    path = os.pathsep.join([str(_python_folder(project)), *os.get_exec_path()])
+    return {**os.environ, "PATH": path, "DVC_NO_ANALYTICS": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def _python_folder(project: Project) -> Path:
     """Where the stages' `python` is this one, though no environment is activated."""
     folder = Path(sys.executable).parent
     if (folder / "python").resolve() == Path(sys.executable).resolve():
-        return [str(folder)]
+        return folder
     with atomic(shim := project.work.resolve() / "bin" / "python") as partial:
         partial.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
         partial.chmod(0o755)
-    return [str(shim.parent)]
+    return shim.parent

@@ -72,13 +72,16 @@ class Run:
         catch_up(history, project.history_backup)
         return history.champion is not None
 
-    def reproduce(self) -> None:
-        stages = self._dvc.ask("stages")
+    def reproduce(self) -> bool:
+        """Whether any stage but `plan` had to run."""
+        stages, results = self._dvc.ask("stages"), {}
         while stages:
             name = stages.pop(0)
-            if self._perform(name, partial(self._reproduce, name)) == "stopped":
+            results[name] = self._perform(name, partial(self._reproduce, name))
+            if results[name] == "stopped":
                 stages = stages[stages.index("report") :]
         end_budget(self._project)
+        return any(result != "cached" for name, result in results.items() if name != "plan")
 
     def push(self) -> None:
         if self._dvc.ask("has_remote"):

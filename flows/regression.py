@@ -1,0 +1,18 @@
+"""Watches the champion. `python flows/regression.py` runs it once."""
+
+import sys
+from pathlib import Path
+
+from etude.pipeline.flows import check_champion, flow
+
+PROJECT = Path(__file__).resolve().parents[1]
+
+
+@flow
+def regression(retry_seconds: list[float] | None = None):
+    """Evaluates the champion again, and fails if it has fallen since its promotion."""
+    return check_champion(PROJECT, retry_seconds=retry_seconds)
+
+
+if __name__ == "__main__":
+    sys.exit(not regression(return_state=True).is_completed())
