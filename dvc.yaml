@@ -1,5 +1,6 @@
 # Only `plan` reads params.yaml and conf/. Every other stage depends on its own file in
 # runs/plan/, which also holds the hashes of its code, so an edit reruns only what it affects.
+# A checkpoint's version.json names its content, and stays the same when `etude gc` frees a part.
 stages:
   plan:
     cmd: python stages/plan.py
@@ -31,7 +32,7 @@ stages:
       - stages/evaluate.py
       - runs/plan/evaluate.json
       - runs/_tasks/val.parquet
-      - runs/v0/checkpoint
+      - runs/v0/checkpoint/version.json
     outs:
       - runs/v0/eval/rollouts.parquet
       - runs/v0/eval/calls.parquet
@@ -49,7 +50,7 @@ stages:
         - stages/collect.py
         - runs/plan/${key}/collect.json
         - runs/_tasks/train.parquet
-        - runs/${item.from}/checkpoint
+        - runs/${item.from}/checkpoint/version.json
         # Keeps each evaluation ahead of the next version. Its content is no score.
         - runs/${item.from}/eval/version_id.txt
       outs:
@@ -74,7 +75,7 @@ stages:
         - stages/train.py
         - runs/plan/${key}/train.json
         - runs/_tasks/train.parquet
-        - runs/${item.from}/checkpoint
+        - runs/${item.from}/checkpoint/version.json
         - runs/${key}/samples
       outs:
         - runs/${key}/checkpoint
@@ -88,7 +89,7 @@ stages:
         - stages/evaluate.py
         - runs/plan/evaluate.json
         - runs/_tasks/val.parquet
-        - runs/${key}/checkpoint
+        - runs/${key}/checkpoint/version.json
       outs:
         - runs/${key}/eval/rollouts.parquet
         - runs/${key}/eval/calls.parquet

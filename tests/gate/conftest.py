@@ -43,6 +43,7 @@ class GatedProject(ProbeProject):
         (root / "agent.py").write_text(AGENT)
         self.set(
             task={"agent": "agent.py:solve", "generator": "agent.py:generate"},
+            collect={"group_size": 16},
             train={"lr": 0.01, "epochs": 2},
             evaluate={"test_tasks": 40},
             tracking={"monitors": []},

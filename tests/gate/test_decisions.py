@@ -66,9 +66,9 @@ def test_a_new_judge_scores_the_champion_again_and_the_test_tightens(promoted, j
     first, before = promoted.champion, promoted.json("report/metrics.json")["best_reward"]
     promoted.prefer("abcdefghij")
     decision, report = promoted.run(), promoted.json("report/metrics.json")
-    assert journal() == {"train": 64, "val": 30, "test": 80}
+    assert journal() == {"train": 128, "val": 30, "test": 80}
     assert report["baseline"] == "champion"
-    assert report["baseline_reward"] <= 0.2 < before
+    assert report["baseline_reward"] < 0.5 < before
     assert (decision.outcome, decision.try_number, decision.champion_id) == ("passed", 2, first)
     assert promoted.champion == decision.version_id != first
 

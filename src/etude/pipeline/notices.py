@@ -51,11 +51,11 @@ def announce(project: Project, gate: GateSettings) -> None:
         history.note(announced=(done := done + 1))
 
 
-def announce_failure(project: Project, message: str) -> None:
+def announce_failure(project: Project, message: str, gate: GateSettings | None = None) -> None:
     """Once, and never raising. It may be params.yaml itself that is broken."""
     for settings in (gate_settings, _last_planned):
         try:
-            webhook = settings(project).webhook
+            webhook = (gate or settings(project)).webhook
         except EtudeError:
             continue
         if webhook:

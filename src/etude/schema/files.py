@@ -29,6 +29,10 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a place to write a file or folder, which becomes `path` if the block succeeds."""

@@ -1,0 +1,98 @@
+"""Frees old optimizer states and caches. It frees no version's weights, and no rollouts."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from etude.history.events import reigns
+from etude.history.folder import History
+from etude.pipeline.plans import ReportPlan
+from etude.schema.files import remove, size_of
+from etude.schema.layout import Project
+from etude.schema.version import OPTIMIZER_FILE, VERSION_FILE, Version
+
+log = logging.getLogger(__name__)
+
+
+def collect_garbage(project: Project, keep: int, *, dry_run: bool = False) -> None:
+    """The project must be claimed."""
+    history = History.of(project)
+    uses_dvc = not project.results and (project.root / ".dvc").is_dir()
+    old = _old_versions(project, keep, history.protected())
+    if uses_dvc:
+        from etude.pipeline import dvc_cache
+
+        old = dvc_cache.up_to_date(project, old)
+    states = [project.checkpoint(name) / OPTIMIZER_FILE for name in old]
+    with history.locked():
+        freed = {
+            "optimizer states": _free([*states, *_old_champions_states(history, keep)], dry_run),
+            "old evaluations": _free(list(_old_evaluations(project, history)), dry_run),
+            "abandoned work": _free(list(_abandoned_work(project)), dry_run),
+        }
+    if uses_dvc:
+        if not dry_run:
+            dvc_cache.accept_outputs(project, old)
+        freed["DVC's cache"] = dvc_cache.free_unused(project, dry_run)
+    sizes = (f"{tqdm.format_sizeof(size, 'B')} of {kind}" for kind, size in freed.items() if size)
+    log.info("%s %s.", "Would free" if dry_run else "Freed", ", ".join(sizes) or "nothing")
+
+
+def _free(paths: list[Path], dry_run: bool) -> int:
+    size = sum(map(size_of, paths))
+    for path in [] if dry_run else paths:
+        remove(path)
+    return size
+
+
+def _versions_on_disk(project: Project) -> dict[str, Version]:
+    checkpoints = {name: project.checkpoint(name) for name in project.versions()}
+    return {n: Version.read(c) for n, c in checkpoints.items() if (c / VERSION_FILE).exists()}
+
+
+def _old_versions(project: Project, keep: int, protected: set[str]) -> list[str]:
+    """Not the newest `keep`, nor any that the run may yet be trained on from."""
+    if not (plan := project.plan("report")).exists():
+        return []
+    parents, found = ReportPlan.read(plan).parents, _versions_on_disk(project)
+    trained = [name for name in parents if name in found]
+    children = {
+        name: [child for child, parent in parents.items() if parent == name] for name in trained
+    }
+
+    def is_surpassed(name: str) -> bool:
+        made = [
+            child in found and found[child].parent == found[name].id for child in children[name]
+        ]
+        return bool(made) and all(made)
+
+    return [
+        name
+        for name in trained[:-keep]
+        if is_surpassed(name)
+        and found[name].id not in protected
+        and (project.checkpoint(name) / OPTIMIZER_FILE).exists()
+    ]
+
+
+def _old_champions_states(history: History, keep: int) -> Iterator[Path]:
+    kept = history.protected() | {event.version for event in reigns(history.events())[-keep:]}
+    for state in history.versions.glob(f"[!.]*/checkpoint/{OPTIMIZER_FILE}"):
+        if state.parents[1].name not in kept:
+            yield state
+
+
+def _old_evaluations(project: Project, history: History) -> Iterator[Path]:
+    held = [Version.read(history.held(kept).checkpoint) for kept in history.protected()]
+    in_use = {version.weights_id for version in (*held, *_versions_on_disk(project).values())}
+    for folder in history.evaluations.glob("*"):
+        if folder.name.partition("-")[0] not in in_use:
+            yield folder
+
+
+def _abandoned_work(project: Project) -> Iterator[Path]:
+    """A stage's newest attempt is the one that it may resume."""
+    for stage in (*project.work.glob("*@*"), project.work / "report"):
+        yield from sorted(stage.glob("*"), key=lambda attempt: attempt.stat().st_mtime)[:-1]
