@@ -195,6 +195,32 @@ def test_each_outcome_has_its_sentence(copied, visit, gate, badge, sentence):
     assert sentence in text(page, "h1")
 
 
+def test_a_run_whose_best_is_the_champion_already_changes_nothing(copied, visit):
+    for stage in ("report", "track"):
+        copied.stage(stage)
+    page = visit(copied)
+    assert text(page, "h1") == "No version beat v1, which was the champion already."
+    assert [page.locator(mark).count() for mark in (".gain .interval", ".bound")] == [1, 0]
+
+
+def test_two_rivals_and_several_samples_of_each_task(copied, visit, helper_url):
+    shutil.rmtree(copied.root / "runs/v1")
+    endpoint = {"base_url": helper_url, "model": "hosted"}
+    copied.set(seed=1, evaluate={"baseline": endpoint, "samples": 2, "temperature": 1.5})
+    copied.set(train={"epochs": 4}, evaluate={"val_tasks": 21})
+    copied.run_all()
+    page, trials = visit(copied), copied.json("report/decision.json")["trials"]
+    assert [trial["rival"] for trial in trials] == ["champion", "baseline"]
+    assert [page.locator(s).count() for s in (".gain", ".guards", "#curve line.level")] == [2] * 3
+    assert "Against the baseline endpoint" in text(page, "#test")
+    assert "the mean of 2 samples" in text(page, "#changes")
+    unfold(page)
+    assert (won := page.locator("#won .example").all())
+    for example in won:
+        before, after = (float(r.split()[-1]) for r in example.locator(".result").all_inner_texts())
+        assert before < after
+
+
 def test_with_nothing_tested_it_shows_validation_rollouts_and_says_so(copied, visit):
     copied.set(train={"lr": 1e-9})
     copied.stage("plan")

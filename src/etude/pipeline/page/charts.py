@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from etude.evaluate.gate import Trial
 from etude.schema.records import Json
 
-_TICKS = 7  # at most
+_TICKS = 8  # at most
 _LABELS = 12
 
 
