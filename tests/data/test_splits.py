@@ -60,6 +60,11 @@ def test_every_task_keeps_its_split_when_the_file_grows(tmp_path, split_by):
     assert set(before["train"]) < set(after["train"])
 
 
+def test_a_split_that_grows_with_the_file_takes_the_new_tasks(tmp_path):
+    before, after = split(tmp_path, range(100))[0], split(tmp_path, range(200), sizes=(20, 90))[0]
+    assert all(set(before[name]) < set(after[name]) for name in before)
+
+
 def test_related_tasks_stay_together_and_all_are_counted(tmp_path):
     for size in (100, 900):
         splits = split_tasks(tmp_path, range(size), split_by="book")

@@ -22,7 +22,7 @@ HELD_OUT: tuple[Split, Split] = ("test", "val")
 class Past:
     """What earlier runs did with tasks, by their ids."""
 
-    held_out: Mapping[str, list[str]] = field(default_factory=dict)  # by split
+    splits: Mapping[str, list[str]] = field(default_factory=dict)
     trained: Set[str] = frozenset()  # by a version that passed the gate
     tried: Set[str] = frozenset()  # by the gate
 
@@ -109,20 +109,26 @@ def _unrelated(tasks: list[Task], families: Set[str], data: DataSettings) -> lis
 
 
 def _ranked(tasks: list[Task], split: Split, data: DataSettings, past: Past) -> list[Task]:
-    """Those that the split had come first, and those of the other split last.
+    """Those that the split had come first, then new ones, and only then another split's.
 
-    The rest go by hash, a family at a time, so that the order of rows is irrelevant.
+    Otherwise they go by hash, a family at a time, so that the order of rows is irrelevant.
     """
-    place = {task_id: at for at, task_id in enumerate(past.held_out.get(split, []))}
-    others = {task_id for name, ids in past.held_out.items() if name != split for task_id in ids}
-    elsewhere = {family(task, data.split_by) for task in tasks if task.task_id in others}
 
-    def rank(task: Task) -> tuple[int, bool, bool, str, str]:
+    def families_in(name: Split) -> set[str]:
+        ids = set(past.splits.get(name, []))
+        return {family(task, data.split_by) for task in tasks if task.task_id in ids}
+
+    place = {task_id: at for at, task_id in enumerate(past.splits.get(split, []))}
+    held_elsewhere = families_in("val" if split == "test" else "test")
+    in_training = families_in("train")
+
+    def rank(task: Task) -> tuple[int, bool, bool, bool, str, str]:
         kin = family(task, data.split_by)
         return (
             place.get(task.task_id, len(place)),
-            kin in elsewhere,
+            kin in held_elsewhere,
             split == "test" and task.task_id in past.tried,
+            kin in in_training,
             digest(data.seed, kin),
             digest(data.seed, task.task_id),
         )

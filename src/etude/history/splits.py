@@ -1,4 +1,4 @@
-"""Remembers which tasks were held out, and which a champion was trained on."""
+"""Remembers which split each task was in, and which a champion was trained on."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ def recall(history: History, data: DataSettings) -> Past:
 
 
 def remember(history: History, data: DataSettings, splits: Splits) -> None:
-    """Tasks that have left a split stay listed, and so return to it if it has room again."""
+    """Tasks that have left a held-out split stay listed, and so return to it if it has room again."""
     if data.path is None:
         return
     before = history.read(SPLITS_FILE).get(_key(data), {})
@@ -24,6 +24,7 @@ def remember(history: History, data: DataSettings, splits: Splits) -> None:
     placed = {task_id for ids in now.values() for task_id in ids}
     for split, ids in now.items():
         ids += [task_id for task_id in before.get(split, []) if task_id not in placed]
+    now["train"] = sorted({*before.get("train", []), *(t.task_id for t in splits.tasks["train"])})
     if now != before:
         history.update(SPLITS_FILE, **{_key(data): now})
 

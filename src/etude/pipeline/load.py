@@ -48,5 +48,5 @@ def _why_missing(version: str, split: Split) -> str:
     if split == "train" and version == START:
         return f'{START} is the starting point and was trained on nothing. Try split="val".'
     if split == "test":
-        return f"Only {START} and the best version are run on the test tasks."
+        return "Only the best version and its rival are run on the test tasks."
     return "Check the version's name and the project's folder, or run `dvc repro`."
