@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 from etude.config.settings import ModelSettings
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, InputError, PassingFault
 from etude.schema.identity import path_digest
 
 # Weights come as safetensors only, since loading a pickle can run code.
@@ -53,7 +54,8 @@ def model_folder(model: ModelSettings, root: Path) -> Path:
             )
         )
     except Exception as error:
-        raise EtudeError(f"{model.path} could not be downloaded: {error}") from error
+        kind = PassingFault if _may_pass(error) else EtudeError
+        raise kind(f"{model.path} could not be downloaded: {error}") from error
 
 
 def download(model: ModelSettings, root: Path) -> Path:
@@ -83,7 +85,17 @@ def _hub_config(model: ModelSettings) -> Path:
         return Path(hf_hub_download(model.path, "config.json", revision=model.revision))
     except Exception as error:
         at = f" at revision {model.revision}" if model.revision else ""
-        raise InputError(
+        raise (PassingFault if _may_pass(error) else InputError)(
             f"the model '{model.path}' is not a folder, and the Hub did not give it{at} "
             f"({type(error).__name__}). Check its name, your access to it, and the connection."
         ) from error
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """The Hub's client wraps a lost connection in errors of its own."""
+    if error is None or isinstance(error, OfflineModeIsEnabled):
+        return False
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return bool(status == 429 or status >= 500)
+    is_lost = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return is_lost or _may_pass(error.__cause__)

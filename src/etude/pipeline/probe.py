@@ -1,6 +1,7 @@
 """Asks an endpoint one question, before any long work relies on it."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +9,11 @@ from etude.config.secrets import reveal
 from etude.config.settings import EndpointSettings
 from etude.rollouts.gateway.endpoint_model import EndpointModel
 from etude.rollouts.http import ApiError
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, PassingFault
 from etude.schema.queries import Query, Reply
 
 _QUESTION = "say hello"
+_OUTAGE = re.compile(r" gave no answer: | answered with status (408|429|5\d\d): ")
 
 
 def probe(
@@ -30,7 +32,8 @@ def probe(
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(lambda: asyncio.run(ask())).result()
     except ApiError as error:
-        raise InputError(f"{role} cannot be used. {error}") from None
+        kind = PassingFault if _OUTAGE.search(str(error)) else InputError
+        raise kind(f"{role} cannot be used. {error}") from None
 
 
 def probe_for_training(settings: EndpointSettings, decode: Callable[[list[int]], str]) -> None:

@@ -17,7 +17,7 @@ from etude.rollouts.gateway.recording import Gateway
 from etude.rollouts.runner.shift import Shift
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
 from etude.rollouts.store.types import Rules
-from etude.schema.errors import EtudeError
+from etude.schema.errors import PassingFault
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
 from etude.schema.records import Call, Rollout, Span
 from etude.schema.resources import Resource
@@ -158,10 +158,10 @@ def _write(store: Store, queue: str, out: Path) -> list[Rollout]:
     return rollouts
 
 
-def _too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> EtudeError:
+def _too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> PassingFault:
     causes = Counter(r.error or "the agent returned None as its reward" for r in unscored)
     lines = [f"  {count} x {cause}" for cause, count in list(causes.items())[:_ERRORS_SHOWN]]
-    return EtudeError(
+    return PassingFault(
         f"{len(unscored)} of {requested} rollouts ended without a reward, which is past "
         f"task.max_error_rate ({limit:g}). The first causes:\n" + "\n".join(lines) + "\n"
         "Mend the cause and run the same command. Where the model's reply is to blame, have the "

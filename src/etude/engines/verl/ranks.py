@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.config.secrets import Redactor
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, InputError, PassingFault
 from etude.schema.processes import child_process
 
 _LOG_LINES = 25
@@ -72,7 +72,8 @@ class Ranks:
         shown = "\n".join(lines[: own + 1][-_LOG_LINES:])
         cause = f"\nA rank was killed. If the system did that, {_OUT_OF_MEMORY}"
         hint = cause if "exitcode: -9" in shown else ""
-        return EtudeError(Redactor()(f"verl stopped. The end of its log:\n{shown}{hint}"))
+        kind = PassingFault if hint else EtudeError
+        return kind(Redactor()(f"verl stopped. The end of its log:\n{shown}{hint}"))
 
 
 def _failure(kind: str, text: str) -> EtudeError:

@@ -16,7 +16,7 @@ from etude.config.settings import SamplerSettings
 from etude.engines.vllm.command import HOST, SERVED_NAME, environment
 from etude.engines.vllm.logs import explain, read_log
 from etude.engines.vllm.server import Server, ServerError
-from etude.schema.errors import EtudeError
+from etude.schema.errors import EtudeError, PassingFault
 from etude.schema.processes import child_process, how_it_ended
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,10 @@ _EXIT_SECONDS = 120
 
 class ServerFailure(EtudeError):
     """Its message names a log, which is therefore kept."""
+
+
+class _ServerLost(ServerFailure, PassingFault):
+    """It had been working."""
 
 
 @contextmanager
@@ -135,7 +139,7 @@ def _raise_if_dead(replicas: list[_Replica]) -> None:
         if replica.server.has_ended() or not replica.server.is_healthy(_GRACE_SECONDS):
             status = replica.process.poll()
             what = "stopped working" if status is None else how_it_ended(status)
-            raise replica.failure(f"{what} while sampling")
+            raise _ServerLost(*replica.failure(f"{what} while sampling").args)
 
 
 @contextmanager

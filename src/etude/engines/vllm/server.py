@@ -12,7 +12,7 @@ import httpx2
 
 from etude.config.secrets import Redactor, reveal
 from etude.config.settings import SamplerSettings
-from etude.schema.errors import EtudeError
+from etude.schema.errors import EtudeError, PassingFault
 from etude.schema.records import Json
 
 BUSY_STATUSES = (408, 429, 502, 503, 504)
@@ -24,6 +24,10 @@ class ServerError(EtudeError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status  # None if no answer came
+
+
+class ServerOutage(ServerError, PassingFault):
+    pass
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Server:
 
     def pause(self, error: ServerError, attempt: int, response: httpx2.Response | None) -> float:
         """Seconds to wait before trying again. Raises `error` if that is of no use."""
-        may_pass = error.status is None or error.status in BUSY_STATUSES
+        may_pass = isinstance(error, ServerOutage)
         if not may_pass or attempt >= self.max_retries or self.has_ended():
             raise error
         asked = response.headers.get("retry-after", "") if response is not None else ""
@@ -106,7 +110,8 @@ class Server:
 
     def error(self, problem: str, status: int | None = None) -> ServerError:
         message = Redactor().also(self.key or "")(f"vLLM at {self.base_url} {problem}")
-        return ServerError(message[:1000].rstrip(". \n") + ".", status)
+        kind = ServerOutage if status is None or status in BUSY_STATUSES else ServerError
+        return kind(message[:1000].rstrip(". \n") + ".", status)
 
 
 @functools.cache

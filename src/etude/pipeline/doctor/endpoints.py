@@ -9,7 +9,7 @@ from etude.engines.vllm.checks import check_server
 from etude.pipeline.doctor.findings import Check, checking
 from etude.pipeline.engine_checks import distinct_samplers, training_endpoints
 from etude.pipeline.probe import probe
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, PassingFault
 from etude.schema.queries import Reply
 
 # A person is waiting, so a server that is down is not tried again.
@@ -50,6 +50,6 @@ def _check_sampler(check: Check, sampler: EndpointSettings, for_training: bool) 
 def _ask(settings: EndpointSettings, section: str, *, for_training: bool) -> Reply:
     try:
         return probe(settings.model_copy(update=_ONCE), for_training=for_training)
-    except InputError as error:
+    except (InputError, PassingFault) as error:
         problem = str(error).removeprefix("the sampler cannot be used. ")
         raise InputError(f"{problem} Check base_url, model and api_key in {section}.") from None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from etude.rollouts.store.checks import check_count, to_finite, to_status
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, InputError, PassingFault
 from etude.schema.records import Rollout, Status
 from etude.schema.resources import Resource
 
@@ -14,7 +14,7 @@ class StaleAttempt(EtudeError):
     """The attempt has ended or been replaced, or the key is not its own."""
 
 
-class StoreUnavailable(EtudeError):
+class StoreUnavailable(PassingFault):
     """The store's server does not answer."""
 
 

@@ -1,0 +1,64 @@
+"""Which failures of other servers may pass, and so are tried again by flows."""
+
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from etude.config.settings import EndpointSettings
+from etude.engines.vllm.server import Server
+from etude.pipeline.probe import probe
+from etude.schema.errors import EtudeError, PassingFault
+from tests.support.processes import free_port
+
+ANSWERS = [(None, True), (429, True), (503, True), (401, False), (404, False)]
+# The Hub's client would pause between its own retries.
+WITHOUT_PAUSES = (
+    "import time; time.sleep = float; from etude.pipeline import run_stage; run_stage('plan')"
+)
+
+
+@contextmanager
+def answering(status):
+    """The address of a server that gives `status` to everything; or, for None, of no server."""
+    if status is None:
+        yield f"http://127.0.0.1:{free_port()}"
+        return
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            self.send_error(status)
+
+        do_GET = do_HEAD = do_POST = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(("status", "may_pass"), ANSWERS)
+def test_an_endpoint(status, may_pass):
+    with answering(status) as url, pytest.raises(EtudeError) as failure:
+        probe(EndpointSettings(base_url=f"{url}/v1", model="m", max_retries=0))
+    assert failure.value.exit_status == (4 if may_pass else 2)
+
+
+@pytest.mark.parametrize(("status", "may_pass"), ANSWERS)
+def test_vllm(status, may_pass):
+    with answering(status) as url, pytest.raises(EtudeError) as failure:
+        Server(f"{url}/v1", None, 30).models()
+    assert isinstance(failure.value, PassingFault) == may_pass
+
+
+@pytest.mark.parametrize(("status", "may_pass"), [(None, True), (404, False)])
+def test_the_hub(project, tmp_path, status, may_pass):
+    project.set(model="nobody/no-such-model")
+    with answering(status) as url:
+        hub = {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}
+        project.command(sys.executable, "-c", WITHOUT_PAUSES, status=4 if may_pass else 2, **hub)
