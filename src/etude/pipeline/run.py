@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from etude.config.compose import compose
 from etude.config.layers import read_layer
+from etude.config.settings import Settings
 from etude.history.backup import catch_up
 from etude.history.folder import History
 from etude.pipeline.budget import end_budget
@@ -36,10 +37,11 @@ def driven_run(
             raise InputError(f"{path} does not exist. Run this in the project's folder.")
     with (
         claimed(project, driver) as variables,
-        announcing_failure(project),
         closing(Dvc(project, driver, variables, on_line)) as dvc,
     ):
-        yield Run(project, dvc, perform, variables)
+        run = Run(project, dvc, perform, variables)
+        with announcing_failure(project, lambda: run.settings.gate if run.settings else None):
+            yield run
 
 
 class Run:
@@ -49,7 +51,7 @@ class Run:
         self._project, self._dvc, self._perform = project, dvc, perform
         self.variables = variables  # with which a child process may use the project
         self.stopped: str | None = None  # why, if a budget ended it
-        self._keep: int | None = None
+        self.settings: Settings | None = None
 
     def set_params(
         self, overrides: Mapping[str, Any], versions: int | None, *, save: bool = False
@@ -57,7 +59,7 @@ class Run:
         root = self._project.root
         params = changed_params(root, overrides, versions)
         # DVC reads the versions before `plan` does, and explains their mistakes less well.
-        self._keep = compose(root, params).settings.keep
+        self.settings = compose(root, params).settings
         if save:
             save_params(root / PARAMS_FILE, params.values)
             params = read_layer(root / PARAMS_FILE)
@@ -87,10 +89,12 @@ class Run:
         if self._dvc.ask("has_remote"):
             self._perform("push", self._push)
 
-    def tidy(self) -> None:
-        if self._keep:
+    def tidy(self) -> bool:
+        """Whether `keep` asked for it."""
+        if keep := self.settings and self.settings.keep:
             self._dvc.close()
-            self._perform("gc", partial(self._collect_garbage, self._keep))
+            self._perform("gc", partial(self._collect_garbage, keep))
+        return bool(keep)
 
     def _reproduce(self, name: str) -> Result:
         try:

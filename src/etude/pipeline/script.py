@@ -5,15 +5,19 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from etude.config.environment import load_env_file
 from etude.pipeline.claim import claim_for_dvc, is_driven
 from etude.pipeline.work import exclusive
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
+
+if TYPE_CHECKING:
+    from etude.config.settings import GateSettings
 
 _INTERRUPTED = 130
 _NO_TELEMETRY = {
@@ -89,7 +93,9 @@ def _call(project: Project, stage: str, *arguments: object) -> None:
 
 
 @contextmanager
-def announcing_failure(project: Project) -> Iterator[None]:
+def announcing_failure(
+    project: Project, gate: Callable[[], "GateSettings | None"] = lambda: None
+) -> Iterator[None]:
     """Tells the webhook. Ctrl-C, a cancelled flow and a used-up budget are no failures."""
     try:
         yield
@@ -99,7 +105,7 @@ def announcing_failure(project: Project) -> Iterator[None]:
         from etude.pipeline.notices import announce_failure
 
         kind = "" if isinstance(error, EtudeError) else f"{type(error).__name__}: "
-        announce_failure(project, f"{kind}{error}")
+        announce_failure(project, f"{kind}{error}", gate())
         raise
 
 

@@ -64,7 +64,7 @@ def tune(
     evaluate_every: int | None = None,
     project: str | os.PathLike[str] = "experiments",
     experiment: str = "default",
-    monitor: Literal["mlflow", "none"] | None = None,
+    monitor: Literal["mlflow", "tensorboard", "wandb", "swanlab", "none"] | None = None,
     config: Overrides | None = None,
 ) -> Tuned:
     """Trains the agent, and keeps the run in `project/experiment`. The same call resumes it.
@@ -97,7 +97,11 @@ def tune(
                 interval = settings.train.online_steps if save_every is None else save_every
                 arguments.values["versions"], evaluated = _schedule(total, interval, evaluate_every)
             composed = arguments.compose()
-            with claimed(files, "etude.tune"), exclusive(files), announcing_failure(files):
+            with (
+                claimed(files, "etude.tune"),
+                exclusive(files),
+                announcing_failure(files, lambda: composed.settings.gate),
+            ):
                 plan(files, composed)
                 drive(files, {name: v.parent for name, v in composed.versions.items()}, evaluated)
     report = read_json(files.report / METRICS_FILE)

@@ -49,7 +49,8 @@ def run_pipeline(
         report = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
         summary.append(f"```text\n{report.rstrip()}\n```")
         run.push()
-        run.tidy()
+        if run.tidy():
+            run.push()  # dvc.lock now names the checkpoints without their optimizer states
         if run.stopped:
             return Completed(name="Stopped", message=f"{run.stopped} {verdict}")
         if not has_changed:
