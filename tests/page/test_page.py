@@ -205,14 +205,16 @@ def test_a_run_whose_best_is_the_champion_already_changes_nothing(copied, visit)
 
 def test_two_rivals_and_several_samples_of_each_task(copied, visit, helper_url):
     shutil.rmtree(copied.root / "runs/v1")
+    # The champion has learned digits, and so is easy to beat at letters.
+    agent = copied.root / "awkward_agent.py"
+    agent.write_text(agent.read_text().replace("isdigit", "isalpha"))
     endpoint = {"base_url": helper_url, "model": "hosted"}
-    copied.set(seed=1, evaluate={"baseline": endpoint, "samples": 2, "temperature": 1.5})
-    copied.set(train={"epochs": 4}, evaluate={"val_tasks": 21})
+    copied.set(evaluate={"baseline": endpoint, "samples": 2, "temperature": 0.5})
     copied.run_all()
     page, trials = visit(copied), copied.json("report/decision.json")["trials"]
     assert [trial["rival"] for trial in trials] == ["champion", "baseline"]
     assert [page.locator(s).count() for s in (".gain", ".guards", "#curve line.level")] == [2] * 3
-    assert "Against the baseline endpoint" in text(page, "#test")
+    assert all(rival in text(page, "#test") for rival in ("the champion", "the baseline endpoint"))
     assert "the mean of 2 samples" in text(page, "#changes")
     unfold(page)
     assert (won := page.locator("#won .example").all())
