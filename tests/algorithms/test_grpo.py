@@ -35,6 +35,16 @@ def test_clipping_is_wider_above_than_below():
     assert outputs.metrics["clip_fraction"].tolist() == [0, 1, 0, 0, 1, 0]
 
 
+def test_approx_kl_averages_to_the_kl_from_the_sampling_policy():
+    sampler, trainer = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.1, 0.3, 0.6])
+    inputs = LossInputs(trainer.log(), sampler.log(), torch.ones(3), entropy=torch.zeros(3))
+    estimates = policy_gradient(inputs, AlgorithmSettings()).metrics["approx_kl"]
+    exact = torch.distributions.kl_divergence(
+        *map(torch.distributions.Categorical, (sampler, trainer))
+    )
+    assert float(sampler @ estimates) == pytest.approx(float(exact))
+
+
 @pytest.mark.parametrize(("count", "steps"), [(3, 3), (8, 7)])
 def test_every_group_with_signal_is_trained_whole_once_an_epoch(count, steps):
     samples = [

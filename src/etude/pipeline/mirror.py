@@ -18,8 +18,8 @@ from etude.schema.layout import Project
 from etude.schema.records import Json
 from etude.tracking.connection import connect
 from etude.tracking.location import is_server, sqlite_file, without_password
-from etude.tracking.monitors import write_to
-from etude.tracking.record import VersionRecord, record_files
+from etude.tracking.monitors import has, write_to
+from etude.tracking.record import VersionRecord, read_records, record_files
 from etude.tracking.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -84,8 +84,9 @@ def _sync_mlflow(project: Project, destination: Destination) -> None:
 
 
 def _sync_monitor(history: History, monitor: str) -> None:
-    for file in record_files(history.records):
-        write_to(monitor, file, history.folder / "monitors" / monitor)
+    folder = history.folder / "monitors" / monitor
+    for file, _ in read_records(f for f in record_files(history.records) if not has(folder, f)):
+        write_to(monitor, file, folder)
 
 
 def show_version(project: Project, name: str) -> None:

@@ -1,20 +1,15 @@
 """Brings MLflow up to date with the history: the records that it lacks, and then the alias."""
 
-import logging
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from etude.pipeline.alias import settle
 from etude.pipeline.destination import Destination
-from etude.schema.errors import InputError
 from etude.schema.layout import Project
 from etude.schema.version import VERSION_FILE, Version
 from etude.tracking.connection import connect
-from etude.tracking.record import Heading, RunRecord, VersionRecord, record_files
+from etude.tracking.record import Heading, RunRecord, VersionRecord, read_records, record_files
 from etude.tracking.registry import Registry
 from etude.tracking.tracker import Tracker
-
-log = logging.getLogger(__name__)
 
 _SYNCED_FILE = "synced.json"
 
@@ -35,7 +30,7 @@ class Publisher:
         done = set(known["records"]) if known.get("store") == self.tracker.identity else set()
         files = [file for file in record_files(self._history.records) if file.stem not in done]
         try:
-            for file, record in _readable(files):
+            for file, record in read_records(files):
                 if not self._is_deleted(record.experiment):
                     self._write_once(file.stem, record)
                 done.add(file.stem)
@@ -57,7 +52,7 @@ class Publisher:
         """Registers it again if it was deleted, or if the model has a new name."""
         if number := self._registry.number_of(version_id):
             return number
-        for _, record in _readable(reversed(record_files(self._history.records))):
+        for _, record in read_records(reversed(record_files(self._history.records))):
             if (
                 candidate := record.candidate
             ).version_id == version_id and not candidate.was_champion:
@@ -81,14 +76,3 @@ class Publisher:
         return (
             self._history.held(version_id).checkpoint if self._history.holds(version_id) else None
         )
-
-
-def _readable(files: Iterable[Path]) -> Iterator[tuple[Path, RunRecord]]:
-    """One damaged file must not keep later nights out."""
-    for file in files:
-        try:
-            record = RunRecord.read(file)
-        except InputError as error:
-            log.warning("Warning: %s", error)
-        else:
-            yield file, record

@@ -12,25 +12,34 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from etude.schema.errors import EtudeError
-from etude.schema.files import atomic
+from etude.schema.files import remove
 from etude.schema.identity import digest
 from etude.schema.processes import child_process, how_it_ended
 from etude.tracking.record import RunRecord, label
 
 _SECONDS = 120
+# A finished folder is marked and not renamed, since the libraries' files hold absolute paths.
+_MARK = ".complete"
 # Nothing leaves the machine unless the user has set the library's own variable.
 _DEFAULTS = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_MODE": "offline"}
 
 
+def has(folder: Path, record_file: Path) -> bool:
+    return (folder / label(record_file) / _MARK).exists()
+
+
 def write_to(monitor: str, record_file: Path, folder: Path) -> None:
-    """Into a folder of its own under `folder`, which is there once all is written."""
-    if (target := folder / label(record_file)).exists():
-        return
-    command = [sys.executable, "-m", __name__, monitor, str(record_file.resolve())]
-    with atomic(target) as partial, TemporaryFile() as output:
-        partial.mkdir()
+    """Into a folder of its own under `folder`."""
+    remove(target := folder / label(record_file))
+    target.mkdir(parents=True)
+    _run([sys.executable, "-m", __name__, monitor, str(record_file.resolve())], target)
+    (target / _MARK).touch()
+
+
+def _run(command: list[str], folder: Path) -> None:
+    with TemporaryFile() as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        with child_process(command, cwd=partial, env=_DEFAULTS | os.environ, **streams) as process:
+        with child_process(command, cwd=folder, env=_DEFAULTS | os.environ, **streams) as process:
             try:
                 status = process.wait(_SECONDS)
             except subprocess.TimeoutExpired:

@@ -1,15 +1,20 @@
 """All that the trackers show of a run, as data that outlasts the run's files."""
 
 import json
+import logging
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
+from etude.schema.errors import InputError
 from etude.schema.files import FORMAT_VERSION, read_json, unreadable, write_text
 from etude.schema.identity import digest
 from etude.schema.records import Json
+
+log = logging.getLogger(__name__)
 
 _MEND = "Restore it from runs/_history, or delete it."
 
@@ -117,6 +122,17 @@ class RunRecord(BaseModel, frozen=True):
 def record_files(folder: Path) -> list[Path]:
     """From the oldest on."""
     return sorted(folder.glob("[0-9]" * 6 + "-*.json"))
+
+
+def read_records(files: Iterable[Path]) -> Iterator[tuple[Path, RunRecord]]:
+    """One damaged file must not keep later nights out."""
+    for file in files:
+        try:
+            record = RunRecord.read(file)
+        except InputError as error:
+            log.warning("Warning: %s", error)
+        else:
+            yield file, record
 
 
 def label(record_file: Path) -> str:
