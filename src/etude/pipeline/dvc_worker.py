@@ -4,6 +4,7 @@ It lasts for the whole run, since starting DVC and reading a long dvc.lock take 
 """
 
 import logging
+import math
 import os
 import re
 import signal
@@ -70,7 +71,7 @@ class _Worker:
 
     def reproduce(self, name: str) -> bool:
         """Whether its command had to run."""
-        self._has_run, give_up_at = False, time.monotonic() + _LOCK_PATIENCE_SECONDS
+        self._has_run, give_up_at = False, math.inf
         take_failure(Project())
         while True:
             try:
@@ -81,11 +82,12 @@ class _Worker:
             except StageCmdFailedError as error:
                 raise take_failure(Project()) or _unexplained(name, error) from None
             except LockError as error:
+                give_up_at = min(give_up_at, time.monotonic() + _LOCK_PATIENCE_SECONDS)
                 if time.monotonic() > give_up_at:
                     raise PassingFault(f"another dvc command holds up {name}. {error}") from None
                 # The attempt may have changed what the stages remember of dvc.lock.
                 self._repo = Repo()
-                del self._stages
+                vars(self).pop("_stages", None)
                 time.sleep(1)
 
 
