@@ -217,7 +217,8 @@ def test_two_rivals_and_several_samples_of_each_task(copied, visit, helper_url):
     assert all(rival in text(page, "#test") for rival in ("the champion", "the baseline endpoint"))
     assert "the mean of 2 samples" in text(page, "#changes")
     unfold(page)
-    assert (won := page.locator("#won .example").all())
+    won = page.locator("#won .example").all()
+    assert len(won) == 4
     for example in won:
         before, after = (float(r.split()[-1]) for r in example.locator(".result").all_inner_texts())
         assert before < after
