@@ -1,19 +1,25 @@
 PYTHON ?= python3
 READY := .venv/.ready
 EXAMPLES_READY := .venv/agentscope/.ready examples/node_modules/.ready
+PYTEST := .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+UNATTENDED := tests/flows tests/gate tests/install tests/page tests/tracking
 TRL_VERSIONS := 1.13.0 1.20.0
 TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test test-gpu test-quantized lint bench env examples constraints
+.PHONY: run test test-unattended test-gpu test-quantized lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
 test: examples
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) $(UNATTENDED:%=--ignore %)
+
+# The gate, the servers, the browser and installation.
+test-unattended: $(READY) browser
+	$(PYTEST) $(UNATTENDED)
 
 # bitsandbytes is off the path and offline, since importing it may fetch a kernel.
 test-quantized: $(READY)

@@ -127,6 +127,7 @@ stages:
       - report/summary.txt
     outs:
       - runs/_history
+      - report/index.html
       - report/mlflow.json: {cache: false}
 
 plots:

@@ -1,9 +1,9 @@
-# Names pick presets from conf/, and sections override them. See docs/configuration.md.
+# Names pick presets from conf/, and sections override them. See Etude's docs/configuration.md.
 # With a model preset for GPUs, delete the lines for sampler, trainer, collect and train.
 seed: 0
 task: calculator            # the agent and its tasks
 model: smollm2-135m         # a preset, a hub id or a folder
-start: base                 # base, or a checkpoint's path
+start: base                 # base, champion, or a checkpoint's path
 algorithm: grpo
 sampler: embedded
 trainer: embedded

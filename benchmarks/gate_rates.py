@@ -87,8 +87,9 @@ def passes_students_t(gains, try_number):
 
 def promotion_rate(world, size, tries, repeats, rule=passes):
     """The share of test sets on which any of `tries`, each with a new candidate, passes."""
-    rng, promoted = np.random.default_rng(size), 0
-    for _ in range(repeats):
+    promoted = 0
+    for repeat in range(repeats):
+        rng = np.random.default_rng([size, repeat])
         rival, candidate = world(rng, size)
         promoted += any(rule(candidate() - rival.astype(float), number) for number in tries)
     return promoted / repeats

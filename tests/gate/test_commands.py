@@ -66,6 +66,7 @@ def test_promotion_waits_and_each_rollback_undoes_one(waiting, webhook, capfd):
 def test_no_run_undoes_a_rollback(promoted):
     version = promoted.champion
     main(["rollback"])
+    assert "has been rolled back" in (promoted.files.report / "index.html").read_text()
     promoted.set(evaluate={"pass_reward": 0.5})
     assert (promoted.run().outcome, promoted.champion) == ("passed", None)
     main(["promote"])

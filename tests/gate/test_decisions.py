@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import etude
+from etude.cli.main import main
 from etude.pipeline.promotion import act_on
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.version import Version
@@ -45,7 +46,7 @@ def test_a_forced_report_is_no_second_roll_of_the_dice(waiting, journal):
     assert (waiting.json("report/decision.json")["try_number"], journal()) == (2, {"test": 80})
 
 
-def test_a_loser_on_validation_never_meets_the_test_tasks(promoted, journal):
+def test_a_loser_on_validation_never_meets_the_test_tasks(promoted, journal, capfd):
     champion = promoted.champion
     promoted.set(train={"lr": 1e-7})
     decision, report = promoted.run(), promoted.json("report/metrics.json")
@@ -60,6 +61,8 @@ def test_a_loser_on_validation_never_meets_the_test_tasks(promoted, journal):
         pytest.approx(report["baseline_reward"]),
     )
     assert (promoted.champion, promoted.kinds.count("tried")) == (champion, 1)
+    main(["show", rollouts.rollout_id[0]])
+    assert "(champion, test)" in capfd.readouterr().out
 
 
 def test_a_new_judge_scores_the_champion_again_and_the_test_tightens(promoted, journal):

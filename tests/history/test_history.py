@@ -55,6 +55,25 @@ def test_a_backup_moves_a_history_forward_and_never_back(history, tmp_path, capl
     assert "made elsewhere" in caplog.text
 
 
+def test_a_record_that_came_with_no_event_reaches_a_clone(history, tmp_path):
+    count(history, "1")
+    clone = History(tmp_path / "clone")
+    for name in ("records/first.json", "records/second.json"):
+        history.update(name, run=name)
+        back_up(history, tmp_path / "backup")
+        catch_up(clone, tmp_path / "backup")
+        assert clone.read(name) == {"run": name}
+
+
+def test_half_a_backup_is_not_taken(history, tmp_path):
+    count(history, "1")
+    back_up(history, tmp_path / "backup")
+    next((tmp_path / "backup/test_sets").iterdir()).unlink()
+    with pytest.raises(InputError, match="is not whole"):
+        catch_up(clone := History(tmp_path / "clone"), tmp_path / "backup")
+    assert not clone.events()
+
+
 @pytest.mark.parametrize("content", ['{"events": [', "[]", '{"events": [{"kind": "tried"}]}'])
 def test_a_damaged_history_is_never_taken_for_an_empty_one(history, content):
     count(history, "1")

@@ -75,9 +75,9 @@ def test_verls_keys_need_no_verl_unless_it_trains(project):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ({"trainer": "verl"}, "does not have verl. Run `make env-verl`"),
+        ({"trainer": "verl"}, "does not have verl. Set trainer.python"),
         ({"trainer": {"preset": "verl", "python": "./absent"}}, "is no program"),
-        ({"sampler": "vllm"}, "does not have vllm. Run `make env-vllm`"),
+        ({"sampler": "vllm"}, "does not have vllm. Set sampler.python"),
         ({"sampler": {"preset": "vllm", "args": ["--port=1"]}}, "cannot hold --port"),
         ({"sampler": "vllm", "collect": {"temperature": 3}}, "temperature of at most 2"),
     ],

@@ -6,6 +6,7 @@ import pytest
 from etude.schema.errors import InputError
 from etude.schema.version import seal
 
+ENDING = {"report", "track"}
 AGENT_STAGES = {"evaluate", "report", "track", "v1/collect", "v2/collect"}
 
 
@@ -26,12 +27,15 @@ def plans_changed_by(project, edit):
         ({}, set()),
         ({"runners": {"timeout_seconds": 9}, "trainer": {"batch_tokens": 9}}, set()),
         ({"task": {"max_error_rate": 0.5}, "sampler": {"cache_mb": 9}}, set()),
-        ({"train": {"lr": 0.1}}, {"v1/train", "v2/train", "track"}),
-        ({"algorithm": {"kl": 0.1}}, {"v1/train", "v2/train", "track"}),
-        ({"collect": {"top_p": 0.5}}, {"v1/collect", "v2/collect", "track"}),
+        ({"train": {"lr": 0.1}}, {"v1/train", "v2/train", *ENDING}),
+        ({"algorithm": {"kl": 0.1}}, {"v1/train", "v2/train", *ENDING}),
+        ({"collect": {"top_p": 0.5}}, {"v1/collect", "v2/collect", *ENDING}),
         ({"evaluate": {"samples": 2}}, {"evaluate", "report", "track"}),
         ({"tracking": {"experiment": "other"}}, {"track"}),
-        ({"versions": {"v2": {"from": "v1", "train": {"lr": 0.1}}}}, {"v2/train", "track"}),
+        ({"gate": {"margin": 0.1}}, ENDING),
+        ({"gate": {"promote": "manual"}}, {"track"}),
+        ({"gate": {"on_promote": "true"}, "max_hours": 1, "keep": 1}, set()),
+        ({"versions": {"v2": {"from": "v1", "train": {"lr": 0.1}}}}, {"v2/train", *ENDING}),
     ],
 )
 def test_an_edit_changes_only_the_plans_that_it_affects(project, edit, changed):
@@ -81,7 +85,11 @@ def test_editing_the_library_reruns_the_stages_that_use_that_code(project, monke
     shutil.copytree(fingerprint._LIBRARY / "etude", tmp_path / "etude")
     monkeypatch.setattr(fingerprint, "_LIBRARY", tmp_path)
     losses = tmp_path / "etude/algorithms/losses.py"
-    assert plans_changed_by(project, lambda: losses.write_text("")) == {"v1/train", "v2/train"}
+    assert plans_changed_by(project, lambda: losses.write_text("")) == {
+        "v1/train",
+        "v2/train",
+        "report",
+    }
 
 
 def test_editing_the_task_file_reruns_tasks(project):
@@ -89,7 +97,7 @@ def test_editing_the_task_file_reruns_tasks(project):
     path.write_text("question\n" + "".join(f"q{number}\n" for number in range(40)))
     project.set(data={"path": "tasks.csv"})
     changed = plans_changed_by(project, lambda: path.write_text(path.read_text() + "more\n"))
-    assert changed == {"tasks", "track"}
+    assert changed == {"tasks", *ENDING}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="etude", description="Tools around an Etude project. `dvc repro` runs the training."
+        prog="etude",
+        description="Tools around an Etude project. `dvc repro` or `etude run` trains.",
     )
     parser.add_argument("--version", action="version", version=version("etude"))
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
@@ -96,8 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_argument("--idle-seconds", type=float, help="leave after this long with no work")
 
     ui = command("ui", "serve the MLflow UI for this project, on loopback")
-    ui.add_argument("--project", type=Path, default=Path(), help="the folder with mlflow.db")
-    ui.add_argument("--port", type=int, default=5000)
+    ui.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+    ui.add_argument("--port", type=_at_least(0), default=5000, help="default: 5000")
     return parser
 
 

@@ -10,5 +10,4 @@ from etude.schema.layout import Project
 def run(project: Path) -> None:
     with changing_champion(Project(project)) as history:
         undone = roll_back(history)
-        name = f"{undone.detail['candidate']} ({undone.version})"
-        print(f"Rolled back {name}. {standing(history)}", flush=True)
+        print(f"Rolled back {undone.version}. {standing(history)}", flush=True)

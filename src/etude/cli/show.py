@@ -6,7 +6,7 @@ from pathlib import Path
 from etude.cli.output import print_lines
 from etude.pipeline.transcripts import read_transcripts
 from etude.schema.errors import InputError, suggest
-from etude.schema.layout import ROLLOUTS_FILE, Project
+from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, Project
 from etude.schema.records import Rollout
 from etude.schema.tables import ROLLOUTS
 
@@ -15,6 +15,7 @@ def run(name: str, project: Path) -> None:
     files = Project(project)
     if not (versions := files.versions()):
         raise InputError(f"{project.resolve()} has no run. Train first, or give --project.")
+    versions += [rival for rival in (CHAMPION, ENDPOINT) if files.test(rival).is_dir()]
     if name in versions:
         print_lines(_row(rollout) for _, rollout in _rollouts(files, name))
         return

@@ -33,7 +33,7 @@ def package_folder(package: Package, python: Path) -> Path:
     found = subprocess.run([python, "-P", "-c", _LOCATE, package], capture_output=True, text=True)
     if found.returncode or not (origin := Path(found.stdout.strip())).is_file():
         raise InputError(
-            f"{python} does not have {package}. Run `make env-{package}`, or set "
-            f"{_SETTINGS[package]} to a Python that has it."
+            f"{python} does not have {package}. Set {_SETTINGS[package]} to a Python that has it; "
+            f"in Etude's repository, `make env-{package}` makes one."
         )
     return origin.parent

@@ -6,6 +6,7 @@ from pathlib import Path
 from etude.history.events import shipped_id
 from etude.history.folder import EVENTS_FILE, History
 from etude.history.splits import SPLITS_FILE, remember_trained
+from etude.schema.errors import InputError
 from etude.schema.files import atomic, copy
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,13 @@ def catch_up(history: History, source: Path) -> None:
     """Takes a backup that goes on from where the history stands. An older one changes nothing."""
     backup = History(source)
     theirs, ours = backup.events(), history.events()
+    if theirs == ours and _copy_new(source / "records", history.records):
+        history.outdate_track()
     if ours[: len(theirs)] == theirs:
         return
+    # Every copy adopts an alias that was moved by hand for itself, so that parts no two of them.
+    while ours and ours[-1].kind == "promoted" and not ours[-1].key:
+        ours.pop()
     if theirs[: len(ours)] != ours:
         log.warning(
             "Warning: %s has decisions that were made elsewhere. This copy keeps its own champion "
@@ -36,12 +42,10 @@ def catch_up(history: History, source: Path) -> None:
             history.folder,
         )
         return
+    _check_whole(backup)
     with history.locked():
         for folder in (*_FOLDERS, "versions"):
-            for path in (source / folder).glob("[!.]*"):
-                target = history.folder / folder / path.name
-                if folder == "records" or not target.exists():
-                    copy(path, target)
+            _copy_new(source / folder, history.folder / folder)
         splits = backup.read(SPLITS_FILE)
         remember_trained(history, splits.pop("trained", []))
         history.update(SPLITS_FILE, **splits)
@@ -51,3 +55,20 @@ def catch_up(history: History, source: Path) -> None:
         # Last, so that an interruption leaves the history as it was.
         copy(source / EVENTS_FILE, history.folder / EVENTS_FILE)
     log.info("Took the champion and the gate's tries from %s.", source)
+
+
+def _check_whole(backup: History) -> None:
+    try:
+        backup.tries_by_task()
+        for version_id in backup.protected():
+            backup.held(version_id).verified()
+    except InputError as error:
+        raise InputError(f"{backup.folder} is not whole. Run `dvc pull --force`.") from error
+
+
+def _copy_new(source: Path, target: Path) -> bool:
+    """What these folders hold is never changed, only added to."""
+    new = [path for path in source.glob("[!.]*") if not (target / path.name).exists()]
+    for path in new:
+        copy(path, target / path.name)
+    return bool(new)

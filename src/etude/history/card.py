@@ -50,7 +50,7 @@ class Held:
 
     @property
     def label(self) -> str:
-        return f"{self.card.name} ({self.card.id})"
+        return f"{self.card.id} ({self.card.name} of its run)"
 
     def verified(self) -> Path:
         """The checkpoint, if it is still what the gate saw."""

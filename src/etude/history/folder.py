@@ -22,6 +22,8 @@ from etude.schema.records import Json
 
 EVENTS_FILE = "events.json"
 
+_RESTORE = "Restore it from runs/_history or a backup."
+
 
 class History:
     def __init__(self, folder: Path) -> None:
@@ -46,7 +48,7 @@ class History:
         """One of the folder's JSON files, or nothing if it is not there yet."""
         if not (path := self.folder / name).exists():
             return {}
-        return read_json(path, mend="Restore it from runs/_history or a backup.")
+        return read_json(path, _RESTORE)
 
     def update(self, name: str, **values: Any) -> None:
         with self.locked():
@@ -86,10 +88,7 @@ class History:
 
     def held(self, version_id: str) -> Held:
         if not self.holds(version_id):
-            raise InputError(
-                f"{self.versions / version_id} is missing. Restore it from runs/_history or a "
-                "backup."
-            )
+            raise InputError(f"{self.versions / version_id} is missing. {_RESTORE}")
         return Held.read(self.versions / version_id)
 
     def _held_if_any(self, version_id: str | None) -> Held | None:
@@ -113,7 +112,8 @@ class History:
         uses = Counter(event.detail["test_set"] for event in self.events() if event.kind == "tried")
         tries: Counter[str] = Counter()
         for test_set, count in uses.items():
-            tries.update(dict.fromkeys(self.read(f"test_sets/{test_set}.json")["tasks"], count))
+            tasks = read_json(self.folder / f"test_sets/{test_set}.json", _RESTORE)["tasks"]
+            tries.update(dict.fromkeys(tasks, count))
         return tries
 
     def count_try(self, key: str, version_id: str, tasks: Collection[str], *, anew: bool) -> int:

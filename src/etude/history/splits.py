@@ -16,7 +16,7 @@ def recall(history: History, data: DataSettings) -> Past:
 
 
 def remember(history: History, data: DataSettings, splits: Splits) -> None:
-    """Tasks that have left a held-out split stay listed, and so return to it if it has room again."""
+    """Tasks that have left a held-out split stay listed, and so return to it if it has room."""
     if data.path is None:
         return
     before = history.read(SPLITS_FILE).get(_key(data), {})

@@ -1,12 +1,13 @@
 """What surrounds a change of champion that a person asks for."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from etude.history.backup import catch_up
 from etude.history.folder import History
 from etude.pipeline import mirror
 from etude.pipeline.notices import announce, deploy, gate_settings
+from etude.pipeline.page import write_page
 from etude.schema.errors import InputError
 from etude.schema.layout import Project
 
@@ -23,8 +24,11 @@ def changing_champion(project: Project) -> Iterator[History]:
     gate = gate_settings(project)
     mirror.follow_alias(project)
     yield history
-    # So that the next run brings the backup and the report up to date.
+    # So that the next run brings the backup up to date.
     history.outdate_track()
+    # A later run may have replaced the files that the page is made from.
+    with suppress(InputError):
+        write_page(project)
     mirror.sync(project)
     announce(project, gate)
     deploy(project, gate)

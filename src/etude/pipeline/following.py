@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from etude.history.backup import catch_up
@@ -16,6 +16,7 @@ from etude.pipeline.contenders import runnable_model
 from etude.pipeline.models import open_model
 from etude.pipeline.start import champion_of
 from etude.rollouts.gateway.switch import Switch
+from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Follower:
 
     def follow(self) -> NoReturn:
         # Apart, so that a slow tracking server cannot hold up a rollback.
-        threading.Thread(target=self._watch_alias, daemon=True).start()
+        threading.Thread(target=self._watch_elsewhere, daemon=True).start()
         wanted, retry_at = None, 0.0
         while True:
             time.sleep(_HISTORY_SECONDS)
@@ -58,13 +59,17 @@ class Follower:
                     log.warning("Warning: the champion could not be loaded: %s", error)
                 retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def _watch_alias(self) -> NoReturn:
+    def _watch_elsewhere(self) -> NoReturn:
+        """The alias may have been moved by hand, and `dvc pull` may have brought a champion."""
+        backup, taken = History(self._project.history_backup), None
         while True:
             time.sleep(_ALIAS_SECONDS)
-            try:
-                mirror.follow_alias(self._project)
-            except Exception as error:
-                log.debug("The alias could not be read: %s", error)
+            # A backup that is still arriving is looked at again.
+            with suppress(EtudeError, OSError):
+                if (events := backup.events()) != taken:
+                    catch_up(self._history, backup.folder)
+                    taken = events
+            mirror.follow_alias(self._project)
 
     def _load(self, held: Held | None) -> None:
         if held is None:

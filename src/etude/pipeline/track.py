@@ -6,10 +6,11 @@ from etude.history.folder import History
 from etude.pipeline import mirror
 from etude.pipeline.budget import end_budget
 from etude.pipeline.notices import announce, deploy
+from etude.pipeline.page import write_page
 from etude.pipeline.promotion import act_on, standing
 from etude.pipeline.track_plan import TrackPlan
 from etude.pipeline.work import discard_finished
-from etude.schema.layout import SUMMARY_FILE, Project
+from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
 
 
 def track(project: Project) -> None:
@@ -22,8 +23,10 @@ def track(project: Project) -> None:
     mirror.follow_alias(project)
     act_on(project, decision, gate)
     back_up(history, project.history_backup)
+    write_page(project)
     summary = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
-    print(f"\n{summary}{standing(history, decision)}\n", flush=True)
+    print(f"\n{summary}{standing(history, decision)}")
+    print(f"\nThe report is {project.report / PAGE_FILE}.", flush=True)
     mirror.sync(project)
     announce(project, gate)
     deploy(project, gate)

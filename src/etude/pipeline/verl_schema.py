@@ -25,7 +25,7 @@ class Schema:
             values = dict(_flat(yaml.safe_load((package / _COMPOSED).read_bytes())))
         except (OSError, yaml.YAMLError, AttributeError):
             raise EtudeError(
-                f"verl's {package / _COMPOSED} cannot be read. Run `make env-verl`."
+                f"verl's {package / _COMPOSED} cannot be read. Install verl again."
             ) from None
         return cls(values, [key for key, value in values.items() if value == {}])
 

@@ -111,4 +111,4 @@ def _mend(package: str) -> str:
     if package == "etude":
         return "Install Etude again, with its `embedded` extra."
     setting = "trainer.python" if package == "verl" else "sampler.python"
-    return f"Run `make env-{package}`, or set {setting}."
+    return f"Set {setting}; in Etude's repository, `make env-{package}` makes the environment."
