@@ -11,8 +11,10 @@ from pathlib import Path
 
 import httpx2
 import prefect
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
 from prefect.deployments.runner import RunnerDeployment
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from pydantic import BaseModel, ValidationError
 
 from etude.config.environment import DEFAULT_HOST, origin
 from etude.config.layers import read_layer
@@ -22,6 +24,7 @@ from etude.schema.processes import child_process, how_it_ended
 from etude.schema.records import Json
 
 _SERVED_KEYS = ("name", "entrypoint", "schedules", "parameters", "description", "tags", "paused")
+_SCHEDULES: dict[str, type[BaseModel]] = {"interval": IntervalSchedule, "rrule": RRuleSchedule}
 _EXIT_SECONDS = 10
 
 
@@ -47,15 +50,19 @@ def _deployments(path: Path) -> Iterator[RunnerDeployment]:
             given = {key: entry[key] for key in _SERVED_KEYS if entry.get(key) is not None}
             given["schedules"] = [_schedule(**each) for each in given.get("schedules", [])]
             yield RunnerDeployment.from_entrypoint(**given)
-        except Exception as error:
-            problem = " ".join(str(error).partition("[type=")[0].split())
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             raise InputError(f"{path}, deployment {number}: {problem}") from None
+        except Exception as error:
+            raise InputError(f"{path}, deployment {number}: {error}") from None
 
 
 def _schedule(**keys: object) -> Json:
     """prefect.yaml writes a schedule's own keys beside those of its use."""
     use: Json = {key: keys.pop(key) for key in ("active", "slug", "parameters") if key in keys}
-    return {"schedule": keys, **use}
+    kind = next((kind for key, kind in _SCHEDULES.items() if key in keys), CronSchedule)
+    return {"schedule": kind.model_validate(keys), **use}
 
 
 @contextmanager
