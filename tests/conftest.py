@@ -16,7 +16,6 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 SLOWEST_FILES = (
     "test_dvc.py",
-    "test_train.py",
     "test_real_model.py",
     "test_learning.py",
     "test_external.py",

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import etude
 from etude.cli.main import main
-from etude.pipeline.promotion import act_on
+from etude.pipeline.gate.promotion import act_on
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.version import Version
 

@@ -8,9 +8,9 @@ import pytest
 
 import etude
 from etude.history.folder import History
+from etude.pipeline.gate.promotion import promote, roll_back
 from etude.pipeline.page import write_page
 from etude.pipeline.plans import ReportPlan
-from etude.pipeline.promotion import promote, roll_back
 from etude.schema.errors import InputError
 from etude.schema.files import write_json
 from tests.page.awkward_agent import MARKUP, METRIC

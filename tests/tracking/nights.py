@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from etude.history.folder import History
 from etude.pipeline.driver import drive
-from etude.pipeline.track_plan import TrackPlan
+from etude.pipeline.publishing.track_plan import TrackPlan
 from tests.support.projects import ProbeProject
 
 AGENT = """

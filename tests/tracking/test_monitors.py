@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from etude.pipeline.mirror import sync
+from etude.pipeline.publishing.mirror import sync
 from etude.schema.errors import InputError
 from etude.tracking.record import RunRecord, record_files
 

@@ -7,8 +7,8 @@ import urllib.request
 import pytest
 
 from etude.cli.main import main
-from etude.pipeline import mirror
-from etude.pipeline.track_plan import TrackPlan
+from etude.pipeline.publishing import mirror
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.schema.errors import InputError
 from etude.schema.layout import Project
 from etude.tracking import connection
@@ -91,7 +91,9 @@ def test_synced_nights_are_not_read_again_until_the_store_is_lost(
     assert track_key() != key
     shutil.copy(empty_store, nights.root / "mlflow.db")
     # This process has the old file open.
-    nights.command("python", "-c", "from etude.pipeline import mirror as m; m.sync(m.Project())")
+    nights.command(
+        "python", "-c", "from etude.pipeline.publishing import mirror as m; m.sync(m.Project())"
+    )
     assert len(Store(f"{nights.uri}?timeout=9").runs()) == 2
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 import etude
-from etude.pipeline import mirror
+from etude.pipeline.publishing import mirror
 from etude.pipeline.results import read_result
 from etude.schema.errors import InputError
 from etude.schema.files import read_jsonl, write_json

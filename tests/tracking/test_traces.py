@@ -3,7 +3,7 @@
 import shutil
 
 import etude
-from etude.pipeline.trace_sample import to_trace
+from etude.pipeline.publishing.trace_sample import to_trace
 from etude.schema.records import Span, Status, Transcript
 from etude.tracking.connection import connect
 from etude.tracking.traces import log_traces

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import AuxiliarySettings
-from etude.pipeline.scoring import Scorer
+from etude.pipeline.gate.scoring import Scorer
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.records import Split

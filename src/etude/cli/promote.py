@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from etude.history.events import promotable
-from etude.pipeline.by_hand import changing_champion
-from etude.pipeline.promotion import promote, standing
+from etude.pipeline.gate.by_hand import changing_champion
+from etude.pipeline.gate.promotion import promote, standing
 from etude.schema.layout import Project
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from etude.config import environment
 from etude.pipeline.checks import check_version
-from etude.pipeline.following import Follower
+from etude.pipeline.gate.following import Follower
 from etude.pipeline.models import open_model
 from etude.pipeline.plans import EvaluatePlan
 from etude.pipeline.waiting import until_stopped, wait

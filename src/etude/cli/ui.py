@@ -13,8 +13,8 @@ import httpx2
 from etude.config.environment import DEFAULT_HOST
 from etude.history.backup import catch_up
 from etude.history.folder import History
-from etude.pipeline.destination import Destination
-from etude.pipeline.mirror import sync
+from etude.pipeline.publishing.destination import Destination
+from etude.pipeline.publishing.mirror import sync
 from etude.pipeline.waiting import until_stopped
 from etude.rollouts.http import address_of, listening
 from etude.schema.errors import EtudeError, InputError

@@ -66,7 +66,7 @@ def _choice(layer: Layer, group: str, root: Path) -> Json:
     if choice is None:
         return {}
     if isinstance(choice, str):
-        return _interpret(group, choice, root)
+        return interpret(group, choice, root)
     if not isinstance(choice, dict):
         raise InputError(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
     if choice and defining and not {"preset", *defining} & {*choice}:
@@ -82,7 +82,7 @@ def _without(values: Json, *keys: str) -> Json:
     return {key: value for key, value in values.items() if key not in keys}
 
 
-def _interpret(group: str, name: str, root: Path) -> dict[str, str]:
+def interpret(group: str, name: str, root: Path) -> dict[str, str]:
     is_preset = name in _files(root, group)
     if group == "model" and not is_preset and ("/" in name or (root / name).is_dir()):
         return {"path": name}

@@ -15,7 +15,7 @@ from etude.config.settings import ModelSettings, RunnerSettings
 from etude.data.templates import read_template
 from etude.engines.hub import pin
 from etude.pipeline.crew import load_agent, load_hooks
-from etude.pipeline.notices import webhook_url
+from etude.pipeline.gate.notices import webhook_url
 from etude.pipeline.start import find_start
 from etude.rollouts.agent.program import Program
 from etude.rollouts.agent.signatures import wanted_arguments

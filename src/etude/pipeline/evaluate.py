@@ -5,8 +5,8 @@ import logging
 from etude.evaluate.scores import summarize
 from etude.pipeline.budget import Budget
 from etude.pipeline.contenders import of_checkpoint
-from etude.pipeline.mirror import show_version
 from etude.pipeline.plans import EvaluatePlan
+from etude.pipeline.publishing.mirror import show_version
 from etude.pipeline.work import work_folder
 from etude.schema.files import write_json, write_text
 from etude.schema.identity import digest, file_digest

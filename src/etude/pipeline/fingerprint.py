@@ -9,7 +9,9 @@ from etude.schema.identity import digest, file_digest
 
 _LIBRARY = Path(__file__).parents[2]
 # These watch a stage and cannot change its result.
-_OBSERVERS = tuple(f"etude.pipeline.{name}" for name in ("mirror", "progress", "budget", "script"))
+_OBSERVERS = tuple(
+    f"etude.pipeline.{name}" for name in ("publishing.mirror", "progress", "budget", "script")
+)
 # `import etude` offers these, but no agent's behaviour depends on all the stages behind them.
 _DRIVERS = ("etude.pipeline.tune", "etude.pipeline.dev")
 

@@ -22,7 +22,7 @@ def collect_garbage(project: Project, keep: int, *, dry_run: bool = False) -> No
     uses_dvc = not project.results and (project.root / ".dvc").is_dir()
     old = _old_versions(project, keep, history.protected())
     if uses_dvc:
-        from etude.pipeline import dvc_cache
+        from etude.pipeline.driving import dvc_cache
 
         old = dvc_cache.up_to_date(project, old)
     states = [project.checkpoint(name) / OPTIMIZER_FILE for name in old]

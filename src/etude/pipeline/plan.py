@@ -18,8 +18,8 @@ from etude.pipeline.budget import begin_budget
 from etude.pipeline.contenders import runnable_model
 from etude.pipeline.crew import agent_hash
 from etude.pipeline.fingerprint import Fingerprints
+from etude.pipeline.publishing.track_plan import TrackPlan, check_tracking, plan_track
 from etude.pipeline.tasks import splits_of
-from etude.pipeline.track_plan import TrackPlan, check_tracking, plan_track
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import Project
@@ -193,7 +193,7 @@ class Planner:
         return {f"verl_{name}": self._code.of(f"etude.engines.verl.{name}") for name in modules}
 
     def _track(self) -> TrackPlan:
-        hashes = self._hashes("track", mirror=self._code.of("etude.pipeline.mirror"))
+        hashes = self._hashes("track", mirror=self._code.of("etude.pipeline.publishing.mirror"))
         inputs = {"data": self._data_hash, "agent": self._agent_hash}
         return plan_track(
             self._config, self.model, self.resources, self._history, self._start, hashes, inputs

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from etude.evaluate.intervals import estimate_mean
 from etude.evaluate.scores import pair
-from etude.pipeline.contest import Contest, Outcome
 from etude.pipeline.evaluate import metrics_of
+from etude.pipeline.gate.contest import Contest, Outcome
 from etude.pipeline.plans import EvaluatePlan, ReportPlan
 from etude.pipeline.results import read_result
 from etude.pipeline.summary import write_summary

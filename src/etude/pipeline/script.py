@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.config.environment import load_env_file
-from etude.pipeline.claim import claim_for_dvc, is_driven
+from etude.pipeline.driving.claim import claim_for_dvc, is_driven
 from etude.pipeline.work import exclusive
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
@@ -49,7 +49,7 @@ def run_stage(stage: str, *arguments: str) -> None:
 def _run_for_driver(project: Project, stage: str, *arguments: str) -> None:
     """The driver reports how it ended, and goes on to the gate if the budget is used up."""
     from etude.config.compose import compose
-    from etude.pipeline.handover import leave_failure, take_params
+    from etude.pipeline.driving.handover import leave_failure, take_params
 
     try:
         with exclusive(project):
@@ -63,7 +63,7 @@ def _run_for_driver(project: Project, stage: str, *arguments: str) -> None:
 
 
 def _run_alone(project: Project, stage: str, *arguments: str) -> None:
-    from etude.pipeline.handover import forget_params
+    from etude.pipeline.driving.handover import forget_params
 
     claim_for_dvc(project)
     with exclusive(project), announcing_failure(project):
@@ -102,7 +102,7 @@ def announcing_failure(
     except OutOfBudget:
         raise
     except Exception as error:
-        from etude.pipeline.notices import announce_failure
+        from etude.pipeline.gate.notices import announce_failure
 
         kind = "" if isinstance(error, EtudeError) else f"{type(error).__name__}: "
         announce_failure(project, f"{kind}{error}", gate())

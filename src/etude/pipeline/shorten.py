@@ -4,7 +4,7 @@ import logging
 
 from etude.pipeline.evaluate import evaluation_key
 from etude.pipeline.plans import ReportPlan
-from etude.pipeline.track_plan import TrackPlan
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.schema.files import read_json
 from etude.schema.layout import START, Project
 from etude.schema.version import VERSION_FILE, Version

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from etude.evaluate.decision import Decision
-from etude.pipeline.contest import title
+from etude.pipeline.gate.contest import title
 from etude.pipeline.plans import ReportPlan
 from etude.pipeline.results import VersionResult
 from etude.schema.files import atomic, write_text

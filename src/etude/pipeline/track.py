@@ -3,12 +3,12 @@
 from etude.evaluate.decision import Decision
 from etude.history.backup import back_up
 from etude.history.folder import History
-from etude.pipeline import mirror
 from etude.pipeline.budget import end_budget
-from etude.pipeline.notices import announce, deploy
+from etude.pipeline.gate.notices import announce, deploy
+from etude.pipeline.gate.promotion import act_on, standing
 from etude.pipeline.page import write_page
-from etude.pipeline.promotion import act_on, standing
-from etude.pipeline.track_plan import TrackPlan
+from etude.pipeline.publishing import mirror
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.pipeline.work import discard_finished
 from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
 

@@ -4,8 +4,8 @@ from etude.engines.devices import free_devices
 from etude.pipeline.adapt import adapt_round
 from etude.pipeline.budget import Budget
 from etude.pipeline.collect import collect_round
-from etude.pipeline.mirror import live_steps
 from etude.pipeline.plans import TrainPlan
+from etude.pipeline.publishing.mirror import live_steps
 from etude.pipeline.saves import Saves
 from etude.pipeline.update import SamplerGap, update
 from etude.pipeline.work import work_folder

@@ -14,9 +14,9 @@ from etude.data.dataset import Source
 from etude.data.fields import to_task
 from etude.data.rows import Row
 from etude.pipeline.arguments import Arguments, Model, Overrides
-from etude.pipeline.claim import claimed
 from etude.pipeline.crew import agent_hash, load_crew
 from etude.pipeline.driver import drive
+from etude.pipeline.driving.claim import claimed
 from etude.pipeline.plan import plan
 from etude.pipeline.script import announcing_failure, surroundings
 from etude.pipeline.tasks import splits_of

@@ -12,7 +12,7 @@ from etude.pipeline.doctor.endpoints import check_endpoints
 from etude.pipeline.doctor.engines import Interpreters, check_engine, uses
 from etude.pipeline.doctor.findings import Check, Finding, checking
 from etude.pipeline.doctor.memory import read_shape
-from etude.pipeline.track_plan import check_tracking
+from etude.pipeline.publishing.track_plan import check_tracking
 from etude.schema.layout import Project
 
 

@@ -14,10 +14,10 @@ from prefect.states import Cancelled, Completed, Failed
 
 from etude.evaluate.decision import Decision
 from etude.history.folder import History
+from etude.pipeline.driving.regression import ChampionCheck
+from etude.pipeline.driving.run import Run, driven_run
 from etude.pipeline.flows.tasks import Tasks, logging_to_prefect
-from etude.pipeline.promotion import standing
-from etude.pipeline.regression import ChampionCheck
-from etude.pipeline.run import Run, driven_run
+from etude.pipeline.gate.promotion import standing
 from etude.pipeline.script import surroundings
 from etude.schema.errors import EtudeError, ProjectBusy
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project

@@ -11,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import MissingContextError
 from prefect.states import Completed, Failed
 
-from etude.pipeline.run import Result
+from etude.pipeline.driving.run import Result
 from etude.schema.errors import EtudeError, PassingFault
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from etude.evaluate.gate import alpha_at
-from etude.pipeline.contest import title
+from etude.pipeline.gate.contest import title
 from etude.schema.display import printable
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -6,8 +6,8 @@ from typing import Literal
 from etude.evaluate.decision import Decision
 from etude.history.events import champion_id, promotable
 from etude.history.folder import History
-from etude.pipeline.contest import title
-from etude.pipeline.promotion import standing
+from etude.pipeline.gate.contest import title
+from etude.pipeline.gate.promotion import standing
 from etude.schema.records import Json
 
 Tone = Literal["good", "open", "bad", "plain"]

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 
 from etude.history.backup import catch_up
 from etude.history.folder import History
-from etude.pipeline import mirror
-from etude.pipeline.notices import announce, deploy, gate_settings
+from etude.pipeline.gate.notices import announce, deploy, gate_settings
 from etude.pipeline.page import write_page
+from etude.pipeline.publishing import mirror
 from etude.schema.errors import InputError
 from etude.schema.layout import Project
 

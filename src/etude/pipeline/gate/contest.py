@@ -11,9 +11,9 @@ from etude.history.card import Lineage
 from etude.history.folder import History
 from etude.pipeline.contenders import Contender, of_champion, of_checkpoint, of_endpoint
 from etude.pipeline.evaluate import metrics_of
+from etude.pipeline.gate.scoreboard import Scoreboard
+from etude.pipeline.gate.source_control import git_state
 from etude.pipeline.plans import ReportPlan
-from etude.pipeline.scoreboard import Scoreboard
-from etude.pipeline.source_control import git_state
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, ENDPOINT, START, Project
 from etude.schema.version import Version, is_intact

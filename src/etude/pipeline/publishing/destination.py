@@ -12,7 +12,7 @@ from etude.config.compose import compose
 from etude.config.environment import home
 from etude.config.settings import TrackingSettings
 from etude.history.folder import History
-from etude.pipeline.track_plan import TrackPlan
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
 from etude.tracking.location import tracking_uri, without_password

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from etude.history.events import Event, champion_id
 from etude.history.folder import History
-from etude.pipeline.promotion import adopt
+from etude.pipeline.gate.promotion import adopt
 from etude.schema.identity import digest
 from etude.tracking.registry import POSITION_TAG, Alias, Registry
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from etude.pipeline.alias import settle
-from etude.pipeline.destination import Destination
+from etude.pipeline.publishing.alias import settle
+from etude.pipeline.publishing.destination import Destination
 from etude.schema.layout import Project
 from etude.schema.version import VERSION_FILE, Version
 from etude.tracking.connection import connect

@@ -24,7 +24,7 @@ from dvc.repo import Repo, lock_repo
 from dvc.repo.reproduce import get_active_graph
 from dvc.stage.exceptions import StageCmdFailedError
 
-from etude.pipeline.handover import params_for_dvc, take_failure
+from etude.pipeline.driving.handover import params_for_dvc, take_failure
 from etude.schema.errors import EtudeError, InputError, PassingFault
 from etude.schema.layout import Project
 from etude.schema.processes import how_it_ended

@@ -7,9 +7,9 @@ import sys
 import tempfile
 from collections.abc import Mapping
 
-from etude.pipeline.dvc_process import environment_for_stages
-from etude.pipeline.handover import error_of
-from etude.pipeline.run import Result
+from etude.pipeline.driving.dvc_process import environment_for_stages
+from etude.pipeline.driving.handover import error_of
+from etude.pipeline.driving.run import Result
 from etude.schema.errors import PassingFault
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.processes import child_process, how_it_ended

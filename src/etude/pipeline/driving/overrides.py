@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from etude.config.compose import parents_of
 from etude.config.layers import Key, Layer, leaves, read_layer
-from etude.config.presets import DEFAULTS, _interpret
+from etude.config.presets import DEFAULTS, interpret
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 
@@ -72,7 +72,7 @@ def _as_mapping(written: Any, key: Key, root: Path) -> Json:
         return {"preset": DEFAULTS[key[0]]}
     in_scope = key[2:] if key[0] == "versions" else key
     if isinstance(written, str) and len(in_scope) == 1 and key[-1] in DEFAULTS:
-        return _interpret(key[-1], written, root)
+        return interpret(key[-1], written, root)
     # A copy, since a YAML alias may share it with another key.
     return dict(written) if isinstance(written, dict) else {}
 

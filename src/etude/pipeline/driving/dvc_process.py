@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,6 @@ from etude.schema.layout import Project
 from etude.schema.processes import child_process, how_it_ended
 
 _GRACE_SECONDS = 5
-
-
-def run_dvc(project: Project, *arguments: str) -> str:
-    """The output of any dvc command, which sees the stages that the last run had."""
-    lines: list[str] = []
-    with closing(Dvc(project, "etude", {}, lines.append)) as dvc:
-        if dvc.ask("command", *arguments):
-            raise EtudeError("\n".join([f"`dvc {shlex.join(arguments)}` failed.", *lines]))
-    return "\n".join(lines)
 
 
 class Dvc:
@@ -75,7 +66,7 @@ class Dvc:
         ours, theirs = Pipe()
         with theirs:
             started = child_process(
-                [sys.executable, "-P", "-m", "etude.pipeline.dvc_worker", self._driver],
+                [sys.executable, "-P", "-m", "etude.pipeline.driving.dvc_worker", self._driver],
                 cwd=self._project.root,
                 env=environment_for_stages(self._project) | dict(self._variables),
                 stdin=theirs.fileno(),

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 
 from etude.evaluate.decision import Decision
+from etude.pipeline.publishing.trace_sample import sample_traces
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.pipeline.results import VersionResult, read_result
-from etude.pipeline.trace_sample import sample_traces
-from etude.pipeline.track_plan import TrackPlan
 from etude.schema.files import read_json
 from etude.schema.identity import digest, file_digest
 from etude.schema.layout import (

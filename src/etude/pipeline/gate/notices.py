@@ -14,7 +14,7 @@ from etude.config.secrets import KEY_REFERENCE, Redactor, reveal
 from etude.config.settings import GateSettings
 from etude.history.events import Event, champion_id
 from etude.history.folder import History
-from etude.pipeline.track_plan import TrackPlan
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.layout import Project
 from etude.schema.processes import child_process, how_it_ended

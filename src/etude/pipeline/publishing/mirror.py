@@ -7,12 +7,17 @@ from collections.abc import Callable
 from filelock import Timeout
 
 from etude.history.folder import History
-from etude.pipeline.alias import follow
-from etude.pipeline.destination import Destination
-from etude.pipeline.publisher import Publisher
+from etude.pipeline.publishing.alias import follow
+from etude.pipeline.publishing.destination import Destination
+from etude.pipeline.publishing.publisher import Publisher
+from etude.pipeline.publishing.run_record import (
+    finished_version,
+    run_heading,
+    unfinished_version,
+    whole_run,
+)
+from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.pipeline.results import read_result
-from etude.pipeline.run_record import finished_version, run_heading, unfinished_version, whole_run
-from etude.pipeline.track_plan import TrackPlan
 from etude.schema.files import read_json, write_json
 from etude.schema.layout import Project
 from etude.schema.records import Json

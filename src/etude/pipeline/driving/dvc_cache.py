@@ -11,7 +11,7 @@ from dvc.exceptions import DvcException
 from dvc.repo import Repo, lock_repo
 from dvc_data.hashfile.gc import gc
 
-from etude.pipeline.handover import params_for_dvc
+from etude.pipeline.driving.handover import params_for_dvc
 from etude.schema.errors import EtudeError
 from etude.schema.files import size_of
 from etude.schema.layout import Project

@@ -11,9 +11,9 @@ from etude.history.backup import catch_up
 from etude.history.card import Held
 from etude.history.events import shipped_id
 from etude.history.folder import History
-from etude.pipeline import mirror
 from etude.pipeline.contenders import runnable_model
 from etude.pipeline.models import open_model
+from etude.pipeline.publishing import mirror
 from etude.pipeline.start import champion_of
 from etude.rollouts.gateway.switch import Switch
 from etude.schema.errors import EtudeError

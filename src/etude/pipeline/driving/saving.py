@@ -12,7 +12,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from etude.config.layers import read_layer
-from etude.pipeline.overrides import read_value
+from etude.pipeline.driving.overrides import read_value
 from etude.schema.errors import InputError
 from etude.schema.files import atomic
 from etude.schema.records import Json

@@ -11,11 +11,11 @@ from etude.config.settings import Settings
 from etude.history.backup import catch_up
 from etude.history.folder import History
 from etude.pipeline.budget import end_budget
-from etude.pipeline.claim import claimed
-from etude.pipeline.dvc_process import Dvc
-from etude.pipeline.handover import leave_params
-from etude.pipeline.overrides import PARAMS_FILE, changed_params
-from etude.pipeline.saving import save_params
+from etude.pipeline.driving.claim import claimed
+from etude.pipeline.driving.dvc_process import Dvc
+from etude.pipeline.driving.handover import leave_params
+from etude.pipeline.driving.overrides import PARAMS_FILE, changed_params
+from etude.pipeline.driving.saving import save_params
 from etude.pipeline.script import announcing_failure
 from etude.schema.errors import InputError, OutOfBudget, PassingFault
 from etude.schema.layout import Project

@@ -1,0 +1,1 @@
+"""Turns a run's files into its record, and sends that to the trackers."""
