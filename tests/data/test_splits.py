@@ -3,10 +3,12 @@ import json
 import pytest
 
 from etude.config.settings import DataSettings, TaskSettings
+from etude.data.fields import family
 from etude.data.splits import draw, make_splits
 from etude.history.folder import History
 from etude.history.splits import recall, remember, remember_trained
 from etude.schema.errors import InputError
+from etude.schema.records import Task
 
 TASK = TaskSettings(agent="unused:unused", reads={"question": "text"})
 
@@ -72,6 +74,12 @@ def test_related_tasks_stay_together_and_all_are_counted(tmp_path):
         assert sum(map(len, books)) == 41
         assert sum(map(len, splits.tasks.values())) + splits.unused == size
     assert splits.unused > 100
+
+
+def test_a_family_is_one_however_its_name_was_typed():
+    names = ["Zo\u00eb Ltd", "Zoe\u0308  ltd ", "\uff3ao\u00eb\u00a0LTD", "Zoe Ltd"]
+    families = [family(Task("", {"customer": name}), "customer") for name in names]
+    assert families[0] == families[1] == families[2] != families[3]
 
 
 def test_the_relatives_of_a_test_files_tasks_are_not_trained_on(tmp_path):

@@ -4,7 +4,6 @@ import json
 import struct
 import sys
 from collections import defaultdict
-from importlib.metadata import version
 
 import pytest
 import yaml
@@ -58,16 +57,12 @@ def read_wandb(folder):
 
 
 def read_swanlab(folder):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+
     [file] = folder.glob("run-*/*.swanlab")
     config = yaml.safe_load((file.parent / "files/config.yaml").read_text())
-    if version("swanlab").startswith("0.6."):
-        rows = [row["data"] for row in map(json.loads, entries(file)) if "metric" in row["data"]]
-        points = [(row["key"], row["step"], row["metric"]["data"]) for row in rows]
-    else:
-        from swanlab.proto.swanlab.record.v1.record_pb2 import Record
-
-        scalars = [r.scalar for r in map(Record.FromString, entries(file)) if r.HasField("scalar")]
-        points = [(scalar.key, scalar.step, scalar.value.number) for scalar in scalars]
+    scalars = [r.scalar for r in map(Record.FromString, entries(file)) if r.HasField("scalar")]
+    points = [(scalar.key, scalar.step, scalar.value.number) for scalar in scalars]
     return {name: entry["value"] for name, entry in config.items()}, points
 
 

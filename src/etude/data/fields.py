@@ -4,6 +4,7 @@ import json
 import math
 import re
 from decimal import MAX_PREC, Context, Decimal
+from unicodedata import normalize
 
 from etude.config.settings import FieldKind
 from etude.data.rows import Row
@@ -36,14 +37,18 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
 
 def family(task: Task, split_by: str | None) -> str:
     """What related tasks have in common. Without `split_by`, no two are related."""
-    return task.task_id if split_by is None else digest(_canonical(task.fields[split_by], None))
+    if split_by is None:
+        return task.task_id
+    value = _canonical(task.fields[split_by], None)
+    # Joining two families costs a little power, but parting one leaks.
+    return digest(normalize("NFKC", value).casefold() if isinstance(value, str) else value)
 
 
 def _canonical(value: object, kind: FieldKind | None) -> object:
-    """5, 5.0 and "5" are one number, and spacing does not tell texts apart."""
+    """5, 5.0 and "5" are one number, and neither spacing nor accents' encoding parts texts."""
     if kind == "number" or type(value) in (int, float):
         return str(Decimal(str(value)).normalize(Context(prec=MAX_PREC)))
-    return " ".join(value.split()) if isinstance(value, str) else value
+    return normalize("NFC", " ".join(value.split())) if isinstance(value, str) else value
 
 
 def _fill(template: str, row: Row, target: str) -> object:

@@ -1,4 +1,4 @@
-"""Frees old optimizer states and caches. It frees no version's weights, and no rollouts."""
+"""Frees old optimizer states and caches. The last run's weights and the champions' all stay."""
 
 import logging
 from collections.abc import Iterator
