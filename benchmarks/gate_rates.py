@@ -110,6 +110,10 @@ def main():
         for name, world in BETTER.items():
             rates = [promotion_rate(world, size, [number], 5 * REPEATS) for number in (1, 10, 30)]
             print(name, *(f"{rate:.1%}" for rate in rates), sep=" | ")
+    print("Better by 0.15: wins on 100 validation tasks, and so gets its try")
+    for name, world in BETTER.items():
+        rate = promotion_rate(world, 100, [1], 5 * REPEATS, lambda gains, _: gains.mean() > 0)
+        print(name, f"{rate:.1%}", sep=" | ")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """What the gate decides, from real training and real rollouts."""
 
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import etude
 from etude.cli.main import main
+from etude.engines.embedded.trainer import EmbeddedTrainer
+from etude.pipeline import budget
 from etude.pipeline.gate.promotion import act_on
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.version import Version
@@ -183,3 +187,27 @@ def test_a_lost_history_comes_back_from_its_backup(promoted, journal):
     assert (promoted.history.events(), journal()) == (events, {})
     assert promoted.history.champion.card == card
     assert promoted.history.champion.verified().is_dir()
+
+
+def test_time_that_runs_out_in_training_gates_the_rest_and_changes_no_weight(waiting, monkeypatch):
+    lines = {name: {"from": "v1", "collect": {"temperature": 2.0}} for name in ("whole", "stopped")}
+    waiting.set(versions={"whole": lines["whole"]}, runners={"concurrency": 1})
+    waiting.run()
+    waiting.set(versions=lines, max_hours=1, gate={"promote": "auto"})
+    clock, step = SimpleNamespace(time=time.time), EmbeddedTrainer.step
+
+    def slow_step(*arguments):
+        clock.time = lambda: time.time() + 3600
+        return step(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(budget, "time", clock)
+        patch.setattr(EmbeddedTrainer, "step", slow_step)
+        assert waiting.run().validation.keys() == {"v0", "v1", "whole"}
+    assert "Stopped in stopped: max_hours" in (waiting.files.report / "summary.txt").read_text()
+    assert waiting.champion
+    assert [save.name for save in waiting.files.work.glob("train@stopped/*/saves/*")] == [
+        "000000-000000001"
+    ]
+    waiting.run()
+    assert len({Version.read(waiting.files.checkpoint(name)).id for name in lines}) == 1

@@ -22,6 +22,7 @@ NO_BACKGROUND_NETWORKING = [
     "--disable-gpu",
     "--disable-quic",
     "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
     "--no-first-run",
 ]
 
