@@ -108,6 +108,25 @@ def test_what_a_champion_was_trained_on_is_never_held_out(tmp_path):
         split_tasks(tmp_path, range(100), sizes=(10, 41))
 
 
+def test_a_new_column_cannot_make_known_tasks_look_new(tmp_path):
+    history, data = History(tmp_path / "history"), DataSettings(path="t.json")
+
+    def split_with(reads=None, start=0, **columns):
+        rows = [{"question": f"q{n}", **columns} for n in range(start, start + 50)]
+        (tmp_path / "t.json").write_text(json.dumps(rows))
+        task = TaskSettings(agent="unused:unused", reads=reads or {})
+        remember(
+            history, data, made := make_splits(task, data, 10, 20, tmp_path, recall(history, data))
+        )
+        return [task.task_id for task in made.tasks["test"]]
+
+    history.count_try("first", "v", tested := split_with(), anew=True)
+    with pytest.raises(InputError, match='reads to {"question": any}'):
+        split_with(source="crm")
+    assert split_with({"question": "any"}, source="crm") == tested
+    assert not {*split_with(start=100, source="crm")} & {*tested}
+
+
 def test_a_new_seed_takes_test_tasks_that_were_never_tried(tmp_path):
     history = History(tmp_path / "history")
     for seed in range(4):

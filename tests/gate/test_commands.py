@@ -1,6 +1,7 @@
 """Promoting, rolling back, scoring and serving."""
 
 import json
+import shutil
 import subprocess
 import threading
 import urllib.request
@@ -84,8 +85,55 @@ def test_a_failed_command_is_run_again_until_it_succeeds(waiting, capfd):
     assert words_in(waiting.root / "deployed") == [f"promoted:{waiting.champion}:checkpoint"]
 
 
+def test_retrying_a_rollbacks_command_does_not_promote_again(promoted, capfd):
+    promoted.set(gate={"on_promote": f"test -e ready && {NOTE_DEPLOYMENT}"})
+    assert "on_promote exited" in fails(capfd, "rollback", status=1)
+    (promoted.root / "ready").touch()
+    main(["promote"])
+    assert promoted.champion is None
+    assert words_in(promoted.root / "deployed") == ["rolled_back::checkpoint"]
+
+
+def test_a_rollback_undoes_half_a_deployment_whatever_params_says(waiting, caplog):
+    waiting.set(gate={"promote": "auto", "on_promote": f"{NOTE_DEPLOYMENT}; test -e ready"})
+    with pytest.raises(EtudeError, match="on_promote exited"):
+        waiting.run()
+    (waiting.root / "ready").touch()
+    waiting.set(train={"lrr": 1})
+    main(["rollback"])
+    assert words_in(waiting.root / "deployed")[1:] == ["rolled_back::checkpoint"]
+    assert "the last run's `gate` settings" in caplog.text
+
+
+def test_a_clone_can_roll_back_as_far_as_it_has_versions(promoted, capfd):
+    first = promoted.champion
+    promoted.prefer("abcdefghij")
+    promoted.run()
+    for _ in range(2):
+        shutil.rmtree(promoted.history.folder)
+        promoted.stage("plan")
+        if promoted.champion != first:
+            main(["rollback"])
+        promoted.run()
+        main(["gc"])
+    assert promoted.champion == first
+    assert "is missing" in fails(capfd, "rollback")
+
+
+def test_a_clone_that_has_not_pulled_does_not_run(promoted):
+    (promoted.root / "dvc.lock").write_text(
+        "stages:\n  track:\n    outs:\n    - path: runs/_history\n"
+    )
+    promoted.stage("plan")
+    shutil.rmtree(promoted.history.folder)
+    shutil.rmtree(promoted.files.history_backup)
+    with pytest.raises(InputError, match="Run `dvc pull`"):
+        promoted.stage("plan")
+
+
 def test_a_webhook_that_is_down_gets_its_news_later(waiting, webhook, monkeypatch, caplog):
     monkeypatch.setenv("HOOK", webhook.url)
+    caplog.set_level("INFO")
     webhook.status = 503
     waiting.set(gate={"promote": "auto", "webhook": "${oc.env:HOOK}"})
     waiting.run()

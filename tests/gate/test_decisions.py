@@ -84,6 +84,14 @@ def test_a_new_judge_scores_the_champion_again_and_the_test_tightens(promoted, j
     assert promoted.run().try_number == 1
 
 
+def test_with_a_hosted_judge_each_run_scores_the_champion_again(promoted, served, journal):
+    promoted.set(auxiliary_models={"judge": {"base_url": served.base_url, "model": "tiny"}})
+    for lr in (1e-7, 2e-7):
+        promoted.set(train={"lr": lr})
+        promoted.run()
+        assert journal()["test"] == 40
+
+
 def test_a_run_goes_on_from_the_champion_with_its_optimizer(promoted):
     champion = promoted.history.champion
     promoted.set(start="champion", train={"lr": 1e-9})

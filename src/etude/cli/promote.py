@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from etude.history.events import promotable
+from etude.history.events import promotable, was_rolled_back
 from etude.pipeline.gate.by_hand import changing_champion
 from etude.pipeline.gate.promotion import promote, standing
 from etude.schema.layout import Project
@@ -10,7 +10,9 @@ from etude.schema.layout import Project
 
 def run(project: Path) -> None:
     with changing_champion(Project(project)) as history:
-        # After a failed `on_promote`, all that is left to do may be to run it again.
-        if history.is_deployed or promotable(history.events()):
+        events = history.events()
+        waiting = promotable(events)
+        # After a failed `on_promote` this runs it again, which must not undo a rollback.
+        if history.is_deployed or (waiting and not was_rolled_back(events, waiting.version)):
             promote(history)
         print(standing(history), flush=True)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from decimal import MAX_PREC, Context, Decimal
 from unicodedata import normalize
 
@@ -10,7 +11,7 @@ from etude.config.settings import FieldKind
 from etude.data.rows import Row
 from etude.schema.errors import InputError, suggest
 from etude.schema.identity import digest
-from etude.schema.records import Task
+from etude.schema.records import Json, Task
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -31,8 +32,20 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
                 f"{wanted[kind]}."
             )
     # What the agent never reads, such as a row number, must not make a duplicate look new.
-    identity = {name: _canonical(fields[name], required.get(name)) for name in required or fields}
-    return Task(digest(identity), fields)
+    return Task(identify(fields, required or dict.fromkeys(fields, "any")), fields)
+
+
+def identify(fields: Json, by: Mapping[str, FieldKind]) -> str:
+    return digest({name: _canonical(fields[name], kind) for name, kind in by.items()})
+
+
+def former_id(task: Task, by: Mapping[str, FieldKind]) -> str | None:
+    """Its id when these fields told tasks apart, if it could have been a task then."""
+    fits = all(
+        name in task.fields and (kind == "any" or _is_kind(task.fields[name], kind))
+        for name, kind in by.items()
+    )
+    return identify(task.fields, by) if fits else None
 
 
 def family(task: Task, split_by: str | None) -> str:

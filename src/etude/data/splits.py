@@ -1,14 +1,15 @@
 """Disjoint training, validation and test tasks, and the order in which training draws them."""
 
+import json
 import random
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from etude.config.references import resolve_function
-from etude.config.settings import DataSettings, TaskSettings
-from etude.data.fields import family, to_task
+from etude.config.settings import DataSettings, FieldKind, TaskSettings
+from etude.data.fields import family, former_id, to_task
 from etude.data.rows import Row, to_row
 from etude.data.sources import read_rows
 from etude.schema.errors import InputError, suggest
@@ -16,6 +17,8 @@ from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
 HELD_OUT: tuple[Split, Split] = ("test", "val")
+Identity = dict[str, FieldKind]  # the fields that tell tasks apart
+_ANY: FieldKind = "any"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Past:
     splits: Mapping[str, list[str]] = field(default_factory=dict)
     trained: Set[str] = frozenset()  # by a version that passed the gate
     tried: Set[str] = frozenset()  # by the gate
+    identities: Sequence[Identity] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Splits:
     tasks: dict[Split, list[Task]]
     duplicates: int  # dropped
     unused: int = 0  # related to a held-out task or in a held-out file, with no room in its split
+    identities: Sequence[Identity] = ()
 
 
 def make_splits(
@@ -78,6 +83,9 @@ def _divide(
         pools[name] = _unrelated(list(distinct.values()), claimed, data)
         claimed |= {family(member, data.split_by) for member in listed}
     everything = [member for listed in found.values() for member in listed]
+    names = sorted({tuple(sorted(member.fields)) for member in everything})
+    identities = [task.reads] if task.reads else [dict.fromkeys(n, _ANY) for n in names]
+    _check_recognised(everything, identities, past, data)
     spoiled = {family(t, data.split_by) for t in everything if t.task_id in past.trained}
     rest, chosen = pools["train"], {}
     for split, size in sizes.items():
@@ -101,7 +109,23 @@ def _divide(
             f"{data.val_path} has no tasks that are not test tasks too{why}. Add some."
         )
     chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
-    return Splits(chosen, len(everything) - len(seen), len(seen) - sum(map(len, chosen.values())))
+    unused = len(seen) - sum(map(len, chosen.values()))
+    return Splits(chosen, len(everything) - len(seen), unused, identities)
+
+
+def _check_recognised(
+    tasks: list[Task], identities: list[Identity], past: Past, data: DataSettings
+) -> None:
+    """A new column gives old tasks new ids, under which a champion's own could be its test."""
+    lost = {*past.trained, *past.tried} - {task.task_id for task in tasks}
+    for identity in past.identities:
+        if identity not in identities and any(former_id(t, identity) in lost for t in tasks):
+            reads = ", ".join(f"{json.dumps(name)}: {kind}" for name, kind in identity.items())
+            raise InputError(
+                f"{data.path} has tasks that the gate knows, but other fields now tell them apart, "
+                f"so they would lose their splits and tries. Set task.reads to {{{reads}}}. The "
+                "agent still gets every field."
+            )
 
 
 def _unrelated(tasks: list[Task], families: Set[str], data: DataSettings) -> list[Task]:

@@ -7,17 +7,21 @@ from etude.history.events import shipped_id
 from etude.history.folder import EVENTS_FILE, History
 from etude.history.splits import SPLITS_FILE, remember_trained
 from etude.schema.errors import InputError
-from etude.schema.files import atomic, copy
+from etude.schema.files import atomic, copy, read_json, write_json
+from etude.schema.layout import Project
 
 log = logging.getLogger(__name__)
 
+_CONTENTS_FILE = "contents.json"
 _FOLDERS = ("test_sets", "records")
 
 
 def back_up(history: History, target: Path) -> None:
     with history.locked(), atomic(target) as partial:
         partial.mkdir()
-        versions = [f"versions/{version_id}" for version_id in history.protected()]
+        held = sorted(history.protected())
+        write_json(partial / _CONTENTS_FILE, {"versions": held})
+        versions = [f"versions/{version_id}" for version_id in held]
         for name in (EVENTS_FILE, SPLITS_FILE, *_FOLDERS, *versions):
             if (history.folder / name).exists():
                 copy(history.folder / name, partial / name)
@@ -57,10 +61,23 @@ def catch_up(history: History, source: Path) -> None:
     log.info("Took the champion and the gate's tries from %s.", source)
 
 
+def refuse_to_forget(project: Project) -> None:
+    """A clone that has not pulled would ship whatever beats v0 over the real champion."""
+    lock = project.root / "dvc.lock"
+    if project.results or not lock.exists() or History.of(project).events():
+        return
+    backup = project.history_backup.relative_to(project.root).as_posix()
+    if f"path: {backup}\n" in lock.read_text(encoding="utf-8"):
+        raise InputError(
+            f"dvc.lock says that the gate has decided before, but history/ and {backup} do not "
+            "have its decisions. Run `dvc pull`. To begin with no champion, delete dvc.lock."
+        )
+
+
 def _check_whole(backup: History) -> None:
     try:
         backup.tries_by_task()
-        for version_id in backup.protected():
+        for version_id in read_json(backup.folder / _CONTENTS_FILE)["versions"]:
             backup.held(version_id).verified()
     except InputError as error:
         raise InputError(f"{backup.folder} is not whole. Run `dvc pull --force`.") from error

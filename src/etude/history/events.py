@@ -38,6 +38,10 @@ def shipped_id(events: list[Event]) -> str | None:
     return champion_id(events) or (undone[-1] if undone else None)
 
 
+def was_rolled_back(events: list[Event], version: str) -> bool:
+    return any(event.kind == "rolled_back" and event.version == version for event in events)
+
+
 def promotable(events: list[Event]) -> Event | None:
     """The newest decision that passed against the present champion."""
     champion = champion_id(events)

@@ -81,7 +81,9 @@ class History:
         ids = {event.version for event in [*standing[-2:], *filter(None, [waiting])]}
         origins = [standing[0].detail["origin"]] if len(standing) == 1 else []
         origins += [waiting.detail["origin"]] if waiting else []
-        return ids | set(filter(None, [*origins, shipped_id(events)]))
+        # A clone was given only the newest, so after a rollback it may lack the one before.
+        needed = set(filter(None, [shipped_id(events)]))
+        return needed | set(filter(self.holds, filter(None, [*ids, *origins])))
 
     def holds(self, version_id: str) -> bool:
         return (self.versions / version_id / CARD_FILE).exists()

@@ -12,14 +12,18 @@ SPLITS_FILE = "splits.json"
 
 def recall(history: History, data: DataSettings) -> Past:
     known = history.read(SPLITS_FILE)
-    return Past(known.get(_key(data), {}), {*known.get("trained", [])}, {*history.tries_by_task()})
+    trained, tried = {*known.get("trained", [])}, {*history.tries_by_task()}
+    return Past(known.get(_key(data), {}), trained, tried, known.get("identities", []))
 
 
 def remember(history: History, data: DataSettings, splits: Splits) -> None:
     """Tasks that have left a held-out split stay listed, and so return to it if it has room."""
     if data.path is None:
         return
-    before = history.read(SPLITS_FILE).get(_key(data), {})
+    known = history.read(SPLITS_FILE)
+    before, identities = known.get(_key(data), {}), known.get("identities", [])
+    if new := [identity for identity in splits.identities if identity not in identities]:
+        history.update(SPLITS_FILE, identities=[*identities, *new])
     now = {split: [task.task_id for task in splits.tasks[split]] for split in HELD_OUT}
     placed = {task_id for ids in now.values() for task_id in ids}
     for split, ids in now.items():

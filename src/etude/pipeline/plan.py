@@ -9,7 +9,7 @@ from typing import Any
 from etude.config.compose import Config, VersionLine, compose
 from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Settings
 from etude.config.verl_section import engine_settings
-from etude.history.backup import catch_up
+from etude.history.backup import catch_up, refuse_to_forget
 from etude.history.events import reigns
 from etude.history.folder import History
 from etude.history.splits import remember
@@ -34,6 +34,7 @@ def plan(project: Project, config: Config | None = None) -> None:
     config = config or compose(project.root)
     history = History.of(project)
     catch_up(history, project.history_backup)
+    refuse_to_forget(project)
     planner = Planner(project, config)
     # All are made before any is written.
     files = planner.files()

@@ -4,6 +4,8 @@ import logging
 import os
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -26,14 +28,16 @@ _WEBHOOK_SECONDS = 10
 _COMMAND_SECONDS = 3600
 
 
-def gate_settings(project: Project) -> GateSettings:
-    """Those of params.yaml, or of the last run where `tune` has left none."""
+def gate_settings(project: Project, *, is_quiet: bool = False) -> GateSettings:
+    """Those of params.yaml, or else of the last run: a typo must not hold up a rollback."""
     if (project.root / "params.yaml").exists() and not project.results:
-        return compose(project.root).settings.gate
-    return _last_planned(project)
-
-
-def _last_planned(project: Project) -> GateSettings:
+        try:
+            return compose(project.root).settings.gate
+        except InputError as error:
+            if not project.plan("track").exists():
+                raise
+            if not is_quiet:
+                log.warning("Warning: using the last run's `gate` settings, because of %s", error)
     plan = project.plan("track")
     return TrackPlan.read(plan).gate if plan.exists() else GateSettings()
 
@@ -53,14 +57,9 @@ def announce(project: Project, gate: GateSettings) -> None:
 
 def announce_failure(project: Project, message: str, gate: GateSettings | None = None) -> None:
     """Once, and never raising. It may be params.yaml itself that is broken."""
-    for settings in (gate_settings, _last_planned):
-        try:
-            webhook = (gate or settings(project)).webhook
-        except EtudeError:
-            continue
-        if webhook:
+    with suppress(EtudeError):
+        if webhook := (gate or gate_settings(project, is_quiet=True)).webhook:
             _post(webhook, project, {"event": "failed", "at": time.time(), "text": message})
-        return
 
 
 def _message(event: Event) -> Json:
@@ -90,7 +89,8 @@ def _post(webhook: str, project: Project, message: Json) -> bool:
     try:
         url = webhook_url(webhook)
         body = Redactor()(message | {"project": name, "text": f"{name}: {message['text']}"})
-        response = httpx2.post(url, json=body, timeout=_WEBHOOK_SECONDS)
+        with _kept_out_of_logs(url):
+            response = httpx2.post(url, json=body, timeout=_WEBHOOK_SECONDS)
         problem = None if response.is_success else f"it answered {response.status_code}"
     except InputError as error:
         problem = str(error).rstrip(".")
@@ -99,6 +99,20 @@ def _post(webhook: str, project: Project, message: Json) -> bool:
     if problem:
         log.warning("Warning: the webhook did not take '%s': %s.", message["event"], problem)
     return problem is None
+
+
+@contextmanager
+def _kept_out_of_logs(url: str) -> Iterator[None]:
+    """The client logs each request's URL, and a webhook's is often its password."""
+
+    def is_harmless(record: logging.LogRecord) -> bool:
+        return str(httpx2.URL(url)) not in record.getMessage()
+
+    (client_log := logging.getLogger(httpx2.__name__)).addFilter(is_harmless)
+    try:
+        yield
+    finally:
+        client_log.removeFilter(is_harmless)
 
 
 def deploy(project: Project, gate: GateSettings) -> None:
@@ -115,6 +129,8 @@ def deploy(project: Project, gate: GateSettings) -> None:
             "ETUDE_CHAMPION": champion_id(events) or "",
             "ETUDE_CHECKPOINT": str(shipped.verified().resolve()) if shipped else "",
         }
+        # A command that fails halfway leaves neither version deployed for sure.
+        history.note(deployed="unknown")
         if problem := _run(gate.on_promote, home(project.root), variables):
             history.outdate_track()
             raise EtudeError(

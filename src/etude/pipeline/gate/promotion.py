@@ -5,7 +5,7 @@ import os
 from etude.config.settings import GateSettings
 from etude.evaluate.decision import Decision
 from etude.history.card import Card, Held, content_of
-from etude.history.events import Event, champion_id, promotable, reigns
+from etude.history.events import Event, champion_id, promotable, reigns, was_rolled_back
 from etude.history.folder import History
 from etude.history.splits import remember_trained
 from etude.pipeline.plans import ReportPlan
@@ -37,8 +37,7 @@ def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
                 origin=origin,
             )
         is_open = (waiting := promotable(history.events())) and waiting.key == decision.key
-        was_undone = any(event.kind == "rolled_back" for event in earlier)
-        if is_open and gate.promote == "auto" and not was_undone:
+        if is_open and gate.promote == "auto" and not was_rolled_back(earlier, decision.version_id):
             if "DVC_EXP_BASELINE_REV" in os.environ:
                 # An experiment ships nothing. A plain `dvc repro` of the same settings does.
                 history.outdate_track()
@@ -131,6 +130,8 @@ def standing(history: History, decision: Decision | None = None) -> str:
     present = f"The champion is {champion.label}." if champion else "There is no champion."
     if decision and waiting and waiting.key == decision.key:
         return f"{decision.candidate} waits for `etude promote`. {present}"
+    if decision and decision.outcome == "kept":
+        return f"The champion has changed since. {present}"
     if decision and decision.outcome == "passed":
         return f"The champion has changed since, so {decision.candidate} is not promoted. {present}"
     return present

@@ -15,8 +15,8 @@ from etude.schema.tables import ROLLOUTS, TASKS
 
 
 class Scoreboard:
-    """`occasion` names this run's result. An endpoint's scores last no longer than that, since
-    the model behind it may change unannounced.
+    """`occasion` names this run's result. Scores that an endpoint had a part in, as the policy
+    or as a judge, last no longer than that, since the model behind it may change unannounced.
     """
 
     def __init__(self, project: Project, work: Path, occasion: str) -> None:
@@ -27,7 +27,8 @@ class Scoreboard:
 
     def key(self, contender: Contender, split: Split) -> str:
         """The plan's key holds the hashes of the agent and the judge."""
-        occasion = self._occasion if contender.plan.sampler.name == "openai" else None
+        may_drift = contender.plan.sampler.name == "openai" or contender.plan.auxiliary_models
+        occasion = self._occasion if may_drift else None
         tasks = sorted((task.task_id, digest(task.fields)) for task in self.tasks[split])
         return digest(contender.plan.key, contender.policy_id, split, tasks, occasion)
 
