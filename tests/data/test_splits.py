@@ -121,7 +121,7 @@ def test_a_new_column_cannot_make_known_tasks_look_new(tmp_path):
         return [task.task_id for task in made.tasks["test"]]
 
     history.count_try("first", "v", tested := split_with(), anew=True)
-    with pytest.raises(InputError, match='reads to {"question": any}'):
+    with pytest.raises(InputError, match='"question": any'):
         split_with(source="crm")
     assert split_with({"question": "any"}, source="crm") == tested
     assert not {*split_with(start=100, source="crm")} & {*tested}

@@ -204,6 +204,11 @@ def test_the_check_fails_once_the_champion_has_fallen(promoted, capfd, monkeypat
     promoted.set(data={"seed": 5})
     result = scores(capfd, "champion", "--check")
     assert (result["change"], result["fallen"], result["tasks"]) == (0, None, 40)
+    agent = promoted.root / "agent.py"
+    agent.write_text(agent.read_text().replace('"digit":', '"new": 1, "digit":'))
+    promoted.__exit__()
+    promoted.set(gate={"guards": {"new": {"max_drop": 0.01, "min": 0.5}}})
+    assert scores(capfd, "champion", "--check")["fallen"] is None
     monkeypatch.setenv("PROBE_DRIFT", "1")
     assert "has fallen: its reward went" in fails(capfd, "eval", "champion", "--check", status=1)
 

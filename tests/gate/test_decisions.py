@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,13 @@ from safetensors.torch import load_file, save_file
 
 import etude
 from etude.cli.main import main
+from etude.engines.embedded import optimizer
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.pipeline import budget
 from etude.pipeline.gate.promotion import act_on
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.version import Version
+from etude.tracking.connection import connect
 
 
 def damage(checkpoint, change):
@@ -195,6 +198,38 @@ def test_a_lost_history_comes_back_from_its_backup(promoted, journal):
     assert (promoted.history.events(), journal()) == (events, {})
     assert promoted.history.champion.card == card
     assert promoted.history.champion.verified().is_dir()
+
+
+@pytest.mark.parametrize("edit", [{}, {"train": {"lr": 1e-7}}, {"data": {"generated_tasks": 25}}])
+def test_a_stopped_run_gates_another_branch_only_if_it_is_up_to_date(waiting, edit):
+    waiting.params["versions"] = {"first": {"from": "v0"}, "v1": {"from": "v0"}}
+    waiting.set(max_hours=1e-7, **edit)
+    assert ("v1" in waiting.run().validation) == (not edit)
+
+
+def test_a_state_that_a_stopped_version_needs_is_not_freed(waiting):
+    shutil.rmtree(waiting.root / ".dvc")
+    shutil.rmtree(waiting.history.folder)
+    shutil.rmtree(waiting.files.history_backup)
+    waiting.set(versions={"v2": {"from": "v1"}}, gate={"margin": 0.99})
+    waiting.run()
+    waiting.set(versions={"v3": {"from": "v1"}}, max_hours=1e-7)
+    waiting.run()
+    main(["gc", "--keep", "1"])
+    assert (waiting.files.checkpoint("v1") / "optimizer.safetensors").exists()
+
+
+def test_the_registered_champion_keeps_its_files_when_training_gives_others(waiting, monkeypatch):
+    waiting.set(gate={"promote": "auto"}, tracking={"monitors": ["mlflow"], "experiment": "a/b"})
+    first = waiting.run().version_id
+    # As after an upgrade: the same settings and samples, and other weights.
+    monkeypatch.setattr(optimizer, "learning_rate", lambda *_: 1e-7)
+    (waiting.files.runs / "_done/train@v1.json").unlink()
+    waiting.run()
+    assert Version.read(waiting.files.checkpoint("v1")).id != first == waiting.champion
+    client = connect(f"sqlite:///{waiting.root}/mlflow.db")
+    run_id = client.get_model_version_by_alias("a-b", "champion").run_id
+    assert Version.read(Path(client.download_artifacts(run_id, "checkpoint"))).id == first
 
 
 def test_time_that_runs_out_in_training_gates_the_rest_and_changes_no_weight(waiting, monkeypatch):

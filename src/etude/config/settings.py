@@ -301,6 +301,10 @@ class TrackingSettings(Section):
     model_name: Annotated[str, Field(pattern=r"^[^/:]+$")] | None = None  # None is the experiment's
     monitors: list[Literal["mlflow", "tensorboard", "wandb", "swanlab"]] = ["mlflow"]
 
+    @property
+    def registered_name(self) -> str:
+        return self.model_name or re.sub(r"[/:]", "-", self.experiment)
+
 
 class VersionSettings(Section):
     """The sections that a line under `versions` may override."""

@@ -8,6 +8,7 @@ from etude.evaluate.intervals import estimate_mean
 from etude.evaluate.scores import clustered, rewards_seen, task_scores
 
 _ROUNDING = 1e-9
+_NOT_RELATIVE = dict.fromkeys(("max_rise", "max_drop", "max_ratio"))
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,13 @@ def compare_with_past(
     changes = {task_id: after[task_id] - before[task_id] for task_id in before}
     change = estimate_mean(clustered(changes, now.rollouts, split_by))
     was = sum(before.values()) / len(before)
-    findings = [guard.breach for guard in check_guards(gate.guards, past, now) if guard.breach]
+    # A metric that is newer than the promotion can only be held to its own limits.
+    guards = {
+        metric: guard if metric in past.measures else guard.model_copy(update=_NOT_RELATIVE)
+        for metric, guard in gate.guards.items()
+        if guard
+    }
+    findings = [check.breach for check in check_guards({**guards}, past, now) if check.breach]
     if change.high < -gate.margin - _ROUNDING:
         findings.insert(
             0,

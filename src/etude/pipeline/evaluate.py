@@ -29,7 +29,10 @@ def evaluate(project: Project, version: str) -> None:
         )
         metrics = metrics_of(rollouts, plan)
         write_json(out / METRICS_FILE, metrics)
-        write_json(project.score(version), {"key": key, "reward": metrics["reward"]})
+        write_json(
+            project.score(version),
+            {"key": key, "recipe": recipe(project, version), "reward": metrics["reward"]},
+        )
         # The next collect depends on this: it waits for the evaluation, but not on its result.
         write_text(out / "version_id.txt", version_id + "\n")
     log.info("%s scores %.3f on %d validation tasks.", version, metrics["reward"], metrics["tasks"])
@@ -39,6 +42,12 @@ def evaluate(project: Project, version: str) -> None:
 def evaluation_key(project: Project, plan: EvaluatePlan, version: str) -> str:
     version_id = Version.read(project.checkpoint(version)).id
     return digest(plan.key, file_digest(project.tasks("val")), version_id)
+
+
+def recipe(project: Project, version: str) -> str:
+    """What the present plan makes the version from, beside its parent."""
+    plans = [project.plan(stage, version) for stage in ("collect", "adapt", "train")]
+    return digest([file_digest(path) for path in (*plans, project.tasks("train")) if path.exists()])
 
 
 def metrics_of(rollouts: list[Rollout], plan: EvaluatePlan) -> Json:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from etude.history.events import reigns
 from etude.history.folder import History
 from etude.pipeline.plans import ReportPlan
-from etude.schema.files import remove, size_of
+from etude.schema.files import read_json, remove, size_of
 from etude.schema.layout import Project
 from etude.schema.version import OPTIMIZER_FILE, VERSION_FILE, Version
 
@@ -58,6 +58,9 @@ def _old_versions(project: Project, keep: int, protected: set[str]) -> list[str]
         return []
     parents, found = ReportPlan.read(plan).parents, _versions_on_disk(project)
     trained = [name for name in parents if name in found]
+    # A budget's end takes the unfinished versions out of the report's plan.
+    for path in project.plans.glob("*/train.json"):
+        parents[path.parent.name] = read_json(path)["parent"]
     children = {
         name: [child for child, parent in parents.items() if parent == name] for name in trained
     }

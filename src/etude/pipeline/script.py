@@ -74,7 +74,8 @@ def _run_alone(project: Project, stage: str, *arguments: str) -> None:
             _call(project, "track")
             # The stage must still fail, or DVC would take it for done.
             raise OutOfBudget(
-                f"{reason} What was finished is gated, and the same command goes on."
+                f"{reason} What was finished is gated, and the same command goes on. DVC has not "
+                "recorded this decision, so it cannot push it yet; under `etude run` it would have."
             ) from None
         if stage == "plan":
             forget_params(project)

@@ -2,7 +2,7 @@
 
 import logging
 
-from etude.pipeline.evaluate import evaluation_key
+from etude.pipeline.evaluate import evaluation_key, recipe
 from etude.pipeline.plans import ReportPlan
 from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.schema.files import read_json
@@ -37,5 +37,6 @@ def _is_current(project: Project, plan: ReportPlan, name: str) -> bool:
     if not ((checkpoint / VERSION_FILE).exists() and score.exists()):
         return False
     parent = Version.read(project.checkpoint(plan.parents[name]))
-    is_scored = read_json(score)["key"] == evaluation_key(project, plan.evaluation, name)
+    now = {"key": evaluation_key(project, plan.evaluation, name), "recipe": recipe(project, name)}
+    is_scored = now.items() <= read_json(score).items()
     return is_scored and Version.read(checkpoint).parent == parent.id

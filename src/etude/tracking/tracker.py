@@ -99,8 +99,10 @@ class Tracker:
     ) -> str:
         heading, key = version.heading, digest(parent, version.heading.key)
         tags = {_KEY_TAG: key, _KIND_TAG: "version", _PARENT_TAG: parent}
-        found = self._search(_KEY_TAG, key)
-        run = found[0] if found else self._create(heading.name, tags, started_at)
+        found = {run.data.tags.get(_FILES_TAG): run for run in self._search(_KEY_TAG, key)}
+        # The same inputs may give other weights, and the registry points into the first's files.
+        run = found.get(version.version_id) or found.get(None)
+        run = run or self._create(heading.name, tags, started_at)
         run_id: str = run.info.run_id
         self._log_params(run, heading.params)
         self._log_metrics(run_id, version.metrics)

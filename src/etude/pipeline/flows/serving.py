@@ -48,7 +48,8 @@ def _deployments(path: Path) -> Iterator[RunnerDeployment]:
     for number, entry in enumerate(entries, 1):
         try:
             given = {key: entry[key] for key in _SERVED_KEYS if entry.get(key) is not None}
-            given["schedules"] = [_schedule(**each) for each in given.get("schedules", [])]
+            schedules = [*given.get("schedules", []), *filter(None, [entry.get("schedule")])]
+            given["schedules"] = [_schedule(**each) for each in schedules]
             yield RunnerDeployment.from_entrypoint(**given)
         except ValidationError as error:
             first = error.errors()[0]

@@ -54,7 +54,7 @@ class Destination:
 
     @property
     def model_name(self) -> str:
-        return self.settings.model_name or self.settings.experiment
+        return self.settings.registered_name
 
     @contextmanager
     def writing(self, patience: float = -1) -> Iterator[None]:

@@ -98,7 +98,7 @@ def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
     }
     return RunRecord(
         experiment=plan.tracking.experiment,
-        model_name=plan.tracking.model_name or plan.tracking.experiment,
+        model_name=plan.tracking.registered_name,
         heading=run_heading(plan),
         versions=versions,
         verdict=_at("version", 0, figures),
