@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from etude.pipeline.load import load
     from etude.pipeline.tune import tune
     from etude.rollouts.runner.api import Runner
+    from etude.rollouts.search.api import algorithm
     from etude.rollouts.store.client import open_store
     from etude.rollouts.store.types import Outcome, Rules, StaleAttempt
     from etude.rollouts.tracing import emit_reward, trace
@@ -26,6 +27,7 @@ _HOMES = {
     "StaleAttempt": "rollouts.store.types",
     "Rules": "rollouts.store.types",
     "Runner": "rollouts.runner.api",
+    "algorithm": "rollouts.search.api",
     "dev": "pipeline.dev",
     "emit_reward": "rollouts.tracing",
     "load": "pipeline.load",
@@ -45,6 +47,7 @@ __all__ = [
     "Rules",
     "Runner",
     "StaleAttempt",
+    "algorithm",
     "dev",
     "emit_reward",
     "load",

@@ -1,8 +1,7 @@
 from etude.adapt.messages import to_conversations
-from etude.adapt.samples import calls_by_rollout, merge_calls, to_samples
-from etude.algorithms.grpo import advantages
-from etude.schema.records import Ledger, Status
-from tests.support.records import make_call, make_rollout
+from etude.adapt.samples import calls_by_rollout, merge_calls
+from etude.schema.records import Ledger, Lesson, Status
+from tests.support.records import adapted, make_call, make_rollout
 
 
 def test_turns_merge_with_loss_on_sampled_tokens_only():
@@ -10,7 +9,7 @@ def test_turns_merge_with_loss_on_sampled_tokens_only():
         make_call("r", 0, [1, 2], [3, 4], logprobs=[-1.0, -2.0]),
         make_call("r", 1, [1, 2, 3, 4, 5], [6], logprobs=[-3.0], temperature=0.5, top_p=0.9),
     ]
-    [sample] = merge_calls(make_rollout("r"), calls, 2.0)
+    [sample] = merge_calls(make_rollout("r"), calls, Lesson(2.0))
     assert sample.input_ids == [1, 2, 3, 4, 5, 6]
     assert sample.loss_mask == sample.loss_weight == [0, 0, 1, 1, 0, 1]
     assert sample.call_index == [-1, -1, 0, 0, -1, 1]
@@ -21,7 +20,7 @@ def test_turns_merge_with_loss_on_sampled_tokens_only():
 
 def test_a_history_that_differs_by_one_id_starts_a_new_sample():
     calls = [make_call("r", 0, [1, 2], [3, 4]), make_call("r", 1, [1, 2, 3, 9, 5], [6])]
-    first, second = merge_calls(make_rollout("r"), calls, 1.0)
+    first, second = merge_calls(make_rollout("r"), calls, Lesson(1.0))
     assert (first.input_ids, second.input_ids) == ([1, 2, 3, 4], [1, 2, 3, 9, 5, 6])
     assert second.loss_mask == [0, 0, 0, 0, 0, 1]
 
@@ -45,7 +44,7 @@ def test_every_rollout_is_trained_on_or_left_out_with_a_reason():
         if r.rollout_id != "silent"
     ]
     calls.insert(0, make_call("good", 1, [7], [8]))
-    samples, ledger = to_samples(rollouts, calls_by_rollout(calls), advantages(rollouts))
+    samples, ledger = adapted(rollouts, calls_by_rollout(calls))
     assert [(s.rollout_id, s.input_ids) for s in samples] == [
         ("good", [1, 2]),
         ("good", [7, 8]),

@@ -9,12 +9,14 @@ import torch
 
 from etude.adapt.samples import merge_calls
 from etude.algorithms.batches import minibatches
-from etude.config.settings import AlgorithmSettings, ModelSettings, TrainerSettings, TrainSettings
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded import blocks, scoring
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import EtudeError
+from etude.schema.records import Lesson
 from tests.support.models import ON_TREE, PLAIN, TOKENS
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import grpo_loss, reply_logits, reply_logprobs, stock_model
@@ -87,7 +89,7 @@ def assert_plain_gradient(
         Path(),
         checkpoint,
     )
-    samples = [sample for episode in episodes for sample in merge_calls(*episode)]
+    samples = [s for r, made, gain in episodes for s in merge_calls(r, made, Lesson(gain))]
     [batch] = minibatches(samples, count=1, epochs=1, seed=0)
     metrics = trainer.backward(batch)
 
@@ -150,5 +152,5 @@ def test_a_gradient_that_is_not_finite_is_never_applied(tiny_model, tmp_path):
     before = {name: p.clone() for name, p in trainer.weights.trainable().items()}
     call = replace(make_call("r", 0, [2, 3], [4]), logprobs=[float("nan")])
     with pytest.raises(EtudeError, match="step 1 is not finite"):
-        trainer.step(merge_calls(make_rollout("r"), [call], 1.0), 1)
+        trainer.step(merge_calls(make_rollout("r"), [call], Lesson(1.0)), 1)
     torch.testing.assert_close(trainer.weights.trainable(), before, atol=0, rtol=0)

@@ -7,13 +7,8 @@ import pytest
 import torch
 
 from etude.adapt.samples import merge_calls
-from etude.config.settings import (
-    AlgorithmSettings,
-    ModelSettings,
-    SamplerSettings,
-    TrainerSettings,
-    TrainSettings,
-)
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded import scoring, tree_decoder
 from etude.engines.embedded.outline import save_new_adapter
 from etude.engines.embedded.policy import open_policy
@@ -22,6 +17,7 @@ from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.identity import path_digest
+from etude.schema.records import Lesson
 from etude.schema.sampling import Decoding
 from tests.support.models import ON_TREE, PLAIN
 from tests.support.records import make_call, make_rollout
@@ -40,7 +36,9 @@ def trainer_for(settings, checkpoint, budget=1024):
 
 
 def sample_of(prompt, reply, **options):
-    [sample] = merge_calls(make_rollout("r"), [make_call("r", 0, prompt, reply, **options)], 1.0)
+    [sample] = merge_calls(
+        make_rollout("r"), [make_call("r", 0, prompt, reply, **options)], Lesson(1.0)
+    )
     return sample
 
 

@@ -7,8 +7,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from etude.adapt.samples import to_samples
-from etude.algorithms.grpo import advantages
 from etude.config.compose import compose
 from etude.config.references import resolve
 from etude.config.settings import ModelSettings, SamplerSettings
@@ -17,6 +15,7 @@ from etude.rollouts.agent.command import Command
 from etude.schema.records import Status
 from etude.schema.sampling import Decoding
 from tests.examples.parrot import END, call, save_parrot
+from tests.support.records import adapted
 from tests.support.stage import recording_gateway, run_agent
 
 REPOSITORY = Path(__file__).parents[2]
@@ -79,7 +78,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(run, policy, example):
     assert {rollout.reward for rollout in rollouts} == {0.0, 1.0}
 
     calls = {transcript.rollout.rollout_id: transcript.calls for transcript in group}
-    samples, ledger = to_samples(rollouts, calls, advantages(rollouts))
+    samples, ledger = adapted(rollouts, calls)
     assert (ledger.trained, ledger.prefix_breaks) == (8, 0)
     for rollout, sample in zip(rollouts, samples, strict=True):
         request, result, answer = RIGHT if rollout.reward else WRONG

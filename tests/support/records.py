@@ -1,5 +1,10 @@
 """Records with everything filled in that a test does not care about."""
 
+from pathlib import Path
+
+from etude.adapt.samples import to_samples, trainable_calls
+from etude.algorithms.choice import choose
+from etude.config.algorithm import AlgorithmSettings
 from etude.schema.records import Call, Rollout, Status
 
 
@@ -13,6 +18,13 @@ def make_rollout(rollout_id, reward=None, group="g", status=Status.SUCCEEDED, **
         "task": {},
     }
     return Rollout(rollout_id, group_id=group, reward=reward, status=status, **fields | others)
+
+
+def adapted(rollouts, calls, root=Path(), **algorithm):
+    """Samples and the ledger, from calls by rollout."""
+    settings, trainable = AlgorithmSettings(**algorithm), trainable_calls(calls)
+    choices = choose(rollouts, trainable.keys(), settings, root)
+    return to_samples(rollouts, trainable, choices, settings.weighting)
 
 
 def make_call(rollout_id, index, prompt, reply, top_p=1.0, **others):

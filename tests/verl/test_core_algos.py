@@ -9,7 +9,7 @@ import torch
 from etude.algorithms.grpo import advantages
 from etude.algorithms.importance import reweigh
 from etude.algorithms.losses import LossInputs, policy_gradient
-from etude.config.settings import AlgorithmSettings
+from etude.config.algorithm import AlgorithmSettings
 from etude.schema.records import Sample
 from tests.support.records import make_rollout
 

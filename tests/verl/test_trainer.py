@@ -11,11 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 from etude.adapt.samples import merge_calls
-from etude.config.settings import AlgorithmSettings, ModelSettings, TrainerSettings, TrainSettings
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.verl.job import Job
 from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import EtudeError
+from etude.schema.records import Lesson
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
 from tests.support.processes import is_gone
 from tests.support.reference import reply_logprobs, stock_model
@@ -50,7 +52,12 @@ def episodes_for(job, top_p=1.0):
 
 
 def samples_for(job, top_p=1.0):
-    return [sample for episode in episodes_for(job, top_p) for sample in merge_calls(*episode)]
+    is_sft = job.algorithm.name == "sft"
+    return [
+        sample
+        for rollout, calls, gain in episodes_for(job, top_p)
+        for sample in merge_calls(rollout, calls, Lesson() if is_sft else Lesson(gain))
+    ]
 
 
 def embedded(job, checkpoint):
@@ -111,7 +118,7 @@ def test_gradients_on_every_cuda_device(make_job, tmp_path, lora, offloads):
 def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job, tmp_path, device):
     # On a GPU, full weights as the presets train them.
     job = make_job(dtype="bfloat16") if device == "cpu" else make_job("qwen2", None, device, "auto")
-    job = job.model_copy(update={"loss": "supervised"})
+    job = job.model_copy(update={"algorithm": AlgorithmSettings(name="sft")})
     with open_verl(job, Path()) as verl:
         verl.step(samples_for(job), 1)
         verl.save(tmp_path / "end")
@@ -126,14 +133,14 @@ def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job,
 def supervised_gradients(job):
     plain = stock_model(job.base, job.checkpoint)
     calls = [call for _, made, _ in episodes_for(job) for call in made]
-    logprobs = [reply_logprobs(plain, c.prompt_ids, c.completion_ids, c.temperature) for c in calls]
+    logprobs = [reply_logprobs(plain, c.prompt_ids, c.completion_ids) for c in calls]
     (-torch.cat(logprobs).mean()).backward()
     parameters = plain.named_parameters()
     return {n.removeprefix("base_model.model."): p.grad for n, p in parameters if p.requires_grad}
 
 
 def test_the_supervised_loss_is_the_mean_negative_log_likelihood(make_job, tmp_path):
-    job = make_job(devices=2).model_copy(update={"loss": "supervised"})
+    job = make_job(devices=2).model_copy(update={"algorithm": AlgorithmSettings(name="sft")})
     with open_verl(job, Path()) as verl:
         verl.step(samples_for(job), 1)
         verl.save(tmp_path / "end")

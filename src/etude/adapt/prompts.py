@@ -137,13 +137,16 @@ def _for_template(message: Json) -> Json:
     role = "system" if message["role"] == "developer" else message["role"]
     calls = [
         call
-        | {"function": call["function"] | {"arguments": _parsed(call["function"]["arguments"])}}
+        | {
+            "function": call["function"]
+            | {"arguments": parsed_arguments(call["function"]["arguments"])}
+        }
         for call in message.get("tool_calls", [])
     ]
     return message | {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})
 
 
-def _parsed(arguments: str) -> Any:
+def parsed_arguments(arguments: str) -> Any:
     try:
         return json.loads(arguments or "{}")
     except (ValueError, RecursionError):

@@ -1,9 +1,13 @@
 """Calls to token samples, and the ledger that accounts for every rollout."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import Literal
 
-from etude.schema.records import Call, Ledger, Rollout, Sample, Status
+from etude.schema.records import Call, Choices, Ledger, Lesson, Rollout, Sample
+
+Weighting = Literal["token", "call", "rollout"]
 
 
 def calls_by_rollout(calls: Iterable[Call]) -> dict[str, list[Call]]:
@@ -13,55 +17,66 @@ def calls_by_rollout(calls: Iterable[Call]) -> dict[str, list[Call]]:
     return grouped
 
 
+def trainable_calls(calls: dict[str, list[Call]]) -> dict[str, list[Call]]:
+    """Of the rollouts that have any."""
+    found = {name: [call for call in made if call.trainable] for name, made in calls.items()}
+    return {name: made for name, made in found.items() if made}
+
+
 def to_samples(
     rollouts: list[Rollout],
     calls: dict[str, list[Call]],
-    advantages: dict[str, float],
+    choices: Choices,
+    weighting: Weighting = "token",
 ) -> tuple[list[Sample], Ledger]:
-    """`advantages` holds every rollout that has a reward; `calls` is by rollout too."""
-    scored = Counter(rollout.group_id for rollout in rollouts if rollout.reward is not None)
-    trainable = {
-        rollout.rollout_id: [call for call in calls.get(rollout.rollout_id, []) if call.trainable]
-        for rollout in rollouts
-    }
-    with_signal = {
-        rollout.group_id
-        for rollout in rollouts
-        if advantages.get(rollout.rollout_id) and trainable[rollout.rollout_id]
-    }
-
-    def reason_to_leave_out(rollout: Rollout) -> str | None:
-        if rollout.reward is None:
-            return "no_reward" if rollout.status is Status.SUCCEEDED else rollout.status.value
-        if not trainable[rollout.rollout_id]:
-            return "no_trainable_calls"
-        if scored[rollout.group_id] == 1:
-            return "alone_in_group"
-        return None if rollout.group_id in with_signal else "tied_rewards"
-
+    """`calls` holds each rollout's trainable ones."""
     samples: list[Sample] = []
     left_out: Counter[str] = Counter()
-    trained = 0
+    trained = breaks = 0
     for rollout in rollouts:
-        if reason := reason_to_leave_out(rollout):
-            left_out[reason] += 1
+        if isinstance(lesson := choices[rollout.rollout_id], str):
+            left_out[lesson] += 1
         else:
-            trained += 1
-            samples += merge_calls(
-                rollout, trainable[rollout.rollout_id], advantages[rollout.rollout_id]
-            )
-    breaks = sum(prefix_breaks(trainable[name]) for name in {s.rollout_id for s in samples})
+            samples += merge_calls(rollout, calls[rollout.rollout_id], lesson, weighting)
+            trained, breaks = trained + 1, breaks + prefix_breaks(calls[rollout.rollout_id])
+    _weigh_pairs_alike(samples)
     return samples, Ledger(len(rollouts), trained, dict(left_out), breaks)
 
 
-def merge_calls(rollout: Rollout, calls: list[Call], advantage: float) -> list[Sample]:
-    samples = []
+def merge_calls(
+    rollout: Rollout, calls: list[Call], lesson: Lesson, weighting: Weighting = "token"
+) -> list[Sample]:
+    tokens, samples = sum(len(call.completion_ids) for call in calls), []
+    rewards = _rewards_by_call(calls, lesson.reward)
     for number, chain in enumerate(_chains(calls)):
-        sample = Sample(f"{rollout.rollout_id}.{number}", rollout.rollout_id, rollout.group_id)
+        sample = Sample(
+            f"{rollout.rollout_id}.{number}",
+            rollout.rollout_id,
+            rollout.group_id,
+            pair_id=lesson.pair_id,
+            is_chosen=lesson.is_chosen,
+        )
         for call in chain:
-            _append(sample, call, advantage)
+            sharing = {"token": 1, "call": len(call.completion_ids), "rollout": tokens}[weighting]
+            _append(sample, call, 1 / sharing, lesson.advantage, rewards.get(call.index))
         samples.append(sample)
     return samples
+
+
+def _rewards_by_call(calls: list[Call], total: float | None) -> dict[int, float]:
+    """Each call has its step reward, and the last what is left, so that they sum to the total."""
+    if total is None:
+        return {}
+    rewards = {call.index: call.step_reward or 0.0 for call in calls[:-1]}
+    return rewards | {calls[-1].index: total - math.fsum(rewards.values())}
+
+
+def _weigh_pairs_alike(samples: list[Sample]) -> None:
+    paired, tokens = [sample for sample in samples if sample.pair_id], Counter[str | None]()
+    for sample in paired:
+        tokens[sample.pair_id] += sum(sample.loss_mask)
+    for sample in paired:
+        sample.loss_weight[:] = [counts / tokens[sample.pair_id] for counts in sample.loss_mask]
 
 
 def prefix_breaks(calls: list[Call]) -> int:
@@ -83,14 +98,23 @@ def _chains(calls: list[Call]) -> list[list[Call]]:
     return chains
 
 
-def _append(sample: Sample, call: Call, advantage: float) -> None:
+def _append(
+    sample: Sample, call: Call, weight: float, advantage: float | None, reward: float | None
+) -> None:
     context = call.prompt_ids[len(sample.input_ids) :]
     given, sampled = len(context), len(call.completion_ids)
+    # Only a policy gradient is about the distribution that the reply was drawn from.
+    is_on_policy = (advantage, reward) != (None, None)
+    temperature, top_p = (call.temperature, call.sampling["top_p"]) if is_on_policy else (1.0, 1.0)
     sample.input_ids.extend(context + call.completion_ids)
     sample.loss_mask.extend([False] * given + [True] * sampled)
-    sample.loss_weight.extend([0.0] * given + [1.0] * sampled)
+    sample.loss_weight.extend([0.0] * given + [weight] * sampled)
     sample.call_index.extend([-1] * given + [call.index] * sampled)
-    sample.temperature.extend([1.0] * given + [call.temperature] * sampled)
-    sample.top_p.extend([1.0] * given + [call.sampling["top_p"]] * sampled)
-    sample.logprobs.extend([0.0] * given + call.logprobs)
-    sample.advantages.extend([0.0] * given + [advantage] * sampled)
+    sample.temperature.extend([1.0] * given + [temperature] * sampled)
+    sample.top_p.extend([1.0] * given + [top_p] * sampled)
+    if is_on_policy:
+        sample.logprobs.extend([0.0] * given + call.logprobs)
+    if advantage is not None:
+        sample.advantages.extend([0.0] * given + [advantage] * sampled)
+    if reward is not None:
+        sample.rewards.extend([0.0] * (given + sampled - 1) + [reward])

@@ -1,1 +1,1 @@
-"""Advantages and losses."""
+"""What each algorithm learns from, and its loss."""

@@ -16,7 +16,7 @@ def minibatches(samples: list[Sample], count: int, epochs: int, seed: int) -> li
     by_group = defaultdict(list)
     for sample in samples:
         by_group[sample.group_id].append(sample)
-    groups = [group for group in by_group.values() if any(any(s.advantages) for s in group)]
+    groups = [g for g in by_group.values() if any(not s.advantages or any(s.advantages) for s in g)]
     steps = min(count, len(groups))
     batches = []
     for epoch in range(epochs):

@@ -1,31 +1,103 @@
-"""GRPO: a rollout is good if it scored higher than the others on the same task."""
+"""GRPO and its kin: a rollout is good if it scored higher than the others on the same task."""
 
+import inspect
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
+from pathlib import Path
 from statistics import fmean, stdev
 
-from etude.schema.records import Rollout
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.references import resolve_function
+from etude.schema.errors import InputError
+from etude.schema.records import Choices, Lesson, Rollout
+
+Estimator = Callable[[list[Rollout]], list[float]]
 
 # Rewards this close differ by float32 rounding, which dividing by their spread would blow up.
 _TIE_TOLERANCE = 1e-6
 _EPSILON = 1e-6
 
 
-def advantages(rollouts: Iterable[Rollout]) -> dict[str, float]:
+def choose(
+    rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings, root: Path
+) -> Choices:
+    """A rollout with nothing to train on still counts in its group's baseline."""
+    found = advantages(rollouts, estimator(settings.advantage, root))
+    choices: Choices = {}
+    for group in groups_of(rollouts):
+        ids = [rollout.rollout_id for rollout in group]
+        if any(found[name] for name in ids if name in usable):
+            choices |= {name: Lesson(advantage=found[name]) for name in ids}
+        else:
+            choices |= dict.fromkeys(ids, "tied_rewards" if group[1:] else "alone_in_group")
+    return choices
+
+
+def advantages(rollouts: Iterable[Rollout], estimate: Estimator | None = None) -> dict[str, float]:
     """By rollout id. Each rollout has one vote in its group, and one with no reward has none."""
-    groups: dict[str, dict[str, float]] = defaultdict(dict)
-    for rollout in rollouts:
-        if rollout.reward is not None:
-            groups[rollout.group_id][rollout.rollout_id] = rollout.reward
+    estimate = estimate or estimator("grpo")
     return {
-        rollout_id: advantage
-        for group in groups.values()
-        for rollout_id, advantage in zip(group, _standardize(list(group.values())), strict=True)
+        rollout.rollout_id: advantage
+        for group in groups_of(rollouts)
+        for rollout, advantage in zip(group, estimate(group), strict=True)
     }
 
 
-def _standardize(rewards: list[float]) -> list[float]:
-    if max(rewards) - min(rewards) <= _TIE_TOLERANCE * max(1.0, *map(abs, rewards)):
-        return [0.0] * len(rewards)
-    mean, spread = fmean(rewards), stdev(rewards)
-    return [(reward - mean) / (spread + _EPSILON) for reward in rewards]
+def groups_of(rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
+    groups = defaultdict(list)
+    for rollout in rollouts:
+        if rollout.reward is not None:
+            groups[rollout.group_id].append(rollout)
+    return list(groups.values())
+
+
+def rewards_of(rollouts: Iterable[Rollout]) -> list[float]:
+    return [rollout.reward for rollout in rollouts if rollout.reward is not None]
+
+
+def are_tied(rewards: list[float]) -> bool:
+    return max(rewards) - min(rewards) <= _TIE_TOLERANCE * max(1.0, *map(abs, rewards))
+
+
+def estimator(name: str, root: Path = Path()) -> Estimator:
+    if name not in _SCALES:
+        return _users_own(name, resolve_function(name, root))
+
+    def estimate(group: list[Rollout]) -> list[float]:
+        if are_tied(rewards := rewards_of(group)):
+            return [0.0] * len(rewards)
+        mean, scale = fmean(rewards), _SCALES[name](rewards)
+        return [(reward - mean) / scale for reward in rewards]
+
+    return estimate
+
+
+_SCALES: dict[str, Callable[[list[float]], float]] = {
+    "grpo": lambda rewards: stdev(rewards) + _EPSILON,
+    "grpo_no_std": lambda rewards: 1.0,
+    # Which makes it the reward less the mean of the others.
+    "rloo": lambda rewards: 1 - 1 / len(rewards),
+}
+
+
+def _users_own(name: str, function: Callable[..., Iterable[float]]) -> Estimator:
+    wanted = inspect.signature(function).parameters
+    if not wanted or wanted.keys() - {"rewards", "rollouts"}:
+        raise InputError(f"{name} must take `rewards`, `rollouts` or both, and nothing else.")
+
+    def estimate(group: list[Rollout]) -> list[float]:
+        offered = {"rewards": rewards_of(group), "rollouts": list(group)}
+        given = function(**{key: offered[key] for key in wanted})
+        try:
+            found = [float(advantage) for advantage in given]
+        except (TypeError, ValueError):
+            found = []
+        if len(found) != len(group) or not all(map(math.isfinite, found)):
+            raise InputError(
+                f"{name} must return a finite number for each of a group's rewards. For "
+                f"{rewards_of(group)} it returned {given!r:.200}."
+            )
+        return found
+
+    return estimate

@@ -13,9 +13,11 @@ Scores = Mapping[str, Sequence[float]]
 
 def sampler_gap(samples: Sequence[Sample], scores: Scores) -> float:
     return fmean(
-        abs(own - sample.logprobs[at])
+        abs(own - sampled)
         for sample in samples
-        for at, own in zip(_sampled(sample), scores[sample.sample_id], strict=True)
+        for sampled, own in zip(
+            sample.at_sampled(sample.logprobs), scores[sample.sample_id], strict=True
+        )
     )
 
 
@@ -24,12 +26,11 @@ def reweigh(sample: Sample, scores: Scores, cap: float) -> Sample:
 
     The clipped objective is linear in a positive factor, so the advantage can carry it.
     """
-    logprobs, advantages = list(sample.logprobs), list(sample.advantages)
-    for at, own in zip(_sampled(sample), scores[sample.sample_id], strict=True):
-        advantages[at] *= math.exp(min(own - logprobs[at], math.log(cap)))
-        logprobs[at] = own
+    logprobs = sample.spread(scores[sample.sample_id])
+    advantages = [
+        advantage * math.exp(min(own - sampled, math.log(cap)))
+        for advantage, own, sampled in zip(
+            sample.advantages, logprobs, sample.logprobs, strict=True
+        )
+    ]
     return replace(sample, logprobs=logprobs, advantages=advantages)
-
-
-def _sampled(sample: Sample) -> list[int]:
-    return [at for at, is_sampled in enumerate(sample.loss_mask) if is_sampled]

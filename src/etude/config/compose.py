@@ -83,11 +83,18 @@ def _without(layer: Layer, *keys: str) -> Layer:
 
 
 def _compose(scopes: list[_Scope], of_run: list[Translated]) -> Composed:
+    def in_force(scope: _Scope, *own: Layer) -> list[Layer]:
+        """A line that picks another algorithm takes none of the run's `algorithm` keys."""
+        is_replaced = scopes[-1].sections.algorithm not in (None, scope.sections.algorithm)
+        return [_without(layer, "algorithm") if is_replaced else layer for layer in own]
+
     # Some of verl's keys are relative to other settings, so those are settled first.
     layers = [
         layer
         for scope in scopes
-        for layer in (*scope.sections.presets, scope.sections.overrides, *renamed(scope.verl))
+        for layer in in_force(
+            scope, *scope.sections.presets, scope.sections.overrides, *renamed(scope.verl)
+        )
     ]
     settled = _validate(layers)
     # A version's own sizes must not change what the run derived for the model.
@@ -95,11 +102,11 @@ def _compose(scopes: list[_Scope], of_run: list[Translated]) -> Composed:
     verl: list[Translated] = []
     layers, notes = [], []
     for scope in scopes:
-        presets, overrides, departures = scope.sections
+        presets, overrides, departures, _ = scope.sections
         translated = translate(scope.verl, [item.key for item in verl], settled)
         translated = [fixed.get(id(item.key), item) for item in translated]
         translations = layers_of(translated)
-        layers += [*presets, overrides, *translations]
+        layers += in_force(scope, *presets, overrides, *translations)
         notes = [
             *departures,
             *(note for lower in layers_of(verl) for note in overridden(lower, overrides)),
@@ -204,6 +211,8 @@ def _explain(problem: Any, layers: list[Layer]) -> str:
     if problem["type"] == "missing":
         return f"{place}: '{dotted}' is missing. Add it."
     if problem["type"] == "value_error":
+        if (text := str(problem["ctx"]["error"])).startswith(f"{dotted}."):
+            return f"{_place(layers, tuple(text.split()[0].split('.')))}: {text}."
         return f"{place}: {dotted or 'settings'}: {problem['ctx']['error']}."
     if problem["type"] == "model_type":
         return f"{place}: {dotted} must be a mapping of settings, not {problem['input']!r}."

@@ -28,11 +28,12 @@ class Expanded(NamedTuple):
     presets: list[Layer]
     overrides: Layer  # what is left of the layer
     notes: list[str]  # where it departs from a preset for a whole run
+    algorithm: str | None  # the preset that it picks
 
 
 def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
     """The presets that `layer` picks, and `layer` with only its own overrides left."""
-    presets, notes = [], []
+    presets, notes, algorithm = [], [], None
     overrides = dict(layer.values)
     brought = Layer(layer.path, {}, {})
     for group, default in DEFAULTS.items():
@@ -48,6 +49,7 @@ def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
             brought = preset
             preset = replace(preset, values=_without(preset.values, *_BROUGHT))
         presets.append(preset)
+        algorithm = str(name) if group == "algorithm" else algorithm
         if offer and name == offered:
             presets.append(replace(brought, values={group: _without(offer, "preset")}))
         elif offer:
@@ -58,7 +60,7 @@ def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
     for preset in presets:
         if preset.path == brought.path:
             notes += overridden(preset, rest)
-    return Expanded(presets, rest, notes)
+    return Expanded(presets, rest, notes, algorithm)
 
 
 def _choice(layer: Layer, group: str, root: Path) -> Json:
@@ -86,6 +88,8 @@ def interpret(group: str, name: str, root: Path) -> dict[str, str]:
     is_preset = name in _files(root, group)
     if group == "model" and not is_preset and ("/" in name or (root / name).is_dir()):
         return {"path": name}
+    if group == "algorithm" and ":" in name:
+        return {"preset": "custom", "function": name}
     return {"preset": name}
 
 

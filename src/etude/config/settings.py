@@ -4,36 +4,31 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from etude.config.algorithm import AlgorithmSettings
 from etude.config.secrets import KEY_REFERENCE
+from etude.config.section import Count, Fraction, NonNegative, Positive, Section
 from etude.schema.identity import digest
 from etude.schema.sampling import Decoding
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
 
-# What an agent or a judge is passed by these names can be no resource's or model's.
-ARGUMENTS = ("task", "llm", "rollout", "resources", "response")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_booleans_as_numbers(cls, values: Any) -> Any:
-        # YAML reads `yes` as true, which would otherwise pass as the number 1.
-        for key, value in values.items() if isinstance(values, dict) else ():
-            field = cls.model_fields.get(key)
-            if isinstance(value, bool) and field and field.annotation not in (bool, bool | None):
-                raise ValueError(f"'{key}' cannot be true or false (in YAML, yes, no, on or off)")
-        return values
+# What an agent, a judge or an algorithm is passed by these names can be no resource's or model's.
+ARGUMENTS = (
+    "task",
+    "llm",
+    "rollout",
+    "resources",
+    "response",
+    "store",
+    "tasks",
+    "held_out",
+    "adapter",
+    "options",
+)
 
 
 class TaskSettings(Section):
@@ -92,15 +87,6 @@ class ModelSettings(Section):
         if self.lora is None and self.quantization:
             raise ValueError("quantized weights cannot be trained, so `quantization` needs `lora`")
         return self
-
-
-class AlgorithmSettings(Section):
-    name: Literal["grpo", "baseline"] = "grpo"
-    clip_low: Fraction = 0.2
-    clip_high: NonNegative = 0.3
-    kl: NonNegative = 0.0
-    entropy: NonNegative = 0.0
-    importance_cap: Annotated[float, Field(ge=1)] | None = None
 
 
 class EndpointSettings(Section):
@@ -211,7 +197,7 @@ class DecodingSettings(Section):
 
 class CollectSettings(DecodingSettings):
     tasks: Count = 32
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Count = 8
     temperature: Positive = 1.0
     trained_agents: str | None = None
 
@@ -315,6 +301,16 @@ class VersionSettings(Section):
     runners: RunnerSettings = RunnerSettings()
     collect: CollectSettings = CollectSettings()
     train: TrainSettings = TrainSettings()
+
+    @field_validator("collect")
+    @classmethod
+    def _check_group_size(cls, collect: CollectSettings, info: ValidationInfo) -> CollectSettings:
+        algorithm = info.data.get("algorithm")
+        if algorithm and algorithm.needs_groups and collect.group_size == 1:
+            raise ValueError(
+                f"collect.group_size is 1, but {algorithm.name} compares rollouts of one task"
+            )
+        return collect
 
 
 class Settings(VersionSettings):

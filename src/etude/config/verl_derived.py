@@ -57,6 +57,24 @@ def clip_ratio(value: Any, context: Context) -> Outcome:
     return {f"algorithm.clip_{side}": value for side in sides} or NoEffect("both sides are set")
 
 
+def advantage(value: Any, context: Context) -> Outcome:
+    Only(("grpo", "rloo"), "the verl trainer has no critic here, and so no PPO").check(value)
+    is_divided = context.written.get("algorithm.norm_adv_by_std_in_grpo", True)
+    return {"algorithm.advantage": "grpo_no_std" if value == "grpo" and not is_divided else value}
+
+
+def deviation_switch(value: Any, context: Context) -> Outcome:
+    is_divided = _switch(value)
+    if context.written.get("algorithm.adv_estimator", "grpo") != "grpo":
+        return NoEffect("adv_estimator is not grpo")
+    return {"algorithm.advantage": "grpo" if is_divided else "grpo_no_std"}
+
+
+def weighting(value: Any, _: Context) -> Outcome:
+    Only(("token-mean", "seq-mean-token-mean"), "the loss is a weighted mean").check(value)
+    return {"algorithm.weighting": "token" if value == "token-mean" else "rollout"}
+
+
 def kl_switch(value: Any, context: Context) -> Outcome:
     usual = context.settings.algorithm.kl or _KL_COEFFICIENT
     weight = context.written.get(f"{ACTOR}.kl_loss_coef", usual)

@@ -78,8 +78,8 @@ def _worker(section: str) -> dict[str, Rule]:
 
 
 _ALGORITHM: dict[str, Rule] = {
-    "adv_estimator": Only(("grpo",), "Etude has GRPO's advantages and no critic"),
-    "norm_adv_by_std_in_grpo": Only((True,), "advantages are always divided by the deviation"),
+    "adv_estimator": Derived(derived.advantage),
+    "norm_adv_by_std_in_grpo": Derived(derived.deviation_switch),
     "use_kl_in_reward": Only((False,), "KL belongs in the loss, with actor.use_kl_loss"),
     "kl_penalty": _NO_KL_REWARD,
     "kl_ctrl.*": _NO_KL_REWARD,
@@ -142,7 +142,7 @@ _ACTOR: dict[str, Rule] = {
     "use_kl_loss": Derived(derived.kl_switch),
     "kl_loss_coef": Derived(derived.kl_weight),
     "kl_loss_type": Only(("low_var_kl", "k3"), "the KL term is the k3 estimator"),
-    "loss_agg_mode": Only(("token-mean",), "the loss is a mean over tokens"),
+    "loss_agg_mode": Derived(derived.weighting),
     "policy_loss.loss_mode": Only(("vanilla",), "the loss is the clipped policy gradient"),
     "use_remove_padding": Same("trainer.remove_padding"),
     "use_fused_kernels": _NO_FUSING,

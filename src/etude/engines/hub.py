@@ -71,6 +71,17 @@ def config_folder(model: ModelSettings, root: Path) -> Path:
     return _local_folder(model, root) or _hub_config(model).parent
 
 
+def end_tokens(folder: Path) -> list[int | None]:
+    """Those of the generation settings, which Transformers takes from the model's if need be."""
+    path = folder / "generation_config.json"
+    path = path if path.is_file() else folder / "config.json"
+    try:
+        ends = json.loads(path.read_bytes()).get("eos_token_id")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+    return ends if isinstance(ends, list) else [ends]
+
+
 def _local_folder(model: ModelSettings, root: Path) -> Path | None:
     folder = root / Path(model.path).expanduser()
     return folder if folder.is_dir() else None

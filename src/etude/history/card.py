@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Section
+from etude.config.section import Section
+from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings
 from etude.schema.errors import InputError
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest

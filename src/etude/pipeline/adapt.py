@@ -5,13 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from etude.adapt.messages import to_conversations
-from etude.adapt.samples import calls_by_rollout, to_samples
-from etude.algorithms.grpo import advantages
+from etude.adapt.samples import calls_by_rollout, to_samples, trainable_calls
+from etude.algorithms.choice import choose
+from etude.config.algorithm import AlgorithmSettings
 from etude.pipeline.plans import AdaptPlan
 from etude.schema import layout
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import Project
-from etude.schema.records import Ledger, Sample
+from etude.schema.resources import read_resources, write_resources
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
 
 log = logging.getLogger(__name__)
@@ -21,22 +22,26 @@ _ADVICE = {
     "reward, or a higher collect.temperature or collect.group_size",
     "no_trainable_calls": "the agent did not call llm.base_url, or asked for temperature 0, or "
     "collect.trained_agents matches none of its names",
+    "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
+    "from a teacher or a file",
+    "too_long": "the examples are longer than model.max_model_len",
+    "held_out": "the examples are validation or test tasks",
 }
 
 
 def adapt(project: Project, version: str) -> None:
     plan = AdaptPlan.read(project.plan("adapt", version))
-    adapt_round(project.rollouts(version), project.samples(version), plan.algorithm)
+    adapt_round(project.rollouts(version), project.samples(version), plan.algorithm, project.root)
 
 
-def adapt_round(source: Path, out: Path, algorithm: str) -> None:
+def adapt_round(source: Path, out: Path, algorithm: AlgorithmSettings, root: Path) -> None:
     rollouts = list(ROLLOUTS.read(source / layout.ROLLOUTS_FILE))
     calls = calls_by_rollout(CALLS.read(source / layout.CALLS_FILE))
-    if algorithm == "baseline":
-        samples: list[Sample] = []
-        ledger = Ledger(len(rollouts), 0, {"baseline": len(rollouts)}, 0)
-    else:
-        samples, ledger = to_samples(rollouts, calls, advantages(rollouts))
+    trainable = trainable_calls(calls)
+    choices = choose(rollouts, trainable.keys(), algorithm, root)
+    samples, ledger = to_samples(rollouts, trainable, choices, algorithm.weighting)
+    # What a search found.
+    write_resources(out, read_resources(source))
     SAMPLES.write(out / layout.SAMPLES_FILE, samples)
     write_jsonl(
         out / layout.MESSAGES_FILE,
@@ -47,6 +52,8 @@ def adapt_round(source: Path, out: Path, algorithm: str) -> None:
         ),
     )
     write_json(out / layout.LEDGER_FILE, asdict(ledger))
+    if algorithm.searches:
+        return
     left_out = ", ".join(f"{count} {reason}" for reason, count in ledger.left_out.items())
     log.info(
         "Training on %d of %d rollouts. Left out: %s.",
@@ -54,6 +61,6 @@ def adapt_round(source: Path, out: Path, algorithm: str) -> None:
         ledger.requested,
         left_out or "none",
     )
-    if not ledger.trained and algorithm != "baseline":
+    if not ledger.trained and algorithm.trains_weights:
         reason = max(ledger.left_out, key=ledger.left_out.__getitem__)
         log.warning("Warning: nothing to learn from: %s.", _ADVICE.get(reason, reason))

@@ -8,6 +8,7 @@ from typing import Any
 
 from etude.config.compose import Config, compose
 from etude.config.layers import Layer, read_layer
+from etude.config.presets import interpret
 from etude.config.references import standing_for
 from etude.data.dataset import Source, rows_of
 from etude.data.rows import Row
@@ -17,6 +18,7 @@ from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
 
 Model = str | os.PathLike[str] | LLM | Mapping[str, Any]
+Algorithm = str | Mapping[str, Any] | Callable[..., Any]
 Overrides = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -52,8 +54,8 @@ class Arguments:
     ) -> None:
         task = self.section("task")
         if agent is None:
-            raise InputError("the agent is None. Give a function, a class or a shell command.")
-        if isinstance(agent, str):
+            self.set_examples()
+        elif isinstance(agent, str):
             task |= {"agent": None, "command": agent.replace("${", "\\${")}
         else:
             task |= {"agent": self._name("agent", agent), "command": None}
@@ -95,6 +97,30 @@ class Arguments:
             self.section(name).update(_plain(choice))
         elif choice is not None:
             self.section(name)["preset"] = choice
+
+    def set_algorithm(self, choice: Algorithm | None) -> None:
+        if callable(choice):
+            choice = {"preset": "custom", "function": choice}
+        elif isinstance(choice, str):
+            choice = interpret("algorithm", choice, Path())
+        elif not isinstance(choice, Mapping | None):
+            raise InputError("algorithm must be a preset's name, a dict of settings or a function.")
+        if choice is not None:
+            named = {
+                key: self._name(key, value) for key, value in choice.items() if callable(value)
+            }
+            self.set_group("algorithm", {**choice, **named})
+
+    def set_examples(self) -> None:
+        """With no agent, the tasks are the examples to learn from."""
+        self.section("task").setdefault("preset", "chat")
+        algorithm = self.section("algorithm")
+        if algorithm.get("name", algorithm.get("preset")) not in ("sft", "dpo"):
+            raise InputError(
+                "the agent is None. Give a function, a class or a shell command; or with "
+                "conversations as `train`, the algorithm sft or dpo."
+            )
+        algorithm["file"] = "<train>"
 
     def set_tasks(self, key: str, name: str, source: Source) -> list[Row]:
         try:

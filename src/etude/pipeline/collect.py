@@ -1,18 +1,24 @@
-"""Runs the agent with a version's parent on the next training tasks."""
+"""Gathers what a version learns from: the model's rollouts, a teacher's, a file or a search."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from etude.algorithms import grpo
 from etude.data.splits import draw
 from etude.pipeline.budget import Budget
 from etude.pipeline.plans import CollectPlan
-from etude.pipeline.record import Policy, record
+from etude.pipeline.record import record
+from etude.pipeline.search import search
+from etude.pipeline.staff import Policy
 from etude.pipeline.work import work_folder
+from etude.pipeline.written import record_file, retell
 from etude.schema.identity import derive_seed, digest, file_digest
 from etude.schema.layout import Project
-from etude.schema.records import Rollout, Status
-from etude.schema.resources import read_resources
+from etude.schema.records import Rollout, Status, Task
+from etude.schema.resources import read_resources, to_json
 from etude.schema.tables import TASKS
 from etude.schema.version import Version
 
@@ -37,41 +43,99 @@ def collect_round(
     out: Path,
 ) -> None:
     """The tasks and the seeds follow from the checkpoint's cursor, never from a name."""
+    algorithm, resources = plan.algorithm, read_resources(checkpoint)
     sampled_with = Version.read(checkpoint)
-    pool = list(TASKS.read(project.tasks("train")))
-    tasks = draw(pool, plan.seed, sampled_with.cursor, plan.collect.tasks)
-    requested = []
-    for position, task in enumerate(tasks, sampled_with.cursor):
-        group_id = digest(plan.seed, sampled_with.weights_id, position, task.task_id)
-        requested += [
-            Rollout(
+    cursor = sampled_with.cursor
+    # What all the round's rollouts have in common. Its id is that of who answers, and how.
+    pattern = Rollout(
+        rollout_id=digest(
+            plan.seed, algorithm.teacher or sampled_with.weights_id, to_json(resources), cursor
+        ),
+        task_id="",
+        group_id="",
+        version=algorithm.teacher or name,
+        split="train",
+        round=round_number,
+        seed=derive_seed(plan.seed, "search", cursor),
+        task={},
+    )
+    if algorithm.file and plan.data:
+        record_file(project, algorithm.file, plan.data, algorithm.name, plan.model, pattern, out)
+        return
+    policy = Policy(
+        project.root,
+        None if algorithm.teacher else checkpoint,
+        plan.decoding.decoding,
+        resources,
+        for_training=algorithm.samples_itself,
+        trained_agents=plan.collect.trained_agents,
+        is_teacher=bool(algorithm.teacher),
+    )
+    pool, budget = list(TASKS.read(project.tasks("train"))), Budget(project)
+    store_path = work / f"round-{round_number}.db"
+    if algorithm.searches:
+        tasks = draw(pool, pattern.seed, 0, len(pool))
+        search(plan, policy, tasks, pattern, store_path=store_path, out=out, budget=budget)
+        return
+    requests = _requests(plan, pool, pattern, cursor)
+    more = _until_signal(plan, requests, project.root) if algorithm.groups_with_signal else None
+    rollouts = record(
+        plan, requests(1), policy, store_path=store_path, out=out, budget=budget, more=more
+    )
+    if algorithm.teacher:
+        retell(out, plan.model, plan.collect.trained_agents, project.root)
+    _comment_on(rollouts)
+
+
+def _requests(
+    plan: CollectPlan, pool: list[Task], pattern: Rollout, cursor: int
+) -> Callable[[int], list[Rollout]]:
+    """A function from a number of draws of `collect.tasks` tasks to all their rollouts."""
+
+    def requests(draws: int) -> list[Rollout]:
+        tasks = draw(pool, plan.seed, cursor, draws * plan.collect.tasks)
+        return [
+            replace(
+                pattern,
                 rollout_id=f"{group_id}-{member}",
                 task_id=task.task_id,
                 group_id=group_id,
-                version=name,
-                split="train",
-                round=round_number,
                 seed=derive_seed(plan.seed, "train", position, member),
                 task=task.fields,
             )
+            for position, task in enumerate(tasks, cursor)
+            for group_id in [digest(pattern.rollout_id, position, task.task_id)]
             for member in range(plan.collect.group_size)
         ]
-    policy = Policy(
-        project.root,
-        checkpoint,
-        plan.collect.decoding,
-        read_resources(checkpoint),
-        for_training=plan.needs_ids,
-        trained_agents=plan.collect.trained_agents,
-    )
-    store_path = work / f"round-{round_number}.db"
-    rollouts = record(
-        plan, requested, policy, store_path=store_path, out=out, budget=Budget(project)
-    )
-    if rewards := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
+
+    return requests
+
+
+def _until_signal(
+    plan: CollectPlan, requests: Callable[[int], list[Rollout]], root: Path
+) -> Callable[[list[Rollout]], list[Rollout]]:
+    algorithm, size = plan.algorithm, plan.collect.tasks * plan.collect.group_size
+    estimate = grpo.estimator(algorithm.advantage, root)
+
+    def more(ended: list[Rollout]) -> list[Rollout]:
+        draws, is_partial = divmod(len(ended), size)
+        found = sum(any(estimate(group)) for group in grpo.groups_of(ended))
+        wanted = algorithm.groups_with_signal or 0
+        if found < wanted and draws == algorithm.max_draws:
+            log.warning(
+                "Warning: only %d groups have signal after algorithm.max_draws (%d).", found, draws
+            )
+        elif found < wanted or is_partial:
+            log.info("%d groups have signal, of the %d wanted. Drawing more tasks.", found, wanted)
+            return requests(draws + 1)
+        return ended
+
+    return more
+
+
+def _comment_on(rollouts: list[Rollout]) -> None:
+    if rewards := grpo.rewards_of(rollouts):
         log.info("Mean reward of %d scored rollouts: %.3f.", len(rewards), fmean(rewards))
-        earned = [
-            r.reward for r in rollouts if r.status is Status.SUCCEEDED and r.reward is not None
-        ]
+        earned = grpo.rewards_of(r for r in rollouts if r.status is Status.SUCCEEDED)
         if earned and max(rewards) > max(earned):
             log.warning("Warning: failing scored best of all. Lower task.failure_reward.")

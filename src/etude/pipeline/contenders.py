@@ -9,7 +9,8 @@ from etude.evaluate.guards import Evaluation
 from etude.history.card import Held
 from etude.pipeline.budget import Budget
 from etude.pipeline.plans import EvaluatePlan
-from etude.pipeline.record import Policy, record
+from etude.pipeline.record import record
+from etude.pipeline.staff import Policy
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
@@ -48,12 +49,12 @@ class Contender:
         budget: Budget | None = None,
     ) -> list[Rollout]:
         """Every contender meets a task with the same seeds, which pairs their results."""
-        weights_id = self.weights_id
+        policy_id = self.policy_id
         requested = [
             Rollout(
-                rollout_id=f"{digest(weights_id, task.task_id)}-{sample}",
+                rollout_id=f"{digest(policy_id, task.task_id)}-{sample}",
                 task_id=task.task_id,
-                group_id=digest(weights_id, task.task_id),
+                group_id=digest(policy_id, task.task_id),
                 version=self.name,
                 split=split,
                 round=0,
@@ -64,7 +65,7 @@ class Contender:
             for sample in range(self.plan.samples)
         ]
         policy = Policy(root, self.checkpoint, self.plan.decoding.decoding, self.resources)
-        store_path = work / f"{self.name}-{split}-{self.policy_id}.db"
+        store_path = work / f"{self.name}-{split}-{policy_id}.db"
         return record(self.plan, requested, policy, store_path=store_path, out=out, budget=budget)
 
 

@@ -22,19 +22,25 @@ def load_hooks(task: TaskSettings, root: Path) -> Hooks:
 
 
 def load_crew(
-    task: TaskSettings, runners: RunnerSettings, root: Path, code_hash: str | None = None
+    task: TaskSettings, runners: RunnerSettings, root: Path, own_hash: str | None = None
 ) -> Crew:
     judge = resolve_function(task.judge, root) if task.judge else None
     program = Program(load_agent(task, root), judge)
-    return Crew(program, load_hooks(task, root), runners.concurrency, runners.processes, code_hash)
+    return Crew(program, load_hooks(task, root), runners.concurrency, runners.processes, own_hash)
 
 
 def agent_hash(task: TaskSettings, root: Path) -> str:
     """Of the agent, its judge and its hooks, with all that they import from the project."""
     files = [root / dependency for dependency in task.deps]
+    if task.command:
+        files += Command(task.command, root).files()
+    return code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
+
+
+def code_hash(references: list[str], files: list[Path], root: Path) -> str:
     modules: set[str] = set()
     objects = []
-    for reference in filter(None, [task.agent, task.judge, *task.hooks]):
+    for reference in references:
         if (given := passed(reference)) is None:
             resolve(reference, root)  # which puts the project where its modules are looked for
             modules.add(module_name(reference))
@@ -42,8 +48,6 @@ def agent_hash(task: TaskSettings, root: Path) -> str:
             objects.append(describe_object(given))
     code = Fingerprints(root, modules | {description.home for description in objects})
     reached = modules.union(*(description.modules for description in objects))
-    if task.command:
-        files += Command(task.command, root).files()
     return digest(
         [code.of(module) for module in sorted(reached)],
         [description.digest for description in objects],

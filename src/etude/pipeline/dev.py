@@ -17,8 +17,9 @@ from etude.data.fields import to_task
 from etude.pipeline import checks, engine_checks
 from etude.pipeline.arguments import Arguments, Model, Overrides
 from etude.pipeline.plans import AgentPlan
-from etude.pipeline.record import Policy, record
+from etude.pipeline.record import record
 from etude.pipeline.script import surroundings
+from etude.pipeline.staff import Policy
 from etude.pipeline.transcripts import read_transcripts
 from etude.schema.display import printable
 from etude.schema.errors import InputError

@@ -22,7 +22,7 @@ def training_lines(config: Config, trainer: str) -> list[VersionLine]:
     return [
         line
         for line in config.versions.values()
-        if line.settings.trainer.name == trainer and line.settings.algorithm.name != "baseline"
+        if line.settings.trainer.name == trainer and line.settings.algorithm.trains_weights
     ]
 
 
@@ -38,7 +38,7 @@ def distinct_samplers(config: Config, *names: str) -> list[Composed]:
 
 def training_endpoints(config: Config) -> list[SamplerSettings]:
     lines = [line.settings for line in config.versions.values()]
-    trained_on = [line.sampler for line in lines if line.algorithm.name != "baseline"]
+    trained_on = [line.sampler for line in lines if line.algorithm.samples_itself]
     endpoints = [scope.settings.sampler for scope in distinct_samplers(config, "openai")]
     return [sampler for sampler in endpoints if sampler in trained_on]
 
@@ -47,13 +47,13 @@ def check_samplers(config: Config) -> None:
     """Nothing can give an endpoint new weights, so it can stand for v0 alone."""
     run = config.settings
     for name, line in config.versions.items():
-        sampler, trains = line.settings.sampler, line.settings.algorithm.name != "baseline"
+        sampler, trains = line.settings.sampler, line.settings.algorithm.trains_weights
         with blamed_on(line, "sampler"):
             if run.sampler.name == "openai" and (trains or sampler != run.sampler):
                 raise InputError(
                     f"{name} could not be run on the `openai` sampler, whose weights Etude cannot "
-                    "change. Use `algorithm: baseline` and one sampler, or train with `embedded` "
-                    "or `vllm`."
+                    "change. Use `algorithm: apo` or `baseline` and one sampler, or train with "
+                    "`embedded` or `vllm`."
                 )
             is_later = line.parent != START or line.settings.train.online_steps > 1
             if run.sampler.name != "openai" and sampler.name == "openai" and is_later:

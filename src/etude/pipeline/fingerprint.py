@@ -13,7 +13,7 @@ _OBSERVERS = tuple(
     f"etude.pipeline.{name}" for name in ("publishing.mirror", "progress", "budget", "script")
 )
 # `import etude` offers these, but no agent's behaviour depends on all the stages behind them.
-_DRIVERS = ("etude.pipeline.tune", "etude.pipeline.dev")
+_DRIVERS = ("etude.pipeline.tune", "etude.pipeline.dev", "etude.rollouts.search.api")
 
 
 class Fingerprints:
@@ -34,7 +34,7 @@ class Fingerprints:
                 self._read[name] = self._read_module(name)
             if found := self._read[name]:
                 hashes[name], imports = found
-                pending += imports - seen - {*_OBSERVERS, *_DRIVERS}
+                pending += imports - seen - {*_OBSERVERS, *(_DRIVERS if name == "etude" else ())}
                 seen |= imports
         return digest(hashes)
 

@@ -2,9 +2,11 @@
 
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from fastapi import FastAPI
 
 from etude.config import environment
 from etude.config.settings import RunnerSettings
@@ -35,10 +37,16 @@ def stage_store(runners: RunnerSettings, path: Path) -> Iterator[tuple[Store, st
 
 
 @contextmanager
-def hosted(gateway: Gateway, runners: RunnerSettings) -> Iterator[str]:
-    """Serves the gateway, and gives its address as a queue's rules state it."""
+def hosted(
+    gateway: Gateway,
+    runners: RunnerSettings,
+    add_routes: Callable[[FastAPI, Gateway], None] | None = None,
+) -> Iterator[str]:
+    """Serves the gateway, and gives its address."""
     store, app = gateway.store, new_app()
     gateway.add_routes(app)
+    if add_routes:
+        add_routes(app, gateway)
     host, port = environment.DEFAULT_HOST, 0
     serves_store = runners.are_external and not store.url
     if runners.are_external:
@@ -51,4 +59,4 @@ def hosted(gateway: Gateway, runners: RunnerSettings) -> Iterator[str]:
         address = address_of(listener)
         if runners.are_external:
             log.info("Runners join with: etude runner --store %s", store.url or address)
-        yield "" if serves_store else address
+        yield address

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from etude.algorithms import choice
+from etude.config.algorithm import AlgorithmSettings
 from etude.config.compose import Config, VersionLine, compose
 from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Settings
 from etude.config.verl_section import engine_settings
@@ -14,6 +16,7 @@ from etude.history.events import reigns
 from etude.history.folder import History
 from etude.history.splits import remember
 from etude.pipeline import checks, engine_checks, plans
+from etude.pipeline.algorithm_checks import ROLES, AlgorithmChecks
 from etude.pipeline.budget import begin_budget
 from etude.pipeline.contenders import runnable_model
 from etude.pipeline.crew import agent_hash
@@ -23,6 +26,7 @@ from etude.pipeline.tasks import splits_of
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import Project
+from etude.schema.resources import read_resources
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +52,10 @@ def plan(project: Project, config: Config | None = None) -> None:
     log.info("Planned %s, with %s.", ", ".join(config.versions), planner.model.path)
 
 
+def _decoding_of(section: DecodingSettings) -> DecodingSettings:
+    return DecodingSettings(**section.model_dump(include=set(DecodingSettings.model_fields)))
+
+
 class Planner:
     """Making one checks everything, and writes nothing."""
 
@@ -68,6 +76,10 @@ class Planner:
         self._start = checks.check_start(config, self.model, project)
         if champion := self._history.champion:
             runnable_model(champion, root)
+        templates = {*self.resources, *(read_resources(self._start) if self._start else ())}
+        self._algorithms = AlgorithmChecks(run, templates, len(self.splits.tasks["train"]), root)
+        for line in config.versions.values():
+            self._algorithms.hashes(line)
         self._code = Fingerprints(root)
         self._data_hash = digest(asdict(self.splits)["tasks"])
         self._start_hash = path_digest(self._start) if self._start else "base"
@@ -86,14 +98,19 @@ class Planner:
         yield path("evaluate"), self.evaluation()
         for name, line in self._config.versions.items():
             adapt = plans.AdaptPlan(
-                hashes=self._hashes("adapt"), algorithm=line.settings.algorithm.name
+                hashes=self._hashes("adapt") | self._own(line, "advantage"),
+                algorithm=line.settings.algorithm.only(*choice.KEYS),
             )
-            yield path("collect", name), self._collect(line.parent, line.settings)
+            yield path("collect", name), self._collect(line)
             yield path("adapt", name), adapt
             yield path("train", name), self._train(line)
 
     def _hashes(self, stage: str, **others: str) -> dict[str, str]:
         return {"library": self._code.of(f"etude.pipeline.{stage}"), **others}
+
+    def _own(self, line: VersionLine, *keys: str) -> dict[str, str]:
+        """The hashes of the user's functions and files that these keys of `algorithm` name."""
+        return {key: found for key, found in self._algorithms.hashes(line).items() if key in keys}
 
     def _tasks(self) -> plans.TasksPlan:
         return plans.TasksPlan(
@@ -123,6 +140,12 @@ class Planner:
             training_endpoints=engine_checks.training_endpoints(config),
             vllm_servers=[sampler for sampler in samplers("vllm") if sampler.base_url],
             baseline=self._run.evaluate.baseline,
+            advisers={
+                f"algorithm.{role}": self._run.auxiliary_models[name]
+                for line in config.versions.values()
+                for role in ROLES
+                if (name := getattr(line.settings.algorithm, role))
+            },
         )
 
     def _agent(self, stage: str, settings: Settings) -> dict[str, Any]:
@@ -138,12 +161,9 @@ class Planner:
 
     def evaluation(self) -> plans.EvaluatePlan:
         evaluate = self._run.evaluate
-        decoding = DecodingSettings(
-            **evaluate.model_dump(include=set(DecodingSettings.model_fields))
-        )
         return plans.EvaluatePlan(
             **self._agent("evaluate", self._run),
-            decoding=decoding,
+            decoding=_decoding_of(evaluate),
             samples=evaluate.samples,
             pass_reward=evaluate.pass_reward,
             split_by=self._run.data.split_by,
@@ -162,18 +182,44 @@ class Planner:
             gate=self._run.gate.model_copy(update=_ACTIONS_UNSET),
         )
 
-    def _collect(self, parent: str, settings: Settings) -> plans.CollectPlan:
+    def _collect(self, line: VersionLine) -> plans.CollectPlan:
+        settings, algorithm = line.settings, line.settings.algorithm
+        agent, collect = self._agent("collect", settings), settings.collect
+        decoding, keys = _decoding_of(collect), ["file", "teacher"]
+        if algorithm.searches:
+            keys = [*type(algorithm).model_fields]
+        elif algorithm.groups_with_signal:
+            keys += ["groups_with_signal", "max_draws", "advantage"]
+        agent["hashes"] |= self._own(line, *keys) | (
+            {"data": self._data_hash} if algorithm.file else {}
+        )
+        deciding = algorithm.only(*keys)
+        if deciding.samples_itself and not deciding.groups_with_signal:
+            # All that learn from the model's own rollouts can share them.
+            deciding = AlgorithmSettings()
+        if algorithm.teacher:
+            helpers = dict(settings.auxiliary_models)
+            teacher = SamplerSettings(name="openai", **helpers[algorithm.teacher].model_dump())
+            # A call that names an auxiliary model would not be taken for the policy's.
+            helpers.pop(str(teacher.model), None)
+            agent |= {"sampler": teacher, "auxiliary_models": helpers}
+        if algorithm.name == "apo":
+            # Prompts are compared as they will be evaluated.
+            decoding = _decoding_of(settings.evaluate)
         return plans.CollectPlan(
-            **self._agent("collect", settings),
-            parent=parent,
-            collect=settings.collect,
-            needs_ids=settings.algorithm.name != "baseline",
+            **agent,
+            decoding=decoding,
+            parent=line.parent,
+            collect=collect,
+            algorithm=deciding,
+            data=self._run.data if algorithm.file else None,
         )
 
     def _train(self, line: VersionLine) -> plans.TrainPlan:
         parent, settings = line.parent, line.settings
         return plans.TrainPlan(
-            hashes=self._hashes("train", **self._ranks_code(settings)),
+            hashes=self._hashes("train", **self._ranks_code(settings))
+            | self._algorithms.hashes(line),
             parent=parent,
             seed=settings.seed,
             model=self.model,
@@ -181,11 +227,8 @@ class Planner:
             trainer=settings.trainer,
             train=settings.train,
             sampled_by=settings.sampler.name,
-            tasks_per_round=settings.collect.tasks,
             verl_engine=engine_settings(line.verl, settings),
-            later_rounds=self._collect(parent, settings)
-            if settings.train.online_steps > 1
-            else None,
+            later_rounds=self._collect(line) if settings.train.online_steps > 1 else None,
         )
 
     def _ranks_code(self, settings: Settings) -> dict[str, str]:
@@ -196,6 +239,12 @@ class Planner:
     def _track(self) -> TrackPlan:
         hashes = self._hashes("track", mirror=self._code.of("etude.pipeline.publishing.mirror"))
         inputs = {"data": self._data_hash, "agent": self._agent_hash}
+        own = {
+            digest(found)
+            for line in self._config.versions.values()
+            if (found := self._algorithms.hashes(line))
+        }
+        inputs |= {"algorithm": digest(sorted(own))} if own else {}
         return plan_track(
             self._config, self.model, self.resources, self._history, self._start, hashes, inputs
         )

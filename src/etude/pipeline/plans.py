@@ -5,8 +5,9 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.section import Section
 from etude.config.settings import (
-    AlgorithmSettings,
     AuxiliarySettings,
     CollectSettings,
     DataSettings,
@@ -15,7 +16,6 @@ from etude.config.settings import (
     ModelSettings,
     RunnerSettings,
     SamplerSettings,
-    Section,
     TaskSettings,
     TrainerSettings,
     TrainSettings,
@@ -40,6 +40,8 @@ _LIMITS: dict[str, Any] = LIMITS | {
     "later_rounds": LIMITS,
     "evaluation": LIMITS,
     "baseline": _CONNECTION,
+    # Only tried, so that adding a version with a teacher does not make v0 again.
+    "advisers": True,
     **dict.fromkeys(["endpoint", "embedded_sampler"], LIMITS["sampler"]),
     **{name: {"__all__": LIMITS["sampler"]} for name in ("training_endpoints", "vllm_servers")},
 }
@@ -85,6 +87,7 @@ class SetupPlan(Plan):
     training_endpoints: list[SamplerSettings]
     vllm_servers: list[SamplerSettings]
     baseline: AuxiliarySettings | None
+    advisers: dict[str, AuxiliarySettings]  # by the key that names them
 
 
 class AgentPlan(Plan):
@@ -101,11 +104,13 @@ class AgentPlan(Plan):
 class CollectPlan(AgentPlan):
     parent: str
     collect: CollectSettings
-    needs_ids: bool
+    decoding: DecodingSettings
+    algorithm: AlgorithmSettings  # only what decides the round's rollouts
+    data: DataSettings | None  # with `algorithm.file`
 
 
 class AdaptPlan(Plan):
-    algorithm: str
+    algorithm: AlgorithmSettings  # only what decides the round's samples
 
 
 class TrainPlan(Plan):
@@ -115,7 +120,6 @@ class TrainPlan(Plan):
     algorithm: AlgorithmSettings
     trainer: TrainerSettings
     train: TrainSettings
-    tasks_per_round: int
     sampled_by: str
     # For verl's own classes, under "model", "fsdp_config", "optim" and "ref_fsdp_config".
     verl_engine: dict[str, dict[str, Any]] = Field(default_factory=dict)

@@ -2,41 +2,26 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from etude.pipeline.budget import Budget
-from etude.pipeline.crew import load_crew
-from etude.pipeline.hosting import hosted, stage_store
-from etude.pipeline.models import auxiliary_models, open_model
+from etude.pipeline.hosting import stage_store
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.progress import progress
-from etude.rollouts.gateway.recording import Gateway
-from etude.rollouts.runner.shift import Shift
+from etude.pipeline.staff import Policy, Staff, staffed
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
-from etude.rollouts.store.types import Rules
 from etude.schema.errors import PassingFault
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
 from etude.schema.records import Call, Rollout, Span
-from etude.schema.resources import Resource
-from etude.schema.sampling import Decoding
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
 
 _ERRORS_SHOWN = 3
 
 
-@dataclass(frozen=True)
-class Policy:
-    """What the agent runs with."""
-
-    root: Path
-    checkpoint: Path | None  # None is the base model
-    decoding: Decoding
-    resources: dict[str, Resource]
-    for_training: bool = False
-    trained_agents: str | None = None
+More = Callable[[list[Rollout]], list[Rollout]]
 
 
 def record(
@@ -47,19 +32,41 @@ def record(
     store_path: Path,
     out: Path,
     budget: Budget | None = None,
+    more: More | None = None,
 ) -> list[Rollout]:
-    """Runs those of `requested` that the store has not finished, and returns them all."""
-    with stage_store(plan.runners, store_path) as (store, queue):
-        store.release_running(queue)
-        # Whatever stopped the last run may have been the cause of these too.
-        store.requeue(
-            [r.rollout_id for r in store.query(queue=queue) if r.status.is_retried], queue
-        )
-        tally = _Tally(store, queue, len(requested), plan.task.max_error_rate)
-        tally.catch_up()
-        if not tally.is_complete:
-            _run_agent(plan, requested, policy, tally, budget)
-        return _write(store, queue, out)
+    """Runs those of `requested` that the store has not finished, and returns them all.
+
+    Whenever all have ended, `more` takes them and gives the whole of what is wanted then.
+    """
+    with stage_store(plan.runners, store_path) as (store, queue), ExitStack() as stack:
+        stored = take_back(store, queue)
+        tally = _Tally(store, queue, max(len(requested), stored), plan.task.max_error_rate)
+        staff = None
+        while True:
+            tally.catch_up()
+            if not tally.is_complete:
+                staff = staff or stack.enter_context(staffed(plan, policy, store, queue, budget))
+                store.add_all(
+                    queue, requested, store.publish(policy.resources) if policy.resources else 0
+                )
+                _wait(staff, f"{requested[0].version} on {requested[0].split} tasks", tally, budget)
+            if (
+                not more
+                or len(requested := more(list(store.query(queue=queue)))) <= tally.requested
+            ):
+                break
+            tally.requested = len(requested)
+        stack.close()
+        return write_queue(store, queue, out)
+
+
+def take_back(store: Store, queue: str) -> int:
+    """Readies a queue that an interrupted stage left, and counts its rollouts."""
+    store.release_running(queue)
+    statuses = {rollout.rollout_id: rollout.status for rollout in store.query(queue=queue)}
+    # Whatever stopped the last run may have been the cause of these too.
+    store.requeue([name for name, status in statuses.items() if status.is_retried], queue)
+    return len(statuses)
 
 
 @dataclass
@@ -85,63 +92,22 @@ class _Tally:
         if len(self._unscored) > self.max_error_rate * self.requested:
             # So that the next run, once the cause is mended, tries them again.
             self.store.requeue([rollout.rollout_id for rollout in self._unscored], self.queue)
-            raise _too_many_errors(self._unscored, self.requested, self.max_error_rate)
+            raise too_many_errors(self._unscored, self.requested, self.max_error_rate)
         return self.ended - before
 
 
-def _run_agent(
-    plan: AgentPlan, requested: list[Rollout], policy: Policy, tally: _Tally, budget: Budget | None
-) -> None:
-    store, queue, runners = tally.store, tally.queue, plan.runners
-    crew = None if runners.are_external else load_crew(plan.task, runners, policy.root)
-    helpers = auxiliary_models(plan.auxiliary_models)
-    with ExitStack() as stack:
-        if budget:
-            budget.check()
-            helpers = budget.metered(helpers)
-            stack.callback(budget.save)
-        model = stack.enter_context(
-            open_model(
-                plan.model,
-                plan.sampler,
-                policy.decoding,
-                policy.root,
-                policy.checkpoint,
-                for_training=policy.for_training,
-            )
-        )
-        gateway = Gateway(store, queue, model, helpers, policy.trained_agents)
-        rules = Rules(
-            runners.timeout_seconds,
-            runners.unresponsive_seconds,
-            runners.max_attempts,
-            plan.task.failure_reward,
-            gateway=stack.enter_context(hosted(gateway, runners)),
-            model=model.name,
-            auxiliary_models=tuple(helpers),
-            agent_hash=plan.hashes.get("agent"),
-        )
-        store.configure(rules, queue)
-        store.add_all(queue, requested, store.publish(policy.resources) if policy.resources else 0)
-        shift = crew and stack.enter_context(Shift(crew, store, queue))
-        label = f"{requested[0].version} on {requested[0].split} tasks"
-        at_once = crew.at_once if crew else 1
-        advance = stack.enter_context(progress(label, len(requested), tally.ended, at_once))
-        renew_at = 0.0
+def _wait(staff: Staff, label: str, tally: _Tally, budget: Budget | None) -> None:
+    with progress(label, tally.requested, tally.ended, staff.at_once) as advance:
         while not tally.is_complete:
-            if time.monotonic() >= renew_at:
-                store.configure(rules, queue)
-                renew_at = time.monotonic() + rules.unresponsive_seconds / 4
             time.sleep(POLL_SECONDS)
-            if shift:
-                shift.check()
+            staff.tend()
             for _ in range(tally.catch_up()):
                 advance()
             if budget and not tally.is_complete:
                 budget.check()
 
 
-def _write(store: Store, queue: str, out: Path) -> list[Rollout]:
+def write_queue(store: Store, queue: str, out: Path) -> list[Rollout]:
     rollouts = list(store.query(queue=queue))
     spans: list[Span] = []
 
@@ -158,7 +124,7 @@ def _write(store: Store, queue: str, out: Path) -> list[Rollout]:
     return rollouts
 
 
-def _too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> PassingFault:
+def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> PassingFault:
     causes = Counter(r.error or "the agent returned None as its reward" for r in unscored)
     lines = [f"  {count} x {cause}" for cause, count in list(causes.items())[:_ERRORS_SHOWN]]
     return PassingFault(

@@ -96,6 +96,8 @@ def _tokens(folders: list[Path]) -> dict[str, int]:
         for call in calls:
             for kind in ("prompt", "completion"):
                 counts["auxiliary" if call["auxiliary"] else kind] += call[f"{kind}_tokens"]
+        if (questions := folder / layout.QUESTIONS_FILE).exists():
+            counts["auxiliary"] += sum(question["tokens"] for question in read_jsonl(questions))
     return counts
 
 

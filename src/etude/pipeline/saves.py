@@ -4,23 +4,23 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from etude.schema.files import atomic, read_json, remove, write_json
+from etude.schema.files import atomic, copy, read_json, remove, write_json
 from etude.schema.records import Json
-from etude.schema.resources import read_resources, write_resources
-from etude.schema.version import Version, seal
+from etude.schema.resources import Resource, read_resources, write_resources
+from etude.schema.version import VALUE_FOLDER, Version, seal
 
 
 @dataclass
 class Position:
     round: int = 0  # rounds finished
     batch: int = 0  # steps taken in the round after those
+    drawn: int = 0  # tasks, in the finished rounds
     steps: list[Json] = field(default_factory=list)  # the metrics of each step so far
 
 
 class Saves:
-    def __init__(self, folder: Path, parent_checkpoint: Path, tasks_per_round: int) -> None:
+    def __init__(self, folder: Path, parent_checkpoint: Path) -> None:
         self._folder = folder
-        self._tasks_per_round = tasks_per_round
         self.parent = Version.read(parent_checkpoint)
         self.checkpoint = parent_checkpoint
         self.position = Position()
@@ -34,22 +34,30 @@ class Saves:
 
     @property
     def cursor(self) -> int:
-        return self.parent.cursor + self.position.round * self._tasks_per_round
+        return self.parent.cursor + self.position.drawn
 
     @property
     def scores_file(self) -> Path:
         return self._folder.with_name("scores.json")
 
-    def end_round(self, write_state: Callable[[Path], None]) -> None:
+    def end_round(
+        self, write_state: Callable[[Path], None], drawn: int, resources: dict[str, Resource]
+    ) -> None:
         self.position.round, self.position.batch = self.position.round + 1, 0
-        self.save(write_state)
+        self.position.drawn += drawn
+        self.save(write_state, resources)
 
-    def save(self, write_state: Callable[[Path], None]) -> None:
+    def save(
+        self, write_state: Callable[[Path], None], resources: dict[str, Resource] | None = None
+    ) -> None:
         """The last save is removed only once this one is whole."""
         save = self._folder / f"{self.position.round:06}-{self.position.batch:09}"
         with atomic(save) as partial:
             write_state(partial / "checkpoint")
-            write_resources(partial / "checkpoint", read_resources(self.checkpoint))
+            write_resources(partial / "checkpoint", resources or read_resources(self.checkpoint))
+            critic = partial / "checkpoint" / VALUE_FOLDER
+            if (self.checkpoint / VALUE_FOLDER).is_dir() and not critic.exists():
+                copy(self.checkpoint / VALUE_FOLDER, critic)
             seal(
                 partial / "checkpoint",
                 base_model=self.parent.base_model,

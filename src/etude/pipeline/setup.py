@@ -32,6 +32,8 @@ def setup(project: Project) -> None:
         checkpoint.mkdir(exist_ok=True)
         if plan.baseline:
             probe(plan.baseline, role="evaluate.baseline")
+        for role, adviser in plan.advisers.items():
+            probe(adviser, role=role)
         if plan.endpoint:
             probe(plan.endpoint)
         else:

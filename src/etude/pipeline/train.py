@@ -11,32 +11,30 @@ from etude.pipeline.update import SamplerGap, update
 from etude.pipeline.work import work_folder
 from etude.schema.errors import InputError
 from etude.schema.files import copy, remove, write_jsonl
-from etude.schema.identity import file_digest
-from etude.schema.layout import LEDGER_FILE, SAMPLES_FILE, STEPS_FILE, Project
+from etude.schema.identity import path_digest
+from etude.schema.layout import LEDGER_FILE, STEPS_FILE, Project
 from etude.schema.version import Version, has_lost_optimizer
 
 
 def train(project: Project, version: str) -> None:
     plan = TrainPlan.read(project.plan("train", version))
     parent = project.checkpoint(plan.parent)
-    if has_lost_optimizer(parent):
+    if plan.algorithm.trains_weights and has_lost_optimizer(parent):
         raise InputError(
             f"{version} needs the optimizer's state of {plan.parent}, which `keep` or `etude gc` "
             "has freed. Go on from a newer version, or run `dvc repro --force` to train them all "
             "again."
         )
-    read = (project.samples(version) / SAMPLES_FILE, project.tasks("train"))
-    inputs = (plan.key, Version.read(parent).id, *map(file_digest, read))
+    read = (project.samples(version), project.tasks("train"))
+    inputs = (plan.key, Version.read(parent).id, *map(path_digest, read))
     show_steps = live_steps(project, version)
     with work_folder(project, f"train@{version}", *inputs) as work:
-        saves = Saves(work / "saves", parent, plan.tasks_per_round)
+        saves = Saves(work / "saves", parent)
         for number in range(saves.position.round, plan.train.online_steps):
-            samples = project.samples(version)
+            folder = work / "rounds" / str(number) if number else project.samples(version).parent
+            rollouts, samples = folder / "rollouts", folder / "samples"
             if number and plan.later_rounds:
                 free_devices()
-                rollouts, samples = (
-                    work / "rounds" / str(number) / f for f in ("rollouts", "samples")
-                )
                 if not (samples / LEDGER_FILE).exists():
                     collect_round(
                         project,
@@ -47,9 +45,9 @@ def train(project: Project, version: str) -> None:
                         work,
                         rollouts,
                     )
-                    adapt_round(rollouts, samples, plan.algorithm.name)
+                    adapt_round(rollouts, samples, plan.algorithm, project.root)
             try:
-                update(plan, samples, saves, project.root, show_steps, Budget(project))
+                update(plan, folder, saves, project.root, show_steps, Budget(project))
             except SamplerGap:
                 for stale in (work / "rounds" / str(number), *work.glob(f"round-{number}.*")):
                     remove(stale)

@@ -14,8 +14,8 @@ from etude.schema.records import Sample
 
 
 class Trainer(Protocol):
-    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """The log-probabilities of each sample's sampled tokens."""
+    def survey(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
+        """The "logprobs" of each sample's sampled tokens, and with a value head their values."""
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]: ...
 
@@ -33,6 +33,7 @@ def open_trainer(plan: TrainPlan, root: Path, checkpoint: Path) -> Iterator[Trai
             train=plan.train,
             base=model_folder(plan.model, root).resolve(),
             checkpoint=checkpoint.resolve(),
+            root=root.resolve(),
             overrides=plan.verl_engine,
         )
         with open_verl(job, root) as verl:

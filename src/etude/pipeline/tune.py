@@ -13,7 +13,7 @@ from etude.config.settings import EvaluateSettings, Settings
 from etude.data.dataset import Source
 from etude.data.fields import to_task
 from etude.data.rows import Row
-from etude.pipeline.arguments import Arguments, Model, Overrides
+from etude.pipeline.arguments import Algorithm, Arguments, Model, Overrides
 from etude.pipeline.crew import agent_hash, load_crew
 from etude.pipeline.driver import drive
 from etude.pipeline.driving.claim import claimed
@@ -57,7 +57,7 @@ def tune(
     auxiliary_models: Mapping[str, Model] | None = None,
     resources: Mapping[str, PromptTemplate] | None = None,
     hooks: Iterable[object] = (),
-    algorithm: str | Mapping[str, Any] | None = None,
+    algorithm: Algorithm | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     save_every: int | None = None,
@@ -75,9 +75,9 @@ def tune(
     with surroundings():
         files = _project(Path(project), experiment)
         arguments = Arguments("tune()", config)
+        arguments.set_algorithm(algorithm)
         arguments.set_agent(agent, judge, hooks, resources)
         arguments.set_models(model, auxiliary_models)
-        arguments.set_group("algorithm", algorithm)
         tracking = arguments.section("tracking")
         tracking.setdefault("experiment", experiment)
         if monitor is not None:
@@ -147,6 +147,8 @@ def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float
         raise InputError("give either steps or epochs.")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
         raise InputError(f"epochs must be a number above 0, not {epochs!r}.")
+    if run.algorithm.file:
+        return math.ceil(epochs)
     pool = splits_of(files, run).tasks["train"]
     return math.ceil(epochs * len(pool) / run.collect.tasks)
 

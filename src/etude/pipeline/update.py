@@ -1,12 +1,15 @@
 """One round's optimizer steps."""
 
+import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from etude.algorithms.batches import minibatches
 from etude.algorithms.importance import Scores, reweigh, sampler_gap
+from etude.algorithms.ppo import with_advantages
 from etude.pipeline.budget import Budget
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.progress import progress
@@ -15,9 +18,10 @@ from etude.pipeline.trainers import Trainer, open_trainer
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
-from etude.schema.layout import SAMPLES_FILE
+from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
 from etude.schema.records import Json, Sample
-from etude.schema.tables import SAMPLES
+from etude.schema.resources import read_resources
+from etude.schema.tables import SAMPLES, open_parquet
 
 OnSave = Callable[[list[Json]], None]
 
@@ -27,37 +31,34 @@ class SamplerGap(EtudeError):
 
 
 def update(
-    plan: TrainPlan, samples: Path, saves: Saves, root: Path, on_save: OnSave, budget: Budget
+    plan: TrainPlan, folder: Path, saves: Saves, root: Path, on_save: OnSave, budget: Budget
 ) -> None:
-    """Takes the steps that are left of one round, and saves its end."""
-    batches = minibatches(
-        list(SAMPLES.read(samples / SAMPLES_FILE)),
-        plan.train.minibatches,
-        plan.train.epochs,
-        seed=derive_seed(plan.seed, "batches", saves.cursor),
-    )
-    if batches:
+    """Takes the steps that are left of the round in `folder`, and saves its end."""
+    samples = list(SAMPLES.read(folder / "samples" / SAMPLES_FILE))
+    with open_parquet(folder / "rollouts" / ROLLOUTS_FILE) as file:
+        drawn = len(file.read(["group_id"])["group_id"].unique())
+    resources = read_resources(folder / "samples")
+    if samples:
         budget.check()
         with open_trainer(plan, root, saves.checkpoint) as trainer:
-            _take_steps(plan, trainer, batches, saves, on_save, budget)
-            saves.end_round(trainer.save)
+            _take_steps(plan, trainer, samples, saves, on_save, budget)
+            saves.end_round(trainer.save, drawn, resources)
     else:
-        saves.end_round(partial(copy, saves.checkpoint))
+        saves.end_round(partial(copy, saves.checkpoint), drawn, resources)
     on_save(saves.position.steps)
 
 
 def _take_steps(
     plan: TrainPlan,
     trainer: Trainer,
-    batches: list[list[Sample]],
+    samples: list[Sample],
     saves: Saves,
     on_save: OnSave,
     budget: Budget,
 ) -> None:
     position, cap = saves.position, plan.algorithm.importance_cap
-    # One engine agrees with itself, and its first step shows that at no cost.
-    is_one_engine = plan.sampled_by == plan.trainer.name
-    scores = {} if is_one_engine and not cap else _first_scores(plan, trainer, batches, saves)
+    samples, scores = _prepare(plan, trainer, samples, saves)
+    batches = _batches(plan, samples, saves.cursor)
     save_at = time.monotonic() + plan.trainer.save_seconds
     with progress("training steps", len(batches), position.batch) as advance:
         for batch in batches[position.batch :]:
@@ -66,7 +67,7 @@ def _take_steps(
             metrics["seconds"] = time.monotonic() - began
             if scores:
                 metrics["sampler_gap"] = sampler_gap(batch, scores)
-            elif not position.batch:
+            elif plan.algorithm.is_policy_gradient and not position.batch:
                 _check_gap(plan, metrics["logprob_gap"])
             position.steps.append({"step": step, "round": position.round, **metrics})
             position.batch += 1
@@ -86,17 +87,35 @@ def _take_steps(
                 on_save(position.steps)
 
 
-def _first_scores(
-    plan: TrainPlan, trainer: Trainer, batches: list[list[Sample]], saves: Saves
-) -> Scores:
-    """Kept in a file, since a round that resumes no longer has its first weights."""
-    samples = {sample.sample_id: sample for batch in batches for sample in batch}
+def _batches(plan: TrainPlan, samples: list[Sample], cursor: int) -> list[list[Sample]]:
+    count = plan.train.minibatches
+    if plan.algorithm.file:
+        count = math.ceil(len({sample.group_id for sample in samples}) / plan.algorithm.batch_size)
+    return minibatches(samples, count, plan.train.epochs, derive_seed(plan.seed, "batches", cursor))
+
+
+def _prepare(
+    plan: TrainPlan, trainer: Trainer, samples: list[Sample], saves: Saves
+) -> tuple[list[Sample], Scores]:
+    """Adds what follows from the round's first weights. The scores are those to check against."""
+    algorithm = plan.algorithm
+    # One engine agrees with itself, and its first step shows that at no cost.
+    agrees = plan.sampled_by == plan.trainer.name and not algorithm.importance_cap
+    if algorithm.name == "sft" or (algorithm.name == "grpo" and agrees):
+        return samples, {}
+    # Kept in a file, since a round that resumes no longer has its first weights.
     if not saves.position.batch:
-        found = trainer.score(list(samples.values()))
-        write_json(saves.scores_file, {"scores": dict(zip(samples, found, strict=True))})
-    scores: Scores = read_json(saves.scores_file)["scores"]
-    _check_gap(plan, sampler_gap(list(samples.values()), scores))
-    return scores
+        ids = [sample.sample_id for sample in samples]
+        found = trainer.survey(samples).items()
+        write_json(saves.scores_file, {k: dict(zip(ids, rows, strict=True)) for k, rows in found})
+    first = read_json(saves.scores_file)
+    scores: Scores = first["logprobs"]
+    if algorithm.name == "dpo":
+        return [replace(s, logprobs=s.spread(scores[s.sample_id])) for s in samples], {}
+    _check_gap(plan, sampler_gap(samples, scores))
+    if algorithm.name == "ppo":
+        samples = with_advantages(samples, first["values"], algorithm)
+    return samples, scores
 
 
 def _check_gap(plan: TrainPlan, gap: float) -> None:

@@ -1,11 +1,14 @@
 """What a run produces, from a task to a training sample."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from itertools import compress
+from typing import Any, Literal, TypeVar
 
 Json = dict[str, Any]
 Split = Literal["train", "val", "test"]
+Value = TypeVar("Value")
 
 # The role under which a call records a prompt that came through no chat template.
 PROMPT_ROLE = "prompt"
@@ -127,7 +130,10 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Sample:
-    """A token sequence to train on. In every list, entry i describes `input_ids[i]`."""
+    """A token sequence to train on. In every list, entry i describes `input_ids[i]`.
+
+    A list that the algorithm has no use for is empty.
+    """
 
     sample_id: str
     rollout_id: str
@@ -140,6 +146,34 @@ class Sample:
     top_p: list[float] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    pair_id: str | None = None
+    is_chosen: bool | None = None
+    # These two follow from the value head at the start of a round, and are in no file.
+    values: list[float] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+
+    def at_sampled(self, column: Iterable[Value]) -> list[Value]:
+        return list(compress(column, self.loss_mask))
+
+    def spread(self, values: Iterable[float]) -> list[float]:
+        """A column with these at the sampled tokens."""
+        remaining = iter(values)
+        return [next(remaining) if is_sampled else 0.0 for is_sampled in self.loss_mask]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What is to be learned from a rollout. With nothing set, it is to be imitated."""
+
+    advantage: float | None = None
+    reward: float | None = None  # for a critic to share out among its tokens
+    pair_id: str | None = None
+    is_chosen: bool | None = None
+
+
+# By rollout id: its lesson, or the ledger's reason to leave it out.
+Choices = dict[str, Lesson | str]
 
 
 @dataclass(frozen=True)

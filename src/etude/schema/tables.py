@@ -26,6 +26,7 @@ _JSON = "json"
 _STATUS = "status"
 _TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
 _INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float64())
+_FLOATS_IF_USED = pa.list_(pa.float64())  # null where the record's list is empty
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,16 @@ def open_parquet(path: Path) -> pq.ParquetFile:
 
 
 def _encode(kind: object, value: object) -> object:
+    if kind is _FLOATS_IF_USED:
+        return value or None
     return json.dumps(value) if kind is _JSON and value is not None else value
 
 
 def _decode(kind: object, value: Any) -> object:
     if kind is _STATUS:
         return Status(value)
+    if kind is _FLOATS_IF_USED:
+        return value or []
     return json.loads(value) if kind is _JSON and value is not None else value
 
 
@@ -163,7 +168,10 @@ SAMPLES = Table(
         "call_index": _INTS,
         "temperature": _FLOATS,
         "top_p": _FLOATS,
-        "logprobs": _FLOATS,
-        "advantages": _FLOATS,
+        "logprobs": _FLOATS_IF_USED,
+        "advantages": _FLOATS_IF_USED,
+        "rewards": _FLOATS_IF_USED,
+        "pair_id": _TEXT,
+        "is_chosen": pa.bool_(),
     },
 )

@@ -10,6 +10,7 @@ from etude.schema.identity import digest, path_digest
 VERSION_FILE = "version.json"
 ADAPTER_FOLDER = "adapter"
 MODEL_FOLDER = "model"
+VALUE_FOLDER = "value_head"
 OPTIMIZER_FILE = "optimizer.safetensors"
 RESOURCES_FILE = "resources.json"
 
@@ -68,7 +69,8 @@ def seal(
 
 
 def _content_id(checkpoint: Path, weights_id: str, *place: object) -> str:
-    return digest(weights_id, _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE), *place)
+    parts = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE, VALUE_FOLDER)
+    return digest(weights_id, parts, *place)
 
 
 def _weights_id(checkpoint: Path, base_revision: str) -> str:

@@ -1,7 +1,7 @@
 """Log-probabilities of the sampled tokens in a few samples, with their gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,31 +21,49 @@ def sampled(samples: Sequence[Sample], column: str) -> Any:
     return np.concatenate([np.array(getattr(s, column))[np.array(s.loss_mask)] for s in samples])
 
 
-def tree_scores(model: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropies. Each distinct prefix is computed once."""
+class TokenScores(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor
+    hidden: Tensor | None  # the state from which each token was chosen, if it was asked for
+
+
+def tree_scores(model: Any, samples: Sequence[Sample], with_hidden: bool = False) -> TokenScores:
+    """Each distinct prefix is computed once."""
     tree = TokenTree()
     branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
     hidden = tree_hidden_states(model, branches)
-    return _score(
-        samples, [branch.path for branch in branches], hidden, model.get_output_embeddings()
-    )
+    nodes = _choosing_nodes(samples, [branch.path for branch in branches])
+    scores = _score(samples, nodes, hidden, model.get_output_embeddings())
+    return TokenScores(*scores, _rows(hidden, nodes) if with_hidden else None)
 
 
-def plain_scores(model: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+def plain_scores(model: Any, samples: Sequence[Sample], with_hidden: bool = False) -> TokenScores:
     """The same from rows padded on the right, where no causal model can see the padding."""
     rows = [torch.tensor(sample.input_ids[:-1]) for sample in samples]
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
-    logits = model(input_ids=padded, use_cache=False).logits.flatten(0, 1)
+    output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
     paths = [at * padded.shape[1] + np.arange(len(row)) for at, row in enumerate(rows)]
-    return _score(samples, paths, logits, torch.nn.Identity())
+    nodes = _choosing_nodes(samples, paths)
+    scores = _score(samples, nodes, output.logits.flatten(0, 1), torch.nn.Identity())
+    hidden = _rows(output.hidden_states[-1].flatten(0, 1), nodes) if with_hidden else None
+    return TokenScores(*scores, hidden)
+
+
+def _choosing_nodes(samples: Sequence[Sample], paths: list[Nodes]) -> Nodes:
+    return np.concatenate(
+        [p[np.array(s.loss_mask[1:])] for s, p in zip(samples, paths, strict=True)]
+    )
+
+
+def _rows(states: Tensor, nodes: Nodes) -> Tensor:
+    return states.index_select(0, torch.from_numpy(nodes).to(states.device))
 
 
 def _score(
-    samples: Sequence[Sample], paths: list[Nodes], states: Tensor, head: Callable[[Tensor], Tensor]
+    samples: Sequence[Sample], nodes: Nodes, states: Tensor, head: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Runs `head` only where there is a loss, once for each distinct node and setting."""
-    nodes = [path[np.array(s.loss_mask[1:])] for s, path in zip(samples, paths, strict=True)]
-    wanted = [np.concatenate(nodes), sampled(samples, "temperature"), sampled(samples, "top_p")]
+    wanted = [nodes, sampled(samples, "temperature"), sampled(samples, "top_p")]
     distinct, inverse = np.unique(np.stack(wanted, axis=1), axis=0, return_inverse=True)
     node, temperature, top_p = torch.from_numpy(distinct).to(states.device).unbind(1)
     rows = torch.from_numpy(inverse).to(states.device)

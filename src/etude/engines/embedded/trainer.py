@@ -8,13 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from etude.algorithms.losses import LossInputs, policy_gradient
-from etude.config.settings import AlgorithmSettings, ModelSettings, TrainerSettings, TrainSettings
+from etude.algorithms.losses import gather_inputs, loss_of
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded.memory import TRAINING, naming_limits
 from etude.engines.embedded.optimizer import Optimizer
 from etude.engines.embedded.scoring import plain_scores, sampled, tree_scores
 from etude.engines.embedded.support import why_no_tree
-from etude.engines.embedded.tree import pack
+from etude.engines.embedded.tree import pack, pack_whole
+from etude.engines.embedded.value_head import ValueHead
 from etude.engines.embedded.weights import load_weights
 from etude.schema.records import Sample
 from etude.schema.version import OPTIMIZER_FILE
@@ -41,55 +43,79 @@ class EmbeddedTrainer:
         self._optimizer = Optimizer(self.weights.trainable(), train)
         if (checkpoint / OPTIMIZER_FILE).exists():
             self._optimizer.load(checkpoint / OPTIMIZER_FILE)
+        self._loss = loss_of(algorithm, root)
+        self.critic = None
+        if algorithm.name == "ppo":
+            head = self.weights.model.get_output_embeddings()
+            own_rate = train.model_copy(update={"lr": algorithm.value_lr})
+            self.critic = ValueHead(head.in_features, head.weight.device, own_rate, checkpoint)
 
     @naming_limits("training", TRAINING)
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
-        return self.backward(samples) | self._optimizer.step(global_step)
+        metrics = self.backward(samples) | self._optimizer.step(global_step)
+        if self.critic:
+            self.critic.optimizer.step(global_step)
+        return metrics
 
     def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Adds the gradient of the mean loss over all sampled tokens, in micro-batches."""
-        all_weights = sampled(samples, "loss_weight")
+        """Adds the gradient of the weighted mean loss over all sampled tokens, in micro-batches."""
+        all_weights, algorithm = sampled(samples, "loss_weight"), self._algorithm
         means: dict[str, float] = defaultdict(float)
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
-            base_logprobs = self._base_logprobs(batch) if self._algorithm.kl else None
-            logprobs, entropy = self._scores(self.weights.model, batch)
-            inputs = LossInputs(
-                logprobs=logprobs,
-                sampled_logprobs=logprobs.new_tensor(sampled(batch, "logprobs")),
-                advantages=logprobs.new_tensor(sampled(batch, "advantages")),
-                entropy=entropy if self._algorithm.entropy else entropy.detach(),
-                base_logprobs=base_logprobs,
-            )
-            outputs = policy_gradient(inputs, self._algorithm)
+            base_logprobs = self._base_logprobs(batch) if algorithm.kl else None
+            logprobs, entropy, hidden = self._scores(self.weights.model, batch, bool(self.critic))
+            entropy = entropy if algorithm.entropy or algorithm.loss else entropy.detach()
+            values = self.critic(hidden) if self.critic and hidden is not None else None
+            outputs = self._loss(gather_inputs(batch, logprobs, entropy, base_logprobs, values))
             shares = logprobs.new_tensor(sampled(batch, "loss_weight") / all_weights.sum())
             (shares @ outputs.loss).backward()
-            for name, values in {"loss": outputs.loss, **outputs.metrics}.items():
-                means[name] += float(shares @ values.detach())
+            for name, found in {"loss": outputs.loss, **outputs.metrics}.items():
+                means[name] += float(shares @ found.detach())
         return {**means, "tokens": len(all_weights)}
+
+    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """The log-probabilities of each sample's sampled tokens, in the order given."""
+        return self.survey(samples)["logprobs"]
 
     @naming_limits("training", TRAINING)
     @torch.no_grad()
-    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """The log-probabilities of each sample's sampled tokens, in the order given."""
-        scores: list[list[float]] = [[] for _ in samples]
+    def survey(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
+        found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
-            logprobs = self._scores(self.weights.model, batch)[0]
-            parts = logprobs.split([sum(sample.loss_mask) for sample in batch])
-            for index, part in zip(indices, parts, strict=True):
-                scores[index] = part.tolist()
-        return scores
+            logprobs, _, hidden = self._scores(self.weights.model, batch, bool(self.critic))
+            columns = {"logprobs": logprobs}
+            if self.critic and hidden is not None:
+                columns["values"] = self.critic(hidden)
+            for name, column in columns.items():
+                parts = column.split([sum(sample.loss_mask) for sample in batch])
+                for index, part in zip(indices, parts, strict=True):
+                    found[name][index] = part.tolist()
+        return found
 
     def save(self, checkpoint: Path) -> None:
         self.weights.save(checkpoint)
         self._optimizer.save(checkpoint / OPTIMIZER_FILE)
+        if self.critic:
+            self.critic.save(checkpoint)
 
     def _micro_batches(self, samples: Sequence[Sample]) -> Sequence[Sequence[int]]:
+        """A pair stays together, so its prompt is computed once and its loss in one pass."""
+        sequences = [sample.input_ids[:-1] for sample in samples]
+        if self._on_tree and not any(sample.pair_id for sample in samples):
+            return pack(sequences, self._budget)
+        together = defaultdict(list)
+        for index, sample in enumerate(samples):
+            together[sample.pair_id or index].append(index)
+        units = list(together.values())
         if self._on_tree:
-            return pack([sample.input_ids[:-1] for sample in samples], self._budget)
-        rows = max(1, self._budget // max((len(s.input_ids) for s in samples), default=1))
-        return [range(len(samples))[at : at + rows] for at in range(0, len(samples), rows)]
+            packs = pack_whole([[sequences[at] for at in unit] for unit in units], self._budget)
+        else:
+            longest = max((len(sample.input_ids) for sample in samples), default=1)
+            size = max(1, self._budget // (longest * max(map(len, units), default=1)))
+            packs = [[*range(len(units))[at : at + size]] for at in range(0, len(units), size)]
+        return [[index for unit in chosen for index in units[unit]] for chosen in packs]
 
     @torch.no_grad()
     def _base_logprobs(self, batch: Sequence[Sample]) -> Tensor:

@@ -83,6 +83,22 @@ def pack(sequences: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
     return packs
 
 
+def pack_whole(units: Sequence[Sequence[Sequence[int]]], budget: int) -> list[list[int]]:
+    """The same for units of several sequences, which are never parted."""
+    packs: list[list[int]] = []
+    tree = TokenTree()
+    for index in sorted(range(len(units)), key=lambda index: min(map(list, units[index]))):
+        for sequence in units[index]:
+            tree.extend(sequence)
+        if not packs or len(tree) > budget:
+            packs.append([])
+            tree = TokenTree()
+            for sequence in units[index]:
+                tree.extend(sequence)
+        packs[-1].append(index)
+    return packs
+
+
 def _shared_length(left: Sequence[int], right: Sequence[int]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
     return next(differences, min(len(left), len(right)))

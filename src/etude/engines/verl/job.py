@@ -1,15 +1,11 @@
 """What the stage tells every rank as it starts."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from etude.config.settings import (
-    AlgorithmSettings,
-    ModelSettings,
-    Section,
-    TrainerSettings,
-    TrainSettings,
-)
+from etude.config.algorithm import AlgorithmSettings
+from etude.config.section import Section
+from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 
 
 class Job(Section):
@@ -19,6 +15,6 @@ class Job(Section):
     train: TrainSettings
     base: Path  # the base model's folder
     checkpoint: Path
-    loss: Literal["policy_gradient", "supervised"] = "policy_gradient"
+    root: Path = Path()  # where the user's own loss is
     # Keywords for verl's own classes, by the name of their section in verl's settings.
     overrides: dict[str, dict[str, Any]]

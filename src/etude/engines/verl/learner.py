@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from verl.utils import tensordict_utils
 
-from etude.algorithms import losses
+from etude.algorithms.losses import gather_inputs, loss_of
 from etude.algorithms.schedule import learning_rate, not_finite
 from etude.engines.embedded.distribution import score
 from etude.engines.verl import state
@@ -31,6 +31,7 @@ _LOGITS_AT_ONCE = 2**26
 class Learner:
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._loss = loss_of(job.algorithm, job.root, has_whole_pairs=False)
         self._engine = build_engine(job)
         # Now, since the checkpoint may be a save that the next one replaces.
         self._adapter_config = state.read_adapter_config(job)
@@ -71,16 +72,13 @@ class Learner:
 
         def loss(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
             chosen = [samples[number] for number in numbers]
-            inputs = losses.LossInputs(
-                logprobs=logprobs,
-                sampled_logprobs=logprobs.new_tensor(_sampled(chosen, "logprobs")),
-                advantages=logprobs.new_tensor(_sampled(chosen, "advantages")),
-                entropy=entropy if algorithm.entropy else entropy.detach(),
-                base_logprobs=logprobs.new_tensor([x for n in numbers for x in base[n]])
-                if base
-                else None,
+            inputs = gather_inputs(
+                chosen,
+                logprobs,
+                entropy if algorithm.entropy or algorithm.loss else entropy.detach(),
+                logprobs.new_tensor([x for n in numbers for x in base[n]]) if base else None,
             )
-            outputs: losses.LossOutputs = getattr(losses, self._job.loss)(inputs, algorithm)
+            outputs = self._loss(inputs)
             shares = logprobs.new_tensor(_sampled(chosen, "loss_weight")) / total_weight
             for name, values in {"loss": outputs.loss, **outputs.metrics}.items():
                 parts[name] += float((shares * values.detach()).sum())
@@ -168,12 +166,7 @@ def _filled(rows: Rows) -> list[Sample]:
 
 
 def _sampled(samples: list[Sample], column: str) -> list[Any]:
-    return [
-        value
-        for sample in samples
-        for value, is_sampled in zip(getattr(sample, column), sample.loss_mask, strict=True)
-        if is_sampled
-    ]
+    return [value for sample in samples for value in sample.at_sampled(getattr(sample, column))]
 
 
 def _scores(logits: Tensor, samples: list[Sample]) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from etude.algorithms.dpo import linearize
 from etude.engines.interpreters import interpreter
 from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import Ranks, started
@@ -25,6 +26,9 @@ class VerlTrainer:
         self._job, self._ranks = job, ranks
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
+        of_pairs: dict[str, float] = {}
+        if (algorithm := self._job.algorithm).name == "dpo":
+            samples, of_pairs = linearize(samples, self.score(samples), algorithm.beta)
         total = sum(sum(sample.loss_weight) for sample in samples)
         shares = [(_pick(samples, share), total, global_step) for share in self._deal(samples)]
         answers = self._ranks.ask("step", shares)
@@ -32,7 +36,7 @@ class VerlTrainer:
         for parts, _ in answers:
             means.update(parts)
         tokens = sum(sum(sample.loss_mask) for sample in samples)
-        return {**means, "tokens": tokens, **answers[0][1]}
+        return {**means, **of_pairs, "tokens": tokens, **answers[0][1]}
 
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
         shares = self._deal(samples)
@@ -43,6 +47,9 @@ class VerlTrainer:
             for index, logprobs in zip(share, answer, strict=True)
         }
         return [found[index] for index in range(len(samples))]
+
+    def survey(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
+        return {"logprobs": self.score(samples)}
 
     def save(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """A checkpoint, or the base model, made ready to answer through vLLM."""
 
-import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from etude.config.environment import home
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.chat import ChatTemplate
 from etude.engines.devices import free_devices
-from etude.engines.hub import model_folder
+from etude.engines.hub import end_tokens, model_folder
 from etude.engines.interpreters import interpreter
 from etude.engines.vllm.adapters import Adapter, sweep, unload
 from etude.engines.vllm.checks import cannot_load, check_sampling, check_settings
@@ -41,7 +40,7 @@ def open_policy(
             f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
             "sampler.base_url, so that Etude starts vLLM."
         )
-    ends = [chat.tokenizer.eos_token_id, *_end_tokens(full or base)]
+    ends = [chat.tokenizer.eos_token_id, *end_tokens(full or base)]
     stop_ids = {token for token in ends if token is not None}
     serving = (
         _attached(model, settings, root, adapter)
@@ -99,14 +98,3 @@ def _attached(
 
 def _part(checkpoint: Path | None, name: str) -> Path | None:
     return checkpoint / name if checkpoint and (checkpoint / name).is_dir() else None
-
-
-def _end_tokens(folder: Path) -> list[int | None]:
-    """Those of the generation settings, which Transformers takes from the model's if need be."""
-    path = folder / "generation_config.json"
-    path = path if path.is_file() else folder / "config.json"
-    try:
-        ends = json.loads(path.read_bytes()).get("eos_token_id")
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from error
-    return ends if isinstance(ends, list) else [ends]

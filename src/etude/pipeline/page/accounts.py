@@ -15,6 +15,12 @@ _REASONS = {
     "timed_out": "It passed its deadline",
     "unresponsive": "It lost its runner",
     "cancelled": "It was cancelled",
+    "not_best": "It was not among the best",
+    "unpaired": "No other in its group was left to pair it with",
+    "too_long": "The example does not fit the model's context",
+    "held_out": "The example is a validation or test task",
+    "same_replies": "The pair's two replies are the same",
+    "searched": "A search read it, and changed no weights",
     "baseline": "The algorithm trains nothing",
 }
 _ACTIVITIES = {

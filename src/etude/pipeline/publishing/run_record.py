@@ -10,11 +10,10 @@ from etude.pipeline.publishing.trace_sample import sample_traces
 from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.pipeline.results import VersionResult, read_result
 from etude.schema.files import read_json
-from etude.schema.identity import digest, file_digest
+from etude.schema.identity import digest, path_digest
 from etude.schema.layout import (
     DECISION_FILE,
     METRICS_FILE,
-    SAMPLES_FILE,
     START,
     SUMMARY_FILE,
     Project,
@@ -142,7 +141,7 @@ def _inputs(project: Project, name: str, params: dict[str, str]) -> list[str]:
     if name == START:
         return [Version.read(project.checkpoint(START)).id]
     parent = Version.read(project.checkpoint(params["from"]))
-    return [parent.id, file_digest(project.samples(name) / SAMPLES_FILE)]
+    return [parent.id, path_digest(project.samples(name))]
 
 
 def _trunk(plan: TrackPlan) -> list[str]:

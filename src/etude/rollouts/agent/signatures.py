@@ -13,6 +13,7 @@ _OFFERED = {
     "agent": ("task", "llm", "rollout", "resources"),
     # No `llm`: a judge's calls to the model would be trained on.
     "judge": ("task", "response", "rollout", "resources"),
+    "algorithm": ("store", "tasks", "held_out", "resources", "adapter", "llm", "options"),
     "hook": ("task", "rollout"),
 }
 _RESOURCE_TYPE = re.compile(r"\b(LLM|PromptTemplate)\b")
@@ -63,7 +64,7 @@ def wanted_arguments(
 
 
 def _other_mend(role: str, name: str, resources: Collection[str] | None) -> str:
-    if name == "self":
+    if name == "self" and role != "algorithm":
         return " A method needs no decorator: pass its class, and name it training_rollout."
     if role == "hook":
         return ""

@@ -63,7 +63,7 @@ async def read_json(request: Request) -> object:
     return content
 
 
-def add_serving_routes(app: FastAPI, model: Model, token: str | None) -> None:
+def add_serving_routes(app: FastAPI, model: Model, token: str | None, prefix: str = "") -> None:
     async def authorize(request: Request) -> None:
         check_token(request, token)
 
@@ -71,7 +71,7 @@ def add_serving_routes(app: FastAPI, model: Model, token: str | None) -> None:
         await authorize(request)
         return Exchange(kind.parse(await read_json(request)), model, _Unrecorded())
 
-    add_api_routes(app, "", answer, authorize, [model.name])
+    add_api_routes(app, prefix, answer, authorize, [model.name])
 
 
 class _Unrecorded:

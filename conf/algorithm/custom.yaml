@@ -1,0 +1,2 @@
+# `algorithm: file.py:name` picks this, and sets `function`.
+name: custom

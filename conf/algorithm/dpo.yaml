@@ -1,0 +1,2 @@
+name: dpo
+beta: 0.1

@@ -1,0 +1,4 @@
+name: ppo
+gamma: 1.0
+gae_lambda: 0.95
+value_weight: 0.1

@@ -1,0 +1,2 @@
+name: grpo
+advantage: rloo

@@ -1,0 +1,2 @@
+name: sft
+top_fraction: 0.5

@@ -1,0 +1,48 @@
+"""Stands in for an agent where there is only a file of conversations or preferences."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from etude.agents.calculator import connect
+from etude.data.rows import Row
+from etude.rollouts.agent.signatures import rollout
+from etude.rollouts.examples import to_example
+from etude.rollouts.gateway.conversation import Message
+from etude.schema.records import Json
+from etude.schema.resources import LLM
+
+# Scripts that use no spaces are compared character by character.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+|\S")
+
+
+@rollout
+async def reply(task: Json, llm: LLM) -> str:
+    example = to_example(Row("the task", task))
+    request: dict[str, Any] = {"messages": example.question.messages}
+    request |= {"tools": example.tools} if example.tools else {}
+    async with connect(llm) as client:
+        completion = await client.chat.completions.create(model=llm.model, **request)
+    return text_of(Message.model_validate(completion.choices[0].message.model_dump()).plain())
+
+
+def resemblance(task: Json, response: str) -> dict[str, float]:
+    """For a pair, 0.5 is as near the rejected reply as the chosen one."""
+    example = to_example(Row("the task", task))
+    reference = text_of(example.question.reply)
+    reward = overlap(response, reference)
+    if example.rejected:
+        reward = (1 + reward - overlap(response, text_of(example.rejected[0].reply))) / 2
+    return {"reward": reward, "exact": float(response.strip() == reference.strip())}
+
+
+def text_of(message: Json) -> str:
+    calls = ["{name}({arguments})".format(**c["function"]) for c in message.get("tool_calls", [])]
+    return "\n".join(map(str, filter(None, [message["content"], *calls])))
+
+
+def overlap(text: str, reference: str) -> float:
+    """The F1 of their words and marks, so padding a reply costs as much as leaving words out."""
+    ours, theirs = (Counter(_WORD.findall(each.casefold())) for each in (text, reference))
+    total = ours.total() + theirs.total()
+    return 2 * (ours & theirs).total() / total if total else 1.0

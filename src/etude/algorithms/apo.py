@@ -1,0 +1,131 @@
+"""Automatic prompt optimisation: a beam search over rewrites of one prompt template."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import cycle, islice
+from statistics import fmean
+
+from etude.algorithms.rewriting import Ask, critique, edit, objection
+from etude.config.algorithm import AlgorithmSettings
+from etude.schema.records import Json, Transcript
+from etude.schema.resources import PromptTemplate
+from etude.schema.search import SearchStore
+
+log = logging.getLogger(__name__)
+
+_CRITICS_AT_ONCE = 8
+
+
+@dataclass
+class Candidate:
+    number: int
+    template: str
+    round: int = 0
+    parent: int | None = None
+    critique: str | None = None
+    refused: str | None = None
+    score: float | None = None
+
+
+class Search:
+    """Critics read rollouts of `tasks`, and never of the `held_out` ones that give the scores."""
+
+    def __init__(
+        self,
+        store: SearchStore,
+        tasks: list[Json],
+        held_out: list[Json],
+        name: str,
+        critic: Ask,
+        editor: Ask,
+        settings: AlgorithmSettings,
+    ) -> None:
+        self._store, self._tasks, self._held_out = store, cycle(tasks), held_out
+        self._name, self._critic, self._editor, self._settings = name, critic, editor, settings
+        start = store.resources()[name]
+        assert isinstance(start, PromptTemplate)
+        self._start = start
+        self._candidates = [Candidate(0, start.template)]
+        self._calls, self._most_calls = 0, 1
+
+    def run(self) -> Json:
+        """Publishes the best prompt, and returns the record of the search."""
+        settings, beam, is_cut_short = self._settings, self._candidates[:], False
+        self._score(beam)
+        for number in range(1, settings.rounds + 1):
+            # In turns, so that a short budget is shared among the beam.
+            parents = [parent for _ in range(settings.branch) for parent in beam]
+            cost = 2 + (settings.critique_rollouts + len(self._held_out)) * self._most_calls
+            affordable = max(0, settings.max_calls - self._calls) // cost
+            is_cut_short |= affordable < len(parents)
+            children = list(self._rewrite(parents[:affordable], number))
+            self._score(children)
+            children = [child for child in children if not child.refused]
+            # The sort is stable, so a tie goes to the older prompt.
+            beam = sorted([*beam, *children], key=lambda c: -(c.score or 0.0))[: settings.beam]
+            log.info(
+                "Round %d: %d of %d rewrites were usable. The best prompt scores %.3f.",
+                *(number, len(children), len(parents[:affordable]), beam[0].score),
+            )
+        if is_cut_short:
+            log.warning(
+                "Warning: algorithm.max_calls (%d) cut the search short.", settings.max_calls
+            )
+        self._publish(beam[0])
+        return {
+            "resource": self._name,
+            "best": beam[0].number,
+            "calls": self._calls,
+            "is_cut_short": is_cut_short,
+            "candidates": [vars(candidate) for candidate in self._candidates],
+        }
+
+    def _rewrite(self, parents: list[Candidate], number: int) -> Iterator[Candidate]:
+        """The children that keep the template's variables, and are new."""
+        size = self._settings.critique_rollouts
+        evidence = self._try([(parent, list(islice(self._tasks, size))) for parent in parents])
+
+        def rewrite(parent: Candidate, transcripts: list[Transcript]) -> tuple[str, str | None]:
+            prompt = PromptTemplate(parent.template, self._start.engine)
+            advice = critique(self._critic, prompt, transcripts)
+            return advice, edit(self._editor, prompt, advice)
+
+        with ThreadPoolExecutor(_CRITICS_AT_ONCE) as threads:
+            rewrites = list(threads.map(rewrite, parents, evidence))
+        self._calls += 2 * len(parents)
+        for parent, (advice, text) in zip(parents, rewrites, strict=True):
+            known = {candidate.template.strip() for candidate in self._candidates}
+            child = Candidate(len(self._candidates), text or "", number, parent.number, advice)
+            self._candidates.append(child)
+            child.refused = objection(text, self._start)
+            if not child.refused and child.template in known:
+                child.refused = "it was tried before"
+            if not child.refused:
+                yield child
+
+    def _score(self, candidates: list[Candidate]) -> None:
+        found = self._try([(candidate, self._held_out) for candidate in candidates])
+        for candidate, transcripts in zip(candidates, found, strict=True):
+            rewards = [transcript.rollout.reward for transcript in transcripts]
+            # A prompt may be what makes the agent fail, so a gap counts against it.
+            lowest = min([0.0, *(reward for reward in rewards if reward is not None)])
+            is_unscored = all(reward is None for reward in rewards)
+            if is_unscored and candidate.parent is not None:
+                candidate.refused = f"every rollout failed: {transcripts[0].rollout.error}"
+            candidate.score = fmean(lowest if reward is None else reward for reward in rewards)
+
+    def _try(self, trials: list[tuple[Candidate, list[Json]]]) -> list[list[Transcript]]:
+        """All at once, so that the sampler has work."""
+        store = self._store
+        queued = [store.enqueue(tasks, resources=self._publish(c)) for c, tasks in trials]
+        store.wait(name for ids in queued for name in ids)
+        found = [store.transcripts(ids) for ids in queued]
+        calls = [len(transcript.calls) for transcripts in found for transcript in transcripts]
+        self._calls, self._most_calls = self._calls + sum(calls), max([self._most_calls, *calls])
+        return found
+
+    def _publish(self, candidate: Candidate) -> int:
+        prompt = PromptTemplate(candidate.template, self._start.engine)
+        return self._store.publish({self._name: prompt})

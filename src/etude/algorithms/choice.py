@@ -1,0 +1,55 @@
+"""What the algorithm that the settings name learns from each of a round's rollouts."""
+
+from collections.abc import Set
+from itertools import groupby
+from pathlib import Path
+
+from etude.algorithms import dpo, grpo, ppo, sft
+from etude.config.algorithm import AlgorithmSettings
+from etude.schema.records import Choices, Lesson, Rollout, Status
+
+# Of the settings, these decide which samples a round gives.
+KEYS = ("advantage", "weighting", "top_fraction", "min_reward", "file")
+
+
+def choose(
+    rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings, root: Path
+) -> Choices:
+    """`usable` holds the ids of those that made a trainable call."""
+    if settings.name == "baseline":
+        return {rollout.rollout_id: "baseline" for rollout in rollouts}
+    if settings.file:
+        return _all_examples(rollouts, settings)
+    choices: Choices
+    match settings.name:
+        case "grpo":
+            choices = grpo.choose(rollouts, usable, settings, root)
+        case "ppo":
+            choices = ppo.choose(rollouts)
+        case "sft":
+            choices = sft.choose(rollouts, usable, settings)
+        case "dpo":
+            choices = dpo.choose(rollouts, usable)
+        case _:
+            choices = {rollout.rollout_id: "searched" for rollout in rollouts}
+    for rollout in rollouts:
+        if rollout.reward is None:
+            is_success = rollout.status is Status.SUCCEEDED
+            choices[rollout.rollout_id] = "no_reward" if is_success else rollout.status.value
+        elif settings.trains_weights and rollout.rollout_id not in usable:
+            choices[rollout.rollout_id] = "no_trainable_calls"
+    return choices
+
+
+def _all_examples(rollouts: list[Rollout], settings: AlgorithmSettings) -> Choices:
+    """A file's row is a group, with the chosen reply first."""
+    choices: Choices = {}
+    for _, members in groupby(rollouts, lambda rollout: rollout.group_id):
+        group = list(members)
+        if reason := group[0].error:
+            choices |= {rollout.rollout_id: reason for rollout in group}
+        else:
+            choices |= (
+                dpo.lessons(*group) if settings.name == "dpo" else {group[0].rollout_id: Lesson()}
+            )
+    return choices

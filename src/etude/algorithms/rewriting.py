@@ -1,0 +1,107 @@
+"""How APO has a prompt criticised and rewritten, and which rewrites it refuses."""
+
+import re
+from collections.abc import Callable
+from string import Formatter
+
+from etude.schema.errors import InputError
+from etude.schema.records import Transcript
+from etude.schema.resources import PromptTemplate
+
+# Takes a question, and gives the reply and whether it is whole. Raises TooLong.
+Ask = Callable[[str], tuple[str, bool]]
+
+_TRANSCRIPT_LENGTHS = (8000, 2000, 500)  # in characters, tried in turn
+_TAGGED = re.compile(r"<prompt>(.*)</prompt>", re.DOTALL)
+_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
+
+_CRITIQUE = """\
+An AI agent is given this prompt template:
+
+<prompt>
+{template}
+</prompt>
+
+Here are some of its runs. A higher reward is better.
+
+{runs}
+
+Say briefly what in the prompt led to low rewards, and what should change so that the agent does \
+better on other tasks of this kind. Do not write the new prompt."""
+
+_EDIT = """\
+An AI agent is given this prompt template:
+
+<prompt>
+{template}
+</prompt>
+
+A critic says:
+
+<critique>
+{critique}
+</critique>
+
+Rewrite the template to answer the critique. {rule} Reply with only the new template, between \
+<prompt> and </prompt>."""
+
+
+class TooLong(InputError):
+    """The question does not fit the model's context."""
+
+
+def critique(ask: Ask, prompt: PromptTemplate, transcripts: list[Transcript]) -> str:
+    def question(length: int) -> str:
+        runs = (f"<run>\n{_shortened(transcript, length)}\n</run>" for transcript in transcripts)
+        return _CRITIQUE.format(template=prompt.template, runs="\n\n".join(runs))
+
+    for length in _TRANSCRIPT_LENGTHS[:-1]:
+        try:
+            return ask(question(length))[0].strip()
+        except TooLong:
+            continue
+    return ask(question(_TRANSCRIPT_LENGTHS[-1]))[0].strip()
+
+
+def edit(ask: Ask, prompt: PromptTemplate, advice: str) -> str | None:
+    """None if the reply was cut off."""
+    is_jinja = prompt.engine == "jinja"
+    names = [
+        f"{{{{ {name} }}}}" if is_jinja else f"{{{name}}}" for name in sorted(prompt.variables)
+    ]
+    rule = f"Keep {', '.join(names)} as written, and add no other" if names else "Add no"
+    rule += " placeholder." if is_jinja else " placeholder. Write any other brace twice."
+    reply, is_whole = ask(_EDIT.format(template=prompt.template, critique=advice, rule=rule))
+    if marked := _TAGGED.search(reply) or _FENCED.fullmatch(reply.strip()):
+        return marked[1].strip()
+    return reply.strip().removeprefix("<prompt>").strip() if is_whole else None
+
+
+def objection(text: str | None, original: PromptTemplate) -> str | None:
+    """Why `text` cannot take the original's place."""
+    if not text:
+        return "it is empty" if text == "" else "it was cut off at algorithm.reply_tokens"
+    try:
+        rewritten = PromptTemplate(text, original.engine)
+    except InputError as error:
+        return str(error)
+    for problem, names in [
+        ("drops", original.variables - rewritten.variables),
+        ("adds", rewritten.variables - original.variables),
+        ("reformats", {name for name, *_ in _layouts(rewritten) - _layouts(original)}),
+    ]:
+        if names:
+            return f"it {problem} the variable {', '.join(sorted(names))}"
+    return None
+
+
+def _layouts(prompt: PromptTemplate) -> set[tuple[str, str | None, str | None]]:
+    """Such as {price:.2f}, which would fail on a value of another type."""
+    fields = Formatter().parse(prompt.template) if prompt.engine == "f-string" else []
+    return {(str(name), spec, how) for _, name, spec, how in fields if spec or how}
+
+
+def _shortened(transcript: Transcript, length: int) -> str:
+    """Its start has the task, and its end the reward."""
+    text = str(transcript).partition("\n")[2]
+    return text if len(text) <= length else f"{text[: length // 2]}\n[...]\n{text[-length // 2 :]}"

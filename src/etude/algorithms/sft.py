@@ -1,0 +1,33 @@
+"""Supervised fine-tuning on the best of a round's rollouts."""
+
+import math
+from collections.abc import Set
+
+from etude.algorithms.grpo import are_tied, rewards_of
+from etude.config.algorithm import AlgorithmSettings
+from etude.schema.records import Choices, Lesson, Rollout, Status
+
+
+def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings) -> Choices:
+    fit = [rollout for rollout in rollouts if rollout.rollout_id in usable]
+    chosen = {r.rollout_id for r in best(fit, settings.top_fraction, settings.min_reward)}
+    return {r.rollout_id: Lesson() if r.rollout_id in chosen else "not_best" for r in rollouts}
+
+
+def best(rollouts: list[Rollout], fraction: float, min_reward: float | None) -> list[Rollout]:
+    """Those from `min_reward` up; or else the top fraction, with all that tie with its last."""
+    if not (rewards := sorted(rewards_of(rollouts), reverse=True)):
+        return []
+    if min_reward is None:
+        min_reward = rewards[math.ceil(round(fraction * len(rewards), 9)) - 1]
+        # When most rollouts lose, the top half holds losers too, and they are no examples.
+        if fraction < 1 and are_tied([min_reward, rewards[-1]]):
+            better = [reward for reward in rewards if not are_tied([reward, rewards[-1]])]
+            min_reward = min(better, default=min_reward if min_reward > 0 else math.inf)
+    return [
+        rollout
+        for rollout in rollouts
+        if rollout.status is Status.SUCCEEDED
+        and rollout.reward is not None
+        and rollout.reward >= min_reward
+    ]

@@ -1,0 +1,113 @@
+"""Whether each version's algorithm has what it needs, and the hashes of its code and data."""
+
+import inspect
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from etude.algorithms.grpo import estimator
+from etude.config.algorithm import ESTIMATORS
+from etude.config.compose import VersionLine
+from etude.config.references import passed, resolve_function
+from etude.config.settings import Settings
+from etude.pipeline.checks import blamed_on
+from etude.pipeline.crew import code_hash
+from etude.pipeline.written import read_examples
+from etude.rollouts.agent.signatures import wanted_arguments
+from etude.schema.errors import InputError, suggest
+from etude.schema.identity import digest
+
+ROLES = ("teacher", "critic", "editor")
+
+
+class AlgorithmChecks:
+    """Fifty lines with one algorithm read its file and its code once."""
+
+    def __init__(self, run: Settings, templates: Collection[str], tasks: int, root: Path) -> None:
+        self._run, self._templates, self._tasks, self._root = run, templates, tasks, root
+        self._hashes: dict[str, dict[str, str]] = {}
+
+    def hashes(self, line: VersionLine) -> dict[str, str]:
+        """By the key that names each function or file. Raises if the line cannot run."""
+        self._check_fit(line)
+        key = line.settings.algorithm.model_dump_json()
+        if key not in self._hashes:
+            self._check_names(line)
+            self._hashes[key] = self._read(line)
+        return self._hashes[key]
+
+    def _check_fit(self, line: VersionLine) -> None:
+        algorithm, collect = line.settings.algorithm, line.settings.collect
+        with blamed_on(line, "algorithm"):
+            if line.settings.trainer.name == "verl" and algorithm.name == "ppo":
+                raise InputError(
+                    "the verl trainer cannot run ppo, since it has no value head here. Use "
+                    "`trainer: embedded`, or grpo, rloo, sft or dpo."
+                )
+            if line.settings.trainer.name == "verl" and passed(algorithm.loss or "") is not None:
+                raise InputError(
+                    "verl's processes import a loss by name. Write it as file.py:name."
+                )
+        with blamed_on(line, "algorithm", "groups_with_signal"):
+            if (algorithm.groups_with_signal or 0) > algorithm.max_draws * collect.tasks:
+                raise InputError(
+                    f"{algorithm.max_draws} draws of {collect.tasks} tasks cannot give "
+                    f"{algorithm.groups_with_signal} groups. Raise algorithm.max_draws."
+                )
+        with blamed_on(line, "algorithm", "held_out_tasks"):
+            if algorithm.searches and algorithm.held_out_tasks >= self._tasks:
+                raise InputError(
+                    f"holding out {algorithm.held_out_tasks} of {self._tasks} training tasks "
+                    "leaves none. Lower algorithm.held_out_tasks."
+                )
+
+    def _check_names(self, line: VersionLine) -> None:
+        algorithm, helpers = line.settings.algorithm, self._run.auxiliary_models
+        for role in ROLES:
+            if (name := getattr(algorithm, role)) and name not in helpers:
+                mend = suggest(name, helpers) if helpers else "Add its endpoint there."
+                raise InputError(
+                    f"{line.place('algorithm', role)}: algorithm.{role} is '{name}', which is not "
+                    f"under auxiliary_models. {mend}"
+                )
+        with blamed_on(line, "algorithm", "resource"):
+            if algorithm.name == "custom" and not algorithm.function:
+                raise InputError("name your algorithm, as in `algorithm: my_search.py:search`.")
+            if algorithm.name != "apo":
+                return
+            if not self._templates:
+                raise InputError(
+                    "APO rewrites a prompt template, and this task has none. Put the agent's "
+                    "prompt under `resources`, and have the agent name it."
+                )
+            if algorithm.template_among(self._templates) not in self._templates:
+                hint = suggest(algorithm.resource or "", self._templates)
+                raise InputError(f"algorithm.resource must name the template to rewrite. {hint}")
+
+    def _read(self, line: VersionLine) -> dict[str, str]:
+        algorithm, root, hashes = line.settings.algorithm, self._root, {}
+        for key in ("advantage", "loss", "function"):
+            if (reference := getattr(algorithm, key)) in (None, *ESTIMATORS * (key == "advantage")):
+                continue
+            with blamed_on(line, "algorithm", key):
+                function = resolve_function(reference, root)
+                if key == "advantage":
+                    estimator(reference, root)
+                elif key == "function":
+                    wanted_arguments(
+                        function, "algorithm", [*self._templates, *self._run.auxiliary_models]
+                    )
+                else:
+                    _check_loss(reference, function)
+                hashes[key] = code_hash([reference], [], root)
+        if algorithm.file and algorithm.trains_weights:
+            with blamed_on(line, "algorithm", "file"):
+                rows = read_examples(algorithm.file, self._run.data, algorithm.name, root)
+            hashes["file"] = digest([row.values for row in rows])
+        return hashes
+
+
+def _check_loss(reference: str, function: Callable[..., object]) -> None:
+    try:
+        inspect.signature(function).bind("inputs")
+    except TypeError:
+        raise InputError(f"{reference} must take one argument, `inputs`.") from None

@@ -1,0 +1,104 @@
+"""Puts the model, the gateway and the runners to work on a store's queue."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from fastapi import FastAPI
+
+from etude.pipeline.budget import Budget
+from etude.pipeline.crew import load_crew
+from etude.pipeline.hosting import hosted
+from etude.pipeline.models import auxiliary_models, open_model
+from etude.pipeline.plans import AgentPlan
+from etude.rollouts.gateway.recording import Gateway
+from etude.rollouts.runner.shift import Shift
+from etude.rollouts.store.interface import Store
+from etude.rollouts.store.types import Rules
+from etude.schema.resources import Resource
+from etude.schema.sampling import Decoding
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the agent runs with."""
+
+    root: Path
+    checkpoint: Path | None  # None is the base model
+    decoding: Decoding
+    resources: dict[str, Resource]
+    for_training: bool = False
+    trained_agents: str | None = None
+    is_teacher: bool = False  # an auxiliary model, whose tokens count as such
+
+
+@dataclass
+class Staff:
+    store: Store
+    queue: str
+    rules: Rules
+    shift: Shift | None
+    address: str  # the gateway's
+    at_once: int
+    _renew_at: float = 0.0
+
+    @property
+    def host(self) -> str:
+        return str(urlsplit(self.address).hostname)
+
+    def tend(self) -> None:
+        """Must be called often. It keeps the queue open, and raises what stopped the runners."""
+        if time.monotonic() >= self._renew_at:
+            self.store.configure(self.rules, self.queue)
+            self._renew_at = time.monotonic() + self.rules.unresponsive_seconds / 4
+        if self.shift:
+            self.shift.check()
+
+
+@contextmanager
+def staffed(
+    plan: AgentPlan,
+    policy: Policy,
+    store: Store,
+    queue: str,
+    budget: Budget | None,
+    add_routes: Callable[[FastAPI, Gateway], None] | None = None,
+) -> Iterator[Staff]:
+    runners = plan.runners
+    crew = None if runners.are_external else load_crew(plan.task, runners, policy.root)
+    helpers = auxiliary_models(plan.auxiliary_models)
+    with ExitStack() as stack:
+        if budget:
+            budget.check()
+            helpers = budget.metered(helpers)
+            stack.callback(budget.save)
+        model = stack.enter_context(
+            open_model(
+                plan.model,
+                plan.sampler,
+                policy.decoding,
+                policy.root,
+                policy.checkpoint,
+                for_training=policy.for_training,
+            )
+        )
+        if budget and policy.is_teacher:
+            model = budget.metered({"teacher": model})["teacher"]
+        gateway = Gateway(store, queue, model, helpers, policy.trained_agents)
+        address = stack.enter_context(hosted(gateway, runners, add_routes))
+        rules = Rules(
+            runners.timeout_seconds,
+            runners.unresponsive_seconds,
+            runners.max_attempts,
+            plan.task.failure_reward,
+            gateway="" if runners.are_external and not store.url else address,
+            model=model.name,
+            auxiliary_models=tuple(helpers),
+            agent_hash=plan.hashes.get("agent"),
+        )
+        store.configure(rules, queue)
+        shift = stack.enter_context(Shift(crew, store, queue)) if crew else None
+        yield Staff(store, queue, rules, shift, address, crew.at_once if crew else 1)

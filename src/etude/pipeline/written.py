@@ -1,0 +1,186 @@
+"""Replies that the model did not sample, a file's or a teacher's, in the model's own ids."""
+
+import logging
+import re
+from collections.abc import Iterator, Set
+from dataclasses import replace
+from pathlib import Path
+
+from etude.adapt.prompts import Dialect, Refused
+from etude.adapt.turns import TurnWriter
+from etude.config.settings import DataSettings, ModelSettings
+from etude.data.fields import to_task
+from etude.data.rows import Row
+from etude.data.sources import read_rows
+from etude.engines.hub import end_tokens, model_folder
+from etude.rollouts.examples import Example, Turn, to_example
+from etude.schema.errors import InputError
+from etude.schema.identity import digest
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE, Project
+from etude.schema.records import PROMPT_ROLE, Call, Json, Rollout, Status, Task
+from etude.schema.tables import CALLS, ROLLOUTS, SPANS, TASKS
+
+log = logging.getLogger(__name__)
+
+# A shorter text, such as a label, may be anyone's.
+_SHORTEST_TELLING_TEXT = 20
+
+
+def read_examples(file: str, data: DataSettings, algorithm: str, root: Path) -> list[Row]:
+    """Checked. A file that holds the tasks too is read as they are."""
+    source = data if file == data.path else DataSettings(path=file)
+    rows = [
+        Row(row.place, to_task(row, source.fields, {}).fields) for row in read_rows(source, root)
+    ]
+    for row in rows:
+        if not to_example(row).rejected and algorithm == "dpo":
+            raise InputError(f"{row.place}: DPO needs `prompt`, `chosen` and `rejected`.")
+    return rows
+
+
+def record_file(
+    project: Project,
+    file: str,
+    data: DataSettings,
+    algorithm: str,
+    model: ModelSettings,
+    pattern: Rollout,
+    out: Path,
+) -> None:
+    """Each row becomes a group, and each of its replies a call. A file has no rewards."""
+    writer, training = _turn_writer(model, project.root), list(TASKS.read(project.tasks("train")))
+    if file == data.path:
+        rows = [(f"{file}, task {task.task_id}", task) for task in training]
+    else:
+        found = read_examples(file, data, algorithm, project.root)
+        rows = [(row.place, Task(digest(row.values), row.values)) for row in found]
+    held_out = [task for split in ("val", "test") for task in TASKS.read(project.tasks(split))]
+    secret = _telltales(held_out, training, are_examples=file == data.path)
+    rollouts: list[Rollout] = []
+
+    def calls() -> Iterator[Call]:
+        for number, (place, task) in enumerate(rows):
+            example, group_id = (
+                to_example(Row(place, task.fields)),
+                digest(pattern.rollout_id, number),
+            )
+            sides = [example.chosen, example.rejected][: 1 + (algorithm == "dpo")]
+            try:
+                made = [
+                    _call(f"{group_id}-{side}", index, turn, example.tools, writer, file)
+                    for side, turns in enumerate(sides)
+                    for index, turn in enumerate(turns)
+                ]
+            except Refused as error:
+                raise InputError(f"{place}: {error}") from None
+            reason = _objection(example, made, secret, model.max_model_len)
+            rollouts.extend(
+                replace(
+                    pattern,
+                    rollout_id=f"{group_id}-{side}",
+                    task_id=task.task_id,
+                    group_id=group_id,
+                    task=task.fields,
+                    status=Status.CANCELLED if reason else Status.SUCCEEDED,
+                    error=reason,
+                )
+                for side in range(len(sides))
+            )
+            yield from [] if reason else made
+
+    CALLS.write(out / CALLS_FILE, calls())
+    ROLLOUTS.write(out / ROLLOUTS_FILE, rollouts)
+    SPANS.write(out / SPANS_FILE, [])
+    log.info("Read %d examples from %s.", len(rows), file)
+
+
+def retell(out: Path, model: ModelSettings, trained_agents: str | None, root: Path) -> None:
+    """Gives a teacher's calls the ids with which the model would have made them."""
+    writer = _turn_writer(model, root)
+
+    def retold(call: Call) -> Call:
+        is_chosen = not trained_agents or re.fullmatch(trained_agents, call.agent or "")
+        is_chat = call.messages[0]["role"] != PROMPT_ROLE
+        call = replace(call, trainable=False, prompt_ids=[], completion_ids=[], logprobs=[])
+        if call.auxiliary or not (is_chosen and is_chat):
+            return call
+        is_whole = call.finish_reason in ("stop", "tool_calls")
+        try:
+            prompt, reply = writer.ids(
+                call.messages, call.tools or [], call.response, is_whole=is_whole
+            )
+        except Refused as error:
+            raise InputError(f"the teacher's rollout {call.rollout_id}: {error}") from None
+        fits = bool(reply) and len(prompt + reply) <= model.max_model_len
+        return replace(call, trainable=fits, prompt_ids=prompt, completion_ids=reply)
+
+    CALLS.write(out / CALLS_FILE, map(retold, CALLS.read(out / CALLS_FILE)))
+
+
+def _turn_writer(model: ModelSettings, root: Path) -> TurnWriter:
+    from etude.engines.chat import ChatTemplate
+
+    chat = ChatTemplate(folder := model_folder(model, root))
+    ends = [t for t in (chat.tokenizer.eos_token_id, *end_tokens(folder)) if t is not None]
+    if not ends:
+        raise InputError(f"{model.path} has no end token, so it could never learn to stop.")
+    return TurnWriter(
+        chat, Dialect(chat, model.tool_format), model.enable_thinking, ends[0], {*ends}
+    )
+
+
+def _call(
+    rollout_id: str, index: int, turn: Turn, tools: list[Json], writer: TurnWriter, file: str
+) -> Call:
+    prompt_ids, completion_ids = writer.ids(turn.messages, tools, turn.reply)
+    return Call(
+        rollout_id=rollout_id,
+        attempt=0,
+        index=index,
+        model=file,
+        weights_id="",
+        trainable=True,
+        messages=turn.messages,
+        tools=tools or None,
+        response=turn.reply,
+        prompt_ids=prompt_ids,
+        completion_ids=completion_ids,
+        prompt_tokens=len(prompt_ids),
+        completion_tokens=len(completion_ids),
+        logprobs=[],
+        temperature=1.0,
+        sampling={},
+        finish_reason="tool_calls" if "tool_calls" in turn.reply else "stop",
+        started_at=0.0,
+        ended_at=0.0,
+    )
+
+
+def _telltales(held_out: list[Task], training: list[Task], *, are_examples: bool) -> set[str]:
+    """What shows that an example is a held-out task: its very prompt, or one of its texts."""
+    if are_examples:
+        return {digest(to_example(Row("a task", t.fields)).question.messages) for t in held_out}
+
+    def texts(tasks: list[Task]) -> set[str]:
+        values = (value for task in tasks for value in task.fields.values())
+        return {_tidy(v) for v in values if isinstance(v, str) and len(v) >= _SHORTEST_TELLING_TEXT}
+
+    return texts(held_out) - texts(training)
+
+
+def _objection(example: Example, calls: list[Call], secret: Set[str], limit: int) -> str | None:
+    """The ledger's reason to leave it out."""
+    asked = [m["content"] for m in example.chosen[-1].messages if m["role"] == "user"]
+    said = _tidy(" ".join(map(str, asked)))
+    if any(digest(turn.messages) in secret for turn in example.chosen) or any(
+        text in said for text in secret
+    ):
+        return "held_out"
+    if example.chosen == example.rejected:
+        return "same_replies"
+    is_long = any(len(call.prompt_ids + call.completion_ids) > limit for call in calls)
+    return "too_long" if is_long else None
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,1 @@
+"""Algorithms that ask for their own rollouts, and change resources."""

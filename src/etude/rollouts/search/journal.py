@@ -1,0 +1,82 @@
+"""Keeps the replies to a search's own questions, and gives them again when it resumes."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from etude.config.secrets import Redactor
+from etude.rollouts.gateway.model import Answer, Model
+from etude.schema.files import read_json, write_json
+from etude.schema.identity import derive_seed, digest
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+
+
+@dataclass(frozen=True)
+class JournaledModel:
+    model: Model
+    role: str
+    folder: Path
+    seed: int
+    _asked: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def weights_id(self) -> str:
+        return self.model.weights_id
+
+    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
+        question = digest(self.role, asdict(query))
+        entry = self.folder / f"{question}-{self._asked[question]}.json"
+        self._asked[question] += 1
+        if entry.exists():
+            return _Known(read_json(entry)["reply"])
+        if query.seed is None:
+            seed = derive_seed(self.seed, entry.name)
+        answer = self.model.begin(query, seed, on_progress)
+
+        def keep(reply: asyncio.Future[Reply]) -> None:
+            if reply.cancelled() or reply.exception():
+                return
+            said = asdict(reply.result())
+            write_json(
+                entry, Redactor()({"model": self.role, "messages": query.messages, "reply": said})
+            )
+
+        answer.reply.add_done_callback(keep)
+        return answer
+
+    async def close(self) -> None:
+        """The gateway closes the model itself."""
+
+
+class _Known:
+    def __init__(self, saved: Json) -> None:
+        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        fields: Json = saved | {"speech": Speech(**saved["speech"])}
+        self.reply.set_result(Reply(**fields))
+
+    def so_far(self) -> Speech:
+        return Speech()
+
+    def break_off(self) -> None:
+        pass
+
+
+def read_journal(folder: Path) -> list[Json]:
+    """In the order that they were answered."""
+    entries = sorted(folder.glob("[!.]*.json"), key=lambda entry: entry.stat().st_mtime_ns)
+    return [
+        {
+            "model": entry["model"],
+            "messages": entry["messages"],
+            "response": Speech(**entry["reply"]["speech"]).message,
+            "tokens": entry["reply"]["prompt_tokens"] + entry["reply"]["completion_tokens"],
+        }
+        for entry in map(read_json, entries)
+    ]

@@ -1,0 +1,124 @@
+"""A store in which the same requests get the same rollouts, so that a search can resume."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from etude.rollouts.store import checks
+from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
+from etude.schema.errors import InputError
+from etude.schema.identity import derive_seed, digest
+from etude.schema.records import Json, Rollout, Task, Transcript
+from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
+
+
+class Stopped(BaseException):
+    """Ends a search whose stage has ended, whatever exceptions it catches."""
+
+
+class ReplayingStore:
+    """Each rollout is a copy of `pattern`, whose id and seed are those of the whole search."""
+
+    def __init__(
+        self,
+        store: Store,
+        queue: str,
+        start: Mapping[str, Resource],
+        pattern: Rollout,
+        known: Sequence[Task] = (),
+        *,
+        takes_models: bool = True,
+    ) -> None:
+        self._store, self._queue, self._start, self._pattern = store, queue, dict(start), pattern
+        self._task_ids = {digest(task.fields): task.task_id for task in known}
+        self._takes_models = takes_models
+        self._draws: Counter[tuple[str, str]] = Counter()
+        self._lock, self.stopped = threading.Lock(), threading.Event()
+        self.with_start: list[str] = []  # the ids of those that run with the starting resources
+        self.publish({})
+
+    def publish(self, resources: Mapping[str, Resource]) -> int:
+        self._go_on()
+        kinds = (PromptTemplate, LLM) if self._takes_models else (PromptTemplate,)
+        if not isinstance(resources, Mapping) or not all(
+            isinstance(name, str) and isinstance(value, kinds) for name, value in resources.items()
+        ):
+            raise InputError(
+                "publish() takes templates by name, as in {'prompt': etude.PromptTemplate(text)}."
+            )
+        with self._lock:
+            self._newest = self._store.publish(self._start | dict(resources))
+            return self._newest
+
+    def resources(self, version: int | None = None) -> dict[str, Resource]:
+        return self._store.resources(self._newest if version is None else version)
+
+    def enqueue(
+        self, tasks: Iterable[Json], *, group_size: int = 1, resources: int | None = None
+    ) -> list[str]:
+        """All resources meet a task with the same seeds, which pairs their results."""
+        self._go_on()
+        checks.check_list("tasks", tasks)
+        checks.check_count("group_size", group_size)
+        version = self._newest if resources is None else resources
+        given = self.resources(version)
+        rollouts = [r for task in tasks for r in self._group(task, to_json(given), group_size)]
+        self._store.add_all(self._queue, rollouts, version)
+        ids = [rollout.rollout_id for rollout in rollouts]
+        if given == self._start:
+            self.with_start += ids
+        return ids
+
+    def _group(self, task: Json, resources: Json, size: int) -> list[Rollout]:
+        checks.check_task(task)
+        task_id = self._task_ids.get(content := digest(task), content)
+        with self._lock:
+            draw = self._draws[key := (digest(resources), task_id)]
+            self._draws[key] += 1
+        group_id = digest(self._pattern.rollout_id, key, draw)
+        return [
+            replace(
+                self._pattern,
+                rollout_id=f"{group_id}-{member}",
+                task_id=task_id,
+                group_id=group_id,
+                seed=derive_seed(self._pattern.seed, task_id, draw, member),
+                task=task,
+            )
+            for member in range(size)
+        ]
+
+    def wait(self, rollout_ids: Iterable[str], *, timeout: float | None = None) -> list[Rollout]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        rollouts: list[Rollout] = []
+        for page in self._pages(rollout_ids):
+            while True:
+                self._go_on()
+                found = self._store.get(page, self._queue)
+                if all(r.status.is_final for r in found) or time.monotonic() >= deadline:
+                    break
+                self.stopped.wait(4 * POLL_SECONDS)
+            rollouts += found
+        return rollouts
+
+    def transcripts(self, rollout_ids: Iterable[str]) -> list[Transcript]:
+        pages = self._pages(rollout_ids)
+        return [found for page in pages for found in self._store.transcripts(page, self._queue)]
+
+    def cancel(self, rollout_ids: Iterable[str]) -> None:
+        for page in self._pages(rollout_ids):
+            self._store.cancel(page, self._queue)
+
+    def _pages(self, rollout_ids: Iterable[str]) -> list[list[str]]:
+        self._go_on()
+        checks.check_list("rollout_ids", rollout_ids)
+        ids = list(rollout_ids)
+        if not all(isinstance(name, str) for name in ids):
+            raise InputError("give the rollouts' ids, as enqueue() returned them.")
+        return [ids[at : at + PAGE_SIZE] for at in range(0, len(ids), PAGE_SIZE)]
+
+    def _go_on(self) -> None:
+        if self.stopped.is_set():
+            raise Stopped
