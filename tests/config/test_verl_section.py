@@ -171,7 +171,7 @@ def test_a_version_cannot_change_the_model_through_the_runs_keys(composed):
         ("actor.optim.lr_scheduler_type: cosine", "It can only be constant"),
         ("actor.loss_agg_mode: seq-mean-token-sum", "It can only be token-mean"),
         ("rollout.name: sglang", "It can only be vllm"),
-        ("rollout.n: 1", "rollout.n): collect.group_size is 1, but should be"),
+        ("rollout.n: 1", "rollout.n): collect.group_size is 1, but grpo compares"),
         ("rollout.multi_turn.format: gpt-oss", "model.tool_format is 'gpt-oss'"),
         ("actor.ppo_mini_batch_size: many", "It must be a whole number above 0"),
         ("actor.use_kl_loss: 1", "It must be true or false"),

@@ -162,6 +162,9 @@ def test_a_damaged_checkpoint_is_refused(promoted):
     damage(start, torch.randn_like)
     promoted.set(start="damaged", algorithm="baseline")
     assert (promoted.run().outcome, promoted.champion) == ("refused", champion)
+    damage(start, lambda weight: weight * torch.nan)
+    with pytest.raises(InputError, match="damaged is damaged: some of its weights are NaN"):
+        promoted.run()
 
 
 def test_weights_that_changed_after_their_scoring_are_refused(waiting):

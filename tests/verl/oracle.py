@@ -21,7 +21,23 @@ config = ActorConfig(
     clip_ratio_high=0.3,
     clip_ratio_c=1e9,
 )
-results = {"advantages": advantages[:, 0]}
+results = {"grpo": advantages[:, 0]}
+arguments = (rewards, torch.ones_like(rewards), np.array(given["groups"]))
+results["grpo_no_std"] = core_algos.compute_grpo_outcome_advantage(
+    *arguments, norm_adv_by_std_in_grpo=False
+)[0][:, 0]
+results["rloo"] = core_algos.compute_rloo_outcome_advantage(*arguments)[0][:, 0]
+rows = given["rows"]
+results["gae"] = core_algos.compute_gae_advantage_return(
+    rows["rewards"], rows["values"], rows["mask"], 0.9, 0.8
+)
+new_values = rows["new_values"].clone().requires_grad_()
+value_loss = core_algos.compute_value_loss(
+    new_values, results["gae"][1], rows["values"], rows["mask"], 0.2
+)[0]
+value_loss.backward()
+results["value_loss"] = (value_loss.detach(), new_values.grad)
+results["rollout_mean"] = core_algos.agg_loss(rows["values"], rows["mask"], "seq-mean-token-mean")
 weights = (given["old"] - given["sampled"]).exp().clamp(max=2)[None]
 for name, old, weight in [("plain", "sampled", None), ("reweighed", "old", weights)]:
     new = given["new"].clone().requires_grad_()

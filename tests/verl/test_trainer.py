@@ -19,6 +19,7 @@ from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import EtudeError
 from etude.schema.records import Lesson
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
+from tests.engines.test_losses import round_from, with_reference
 from tests.support.processes import is_gone
 from tests.support.reference import reply_logprobs, stock_model
 
@@ -61,7 +62,7 @@ def samples_for(job, top_p=1.0):
 
 
 def embedded(job, checkpoint):
-    return EmbeddedTrainer(job.model, job.algorithm, job.trainer, job.train, Path(), checkpoint)
+    return EmbeddedTrainer(job.model, job.algorithm, job.trainer, job.train, job.root, checkpoint)
 
 
 def gradients_in(checkpoint):
@@ -128,6 +129,35 @@ def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job,
         for share in (1, 0)
     )
     assert 1e-4 < error / size < 0.1
+
+
+def test_dpo_is_the_embedded_trainers_with_pairs_split_between_ranks(make_job, tmp_path):
+    job = make_job(devices=2, batch_tokens=1)
+    job = job.model_copy(update={"algorithm": AlgorithmSettings(name="dpo", beta=0.3)})
+    samples = round_from(stock_model(job.base, job.checkpoint), name="dpo")[1]
+    assert_same_step(job, with_reference(samples, stock_model(job.base)), tmp_path)
+
+
+def test_the_ranks_run_the_users_own_loss_and_weighting(make_job, project):
+    (project.root / "mine.py").write_text("def loss(i): return -i.advantages * i.logprobs.exp()")
+    algorithm = {"loss": "mine.py:loss", "advantage": "rloo", "weighting": "call"}
+    job = make_job().model_copy(
+        update={"algorithm": AlgorithmSettings(**algorithm), "root": project.root}
+    )
+    assert_same_step(
+        job, round_from(stock_model(job.base, job.checkpoint), **algorithm)[1], project.root
+    )
+
+
+def assert_same_step(job, samples, folder):
+    wanted = (reference := embedded(job, job.checkpoint)).backward(samples)
+    with open_verl(job, Path()) as verl:
+        metrics = verl.step(samples, 1)
+        verl.save(folder / "end")
+    expected = {name: p.grad for name, p in reference.weights.trainable().items()}
+    assert max(gradient.abs().max() for gradient in expected.values()) > 1e-3
+    torch.testing.assert_close(gradients_in(folder / "end"), expected, atol=1e-5, rtol=0)
+    assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
 
 
 def supervised_gradients(job):

@@ -6,17 +6,30 @@ from pathlib import Path
 
 from etude.algorithms.grpo import estimator
 from etude.config.algorithm import ESTIMATORS
-from etude.config.compose import VersionLine
+from etude.config.compose import Config, VersionLine
 from etude.config.references import passed, resolve_function
 from etude.config.settings import Settings
 from etude.pipeline.checks import blamed_on
 from etude.pipeline.crew import code_hash
+from etude.pipeline.engine_checks import training_lines
 from etude.pipeline.written import read_examples
 from etude.rollouts.agent.signatures import wanted_arguments
 from etude.schema.errors import InputError, suggest
 from etude.schema.identity import digest
 
 ROLES = ("teacher", "critic", "editor")
+
+
+def check_trainers(config: Config) -> None:
+    for line in training_lines(config, "verl"):
+        with blamed_on(line, "algorithm"):
+            if line.settings.algorithm.name == "ppo":
+                raise InputError(
+                    "the verl trainer cannot run ppo, since it has no value head here. Use "
+                    "`trainer: embedded`, or grpo, rloo, sft or dpo."
+                )
+            if passed(line.settings.algorithm.loss or "") is not None:
+                raise InputError("verl's processes import a loss by name. Write file.py:name.")
 
 
 class AlgorithmChecks:
@@ -37,16 +50,6 @@ class AlgorithmChecks:
 
     def _check_fit(self, line: VersionLine) -> None:
         algorithm, collect = line.settings.algorithm, line.settings.collect
-        with blamed_on(line, "algorithm"):
-            if line.settings.trainer.name == "verl" and algorithm.name == "ppo":
-                raise InputError(
-                    "the verl trainer cannot run ppo, since it has no value head here. Use "
-                    "`trainer: embedded`, or grpo, rloo, sft or dpo."
-                )
-            if line.settings.trainer.name == "verl" and passed(algorithm.loss or "") is not None:
-                raise InputError(
-                    "verl's processes import a loss by name. Write it as file.py:name."
-                )
         with blamed_on(line, "algorithm", "groups_with_signal"):
             if (algorithm.groups_with_signal or 0) > algorithm.max_draws * collect.tasks:
                 raise InputError(

@@ -16,7 +16,7 @@ from etude.history.events import reigns
 from etude.history.folder import History
 from etude.history.splits import remember
 from etude.pipeline import checks, engine_checks, plans
-from etude.pipeline.algorithm_checks import ROLES, AlgorithmChecks
+from etude.pipeline.algorithm_checks import ROLES, AlgorithmChecks, check_trainers
 from etude.pipeline.budget import begin_budget
 from etude.pipeline.contenders import runnable_model
 from etude.pipeline.crew import agent_hash
@@ -68,6 +68,7 @@ class Planner:
         checks.check_runners(config)
         engine_checks.check_samplers(config)
         engine_checks.check_quantization(config)
+        check_trainers(config)
         engine_checks.check_verl(config, root)
         self._history = History.of(project)
         self.splits = splits_of(project, run)

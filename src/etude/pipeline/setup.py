@@ -81,6 +81,8 @@ def _try_embedded_engine(plan: SetupPlan, root: Path, start: Path | None) -> Non
     from etude.engines.embedded.weights import load_weights
 
     model = load_weights(plan.model, root, start).model
+    if start and not all(weight.isfinite().all() for weight in model.parameters()):
+        raise InputError(f"{plan.start} is damaged: some of its weights are NaN or infinite.")
     with naming_limits("trying the model", LOADING):
         if reason := why_no_tree(model):
             log.warning("This model takes the slower plain path, because %s.", reason)

@@ -106,7 +106,8 @@ def _messages(given: list[Any], name: str) -> list[Json]:
             raise ValueError(f'{where} must be an object like {{"role": ..., "content": ...}}')
         if (weight := message.get("weight")) not in (None, 0, 1):
             raise ValueError(f"{where} has the weight {weight!r}, which can only be 0 or 1")
-        calls = [_with_arguments_as_text(call) for call in message.get("tool_calls") or []]
+        if isinstance(calls := message.get("tool_calls"), list):
+            calls = [_with_arguments_as_text(call) for call in calls]
         try:
             plain = Message.model_validate(message | {"tool_calls": calls}).plain()
         except ValidationError as error:

@@ -1,0 +1,95 @@
+"""Files of conversations and preferences, in the forms that people have them."""
+
+import json
+
+import pytest
+
+from etude.agents.chat import resemblance
+from etude.data.rows import Row
+from etude.rollouts.examples import to_example
+from etude.schema.errors import InputError
+
+ASK, YES, NO = (
+    {"role": r, "content": c} for r, c in [("user", "q"), ("assistant", "y"), ("assistant", "n")]
+)
+
+
+def read(**values):
+    return to_example(Row("file, line 3", values))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [ASK], "chosen": [YES], "rejected": [NO]},
+        {"prompt": [ASK], "chosen": YES, "rejected": "n", "tools": None},
+        {"chosen": [ASK, YES], "rejected": [ASK, NO]},
+        {"prompt": "q", "chosen": [ASK, YES], "rejected": [ASK, NO], "messages": [ASK, YES]},
+    ],
+)
+def test_every_form_of_a_pair_is_the_same_pair(row):
+    pair = read(prompt="q", chosen="y", rejected="n")
+    assert read(**row) == pair
+    assert (pair.question.messages, pair.chosen[0].reply, pair.rejected[0].reply) == (
+        [ASK],
+        YES,
+        NO,
+    )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "q", "completion": "y"},
+        {"messages": json.dumps([ASK, YES])},
+        {"messages": [ASK | {"tool_calls": None}, YES | {"weight": 1}, ASK]},
+        {"messages": [ASK, {"role": "assistant", "content": [{"type": "text", "text": "y"}]}]},
+    ],
+)
+def test_every_form_of_a_conversation_is_the_same_conversation(row):
+    assert read(**row) == read(messages=[ASK, YES])
+
+
+def test_replies_in_a_prompt_or_with_no_weight_are_only_context():
+    for example in (
+        read(messages=[ASK, NO | {"weight": 0}, ASK, YES]),
+        read(prompt=[ASK, NO, ASK], chosen="y", rejected="n"),
+    ):
+        assert [(turn.messages, turn.reply) for turn in example.chosen] == [([ASK, NO, ASK], YES)]
+
+
+def test_a_calls_arguments_may_be_an_object():
+    def calling(arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return read(messages=[ASK, {"role": "assistant", "tool_calls": [call]}])
+
+    assert calling({"é": 1}) == calling('{"é": 1}')
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"conversations": []}, "but this has conversations"),
+        ({"messages": "hello"}, "`messages` must be a list"),
+        ({"messages": [ASK]}, "no assistant's reply"),
+        ({"messages": ["hi"]}, "message 1 of `messages` must be an object"),
+        ({"messages": [ASK, {"role": "gpt", "content": "y"}]}, "message 2 of `messages`: role"),
+        ({"messages": [ASK, YES | {"weight": 0.5}]}, "can only be 0 or 1"),
+        ({"messages": [ASK, YES | {"tool_calls": 3}]}, "message 2 of `messages`: tool_calls"),
+        ({"messages": [ASK, YES], "tools": [{}]}, "`tools`: name"),
+        ({"prompt": "q", "chosen": "y"}, "`rejected` must be a text"),
+        ({"chosen": "y", "rejected": "n"}, "need a `prompt`"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_place(row, message):
+    with pytest.raises(InputError, match=f"file, line 3: .*{message}"):
+        read(**row)
+
+
+def test_resemblance_is_not_earned_by_silence_echoes_or_padding():
+    task = {"prompt": "What is the capital of France?", "completion": "It is Paris."}
+    replies = ["It is Paris.", "", task["prompt"], "It is Paris. Rome. Bern. Oslo. Riga."]
+    exact, empty, echo, padded = (resemblance(task, reply)["reward"] for reply in replies)
+    assert (exact, empty, echo, padded) == pytest.approx((1, 0, 2 / 11, 0.5))
+    pair = {"prompt": "q", "chosen": "巴黎", "rejected": "no"}
+    assert [resemblance(pair, reply)["reward"] for reply in ("巴黎", "", "no")] == [1, 0.5, 0]
