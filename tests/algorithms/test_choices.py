@@ -131,3 +131,4 @@ def test_ppo_runs_one_episode_through_all_of_a_rollouts_calls(merges):
 def test_ppo_keeps_tied_groups_and_groups_of_one():
     samples, left_out = round_of([1, 1], [0], [None], name="ppo")
     assert (list(samples), left_out) == (["a0", "a1", "b0"], {"no_reward": 1})
+    assert round_of([1, 1], [1], name="ppo") == ({}, {"tied_rewards": 3})

@@ -83,6 +83,12 @@ def test_what_the_chosen_engines_do_not_read_is_reported_so(composed):
         ("actor.use_kl_loss: true", {"algorithm.kl": 0.001}),
         ("actor.use_kl_loss: false; actor.kl_loss_coef: 0.5", {"algorithm.kl": 0}),
         ("actor.kl_loss_coef: 0.5", {"algorithm.kl": 0}),
+        ("algorithm.adv_estimator: rloo", {"algorithm.advantage": "rloo"}),
+        (
+            "algorithm.norm_adv_by_std_in_grpo: false; algorithm.adv_estimator: grpo",
+            {"algorithm.advantage": "grpo_no_std"},
+        ),
+        ("actor.loss_agg_mode: seq-mean-token-mean", {"algorithm.weighting": "rollout"}),
         ("actor.clip_ratio: 0.5; actor.clip_ratio_low: 0.1", {"algorithm.clip_high": 0.5}),
         ("actor.ppo_mini_batch_size: 256", {"train.minibatches": 1}),
         ("actor.ppo_micro_batch_size_per_gpu: null", {"trainer.batch_rows": None}),

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, variance
 
+from etude.algorithms.grpo import are_tied, rewards_of
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.records import Choices, Lesson, Rollout, Sample
 
@@ -12,7 +13,9 @@ _EPSILON = 1e-8
 
 
 def choose(rollouts: list[Rollout]) -> Choices:
-    """Its baseline is no group's mean, so it learns from tied groups too."""
+    """It learns from tied groups too. If all tie, whitening would blow the head's errors up."""
+    if len(rewards := rewards_of(rollouts)) > 1 and are_tied(rewards):
+        return {rollout.rollout_id: "tied_rewards" for rollout in rollouts}
     return {rollout.rollout_id: Lesson(reward=rollout.reward) for rollout in rollouts}
 
 
