@@ -41,6 +41,7 @@ def test_every_form_of_a_pair_is_the_same_pair(row):
     "row",
     [
         {"prompt": "q", "completion": "y"},
+        {"Prompt": "q", "COMPLETION": "y"},
         {"messages": json.dumps([ASK, YES])},
         {"messages": [ASK | {"tool_calls": None}, YES | {"weight": 1}, ASK]},
         {"messages": [ASK, {"role": "assistant", "content": [{"type": "text", "text": "y"}]}]},
@@ -78,6 +79,7 @@ def test_a_calls_arguments_may_be_an_object():
         ({"messages": [ASK, YES | {"tool_calls": 3}]}, "message 2 of `messages`: tool_calls"),
         ({"messages": [ASK, YES], "tools": [{}]}, "`tools`: name"),
         ({"prompt": "q", "chosen": "y"}, "`rejected` must be a text"),
+        ({"prompt": "q", "chosen": " ", "rejected": "n"}, "`chosen` is empty"),
         ({"chosen": "y", "rejected": "n"}, "need a `prompt`"),
     ],
 )

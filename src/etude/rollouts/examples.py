@@ -39,6 +39,8 @@ class Example:
 
 def to_example(row: Row) -> Example:
     values = {key: value for key, value in row.values.items() if value is not None}
+    # A spreadsheet's headers are often capitalised.
+    values = {key.lower(): value for key, value in values.items()} | values
     try:
         tools = [_tool(tool) for tool in _as_list(values.get("tools") or [], "tools")]
         if "chosen" in values or "rejected" in values:
@@ -51,7 +53,7 @@ def to_example(row: Row) -> Example:
             whole = prompt + _side(values, "completion", "assistant")
             return Example(_turns(whole, len(prompt), "completion"), [], tools)
         raise ValueError(
-            f"an example is {_FORMS}, but this has {', '.join(values) or 'no fields'}. "
+            f"an example is {_FORMS}, but this has {', '.join(row.values) or 'no fields'}. "
             "Rename its fields"
         )
     except ValueError as error:
@@ -76,6 +78,8 @@ def _side(values: Json, name: str, role: str) -> list[Json]:
     if isinstance(given, int | float) and not isinstance(given, bool):
         given = str(given)
     if isinstance(given, str):
+        if not given.strip() and name != "rejected":
+            raise ValueError(f"`{name}` is empty")
         return [{"role": role, "content": given}]
     if not given or not isinstance(given, list | dict):
         raise ValueError(f"`{name}` must be a text or a list of messages")
