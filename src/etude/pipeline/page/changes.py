@@ -14,6 +14,7 @@ from etude.schema.tables import ROLLOUTS
 
 _EXAMPLES = 4  # of each kind
 _FIELDS = 8
+_REFERENCES = ("chosen", "rejected", "completion")
 _TIE = 1e-9
 
 
@@ -117,8 +118,11 @@ def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) ->
             own[len(alike)] = replace(own[len(alike)], is_first_difference=True)
     fields = dict(pair[-1].rollout.task)
     texts = [key for key in (*task.reads, *fields) if isinstance(fields.get(key), str)]
+    # A file's conversation has its question among its messages, and a reference is no title.
+    title = next((key for key in texts if key not in _REFERENCES), None)
+    asked = [turn.text for turn in turns[0][:shared] if turn.label == "user"]
     return Example(
-        title=excerpt(fields.pop(texts[0]) if texts else fields, 300),
+        title=excerpt(fields.pop(title) if title else asked[-1] if asked else fields, 300),
         fields={key[:60]: excerpt(value, 150) for key, value in islice(fields.items(), _FIELDS)},
         scores=scores,
         prompt=abridged(turns[0][:shared]),

@@ -68,10 +68,10 @@ def _call_turns(call: Call, shown: list[list[Json]]) -> Iterator[Turn]:
         yield Turn("prompt", "tools", ", ".join(tool["function"]["name"] for tool in call.tools))
     for message in call.messages[known:]:
         role = message["role"]
-        yield from _message_turns(message, "tool" if role == "tool" else "prompt", role)
+        yield from message_turns(message, "tool" if role == "tool" else "prompt", role)
     speaker = "auxiliary model" if call.auxiliary else call.agent or "model"
     ending = ", at max_tokens" * (call.finish_reason == "length")
-    yield from _message_turns(call.response, "reply", speaker + ending)
+    yield from message_turns(call.response, "reply", speaker + ending)
 
 
 def _repeated(earlier: list[Json], messages: list[Json]) -> int:
@@ -85,7 +85,7 @@ def _gist(message: Json) -> tuple[str, object, list[str]]:
     return message["role"], message.get("content") or "", _tool_calls(message)
 
 
-def _message_turns(message: Json, kind: Kind, label: str) -> Iterator[Turn]:
+def message_turns(message: Json, kind: Kind, label: str) -> Iterator[Turn]:
     uses = _tool_calls(message)
     if reasoning := message.get("reasoning_content"):
         yield Turn(kind, "reasoning", _text(reasoning))

@@ -8,6 +8,7 @@ from etude.pipeline.contenders import read_evaluation
 from etude.pipeline.page.accounts import ledger, time_spent
 from etude.pipeline.page.changes import changes
 from etude.pipeline.page.charts import gain_chart, learning_curve, length_curve
+from etude.pipeline.page.prompts import diffs, searches
 from etude.pipeline.page.render import render
 from etude.pipeline.page.verdict import verdict
 from etude.pipeline.plans import ReportPlan
@@ -42,6 +43,8 @@ def write_page(project: Project) -> None:
         gains=gain_chart(metrics, decision.trials, plan.gate.margin),
         curve=learning_curve(scores, plan.parents, levels),
         length_curve=length_curve(lengths, plan.parents),
+        diffs=diffs(project, decision, metrics["baseline"]),
+        searches=searches(project, plan.parents),
         ledger=ledger(results.values()),
         time_spent=time_spent(results.values()),
         changes=changes(project, plan.evaluation.task, metrics, decision.candidate, [*scores]),
