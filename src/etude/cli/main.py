@@ -74,6 +74,23 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("name", help="a rollout's id or its start, or a version")
     show.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
 
+    compare = command("compare", "show two versions' answers to validation tasks, side by side")
+    compare.add_argument("first", metavar="A", help="a version's name, such as v0, or `champion`")
+    compare.add_argument("second", metavar="B")
+    compare.add_argument("--tasks", type=_at_least(1), default=5, metavar="N", help="default: 5")
+    compare.add_argument("--seed", type=_at_least(0), default=0, help="picks them (default: 0)")
+    compare.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+
+    export = command("export", "write a version's weights, prompt or training conversations")
+    export.add_argument("what", choices=["adapter", "merged", "prompt", "sft", "preferences"])
+    export.add_argument("out", type=Path, help="a new folder for weights, or else a new file")
+    export.add_argument("--version", help="its name, or `champion` (default: the run's best)")
+    export.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+    export.add_argument(
+        "--min-reward", type=float, metavar="R", help="of a conversation, or of a pair's better one"
+    )
+    export.add_argument("--resource", metavar="NAME", help="which prompt, if there are several")
+
     serve = command("serve", "serve a version with OpenAI's API")
     serve.add_argument("--version", help="its name, or `champion` (default: the run's best)")
     serve.add_argument("--project", type=Path, default=Path(), help=_PROJECT)

@@ -1,0 +1,38 @@
+"""`etude export`"""
+
+import math
+from pathlib import Path
+
+from etude.pipeline.export.checkpoints import export_adapter, export_merged, export_prompt
+from etude.pipeline.export.conversations import export_preferences, export_sft
+from etude.pipeline.export.destination import check_is_new
+from etude.pipeline.finished import best_version, open_project
+from etude.schema.errors import InputError
+
+
+def run(
+    what: str,
+    out: Path,
+    version: str | None,
+    project: Path,
+    min_reward: float | None,
+    resource: str | None,
+) -> None:
+    if min_reward is not None and (what not in ("sft", "preferences") or math.isnan(min_reward)):
+        raise InputError("--min-reward is a number, for `sft` and `preferences`.")
+    if resource is not None and what != "prompt":
+        raise InputError("--resource is for `prompt`.")
+    check_is_new(out)
+    files = open_project(project)
+    name = best_version(files) if version is None else version
+    match what:
+        case "adapter":
+            export_adapter(files, name, out)
+        case "merged":
+            export_merged(files, name, out)
+        case "prompt":
+            export_prompt(files, name, out, resource)
+        case "sft":
+            export_sft(files, name, out, min_reward)
+        case "preferences":
+            export_preferences(files, name, out, min_reward)

@@ -1,0 +1,1 @@
+"""Two versions' answers to the same validation tasks, side by side."""

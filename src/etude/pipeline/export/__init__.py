@@ -1,0 +1,1 @@
+"""A version's weights, prompt or conversations, in forms that other software reads."""

@@ -1,0 +1,134 @@
+"""Exports the rollouts that a version learned from, as SFT or preference JSONL."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from etude.algorithms import dpo, sft
+from etude.config.algorithm import AlgorithmSettings
+from etude.pipeline.export.destination import new
+from etude.pipeline.export.rows import for_datasets, preference_rows, sft_rows
+from etude.pipeline.finished import find_champion, name_in_run
+from etude.pipeline.plans import AdaptPlan, CollectPlan
+from etude.pipeline.transcripts import read_transcripts
+from etude.schema.errors import InputError, suggest
+from etude.schema.layout import CHAMPION, ROLLOUTS_FILE, START, Project
+from etude.schema.records import PROMPT_ROLE, Call, Json, Rollout, Status
+from etude.schema.tables import TASKS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Round:
+    sampled: list[Rollout]
+    written: list[list[Rollout]]  # the rows of a user's file, each with its chosen side first
+    calls: dict[str, list[Call]]
+
+
+def export_sft(project: Project, name: str, out: Path, min_reward: float | None) -> None:
+    """By default the best of each round, as `algorithm: sft` picks them."""
+    name = _with_rollouts(project, name)
+    plan = project.plan("adapt", name)
+    own = AdaptPlan.read(plan).algorithm if plan.exists() else AlgorithmSettings()
+    threshold = own.min_reward if min_reward is None else min_reward
+    rows: list[Json] = []
+    cut_off = 0
+    for found in _rounds(project, name, min_reward):
+        best = sft.best(found.sampled, own.top_fraction, threshold)
+        for rollout in [*best, *(sides[0] for sides in found.written)]:
+            rows += sft_rows(calls := found.calls[rollout.rollout_id])
+            cut_off += any(call.finish_reason == "length" for call in calls)
+    if not rows:
+        raise InputError(
+            f"no training rollout of {name} has a chat reply that scored well enough to imitate. "
+            f"`etude show {name}` lists the rewards, and --min-reward sets the threshold."
+        )
+    _write(out, rows)
+    log.info("Wrote %d conversations of %s to %s.", len(rows), name, out)
+    if cut_off:
+        log.warning("Warning: %d of their rollouts have a reply that max_tokens cut off.", cut_off)
+
+
+def export_preferences(project: Project, name: str, out: Path, min_reward: float | None) -> None:
+    name = _with_rollouts(project, name)
+    rows: list[Json] = []
+    unlike = 0
+    for found in _rounds(project, name, min_reward):
+        pairs = [
+            (chosen, rejected)
+            for chosen, rejected in dpo.pairs(found.sampled)
+            if min_reward is None or (chosen.reward or 0.0) >= min_reward
+        ]
+        for pair in [*pairs, *(sides for sides in found.written if len(sides) == 2)]:
+            made = preference_rows(*(found.calls[rollout.rollout_id] for rollout in pair))
+            rows += made
+            unlike += not made
+    if not rows:
+        above = "" if min_reward is None else f", the better from {min_reward:g} up"
+        raise InputError(
+            f"{name} has no pairs. A pair is two training rollouts of one task with the same "
+            f"prompt, different replies and different rewards{above}. Export `sft`, or collect "
+            "with a higher collect.group_size or collect.temperature."
+        )
+    _write(out, rows)
+    log.info("Wrote %d pairs of %s to %s.", len(rows), name, out)
+    if unlike:
+        log.info("Left out %d whose prompts differ, or whose replies do not.", unlike)
+
+
+def _with_rollouts(project: Project, name: str) -> str:
+    """The name that the version has in this run."""
+    known = [v for v in project.versions() if (project.rollouts(v) / ROLLOUTS_FILE).exists()]
+    choices = f"Give --version one of: {', '.join(known)}." if known else "Train first."
+    if name == CHAMPION:
+        if (own := name_in_run(project, find_champion(project))) is None:
+            raise InputError(f"the champion's training rollouts went with its run. {choices}")
+        name = own
+    if name == START:
+        raise InputError(f"{START} is the starting point, and was trained on nothing. {choices}")
+    if name not in known:
+        raise InputError(f"the run has no rollouts of a version '{name}'. {suggest(name, known)}")
+    return name
+
+
+def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_Round]:
+    plan = project.plan("collect", name)
+    agents = CollectPlan.read(plan).collect.trained_agents if plan.exists() else None
+    # A version that is left from an earlier run may have trained on what is held out now.
+    held_out = {t.task_id for split in ("val", "test") for t in TASKS.read(project.tasks(split))}
+    for folder in project.round_folders(name):
+        found = [
+            transcript
+            for transcript in read_transcripts(folder / "rollouts")
+            if transcript.rollout.split == "train" and transcript.rollout.task_id not in held_out
+        ]
+        # A file's rows were never attempted, and those that training left out are cancelled.
+        rows = [t.rollout for t in found if t.rollout.status is Status.SUCCEEDED]
+        rows = [row for row in rows if not row.attempts and row.reward is None]
+        if rows:
+            if min_reward is not None:
+                raise InputError(f"{name} learned from a file, so it has no use for --min-reward.")
+            written = [list(sides) for _, sides in groupby(rows, lambda row: row.group_id)]
+            yield _Round([], written, {t.rollout.rollout_id: t.calls for t in found})
+            # Every round reads the same file.
+            return
+        calls = {t.rollout.rollout_id: [c for c in t.calls if _is_own(c, agents)] for t in found}
+        yield _Round([t.rollout for t in found if calls[t.rollout.rollout_id]], [], calls)
+
+
+def _is_own(call: Call, trained_agents: str | None) -> bool:
+    """Not `call.trainable`: a hosted model's replies have no ids, and are worth exporting."""
+    is_chat = all(message["role"] != PROMPT_ROLE for message in call.messages)
+    is_trained = not trained_agents or re.fullmatch(trained_agents, call.agent or "")
+    return bool(is_chat and is_trained and not call.auxiliary)
+
+
+def _write(out: Path, rows: list[Json]) -> None:
+    # Half a surrogate pair is replaced, since Arrow would refuse the whole file for it.
+    with new(out) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in for_datasets(rows))

@@ -1,0 +1,384 @@
+"""`etude export`, read back by stock Transformers, PEFT and TRL, and by Etude itself."""
+
+import json
+import math
+import shutil
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+import etude
+from etude.cli.main import main
+from etude.config.settings import ModelSettings
+from etude.data.rows import Row
+from etude.engines.embedded.merge import save_merged
+from etude.pipeline.export.rows import for_datasets, preference_rows, sft_rows
+from etude.rollouts.examples import Turn, to_example
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.files import read_jsonl, write_jsonl
+from etude.schema.queries import tool_call
+from etude.schema.records import Status
+from etude.schema.tables import CALLS, ROLLOUTS, SPANS, TASKS
+from tests.support import probe_agent
+from tests.support.calls import TOOLS, used
+from tests.support.projects import ProbeProject
+from tests.support.records import make_call, make_rollout
+
+TEMPLATES = {"prompt": {"template": "Sagé {question}\n"}, "system": {"template": "Be brief."}}
+TOKENS = torch.tensor([[0, 5, 9, 30, 31, 1, 0, 2]])
+
+
+def says(role, content):
+    return {"role": role, "content": content}
+
+
+FEW_SHOT = [says("system", "Use tools."), says("user", "Hi"), says("assistant", "Hello")]
+ASKED = [*FEW_SHOT, says("user", "Weather in Zürich?")]
+WITH_TOOLS = [*ASKED, *used("Basel", "Bern"), says("assistant", "It rains.")]
+GUESSING = [*ASKED, says("assistant", "Sunny.")]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_model):
+    """v1 has become the champion."""
+    with ProbeProject(tmp_path_factory.mktemp("export") / "project", tiny_model()) as project:
+        project.set(
+            resources=TEMPLATES,
+            collect={"group_size": 16},
+            train={"lr": 0.01, "epochs": 2},
+            evaluate={"test_tasks": 30},
+            tracking={"monitors": []},
+        )
+        project.run_all()
+    return project
+
+
+@pytest.fixture
+def copied(trained, tmp_path):
+    return Path(shutil.copytree(trained.root, tmp_path / "copy"))
+
+
+@pytest.fixture
+def export(trained, tmp_path):
+    def run(what, *flags, project=trained.root):
+        out = tmp_path / "exports" / f"{what}-{len(list(tmp_path.glob('exports/*')))}"
+        main(["export", what, str(out), "--project", str(project), *flags])
+        return out
+
+    return run
+
+
+@pytest.fixture
+def refusal(export, capsys, tmp_path):
+    def run(*arguments, status=2, **options):
+        before = set(tmp_path.glob("exports/*"))
+        with pytest.raises(SystemExit) as stop:
+            export(*arguments, **options)
+        assert (stop.value.code, set(tmp_path.glob("exports/*"))) == (status, before)
+        return capsys.readouterr().err
+
+    return run
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@torch.no_grad()
+def logprobs(model):
+    return model.eval()(TOKENS).logits.log_softmax(-1)
+
+
+def examples(path):
+    return [to_example(Row("an export", row)) for row in read_jsonl(path)]
+
+
+def turns(messages, start):
+    return [
+        Turn(messages[:at], message)
+        for at, message in enumerate(messages)
+        if at >= start and message["role"] == "assistant"
+    ]
+
+
+def calls_of(rollout_id, messages, tools=TOOLS, **others):
+    """The model made the replies that follow the last user's message."""
+    start = max(at for at, message in enumerate(messages) if message["role"] == "user")
+    return [
+        make_call(
+            rollout_id, at, [], [], messages=t.messages, response=t.reply, tools=tools, **others
+        )
+        for at, t in enumerate(turns(messages, start))
+    ]
+
+
+def record(root, rollouts, calls, folder="runs/v1/rollouts"):
+    ROLLOUTS.write(root / folder / "rollouts.parquet", (replace(r, attempts=1) for r in rollouts))
+    CALLS.write(root / folder / "calls.parquet", calls)
+    SPANS.write(root / folder / "spans.parquet", [])
+
+
+@pytest.fixture
+def with_tools(copied):
+    """Three groups of a better and a worse rollout. The last has no tools."""
+    booking = {"day": "2031-03-02", "people": 3}
+    book = says("assistant", None) | {"tool_calls": [tool_call("1", "book", json.dumps(booking))]}
+    hello = [says("user", "Hi")]
+    groups = {
+        "weather": (WITH_TOOLS, GUESSING, TOOLS),
+        "book": ([*hello, book], [*hello, says("assistant", "No.")], TOOLS[1:]),
+        "plain": ([*hello, says("assistant", "Hi \ud800")], [*hello, says("assistant", "")], None),
+    }
+    rollouts, calls = [], []
+    for group, (better, worse, tools) in groups.items():
+        for reward, messages in [(0.0, worse), (1.0, better)]:
+            rollouts.append(make_rollout(name := f"{group}-{reward}", reward, group))
+            calls += calls_of(name, messages, tools, trainable=False)
+            calls += calls_of(name, GUESSING, None, auxiliary=True)
+    record(copied, rollouts, calls)
+    return copied
+
+
+def test_stock_peft_and_transformers_load_the_weights_that_were_trained(
+    trained, export, tiny_model
+):
+    base = logprobs(stock(tiny_model()))
+    own = trained.files.checkpoint("v1") / "adapter"
+    wanted = logprobs(PeftModel.from_pretrained(stock(tiny_model()), own))
+    assert (wanted - base).abs().max() > 0.5
+    adapter, merged = export("adapter", "--version", "champion"), export("merged")
+    assert torch.equal(logprobs(PeftModel.from_pretrained(stock(tiny_model()), adapter)), wanted)
+    torch.testing.assert_close(logprobs(stock(merged)), wanted, atol=1e-4, rtol=0)
+    assert not list(merged.glob("adapter*"))
+    ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (merged, tiny_model()))
+    assert ours.apply_chat_template(ASKED) == theirs.apply_chat_template(ASKED)
+    assert transformers.GenerationConfig.from_pretrained(merged).eos_token_id == ours.eos_token_id
+
+
+def test_a_merge_that_is_the_base_model_or_another_is_refused(refusal, monkeypatch):
+    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda self: self.unload(), raising=False)
+    assert "it answers as the base model does" in refusal("merged", status=1)
+    monkeypatch.undo()
+    save = transformers.PreTrainedModel.save_pretrained
+
+    def save_rounded(model, folder):
+        save(model.bfloat16(), folder)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", save_rounded)
+    assert "from the checkpoint's, which is past 0.001" in refusal("merged", status=1)
+
+
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+def test_an_adapter_that_peft_drops_or_that_is_for_quantized_weights_is_refused(copied, tiny_model):
+    checkpoint, model = copied / "runs/v1/checkpoint", ModelSettings(path=str(tiny_model()))
+    file = checkpoint / "adapter/adapter_model.safetensors"
+    save_file({f"wrapped.{name}": t.clone() for name, t in load_file(file).items()}, file)
+    with pytest.raises(EtudeError, match="answers as the base model"):
+        save_merged(model, copied, checkpoint, copied / "out")
+    quantized = model.model_copy(update={"quantization": {"load_in_4bit": True}})
+    with pytest.raises(InputError, match="Export `adapter`"):
+        save_merged(quantized, copied, checkpoint, copied / "out")
+
+
+def test_a_prompt_reads_back_and_needs_no_torch_nor_do_conversations(trained, tmp_path):
+    script = (
+        "import sys; from etude.cli.main import main; out = sys.argv[1]\n"
+        "main(['export', 'prompt', out + '/prompt', '--resource', 'prompt'])\n"
+        "for what in ('sft', 'preferences'): main(['export', what, f'{out}/{what}'])\n"
+        "assert not {'torch', 'transformers', 'mlflow'} & sys.modules.keys()"
+    )
+    trained.command(sys.executable, "-c", script, str(tmp_path))
+    assert (tmp_path / "prompt").read_text("utf-8") == TEMPLATES["prompt"]["template"] + "\n"
+
+
+def test_sampled_rollouts_are_chosen_by_their_rewards(trained, export):
+    rewards = etude.load("v1", project=trained.root).rollouts.reward
+    assert 0 < sum(rewards > 0) < len(rewards) / 2
+    best = examples(export("sft", "--version", "champion"))
+    assert len(best) == sum(rewards > 0)
+    assert all(example.chosen[0].reply["content"].isdigit() for example in best)
+    assert all(example.chosen[0].messages[0]["content"].startswith("train") for example in best)
+    assert len(examples(export("sft", "--min-reward", "0"))) == len(rewards)
+    pairs = examples(export("preferences"))
+    assert [pair.chosen for pair in sorted(pairs, key=str)] == sorted(
+        (e.chosen for e in best), key=str
+    )
+    assert not any(pair.rejected[0].reply["content"].isdigit() for pair in pairs)
+
+
+def test_the_exports_read_back_with_the_turns_that_the_model_said(with_tools, export):
+    weather, book, plain = examples(export("sft", project=with_tools))
+    assert (weather.chosen, weather.tools) == (turns(WITH_TOOLS, len(ASKED)), TOOLS)
+    assert (book.tools, plain.tools, plain.chosen[0].reply["content"]) == (TOOLS[1:], [], "Hi ?")
+    pair, *_ = examples(export("preferences", project=with_tools))
+    assert (pair.chosen, pair.tools) == (weather.chosen, TOOLS)
+    assert pair.rejected == turns(GUESSING, len(ASKED))
+
+
+def test_only_sound_training_rollouts_of_every_round_are_exported(copied, export, refusal):
+    held_out = next(TASKS.read(copied / "runs/_tasks/test.parquet")).task_id
+    rollouts = [
+        make_rollout("good", 1.0),
+        make_rollout("asked otherwise", 0.0),
+        make_rollout("failed", 1.0, "b", Status.FAILED),
+        make_rollout("unscored", None, "c"),
+        make_rollout("validation", 1.0, "d", split="val"),
+        make_rollout("now held out", 1.0, held_out),
+    ]
+    calls = [
+        call
+        for name in (rollout.rollout_id for rollout in rollouts)
+        for call in calls_of(name, [says("user", name), says("assistant", name)])
+    ]
+    record(copied, rollouts, calls)
+    # With its history rewritten, its first reply is in two conversations and must count once.
+    first, second = calls_of("later", WITH_TOOLS)
+    again = replace(first, response=GUESSING[-1])
+    record(
+        copied, [make_rollout("later", 1.0)], [first, again, second], "runs/v1/rounds/1/rollouts"
+    )
+    replies = [t.reply for e in examples(export("sft", project=copied)) for t in e.chosen]
+    assert replies == [says("assistant", "good"), first.response, again.response, second.response]
+    assert "v1 has no pairs" in refusal("preferences", project=copied)
+
+
+@pytest.mark.parametrize("what", ["sft", "preferences"])
+def test_trl_takes_a_step_on_the_export_as_it_is(what, with_tools, export, tiny_model, tmp_path):
+    import datasets
+    import trl
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|pad|>"
+    )
+    templates = Path(find_spec("trl").origin).with_name("chat_templates")
+    tokenizer.chat_template = (templates / "qwen2_5.jinja").read_text()
+    config = transformers.AutoConfig.from_pretrained(tiny_model(), vocab_size=len(tokenizer))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    file = export(what, project=with_tools)
+    data = datasets.load_dataset("json", data_files=str(file), cache_dir=str(tmp_path / "cache"))
+    kind, settings = {
+        "sft": (trl.SFTTrainer, trl.SFTConfig),
+        "preferences": (trl.DPOTrainer, trl.DPOConfig),
+    }[what]
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    small = {"max_steps": 1, "max_length": None, "use_cpu": True, "bf16": False}
+    trainer = kind(
+        model=str(tmp_path / "model"),
+        args=settings(str(tmp_path / "trl"), learning_rate=0.01, **quiet, **small),
+        train_dataset=data["train"],
+        processing_class=tokenizer,
+    )
+    assert math.isfinite(trainer.train().training_loss)
+    assert not torch.equal(logprobs(trainer.model), logprobs(stock(tmp_path / "model")))
+    weather, book, plain = (
+        tokenizer.decode(row.get("input_ids") or row["prompt_ids"] + row["chosen_ids"])
+        for row in trainer.train_dataset
+    )
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Basel"}}' in weather
+    assert "Rain in Bern" in weather and weather.endswith("It rains.<|im_end|>\n")
+    assert all(json.dumps(tool) in weather for tool in TOOLS)
+    assert '"arguments": {"day": "2031-03-02", "people": 3}' in book
+    assert "<tools>" not in plain
+
+
+def test_datasets_changes_no_date_and_meets_every_shape_early(tmp_path):
+    import datasets
+
+    def load(rows):
+        write_jsonl(file := tmp_path / f"{len(rows)}.jsonl", for_datasets(rows))
+        options = {"data_files": str(file), "cache_dir": str(tmp_path), "chunksize": 2000}
+        return datasets.load_dataset("json", **options)["train"]
+
+    def booking(day):
+        call = tool_call("1", "book", json.dumps({"day": day}))
+        return calls_of("r", [ASKED[-1], says("assistant", None) | {"tool_calls": [call]}])
+
+    for row in load(preference_rows(booking("2031-03-02"), booking("2031-03-03")) * 2):
+        assert row["chosen"][0]["tool_calls"][0]["function"]["arguments"] == {"day": "2031-03-02"}
+    plain = sft_rows(calls_of("r", GUESSING[-2:], None))
+    assert len(load(plain * 100 + sft_rows(calls_of("r", WITH_TOOLS)))) == 101
+
+
+def test_a_files_examples_and_full_weights(project, export, refusal):
+    rows = [
+        {"prompt": [says("user", f"q {n}")], "chosen": f"{n}", "rejected": "no"} for n in range(12)
+    ]
+    write_jsonl(project.root / "pairs.jsonl", rows)
+    project.params.pop("data")
+    project.set(
+        task="chat", model={"lora": None}, algorithm={"preset": "dpo", "file": "pairs.jsonl"}
+    )
+    project.set(evaluate={"val_tasks": 2, "test_tasks": 2}, train={"online_steps": 2})
+    project.prepare()
+    project.make("v1")
+    assert "has not chosen its best version" in refusal("sft", project=project.root)
+    v1 = {"project": project.root}
+    wanted = [to_example(Row("a task", t.fields)) for t in TASKS.read(project.files.tasks("train"))]
+    assert (len(wanted), examples(export("preferences", "--version", "v1", **v1))) == (8, wanted)
+    found = examples(export("sft", "--version", "v1", **v1))
+    assert [example.chosen for example in found] == [example.chosen for example in wanted]
+    assert "learned from a file" in refusal("sft", "--version", "v1", "--min-reward", "1", **v1)
+    assert "has full weights" in refusal("adapter", "--version", "v1", **v1)
+    assert "has no prompt template" in refusal("prompt", "--version", "v1", **v1)
+    merged, own = export("merged", "--version", "v1", **v1), project.files.checkpoint("v1")
+    assert torch.equal(logprobs(stock(merged)), logprobs(stock(own / "model")))
+
+
+def test_a_tune_folder_of_an_endpoint_has_conversations_and_no_weights(
+    served, export, refusal, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    short = {"max_tokens": 1}
+    folder = etude.tune(
+        probe_agent.solve,
+        train=[{"question": f"q {number}"} for number in range(10)],
+        model=served,
+        algorithm="baseline",
+        steps=1,
+        monitor="none",
+        config={"collect": {"tasks": 2, "group_size": 2, **short}, "evaluate": short},
+    ).folder
+    assert len(examples(export("sft", "--version", "v1", "--min-reward", "0", project=folder))) == 4
+    for what in ("adapter", "merged"):
+        assert "whose weights Etude does not have" in refusal(what, project=folder)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["prompt"], "has the templates prompt, system. Give --resource one."),
+        (["prompt", "--resource", "promt"], "Did you mean 'prompt'?"),
+        (["adapter", "--version", "v11"], "Did you mean 'v1'?"),
+        (["adapter", "--min-reward", "1"], "for `sft` and `preferences`"),
+        (["sft", "--version", "v0"], "trained on nothing. Give --version one of: v1."),
+        (["sft", "--version", "test"], "no rollouts of a version 'test'"),
+        (["sft", "--min-reward", "2"], "scored well enough"),
+        (["preferences", "--min-reward", "2"], "the better from 2 up"),
+    ],
+)
+def test_bad_input_has_one_message(refusal, arguments, message):
+    assert message in refusal(*arguments)
+
+
+def test_nothing_is_replaced_and_changed_weights_stay_in(copied, refusal, capsys, tmp_path):
+    (taken := tmp_path / "taken").write_text("mine")
+    for out, message in [(taken, "replaces nothing"), (taken / "under", "cannot be written")]:
+        with pytest.raises(SystemExit, match="2"):
+            main(["export", "sft", str(out), "--project", str(copied)])
+        assert (message in capsys.readouterr().err, taken.read_text()) == (True, "mine")
+    (copied / "runs/v1/checkpoint/adapter/adapter_model.safetensors").write_bytes(b"")
+    assert "have changed since they were saved" in refusal("adapter", project=copied)
+    assert "has no run" in refusal("adapter", project=tmp_path)
