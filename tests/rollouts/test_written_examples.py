@@ -59,6 +59,16 @@ def test_replies_in_a_prompt_or_with_no_weight_are_only_context():
         assert [(turn.messages, turn.reply) for turn in example.chosen] == [([ASK, NO, ASK], YES)]
 
 
+def test_a_system_message_alone_is_a_prompt_and_a_greeting_is_no_reply():
+    rule = {"role": "system", "content": "Say y."}
+    assert read(messages=[rule, YES]).question.reply == YES
+    assert [turn.reply for turn in read(messages=[rule, NO, ASK, YES]).chosen] == [YES]
+    assert read(prompt=[rule], chosen=[ASK, YES], rejected=[ASK, NO]).question.messages == [
+        rule,
+        ASK,
+    ]
+
+
 def test_a_calls_arguments_may_be_an_object():
     def calling(arguments):
         call = {"type": "function", "function": {"name": "f", "arguments": arguments}}

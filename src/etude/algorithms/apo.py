@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import fmean
 
+from etude.algorithms.grpo import rewards_of
 from etude.algorithms.rewriting import Ask, critique, edit, objection
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.records import Json, Transcript
@@ -48,7 +49,7 @@ class Search:
         assert isinstance(start, PromptTemplate)
         self._start = start
         self._candidates = [Candidate(0, start.template)]
-        self._calls, self._most_calls = 0, 1
+        self._calls, self._most_calls, self._lowest = 0, 1, 0.0
 
     def run(self) -> Json:
         """Publishes the best prompt, and returns the record of the search."""
@@ -109,18 +110,20 @@ class Search:
         found = self._try([(candidate, self._held_out) for candidate in candidates])
         for candidate, transcripts in zip(candidates, found, strict=True):
             rewards = [transcript.rollout.reward for transcript in transcripts]
-            # A prompt may be what makes the agent fail, so a gap counts against it.
-            lowest = min([0.0, *(reward for reward in rewards if reward is not None)])
             is_unscored = all(reward is None for reward in rewards)
             if is_unscored and candidate.parent is not None:
                 candidate.refused = f"every rollout failed: {transcripts[0].rollout.error}"
-            candidate.score = fmean(lowest if reward is None else reward for reward in rewards)
+            # A prompt may be what makes the agent fail, so a gap counts against it.
+            candidate.score = fmean(
+                self._lowest if reward is None else reward for reward in rewards
+            )
 
     def _try(self, trials: list[tuple[Candidate, list[Json]]]) -> list[list[Transcript]]:
         """All at once, so that the sampler has work."""
         store = self._store
         queued = [store.enqueue(tasks, resources=self._publish(c)) for c, tasks in trials]
-        store.wait(name for ids in queued for name in ids)
+        ended = store.wait(name for ids in queued for name in ids)
+        self._lowest = min([self._lowest, *rewards_of(ended)])
         found = [store.transcripts(ids) for ids in queued]
         calls = [len(transcript.calls) for transcripts in found for transcript in transcripts]
         self._calls, self._most_calls = self._calls + sum(calls), max([self._most_calls, *calls])

@@ -64,7 +64,7 @@ def _sides(values: Json) -> tuple[list[Turn], list[Turn]]:
     prompt = _side(values, "prompt", "user") if "prompt" in values else []
     sides = [_side(values, name, "assistant") for name in ("chosen", "rejected")]
     # Many data sets repeat the prompt in both sides, or have it only there.
-    whole = [prompt + side if side[0]["role"] == "assistant" else side for side in sides]
+    whole = [side if all(m in side for m in prompt) else prompt + side for side in sides]
     shared = len(list(takewhile(lambda both: both[0] == both[1], zip(*whole, strict=False))))
     if whole[0] == whole[1]:
         shared = len(whole[0]) - 1
@@ -87,18 +87,18 @@ def _side(values: Json, name: str, role: str) -> list[Json]:
 
 
 def _turns(messages: list[Json], start: int, name: str) -> list[Turn]:
-    """`weight: 0` marks a reply as context only. One that opens the conversation is that too."""
+    """`weight: 0` marks a reply as context only. So is a greeting before the first user's."""
+    first_user = next((at for at, m in enumerate(messages) if m["role"] == "user"), 0)
     plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
     turns = [
         Turn(plain[:at], plain[at])
         for at, message in enumerate(messages)
-        if at >= start
+        if at >= max(start, first_user + 1)
         and message["role"] == "assistant"
         and message.get("weight") != 0
-        and any(earlier["role"] == "user" for earlier in messages[:at])
     ]
     if not turns:
-        raise ValueError(f"`{name}` has no assistant's reply to a user, so nothing to learn from")
+        raise ValueError(f"`{name}` has no assistant's reply to a prompt, so nothing to learn from")
     return turns
 
 
