@@ -23,7 +23,16 @@ MESSAGES = [
     {"role": "user", "content": "Sure?"},
     {"role": "assistant", "content": "Yes."},
 ]
-TEMPLATES = ["smollm2", "smollm3", "granite", "sentencepiece", "hermes", "always_thinks", "llama", "in_turns"]
+TEMPLATES = [
+    "smollm2",
+    "smollm3",
+    "granite",
+    "sentencepiece",
+    "hermes",
+    "always_thinks",
+    "llama",
+    "in_turns",
+]
 TEMPLATES += ["qwen2_5", "qwen3", "qwen3_thinking_2507", "llama3_1", "phi4", "olmo3_instruct"]
 
 

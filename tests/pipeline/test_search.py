@@ -257,9 +257,11 @@ def test_an_algorithm_runs_as_its_own_process_against_a_served_store(hosted):
     url = f"http://127.0.0.1:{(port := free_port())}"
     script = (
         "import etude, own\n"
-        f"resources = {{'llm': etude.LLM(**{hosted.model.endpoint}), 'prompt': etude.PromptTemplate('{{q}}')}}\n"
+        f"given = {{'llm': etude.LLM(**{hosted.model.endpoint})}}\n"
+        "given['prompt'] = etude.PromptTemplate('{q}')\n"
         "tasks = [{'q': str(number)} for number in range(6)]\n"
-        f"best = own.louder.run('{url}', tasks=tasks[3:], held_out=tasks[:3], resources=resources, options={{'mark': '!'}})\n"
+        f"best = own.louder.run('{url}', tasks=tasks[3:], held_out=tasks[:3],\n"
+        "    resources=given, options={'mark': '!'})\n"
         "print(best['prompt'].template)"
     )
     commands = [
