@@ -3,6 +3,7 @@
 import pytest
 
 from etude.algorithms.ppo import with_advantages
+from etude.algorithms.sft import best
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.errors import InputError
 from etude.schema.records import Status
@@ -92,6 +93,9 @@ def test_sft_imitates_the_best_and_never_the_worst(groups, options, expected):
 def test_sft_never_imitates_a_failure():
     failed = make_rollout("r", 5.0, status=Status.CONTEXT_EXCEEDED)
     assert adapted([failed], {"r": [make_call("r", 0, [1], [2])]}, name="sft")[0] == []
+    lost = [make_rollout(str(number), 0.0) for number in range(8)]
+    rollouts = [won := make_rollout("won", 1.0), *lost, make_rollout("f", -1, status=Status.FAILED)]
+    assert best(rollouts, 0.5, None) == [won]
 
 
 def test_dpo_pairs_the_best_with_the_worst_within_a_group(tmp_path):

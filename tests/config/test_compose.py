@@ -99,3 +99,10 @@ def test_every_setting_is_documented():
 
     settings = Settings(task={"agent": "a:b"}, model={"path": "m"})
     assert [key for key in keys(settings) if f"`{key}`" not in manual] == []
+
+
+def test_a_templates_file_replaces_a_presets_text(composed):
+    prompt = composed("task: maths\nresources: {prompt: {file: p.txt}}\n").settings.resources[
+        "prompt"
+    ]
+    assert (prompt.template, prompt.file) == (None, "p.txt")

@@ -88,7 +88,13 @@ def test_it_solves_the_probe(project, algorithm):
 
 
 def test_a_teacher_is_imitated_and_its_tokens_are_counted(project, teacher):
+    (project.root / "both.py").write_text(
+        "import etude, probe_agent\n\n"
+        "async def solve(task, llm, big: etude.LLM):\n"
+        "    return await probe_agent.solve(task, llm)\n"
+    )
     project.set(
+        task={"agent": "both.py:solve"},
         algorithm={"preset": "sft", "teacher": "big"},
         auxiliary_models={"big": teacher("x", "7")},
         collect={"group_size": 1, "tasks": 24, "max_tokens": 4},
@@ -145,6 +151,21 @@ def test_a_files_rows_are_all_accounted_for_and_held_out_ones_never_trained_on(p
     project.stage("plan")
     changed = {k for k, v in project.snapshot("runs/plan/**/*[!l].json").items() if before[k] != v}
     assert changed == {f"runs/plan/{n}.json" for n in ("v1/collect", "v1/train", "report", "track")}
+
+
+def test_another_file_with_the_same_prompts_leaks_no_held_out_row(project):
+    write_rows(project.root / "chats.jsonl", [chat(f"q {n}", "7") for n in range(50)])
+    pairs = [{"prompt": f"q {n}", "chosen": "7", "rejected": "8"} for n in range(50)]
+    write_rows(project.root / "pairs.jsonl", pairs)
+    project.set(
+        task="chat",
+        algorithm={"preset": "sft", "file": "chats.jsonl"},
+        versions={"v1": {"from": "v0", "algorithm": {"preset": "dpo", "file": "pairs.jsonl"}}},
+    )
+    project.prepare()
+    for stage in ("collect", "adapt"):
+        project.stage(stage, "v1")
+    assert (ledger(project)["trained"], ledger(project)["left_out"]) == (40, {"held_out": 60})
 
 
 def test_more_tasks_are_drawn_until_enough_groups_have_signal(project, monkeypatch, caplog):
@@ -262,6 +283,8 @@ def test_algorithms_share_the_first_rollouts_and_a_line_starts_from_its_own_pres
         ({"algorithm": {"preset": "dpo", "file": "chats.jsonl"}}, "line 1: DPO needs"),
         ({"algorithm": {"preset": "sft", "file": "a", "min_reward": 1}}, "takes their place"),
         ({"algorithm": "dpo", "collect": {"group_size": 1}}, "dpo compares rollouts"),
+        ({"algorithm": {"max_draws": 2}}, "needs `groups_with_signal`"),
+        ({"algorithm": {"loss": "a:b", "entropy": 0.1}}, "that `loss` replaces"),
         ({"algorithm": "apo"}, "this task has none"),
         ({"algorithm": "custom"}, "name your algorithm"),
         ({"algorithm": "probe_agent.py:solve"}, "Did you mean 'tasks'"),

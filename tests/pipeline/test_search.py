@@ -73,7 +73,7 @@ class Critic:
             raise ApiError(503, "overloaded", "Come back later.")
         old = re.search(r"<prompt>\n(.*?)\n</prompt>", question, re.DOTALL)[1]
         new = [f"{old}!", "!!!! no variable", f"{old}!!!! crash {turn}", f"{old} {turn}"][turn % 4]
-        return f"Here it is.\n<prompt>\n{new}\n</prompt>"
+        return f"Here, between <prompt> and </prompt>:\n<prompt>\n{new}\n</prompt>"
 
 
 @pytest.fixture
@@ -170,6 +170,31 @@ def test_a_search_resumes_and_asks_nothing_twice(hosted):
     assert set(rollouts[rollouts.reward.notna()].attempts) == {1}
     assert len(hosted.critic.asked) == 1 + 24  # with setup's question
     assert prompt_of(hosted).count("!") == 3
+
+
+def test_an_outage_is_not_blamed_on_the_candidates(hosted):
+    def down_for_rewrites(question):
+        if "!" in question:
+            raise ApiError(503, "overloaded", "Come back later.")
+        return question
+
+    hosted.set(sampler={"max_retries": 0})
+    hosted.prepare()
+    hosted.model.answer = down_for_rewrites
+    with pytest.raises(PassingFault, match="Come back later"):
+        hosted.stage("collect", "v1")
+    hosted.model.answer = lambda question: question
+    hosted.make("v1")
+    assert "!" in prompt_of(hosted)
+    assert "Come back" not in str(hosted.json("runs/v1/rollouts/search.json"))
+
+
+def test_a_search_is_not_repeated_for_settings_that_it_ignores(hosted):
+    hosted.stage("plan")
+    before = hosted.files.plan("collect", "v1").read_text()
+    hosted.set(collect={"group_size": 3, "temperature": 0.5}, train={"lr": 0.5})
+    hosted.stage("plan")
+    assert hosted.files.plan("collect", "v1").read_text() == before
 
 
 def test_transcripts_are_shortened_until_the_critic_can_read_them(hosted):

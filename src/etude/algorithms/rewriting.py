@@ -12,7 +12,7 @@ from etude.schema.resources import PromptTemplate
 Ask = Callable[[str], tuple[str, bool]]
 
 _TRANSCRIPT_LENGTHS = (8000, 2000, 500)  # in characters, tried in turn
-_TAGGED = re.compile(r"<prompt>(.*)</prompt>", re.DOTALL)
+_TAGGED = re.compile(r"<prompt>((?:(?!</?prompt>).)*)</prompt>", re.DOTALL)
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 _CRITIQUE = """\
@@ -64,23 +64,29 @@ def critique(ask: Ask, prompt: PromptTemplate, transcripts: list[Transcript]) ->
 
 
 def edit(ask: Ask, prompt: PromptTemplate, advice: str) -> str | None:
-    """None if the reply was cut off."""
+    """None if there was no room for the whole reply."""
     is_jinja = prompt.engine == "jinja"
     names = [
         f"{{{{ {name} }}}}" if is_jinja else f"{{{name}}}" for name in sorted(prompt.variables)
     ]
     rule = f"Keep {', '.join(names)} as written, and add no other" if names else "Add no"
     rule += " placeholder." if is_jinja else " placeholder. Write any other brace twice."
-    reply, is_whole = ask(_EDIT.format(template=prompt.template, critique=advice, rule=rule))
-    if marked := _TAGGED.search(reply) or _FENCED.fullmatch(reply.strip()):
-        return marked[1].strip()
+    try:
+        reply, is_whole = ask(_EDIT.format(template=prompt.template, critique=advice, rule=rule))
+    except TooLong:
+        return None
+    # The last, since a model may first repeat its instructions or the old template.
+    if (tagged := _TAGGED.findall(reply)) and (is_whole or reply.count("<prompt>") == len(tagged)):
+        return str(tagged[-1]).strip()
+    if fenced := _FENCED.fullmatch(reply.strip()):
+        return fenced[1].strip()
     return reply.strip().removeprefix("<prompt>").strip() if is_whole else None
 
 
 def objection(text: str | None, original: PromptTemplate) -> str | None:
     """Why `text` cannot take the original's place."""
     if not text:
-        return "it is empty" if text == "" else "it was cut off at algorithm.reply_tokens"
+        return "it is empty" if text == "" else "it was cut off, or the editor had no room for it"
     try:
         rewritten = PromptTemplate(text, original.engine)
     except InputError as error:

@@ -16,6 +16,8 @@ def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSetting
 
 def best(rollouts: list[Rollout], fraction: float, min_reward: float | None) -> list[Rollout]:
     """Those from `min_reward` up; or else the top fraction, with all that tie with its last."""
+    # A failure's reward may be far below the rest, and would make every loss look good.
+    rollouts = [rollout for rollout in rollouts if rollout.status is Status.SUCCEEDED]
     if not (rewards := sorted(rewards_of(rollouts), reverse=True)):
         return []
     if min_reward is None:
@@ -24,10 +26,4 @@ def best(rollouts: list[Rollout], fraction: float, min_reward: float | None) -> 
         if fraction < 1 and are_tied([min_reward, rewards[-1]]):
             better = [reward for reward in rewards if not are_tied([reward, rewards[-1]])]
             min_reward = min(better, default=min_reward if min_reward > 0 else math.inf)
-    return [
-        rollout
-        for rollout in rollouts
-        if rollout.status is Status.SUCCEEDED
-        and rollout.reward is not None
-        and rollout.reward >= min_reward
-    ]
+    return [r for r in rollouts if r.reward is not None and r.reward >= min_reward]

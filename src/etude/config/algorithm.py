@@ -108,6 +108,10 @@ class AlgorithmSettings(Section):
         for key in sorted(given - {*_KEYS.get(self.name, fields)}):
             owners = " and ".join(name for name, keys in _KEYS.items() if key in keys)
             raise ValueError(f"`{key}` is for {owners}, and has no effect on {self.name}")
+        for key in sorted(given & {"clip_low", "clip_high", "entropy"}) if self.loss else ():
+            raise ValueError(f"`{key}` is part of the loss that `loss` replaces")
+        if "max_draws" in given and not self.groups_with_signal:
+            raise ValueError("`max_draws` needs `groups_with_signal`")
         if "batch_size" in given and not self.file:
             raise ValueError("`batch_size` is for a `file`. For rollouts, set train.minibatches")
         for key in sorted(given & {"teacher", "top_fraction", "min_reward", *_RESAMPLING}):

@@ -174,7 +174,7 @@ def _validate(layers: list[Layer]) -> Settings:
         values = {key: value for key, value in layer.values.items() if value is not None}
         for key, value in values.items():
             try:
-                merged.merge_with({key: value})
+                merged.merge_with({key: _with_one_source(value) if key == "resources" else value})
             except (OmegaConfBaseException, TypeError):
                 raise InputError(
                     f"{layer.place(key)}: {key} has a list where a mapping belongs, or the reverse."
@@ -190,6 +190,17 @@ def _validate(layers: list[Layer]) -> Settings:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(_explain(first, layers)) from None
+
+
+def _with_one_source(resources: Any) -> Any:
+    """A template's `file` replaces an earlier layer's `template`, and the reverse."""
+    if not isinstance(resources, dict):
+        return resources
+    unset = {"template": None, "file": None}
+    return {
+        name: unset | given if isinstance(given, dict) and given.keys() & unset else given
+        for name, given in resources.items()
+    }
 
 
 def _with_keys_unresolved(values: Any) -> Any:

@@ -21,7 +21,8 @@ _ADVICE = {
     "tied_rewards": "rollouts of the same task all scored the same. Try other tasks, a finer "
     "reward, or a higher collect.temperature or collect.group_size",
     "no_trainable_calls": "the agent did not call llm.base_url, or asked for temperature 0, or "
-    "collect.trained_agents matches none of its names",
+    "collect.trained_agents matches none of its names; or a teacher's conversations are longer "
+    "than model.max_model_len",
     "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
     "from a teacher or a file",
     "too_long": "the examples are longer than model.max_model_len",

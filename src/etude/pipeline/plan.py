@@ -9,7 +9,13 @@ from typing import Any
 from etude.algorithms import choice
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.compose import Config, VersionLine, compose
-from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings, Settings
+from etude.config.settings import (
+    CollectSettings,
+    DecodingSettings,
+    ModelSettings,
+    SamplerSettings,
+    Settings,
+)
 from etude.config.verl_section import engine_settings
 from etude.history.backup import catch_up, refuse_to_forget
 from etude.history.events import reigns
@@ -188,7 +194,8 @@ class Planner:
         agent, collect = self._agent("collect", settings), settings.collect
         decoding, keys = _decoding_of(collect), ["file", "teacher"]
         if algorithm.searches:
-            keys = [*type(algorithm).model_fields]
+            # Of `collect`, a search uses only the decoding.
+            keys, collect = [*type(algorithm).model_fields], CollectSettings()
         elif algorithm.groups_with_signal:
             keys += ["groups_with_signal", "max_draws", "advantage"]
         agent["hashes"] |= self._own(line, *keys) | (
@@ -199,11 +206,8 @@ class Planner:
             # All that learn from the model's own rollouts can share them.
             deciding = AlgorithmSettings()
         if algorithm.teacher:
-            helpers = dict(settings.auxiliary_models)
-            teacher = SamplerSettings(name="openai", **helpers[algorithm.teacher].model_dump())
-            # A call that names an auxiliary model would not be taken for the policy's.
-            helpers.pop(str(teacher.model), None)
-            agent |= {"sampler": teacher, "auxiliary_models": helpers}
+            teacher = settings.auxiliary_models[algorithm.teacher]
+            agent["sampler"] = SamplerSettings(name="openai", **teacher.model_dump())
         if algorithm.name == "apo":
             # Prompts are compared as they will be evaluated.
             decoding = _decoding_of(settings.evaluate)

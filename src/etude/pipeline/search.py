@@ -19,7 +19,8 @@ from etude.config.references import resolve_function
 from etude.pipeline.budget import Budget
 from etude.pipeline.hosting import stage_store
 from etude.pipeline.plans import CollectPlan
-from etude.pipeline.record import take_back, too_many_errors, write_queue
+from etude.pipeline.record import take_back, write_queue
+from etude.pipeline.search_watch import Watch
 from etude.pipeline.staff import Policy, staffed
 from etude.rollouts.gateway.recording import Gateway
 from etude.rollouts.gateway.routes import add_serving_routes
@@ -27,7 +28,7 @@ from etude.rollouts.http import bypass_proxies
 from etude.rollouts.search.api import call_algorithm
 from etude.rollouts.search.journal import JournaledModel, read_journal
 from etude.rollouts.search.replay import ReplayingStore
-from etude.rollouts.store.interface import POLL_SECONDS, Store
+from etude.rollouts.store.interface import POLL_SECONDS
 from etude.schema.errors import InputError, PassingFault
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import QUESTIONS_FILE, SEARCH_FILE
@@ -51,23 +52,24 @@ def search(
 ) -> list[Rollout]:
     """After an interruption it runs from its start, and gets what it had asked for at once."""
     journal, key = store_path.with_suffix(".journal"), secrets.token_hex(20)
-    names: dict[str, str] = {}
+    served: list[JournaledModel] = []
 
     def add_routes(app: FastAPI, gateway: Gateway) -> None:
         for role, model in {_POLICY: gateway.policy, **gateway.auxiliary}.items():
-            names[role] = model.name
-            journaled = JournaledModel(model, role, journal, pattern.seed)
-            add_serving_routes(app, journaled, key, f"/search/{role}")
+            served.append(JournaledModel(model, role, journal, pattern.seed))
+            add_serving_routes(app, served[-1], key, f"/search/{role}")
 
     with stage_store(plan.runners, store_path) as (store, queue):
         take_back(store, queue)
         searched = ReplayingStore(
             store, queue, policy.resources, pattern, tasks, takes_models=False
         )
-        watch = _Watch(store, queue, searched, plan.task.max_error_rate)
+        watch = Watch(store, queue, searched, plan.task.max_error_rate)
         with staffed(plan, policy, store, queue, budget, add_routes) as staff:
             bypass_proxies(staff.host)
-            models = {r: LLM(f"{staff.address}/search/{r}/v1", n, key) for r, n in names.items()}
+            models = {
+                m.role: LLM(f"{staff.address}/search/{m.role}/v1", m.name, key) for m in served
+            }
             done = _in_a_thread(_algorithm(plan.algorithm, searched, tasks, models, policy.root))
             try:
                 while not done.done():
@@ -83,10 +85,14 @@ def search(
                 watch.finish()
             finally:
                 searched.stopped.set()
+                for model in served:
+                    model.stop()
         write_resources(out, searched.resources())
         write_jsonl(out / QUESTIONS_FILE, read_journal(journal))
         if record:
             write_json(out / SEARCH_FILE, record)
+        for name in searched.resources().keys() - policy.resources.keys():
+            log.warning("Warning: the search added '%s', which the agent did not have.", name)
         if searched.resources() == policy.resources:
             log.warning("Warning: the search ended with the resources that it began with.")
         return write_queue(store, queue, out)
@@ -148,40 +154,3 @@ def _in_a_thread(work: Callable[[], Json | None]) -> Future[Json | None]:
 
     threading.Thread(target=run, name="etude-search", daemon=True).start()
     return done
-
-
-class _Watch:
-    """Tells an outage from a bad candidate: only the starting resources are known to work."""
-
-    def __init__(self, store: Store, queue: str, searched: ReplayingStore, limit: float) -> None:
-        self._store, self._queue, self._searched, self._limit = store, queue, searched, limit
-        self._cursor = self._ended = 0
-        self._unscored: list[Rollout] = []
-        self._report_at = time.monotonic()
-
-    def catch_up(self) -> None:
-        while (page := self._store.ended(self._queue, self._cursor)).rollouts:
-            self._cursor, self._ended = page.cursor, self._ended + len(page.rollouts)
-            self._unscored += [
-                r for r in page.rollouts if r.reward is None and r.status != "cancelled"
-            ]
-        if self._ended and time.monotonic() >= self._report_at:
-            log.info("The search has had %d rollouts.", self._ended)
-            self._report_at = time.monotonic() + 30
-        with_start = set(self._searched.with_start) if self._unscored else set()
-        failed = [rollout for rollout in self._unscored if rollout.rollout_id in with_start]
-        if len(failed) > self._limit * len(with_start):
-            self._fail(failed, len(with_start))
-
-    def finish(self) -> None:
-        if len(self._unscored) > self._limit * self._ended:
-            if len(self._unscored) == self._ended:
-                self._fail(self._unscored, self._ended)
-            log.warning(
-                "Warning: %d of the search's %d rollouts have no reward. The first: %s",
-                *(len(self._unscored), self._ended, self._unscored[0].error),
-            )
-
-    def _fail(self, failed: list[Rollout], count: int) -> None:
-        self._store.requeue([rollout.rollout_id for rollout in self._unscored], self._queue)
-        raise too_many_errors(failed, count, self._limit)

@@ -95,7 +95,8 @@ def staffed(
             runners.max_attempts,
             plan.task.failure_reward,
             gateway="" if runners.are_external and not store.url else address,
-            model=model.name,
+            # A call that names an auxiliary model is not the policy's.
+            model=f"{model.name}-as-policy" if model.name in helpers else model.name,
             auxiliary_models=tuple(helpers),
             agent_hash=plan.hashes.get("agent"),
         )

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Set
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def record_file(
         found = read_examples(file, data, algorithm, project.root)
         rows = [(row.place, Task(digest(row.values), row.values)) for row in found]
     held_out = [task for split in ("val", "test") for task in TASKS.read(project.tasks(split))]
-    secret = _telltales(held_out, training, are_examples=file == data.path)
+    secret = _telltales(held_out, training)
     rollouts: list[Rollout] = []
 
     def calls() -> Iterator[Call]:
@@ -156,23 +157,33 @@ def _call(
     )
 
 
-def _telltales(held_out: list[Task], training: list[Task], *, are_examples: bool) -> set[str]:
-    """What shows that an example is a held-out task: its very prompt, or one of its texts."""
-    if are_examples:
-        return {digest(to_example(Row("a task", t.fields)).question.messages) for t in held_out}
+def _telltales(held_out: list[Task], training: list[Task]) -> set[str]:
+    """What shows that an example is a held-out task: its very prompt, or a text of its own."""
+    own = {text for task in held_out for text in _texts(task.fields)}
+    own -= {text for task in training for text in _texts(task.fields)}
+    for task in held_out:
+        with suppress(InputError):
+            own.add(_asked(to_example(Row("a task", task.fields)).question))
+    return own
 
-    def texts(tasks: list[Task]) -> set[str]:
-        values = (value for task in tasks for value in task.fields.values())
-        return {_tidy(v) for v in values if isinstance(v, str) and len(v) >= _SHORTEST_TELLING_TEXT}
 
-    return texts(held_out) - texts(training)
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str) and len(value) >= _SHORTEST_TELLING_TEXT:
+        yield _tidy(value)
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _asked(turn: Turn) -> str:
+    return digest(turn.messages)
 
 
 def _objection(example: Example, calls: list[Call], secret: Set[str], limit: int) -> str | None:
     """The ledger's reason to leave it out."""
     asked = [m["content"] for m in example.chosen[-1].messages if m["role"] == "user"]
     said = _tidy(" ".join(map(str, asked)))
-    if any(digest(turn.messages) in secret for turn in example.chosen) or any(
+    if any(_asked(turn) in secret for turn in example.chosen) or any(
         text in said for text in secret
     ):
         return "held_out"

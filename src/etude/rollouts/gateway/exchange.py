@@ -90,6 +90,8 @@ class Exchange(Response):
             changed.clear()
             if gone.done():
                 return None
+            if any(answer.reply.cancelled() for answer in self._answers):
+                raise ApiError(503, "stopping", "The server is stopping.")
             replies = [answer.reply.result() for answer in self._answers if answer.reply.done()]
             if len(replies) == len(self._answers):
                 return replies

@@ -21,6 +21,7 @@ class JournaledModel:
     folder: Path
     seed: int
     _asked: Counter[str] = field(default_factory=Counter)
+    _running: set[Answer] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -38,9 +39,10 @@ class JournaledModel:
             return _Known(read_json(entry)["reply"])
         if query.seed is None:
             seed = derive_seed(self.seed, entry.name)
-        answer = self.model.begin(query, seed, on_progress)
+        self._running.add(answer := self.model.begin(query, seed, on_progress))
 
         def keep(reply: asyncio.Future[Reply]) -> None:
+            self._running.discard(answer)
             if reply.cancelled() or reply.exception():
                 return
             said = asdict(reply.result())
@@ -50,6 +52,11 @@ class JournaledModel:
 
         answer.reply.add_done_callback(keep)
         return answer
+
+    def stop(self) -> None:
+        """From any thread. A server that closes on open requests logs each as a crash."""
+        for answer in self._running.copy():
+            answer.reply.get_loop().call_soon_threadsafe(answer.break_off)
 
     async def close(self) -> None:
         """The gateway closes the model itself."""

@@ -36,7 +36,8 @@ class ReplayingStore:
         self._takes_models = takes_models
         self._draws: Counter[tuple[str, str]] = Counter()
         self._lock, self.stopped = threading.Lock(), threading.Event()
-        self.with_start: list[str] = []  # the ids of those that run with the starting resources
+        # The content id of the starting resources, and of those of each rollout so far.
+        self.start_id, self.resources_of = digest(to_json(start)), dict[str, str]()
         self.publish({})
 
     def publish(self, resources: Mapping[str, Resource]) -> int:
@@ -67,8 +68,7 @@ class ReplayingStore:
         rollouts = [r for task in tasks for r in self._group(task, to_json(given), group_size)]
         self._store.add_all(self._queue, rollouts, version)
         ids = [rollout.rollout_id for rollout in rollouts]
-        if given == self._start:
-            self.with_start += ids
+        self.resources_of.update(dict.fromkeys(ids, digest(to_json(given))))
         return ids
 
     def _group(self, task: Json, resources: Json, size: int) -> list[Rollout]:
