@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -41,8 +43,9 @@ def test_all_tries_together_have_five_percent():
 @pytest.mark.parametrize("size", [20, 100, 500])
 @pytest.mark.parametrize("world", gate_rates.NO_BETTER)
 def test_a_candidate_that_is_no_better_is_rarely_promoted_even_in_30_tries(world, size):
-    rate = gate_rates.promotion_rate(gate_rates.NO_BETTER[world], size, range(1, 31), 400)
-    assert rate <= 0.05
+    rate = partial(gate_rates.promotion_rate, gate_rates.NO_BETTER[world], size, range(1, 31))
+    # 400 sets have a standard error of a point, so a rate near the limit is measured on more.
+    assert rate(400) <= 0.04 or rate(2000) <= 0.05
 
 
 def test_the_simulation_catches_a_rule_that_trusts_the_spread_it_sees():

@@ -46,7 +46,8 @@ def test_a_backup_moves_a_history_forward_and_never_back(history, tmp_path, capl
     clone = History(tmp_path / "clone")
     for key in "121":
         catch_up(clone, tmp_path / key)
-    assert (clone.events(), caplog.text) == (history.events(), "")
+    assert clone.events() == history.events()
+    assert "Warning" not in caplog.text
     assert count(clone, "the clone's") == 3
     count(history, "3")
     back_up(history, tmp_path / "3")

@@ -85,7 +85,7 @@ def test_the_script_of_a_command_is_its_code(project):
         ({"task": {"judge": "probe_agent.py:solve"}}, "cannot use `llm`"),
         ({"collect": {"trained_agents": "("}}, "not a regular expression"),
         ({"runners": {"name": "external", "host": "0.0.0.0"}}, "needs a token"),
-        ({"sampler": {"name": "openai", **NEVER_CALLED}}, "Use `algorithm: baseline`"),
+        ({"sampler": {"name": "openai", **NEVER_CALLED}}, "Use `algorithm: apo`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

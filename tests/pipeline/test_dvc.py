@@ -25,6 +25,7 @@ def mlflow_runs(project):
 def first_run(tmp_path_factory, tiny_model):
     project = ProbeProject(tmp_path_factory.mktemp("dvc") / "my project", tiny_model())
     project.set(collect={"group_size": 16}, train={"lr": 0.01, "epochs": 2})
+    project.set(evaluate={"test_tasks": 60})
     project.commit()
     return project, project.command("dvc", "repro")
 
@@ -41,7 +42,7 @@ def test_the_first_run_proves_a_gain_and_says_so(first_run):
     per_version = ["collect@v1", "adapt@v1", "train@v1", "evaluate@v1"]
     assert order[3:] == ["evaluate_v0", *per_version, "report", "track"]
     report = project.json("report/metrics.json")
-    assert (report["best"], report["test_tasks"]) == ("v1", 20)
+    assert (report["best"], report["test_tasks"]) == ("v1", 60)
     assert 0 < report["gain_low"] <= report["gain"] <= report["gain_high"]
     assert report["gain"] == pytest.approx(report["best_reward"] - report["baseline_reward"])
     assert "v1 is the champion." in output

@@ -139,7 +139,7 @@ def test_an_endpoint_a_judge_and_a_helper_leave_no_secret_behind(tune, served, t
         ({"config": {"trian": {"lr": 1}}}, "Did you mean 'train'"),
         ({"experiment": "../x"}, "cannot name"),
         ({"monitor": "abacus"}, "should be 'mlflow'"),
-        ({"model": etude.LLM("http://127.0.0.1:1/v1", "m")}, "Use `algorithm: baseline`"),
+        ({"model": etude.LLM("http://127.0.0.1:1/v1", "m")}, "Use `algorithm: apo`"),
     ],
     ids=str,
 )
