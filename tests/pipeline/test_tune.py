@@ -75,6 +75,13 @@ def test_tune_resumes_and_extends_and_repeats_nothing(tune, tmp_path, monkeypatc
     assert not trained_on & {*later}
 
 
+def test_other_tasks_of_the_same_number_are_trained_on_afresh(tune):
+    tune(probe_agent.solve, steps=1)
+    others = [{"question": f"other {number}"} for number in range(len(TASKS))]
+    folder = tune(probe_agent.solve, steps=1, train=others).folder
+    assert etude.load("v1", project=folder).rollouts.task.str.contains("other").all()
+
+
 def test_epochs_and_intervals_decide_the_versions(tune):
     val, test = ([{"question": f"{split} {n}"} for n in range(3)] for split in ("v", "t"))
     result = tune(

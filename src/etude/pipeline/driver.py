@@ -41,7 +41,9 @@ def drive(project: Project, parents: Mapping[str, str], evaluated: Collection[st
 def _bring_up_to_date(project: Project, stage: _Stage, is_wanted: bool) -> None:
     stamp = project.runs / "_done" / f"{stage.name}@{stage.version or ''}.json"
     plan = read_json(stage.deps[0])
-    inputs = {**plan.pop("hashes"), **plan, "inputs": _content(stage.deps[1:])}
+    # A hash may have a setting's name, as `data` and `start` do.
+    hashes = {name: [found, plan.get(name)] for name, found in plan.pop("hashes").items()}
+    inputs = {**plan, **hashes, "inputs": _content(stage.deps[1:])}
     if stamp.exists():
         before, now = read_json(stamp), inputs | {"outputs": _content(stage.outs)}
         if not (changed := [key for key in now if before.get(key) != now[key]]):
