@@ -34,6 +34,7 @@ ARGUMENTS = (
 class TaskSettings(Section):
     agent: str | None = None
     command: Annotated[str, Field(pattern=r"\S")] | None = None
+    options: dict[str, Any] = {}
     judge: str | None = None
     hooks: list[str] = []
     generator: str | None = None

@@ -1,5 +1,6 @@
 """Disjoint training, validation and test tasks, and the order in which training draws them."""
 
+import inspect
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -181,7 +182,7 @@ def _generate(
     tasks: dict[Split, list[Task]] = {split: [] for split in sizes}
     duplicates = unused = 0
     for split, size in sizes.items():
-        records = _generated(task.generator, root, split, derive_seed(data.seed, split))
+        records = _generated(task, root, split, derive_seed(data.seed, split))
         for number, record in enumerate(records, 1):
             made = _to_task(to_row(f"{task.generator}, {split} task {number}", record), task, data)
             is_spoiled = split != "train" and made.task_id in past.trained
@@ -203,10 +204,13 @@ def _generate(
     return Splits(tasks, duplicates, unused)
 
 
-def _generated(reference: str, root: Path, split: Split, seed: int) -> Iterator[object]:
-    generator = resolve_function(reference, root)
+def _generated(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterator[object]:
+    generator = resolve_function(reference := str(task.generator), root)
+    takes_options = "options" in inspect.signature(generator).parameters
     try:
-        yield from generator(split, seed)
+        yield from generator(split, seed, **{"options": task.options} if takes_options else {})
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"{reference} must take (split, seed) and yield tasks, but failed with "

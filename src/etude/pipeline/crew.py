@@ -8,13 +8,19 @@ from etude.pipeline.fingerprint import Fingerprints
 from etude.pipeline.object_fingerprint import describe_object
 from etude.rollouts.agent.command import Command
 from etude.rollouts.agent.hooks import Hooks
-from etude.rollouts.agent.program import Program
+from etude.rollouts.agent.program import Program, WithOptions
 from etude.rollouts.runner.shift import Crew
+from etude.schema.errors import InputError
 from etude.schema.identity import digest, path_digest
 
 
 def load_agent(task: TaskSettings, root: Path) -> object:
-    return Command(task.command, root.resolve()) if task.command else resolve(str(task.agent), root)
+    agent = (
+        Command(task.command, root.resolve()) if task.command else resolve(str(task.agent), root)
+    )
+    if task.options and not isinstance(agent, type):
+        raise InputError("task.options are the keywords of a class, and the agent is no class.")
+    return WithOptions(agent, task.options) if isinstance(agent, type) else agent
 
 
 def load_hooks(task: TaskSettings, root: Path) -> Hooks:

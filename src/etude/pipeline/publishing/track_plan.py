@@ -102,8 +102,8 @@ def _params(scope: Composed, resolved: Json) -> dict[str, str]:
 def _flatten(values: Json, prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in values.items():
-        # These two have the user's own keys, and MLflow limits the characters of a key.
-        if isinstance(value, dict) and key not in ("fields", "reads"):
+        # These have the user's own keys, and MLflow limits the characters of a key.
+        if isinstance(value, dict) and key not in ("fields", "reads", "options"):
             flat |= _flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value if isinstance(value, str) else json.dumps(value)

@@ -27,9 +27,20 @@ class Breakdown(Outcome):
     """An error that nothing the model said can have caused."""
 
 
+@dataclass(frozen=True)
+class WithOptions:
+    """A class, and the keywords to make its instance with."""
+
+    kind: type
+    options: dict[str, Any]
+
+
 def instance_of(given: object) -> object:
+    given, options = (given.kind, given.options) if isinstance(given, WithOptions) else (given, {})
     try:
-        return given() if isinstance(given, type) else given
+        return given(**options) if isinstance(given, type) else given
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"{getattr(given, '__name__', '')}() failed with {describe(error)}. Mend that, or give "
@@ -41,7 +52,10 @@ class Program:
     def __init__(self, agent: object, judge: Callable[..., Any] | None = None) -> None:
         self._given, self._judge = agent, judge
         self.command = agent if isinstance(agent, Command) else None
-        self._methods = {} if self.command else _methods_of(agent)
+        self._instance = None if self.command else instance_of(agent)
+        self._methods = {} if self.command else _methods_of(self._instance)
+        # An agent may have room for only so many rollouts, and the rest would wait on the clock.
+        self.capacity: int | None = getattr(self._instance, "capacity", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker makes its own instance of a class, since a client cannot be pickled."""
@@ -52,6 +66,11 @@ class Program:
             wanted_arguments(method, "agent", resources)
         if self._judge is not None:
             wanted_arguments(self._judge, "judge", resources)
+
+    def close(self) -> None:
+        """An instance that was given is its owner's to close."""
+        if self._instance is not self._given and hasattr(self._instance, "close"):
+            self._instance.close()
 
     async def run(self, job: Job, send: Send) -> Outcome:
         """Never raises: whoever cancels it has stopped waiting for it."""
@@ -87,8 +106,7 @@ def _cause_in(error: BaseException) -> BaseException:
     return min(map(_cause_in, error.exceptions), key=lambda e: isinstance(e, PolicyFailure))
 
 
-def _methods_of(given: object) -> dict[str, Callable[..., Any]]:
-    agent = instance_of(given)
+def _methods_of(agent: object) -> dict[str, Callable[..., Any]]:
     training = getattr(agent, "training_rollout", agent)
     if not callable(training):
         raise InputError(

@@ -46,7 +46,7 @@ class Crew:
     @property
     def at_once(self) -> int:
         processes = self.processes or (_COMMANDS_AT_ONCE if self.program.command else 0)
-        return min(self.concurrency, processes or self.concurrency)
+        return min(self.concurrency, processes or self.program.capacity or self.concurrency)
 
 
 @dataclass
@@ -106,6 +106,7 @@ class Shift:
         await asyncio.gather(*duties, *self._attending, return_exceptions=True)
         await self._seats.close()
         await self._gateways.close()
+        self._crew.program.close()
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
         self._attending.discard(task)
