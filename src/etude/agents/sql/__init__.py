@@ -1,0 +1,1 @@
+"""A text-to-SQL agent for tasks in Spider's format."""

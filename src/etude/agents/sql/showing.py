@@ -1,0 +1,57 @@
+"""What the model is shown of a database and of a result."""
+
+import re
+
+from etude.agents.sql.sandbox import Result, Value
+
+SCHEMA_QUERY = """
+SELECT t.name, c.name, c.type, c.pk, f."table", f."to"
+FROM sqlite_master AS t
+JOIN pragma_table_info(t.name) AS c
+LEFT JOIN pragma_foreign_key_list(t.name) AS f ON f."from" = c.name COLLATE NOCASE
+WHERE t.type = 'table' AND t.name NOT GLOB 'sqlite_*'
+GROUP BY t.rowid, c.cid
+ORDER BY t.rowid, c.cid
+"""
+_VALUE_WIDTH, _LINE_WIDTH = 60, 300
+_PLAIN_NAME = re.compile(r"[^\W\d]\w*")
+
+
+def show_schema(schema: Result) -> str:
+    """A line for each table, from the result of SCHEMA_QUERY."""
+    tables: dict[str, list[str]] = {}
+    for table, column, kind, is_key, parent, target in schema.rows:
+        words = [_name(column), str(kind).lower(), "key" if is_key else ""]
+        if parent:
+            words += ["->", ".".join(map(_name, filter(None, [parent, target])))]
+        tables.setdefault(_name(table), []).append(" ".join(filter(None, words)))
+    return _readable("\n".join(f"{name}({', '.join(parts)})" for name, parts in tables.items()))
+
+
+def show_result(result: Result, shown_rows: int) -> str:
+    if result.error:
+        return f"Error: {_cut(result.error, _LINE_WIDTH)}"
+    table = [result.columns, *result.rows[:shown_rows]]
+    lines = [_cut(" | ".join(map(_value, row)), _LINE_WIDTH) for row in table]
+    count = len(result.rows)
+    return "\n".join([*lines, f"({count} row{'s' * (count != 1)} in all)"])
+
+
+def _name(name: Value) -> str:
+    text = str(name)
+    return text if _PLAIN_NAME.fullmatch(text) else '"' + text.replace('"', '""') + '"'
+
+
+def _value(value: Value) -> str:
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    return "NULL" if value is None else _cut(str(value), _VALUE_WIDTH)
+
+
+def _cut(text: str, width: int) -> str:
+    return _readable(" ".join(text[:width].splitlines())) + "..." * (len(text) > width)
+
+
+def _readable(text: str) -> str:
+    """Bytes that are no UTF-8 are kept apart for comparing, but cannot be sent as JSON."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
