@@ -9,17 +9,20 @@ TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test test-unattended test-gpu test-quantized lint bench env examples constraints
+.PHONY: run test test-unattended test-envs test-gpu test-quantized lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
 test: examples
-	$(PYTEST) $(UNATTENDED:%=--ignore %)
+	$(PYTEST) $(UNATTENDED:%=--ignore %) --ignore tests/envs
 
 # The gate, the servers, the browser and installation.
 test-unattended: $(READY) browser
 	$(PYTEST) $(UNATTENDED)
+
+test-envs: $(READY)
+	$(PYTEST) tests/envs
 
 # bitsandbytes is off the path and offline, since importing it may fetch a kernel.
 test-quantized: $(READY)

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from etude.envs.interface import Step
 from etude.rollouts.agent.signatures import rollout
 from etude.schema.errors import EtudeError, PolicyFailure
 from etude.schema.resources import LLM, PromptTemplate
@@ -47,6 +48,7 @@ __all__ = [
     "Rules",
     "Runner",
     "StaleAttempt",
+    "Step",
     "algorithm",
     "dev",
     "emit_reward",

@@ -136,3 +136,21 @@ def test_ppo_keeps_tied_groups_and_groups_of_one():
     samples, left_out = round_of([1, 1], [0], [None], name="ppo")
     assert (list(samples), left_out) == (["a0", "a1", "b0"], {"no_reward": 1})
     assert round_of([1, 1], [1], name="ppo") == ({}, {"tied_rewards": 3})
+
+
+def test_gigpo_adds_each_steps_advantage_among_those_from_its_state():
+    paths = {"slow": ("AAB", 1.0), "fast": ("AB", 1.0), "lost": ("AC", 0.0)}
+    rollouts = [make_rollout(name, reward) for name, (_, reward) in paths.items()]
+    calls = {
+        name: [make_call(name, at, [1], [2], state_key=state) for at, state in enumerate(states)]
+        for name, (states, _) in paths.items()
+    }
+    options = {"advantage": "grpo_no_std", "step_discount": 0.5, "step_weight": 2}
+    samples, _ = adapted(rollouts, calls, name="gigpo", **options)
+    # From A the returns are 0.25 and 0.5, 0.5, and 0, whose mean is 0.3125. Both from B are 1.
+    episodes = [1 / 3] * 5 + [-2 / 3] * 2
+    steps = [-0.0625, 0.1875, 0, 0.1875, 0, -0.3125, 0]
+    expected = [episode + 2 * step for episode, step in zip(episodes, steps, strict=True)]
+    assert [sample.advantages[-1] for sample in samples] == pytest.approx(expected)
+    assert adapted(rollouts[:2], calls, name="gigpo")[1].trained == 2
+    assert adapted(rollouts[:2], calls, name="gigpo", step_discount=1)[1].trained == 0

@@ -23,7 +23,7 @@ def make_rollout(rollout_id, reward=None, group="g", status=Status.SUCCEEDED, **
 def adapted(rollouts, calls, root=Path(), **algorithm):
     """Samples and the ledger, from calls by rollout."""
     settings, trainable = AlgorithmSettings(**algorithm), trainable_calls(calls)
-    choices = choose(rollouts, trainable.keys(), settings, root)
+    choices = choose(rollouts, trainable, settings, root)
     return to_samples(rollouts, trainable, choices, settings.weighting)
 
 

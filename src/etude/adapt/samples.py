@@ -1,11 +1,10 @@
 """Calls to token samples, and the ledger that accounts for every rollout."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
-from etude.schema.records import Call, Choices, Ledger, Lesson, Rollout, Sample
+from etude.schema.records import Call, Choices, Ledger, Lesson, Rollout, Sample, rewards_by_call
 
 Weighting = Literal["token", "call", "rollout"]
 
@@ -47,7 +46,7 @@ def merge_calls(
     rollout: Rollout, calls: list[Call], lesson: Lesson, weighting: Weighting = "token"
 ) -> list[Sample]:
     tokens, samples = sum(len(call.completion_ids) for call in calls), []
-    rewards = _rewards_by_call(calls, lesson.reward)
+    rewards = rewards_by_call(calls, lesson.reward)
     for number, chain in enumerate(_chains(calls)):
         sample = Sample(
             f"{rollout.rollout_id}.{number}",
@@ -58,17 +57,11 @@ def merge_calls(
         )
         for call in chain:
             sharing = {"token": 1, "call": len(call.completion_ids), "rollout": tokens}[weighting]
-            _append(sample, call, 1 / sharing, lesson.advantage, rewards.get(call.index))
+            gain = lesson.advantage
+            advantage = gain[call.index] if isinstance(gain, dict) else gain
+            _append(sample, call, 1 / sharing, advantage, rewards.get(call.index))
         samples.append(sample)
     return samples
-
-
-def _rewards_by_call(calls: list[Call], total: float | None) -> dict[int, float]:
-    """Each call has its step reward, and the last what is left, so that they sum to the total."""
-    if total is None:
-        return {}
-    rewards = {call.index: call.step_reward or 0.0 for call in calls[:-1]}
-    return rewards | {calls[-1].index: total - math.fsum(rewards.values())}
 
 
 def _weigh_pairs_alike(samples: list[Sample]) -> None:

@@ -1,29 +1,43 @@
 """What the algorithm that the settings name learns from each of a round's rollouts."""
 
-from collections.abc import Set
+from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 
-from etude.algorithms import dpo, grpo, ppo, sft
+from etude.algorithms import dpo, gigpo, grpo, ppo, sft
 from etude.config.algorithm import AlgorithmSettings
-from etude.schema.records import Choices, Lesson, Rollout, Status
+from etude.schema.records import Call, Choices, Lesson, Rollout, Status
 
 # Of the settings, these decide which samples a round gives.
-KEYS = ("advantage", "weighting", "top_fraction", "min_reward", "file")
+KEYS = (
+    "advantage",
+    "step_weight",
+    "step_discount",
+    "weighting",
+    "top_fraction",
+    "min_reward",
+    "file",
+)
 
 
 def choose(
-    rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings, root: Path
+    rollouts: list[Rollout],
+    calls: Mapping[str, list[Call]],
+    settings: AlgorithmSettings,
+    root: Path,
 ) -> Choices:
-    """`usable` holds the ids of those that made a trainable call."""
+    """`calls` holds the trainable ones, of the rollouts that made any."""
     if settings.name == "baseline":
         return {rollout.rollout_id: "baseline" for rollout in rollouts}
     if settings.file:
         return _all_examples(rollouts, settings)
     choices: Choices
+    usable = set(calls)
     match settings.name:
         case "grpo":
             choices = grpo.choose(rollouts, usable, settings, root)
+        case "gigpo":
+            choices = gigpo.choose(rollouts, calls, settings)
         case "ppo":
             choices = ppo.choose(rollouts)
         case "sft":

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from etude.config.section import Count, Fraction, NonNegative, Positive, Section
 from etude.schema.errors import suggest
 
+EXPERT = "expert"  # as the teacher: the agent itself, which knows the right replies
 ESTIMATORS = ("grpo", "grpo_no_std", "rloo")
 
 _POLICY_GRADIENT = ("clip_low", "clip_high", "kl", "entropy", "importance_cap", "weighting", "loss")
@@ -16,6 +17,7 @@ _EXAMPLES = ("file", "batch_size", "teacher")
 _PROMPT_SEARCH = ("beam", "branch", "rounds", "critique_rollouts", "max_calls", "held_out_tasks")
 _KEYS = {
     "grpo": (*_POLICY_GRADIENT, *_RESAMPLING, "advantage"),
+    "gigpo": (*_POLICY_GRADIENT, "advantage", "step_weight", "step_discount"),
     "ppo": (*_POLICY_GRADIENT, "gamma", "gae_lambda", "value_weight", "value_clip", "value_lr"),
     "sft": (*_EXAMPLES, "top_fraction", "min_reward", "weighting", "loss"),
     "dpo": (*_EXAMPLES, *_RESAMPLING, "beta"),
@@ -25,7 +27,7 @@ _KEYS = {
 
 
 class AlgorithmSettings(Section):
-    name: Literal["grpo", "ppo", "sft", "dpo", "apo", "custom", "baseline"] = "grpo"
+    name: Literal["grpo", "gigpo", "ppo", "sft", "dpo", "apo", "custom", "baseline"] = "grpo"
     # Policy gradients.
     advantage: str = "grpo"
     loss: str | None = None
@@ -37,6 +39,9 @@ class AlgorithmSettings(Section):
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     groups_with_signal: Count | None = None
     max_draws: Count = 4
+    # GiGPO.
+    step_weight: NonNegative = 1.0
+    step_discount: Fraction = 0.95
     # PPO.
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
@@ -66,11 +71,11 @@ class AlgorithmSettings(Section):
 
     @property
     def trains_weights(self) -> bool:
-        return self.name in ("grpo", "ppo", "sft", "dpo")
+        return self.is_policy_gradient or self.name in ("sft", "dpo")
 
     @property
     def is_policy_gradient(self) -> bool:
-        return self.name in ("grpo", "ppo")
+        return self.name in ("grpo", "gigpo", "ppo")
 
     @property
     def searches(self) -> bool:
@@ -84,7 +89,7 @@ class AlgorithmSettings(Section):
 
     @property
     def needs_groups(self) -> bool:
-        is_relative = self.name == "grpo" and self.advantage in ESTIMATORS
+        is_relative = self.name in ("grpo", "gigpo") and self.advantage in ESTIMATORS
         return is_relative or (self.name == "dpo" and not self.file)
 
     def template_among(self, names: Collection[str]) -> str:
@@ -110,6 +115,8 @@ class AlgorithmSettings(Section):
             raise ValueError(f"`{key}` is for {owners}, and has no effect on {self.name}")
         for key in sorted(given & {"clip_low", "clip_high", "entropy"}) if self.loss else ():
             raise ValueError(f"`{key}` is part of the loss that `loss` replaces")
+        if self.name == "gigpo" and self.advantage not in ESTIMATORS:
+            raise ValueError(f"gigpo's `advantage` is one of {', '.join(ESTIMATORS)}")
         if "max_draws" in given and not self.groups_with_signal:
             raise ValueError("`max_draws` needs `groups_with_signal`")
         if "batch_size" in given and not self.file:

@@ -1,8 +1,11 @@
 """What every section of the settings is made of."""
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from etude.schema.errors import InputError, suggest
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -22,3 +25,23 @@ class Section(BaseModel):
             if isinstance(value, bool) and field and field.annotation not in (bool, bool | None):
                 raise ValueError(f"'{key}' cannot be true or false (in YAML, yes, no, on or off)")
         return values
+
+
+Kind = TypeVar("Kind", bound=Section)
+
+
+def validated(kind: type[Kind], values: Mapping[str, object], name: str) -> Kind:
+    """For a mapping that the settings pass on unread, such as `task.options`."""
+    try:
+        return kind.model_validate(dict(values))
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = str(first["loc"][0]) if first["loc"] else ""
+    if first["type"] == "extra_forbidden":
+        raise InputError(f"unknown key '{name}.{key}'. {suggest(key, kind.model_fields)}")
+    if first["type"] == "missing":
+        raise InputError(f"'{name}.{key}' is missing. Add it.")
+    problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    raise InputError(
+        f"{name}.{key} {problem}, not {first['input']!r:.60}." if key else f"{name}: {problem}."
+    )

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.algorithm import EXPERT, AlgorithmSettings
 from etude.config.secrets import KEY_REFERENCE
 from etude.config.section import Count, Fraction, NonNegative, Positive, Section
 from etude.schema.identity import digest
@@ -28,6 +28,7 @@ ARGUMENTS = (
     "held_out",
     "adapter",
     "options",
+    EXPERT,
 )
 
 

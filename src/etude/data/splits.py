@@ -195,6 +195,9 @@ def _generate(
                 tasks[split].append(made)
             if len(tasks[split]) == size or number > 100 * size:
                 break
+        else:
+            # One that runs out, such as an official split, is used whole.
+            size = min(size, 2)
         if len(tasks[split]) < size:
             related = f" whose {data.split_by} is in no other split" * bool(data.split_by)
             raise InputError(

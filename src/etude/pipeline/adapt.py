@@ -39,7 +39,7 @@ def adapt_round(source: Path, out: Path, algorithm: AlgorithmSettings, root: Pat
     rollouts = list(ROLLOUTS.read(source / layout.ROLLOUTS_FILE))
     calls = calls_by_rollout(CALLS.read(source / layout.CALLS_FILE))
     trainable = trainable_calls(calls)
-    choices = choose(rollouts, trainable.keys(), algorithm, root)
+    choices = choose(rollouts, trainable, algorithm, root)
     samples, ledger = to_samples(rollouts, trainable, choices, algorithm.weighting)
     # What a search found.
     write_resources(out, read_resources(source))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from etude.algorithms.grpo import estimator
-from etude.config.algorithm import ESTIMATORS
+from etude.config.algorithm import ESTIMATORS, EXPERT
 from etude.config.compose import Config, VersionLine
 from etude.config.references import passed, resolve_function
 from etude.config.settings import Settings
@@ -66,7 +66,8 @@ class AlgorithmChecks:
     def _check_names(self, line: VersionLine) -> None:
         algorithm, helpers = line.settings.algorithm, self._run.auxiliary_models
         for role in ROLES:
-            if (name := getattr(algorithm, role)) and name not in helpers:
+            name = getattr(algorithm, role)
+            if name and name not in helpers and (role, name) != ("teacher", EXPERT):
                 mend = suggest(name, helpers) if helpers else "Add its endpoint there."
                 raise InputError(
                     f"{line.place('algorithm', role)}: algorithm.{role} is '{name}', which is not "

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from etude.config import environment
@@ -48,7 +48,11 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
     _check_secrets(config, resources)
     names = [*resources, *run.auxiliary_models]
     with blamed_on(config, "task", "command" if task.command else "agent"):
-        (program := Program(load_agent(task, root))).check(names)
+        agent = load_agent(task, root)
+    with blamed_on(config, "task", "options" if task.options else "agent"):
+        program = Program(agent)
+    with blamed_on(config, "task", "command" if task.command else "agent"), closing(program):
+        program.check(names)
         if program.command:
             program.command.files()
     with blamed_on(config, "task", "judge"):

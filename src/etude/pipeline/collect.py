@@ -69,7 +69,7 @@ def collect_round(
         resources,
         for_training=algorithm.samples_itself,
         trained_agents=plan.collect.trained_agents,
-        is_teacher=bool(algorithm.teacher),
+        teacher=algorithm.teacher,
     )
     pool, budget = list(TASKS.read(project.tasks("train"))), Budget(project)
     store_path = work / f"round-{round_number}.db"

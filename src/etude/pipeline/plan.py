@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.algorithms import choice
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.algorithm import EXPERT, AlgorithmSettings
 from etude.config.compose import Config, VersionLine, compose
 from etude.config.settings import (
     CollectSettings,
@@ -151,7 +151,7 @@ class Planner:
                 f"algorithm.{role}": self._run.auxiliary_models[name]
                 for line in config.versions.values()
                 for role in ROLES
-                if (name := getattr(line.settings.algorithm, role))
+                if (name := getattr(line.settings.algorithm, role)) in self._run.auxiliary_models
             },
         )
 
@@ -205,7 +205,7 @@ class Planner:
         if deciding.samples_itself and not deciding.groups_with_signal:
             # All that learn from the model's own rollouts can share them.
             deciding = AlgorithmSettings()
-        if algorithm.teacher:
+        if algorithm.teacher and algorithm.teacher != EXPERT:
             teacher = settings.auxiliary_models[algorithm.teacher]
             agent["sampler"] = SamplerSettings(name="openai", **teacher.model_dump())
         if algorithm.name == "apo":

@@ -9,11 +9,14 @@ from urllib.parse import urlsplit
 
 from fastapi import FastAPI
 
+from etude.config.algorithm import EXPERT
 from etude.pipeline.budget import Budget
 from etude.pipeline.crew import load_crew
 from etude.pipeline.hosting import hosted
 from etude.pipeline.models import auxiliary_models, open_model
 from etude.pipeline.plans import AgentPlan
+from etude.rollouts.gateway.dictation import DictatedModel
+from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.recording import Gateway
 from etude.rollouts.runner.shift import Shift
 from etude.rollouts.store.interface import Store
@@ -32,7 +35,7 @@ class Policy:
     resources: dict[str, Resource]
     for_training: bool = False
     trained_agents: str | None = None
-    is_teacher: bool = False  # an auxiliary model, whose tokens count as such
+    teacher: str | None = None  # who answers in the model's place
 
 
 @dataclass
@@ -75,18 +78,13 @@ def staffed(
             budget.check()
             helpers = budget.metered(helpers)
             stack.callback(budget.save)
-        model = stack.enter_context(
-            open_model(
-                plan.model,
-                plan.sampler,
-                policy.decoding,
-                policy.root,
-                policy.checkpoint,
-                for_training=policy.for_training,
-            )
-        )
-        if budget and policy.is_teacher:
-            model = budget.metered({"teacher": model})["teacher"]
+        model: Model = DictatedModel()
+        if policy.teacher != EXPERT:
+            where = (policy.decoding, policy.root, policy.checkpoint)
+            opened = open_model(plan.model, plan.sampler, *where, for_training=policy.for_training)
+            model = stack.enter_context(opened)
+        if budget and policy.teacher:
+            model = budget.metered({policy.teacher: model})[policy.teacher]
         gateway = Gateway(store, queue, model, helpers, policy.trained_agents)
         address = stack.enter_context(hosted(gateway, runners, add_routes))
         rules = Rules(

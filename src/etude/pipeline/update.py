@@ -101,7 +101,7 @@ def _prepare(
     algorithm = plan.algorithm
     # One engine agrees with itself, and its first step shows that at no cost.
     agrees = plan.sampled_by == plan.trainer.name and not algorithm.importance_cap
-    if algorithm.name == "sft" or (algorithm.name == "grpo" and agrees):
+    if algorithm.name == "sft" or (algorithm.name in ("grpo", "gigpo") and agrees):
         return samples, {}
     # Kept in a file, since a round that resumes no longer has its first weights.
     if not saves.position.batch:

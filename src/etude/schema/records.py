@@ -1,5 +1,6 @@
 """What a run produces, from a task to a training sample."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -98,6 +99,14 @@ class Call:
     completion_tokens: int = 0
 
 
+def rewards_by_call(calls: list[Call], total: float | None) -> dict[int, float]:
+    """Each call has its step reward, and the last what is left, so that they sum to the total."""
+    if total is None:
+        return {}
+    rewards = {call.index: call.step_reward or 0.0 for call in calls[:-1]}
+    return rewards | {calls[-1].index: total - math.fsum(rewards.values())}
+
+
 @dataclass(frozen=True)
 class Span:
     """Something that happened in a rollout, other than a model call."""
@@ -166,7 +175,7 @@ class Sample:
 class Lesson:
     """What is to be learned from a rollout. With nothing set, it is to be imitated."""
 
-    advantage: float | None = None
+    advantage: float | dict[int, float] | None = None  # for all its calls, or by index
     reward: float | None = None  # for a critic to share out among its tokens
     pair_id: str | None = None
     is_chosen: bool | None = None

@@ -33,3 +33,17 @@ class Model(Protocol):
 
     async def close(self) -> None:
         """Frees what is bound to the gateway's event loop."""
+
+
+class Ready:
+    """An answer that is known at once."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.reply.set_result(reply)
+
+    def so_far(self) -> Speech:
+        return Speech()
+
+    def break_off(self) -> None:
+        pass

@@ -29,6 +29,7 @@ from etude.schema.resources import AGENT_NAME
 
 _ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
 _AGENT_HEADER = "x-etude-agent"
+STATE_HEADER = "x-etude-state"
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Gateway:
         helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
         model = self.auxiliary[helper] if helper else self.policy
         is_chosen = not self.trained_agents or bool(re.fullmatch(self.trained_agents, agent or ""))
-        caller = _Caller(agent or helper, auxiliary=bool(helper), trained=is_chosen and not helper)
+        state = redact(request.headers.get(STATE_HEADER))
+        caller = _Caller(agent or helper, bool(helper), is_chosen and not helper, state)
         return Exchange(parsed, model, _Recorder(self.store, lease, model, caller, digest(content)))
 
     async def _step_reward(self, request: Request) -> Response:
@@ -107,6 +109,7 @@ class _Caller:
     agent: str | None
     auxiliary: bool
     trained: bool
+    state: str | None
 
 
 class _Recorder:
@@ -163,6 +166,7 @@ class _Recorder:
             attempt=self._lease.attempt,
             index=index,
             agent=self._caller.agent,
+            state_key=self._caller.state,
             model=self._model.name,
             weights_id=self._model.weights_id,
             auxiliary=self._caller.auxiliary,

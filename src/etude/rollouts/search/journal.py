@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from etude.config.secrets import Redactor
-from etude.rollouts.gateway.model import Answer, Model
+from etude.rollouts.gateway.model import Answer, Model, Ready
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply, Speech
@@ -36,7 +36,9 @@ class JournaledModel:
         entry = self.folder / f"{question}-{self._asked[question]}.json"
         self._asked[question] += 1
         if entry.exists():
-            return _Known(read_json(entry)["reply"])
+            saved = read_json(entry)["reply"]
+            fields: Json = saved | {"speech": Speech(**saved["speech"])}
+            return Ready(Reply(**fields))
         if query.seed is None:
             seed = derive_seed(self.seed, entry.name)
         self._running.add(answer := self.model.begin(query, seed, on_progress))
@@ -60,19 +62,6 @@ class JournaledModel:
 
     async def close(self) -> None:
         """The gateway closes the model itself."""
-
-
-class _Known:
-    def __init__(self, saved: Json) -> None:
-        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        fields: Json = saved | {"speech": Speech(**saved["speech"])}
-        self.reply.set_result(Reply(**fields))
-
-    def so_far(self) -> Speech:
-        return Speech()
-
-    def break_off(self) -> None:
-        pass
 
 
 def read_journal(folder: Path) -> list[Json]:

@@ -1,0 +1,143 @@
+"""One agent for every text environment."""
+
+import asyncio
+import json
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cache
+from typing import Annotated, Any, Literal, get_args
+
+import openai
+from pydantic import Field
+
+from etude.agents.calculator import connect
+from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
+from etude.config.algorithm import EXPERT
+from etude.config.section import Count, NonNegative, Positive, Section, validated
+from etude.envs.catalogue import environment_class
+from etude.envs.interface import Step
+from etude.envs.pool import Pool, Simulator, SimulatorError
+from etude.rollouts.gateway.conversation import Message
+from etude.rollouts.gateway.dictation import DICTATION
+from etude.rollouts.gateway.recording import STATE_HEADER
+from etude.rollouts.tracing import emit_reward
+from etude.schema.errors import InputError
+from etude.schema.identity import digest
+from etude.schema.records import Json, Rollout, Split
+from etude.schema.resources import LLM, PromptTemplate
+
+
+class Options(Section):
+    environment: str
+    settings: dict[str, Any] = Field(default_factory=dict)
+    captioner: Captioner = "cot"
+    prompt_type: Literal["chat", "single"] = "chat"
+    history: Annotated[int, Field(ge=0)] | Literal["all"] = 2
+    list_actions: bool = False
+    snap: bool = False
+    max_steps: Count = 50
+    reward_scale: Positive = 1.0
+    format_penalty: NonNegative = 0.1
+    simulators: Count = 4
+
+
+class Player:
+    def __init__(self, **options: object) -> None:
+        self._options = chosen = validated(Options, options, "task.options")
+        self._kind = environment_class(chosen.environment)
+        if hasattr(self._kind, "check"):
+            self._kind.check(**chosen.settings)
+        self._pool, self.capacity = Pool(chosen.environment, chosen.settings), chosen.simulators
+
+    def close(self) -> None:
+        self._pool.close()
+
+    async def training_rollout(
+        self, task: Json, llm: LLM, rollout: Rollout, prompt: PromptTemplate
+    ) -> dict[str, float]:
+        """Held-out rewards are the environment's alone, with no penalty."""
+        options, reward, malformed = self._options, 0.0, 0
+        penalty = options.format_penalty if rollout.split == "train" else 0.0
+        with self._pool.lease() as simulator:
+            step: Step = await simulator.ask("reset", task)
+            system = f"{prompt.format(**task)} {RULES[options.captioner]}".strip()
+            episode = Episode(system, step.goal, [await self._shown(step.observation, simulator)])
+            async with connect(llm) as client:
+                while not step.done and len(episode.actions) < options.max_steps:
+                    reply = await self._ask(client, llm, episode, step, simulator)
+                    action, is_well_formed = read_action(reply, options.captioner)
+                    earned, seen = -penalty * (not is_well_formed), RULES[options.captioner]
+                    if action is not None:
+                        if options.snap:
+                            valid = await simulator.ask("valid_actions")
+                            action = await asyncio.to_thread(nearest, action, valid)
+                        step = await simulator.ask("step", action)
+                        earned, seen = earned + options.reward_scale * step.reward, step.observation
+                    else:
+                        seen = f"{step.observation}\n\nThat was no action. {seen}"
+                    if earned:
+                        emit_reward(earned)
+                    reward, malformed = reward + earned, malformed + (not is_well_formed)
+                    episode.replies.append(reply)
+                    episode.actions.append(action or "(none)")
+                    episode.observations.append(
+                        "" if step.done else await self._shown(seen, simulator)
+                    )
+        steps = len(episode.actions)
+        return {
+            **step.metrics,
+            "reward": reward,
+            "success": float(step.won),
+            "steps": steps,
+            "well_formed": 1 - malformed / max(steps, 1),
+            "out_of_steps": float(not step.done),
+        }
+
+    async def _shown(self, observation: str, simulator: Simulator) -> str:
+        if not self._options.list_actions:
+            return observation
+        return f"{observation}\nValid actions: {'; '.join(await simulator.ask('valid_actions'))}"
+
+    async def _ask(
+        self,
+        client: openai.AsyncOpenAI,
+        llm: LLM,
+        episode: Episode,
+        step: Step,
+        simulator: Simulator,
+    ) -> Json:
+        options, dictated = self._options, {}
+        steps = None if options.history == "all" else options.history
+        messages: list[Any] = (
+            episode.as_chat() if options.prompt_type == "chat" else episode.as_single(steps)
+        )
+        if llm.model == EXPERT:
+            if not hasattr(self._kind, "expert"):
+                raise InputError(f"the environment {options.environment} has no expert().")
+            dictated[DICTATION] = write_action(await simulator.ask("expert"), options.captioner)
+        completion = await client.chat.completions.create(
+            model=llm.model,
+            messages=messages,
+            extra_body=dictated,
+            extra_headers={STATE_HEADER: digest(step.observation)},
+        )
+        return Message.model_validate(completion.choices[0].message.model_dump()).plain()
+
+
+def generate(split: Split, seed: int, options: Json) -> Iterator[Json]:
+    """The environment's own split, in a seeded order."""
+    chosen = validated(Options, options, "task.options")
+    tasks = _tasks_of(chosen.environment, json.dumps(chosen.settings))[split]
+    return iter(random.Random(seed).sample(tasks, len(tasks)))
+
+
+@cache
+def _tasks_of(environment: str, settings: str) -> dict[str, list[Json]]:
+    if not hasattr(environment_class(environment), "tasks"):
+        raise InputError(f"the environment {environment} has no tasks(). Add it, or set data.path.")
+    with closing(Simulator(environment, json.loads(settings))) as simulator:
+        try:
+            return {split: simulator.call("tasks", split) for split in get_args(Split)}
+        except SimulatorError as error:
+            raise InputError(f"the environment {environment} failed: {error}") from None

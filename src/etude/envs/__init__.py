@@ -1,0 +1,1 @@
+"""Text environments, and the processes that they run in."""

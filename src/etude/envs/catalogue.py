@@ -1,0 +1,26 @@
+"""Finds an environment's class by its name."""
+
+from pathlib import Path
+from typing import Any
+
+from etude.config.references import resolve
+from etude.envs.gym import GymEnvironment
+from etude.envs.science import ScienceWorld
+from etude.schema.errors import InputError, suggest
+
+_BUNDLED = {"gym": GymEnvironment, "scienceworld": ScienceWorld}
+
+
+def environment_class(name: str) -> Any:
+    if name in _BUNDLED:
+        return _BUNDLED[name]
+    if ":" not in name:
+        raise InputError(
+            f"there is no environment '{name}'. {suggest(name, _BUNDLED)} Or name a class, as "
+            "file.py:name."
+        )
+    found = resolve(name, Path())
+    for method in ("reset", "step", "valid_actions", "close"):
+        if not hasattr(found, method):
+            raise InputError(f"the environment {name} has no method {method}().")
+    return found

@@ -1,0 +1,120 @@
+"""ScienceWorld (Wang et al., 2022), with its official variations."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import Field
+
+from etude.config.section import Section, validated
+from etude.envs.interface import Step
+from etude.schema.errors import InputError, suggest
+from etude.schema.records import Json, Split
+
+# By default the JVM grows to 1.5 GB, and lists objects in the order of their addresses.
+_JAVA_OPTIONS = "-Xmx256m -XX:+UseSerialGC -XX:+UnlockExperimentalVMOptions -XX:hashCode=2"
+_ALL = -1
+
+
+class _Settings(Section):
+    task_name: str | None = None
+    task_num: int | None = Field(None, ge=_ALL, lt=30)
+    simplifications: str = ""
+
+
+class ScienceWorld:
+    def __init__(self, **settings: object) -> None:
+        from scienceworld import ScienceWorldEnv
+
+        self._settings = validated(_Settings, settings, "task.options.settings")
+        os.environ["JAVA_TOOL_OPTIONS"] = (
+            f"{_JAVA_OPTIONS} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
+        )
+        self._env: Any = ScienceWorldEnv()
+        self._task: Json = {}
+        self._gold: Iterator[str] | None = None
+        self._score, self._is_asking = 0.0, False
+
+    @staticmethod
+    def check(**settings: object) -> None:
+        chosen = validated(_Settings, settings, "task.options.settings")
+        if chosen.task_name is None and chosen.task_num is None:
+            raise InputError("ScienceWorld needs the setting `task_name` or `task_num`; -1 is all.")
+        if not importlib.util.find_spec("scienceworld"):
+            raise InputError("ScienceWorld needs Etude's `scienceworld` extra. Install it.")
+        home = os.environ.get("JAVA_HOME")
+        if not shutil.which(f"{home}/bin/java" if home else "java"):
+            raise InputError("ScienceWorld needs Java. Install a runtime, or set JAVA_HOME to one.")
+
+    def tasks(self, split: Split) -> Iterator[Json]:
+        for name in self._names():
+            self._load({"task_name": name, "variation": 0})
+            kind = {"train": "train", "val": "dev", "test": "test"}[split]
+            for variation in getattr(self._env, f"get_variations_{kind}")():
+                yield {"task_name": name, "variation": variation}
+
+    def _names(self) -> list[str]:
+        """Numbers follow get_task_names(), and win over a preset's name."""
+        names, name, number = (
+            self._env.get_task_names(),
+            self._settings.task_name,
+            self._settings.task_num,
+        )
+        if number is not None:
+            return list(names if number == _ALL else [names[number]])
+        if name not in names:
+            raise InputError(f"ScienceWorld has no task '{name}'. {suggest(str(name), names)}")
+        return [str(name)]
+
+    def _load(self, task: Json, *, with_gold: bool = False) -> None:
+        try:
+            self._env.load(
+                task["task_name"], int(task["variation"]), self._settings.simplifications, with_gold
+            )
+        except ValueError as error:
+            raise InputError(f"ScienceWorld: {error}") from None
+
+    def reset(self, task: Json) -> Step:
+        self._task, self._gold = task, None
+        self._load(task)
+        return self._begin()
+
+    def _begin(self) -> Step:
+        self._score, self._is_asking = 0.0, False
+        goal = self._env.get_task_description()
+        return Step(self._env.server.step("look around"), goal=goal, metrics={"score": 0.0})
+
+    def step(self, action: str) -> Step:
+        """Straight to the server: the wrapper's step lists thousands of valid actions each time."""
+        server = self._env.server
+        if self._is_asking and not action.isdigit():
+            server.step("")  # or this action would be taken for the answer, and lost
+        observation = server.step(action)
+        self._is_asking = observation.startswith("Ambiguous request")
+        raw, before = server.getScore(), self._score
+        # A wrong `focus` scores -1, which would make doing nothing a strategy.
+        self._score = max(raw, 0.0)
+        return Step(
+            observation,
+            reward=self._score - before,
+            done=bool(server.getCompleted()) or raw < 0,
+            won=raw >= 1,
+            metrics={"score": round(100 * self._score)},
+        )
+
+    def valid_actions(self) -> list[str]:
+        return list(self._env.get_valid_action_object_combinations())
+
+    def expert(self) -> str:
+        """Only from an episode's start, since finding the gold path loads the world anew."""
+        if self._gold is None:
+            self._load(self._task, with_gold=True)
+            self._gold = iter(self._env.get_gold_action_sequence())
+            self._begin()
+        return next(self._gold, "wait")
+
+    def close(self) -> None:
+        """The wrapper closes itself when it is collected, and complains if it is closed twice."""
+        del self._env

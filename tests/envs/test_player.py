@@ -1,0 +1,184 @@
+"""The player, on a real Gymnasium environment in real processes, through the stages."""
+
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import etude
+from etude.agents.captions import read_action
+from etude.rollouts.http import ApiError
+from etude.schema.errors import InputError
+from etude.schema.tables import TASKS
+from tests.support import corridor
+from tests.support.processes import is_gone, wait_until, words_in
+from tests.support.talker import talking
+
+
+@pytest.fixture
+def game(project, monkeypatch):
+    shutil.copy(corridor.__file__, project.root)
+    monkeypatch.chdir(project.root)
+
+    def configure(**options):
+        settings = {"id": "corridor.py:Corridor", "journal": str(project.root / "journal")}
+        given = {"environment": "gym", "captioner": "naive", "simulators": 1, "settings": settings}
+        project.params["task"] = {"preset": "environment", "options": given | options}
+        project.set(tracking={"monitors": []})
+
+    project.configure = configure
+    configure()
+    return project
+
+
+@pytest.fixture
+def play(game):
+    """Collects episodes in which the model says these replies, over and over."""
+
+    def collect(replies, episodes=1, **options):
+        game.configure(**options)
+        turns = itertools.cycle(replies)
+
+        def answer(question):
+            if isinstance(reply := "hello" if question == "say hello" else next(turns), Exception):
+                raise reply
+            return reply
+
+        with talking(answer) as model:
+            game.params["sampler"] = {"preset": "openai", **model.endpoint}
+            game.set(algorithm="baseline", collect={"tasks": episodes, "group_size": 1})
+            game.prepare()
+            Path("journal").unlink(missing_ok=True)
+            game.stage("collect", "v1")
+        rollouts, calls, _ = etude.load("v1")
+        return rollouts, calls, [json.loads(messages) for messages in calls.messages]
+
+    return collect
+
+
+def test_a_chat_keeps_what_the_model_said_and_malformed_replies_cost(play):
+    good = "<think>Hm.</think> <action> r </action>"
+    replies = [good, "r", "<action>r</action>", good]
+    rollouts, calls, prompts = play(replies, captioner="cot", reward_scale=10)
+    assert [message["content"] for message in prompts[-1][2::2]] == replies[:3]
+    assert prompts[0][1]["content"] == "reach the door\n\nat 0"
+    assert prompts[2][-1]["content"].startswith("at 1\n\nThat was no action.")
+    assert calls.step_reward.fillna(0).tolist() == [0, -0.1, -0.1, 10]
+    assert calls.state_key.factorize()[0].tolist() == [0, 1, 1, 2]
+    assert rollouts.reward[0] == pytest.approx(9.8)
+    metrics = {"success": 1, "steps": 4, "well_formed": 0.5, "out_of_steps": 0}
+    assert json.loads(rollouts.metrics[0]) == metrics
+
+
+@pytest.mark.parametrize(("history", "shown"), [(2, "234"), (0, "4"), ("all", "1234")])
+def test_a_single_prompt_shows_the_last_steps(play, history, shown):
+    options = {"prompt_type": "single", "history": history, "max_steps": 4, "list_actions": True}
+    rollouts, _, prompts = play(["r", "go left"], **options)
+    _, question = prompts[-1]
+    goal, *steps = question["content"].split("\n\n")
+    assert (goal, "".join(step[5] for step in steps)) == ("reach the door", shown)
+    assert steps[-1] == "Step 4\nObservation: at 1\nValid actions: go left; r"
+    assert (rollouts.reward[0], json.loads(rollouts.metrics[0])["out_of_steps"]) == (0, 1)
+
+
+def test_snapping_changes_the_action_and_not_the_record(play):
+    rollouts, calls, prompts = play(["R!"], snap=True)
+    assert (rollouts.reward[0], prompts[-1][-2]["content"]) == (1, "R!")
+    assert {json.loads(response)["content"] for response in calls.response} == {"R!"}
+
+
+def test_a_full_context_is_a_counted_end(play):
+    full = ApiError(400, "context_length_exceeded", "The context window is full.")
+    rollouts, *_ = play(["r", full], episodes=2)
+    assert (set(rollouts.status), set(rollouts.reward)) == ({"context_exceeded"}, {0})
+    assert len(words_in(Path("journal"))) == 2
+
+
+@pytest.mark.parametrize("fault", ["crash", "hang"])
+def test_a_simulator_is_reused_until_it_fails_and_none_outlives_the_stage(play, game, fault):
+    game.set(runners={"timeout_seconds": 10} if fault == "hang" else {})
+    rollouts, *_ = play([fault, *["r"] * 9], episodes=3)
+    assert (rollouts.reward.tolist(), rollouts.attempts.sum()) == ([1, 1, 1], 4)
+    assert len(started := words_in(Path("journal"))) == 2 * 2
+    assert wait_until(lambda: all(is_gone(int(pid)) for pid in started))
+
+
+def test_a_killed_stage_takes_its_simulators_along(game):
+    with talking(lambda question: "hang") as model:
+        game.params["sampler"] = {"preset": "openai", **model.endpoint}
+        game.set(algorithm="baseline")
+        game.prepare()
+        Path("journal").unlink()
+        with subprocess.Popen([sys.executable, "stages/collect.py", "v1"]) as stage:
+            try:
+                wait_until(lambda: len(model.asked) > 1)
+            finally:
+                stage.kill()
+    assert len(started := words_in(Path("journal"))) == 2
+    assert wait_until(lambda: all(is_gone(int(pid)) for pid in started))
+
+
+def test_an_experts_warm_start_and_then_gigpo(game):
+    game.configure(simulators=2, max_steps=5, settings={"id": "tests.support.corridor:Corridor-v0"})
+    expert = {"preset": "sft", "teacher": "expert"}
+    first = {"from": "v0", "algorithm": expert, "collect": {"group_size": 1}}
+    game.set(
+        algorithm="gigpo",
+        resources={"prompt": {"template": ""}},
+        collect={"tasks": 4, "temperature": 3.0},
+        train={"lr": 0.01, "epochs": 2},
+        evaluate={"val_tasks": 2},
+        versions={"v1": first, "v2": {"from": "v1", "train": {"lr": 0.002}}},
+    )
+    game.prepare()
+    seeds = [
+        {t.fields["seed"] % 3 for t in TASKS.read(game.files.tasks(s))} for s in ("train", "test")
+    ]
+    assert seeds == [{0}, {2}]
+    for version in ("v1", "v2"):
+        game.make(version)
+    for version in ("v0", "v2"):
+        game.stage("evaluate", version)
+    taught, _, samples = etude.load("v1")
+    assert (set(taught.version), set(taught.reward)) == ({"expert"}, {1})
+    assert {mask.sum() for mask in samples.loss_mask} == {3 * 2}
+    steps = etude.load("v2").samples
+    assert any(
+        len(set(gains[mask])) > 1
+        for gains, mask in zip(steps.advantages, steps.loss_mask, strict=True)
+    )
+    assert [game.json(f"runs/{v}/eval/metrics.json")["reward"] for v in ("v0", "v2")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"captoner": "cot"}, "Did you mean 'captioner'"),
+        ({"prompt_type": "all"}, "task.options.prompt_type should be 'chat' or 'single'"),
+        ({"environment": "sciworld"}, "Did you mean 'scienceworld'"),
+        ({"environment": "corridor.py:Corridor"}, r"no method valid_actions\(\)"),
+        ({"settings": {}}, "needs the setting `id`"),
+        ({"settings": {"id": "Nowhere-v0"}}, "Nowhere"),
+    ],
+)
+def test_bad_options_stop_the_plan(game, options, message):
+    game.configure(**options)
+    with pytest.raises(InputError, match=message):
+        game.stage("plan")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>Maybe <action>a</action>.</think><action>b</action>", ("b", True)),
+        ("<think>x</think><action>a</action><action>b</action>", (None, False)),
+        ("<think>x</think><action> </action>", (None, False)),
+        ("<think>x</think><action>a", (None, False)),
+    ],
+)
+def test_only_one_whole_action_is_taken(text, expected):
+    assert read_action({"content": text}, "cot") == expected
