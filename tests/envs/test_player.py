@@ -158,7 +158,10 @@ def test_an_experts_warm_start_and_then_gigpo(game):
     ("options", "message"),
     [
         ({"captoner": "cot"}, "Did you mean 'captioner'"),
-        ({"prompt_type": "all"}, "task.options.prompt_type should be 'chat' or 'single'"),
+        (
+            {"prompt_type": "all"},
+            "task.options.prompt_type is 'all', but should be 'chat'",
+        ),
         ({"environment": "sciworld"}, "Did you mean 'scienceworld'"),
         ({"environment": "corridor.py:Corridor"}, r"no method valid_actions\(\)"),
         ({"settings": {}}, "needs the setting `id`"),

@@ -36,12 +36,12 @@ def validated(kind: type[Kind], values: Mapping[str, object], name: str) -> Kind
         return kind.model_validate(dict(values))
     except ValidationError as error:
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    key = str(first["loc"][0]) if first["loc"] else ""
+    key = ".".join([name, *map(str, first["loc"][:1])])
     if first["type"] == "extra_forbidden":
-        raise InputError(f"unknown key '{name}.{key}'. {suggest(key, kind.model_fields)}")
+        raise InputError(f"unknown key '{key}'. {suggest(str(first['loc'][0]), kind.model_fields)}")
     if first["type"] == "missing":
-        raise InputError(f"'{name}.{key}' is missing. Add it.")
-    problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    raise InputError(
-        f"{name}.{key} {problem}, not {first['input']!r:.60}." if key else f"{name}: {problem}."
-    )
+        raise InputError(f"'{key}' is missing. Add it.")
+    if first["type"] == "value_error":
+        raise InputError(f"{key}: {first['ctx']['error']}.")
+    expected = first["msg"].removeprefix("Input ").removeprefix("String ")
+    raise InputError(f"{key} is {first['input']!r:.60}, but {expected}.")

@@ -8,10 +8,11 @@ from typing import Any
 from etude.agents.calculator import ask, connect
 from etude.agents.sql.databases import Databases
 from etude.agents.sql.matching import is_ordered, matches
-from etude.agents.sql.options import read_options
+from etude.agents.sql.options import Options
 from etude.agents.sql.replies import read_query, read_verdict
 from etude.agents.sql.sandbox import Limits, Result, Sandbox
 from etude.agents.sql.showing import SCHEMA_QUERY, show_result, show_schema
+from etude.config.section import validated
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
@@ -38,7 +39,7 @@ class Draft:
 
 class SqlAgent:
     def __init__(self, **options: Any) -> None:
-        self._options = read_options(options)
+        self._options = validated(Options, options, "task.options")
         self._databases = Databases(Path(self._options.databases))
         self._sandbox = Sandbox(self._options.workers)
 
