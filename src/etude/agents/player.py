@@ -48,7 +48,8 @@ class Player:
         self._kind = environment_class(chosen.environment)
         if hasattr(self._kind, "check"):
             self._kind.check(**chosen.settings)
-        self._pool, self.capacity = Pool(chosen.environment, chosen.settings), chosen.simulators
+        self._pool = Pool(chosen.environment, chosen.settings)
+        self.max_rollouts = chosen.simulators
 
     def close(self) -> None:
         self._pool.close()

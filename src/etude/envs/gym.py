@@ -51,7 +51,7 @@ class GymEnvironment:
         return Step(_text(observation), float(reward), bool(is_over or is_cut), bool(won))
 
     def valid_actions(self) -> list[str]:
-        return list(self._info.get("valid_actions", self._info.get("admissible_commands", [])))
+        return list(self._info.get("valid_actions") or self._info.get("admissible_commands") or [])
 
     def expert(self) -> str:
         if "expert_action" not in self._info:

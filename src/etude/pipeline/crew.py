@@ -36,11 +36,12 @@ def load_crew(
 
 
 def agent_hash(task: TaskSettings, root: Path) -> str:
-    """Of the agent, its judge and its hooks, with all that they import from the project."""
+    """Of the agent, its options, judge and hooks, with all that they import from the project."""
     files = [root / dependency for dependency in task.deps]
     if task.command:
         files += Command(task.command, root).files()
-    return code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
+    code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
+    return digest(code, task.options)
 
 
 def code_hash(references: list[str], files: list[Path], root: Path) -> str:

@@ -74,6 +74,8 @@ def staffed(
     crew = None if runners.are_external else load_crew(plan.task, runners, policy.root)
     helpers = auxiliary_models(plan.auxiliary_models)
     with ExitStack() as stack:
+        if crew:
+            stack.callback(crew.program.close)
         if budget:
             budget.check()
             helpers = budget.metered(helpers)

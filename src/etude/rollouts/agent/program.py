@@ -55,7 +55,7 @@ class Program:
         self._instance = None if self.command else instance_of(agent)
         self._methods = {} if self.command else _methods_of(self._instance)
         # An agent may have room for only so many rollouts, and the rest would wait on the clock.
-        self.capacity: int | None = getattr(self._instance, "capacity", None)
+        self.capacity: int | None = getattr(self._instance, "max_rollouts", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker makes its own instance of a class, since a client cannot be pickled."""

@@ -106,7 +106,6 @@ class Shift:
         await asyncio.gather(*duties, *self._attending, return_exceptions=True)
         await self._seats.close()
         await self._gateways.close()
-        self._crew.program.close()
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
         self._attending.discard(task)
