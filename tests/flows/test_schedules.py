@@ -213,6 +213,19 @@ def test_a_run_with_nothing_new_marks_its_stages_cached(prefect):
     assert ran == ["plan", "push", "gc"]
 
 
+def test_a_push_that_fails_is_tried_again_and_loses_nothing(prefect, project, folder):
+    (remote := folder / "remote").rename(folder / "away")
+    remote.write_text("a file, where the folder was")
+    try:
+        run = prefect.run("train/etude", overrides={"keep": 1}, retry_seconds=[0])
+    finally:
+        remote.unlink()
+        (folder / "away").rename(remote)
+    assert (run["state_name"], prefect.tasks(run, "push")["push"]["run_count"]) == ("Failed", 2)
+    [failure] = project.take_failures()
+    assert "`dvc push` failed" in failure
+
+
 def test_a_clone_gets_the_champion_and_the_tries_and_trains_nothing(prefect, project, folder):
     clone = project.clone(folder / "clone")
     clone.command("dvc", "pull")
