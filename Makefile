@@ -3,23 +3,29 @@ READY := .venv/.ready
 EXAMPLES_READY := .venv/agentscope/.ready examples/node_modules/.ready
 PYTEST := .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 UNATTENDED := tests/flows tests/gate tests/install tests/page tests/tracking
+ALGORITHMS := tests/pipeline/test_algorithms.py tests/pipeline/test_search.py \
+	tests/cli/test_export.py tests/cli/test_compare.py
 TRL_VERSIONS := 1.13.0 1.20.0
 TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test test-unattended test-envs test-gpu test-quantized lint bench env examples constraints
+.PHONY: run test test-unattended test-algorithms test-envs test-gpu test-quantized lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
 test: examples
-	$(PYTEST) $(UNATTENDED:%=--ignore %) --ignore tests/envs
+	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
 
 # The gate, the servers, the browser and installation.
 test-unattended: $(READY) browser
 	$(PYTEST) $(UNATTENDED)
+
+# Each algorithm through the stages, and what is made of its versions.
+test-algorithms: $(READY)
+	$(PYTEST) $(ALGORITHMS)
 
 test-envs: $(READY)
 	$(PYTEST) tests/envs

@@ -115,7 +115,8 @@ def test_an_experiment_with_another_lr_keeps_the_first_collect(project):
     assert stages_run(output) == ["plan", "train@v1", "evaluate@v1", "report", "track"]
     table = project.command("dvc", "exp", "show", "--csv")
     assert "slow" in table
-    assert "gain_low" in table
+    # It loses to the champion on validation, so it has no gain on the test tasks to show.
+    assert "baseline_reward" in table
     parents = [run for run in mlflow_runs(project) if "mlflow.parentRunId" not in run.data.tags]
     assert sorted(run.data.params["train.lr"] for run in parents) == ["0.002", "0.01"]
     project.set()
