@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, wait
@@ -43,6 +44,7 @@ class Ranks:
     def __init__(self, launcher: subprocess.Popen[bytes], log: Path) -> None:
         self._launcher, self._log = launcher, log
         self.connections: list[Connection] = []
+        self._owed: Counter[Connection] = Counter()
 
     def __len__(self) -> int:
         return len(self.connections)
@@ -53,12 +55,17 @@ class Ranks:
         try:
             for connection, own in zip(self.connections, arguments, strict=True):
                 connection.send((command, own))
+                self._owed[connection] += 1
             # In any order, since the others wait for ever on one that has failed.
             while waiting := [c for c in self.connections if c not in answers]:
                 for connection in [c for c in waiting if c in wait(waiting)]:
-                    kind, answers[connection] = connection.recv()
-                    if kind != "done":
-                        raise _failure(kind, answers[connection])
+                    kind, answer = connection.recv()
+                    self._owed[connection] -= 1
+                    # Or it answers an earlier command, which another rank failed first.
+                    if not self._owed[connection]:
+                        if kind != "done":
+                            raise _failure(kind, answer)
+                        answers[connection] = answer
         except (EOFError, OSError):
             raise self.ending() from None
         return [answers[connection] for connection in self.connections]
