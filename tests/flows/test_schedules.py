@@ -30,7 +30,12 @@ class Prefect:
         self.url = f"http://127.0.0.1:{port}/api"
 
     def call(self, method, path, **body):
-        response = httpx2.request(method, f"{self.url}/{path}", json=body or None, timeout=60)
+        # The server answers 503 while its SQLite file is locked, and Prefect's client retries too.
+        for _ in range(30):
+            response = httpx2.request(method, f"{self.url}/{path}", json=body or None, timeout=60)
+            if response.status_code != 503:
+                break
+            time.sleep(1)
         return response.raise_for_status().json() if response.content else None
 
     def deployment(self, name):
