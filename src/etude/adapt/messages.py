@@ -1,6 +1,6 @@
 """Calls to conversations."""
 
-from etude.schema.records import PROMPT_ROLE, Call, Json
+from etude.schema.records import Call, Json
 
 
 def to_conversations(calls: list[Call]) -> list[Json]:
@@ -8,7 +8,7 @@ def to_conversations(calls: list[Call]) -> list[Json]:
     conversations: list[Json] = []
     latest: dict[str | None, Json] = {}
     for call in calls:
-        if call.auxiliary or any(message["role"] == PROMPT_ROLE for message in call.messages):
+        if call.auxiliary or not call.is_chat:
             continue
         conversation = latest.get(call.agent, {})
         history = conversation.get("messages", [])

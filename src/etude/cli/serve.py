@@ -8,6 +8,7 @@ from pathlib import Path
 
 from etude.config import environment
 from etude.pipeline.checks import check_version
+from etude.pipeline.finished import best_version
 from etude.pipeline.gate.following import Follower
 from etude.pipeline.models import open_model
 from etude.pipeline.plans import EvaluatePlan
@@ -16,8 +17,7 @@ from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
 from etude.schema.errors import InputError
-from etude.schema.files import read_json
-from etude.schema.layout import CHAMPION, METRICS_FILE, Project
+from etude.schema.layout import CHAMPION, Project
 from etude.schema.version import Version
 
 log = logging.getLogger(__name__)
@@ -51,9 +51,7 @@ def _serve_version(project: Project, version: str | None, host: str, port: int) 
     if not project.plans.is_dir():
         raise InputError(f"{root.resolve()} has no run. Train first, or give --project.")
     if version is None:
-        if not (report := project.report / METRICS_FILE).exists():
-            raise InputError("the run has not chosen its best version yet. Give --version.")
-        version = str(read_json(report)["best"])
+        version = best_version(project)
     # As the version was evaluated, so that it behaves as its score says.
     plan = EvaluatePlan.read(project.plan("evaluate"))
     checkpoint = check_version(project, version, plan.model)

@@ -61,15 +61,16 @@ def catch_up(history: History, source: Path) -> None:
     log.info("Took the champion and the gate's tries from %s.", source)
 
 
+def is_in_dvc_lock(project: Project) -> bool:
+    lock = project.root / "dvc.lock"
+    return lock.exists() and "path: runs/_history\n" in lock.read_text(encoding="utf-8")
+
+
 def refuse_to_forget(project: Project) -> None:
     """A clone that has not pulled would ship whatever beats v0 over the real champion."""
-    lock = project.root / "dvc.lock"
-    if project.results or not lock.exists() or History.of(project).events():
-        return
-    backup = project.history_backup.relative_to(project.root).as_posix()
-    if f"path: {backup}\n" in lock.read_text(encoding="utf-8"):
+    if not project.results and is_in_dvc_lock(project) and not History.of(project).events():
         raise InputError(
-            f"dvc.lock says that the gate has decided before, but history/ and {backup} do not "
+            "dvc.lock says that the gate has decided before, but history/ and runs/_history do not "
             "have its decisions. Run `dvc pull`. To begin with no champion, delete dvc.lock."
         )
 

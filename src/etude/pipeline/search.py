@@ -49,7 +49,7 @@ def search(
     store_path: Path,
     out: Path,
     budget: Budget,
-) -> list[Rollout]:
+) -> None:
     """After an interruption it runs from its start, and gets what it had asked for at once."""
     journal, key = store_path.with_suffix(".journal"), secrets.token_hex(20)
     served: list[JournaledModel] = []
@@ -87,15 +87,15 @@ def search(
                 searched.stopped.set()
                 for model in served:
                     model.stop()
-        write_resources(out, searched.resources())
+        write_resources(out, found := searched.resources())
         write_jsonl(out / QUESTIONS_FILE, read_journal(journal))
         if record:
             write_json(out / SEARCH_FILE, record)
-        for name in searched.resources().keys() - policy.resources.keys():
+        for name in found.keys() - policy.resources.keys():
             log.warning("Warning: the search added '%s', which the agent did not have.", name)
-        if searched.resources() == policy.resources:
+        if found == policy.resources:
             log.warning("Warning: the search ended with the resources that it began with.")
-        return write_queue(store, queue, out)
+        write_queue(store, queue, out)
 
 
 def _algorithm(
@@ -110,15 +110,11 @@ def _algorithm(
     if settings.function:
         function = resolve_function(settings.function, root)
         return partial(call_algorithm, function, store, tasks, held_out, models, settings.options)
-    critic = settings.critic or _POLICY
-    critic_and_editor = [
-        partial(_ask, models[name], role, settings.reply_tokens)
-        for role, name in [("critic", critic), ("editor", settings.editor or critic)]
-    ]
+    adviser = settings.critic or _POLICY
+    critic = partial(_ask, models[adviser], "critic", settings.reply_tokens)
+    editor = partial(_ask, models[settings.editor or adviser], "editor", settings.reply_tokens)
     name = settings.template_among(store.resources())
-    return Search(
-        store, tasks, held_out, name, critic_and_editor[0], critic_and_editor[1], settings
-    ).run
+    return Search(store, tasks, held_out, name, critic, editor, settings).run
 
 
 def _ask(llm: LLM, role: str, max_tokens: int, question: str) -> tuple[str, bool]:

@@ -1,7 +1,6 @@
 """Replies that the model did not sample, a file's or a teacher's, in the model's own ids."""
 
 import logging
-import re
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,8 @@ from etude.rollouts.examples import Example, Turn, to_example
 from etude.schema.errors import InputError
 from etude.schema.identity import digest
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE, Project
-from etude.schema.records import PROMPT_ROLE, Call, Json, Rollout, Status, Task
+from etude.schema.records import Call, Json, Rollout, Status, Task
+from etude.schema.resources import is_trained_agent
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS, TASKS
 
 log = logging.getLogger(__name__)
@@ -100,10 +100,8 @@ def retell(out: Path, model: ModelSettings, trained_agents: str | None, root: Pa
     writer = _turn_writer(model, root)
 
     def retold(call: Call) -> Call:
-        is_chosen = not trained_agents or re.fullmatch(trained_agents, call.agent or "")
-        is_chat = call.messages[0]["role"] != PROMPT_ROLE
         call = replace(call, trainable=False, prompt_ids=[], completion_ids=[], logprobs=[])
-        if call.auxiliary or not (is_chosen and is_chat):
+        if call.auxiliary or not (call.is_chat and is_trained_agent(call.agent, trained_agents)):
             return call
         is_whole = call.finish_reason in ("stop", "tool_calls")
         try:

@@ -98,6 +98,10 @@ class Call:
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
+    @property
+    def is_chat(self) -> bool:
+        return all(message["role"] != PROMPT_ROLE for message in self.messages)
+
 
 def rewards_by_call(calls: list[Call], total: float | None) -> dict[int, float]:
     """Each call has its step reward, and the last what is left, so that they sum to the total."""

@@ -18,6 +18,11 @@ _ATTEMPT_ADDRESS = re.compile(r"(.*/rollouts/[^/]+/attempts/\d+)(?:/agents/[^/]+
 AGENT_NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
+def is_trained_agent(agent: str | None, pattern: str | None) -> bool:
+    """By `collect.trained_agents`. A call with no name has the empty one."""
+    return not pattern or bool(re.fullmatch(pattern, agent or ""))
+
+
 @dataclass(frozen=True)
 class LLM:
     """An OpenAI-compatible endpoint. One that an agent is given serves one attempt only."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from etude.config.compose import compose
 from etude.config.layers import read_layer
 from etude.config.settings import Settings
-from etude.history.backup import catch_up
+from etude.history.backup import catch_up, is_in_dvc_lock
 from etude.history.folder import History
 from etude.pipeline.budget import end_budget
 from etude.pipeline.driving.claim import claimed
@@ -69,7 +69,7 @@ class Run:
         """Whether there is one. A new clone takes the last run's results from the remote."""
         project, history = self._project, History.of(self._project)
         is_new = not (history.events() or project.history_backup.exists())
-        if is_new and self._has_recorded_history() and self._dvc.ask("has_remote"):
+        if is_new and is_in_dvc_lock(project) and self._dvc.ask("has_remote"):
             self._perform("pull", self._pull)
         catch_up(history, project.history_backup)
         return history.champion is not None
@@ -102,10 +102,6 @@ class Run:
         except OutOfBudget as reason:
             self.stopped = f"Stopped in {name}: {reason}"
             return "stopped"
-
-    def _has_recorded_history(self) -> bool:
-        lock = self._project.root / "dvc.lock"
-        return lock.exists() and "path: runs/_history\n" in lock.read_text(encoding="utf-8")
 
     def _pull(self) -> Result:
         # Whatever else the remote lacks can be made again.

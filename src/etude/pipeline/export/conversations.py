@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -17,7 +16,8 @@ from etude.pipeline.plans import AdaptPlan, CollectPlan
 from etude.pipeline.transcripts import read_transcripts
 from etude.schema.errors import InputError, suggest
 from etude.schema.layout import CHAMPION, ROLLOUTS_FILE, START, Project
-from etude.schema.records import PROMPT_ROLE, Call, Json, Rollout, Status
+from etude.schema.records import Call, Json, Rollout, Status
+from etude.schema.resources import is_trained_agent
 from etude.schema.tables import TASKS
 
 log = logging.getLogger(__name__)
@@ -123,9 +123,7 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
 
 def _is_own(call: Call, trained_agents: str | None) -> bool:
     """Not `call.trainable`: a hosted model's replies have no ids, and are worth exporting."""
-    is_chat = all(message["role"] != PROMPT_ROLE for message in call.messages)
-    is_trained = not trained_agents or re.fullmatch(trained_agents, call.agent or "")
-    return bool(is_chat and is_trained and not call.auxiliary)
+    return call.is_chat and not call.auxiliary and is_trained_agent(call.agent, trained_agents)
 
 
 def _write(out: Path, rows: list[Json]) -> None:

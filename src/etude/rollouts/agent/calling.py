@@ -13,7 +13,7 @@ from typing import Any
 
 
 class Stopped(BaseException):
-    """Raised in a thread whose attempt has ended. `except Exception` does not catch it."""
+    """Raised in a thread whose attempt or search has ended. `except Exception` misses it."""
 
 
 async def call(function: Callable[..., Any], arguments: Mapping[str, object]) -> object:

@@ -1,7 +1,6 @@
 """The gateway of a stage: every attempt has an address of its own, and all of it is recorded."""
 
 import contextlib
-import re
 import sys
 import time
 from collections.abc import Mapping
@@ -25,7 +24,7 @@ from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply
 from etude.schema.records import PROMPT_ROLE, Call, Span, Status
-from etude.schema.resources import AGENT_NAME
+from etude.schema.resources import AGENT_NAME, is_trained_agent
 
 _ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
 _AGENT_HEADER = "x-etude-agent"
@@ -71,7 +70,7 @@ class Gateway:
         agent = redact(_agent_name(request))
         helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
         model = self.auxiliary[helper] if helper else self.policy
-        is_chosen = not self.trained_agents or bool(re.fullmatch(self.trained_agents, agent or ""))
+        is_chosen = is_trained_agent(agent, self.trained_agents)
         state = redact(request.headers.get(STATE_HEADER))
         caller = _Caller(agent or helper, bool(helper), is_chosen and not helper, state)
         return Exchange(parsed, model, _Recorder(self.store, lease, model, caller, digest(content)))

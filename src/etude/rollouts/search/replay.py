@@ -6,16 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from etude.rollouts.agent.calling import Stopped
 from etude.rollouts.store import checks
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Json, Rollout, Task, Transcript
 from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
-
-
-class Stopped(BaseException):
-    """Ends a search whose stage has ended, whatever exceptions it catches."""
 
 
 class ReplayingStore:
