@@ -93,8 +93,10 @@ class _Worker:
 
 def _unexplained(name: str, error: Exception) -> EtudeError:
     status = int(found[0]) if (found := re.findall(r"-?\d+$", str(error))) else 1
-    # A shell reports its child's signal as 128 more.
-    kind = PassingFault if -status in _KILLS or status - 128 in _KILLS else EtudeError
+    # Bash becomes the stage's process. Dash waits for it, and reports its signal as 128 more.
+    if status - 128 in signal.valid_signals():
+        status = 128 - status
+    kind = PassingFault if -status in _KILLS else EtudeError
     return kind(f"the stage {name} {how_it_ended(status)}.")
 
 
