@@ -70,7 +70,7 @@ def test_a_chat_keeps_what_the_model_said_and_malformed_replies_cost(play):
     assert calls.step_reward.fillna(0).tolist() == [0, -0.1, -0.1, 10]
     assert calls.state_key.factorize()[0].tolist() == [0, 1, 1, 2]
     assert rollouts.reward[0] == pytest.approx(9.8)
-    metrics = {"success": 1, "steps": 4, "well_formed": 0.5, "out_of_steps": 0}
+    metrics = {"success": 1, "steps": 4, "well_formed": 0.5, "out_of_steps": 0, "out_of_context": 0}
     assert json.loads(rollouts.metrics[0]) == metrics
 
 
@@ -93,8 +93,10 @@ def test_snapping_changes_the_action_and_not_the_record(play):
 
 def test_a_full_context_is_a_counted_end(play):
     full = ApiError(400, "context_length_exceeded", "The context window is full.")
-    rollouts, *_ = play(["r", full], episodes=2)
-    assert (set(rollouts.status), set(rollouts.reward)) == ({"context_exceeded"}, {0})
+    rollouts, *_ = play(["r", full], episodes=2, captioner="cot")
+    ends = {"success": 0, "steps": 1, "well_formed": 0, "out_of_steps": 0, "out_of_context": 1}
+    assert [json.loads(metrics) for metrics in rollouts.metrics] == [ends, ends]
+    assert set(rollouts.reward) == {-0.1}
     assert len(words_in(Path("journal"))) == 2
 
 
@@ -120,6 +122,14 @@ def test_a_killed_stage_takes_its_simulators_along(game):
                 stage.kill()
     assert len(started := words_in(Path("journal"))) == 2
     assert wait_until(lambda: all(is_gone(int(pid)) for pid in started))
+
+
+def test_editing_the_environment_reruns_the_agent(game):
+    game.stage("plan")
+    before = game.files.plan("collect", "v1").read_text()
+    (file := game.root / "corridor.py").write_text(file.read_text().replace("th=3", "th=4"))
+    game.stage("plan")
+    assert game.files.plan("collect", "v1").read_text() != before
 
 
 def test_an_experts_warm_start_and_then_gigpo(game):

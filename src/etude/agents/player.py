@@ -58,7 +58,7 @@ class Player:
         self, task: Json, llm: LLM, rollout: Rollout, prompt: PromptTemplate
     ) -> dict[str, float]:
         """Held-out rewards are the environment's alone, with no penalty."""
-        options, reward, malformed = self._options, 0.0, 0
+        options, reward, malformed, is_full = self._options, 0.0, 0, False
         penalty = options.format_penalty if rollout.split == "train" else 0.0
         with self._pool.lease() as simulator:
             step: Step = await simulator.ask("reset", task)
@@ -66,7 +66,13 @@ class Player:
             episode = Episode(system, step.goal, [await self._shown(step.observation, simulator)])
             async with connect(llm) as client:
                 while not step.done and len(episode.actions) < options.max_steps:
-                    reply = await self._ask(client, llm, episode, step, simulator)
+                    try:
+                        reply = await self._ask(client, llm, episode, step, simulator)
+                    except openai.BadRequestError as error:
+                        # As a failure it would lose its metrics, and shed its penalties.
+                        if not (is_full := error.code == "context_length_exceeded"):
+                            raise
+                        break
                     action, is_well_formed = read_action(reply, options.captioner)
                     earned, seen = -penalty * (not is_well_formed), RULES[options.captioner]
                     if action is not None:
@@ -92,7 +98,8 @@ class Player:
             "success": float(step.won),
             "steps": steps,
             "well_formed": 1 - malformed / max(steps, 1),
-            "out_of_steps": float(not step.done),
+            "out_of_steps": float(not step.done and not is_full),
+            "out_of_context": float(is_full),
         }
 
     async def _shown(self, observation: str, simulator: Simulator) -> str:

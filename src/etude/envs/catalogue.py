@@ -5,10 +5,11 @@ from typing import Any
 
 from etude.config.references import resolve
 from etude.envs.gym import GymEnvironment
+from etude.envs.household import AlfWorld
 from etude.envs.science import ScienceWorld
 from etude.schema.errors import InputError, suggest
 
-_BUNDLED = {"gym": GymEnvironment, "scienceworld": ScienceWorld}
+_BUNDLED = {"alfworld": AlfWorld, "gym": GymEnvironment, "scienceworld": ScienceWorld}
 
 
 def environment_class(name: str) -> Any:

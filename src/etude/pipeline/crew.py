@@ -1,7 +1,9 @@
 """The user's code that the settings name, loaded for a runner, and its identity."""
 
+import re
 from pathlib import Path
 
+from etude.config.layers import leaves
 from etude.config.references import module_name, passed, resolve, resolve_function
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.pipeline.fingerprint import Fingerprints
@@ -12,6 +14,8 @@ from etude.rollouts.agent.program import Program, WithOptions
 from etude.rollouts.runner.shift import Crew
 from etude.schema.errors import InputError
 from etude.schema.identity import digest, path_digest
+
+_IN_A_FILE = re.compile(r".+\.py:[A-Za-z_]\w*")
 
 
 def load_agent(task: TaskSettings, root: Path) -> object:
@@ -40,7 +44,9 @@ def agent_hash(task: TaskSettings, root: Path) -> str:
     files = [root / dependency for dependency in task.deps]
     if task.command:
         files += Command(task.command, root).files()
-    code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
+    # An option may name code too, such as an environment's.
+    named = [v for _, v in leaves(task.options) if isinstance(v, str) and _IN_A_FILE.fullmatch(v)]
+    code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks]), *named], files, root)
     return digest(code, task.options)
 
 
