@@ -1,7 +1,5 @@
 """The commands that read or serve a run."""
 
-import subprocess
-
 import openai
 import pytest
 
@@ -51,22 +49,12 @@ def test_serve_answers_with_the_weights_that_the_pipeline_samples(trained):
     trained.stage("evaluate", "v1")
     recorded = etude.load("v1", split="val")
     question = [{"role": "user", "content": recorded.rollouts.task[0].split('"')[3]}]
-    with subprocess.Popen(
-        ["etude", "serve", "--version", "v1", "--port", "0"],
-        env=trained.environment(ETUDE_TOKEN="the-t0ken"),
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as server:
-        try:
-            url = next(line for line in server.stderr if " is at " in line).split()[-1]
-            reply = chat(etude.LLM(url, "any", "the-t0ken"), question, logprobs=True)
-            with pytest.raises(openai.AuthenticationError):
-                chat(etude.LLM(url, "any"))
-        finally:
-            server.terminate()
+    with trained.serving("--version", "v1", ETUDE_TOKEN="the-t0ken") as url:
+        reply = chat(etude.LLM(url, "any", "the-t0ken"), question, logprobs=True)
+        with pytest.raises(openai.AuthenticationError):
+            chat(etude.LLM(url, "any"))
     served = [token.logprob for token in reply.choices[0].logprobs.content]
     assert served == pytest.approx(list(recorded.calls.logprobs[0]), abs=1e-4)
-    assert server.returncode == 0
 
 
 @pytest.mark.parametrize("command", ["store", "serve"])

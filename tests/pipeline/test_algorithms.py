@@ -63,6 +63,7 @@ def teacher():
     [
         {"advantage": "grpo_no_std", "weighting": "rollout"},
         "rloo",
+        {"preset": "empo2", "tips_share": 0.5, "tips_shown": 1},
         "ppo",
         {"preset": "sft", "min_reward": 1},
         "dpo",

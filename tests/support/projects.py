@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -87,6 +88,22 @@ class ProbeProject:
         )
         assert result.returncode == status, result.stdout
         return result.stdout
+
+    @contextmanager
+    def serving(self, *arguments, **environment):
+        """Yields the address of `etude serve`, which must then stop cleanly."""
+        command, env = (
+            ["etude", "serve", "--port", "0", *arguments],
+            self.environment(**environment),
+        )
+        with subprocess.Popen(
+            command, cwd=self.root, env=env, stderr=subprocess.PIPE, text=True
+        ) as server:
+            try:
+                yield next(line for line in server.stderr if " is at " in line).split()[-1]
+            finally:
+                server.terminate()
+        assert server.returncode == 0
 
     def environment(self, **others):
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

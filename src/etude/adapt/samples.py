@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from etude.schema.records import Call, Choices, Ledger, Lesson, Rollout, Sample, rewards_by_call
@@ -36,10 +37,17 @@ def to_samples(
         if isinstance(lesson := choices[rollout.rollout_id], str):
             left_out[lesson] += 1
         else:
-            samples += merge_calls(rollout, calls[rollout.rollout_id], lesson, weighting)
-            trained, breaks = trained + 1, breaks + prefix_breaks(calls[rollout.rollout_id])
+            made = calls[rollout.rollout_id]
+            made = [_without_tips(call) for call in made] if lesson.drops_tips else made
+            samples += merge_calls(rollout, made, lesson, weighting)
+            trained, breaks = trained + 1, breaks + prefix_breaks(made)
     _weigh_pairs_alike(samples)
     return samples, Ledger(len(rollouts), trained, dict(left_out), breaks)
+
+
+def _without_tips(call: Call) -> Call:
+    """Its log-probabilities stay those that it was sampled with."""
+    return replace(call, prompt_ids=call.prompt_ids_without_tips) if call.tips else call
 
 
 def merge_calls(
@@ -54,6 +62,7 @@ def merge_calls(
             rollout.group_id,
             pair_id=lesson.pair_id,
             is_chosen=lesson.is_chosen,
+            off_policy=lesson.drops_tips and any(call.tips for call in chain),
         )
         for call in chain:
             sharing = {"token": 1, "call": len(call.completion_ids), "rollout": tokens}[weighting]

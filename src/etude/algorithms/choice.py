@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 
-from etude.algorithms import dpo, gigpo, grpo, ppo, sft
+from etude.algorithms import dpo, empo2, gigpo, grpo, ppo, sft
 from etude.config.algorithm import AlgorithmSettings
+from etude.schema.memory import Memory
 from etude.schema.records import Call, Choices, Lesson, Rollout, Status
 
 # Of the settings, these decide which samples a round gives.
@@ -13,6 +14,9 @@ KEYS = (
     "advantage",
     "step_weight",
     "step_discount",
+    "tips_share",
+    "off_policy_share",
+    "novelty_weight",
     "weighting",
     "top_fraction",
     "min_reward",
@@ -25,6 +29,7 @@ def choose(
     calls: Mapping[str, list[Call]],
     settings: AlgorithmSettings,
     root: Path,
+    memory: Memory | None = None,
 ) -> Choices:
     """`calls` holds the trainable ones, of the rollouts that made any."""
     if settings.name == "baseline":
@@ -38,6 +43,9 @@ def choose(
             choices = grpo.choose(rollouts, usable, settings, root)
         case "gigpo":
             choices = gigpo.choose(rollouts, calls, settings)
+        case "empo2":
+            assert memory
+            choices = empo2.choose(rollouts, calls, memory, settings, root)
         case "ppo":
             choices = ppo.choose(rollouts)
         case "sft":

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from etude.algorithms import grpo
 from etude.config.algorithm import AlgorithmSettings
-from etude.schema.identity import digest
 from etude.schema.records import Call, Choices, Lesson, Rollout, rewards_by_call
 
 
@@ -23,7 +22,7 @@ def choose(
             rewards = rewards_by_call(made, rollout.reward) if made else {}
             for call in reversed(made):
                 later = rewards[call.index] + settings.step_discount * later
-                visits[_state_of(call)].append((call, replace(rollout, reward=later)))
+                visits[call.state].append((call, replace(rollout, reward=later)))
         gains: dict[str, dict[int, float]] = defaultdict(dict)
         for steps in visits.values():
             for (call, _), gain in zip(steps, estimate([r for _, r in steps]), strict=True):
@@ -35,8 +34,3 @@ def choose(
             lesson = Lesson(advantage=gains[rollout.rollout_id])
             choices[rollout.rollout_id] = lesson if has_signal and group[1:] else reason
     return choices
-
-
-def _state_of(call: Call) -> str:
-    """An agent that names no state has just been shown it."""
-    return digest(call.agent, call.state_key or call.messages[-1:])

@@ -95,7 +95,7 @@ def policy_gradient(inputs: LossInputs, settings: AlgorithmSettings) -> LossOutp
     ratio = log_ratio.exp()
     gain = ratio * inputs.advantages
     clipped_gain = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * inputs.advantages
-    loss = -torch.minimum(gain, clipped_gain) - settings.entropy * inputs.entropy
+    objective = torch.minimum(gain, clipped_gain)
     metrics = {
         "entropy": inputs.entropy,
         "clip_fraction": (clipped_gain < gain).float(),
@@ -103,6 +103,10 @@ def policy_gradient(inputs: LossInputs, settings: AlgorithmSettings) -> LossOutp
         # The k3 estimate of the KL from the policy that sampled, which needs no other model.
         "approx_kl": log_ratio.expm1() - log_ratio,
     }
+    if settings.name == "empo2":
+        is_unlikely = inputs.logprobs.exp() < settings.min_probability
+        objective, metrics["masked_fraction"] = objective * ~is_unlikely, is_unlikely.float()
+    loss = -objective - settings.entropy * inputs.entropy
     if inputs.base_logprobs is not None:
         # The k3 estimator, which is never negative.
         log_base_ratio = inputs.base_logprobs - inputs.logprobs

@@ -18,6 +18,7 @@ from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
 from etude.schema.errors import InputError
 from etude.schema.layout import CHAMPION, Project
+from etude.schema.memory import read_memory
 from etude.schema.version import Version
 
 log = logging.getLogger(__name__)
@@ -56,10 +57,11 @@ def _serve_version(project: Project, version: str | None, host: str, port: int) 
     plan = EvaluatePlan.read(project.plan("evaluate"))
     checkpoint = check_version(project, version, plan.model)
     version_id = Version.read(checkpoint).id
+    decoding, memory = plan.decoding.decoding, read_memory(checkpoint) if plan.with_tips else None
     with (
         until_stopped(),
         listening(host, port) as listener,
-        open_model(plan.model, plan.sampler, plan.decoding.decoding, root, checkpoint) as model,
+        open_model(plan.model, plan.sampler, decoding, root, checkpoint, memory=memory) as model,
         _answering(version, model, lambda: version_id, listener),
     ):
         wait()

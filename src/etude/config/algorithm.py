@@ -13,11 +13,15 @@ ESTIMATORS = ("grpo", "grpo_no_std", "rloo")
 
 _POLICY_GRADIENT = ("clip_low", "clip_high", "kl", "entropy", "importance_cap", "weighting", "loss")
 _RESAMPLING = ("groups_with_signal", "max_draws")
+_REPLACED_BY_LOSS = {"clip_low", "clip_high", "entropy", "min_probability"}
 _EXAMPLES = ("file", "batch_size", "teacher")
 _PROMPT_SEARCH = ("beam", "branch", "rounds", "critique_rollouts", "max_calls", "held_out_tasks")
+TIP_KEYS = ("tips_share", "memory_size", "embedder", "min_similarity", "tips_shown")
+_EXPLORATION = (*TIP_KEYS, "off_policy_share", "novelty_weight", "min_probability")
 _KEYS = {
     "grpo": (*_POLICY_GRADIENT, *_RESAMPLING, "advantage"),
     "gigpo": (*_POLICY_GRADIENT, "advantage", "step_weight", "step_discount"),
+    "empo2": (*_POLICY_GRADIENT, *_EXPLORATION, "advantage"),
     "ppo": (*_POLICY_GRADIENT, "gamma", "gae_lambda", "value_weight", "value_clip", "value_lr"),
     "sft": (*_EXAMPLES, "top_fraction", "min_reward", "weighting", "loss"),
     "dpo": (*_EXAMPLES, *_RESAMPLING, "beta"),
@@ -27,7 +31,9 @@ _KEYS = {
 
 
 class AlgorithmSettings(Section):
-    name: Literal["grpo", "gigpo", "ppo", "sft", "dpo", "apo", "custom", "baseline"] = "grpo"
+    name: Literal["grpo", "gigpo", "empo2", "ppo", "sft", "dpo", "apo", "custom", "baseline"] = (
+        "grpo"
+    )
     # Policy gradients.
     advantage: str = "grpo"
     loss: str | None = None
@@ -42,6 +48,15 @@ class AlgorithmSettings(Section):
     # GiGPO.
     step_weight: NonNegative = 1.0
     step_discount: Fraction = 0.95
+    # EMPO².
+    tips_share: Fraction = 0.25
+    off_policy_share: Fraction = 2 / 3
+    memory_size: Count = 1000
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    min_similarity: Annotated[float, Field(ge=-1, lt=1)] = 0.5
+    tips_shown: Count = 10
+    min_probability: Annotated[float, Field(ge=0, lt=1)] = 0.001
+    novelty_weight: NonNegative = 1.0
     # PPO.
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
@@ -75,7 +90,11 @@ class AlgorithmSettings(Section):
 
     @property
     def is_policy_gradient(self) -> bool:
-        return self.name in ("grpo", "gigpo", "ppo")
+        return self.compares_rollouts or self.name == "ppo"
+
+    @property
+    def compares_rollouts(self) -> bool:
+        return self.name in ("grpo", "gigpo", "empo2")
 
     @property
     def searches(self) -> bool:
@@ -89,7 +108,7 @@ class AlgorithmSettings(Section):
 
     @property
     def needs_groups(self) -> bool:
-        is_relative = self.name in ("grpo", "gigpo") and self.advantage in ESTIMATORS
+        is_relative = self.compares_rollouts and self.advantage in ESTIMATORS
         return is_relative or (self.name == "dpo" and not self.file)
 
     def template_among(self, names: Collection[str]) -> str:
@@ -113,7 +132,7 @@ class AlgorithmSettings(Section):
         for key in sorted(given - {*_KEYS.get(self.name, fields)}):
             owners = " and ".join(name for name, keys in _KEYS.items() if key in keys)
             raise ValueError(f"`{key}` is for {owners}, and has no effect on {self.name}")
-        for key in sorted(given & {"clip_low", "clip_high", "entropy"}) if self.loss else ():
+        for key in sorted(given & _REPLACED_BY_LOSS) if self.loss else ():
             raise ValueError(f"`{key}` is part of the loss that `loss` replaces")
         if self.name == "gigpo" and self.advantage not in ESTIMATORS:
             raise ValueError(f"gigpo's `advantage` is one of {', '.join(ESTIMATORS)}")

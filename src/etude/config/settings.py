@@ -219,6 +219,7 @@ class EvaluateSettings(DecodingSettings):
     samples: Count = 1
     temperature: NonNegative = 0.0
     pass_reward: float = 1.0
+    tips: bool = False
     baseline: AuxiliarySettings | None = None  # None is the champion, or else v0
 
     @field_validator("baseline", mode="before")

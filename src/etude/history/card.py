@@ -8,7 +8,13 @@ from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettin
 from etude.schema.errors import InputError
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest
-from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE, VERSION_FILE
+from etude.schema.version import (
+    ADAPTER_FOLDER,
+    MEMORY_FILE,
+    MODEL_FOLDER,
+    RESOURCES_FILE,
+    VERSION_FILE,
+)
 
 CARD_FILE = "card.json"
 
@@ -28,6 +34,7 @@ class Card(Section):
     model: ModelSettings
     sampler: SamplerSettings
     decoding: DecodingSettings  # as it was evaluated
+    with_tips: bool = False  # likewise
     content: str
 
 
@@ -65,5 +72,6 @@ class Held:
 
 def content_of(checkpoint: Path) -> str:
     """Without the optimizer's state, which no answer depends on and `etude gc` may free."""
-    parts = [checkpoint / n for n in (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE)]
+    names = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE, MEMORY_FILE)
+    parts = [checkpoint / name for name in names]
     return digest([path_digest(part) if part.exists() else None for part in parts])

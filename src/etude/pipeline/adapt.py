@@ -12,6 +12,7 @@ from etude.pipeline.plans import AdaptPlan
 from etude.schema import layout
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import Project
+from etude.schema.memory import read_memory, write_memory
 from etude.schema.resources import read_resources, write_resources
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
 
@@ -39,10 +40,11 @@ def adapt_round(source: Path, out: Path, algorithm: AlgorithmSettings, root: Pat
     rollouts = list(ROLLOUTS.read(source / layout.ROLLOUTS_FILE))
     calls = calls_by_rollout(CALLS.read(source / layout.CALLS_FILE))
     trainable = trainable_calls(calls)
-    choices = choose(rollouts, trainable, algorithm, root)
+    choices = choose(rollouts, trainable, algorithm, root, memory := read_memory(source))
     samples, ledger = to_samples(rollouts, trainable, choices, algorithm.weighting)
-    # What a search found.
+    # What the round found, beside its samples.
     write_resources(out, read_resources(source))
+    write_memory(out, memory)
     SAMPLES.write(out / layout.SAMPLES_FILE, samples)
     write_jsonl(
         out / layout.MESSAGES_FILE,

@@ -1,5 +1,6 @@
 """Whether each version's algorithm has what it needs, and the hashes of its code and data."""
 
+import importlib.util
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -8,7 +9,8 @@ from etude.algorithms.grpo import estimator
 from etude.config.algorithm import ESTIMATORS, EXPERT
 from etude.config.compose import Config, VersionLine
 from etude.config.references import passed, resolve_function
-from etude.config.settings import Settings
+from etude.config.settings import ModelSettings, Settings
+from etude.engines.hub import pin
 from etude.pipeline.checks import blamed_on
 from etude.pipeline.crew import code_hash
 from etude.pipeline.engine_checks import training_lines
@@ -47,6 +49,19 @@ class AlgorithmChecks:
             self._check_names(line)
             self._hashes[key] = self._read(line)
         return self._hashes[key]
+
+    def embedder(self, line: VersionLine) -> ModelSettings | None:
+        if (algorithm := line.settings.algorithm).name != "empo2":
+            return None
+        if line.settings.sampler.name == "openai":
+            raise InputError(
+                f"{line.place('sampler')}: empo2 needs each prompt's ids with tips and without, "
+                "which an endpoint does not give. Use `embedded` or `vllm`."
+            )
+        with blamed_on(line, "algorithm", "embedder"):
+            if not importlib.util.find_spec("torch"):
+                raise InputError("finding tips needs Etude's `embedded` extra. Install it.")
+            return pin(ModelSettings(path=algorithm.embedder), self._root)
 
     def _check_fit(self, line: VersionLine) -> None:
         algorithm, collect = line.settings.algorithm, line.settings.collect

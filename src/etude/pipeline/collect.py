@@ -9,6 +9,7 @@ from statistics import fmean
 from etude.algorithms import grpo
 from etude.data.splits import draw
 from etude.pipeline.budget import Budget
+from etude.pipeline.debrief import Debriefing
 from etude.pipeline.plans import CollectPlan
 from etude.pipeline.record import record
 from etude.pipeline.search import search
@@ -62,6 +63,7 @@ def collect_round(
     if algorithm.file and plan.data:
         record_file(project, algorithm.file, plan.data, algorithm.name, plan.model, pattern, out)
         return
+    debrief = Debriefing(plan, checkpoint, out) if algorithm.name == "empo2" else None
     policy = Policy(
         project.root,
         None if algorithm.teacher else checkpoint,
@@ -70,6 +72,7 @@ def collect_round(
         for_training=algorithm.samples_itself,
         trained_agents=plan.collect.trained_agents,
         teacher=algorithm.teacher,
+        memory=debrief.shown if debrief else None,
     )
     pool, budget = list(TASKS.read(project.tasks("train"))), Budget(project)
     store_path = work / f"round-{round_number}.db"
@@ -80,7 +83,14 @@ def collect_round(
     requests = _requests(plan, pool, pattern, cursor)
     more = _until_signal(plan, requests, project.root) if algorithm.groups_with_signal else None
     rollouts = record(
-        plan, requests(1), policy, store_path=store_path, out=out, budget=budget, more=more
+        plan,
+        requests(1),
+        policy,
+        store_path=store_path,
+        out=out,
+        budget=budget,
+        more=more,
+        debrief=debrief,
     )
     if algorithm.teacher:
         retell(out, plan.model, plan.collect.trained_agents, project.root)

@@ -1,6 +1,7 @@
 """Whatever can be scored on held-out tasks: a version, the champion or an endpoint."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
@@ -14,6 +15,7 @@ from etude.pipeline.staff import Policy
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
+from etude.schema.memory import Memory, read_memory
 from etude.schema.records import Rollout, Split, Task
 from etude.schema.resources import Resource, read_resources, to_json
 from etude.schema.tables import ROLLOUTS, open_parquet
@@ -33,10 +35,17 @@ class Contender:
             return Version.read(self.checkpoint).weights_id
         return str(self.plan.model.revision)
 
-    @property
+    @cached_property
+    def memory(self) -> Memory | None:
+        return read_memory(self.checkpoint) if self.plan.with_tips else None
+
+    @cached_property
     def policy_id(self) -> str:
         """Versions that differ only in how far they have trained answer alike."""
-        return digest(self.weights_id, to_json(self.resources))
+        tips = (
+            [asdict(self.memory.retrieval), *map(asdict, self.memory.tips)] if self.memory else []
+        )
+        return digest(self.weights_id, to_json(self.resources), *tips)
 
     def run(
         self,
@@ -64,7 +73,9 @@ class Contender:
             for task in tasks
             for sample in range(self.plan.samples)
         ]
-        policy = Policy(root, self.checkpoint, self.plan.decoding.decoding, self.resources)
+        policy = Policy(
+            root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
+        )
         store_path = work / f"{self.name}-{split}-{policy_id}.db"
         return record(self.plan, requested, policy, store_path=store_path, out=out, budget=budget)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.algorithms import choice
-from etude.config.algorithm import EXPERT, AlgorithmSettings
+from etude.config.algorithm import EXPERT, TIP_KEYS, AlgorithmSettings
 from etude.config.compose import Config, VersionLine, compose
 from etude.config.settings import (
     CollectSettings,
@@ -174,6 +174,7 @@ class Planner:
             samples=evaluate.samples,
             pass_reward=evaluate.pass_reward,
             split_by=self._run.data.split_by,
+            with_tips=evaluate.tips,
         )
 
     def _report(self, run: str) -> plans.ReportPlan:
@@ -198,11 +199,13 @@ class Planner:
             keys, collect = [*type(algorithm).model_fields], CollectSettings()
         elif algorithm.groups_with_signal:
             keys += ["groups_with_signal", "max_draws", "advantage"]
+        elif algorithm.name == "empo2":
+            keys += TIP_KEYS
         agent["hashes"] |= self._own(line, *keys) | (
             {"data": self._data_hash} if algorithm.file else {}
         )
         deciding = algorithm.only(*keys)
-        if deciding.samples_itself and not deciding.groups_with_signal:
+        if deciding.samples_itself and keys == ["file", "teacher"]:
             # All that learn from the model's own rollouts can share them.
             deciding = AlgorithmSettings()
         if algorithm.teacher and algorithm.teacher != EXPERT:
@@ -218,6 +221,7 @@ class Planner:
             collect=collect,
             algorithm=deciding,
             data=self._run.data if algorithm.file else None,
+            embedder=self._algorithms.embedder(line),
         )
 
     def _train(self, line: VersionLine) -> plans.TrainPlan:

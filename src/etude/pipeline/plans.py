@@ -107,6 +107,7 @@ class CollectPlan(AgentPlan):
     decoding: DecodingSettings
     algorithm: AlgorithmSettings  # only what decides the round's rollouts
     data: DataSettings | None  # with `algorithm.file`
+    embedder: ModelSettings | None = None  # with EMPO²
 
 
 class AdaptPlan(Plan):
@@ -131,6 +132,7 @@ class EvaluatePlan(AgentPlan):
     samples: int
     pass_reward: float
     split_by: str | None
+    with_tips: bool = False
 
 
 class ReportPlan(Plan):

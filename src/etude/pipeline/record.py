@@ -12,10 +12,11 @@ from etude.pipeline.hosting import stage_store
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.progress import progress
 from etude.pipeline.staff import Policy, Staff, staffed
+from etude.rollouts.gateway.model import Model
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
 from etude.schema.errors import PassingFault
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
-from etude.schema.records import Call, Rollout, Span
+from etude.schema.records import Call, Rollout, Span, Transcript
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
 
 _ERRORS_SHOWN = 3
@@ -33,10 +34,12 @@ def record(
     out: Path,
     budget: Budget | None = None,
     more: More | None = None,
+    debrief: Callable[[Model, Iterator[Transcript]], None] | None = None,
 ) -> list[Rollout]:
     """Runs those of `requested` that the store has not finished, and returns them all.
 
-    Whenever all have ended, `more` takes them and gives the whole of what is wanted then.
+    Whenever all have ended, `more` takes them and gives the whole of what is wanted then. At
+    last `debrief` gets them, while the model is still loaded.
     """
     with stage_store(plan.runners, store_path) as (store, queue), ExitStack() as stack:
         stored = take_back(store, queue)
@@ -56,6 +59,9 @@ def record(
             ):
                 break
             tally.requested = len(requested)
+        if debrief:
+            staff = staff or stack.enter_context(staffed(plan, policy, store, queue, budget))
+            debrief(staff.model, _transcripts(store, queue, list(store.query(queue=queue))))
         stack.close()
         return write_queue(store, queue, out)
 
@@ -112,16 +118,20 @@ def write_queue(store: Store, queue: str, out: Path) -> list[Rollout]:
     spans: list[Span] = []
 
     def calls() -> Iterator[Call]:
-        for start in range(0, len(rollouts), PAGE_SIZE):
-            ids = [rollout.rollout_id for rollout in rollouts[start : start + PAGE_SIZE]]
-            for transcript in store.transcripts(ids, queue):
-                spans.extend(transcript.spans)
-                yield from transcript.calls
+        for transcript in _transcripts(store, queue, rollouts):
+            spans.extend(transcript.spans)
+            yield from transcript.calls
 
     ROLLOUTS.write(out / ROLLOUTS_FILE, rollouts)
     CALLS.write(out / CALLS_FILE, calls())
     SPANS.write(out / SPANS_FILE, spans)
     return rollouts
+
+
+def _transcripts(store: Store, queue: str, rollouts: list[Rollout]) -> Iterator[Transcript]:
+    for start in range(0, len(rollouts), PAGE_SIZE):
+        ids = [rollout.rollout_id for rollout in rollouts[start : start + PAGE_SIZE]]
+        yield from store.transcripts(ids, queue)
 
 
 def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> PassingFault:

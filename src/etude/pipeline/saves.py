@@ -6,8 +6,7 @@ from pathlib import Path
 
 from etude.schema.files import atomic, copy, read_json, remove, write_json
 from etude.schema.records import Json
-from etude.schema.resources import Resource, read_resources, write_resources
-from etude.schema.version import VALUE_FOLDER, Version, seal
+from etude.schema.version import MEMORY_FILE, RESOURCES_FILE, VALUE_FOLDER, Version, seal
 
 
 @dataclass
@@ -40,24 +39,23 @@ class Saves:
     def scores_file(self) -> Path:
         return self._folder.with_name("scores.json")
 
-    def end_round(
-        self, write_state: Callable[[Path], None], drawn: int, resources: dict[str, Resource]
-    ) -> None:
+    def end_round(self, write_state: Callable[[Path], None], drawn: int, found: Path) -> None:
+        """`found` is a folder with the round's new resources or memory, if it has any."""
         self.position.round, self.position.batch = self.position.round + 1, 0
         self.position.drawn += drawn
-        self.save(write_state, resources)
+        self.save(write_state, found)
 
-    def save(
-        self, write_state: Callable[[Path], None], resources: dict[str, Resource] | None = None
-    ) -> None:
+    def save(self, write_state: Callable[[Path], None], found: Path | None = None) -> None:
         """The last save is removed only once this one is whole."""
         save = self._folder / f"{self.position.round:06}-{self.position.batch:09}"
         with atomic(save) as partial:
             write_state(partial / "checkpoint")
-            write_resources(partial / "checkpoint", resources or read_resources(self.checkpoint))
-            critic = partial / "checkpoint" / VALUE_FOLDER
-            if (self.checkpoint / VALUE_FOLDER).is_dir() and not critic.exists():
-                copy(self.checkpoint / VALUE_FOLDER, critic)
+            for name in (RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER):
+                target = partial / "checkpoint" / name
+                if found and (found / name).exists():
+                    copy(found / name, target)
+                elif (self.checkpoint / name).exists() and not target.exists():
+                    copy(self.checkpoint / name, target)
             seal(
                 partial / "checkpoint",
                 base_model=self.parent.base_model,

@@ -21,6 +21,7 @@ from etude.rollouts.gateway.recording import Gateway
 from etude.rollouts.runner.shift import Shift
 from etude.rollouts.store.interface import Store
 from etude.rollouts.store.types import Rules
+from etude.schema.memory import Memory
 from etude.schema.resources import Resource
 from etude.schema.sampling import Decoding
 
@@ -36,6 +37,7 @@ class Policy:
     for_training: bool = False
     trained_agents: str | None = None
     teacher: str | None = None  # who answers in the model's place
+    memory: Memory | None = None  # whose tips the model is shown
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Staff:
     shift: Shift | None
     address: str  # the gateway's
     at_once: int
+    model: Model
     _renew_at: float = 0.0
 
     @property
@@ -83,7 +86,13 @@ def staffed(
         model: Model = DictatedModel()
         if policy.teacher != EXPERT:
             where = (policy.decoding, policy.root, policy.checkpoint)
-            opened = open_model(plan.model, plan.sampler, *where, for_training=policy.for_training)
+            opened = open_model(
+                plan.model,
+                plan.sampler,
+                *where,
+                for_training=policy.for_training,
+                memory=policy.memory,
+            )
             model = stack.enter_context(opened)
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
@@ -102,4 +111,4 @@ def staffed(
         )
         store.configure(rules, queue)
         shift = stack.enter_context(Shift(crew, store, queue)) if crew else None
-        yield Staff(store, queue, rules, shift, address, crew.at_once if crew else 1)
+        yield Staff(store, queue, rules, shift, address, crew.at_once if crew else 1, model)

@@ -20,7 +20,6 @@ from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
 from etude.schema.records import Json, Sample
-from etude.schema.resources import read_resources
 from etude.schema.tables import SAMPLES, open_parquet
 
 OnSave = Callable[[list[Json]], None]
@@ -37,14 +36,13 @@ def update(
     samples = list(SAMPLES.read(folder / "samples" / SAMPLES_FILE))
     with open_parquet(folder / "rollouts" / ROLLOUTS_FILE) as file:
         drawn = len(file.read(["group_id"])["group_id"].unique())
-    resources = read_resources(folder / "samples")
     if samples:
         budget.check()
         with open_trainer(plan, root, saves.checkpoint) as trainer:
             _take_steps(plan, trainer, samples, saves, on_save, budget)
-            saves.end_round(trainer.save, drawn, resources)
+            saves.end_round(trainer.save, drawn, folder / "samples")
     else:
-        saves.end_round(partial(copy, saves.checkpoint), drawn, resources)
+        saves.end_round(partial(copy, saves.checkpoint), drawn, folder / "samples")
     on_save(saves.position.steps)
 
 
@@ -57,17 +55,20 @@ def _take_steps(
     budget: Budget,
 ) -> None:
     position, cap = saves.position, plan.algorithm.importance_cap
-    samples, scores = _prepare(plan, trainer, samples, saves)
+    # Off-policy, the gap is what is to be learned, and no fault to check or make up for.
+    is_on_policy = not any(sample.off_policy for sample in samples)
+    samples, scores = _prepare(plan, trainer, samples, saves) if is_on_policy else (samples, {})
     batches = _batches(plan, samples, saves.cursor)
     save_at = time.monotonic() + plan.trainer.save_seconds
     with progress("training steps", len(batches), position.batch) as advance:
         for batch in batches[position.batch :]:
             began, step = time.monotonic(), saves.step + 1
-            metrics = trainer.step([reweigh(s, scores, cap) for s in batch] if cap else batch, step)
+            weighed = [reweigh(s, scores, cap) for s in batch] if cap and scores else batch
+            metrics = trainer.step(weighed, step)
             metrics["seconds"] = time.monotonic() - began
             if scores:
                 metrics["sampler_gap"] = sampler_gap(batch, scores)
-            elif plan.algorithm.is_policy_gradient and not position.batch:
+            elif plan.algorithm.is_policy_gradient and is_on_policy and not position.batch:
                 _check_gap(plan, metrics["logprob_gap"])
             position.steps.append({"step": step, "round": position.round, **metrics})
             position.batch += 1
@@ -101,7 +102,7 @@ def _prepare(
     algorithm = plan.algorithm
     # One engine agrees with itself, and its first step shows that at no cost.
     agrees = plan.sampled_by == plan.trainer.name and not algorithm.importance_cap
-    if algorithm.name == "sft" or (algorithm.name in ("grpo", "gigpo") and agrees):
+    if algorithm.name == "sft" or (algorithm.compares_rollouts and agrees):
         return samples, {}
     # Kept in a file, since a round that resumes no longer has its first weights.
     if not saves.position.batch:

@@ -47,7 +47,8 @@ def _call_lines(call: Call, shown: list[list[Json]]) -> Iterator[str]:
     known = max((len(seen) for seen in shown if call.messages[: len(seen)] == seen), default=0)
     if call.tools and not known:
         yield _entry("tools", ", ".join(tool["function"]["name"] for tool in call.tools))
-    for message in [*call.messages[known:], call.response]:
+    tips = [{"role": "tips", "content": "\n".join(call.tips)}] if call.tips else []
+    for message in list[Json]([*call.messages[known:], *tips, call.response]):
         if reasoning := message.get("reasoning_content"):
             yield _entry("reasoning", reasoning)
         if (content := message.get("content")) is not None:

@@ -24,6 +24,7 @@ class Query:
     stop: list[str] = field(default_factory=list)
     top_logprobs: int | None = None  # None asks for no log-probabilities at all
     wants_ids: bool = False
+    tips: list[str] | None = None  # None leaves them to the model's memory, if it has one
     others: Json = field(default_factory=dict)  # parameters that only an endpoint can honour
 
     @property
@@ -63,6 +64,8 @@ class Reply:
     completion_ids: list[int]
     logprobs: list[float]
     token_details: list[Json] | None = None  # OpenAI's `logprobs.content`, if it was asked for
+    tips: list[str] = field(default_factory=list)  # those that it was shown
+    prompt_ids_without_tips: list[int] = field(default_factory=list)
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

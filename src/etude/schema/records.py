@@ -7,6 +7,8 @@ from enum import StrEnum
 from itertools import compress
 from typing import Any, Literal, TypeVar
 
+from etude.schema.identity import digest
+
 Json = dict[str, Any]
 Split = Literal["train", "val", "test"]
 Value = TypeVar("Value")
@@ -97,6 +99,14 @@ class Call:
     # As the model counted them, since an endpoint need not give ids.
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    # What the gateway added to `messages`. `prompt_ids` has them.
+    tips: list[str] = field(default_factory=list)
+    prompt_ids_without_tips: list[int] = field(default_factory=list)  # empty with no tips
+
+    @property
+    def state(self) -> str:
+        """An agent that names no state has just been shown it."""
+        return digest(self.agent, self.state_key or self.messages[-1:])
 
     @property
     def is_chat(self) -> bool:
@@ -162,6 +172,7 @@ class Sample:
     rewards: list[float] = field(default_factory=list)
     pair_id: str | None = None
     is_chosen: bool | None = None
+    off_policy: bool = False  # some of its replies were sampled after another prompt
     # These two follow from the value head at the start of a round, and are in no file.
     values: list[float] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
@@ -183,6 +194,7 @@ class Lesson:
     reward: float | None = None  # for a critic to share out among its tokens
     pair_id: str | None = None
     is_chosen: bool | None = None
+    drops_tips: bool = False
 
 
 # By rollout id: its lesson, or the ledger's reason to leave it out.

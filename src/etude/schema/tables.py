@@ -135,6 +135,8 @@ CALLS = Table(
         "auxiliary": pa.bool_(),
         "prompt_tokens": _INT,
         "completion_tokens": _INT,
+        "tips": _JSON,
+        "prompt_ids_without_tips": _INTS,
         "started_at": _FLOAT,
         "ended_at": _FLOAT,
     },
@@ -173,5 +175,6 @@ SAMPLES = Table(
         "rewards": _FLOATS_IF_USED,
         "pair_id": _TEXT,
         "is_chosen": pa.bool_(),
+        "off_policy": pa.bool_(),
     },
 )

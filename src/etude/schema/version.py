@@ -13,6 +13,7 @@ MODEL_FOLDER = "model"
 VALUE_FOLDER = "value_head"
 OPTIMIZER_FILE = "optimizer.safetensors"
 RESOURCES_FILE = "resources.json"
+MEMORY_FILE = "memory.json"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def seal(
 
 
 def _content_id(checkpoint: Path, weights_id: str, *place: object) -> str:
-    parts = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE, VALUE_FOLDER)
+    parts = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER)
     return digest(weights_id, parts, *place)
 
 

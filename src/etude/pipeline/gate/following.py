@@ -18,6 +18,7 @@ from etude.pipeline.start import champion_of
 from etude.rollouts.gateway.switch import Switch
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
+from etude.schema.memory import read_memory
 
 log = logging.getLogger(__name__)
 
@@ -81,5 +82,7 @@ class Follower:
         if card.sampler.name == "vllm" and not card.sampler.base_url:
             # The old servers hold the GPUs that the new ones need.
             self._load(None)
-        self.model.load(open_model(model, card.sampler, card.decoding.decoding, root, checkpoint))
+        decoding = card.decoding.decoding
+        memory = read_memory(checkpoint) if card.with_tips else None
+        self.model.load(open_model(model, card.sampler, decoding, root, checkpoint, memory=memory))
         self.serving = held

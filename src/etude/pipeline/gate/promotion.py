@@ -64,6 +64,7 @@ def _hold(project: Project, history: History, decision: Decision) -> str | None:
             model=plan.evaluation.model,
             sampler=plan.evaluation.sampler,
             decoding=plan.evaluation.decoding,
+            with_tips=plan.evaluation.with_tips,
             content=content_of(checkpoint),
         )
         history.hold(card, checkpoint, project.test(name))

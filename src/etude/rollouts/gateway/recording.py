@@ -179,6 +179,8 @@ class _Recorder:
             logprobs=reply.logprobs,
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,
+            tips=reply.tips,
+            prompt_ids_without_tips=reply.prompt_ids_without_tips,
             temperature=temperature,
             sampling=reply.sampling,
             finish_reason=reply.finish_reason,

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from etude.adapt.prompts import Dialect, Refused
 from etude.adapt.replies import ReplyReader
+from etude.adapt.tips import with_tips
 from etude.config.settings import ModelSettings
 from etude.rollouts.gateway.api import unsupported
 from etude.rollouts.http import ApiError
@@ -43,18 +44,24 @@ class TokenModel:
                 f"and the prompt takes {len(prompt_ids)}."
             )
             raise ApiError(400, "context_length_exceeded", message, "messages")
+        wanted, without_tips = query.max_tokens or defaults.max_tokens, []
+        if query.tips:
+            longer, _ = self._prompt(replace(query, messages=with_tips(query.messages, query.tips)))
+            # Tips must not be what cuts a reply short.
+            if len(longer) + wanted <= limit:
+                prompt_ids, without_tips = longer, prompt_ids
         temperature = defaults.temperature if query.temperature is None else query.temperature
         decoding = Decoding(
             # Raised here and not by the sampler, so that the record has what was used.
             temperature=temperature and max(temperature, self._lowest_temperature),
             top_p=query.top_p or defaults.top_p,
-            max_tokens=min(query.max_tokens or defaults.max_tokens, limit - len(prompt_ids)),
+            max_tokens=min(wanted, limit - len(prompt_ids)),
             seed=seed,
             top_logprobs=query.top_logprobs or 0,
         )
         reasons = self._dialect.reasons and query.prompt is None
         reader = ReplyReader(query, self._dialect.tool_format, reasons, opening)
-        return _Generation(self, query, prompt_ids, decoding, reader, on_progress)
+        return _Generation(self, query, prompt_ids, without_tips, decoding, reader, on_progress)
 
     async def close(self) -> None:
         pass
@@ -80,12 +87,13 @@ class _Generation:
         model: TokenModel,
         query: Query,
         prompt_ids: list[int],
+        without_tips: list[int],
         decoding: Decoding,
         reader: ReplyReader,
         on_progress: Callable[[], object] | None,
     ) -> None:
         self._chat, self._query, self._reader = model.chat, query, reader
-        self._prompt_ids, self._decoding = prompt_ids, decoding
+        self._prompt_ids, self._without_tips, self._decoding = prompt_ids, without_tips, decoding
         self._on_progress = on_progress
         self._tokens: list[Token] = []
         self._is_broken_off = False
@@ -142,6 +150,8 @@ class _Generation:
             completion_ids=[token.id for token in tokens],
             logprobs=[token.logprob for token in tokens],
             token_details=None if self._query.top_logprobs is None else self._details(tokens),
+            tips=(self._query.tips or []) if self._without_tips else [],
+            prompt_ids_without_tips=self._without_tips,
         )
 
     def _text(self, tokens: list[Token]) -> str:

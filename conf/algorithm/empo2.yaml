@@ -1,0 +1,6 @@
+name: empo2
+tips_share: 0.25
+memory_size: 1000
+embedder: sentence-transformers/all-MiniLM-L6-v2
+min_similarity: 0.5
+tips_shown: 10

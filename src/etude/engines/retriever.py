@@ -1,0 +1,47 @@
+"""Finds a memory's tips for a situation, by sentence embeddings on the CPU."""
+
+import threading
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from etude.config.settings import ModelSettings
+from etude.engines.hub import model_folder
+from etude.schema.memory import Memory
+
+_MOST_TOKENS = 256
+_CACHED = 4096
+
+
+class Retriever:
+    def __init__(self, memory: Memory, root: Path) -> None:
+        self._retrieval = retrieval = memory.retrieval
+        embedder = ModelSettings(path=retrieval.embedder, revision=retrieval.revision)
+        folder = model_folder(embedder, root)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._model = AutoModel.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
+        self._lock = threading.Lock()
+        # A group's rollouts meet the same situations.
+        self.embed = lru_cache(_CACHED)(self._embed)
+        # Of equal scores the newest is first.
+        self._tips = sorted(memory.tips, key=lambda tip: tip.score)[::-1]
+        self._keys = torch.stack([self.embed(tip.situation) for tip in self._tips])
+
+    def __call__(self, situation: str) -> list[str]:
+        with self._lock:
+            is_near = (self._keys @ self.embed(situation)) > self._retrieval.min_similarity
+        near = (tip.text for tip, fits in zip(self._tips, is_near.tolist(), strict=True) if fits)
+        return list(dict.fromkeys(near))[: self._retrieval.tips_shown]
+
+    @torch.inference_mode()
+    def _embed(self, text: str) -> torch.Tensor:
+        """One at a time, since a batch's rounding could move a cosine across the threshold."""
+        # A tokenizer refuses half a character.
+        text = text.encode(errors="replace").decode()
+        inputs = self._tokenizer(
+            text, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt"
+        )
+        states = self._model(**inputs).last_hidden_state[0]
+        return torch.nn.functional.normalize(states.mean(0), dim=0)
