@@ -8,12 +8,16 @@ DOORS = ["red", "green", "blue"]
 ROOMS = ["hall", "kitchen", "library", "cellar"]
 
 
+def question(room):
+    return f"You are in the {room}. Red, green or blue?"
+
+
 class Doors:
     def __init__(self, seed):
         self._way = random.Random(seed).choices(DOORS, k=len(ROOMS))
 
     def tasks(self, split):
-        """All are the same house, since the probe is of finding the way, and not of generalising."""
+        """All are one house, since the probe is of finding the way, and not of generalising."""
         return [{"visit": f"{split} {number}"} for number in range(4)]
 
     def reset(self, task):
@@ -28,8 +32,7 @@ class Doors:
         return etude.Step("", float(is_right), True, is_right, metrics={"depth": self._depth})
 
     def _look(self):
-        text = f"You are in the {ROOMS[self._depth]}. Which door: red, green or blue?"
-        return etude.Step(text, metrics={"depth": self._depth})
+        return etude.Step(question(ROOMS[self._depth]), metrics={"depth": self._depth})
 
     def valid_actions(self):
         return DOORS

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from etude.agents.player import Options
 from etude.engines.vllm.checks import check_values
 from etude.pipeline import engine_checks
 from etude.schema.errors import InputError
@@ -12,6 +13,7 @@ GPU_PRESETS = {
     "qwen2.5-1.5b-1gpu": ("Qwen/Qwen2.5-1.5B-Instruct", 1, 32, 4, 0, 0, "hermes"),
     "qwen2.5-1.5b-8gpu": ("Qwen/Qwen2.5-1.5B-Instruct", 8, 32, 8, 0.01, 0.001, "hermes"),
     "qwen2.5-7b-8gpu": ("Qwen/Qwen2.5-7B-Instruct", 8, 16, 8, 0, 0, "hermes"),
+    "qwen2.5-7b-empo2-8gpu": ("Qwen/Qwen2.5-7B-Instruct", 8, 16, 8, 0, 0, "hermes"),
     "qwen2.5-coder-1.5b-1gpu": ("Qwen/Qwen2.5-Coder-1.5B-Instruct", 1, 32, 4, 0, 0, "hermes"),
     "llama-3.2-1b-1gpu": ("meta-llama/Llama-3.2-1B-Instruct", 1, 32, 4, 0, 0, "llama3_json"),
 }
@@ -33,6 +35,16 @@ def test_every_preset_composes_and_validates(composed, preset):
         assert model.revision is None
     else:
         assert re.fullmatch("[0-9a-f]{40}", model.revision)
+
+
+@pytest.mark.parametrize("task", ["scienceworld-gpu", "alfworld-gpu"])
+@pytest.mark.parametrize(
+    ("model", "algorithm"), [("qwen2.5-1.5b-1gpu", "grpo"), ("qwen2.5-7b-empo2-8gpu", "empo2")]
+)
+def test_an_environment_goes_with_a_gpu_run(composed, task, model, algorithm):
+    run = composed(f"task: {task}\nmodel: {model}\n").versions["v1"].settings
+    assert Options(**run.task.options).captioner == "cot"
+    assert (run.algorithm.name, run.collect.max_tokens) == (algorithm, 512)
 
 
 @pytest.mark.parametrize(("name", "expected"), GPU_PRESETS.items())

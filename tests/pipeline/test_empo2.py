@@ -18,7 +18,7 @@ from etude.schema.tables import CALLS
 from etude.schema.version import Version
 from tests.support.projects import ProbeProject
 from tests.support.reference import reply_logprobs, stock_model
-from tests.support.stage import chat, recording_gateway, run_agent
+from tests.support.stage import chat, client_for, recording_gateway, run_agent
 from tests.support.talker import talking
 
 # As the tiny model's tokenizer spells the line before the tips.
@@ -108,7 +108,9 @@ def test_evaluation_and_serving_have_tips_only_when_asked(run, is_asked):
 def test_tips_are_streamed_with_and_left_out_where_they_do_not_fit(run, tiny_model, tmp_path):
     def agent(task, llm):
         question = {"role": "user", "content": "train 1" + " " * 400 * task["n"]}
-        return len(list(chat(llm, [question], stream=True, max_tokens=60)))
+        with client_for(llm) as client:
+            options = {"model": llm.model, "stream": True, "max_tokens": 60}
+            return len(list(client.chat.completions.create(messages=[question], **options)))
 
     model = ModelSettings(path=str(tiny_model()), device="cpu", max_model_len=480)
     memory, where = read_memory(run.files.checkpoint("v3")), (Decoding(1, 1, 9), tmp_path, None)
