@@ -4,3 +4,4 @@ memory_size: 1000
 embedder: sentence-transformers/all-MiniLM-L6-v2
 min_similarity: 0.5
 tips_shown: 10
+novelty_weight: 0.01

@@ -1,8 +1,8 @@
-# EMPO² on the full weights, on eight GPUs, for environments whose best reward is 1.
+# EMPO² on the full weights, on eight GPUs.
 path: Qwen/Qwen2.5-7B-Instruct
 lora: null
 tool_format: hermes
-algorithm: {preset: empo2, novelty_weight: 0.01}
+algorithm: empo2
 sampler: {preset: vllm, replicas: 8}
 trainer: {preset: verl, devices: 8}
 collect: {tasks: 16, group_size: 8}

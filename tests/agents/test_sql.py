@@ -179,6 +179,7 @@ def test_a_bad_database_is_refused(tmp_path, db_id, message):
         (f"{WRONG} WHERE age > 9", f"{WRONG} WHERE age >= 10", True),
         (f"{WRONG} WHERE age > 9", f"{WRONG} WHERE 0", False),
         (f"{WRONG} WHERE age > 9", "SELECT name, age FROM pet WHERE 0", False),
+        (f"{WRONG} WHERE age > 9", "SELECT 1 FROM (SELECT * FROM pet, owner) LIMIT 0", False),
         ("SELECT count(*) FROM pet WHERE age > 9", "SELECT count(*) FROM pet WHERE 0", False),
     ],
 )
@@ -253,6 +254,7 @@ def test_nothing_but_one_select_runs(attempt, pets, tmp_path, query):
         ),
         ("SELECT a.age FROM pet a, pet b, pet c", {"max_rows": 63}, "more than 63 rows"),
         (f"{NUMBERS}SELECT zeroblob(1e5) FROM n", {"max_result_mb": 1}, "larger than 1 MB"),
+        ("SELECT hex(zeroblob(1e8))", {"max_memory_mb": 1024}, "larger than 32 MB"),
         ("SELECT zeroblob(9e8)", {}, "more than 256 MB of memory"),
         (f"{NUMBERS}SELECT zeroblob(1e4) FROM n ORDER BY i", {"max_memory_mb": 8}, "than 8 MB"),
     ],

@@ -38,6 +38,13 @@ def test_advantages(advantage, expected):
     assert left_out == {"no_reward": 2, "tied_rewards": 2, "alone_in_group": 1}
 
 
+def test_all_that_an_expert_wins_is_imitated():
+    rollouts = [make_rollout(str(n), 1 - n / 10, metrics={"success": n < 4}) for n in range(5)]
+    calls = {r.rollout_id: [make_call(r.rollout_id, 0, [1], [2])] for r in rollouts}
+    samples, _ = adapted(rollouts, calls, name="sft", teacher="expert")
+    assert [sample.rollout_id for sample in samples] == list("0123")
+
+
 def test_the_users_own_advantage_is_one_function(project):
     (project.root / "mine.py").write_text(
         "def raw(rewards): return rewards\n"

@@ -12,8 +12,8 @@ import pytest
 import etude
 from etude.agents.captions import read_action
 from etude.rollouts.http import ApiError
-from etude.schema.errors import InputError
-from etude.schema.tables import TASKS
+from etude.schema.errors import EtudeError, InputError
+from etude.schema.tables import CALLS, SAMPLES, TASKS
 from tests.support import corridor
 from tests.support.processes import is_gone, wait_until, words_in
 from tests.support.talker import talking
@@ -124,12 +124,60 @@ def test_a_killed_stage_takes_its_simulators_along(game):
     assert wait_until(lambda: all(is_gone(int(pid)) for pid in started))
 
 
-def test_editing_the_environment_reruns_the_agent(game):
+@pytest.mark.parametrize("name", ["corridor.py:Corridor", "corridor:Corridor-v0"])
+def test_editing_the_environment_reruns_the_agent(game, name):
+    game.configure(settings={"id": name})
     game.stage("plan")
     before = game.files.plan("collect", "v1").read_text()
     (file := game.root / "corridor.py").write_text(file.read_text().replace("th=3", "th=4"))
     game.stage("plan")
     assert game.files.plan("collect", "v1").read_text() != before
+
+
+OWN = """
+import etude
+
+class World:
+    def tasks(self, split): return [{"name": f"{split} {n}"} for n in range(3)]
+    def reset(self, task): return etude.Step("begun")
+    def valid_actions(self): return []
+    def close(self): pass
+    def step(self, action):
+        if action == "cheat":
+            raise etude.PolicyFailure("that is illegal")
+        return ("a", "tuple") if action == "odd" else etude.Step("on", 0.1)
+"""
+
+
+def test_an_environment_of_ones_own_may_blame_the_policy(play, game):
+    (game.root / "own.py").write_text(OWN)
+    own = {"environment": "own.py:World", "settings": {}, "max_steps": 10}
+    rollouts, *_ = play(["cheat", *["go"] * 10], episodes=2, **own)
+    assert sorted(zip(rollouts.status, rollouts.reward, rollouts.attempts, strict=True)) == [
+        ("failed", 0, 1),
+        ("succeeded", 1, 1),
+    ]
+    (game.root / "own.py").write_text(OWN.replace("range(3)", "range(5)"))
+    with pytest.raises(EtudeError, match=r"returned \('a', 'tuple'\). Return an etude.Step"):
+        play(["odd"], **own)
+    assert len(list(TASKS.read(game.files.tasks("train")))) == 5
+
+
+def test_empo2_moves_whole_episodes_from_prompts_with_tips_to_one_without(game):
+    game.configure(simulators=2, max_steps=3, snap=True)
+    empo2 = {"preset": "empo2", "tips_share": 0.5, "tips_shown": 1, "min_similarity": 0}
+    game.set(algorithm=empo2, collect={"tasks": 1, "max_tokens": 2}, train={"online_steps": 2})
+    game.prepare()
+    game.make("v1")
+    folder = game.files.rounds("v1") / "1"
+    calls = list(CALLS.read(folder / "rollouts/calls.parquet"))
+    samples = list(SAMPLES.read(folder / "samples/samples.parquet"))
+    assert all(call.tips for call in calls) and all(sample.off_policy for sample in samples)
+    rows = {(s.rollout_id, index): s.input_ids for s in samples for index in s.call_index}
+    for call in calls:
+        plain = call.prompt_ids_without_tips + call.completion_ids
+        assert rows[call.rollout_id, call.index][: len(plain)] == plain
+        assert len(call.prompt_ids_without_tips) < len(call.prompt_ids) - 20
 
 
 def test_an_experts_warm_start_and_then_gigpo(game):

@@ -5,7 +5,8 @@ import pytest
 from scipy.stats import ttest_rel
 
 from etude.evaluate.intervals import estimate_mean
-from etude.evaluate.scores import pair, pass_rates, summarize
+from etude.evaluate.scores import pair, pass_rates, reported_metrics, summarize
+from etude.schema.records import Status
 from tests.support.records import make_rollout
 
 
@@ -65,3 +66,14 @@ def test_a_failure_on_either_side_counts_against_the_candidate():
 def test_other_tasks_cannot_be_paired():
     with pytest.raises(ValueError, match="same tasks"):
         gain(rollouts_of([[1.0]] * 2), rollouts_of([[1.0]] * 3))
+
+
+def test_a_rollout_that_failed_was_no_success():
+    won = {"success": 1, "steps": 4}
+    rollouts = [
+        make_rollout("a", 1, task={"kind": "heat"}, metrics=won | {"success_heat": 1}),
+        make_rollout("b", 1, task={"kind": "cool"}, metrics=won | {"success_cool": 1}),
+        make_rollout("c", task={"kind": "heat"}, status=Status.TIMED_OUT),
+    ]
+    expected = {"success": 2 / 3, "success_heat": 0.5, "success_cool": 1, "steps": 4}
+    assert reported_metrics(rollouts) == pytest.approx(expected)

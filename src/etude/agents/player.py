@@ -2,10 +2,10 @@
 
 import asyncio
 import json
+import math
 import random
 from collections.abc import Iterator
 from contextlib import closing
-from functools import cache
 from typing import Annotated, Any, Literal, get_args
 
 import openai
@@ -58,7 +58,7 @@ class Player:
         self, task: Json, llm: LLM, rollout: Rollout, prompt: PromptTemplate
     ) -> dict[str, float]:
         """Held-out rewards are the environment's alone, with no penalty."""
-        options, reward, malformed, is_full = self._options, 0.0, 0, False
+        options, rewards, malformed, is_full = self._options, list[float](), 0, False
         penalty = options.format_penalty if rollout.split == "train" else 0.0
         with self._pool.lease() as simulator:
             step: Step = await simulator.ask("reset", task)
@@ -85,7 +85,8 @@ class Player:
                         seen = f"{step.observation}\n\nThat was no action. {seen}"
                     if earned:
                         emit_reward(earned)
-                    reward, malformed = reward + earned, malformed + (not is_well_formed)
+                    rewards.append(earned)
+                    malformed += not is_well_formed
                     episode.replies.append(reply)
                     episode.actions.append(action or "(none)")
                     episode.observations.append(
@@ -94,7 +95,8 @@ class Player:
         steps = len(episode.actions)
         return {
             **step.metrics,
-            "reward": reward,
+            # Rounded, or steps that share out a win might add up to just under it.
+            "reward": round(math.fsum(rewards), 12),
             "success": float(step.won),
             "steps": steps,
             "well_formed": 1 - malformed / max(steps, 1),
@@ -133,18 +135,24 @@ class Player:
         return Message.model_validate(completion.choices[0].message.model_dump()).plain()
 
 
+# One simulator lists all the splits, and each is handed out once, so that none goes stale.
+_unread: dict[str, dict[str, list[Json]]] = {}
+
+
 def generate(split: Split, seed: int, options: Json) -> Iterator[Json]:
     """The environment's own split, in a seeded order."""
     chosen = validated(Options, options, "task.options")
-    tasks = _tasks_of(chosen.environment, json.dumps(chosen.settings))[split]
+    key = json.dumps([chosen.environment, chosen.settings])
+    if split not in _unread.get(key, {}):
+        _unread[key] = _tasks_of(chosen.environment, chosen.settings)
+    tasks = _unread[key].pop(split)
     return iter(random.Random(seed).sample(tasks, len(tasks)))
 
 
-@cache
-def _tasks_of(environment: str, settings: str) -> dict[str, list[Json]]:
+def _tasks_of(environment: str, settings: Json) -> dict[str, list[Json]]:
     if not hasattr(environment_class(environment), "tasks"):
         raise InputError(f"the environment {environment} has no tasks(). Add it, or set data.path.")
-    with closing(Simulator(environment, json.loads(settings))) as simulator:
+    with closing(Simulator(environment, settings)) as simulator:
         try:
             return {split: simulator.call("tasks", split) for split in get_args(Split)}
         except SimulatorError as error:

@@ -21,6 +21,7 @@ KEYS = (
     "top_fraction",
     "min_reward",
     "file",
+    "teacher",
 )
 
 

@@ -4,13 +4,17 @@ import math
 from collections.abc import Set
 
 from etude.algorithms.grpo import are_tied, rewards_of
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.algorithm import EXPERT, AlgorithmSettings
 from etude.schema.records import Choices, Lesson, Rollout, Status
 
 
 def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings) -> Choices:
     fit = [rollout for rollout in rollouts if rollout.rollout_id in usable]
-    chosen = {r.rollout_id for r in best(fit, settings.top_fraction, settings.min_reward)}
+    fraction = settings.top_fraction
+    if settings.teacher == EXPERT and settings.min_reward is None:
+        # Its lower rewards are those of the harder tasks.
+        fit, fraction = [r for r in fit if r.metrics.get("success") != 0], 1
+    chosen = {r.rollout_id for r in best(fit, fraction, settings.min_reward)}
     return {r.rollout_id: Lesson() if r.rollout_id in chosen else "not_best" for r in rollouts}
 
 

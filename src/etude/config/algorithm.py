@@ -56,7 +56,7 @@ class AlgorithmSettings(Section):
     min_similarity: Annotated[float, Field(ge=-1, lt=1)] = 0.5
     tips_shown: Count = 10
     min_probability: Annotated[float, Field(ge=0, lt=1)] = 0.001
-    novelty_weight: NonNegative = 1.0
+    novelty_weight: NonNegative = 0.01
     # PPO.
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
@@ -143,6 +143,8 @@ class AlgorithmSettings(Section):
         for key in sorted(given & {"teacher", "top_fraction", "min_reward", *_RESAMPLING}):
             if self.file:
                 raise ValueError(f"`{key}` is about rollouts, and a `file` takes their place")
+        if "top_fraction" in given and self.teacher == EXPERT:
+            raise ValueError("all that an expert wins are imitated. For fewer, set `min_reward`")
         if {"top_fraction", "min_reward"} <= given:
             raise ValueError("give either `top_fraction` or `min_reward`")
         return self

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from etude.schema.errors import InputError
+from etude.envs import worker
+from etude.schema.errors import InputError, PolicyFailure
 from etude.schema.processes import child_process, how_it_ended, kill_group
 from etude.schema.records import Json
 
@@ -25,7 +26,7 @@ class SimulatorError(Exception):
 class Simulator:
     def __init__(self, name: str, settings: Json) -> None:
         self._stack, self._thread = ExitStack(), ThreadPoolExecutor(1)
-        command = [sys.executable, "-P", "-m", "etude.envs.worker"]
+        command = [sys.executable, "-P", "-m", worker.__name__]
         self._process = self._stack.enter_context(
             child_process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         )
@@ -58,6 +59,9 @@ class Simulator:
             kind, result = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise SimulatorError(f"the simulator {how_it_ended(process.wait())}") from None
+        if kind == "policy":
+            self.is_sound = True
+            raise PolicyFailure(result)
         if kind != "done":
             raise (InputError if kind == "input" else SimulatorError)(result)
         return result

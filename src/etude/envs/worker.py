@@ -8,7 +8,8 @@ from itertools import islice
 from typing import Any
 
 from etude.envs.catalogue import environment_class
-from etude.schema.errors import InputError
+from etude.envs.interface import Step
+from etude.schema.errors import InputError, PolicyFailure
 
 _MOST_TASKS = 100_000
 
@@ -28,11 +29,18 @@ def main() -> None:
                 environment = environment_class(name)(**settings)
             else:
                 result = getattr(environment, method)(*arguments)
+            if method in ("reset", "step") and not isinstance(result, Step):
+                raise InputError(
+                    f"the environment's {method}() returned {result!r:.60}. Return an etude.Step, "
+                    "or for Gymnasium's tuples use `environment: gym`."
+                )
             answer = pickle.dumps(
                 ("done", [*islice(result or (), _MOST_TASKS)] if method == "tasks" else result)
             )
         except InputError as error:
             answer = pickle.dumps(("input", str(error)))
+        except PolicyFailure as error:
+            answer = pickle.dumps(("policy", str(error)))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             text = f"{type(error).__name__}: {error} ({place.name}, line {place.lineno})"

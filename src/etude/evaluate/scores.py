@@ -7,7 +7,7 @@ from statistics import fmean
 
 from etude.data.fields import family
 from etude.evaluate.intervals import Clusters, estimate_mean, mean_of
-from etude.schema.records import Json, Rollout, Task
+from etude.schema.records import Json, Rollout, Status, Task
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,19 @@ def pass_rates(rollouts: list[Rollout], pass_reward: float) -> dict[str, float]:
 
 
 def reported_metrics(rollouts: list[Rollout]) -> dict[str, float]:
-    """The mean of each of the agent's own metrics, over the rollouts that have it."""
+    """The mean of each of the agent's own metrics, over the rollouts that have it.
+
+    One that failed has none, but it was no success, neither overall nor in its task's kind.
+    """
     reported = defaultdict(list)
     for rollout in rollouts:
         for name, value in rollout.metrics.items():
             reported[name].append(value)
+    for rollout in rollouts:
+        if rollout.status is not Status.SUCCEEDED:
+            kinds = (f"success_{kind}" for kind in rollout.task.values() if isinstance(kind, str))
+            for name in ({"success", *kinds} & reported.keys()) - rollout.metrics.keys():
+                reported[name].append(0.0)
     return {name: fmean(values) for name, values in sorted(reported.items())}
 
 

@@ -15,7 +15,7 @@ from etude.rollouts.runner.shift import Crew
 from etude.schema.errors import InputError
 from etude.schema.identity import digest, path_digest
 
-_IN_A_FILE = re.compile(r".+\.py:[A-Za-z_]\w*")
+_REFERENCE = re.compile(r"(\./)?\w[\w-]*([./][\w-]+)*:[\w-]+")
 
 
 def load_agent(task: TaskSettings, root: Path) -> object:
@@ -44,10 +44,10 @@ def agent_hash(task: TaskSettings, root: Path) -> str:
     files = [root / dependency for dependency in task.deps]
     if task.command:
         files += Command(task.command, root).files()
-    # An option may name code too, such as an environment's.
-    named = [v for _, v in leaves(task.options) if isinstance(v, str) and _IN_A_FILE.fullmatch(v)]
-    code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks]), *named], files, root)
-    return digest(code, task.options)
+    code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
+    # An option may name code too, such as an environment's. Only the project's own is found.
+    named = [v for _, v in leaves(task.options) if isinstance(v, str) and _REFERENCE.fullmatch(v)]
+    return digest(code, task.options, *(Fingerprints(root).of(module_name(v)) for v in named))
 
 
 def code_hash(references: list[str], files: list[Path], root: Path) -> str:

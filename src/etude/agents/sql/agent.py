@@ -75,7 +75,9 @@ class SqlAgent:
     async def prepare(self, task: Json) -> Problem:
         """Comes before the model is asked, so that a broken task costs no sampling."""
         database = self._databases.find(str(task["db_id"]))
-        schema = await self._sandbox.run(database, SCHEMA_QUERY, Limits(), is_trusted=True)
+        # A process's limit on memory can be lowered, and never raised again.
+        roomy = Limits(max_memory_mb=self._options.max_memory_mb)
+        schema = await self._sandbox.run(database, SCHEMA_QUERY, roomy, is_trusted=True)
         if not schema.rows:
             raise InputError(f"{database} cannot be read: {schema.error or 'it has no tables'}.")
         gold = await self._sandbox.run(database, task["query"], self._options)

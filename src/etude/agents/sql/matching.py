@@ -32,7 +32,7 @@ def matches(result: Result, gold: Result, *, in_order: bool) -> bool:
 def _is_earned(result: Result, gold: Result) -> bool:
     """Any false condition finds nothing, and `SELECT 2` is many a count."""
     if len(gold.rows) <= 1 and all(value in (None, 0) for row in gold.rows for value in row):
-        return result.reads >= gold.reads
+        return result.reads == gold.reads
     return not gold.reads or not result.reads.isdisjoint(gold.reads)
 
 
