@@ -1,4 +1,4 @@
-# Sized for two CPU cores: short prompts, and no thinking.
+# Sized for two CPU cores: short prompts, and no thinking. The simulators take about 4 GB together.
 agent: etude.agents.player:Player
 generator: etude.agents.player:generate
 reads: {task_name: text, variation: number}
@@ -8,8 +8,9 @@ options:
   captioner: naive
   prompt_type: chat
   max_steps: 15
-  simulators: 4
+  simulators: 12
 resources:
   prompt: {template: "You do a science task in a text world."}
-collect: {max_tokens: 24}
-evaluate: {max_tokens: 24}
+collect: {tasks: 12, group_size: 6, temperature: 0.8, max_tokens: 16}
+train: {lr: 6.0e-4, minibatches: 6}
+evaluate: {val_tasks: 24, test_tasks: 75, max_tokens: 16}

@@ -1,0 +1,60 @@
+"""What SFT and GRPO each add on ScienceWorld: python benchmarks/warm_start.py FOLDER
+
+It runs examples/scienceworld.yaml in FOLDER, and scores the base model, the warm start and the last
+version on the test variations, whichever validation prefers.
+"""
+
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from etude.config.compose import compose
+from etude.config.layers import read_layer
+from etude.evaluate.intervals import estimate_mean
+from etude.evaluate.scores import pair
+from etude.pipeline.driver import drive
+from etude.pipeline.gate.scoring import Scorer
+from etude.pipeline.plan import plan
+from etude.pipeline.script import surroundings
+from etude.schema.layout import ROLLOUTS_FILE, Project
+from etude.schema.tables import ROLLOUTS
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+
+
+def tested(project, config, version, spare):
+    """The gate has scored the best version and v0 already."""
+    found = [f for f in (project.test(version), spare) if (f / ROLLOUTS_FILE).exists()]
+    if not found:
+        Scorer(project, config, spare).score(version, "test")
+    return list(ROLLOUTS.read((found[0] if found else spare) / ROLLOUTS_FILE))
+
+
+def by_success(rollouts):
+    return [replace(rollout, reward=rollout.metrics.get("success")) for rollout in rollouts]
+
+
+def change(before, after):
+    paired = pair(before, after, 0.0, None)
+    gain = estimate_mean(paired.gains)
+    interval = f"{gain.mean:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
+    return f"{paired.before:.3f} to {paired.after:.3f} | {interval}"
+
+
+if __name__ == "__main__":
+    folder, began = Path(sys.argv[1]).resolve(), time.monotonic()
+    project = Project(REPOSITORY, folder)
+    with surroundings():
+        config = compose(REPOSITORY, read_layer(REPOSITORY / "examples/scienceworld.yaml"))
+        parents = {name: line.parent for name, line in config.versions.items()}
+        plan(project, config)
+        drive(project, parents, ["v0", *parents])
+        base, warm, last = (
+            tested(project, config, version, folder / f"test-{version}")
+            for version in ("v0", "v1", [*parents][-1])
+        )
+    print("Step | Success | Gain (95% interval) | Score / 100 | Gain (95% interval)")
+    for step, ends in {"SFT": (base, warm), "GRPO": (warm, last), "Both": (base, last)}.items():
+        print(step, change(*map(by_success, ends)), change(*ends), sep=" | ")
+    print(f"{len(last)} test tasks, {(time.monotonic() - began) / 60:.1f} minutes in all.")
