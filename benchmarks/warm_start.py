@@ -1,12 +1,13 @@
 """What SFT and GRPO each add on ScienceWorld: python benchmarks/warm_start.py FOLDER
 
-It runs examples/scienceworld.yaml in FOLDER, and scores the base model, the warm start and the last
-version on the test variations, whichever validation prefers.
+It runs examples/scienceworld.yaml in FOLDER, and then scores every version on the test variations,
+whichever validation prefers. It resumes.
 """
 
 import sys
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from etude.config.compose import compose
@@ -50,11 +51,9 @@ if __name__ == "__main__":
         parents = {name: line.parent for name, line in config.versions.items()}
         plan(project, config)
         drive(project, parents, ["v0", *parents])
-        base, warm, last = (
-            tested(project, config, version, folder / f"test-{version}")
-            for version in ("v0", "v1", [*parents][-1])
-        )
+        print(f"The run took {(time.monotonic() - began) / 60:.1f} minutes.")
+        tests = {v: tested(project, config, v, folder / f"test-{v}") for v in ("v0", *parents)}
     print("Step | Success | Gain (95% interval) | Score / 100 | Gain (95% interval)")
-    for step, ends in {"SFT": (base, warm), "GRPO": (warm, last), "Both": (base, last)}.items():
-        print(step, change(*map(by_success, ends)), change(*ends), sep=" | ")
-    print(f"{len(last)} test tasks, {(time.monotonic() - began) / 60:.1f} minutes in all.")
+    for before, after in [("v0", "v1"), *product(("v1", "v0"), [*parents][1:])]:
+        ends = tests[before], tests[after]
+        print(f"{before} to {after}", change(*map(by_success, ends)), change(*ends), sep=" | ")
