@@ -24,10 +24,24 @@ def home(root: Path) -> Path:
 
 
 def load_env_file(root: Path) -> None:
-    """Variables that are already set win. No message shows a line, which may hold a secret."""
+    """Variables that are already set win."""
+    try:
+        load_dotenv(stream=io.StringIO(_read_env_file(root)))
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{home(root) / '.env'} holds characters that this locale lacks. Use a UTF-8 one."
+        ) from None
+
+
+def names_in_env_file(root: Path) -> list[str]:
+    return [line.key for line in parse_stream(io.StringIO(_read_env_file(root))) if line.key]
+
+
+def _read_env_file(root: Path) -> str:
+    """No message shows a line, which may hold a secret."""
     path = home(root) / ".env"
     if not path.is_file():
-        return
+        return ""
     try:
         content = path.read_bytes()
         is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -42,12 +56,7 @@ def load_env_file(root: Path) -> None:
             blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
             line = binding.original.line + blank_lines
             raise InputError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
-    try:
-        load_dotenv(stream=io.StringIO(text))
-    except UnicodeEncodeError:
-        raise InputError(
-            f"{path} holds characters that this locale lacks. Use a UTF-8 one."
-        ) from None
+    return text
 
 
 def role() -> str:

@@ -172,7 +172,7 @@ class TrainerSettings(Section):
 
 
 class RunnerSettings(Section):
-    name: Literal["local", "external"] = "local"
+    name: Literal["local", "external", "ray"] = "local"
     concurrency: Count = 256
     processes: Annotated[int, Field(ge=0)] = 0
     timeout_seconds: Positive = 1800
@@ -181,6 +181,8 @@ class RunnerSettings(Section):
     host: str | None = None
     port: Annotated[int, Field(ge=1, lt=2**16)] | None = None
     store: str | None = None
+    actors: Count | None = None
+    env: list[str] = []
 
     @property
     def are_external(self) -> bool:

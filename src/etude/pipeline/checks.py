@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -110,6 +111,13 @@ def check_runners(config: Config) -> None:
                 environment.store_port(runners.port)
                 if url := environment.separate_store(runners.store):
                     check_url(url)
+        elif runners.name == "ray":
+            with blamed_on(scope, "runners"):
+                if not importlib.util.find_spec("ray"):
+                    raise InputError("`runners: ray` needs Etude's `ray` extra. Install it.")
+            with blamed_on(scope, "runners", "env"):
+                for name in sorted({*runners.env} - os.environ.keys()):
+                    raise InputError(f"the variable {name} is not set. Set it, or remove it here.")
 
 
 def check_model(config: Config, root: Path) -> ModelSettings:

@@ -41,8 +41,9 @@ def hosted(
     gateway: Gateway,
     runners: RunnerSettings,
     add_routes: Callable[[FastAPI, Gateway], None] | None = None,
+    ray_token: str | None = None,
 ) -> Iterator[str]:
-    """Serves the gateway, and gives its address."""
+    """Serves the gateway, and gives its address. With `ray_token`, the store is there too."""
     store, app = gateway.store, new_app()
     gateway.add_routes(app)
     if add_routes:
@@ -55,6 +56,9 @@ def hosted(
         demand_token(host, environment.token())
     if serves_store:
         add_store_routes(app, store, environment.token())
+    elif ray_token:
+        host, port = environment.host(runners.host), runners.port or 0
+        add_store_routes(app, store, ray_token)
     with listening(host, port) as listener, serving(app, listener, gateway.close):
         address = address_of(listener)
         if runners.are_external:

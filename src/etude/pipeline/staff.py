@@ -1,5 +1,6 @@
 """Puts the model, the gateway and the runners to work on a store's queue."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from fastapi import FastAPI
 
 from etude.config.algorithm import EXPERT
 from etude.pipeline.budget import Budget
+from etude.pipeline.cluster.fleet import Fleet, fleet
 from etude.pipeline.crew import load_crew
 from etude.pipeline.hosting import hosted
 from etude.pipeline.models import auxiliary_models, open_model
@@ -45,7 +47,7 @@ class Staff:
     store: Store
     queue: str
     rules: Rules
-    shift: Shift | None
+    shift: Shift | Fleet | None
     address: str  # the gateway's
     at_once: int
     model: Model
@@ -74,7 +76,8 @@ def staffed(
     add_routes: Callable[[FastAPI, Gateway], None] | None = None,
 ) -> Iterator[Staff]:
     runners = plan.runners
-    crew = None if runners.are_external else load_crew(plan.task, runners, policy.root)
+    crew = load_crew(plan.task, runners, policy.root) if runners.name == "local" else None
+    ray_token = secrets.token_urlsafe() if runners.name == "ray" else None
     helpers = auxiliary_models(plan.auxiliary_models)
     with ExitStack() as stack:
         if crew:
@@ -97,18 +100,24 @@ def staffed(
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
         gateway = Gateway(store, queue, model, helpers, policy.trained_agents)
-        address = stack.enter_context(hosted(gateway, runners, add_routes))
+        address = stack.enter_context(hosted(gateway, runners, add_routes, ray_token))
         rules = Rules(
             runners.timeout_seconds,
             runners.unresponsive_seconds,
             runners.max_attempts,
             plan.task.failure_reward,
-            gateway="" if runners.are_external and not store.url else address,
+            gateway=address if crew or store.url else "",
             # A call that names an auxiliary model is not the policy's.
             model=f"{model.name}-as-policy" if model.name in helpers else model.name,
             auxiliary_models=tuple(helpers),
             agent_hash=plan.hashes.get("agent"),
         )
         store.configure(rules, queue)
-        shift = stack.enter_context(Shift(crew, store, queue)) if crew else None
-        yield Staff(store, queue, rules, shift, address, crew.at_once if crew else 1, model)
+        shift: Shift | Fleet | None = None
+        at_once = 1
+        if crew:
+            shift, at_once = stack.enter_context(Shift(crew, store, queue)), crew.at_once
+        elif ray_token:
+            actors = stack.enter_context(fleet(plan, policy.root, address, queue, ray_token))
+            shift, at_once = actors, actors.at_once
+        yield Staff(store, queue, rules, shift, address, at_once, model)

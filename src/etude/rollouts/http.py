@@ -83,12 +83,15 @@ def check_token(request: Request, token: str | None) -> None:
         raise ApiError(401, "invalid_api_key", f"The key is not this server's {TOKEN_VARIABLE}.")
 
 
-def demand_token(host: str, token: str | None) -> None:
+def is_loopback(host: str) -> bool:
     try:
-        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        is_loopback = False
-    if not tidy_token(token) and not is_loopback:
+        return False
+
+
+def demand_token(host: str, token: str | None) -> None:
+    if not tidy_token(token) and not is_loopback(host):
         raise InputError(
             f"other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE} to a long "
             "random text, here and on those machines."

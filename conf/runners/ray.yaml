@@ -1,0 +1,3 @@
+# On the cluster at RAY_ADDRESS, or else on one that each stage starts here.
+name: ray
+concurrency: 32  # for each actor. With room for a whole round, the first would take it all

@@ -1,0 +1,1 @@
+"""Running parts of a stage on a Ray cluster."""

@@ -1,0 +1,59 @@
+"""A runner as a Ray actor. It needs nothing of Ray, which starts it anew if it is lost."""
+
+import os
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from etude.config.references import standing_for
+from etude.config.settings import RunnerSettings, TaskSettings
+from etude.pipeline.crew import agent_hash, load_crew
+from etude.rollouts.runner.shift import Shift
+from etude.rollouts.store.client import open_store
+from etude.rollouts.store.interface import POLL_SECONDS
+from etude.schema.errors import EtudeError, InputError
+
+
+@dataclass(frozen=True)
+class Orders:
+    task: TaskSettings
+    runners: RunnerSettings
+    store: str
+    queue: str
+    folder: Path | None  # None is the copy of the project that Ray has brought
+    agent_hash: str | None
+    objects: dict[str, object]  # that were passed in Python
+    # Here and not in Ray's runtime environment, which it logs and shows.
+    token: str = field(repr=False)
+    variables: dict[str, str] = field(repr=False)
+
+
+class RunnerActor:
+    def __init__(self) -> None:
+        self._leave = threading.Event()
+
+    def work(self, orders: Orders) -> EtudeError | None:
+        """Until it is told to leave. An error is returned, so that it arrives as itself."""
+        os.environ.update(orders.variables)
+        os.chdir(root := orders.folder or Path.cwd())
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(standing_for(orders.objects))
+                if orders.agent_hash not in (None, agent_hash(orders.task, root)):
+                    raise InputError(
+                        "its agent is not the stage's. Install the same Etude on every node, and "
+                        "see that .gitignore keeps back none of the agent's files or task.deps."
+                    )
+                crew = load_crew(orders.task, orders.runners, root)
+                stack.callback(crew.program.close)
+                store = stack.enter_context(open_store(orders.store, token=orders.token))
+                shift = stack.enter_context(Shift(crew, store, orders.queue))
+                while not self._leave.wait(POLL_SECONDS):
+                    shift.check()
+        except EtudeError as error:
+            return error
+        return None
+
+    def leave(self) -> None:
+        self._leave.set()
