@@ -7,7 +7,8 @@ start: base                 # base, champion, or a checkpoint's path
 algorithm: grpo             # or rloo, ppo, sft, dpo, apo, baseline, or your own file.py:name
 sampler: embedded
 trainer: embedded
-runners: local
+runners: local              # or processes, ray, external
+paths: local                # or s3, gcs
 data: {}                    # e.g. {path: my.jsonl, fields: {question: "{Body} {Question}", answer: "{Answer}"}}
 collect: {tasks: 32, group_size: 8, temperature: 1.0}
 train: {lr: 3.0e-4, epochs: 1, minibatches: 8}

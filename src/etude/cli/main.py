@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in [
         ("promote", "make the version that passed the gate the champion"),
         ("rollback", "undo the last promotion"),
+        ("persist", "send the logs to paths.persist_root"),
     ]:
         command(name, purpose).add_argument("--project", type=Path, default=Path(), help=_PROJECT)
 

@@ -15,6 +15,7 @@ DEFAULTS = {
     "sampler": "embedded",
     "trainer": "embedded",
     "runners": "local",
+    "paths": "local",
 }
 # A group that holds one of these keys says all that it needs, and starts from no preset.
 _DEFINING_KEYS = {"task": ["agent", "command"], "model": ["path"]}

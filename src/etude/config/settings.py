@@ -163,12 +163,19 @@ class TrainerSettings(Section):
     batch_tokens: Count = 1024
     save_seconds: NonNegative = 10
     python: str | None = None
-    devices: Count | None = None
+    nnodes: Count = 1
+    devices: Count | None = None  # on each node
     batch_rows: Count | None = None
     remove_padding: bool = True
     gradient_checkpointing: bool = True
     offload_parameters: bool = False
     offload_optimizer: bool = False
+
+    @model_validator(mode="after")
+    def _keep_to_one_node(self) -> Self:
+        if self.nnodes > 1 and self.name != "verl":
+            raise ValueError("`nnodes` is for verl, since the embedded trainer has one device")
+        return self
 
 
 class RunnerSettings(Section):
@@ -187,6 +194,13 @@ class RunnerSettings(Section):
     @property
     def are_external(self) -> bool:
         return self.name == "external"
+
+    def places(self, engine: SamplerSettings | TrainerSettings) -> bool:
+        """Whether Ray chooses the engine's nodes."""
+        if isinstance(engine, TrainerSettings):
+            return engine.name == "verl" and (self.name == "ray" or engine.nnodes > 1)
+        has_replicas = engine.name == "vllm" or (engine.name == "embedded" and engine.replicas > 1)
+        return self.name == "ray" and has_replicas and not engine.base_url
 
 
 class DecodingSettings(Section):
@@ -279,6 +293,7 @@ class TrainSettings(Section):
     epochs: Count = 1
     minibatches: Count = 8
     online_steps: Count = 1
+    max_staleness: Annotated[int, Field(ge=0)] = 0
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0
@@ -295,6 +310,31 @@ class TrackingSettings(Section):
     @property
     def registered_name(self) -> str:
         return self.model_name or re.sub(r"[/:]", "-", self.experiment)
+
+
+class PathsSettings(Section):
+    name: Literal["local", "s3", "gcs"] = "local"
+    root: str | None = None
+    persist_root: Annotated[str, Field(min_length=1)] | None = None
+
+    @field_validator("root", "persist_root")
+    @classmethod
+    def _refuse_secrets(cls, url: str | None) -> str | None:
+        if url and "://" in url and ("@" in urlsplit(url).netloc or "?" in url):
+            raise ValueError("this would be saved with the run, so it may hold no user or query")
+        return url
+
+    @model_validator(mode="after")
+    def _match_name(self) -> Self:
+        scheme = {"s3": "s3", "gcs": "gs"}.get(self.name)
+        if not scheme and self.root:
+            raise ValueError("`root` needs the preset `s3` or `gcs`")
+        if scheme and not re.match(rf"{scheme}://[^/]+", self.root or ""):
+            raise ValueError(
+                f"give the storage, as in `paths: {{preset: {self.name}, root: "
+                f"{scheme}://bucket/folder}}`, or in the variable ETUDE_STORAGE"
+            )
+        return self
 
 
 class VersionSettings(Section):
@@ -330,6 +370,7 @@ class Settings(VersionSettings):
     max_auxiliary_tokens: Count | None = None
     keep: Count | None = None
     tracking: TrackingSettings = TrackingSettings()
+    paths: PathsSettings = PathsSettings()
     resources: dict[str, TemplateSettings] = {}
     auxiliary_models: dict[str, AuxiliarySettings] = {}
 

@@ -158,7 +158,9 @@ def gpus(value: Any, context: Context) -> Outcome:
         return {"trainer.devices": count}
     if count % sampler.tensor_parallel:
         raise Refusal(f"Make it a multiple of the {sampler.tensor_parallel} GPUs of one server.")
-    return {"trainer.devices": count, "sampler.replicas": count // sampler.tensor_parallel}
+    nodes = context.settings.trainer.nnodes if context.settings.runners.name == "ray" else 1
+    replicas = nodes * count // sampler.tensor_parallel
+    return {"trainer.devices": count, "sampler.replicas": replicas}
 
 
 def task_file(setting: str, value: Any, _: Context) -> Outcome:

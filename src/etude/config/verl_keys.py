@@ -207,7 +207,7 @@ _ROLLOUT: dict[str, Rule] = {
 
 _TRAINER: dict[str, Rule] = {
     "n_gpus_per_node": Derived(derived.gpus),
-    "nnodes": Only((1,), "Etude trains on one machine"),
+    "nnodes": Same("trainer.nnodes"),
     "total_epochs": _VERSIONS,
     "total_training_steps": _VERSIONS,
     "save_freq": _STAGES,

@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 from etude.config.references import passed
 from etude.config.settings import DataSettings
 from etude.data.files import READERS, read_file
 from etude.data.rows import Row, to_row
+from etude.data.storage import is_url, storage
 from etude.schema.errors import InputError, suggest
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -17,6 +19,8 @@ def read_rows(data: DataSettings, root: Path) -> list[Row]:
     assert data.path is not None
     if (given := passed(data.path)) is not None:
         return cast(list[Row], given)
+    if is_url(data.path):
+        return _read_stored(data.path)
     local = root / Path(data.path).expanduser()
     if local.is_dir():
         return _read_dataset(str(local), data)
@@ -29,6 +33,18 @@ def read_rows(data: DataSettings, root: Path) -> list[Row]:
             f"{data.path} is read as a file. Remove them."
         )
     return read_file(local)
+
+
+def _read_stored(url: str) -> list[Row]:
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, Path(url).name)
+        with storage(url) as (files, path):
+            copy.write_bytes(files.cat_file(path))
+        try:
+            rows = read_file(copy)
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), url)) from None
+    return [Row(row.place.replace(str(copy), url), row.values) for row in rows]
 
 
 def _read_dataset(path: str, data: DataSettings) -> list[Row]:

@@ -1,6 +1,7 @@
 """Turns a round's rollouts into messages, token samples and the ledger."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from etude.schema import layout
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import Project
 from etude.schema.memory import read_memory, write_memory
+from etude.schema.records import Choices
 from etude.schema.resources import read_resources, write_resources
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
 
@@ -27,6 +29,7 @@ _ADVICE = {
     "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
     "from a teacher or a file",
     "too_long": "the examples are longer than model.max_model_len",
+    "too_old": "they took longer than train.max_staleness rounds. Raise it",
     "held_out": "the examples are validation or test tasks",
 }
 
@@ -36,11 +39,16 @@ def adapt(project: Project, version: str) -> None:
     adapt_round(project.rollouts(version), project.samples(version), plan.algorithm, project.root)
 
 
-def adapt_round(source: Path, out: Path, algorithm: AlgorithmSettings, root: Path) -> None:
+def adapt_round(
+    source: Path, out: Path, algorithm: AlgorithmSettings, root: Path, too_old: Collection[str] = ()
+) -> None:
     rollouts = list(ROLLOUTS.read(source / layout.ROLLOUTS_FILE))
     calls = calls_by_rollout(CALLS.read(source / layout.CALLS_FILE))
     trainable = trainable_calls(calls)
-    choices = choose(rollouts, trainable, algorithm, root, memory := read_memory(source))
+    # They are no part of their groups' baselines either.
+    fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
+    choices: Choices = dict.fromkeys(too_old, "too_old")
+    choices |= choose(fresh, trainable, algorithm, root, memory := read_memory(source))
     samples, ledger = to_samples(rollouts, trainable, choices, algorithm.weighting)
     # What the round found, beside its samples.
     write_resources(out, read_resources(source))

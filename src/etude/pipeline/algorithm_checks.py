@@ -14,6 +14,7 @@ from etude.engines.hub import pin
 from etude.pipeline.checks import blamed_on
 from etude.pipeline.crew import code_hash
 from etude.pipeline.engine_checks import training_lines
+from etude.pipeline.sharing import NO_LAG, gpus_left
 from etude.pipeline.written import read_examples
 from etude.rollouts.agent.signatures import wanted_arguments
 from etude.schema.errors import InputError, suggest
@@ -32,6 +33,27 @@ def check_trainers(config: Config) -> None:
                 )
             if passed(line.settings.algorithm.loss or "") is not None:
                 raise InputError("verl's processes import a loss by name. Write file.py:name.")
+
+
+def check_staleness(config: Config) -> None:
+    for line in config.versions.values():
+        run, algorithm = line.settings, line.settings.algorithm
+        if not run.train.max_staleness or run.train.online_steps == 1:
+            continue
+        with blamed_on(line, "train", "max_staleness"):
+            if not algorithm.samples_itself:
+                raise InputError(
+                    "train.max_staleness is for algorithms that train weights on the model's own "
+                    "rollouts. Set it to 0 for this version."
+                )
+            if algorithm.name == "empo2" or algorithm.groups_with_signal:
+                cause = "empo2" if algorithm.name == "empo2" else "algorithm.groups_with_signal"
+                raise InputError(
+                    f"with {cause}, a round's rollouts follow from those before them, so none can "
+                    "be sampled ahead. Set train.max_staleness to 0."
+                )
+            if run.runners.name != "ray" and gpus_left(run.model, run.sampler, run.trainer) == []:
+                raise InputError(NO_LAG)
 
 
 class AlgorithmChecks:

@@ -1,6 +1,7 @@
 """A run's limits on time and on auxiliary models' tokens, which its stages share through a file."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from etude.config.settings import Settings
 from etude.rollouts.gateway.model import Answer, Model
-from etude.schema.errors import OutOfBudget
+from etude.schema.errors import OutOfBudget, Preempted
 from etude.schema.files import read_json, remove, write_json
 from etude.schema.layout import Project
 from etude.schema.queries import Query, Reply
@@ -45,6 +46,8 @@ class Budget:
 
     def check(self) -> None:
         self.save()
+        if (notice := os.environ.get("ETUDE_STOP_FILE")) and Path(notice).exists():
+            raise Preempted("stopped on request. The same command continues from here.")
         if not self._stops:
             return
         hours, tokens = self._state.get("max_hours"), self._state.get("max_tokens")

@@ -13,6 +13,7 @@ from etude.config.compose import Composed, Config
 from etude.config.references import resolve_function
 from etude.config.secrets import reveal, secret_variables
 from etude.config.settings import ModelSettings, RunnerSettings
+from etude.data.storage import check_reachable, is_url
 from etude.data.templates import read_template
 from etude.engines.hub import pin
 from etude.pipeline.crew import load_agent, load_hooks
@@ -111,13 +112,19 @@ def check_runners(config: Config) -> None:
                 environment.store_port(runners.port)
                 if url := environment.separate_store(runners.store):
                     check_url(url)
-        elif runners.name == "ray":
-            with blamed_on(scope, "runners"):
+        if runners.name == "ray" or runners.places(scope.settings.trainer):
+            with blamed_on(scope, "runners" if runners.name == "ray" else "trainer"):
                 if not importlib.util.find_spec("ray"):
-                    raise InputError("`runners: ray` needs Etude's `ray` extra. Install it.")
+                    raise InputError("running on Ray needs Etude's `ray` extra. Install it.")
             with blamed_on(scope, "runners", "env"):
                 for name in sorted({*runners.env} - os.environ.keys()):
                     raise InputError(f"the variable {name} is not set. Set it, or remove it here.")
+
+
+def check_paths(config: Config) -> None:
+    for key in ("root", "persist_root"):
+        with blamed_on(config, "paths", key):
+            check_reachable(getattr(config.settings.paths, key) or "")
 
 
 def check_model(config: Config, root: Path) -> ModelSettings:
@@ -141,7 +148,7 @@ def check_start(config: Config, model: ModelSettings, project: Project) -> Path 
             raise InputError(
                 f"{start} has no {VERSION_FILE}. Use `base`, `champion` or a checkpoint's path."
             )
-        if checkpoint.resolve().is_relative_to(project.runs.resolve()):
+        if not is_url(start) and checkpoint.resolve().is_relative_to(project.runs.resolve()):
             raise InputError(f"this run would overwrite {start}. Copy it out of runs/ first.")
         version = Version.read(checkpoint)
         if version.base_revision != model.revision:

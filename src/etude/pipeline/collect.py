@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -15,9 +16,11 @@ from etude.pipeline.record import record
 from etude.pipeline.search import search
 from etude.pipeline.staff import Policy
 from etude.pipeline.work import work_folder
+from etude.pipeline.workplace import Workplace, open_workplace
 from etude.pipeline.written import record_file, retell
 from etude.schema.identity import derive_seed, digest, file_digest
 from etude.schema.layout import Project
+from etude.schema.memory import Memory
 from etude.schema.records import Rollout, Status, Task
 from etude.schema.resources import read_resources, to_json
 from etude.schema.tables import TASKS
@@ -42,83 +45,82 @@ def collect_round(
     round_number: int,
     work: Path,
     out: Path,
+    place: Workplace | None = None,
 ) -> None:
     """The tasks and the seeds follow from the checkpoint's cursor, never from a name."""
-    algorithm, resources = plan.algorithm, read_resources(checkpoint)
-    sampled_with = Version.read(checkpoint)
-    cursor = sampled_with.cursor
-    # What all the round's rollouts have in common. Its id is that of who answers, and how.
-    pattern = Rollout(
-        rollout_id=digest(
-            plan.seed, algorithm.teacher or sampled_with.weights_id, to_json(resources), cursor
-        ),
-        task_id="",
-        group_id="",
-        version=algorithm.teacher or name,
-        split="train",
-        round=round_number,
-        seed=derive_seed(plan.seed, "search", cursor),
-        task={},
-    )
+    algorithm, cursor = plan.algorithm, Version.read(checkpoint).cursor
+    pattern = pattern_of(plan, checkpoint, name, round_number)
     if algorithm.file and plan.data:
         record_file(project, algorithm.file, plan.data, algorithm.name, plan.model, pattern, out)
         return
     debrief = Debriefing(plan, checkpoint, out) if algorithm.name == "empo2" else None
-    policy = Policy(
-        project.root,
-        None if algorithm.teacher else checkpoint,
-        plan.decoding.decoding,
-        resources,
-        for_training=algorithm.samples_itself,
-        trained_agents=plan.collect.trained_agents,
-        teacher=algorithm.teacher,
-        memory=debrief.shown if debrief else None,
-    )
-    pool, budget = list(TASKS.read(project.tasks("train"))), Budget(project)
-    store_path = work / f"round-{round_number}.db"
+    policy = policy_of(plan, project.root, checkpoint, debrief.shown if debrief else None)
+    pool, store_path = list(TASKS.read(project.tasks("train"))), work / f"round-{round_number}.db"
     if algorithm.searches:
         tasks = draw(pool, pattern.seed, 0, len(pool))
-        search(plan, policy, tasks, pattern, store_path=store_path, out=out, budget=budget)
+        search(plan, policy, tasks, pattern, store_path=store_path, out=out, budget=Budget(project))
         return
-    requests = _requests(plan, pool, pattern, cursor)
-    more = _until_signal(plan, requests, project.root) if algorithm.groups_with_signal else None
-    rollouts = record(
-        plan,
-        requests(1),
-        policy,
-        store_path=store_path,
-        out=out,
-        budget=budget,
-        more=more,
-        debrief=debrief,
-    )
-    if algorithm.teacher:
-        retell(out, plan.model, plan.collect.trained_agents, project.root)
-    _comment_on(rollouts)
-
-
-def _requests(
-    plan: CollectPlan, pool: list[Task], pattern: Rollout, cursor: int
-) -> Callable[[int], list[Rollout]]:
-    """A function from a number of draws of `collect.tasks` tasks to all their rollouts."""
 
     def requests(draws: int) -> list[Rollout]:
-        tasks = draw(pool, plan.seed, cursor, draws * plan.collect.tasks)
-        return [
-            replace(
-                pattern,
-                rollout_id=f"{group_id}-{member}",
-                task_id=task.task_id,
-                group_id=group_id,
-                seed=derive_seed(plan.seed, "train", position, member),
-                task=task.fields,
-            )
-            for position, task in enumerate(tasks, cursor)
-            for group_id in [digest(pattern.rollout_id, position, task.task_id)]
-            for member in range(plan.collect.group_size)
-        ]
+        return requests_of(plan, pool, pattern, range(cursor, cursor + draws * plan.collect.tasks))
 
-    return requests
+    more = _until_signal(plan, requests, project.root) if algorithm.groups_with_signal else None
+    with nullcontext(place) if place else open_workplace(plan, store_path, Budget(project)) as at:
+        rollouts = record(at, requests(1), policy, out, more=more, debrief=debrief)
+    if algorithm.teacher:
+        retell(out, plan.model, plan.collect.trained_agents, project.root)
+    comment_on(rollouts)
+
+
+def pattern_of(plan: CollectPlan, checkpoint: Path, name: str, round_number: int) -> Rollout:
+    """What all a round's rollouts have in common. Its id is that of who answers, and how."""
+    version, teacher = Version.read(checkpoint), plan.algorithm.teacher
+    resources = to_json(read_resources(checkpoint))
+    return Rollout(
+        rollout_id=digest(plan.seed, teacher or version.weights_id, resources, version.cursor),
+        task_id="",
+        group_id="",
+        version=teacher or name,
+        split="train",
+        round=round_number,
+        seed=derive_seed(plan.seed, "search", version.cursor),
+        task={},
+    )
+
+
+def policy_of(
+    plan: CollectPlan, root: Path, checkpoint: Path, memory: Memory | None = None
+) -> Policy:
+    return Policy(
+        root,
+        None if plan.algorithm.teacher else checkpoint,
+        plan.decoding.decoding,
+        read_resources(checkpoint),
+        for_training=plan.algorithm.samples_itself,
+        trained_agents=plan.collect.trained_agents,
+        teacher=plan.algorithm.teacher,
+        memory=memory,
+    )
+
+
+def requests_of(
+    plan: CollectPlan, pool: list[Task], pattern: Rollout, positions: range
+) -> list[Rollout]:
+    """A group of rollouts for each of these places in the series of training tasks."""
+    tasks = draw(pool, plan.seed, positions.start, len(positions))
+    return [
+        replace(
+            pattern,
+            rollout_id=f"{group_id}-{member}",
+            task_id=task.task_id,
+            group_id=group_id,
+            seed=derive_seed(plan.seed, "train", position, member),
+            task=task.fields,
+        )
+        for position, task in zip(positions, tasks, strict=True)
+        for group_id in [digest(pattern.rollout_id, position, task.task_id)]
+        for member in range(plan.collect.group_size)
+    ]
 
 
 def _until_signal(
@@ -143,7 +145,7 @@ def _until_signal(
     return more
 
 
-def _comment_on(rollouts: list[Rollout]) -> None:
+def comment_on(rollouts: list[Rollout]) -> None:
     if rewards := grpo.rewards_of(rollouts):
         log.info("Mean reward of %d scored rollouts: %.3f.", len(rewards), fmean(rewards))
         earned = grpo.rewards_of(r for r in rollouts if r.status is Status.SUCCEEDED)

@@ -12,6 +12,7 @@ from etude.pipeline.budget import Budget
 from etude.pipeline.plans import EvaluatePlan
 from etude.pipeline.record import record
 from etude.pipeline.staff import Policy
+from etude.pipeline.workplace import open_workplace
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
@@ -77,7 +78,8 @@ class Contender:
             root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
         )
         store_path = work / f"{self.name}-{split}-{policy_id}.db"
-        return record(self.plan, requested, policy, store_path=store_path, out=out, budget=budget)
+        with open_workplace(self.plan, store_path, budget) as place:
+            return record(place, requested, policy, out)
 
 
 def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> Contender:

@@ -18,6 +18,7 @@ from etude.pipeline import checks, engine_checks
 from etude.pipeline.arguments import Arguments, Model, Overrides
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.record import record
+from etude.pipeline.workplace import open_workplace
 from etude.pipeline.script import surroundings
 from etude.pipeline.staff import Policy
 from etude.pipeline.transcripts import read_transcripts
@@ -109,7 +110,8 @@ def try_out(
         trained_agents=run.collect.trained_agents,
     )
     with TemporaryDirectory() as folder:
-        record(plan, requested, policy, store_path=Path(folder, "store.db"), out=Path(folder))
+        with open_workplace(plan, Path(folder, "store.db"), None) as place:
+            record(place, requested, policy, Path(folder))
         transcripts = read_transcripts(Path(folder))
     tryout = Tryout(transcripts, list(_warnings(transcripts, run)))
     print(printable("\n".join(_lines(tryout))))

@@ -77,7 +77,10 @@ def _check_temperature(scope: Composed, section: str) -> None:
 def check_vllm(config: Config, model: ModelSettings, root: Path) -> None:
     for scope in distinct_samplers(config, "vllm"):
         with blamed_on(scope, "sampler"):
-            check_settings(model, scope.settings.sampler, root)
+            # Ray's nodes have GPUs of their own.
+            is_elsewhere = scope.settings.runners.places(scope.settings.sampler)
+            here = model.model_copy(update={"device": "cpu"}) if is_elsewhere else model
+            check_settings(here, scope.settings.sampler, root)
 
 
 def check_quantization(config: Config) -> None:
@@ -96,7 +99,8 @@ def check_verl(config: Config, root: Path) -> None:
     gpus = visible_gpus() if lines and model.device != "cpu" else []
     free = len(gpus[int(model.device.partition(":")[2] or 0) :])
     for line in lines if gpus else []:
-        if (wanted := line.settings.trainer.devices or 1) > free:
+        is_here = not line.settings.runners.places(line.settings.trainer)
+        if is_here and (wanted := line.settings.trainer.devices or 1) > free:
             raise InputError(
                 f"{line.place('trainer', 'devices')}: verl needs {wanted} GPUs, but {free} are "
                 "visible. Lower trainer.devices, or set model.device to `cpu` for a dry run."

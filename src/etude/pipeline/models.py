@@ -1,7 +1,7 @@
 """The models that the settings name, made ready for a gateway."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from etude.config.secrets import reveal
@@ -11,8 +11,11 @@ from etude.rollouts.gateway.endpoint_model import EndpointModel
 from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.token_model import TokenModel
 from etude.schema.memory import Memory
-from etude.schema.sampling import Decoding
+from etude.schema.sampling import Decoding, Engine
 from etude.schema.version import Version
+
+# Gives a checkpoint's model, or with None the base model. The one before it answers no more.
+Loader = Callable[[Path | None], Model]
 
 
 @contextmanager
@@ -23,30 +26,50 @@ def open_model(
     root: Path,
     checkpoint: Path | None,
     *,
-    for_training: bool = False,
     memory: Memory | None = None,
 ) -> Iterator[Model]:
-    """With no checkpoint, the base model. With a memory, it is shown its tips."""
-    weights_id = Version.read(checkpoint).weights_id if checkpoint else "base"
+    with open_loader(model, sampler, defaults, root) as load:
+        yield advised(load(checkpoint), memory, root)
+
+
+@contextmanager
+def open_loader(
+    model: ModelSettings,
+    sampler: SamplerSettings,
+    defaults: Decoding,
+    root: Path,
+    *,
+    for_training: bool = False,
+    lasts: bool = False,
+) -> Iterator[Loader]:
+    """One that `lasts` is ready to load many checkpoints."""
     if sampler.name == "openai":
-        yield EndpointModel(sampler, reveal(sampler.api_key), defaults, weights_id, for_training)
+        key = reveal(sampler.api_key)
+        yield lambda at: EndpointModel(sampler, key, defaults, weights_id(at), for_training)
         return
-    if sampler.name == "vllm":
-        from etude.engines.vllm import policy
-        from etude.engines.vllm.completions import LOWEST_TEMPERATURE
+    engine: Engine
+    with ExitStack() as stack:
+        if sampler.name == "vllm":
+            from etude.engines.vllm.completions import LOWEST_TEMPERATURE
+            from etude.engines.vllm.policy import VllmEngine
 
-        with policy.open_policy(model, sampler, root, checkpoint) as (chat, servers):
-            served = TokenModel(model, weights_id, chat, servers, defaults, LOWEST_TEMPERATURE)
-            yield _advised(served, memory, root)
-        return
-    from etude.engines.embedded.policy import open_policy
+            engine = stack.enter_context(VllmEngine(model, sampler, root))
+            lowest = LOWEST_TEMPERATURE
+        else:
+            from etude.engines.embedded.policy import EmbeddedEngine
 
-    with open_policy(model, sampler, root, checkpoint) as (chat, engine):
-        yield _advised(TokenModel(model, weights_id, chat, engine, defaults), memory, root)
+            engine = stack.enter_context(closing(EmbeddedEngine(model, sampler, root, lasts)))
+            lowest = 0
+        yield lambda at: TokenModel(model, weights_id(at), *engine.load(at), defaults, lowest)
 
 
-def _advised(model: TokenModel, memory: Memory | None, root: Path) -> Model:
-    if not (memory and memory.tips):
+def weights_id(checkpoint: Path | None) -> str:
+    return Version.read(checkpoint).weights_id if checkpoint else "base"
+
+
+def advised(model: Model, memory: Memory | None, root: Path) -> Model:
+    """With a memory, the model is shown its tips."""
+    if not (memory and memory.tips) or isinstance(model, EndpointModel):
         return model
     from etude.engines.retriever import Retriever
 

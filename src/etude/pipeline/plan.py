@@ -22,12 +22,18 @@ from etude.history.events import reigns
 from etude.history.folder import History
 from etude.history.splits import remember
 from etude.pipeline import checks, engine_checks, plans
-from etude.pipeline.algorithm_checks import ROLES, AlgorithmChecks, check_trainers
+from etude.pipeline.algorithm_checks import (
+    ROLES,
+    AlgorithmChecks,
+    check_staleness,
+    check_trainers,
+)
 from etude.pipeline.budget import begin_budget
 from etude.pipeline.contenders import runnable_model
 from etude.pipeline.crew import agent_hash
 from etude.pipeline.fingerprint import Fingerprints
 from etude.pipeline.publishing.track_plan import TrackPlan, check_tracking, plan_track
+from etude.pipeline.storing.remote import set_remote
 from etude.pipeline.tasks import splits_of
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
@@ -52,6 +58,7 @@ def plan(project: Project, config: Config | None = None) -> None:
     for stale in set(project.plans.rglob("*.json")) - written:
         remove(stale)
     remember(history, config.settings.data, planner.splits)
+    set_remote(config.settings.paths, project.root)
     begin_budget(project, config.settings)
     for note in engine_checks.notes(config):
         log.info("%s", note)
@@ -72,9 +79,11 @@ class Planner:
         check_tracking(config)
         self.resources = checks.check_agent(config, root)
         checks.check_runners(config)
+        checks.check_paths(config)
         engine_checks.check_samplers(config)
         engine_checks.check_quantization(config)
         check_trainers(config)
+        check_staleness(config)
         engine_checks.check_verl(config, root)
         self._history = History.of(project)
         self.splits = splits_of(project, run)
@@ -234,6 +243,7 @@ class Planner:
             model=self.model,
             algorithm=settings.algorithm,
             trainer=settings.trainer,
+            runners=checks.with_role(settings.runners),
             train=settings.train,
             sampled_by=settings.sampler.name,
             verl_engine=engine_settings(line.verl, settings),

@@ -120,6 +120,7 @@ class TrainPlan(Plan):
     model: ModelSettings
     algorithm: AlgorithmSettings
     trainer: TrainerSettings
+    runners: RunnerSettings
     train: TrainSettings
     sampled_by: str
     # For verl's own classes, under "model", "fsdp_config", "optim" and "ref_fsdp_config".

@@ -15,13 +15,14 @@ class Position:
     batch: int = 0  # steps taken in the round after those
     drawn: int = 0  # tasks, in the finished rounds
     steps: list[Json] = field(default_factory=list)  # the metrics of each step so far
+    weights: list[str] = field(default_factory=list)  # their id after each finished round
 
 
 class Saves:
     def __init__(self, folder: Path, parent_checkpoint: Path) -> None:
         self._folder = folder
         self.parent = Version.read(parent_checkpoint)
-        self.checkpoint = parent_checkpoint
+        self.checkpoint = self._parent_checkpoint = parent_checkpoint
         self.position = Position()
         if newest := max(folder.glob("[0-9]*"), default=None):
             self.checkpoint = newest / "checkpoint"
@@ -36,6 +37,16 @@ class Saves:
         return self.parent.cursor + self.position.drawn
 
     @property
+    def weights(self) -> list[str]:
+        """The id of the weights at the start of each round so far."""
+        return [self.parent.weights_id, *self.position.weights]
+
+    @property
+    def round_start(self) -> Path:
+        number = self.position.round
+        return self._place(number, 0) / "checkpoint" if number else self._parent_checkpoint
+
+    @property
     def scores_file(self) -> Path:
         return self._folder.with_name("scores.json")
 
@@ -47,7 +58,8 @@ class Saves:
 
     def save(self, write_state: Callable[[Path], None], found: Path | None = None) -> None:
         """The last save is removed only once this one is whole."""
-        save = self._folder / f"{self.position.round:06}-{self.position.batch:09}"
+        number, batch = self.position.round, self.position.batch
+        save = self._place(number, batch)
         with atomic(save) as partial:
             write_state(partial / "checkpoint")
             for name in (RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER):
@@ -56,7 +68,7 @@ class Saves:
                     copy(found / name, target)
                 elif (self.checkpoint / name).exists() and not target.exists():
                     copy(self.checkpoint / name, target)
-            seal(
+            version = seal(
                 partial / "checkpoint",
                 base_model=self.parent.base_model,
                 base_revision=self.parent.base_revision,
@@ -64,7 +76,13 @@ class Saves:
                 step=self.step,
                 cursor=self.cursor,
             )
+            if not batch:
+                self.position.weights.append(version.weights_id)
             write_json(partial / "position.json", asdict(self.position))
         self.checkpoint = save / "checkpoint"
-        for older in set(self._folder.iterdir()) - {save}:
+        # A sampler may still be serving the start of the round that this save is from.
+        for older in set(self._folder.iterdir()) - {save, self._place(number - (not batch), 0)}:
             remove(older)
+
+    def _place(self, rounds: int, batch: int) -> Path:
+        return self._folder / f"{rounds:06}-{batch:09}"

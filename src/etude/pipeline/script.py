@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from etude.config.environment import load_env_file
 from etude.pipeline.driving.claim import claim_for_dvc, is_driven
+from etude.pipeline.logbook import logged
 from etude.pipeline.work import exclusive
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
@@ -82,8 +83,10 @@ def _run_alone(project: Project, stage: str, *arguments: str) -> None:
 
 
 def _call_within_budget(project: Project, stage: str, *arguments: object) -> None:
+    name = "@".join([stage, *(part for part in arguments if isinstance(part, str))])
     try:
-        _call(project, stage, *arguments)
+        with logged(project, name):
+            _call(project, stage, *arguments)
     except OutOfBudget as reason:
         _call(project, "shorten", arguments[0], str(reason))
         raise

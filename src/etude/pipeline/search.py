@@ -19,7 +19,8 @@ from etude.config.references import resolve_function
 from etude.pipeline.budget import Budget
 from etude.pipeline.hosting import stage_store
 from etude.pipeline.plans import CollectPlan
-from etude.pipeline.record import take_back, write_queue
+from etude.pipeline.record import write_rollouts
+from etude.pipeline.workplace import take_back
 from etude.pipeline.search_watch import Watch
 from etude.pipeline.staff import Policy, staffed
 from etude.rollouts.gateway.recording import Gateway
@@ -73,7 +74,7 @@ def search(
             done = _in_a_thread(_algorithm(plan.algorithm, searched, tasks, models, policy.root))
             try:
                 while not done.done():
-                    staff.tend()
+                    staff.check()
                     watch.catch_up()
                     budget.check()
                     time.sleep(POLL_SECONDS)
@@ -95,7 +96,7 @@ def search(
             log.warning("Warning: the search added '%s', which the agent did not have.", name)
         if found == policy.resources:
             log.warning("Warning: the search ended with the resources that it began with.")
-        write_queue(store, queue, out)
+        write_rollouts(store, queue, list(store.query(queue=queue)), out)
 
 
 def _algorithm(

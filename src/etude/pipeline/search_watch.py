@@ -4,7 +4,7 @@ import logging
 import re
 import time
 
-from etude.pipeline.record import too_many_errors
+from etude.pipeline.workplace import too_many_errors
 from etude.rollouts.search.replay import ReplayingStore
 from etude.rollouts.store.interface import Store
 from etude.schema.records import Rollout, Status

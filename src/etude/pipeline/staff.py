@@ -1,8 +1,9 @@
 """Puts the model, the gateway and the runners to work on a store's queue."""
 
 import secrets
-import time
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,15 @@ from fastapi import FastAPI
 from etude.config.algorithm import EXPERT
 from etude.pipeline.budget import Budget
 from etude.pipeline.cluster.fleet import Fleet, fleet
+from etude.pipeline.cluster.replicas import open_replicas
 from etude.pipeline.crew import load_crew
 from etude.pipeline.hosting import hosted
-from etude.pipeline.models import auxiliary_models, open_model
+from etude.pipeline.models import Loader, advised, auxiliary_models, open_loader
 from etude.pipeline.plans import AgentPlan
 from etude.rollouts.gateway.dictation import DictatedModel
 from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.recording import Gateway
+from etude.rollouts.gateway.relay import Relay
 from etude.rollouts.runner.shift import Shift
 from etude.rollouts.store.interface import Store
 from etude.rollouts.store.types import Rules
@@ -44,26 +47,30 @@ class Policy:
 
 @dataclass
 class Staff:
-    store: Store
-    queue: str
-    rules: Rules
     shift: Shift | Fleet | None
     address: str  # the gateway's
     at_once: int
-    model: Model
-    _renew_at: float = 0.0
+    model: Relay
+    _policy: Policy
+    _load: Loader
+    _renewal: Future[None]
 
     @property
     def host(self) -> str:
         return str(urlsplit(self.address).hostname)
 
-    def tend(self) -> None:
-        """Must be called often. It keeps the queue open, and raises what stopped the runners."""
-        if time.monotonic() >= self._renew_at:
-            self.store.configure(self.rules, self.queue)
-            self._renew_at = time.monotonic() + self.rules.unresponsive_seconds / 4
+    def check(self) -> None:
+        """Raises what stopped the runners or the store, if anything did."""
+        if self._renewal.done():
+            self._renewal.result()
         if self.shift:
             self.shift.check()
+
+    def hand_over(self, policy: Policy) -> None:
+        """To the next round's weights and tips. All else must be the same."""
+        if policy != self._policy and not policy.teacher:
+            self.model.hand_over(lambda: _model_of(policy, self._load))
+            self._policy = policy
 
 
 @contextmanager
@@ -74,6 +81,8 @@ def staffed(
     queue: str,
     budget: Budget | None,
     add_routes: Callable[[FastAPI, Gateway], None] | None = None,
+    *,
+    lasts: bool = False,
 ) -> Iterator[Staff]:
     runners = plan.runners
     crew = load_crew(plan.task, runners, policy.root) if runners.name == "local" else None
@@ -86,20 +95,11 @@ def staffed(
             budget.check()
             helpers = budget.metered(helpers)
             stack.callback(budget.save)
-        model: Model = DictatedModel()
-        if policy.teacher != EXPERT:
-            where = (policy.decoding, policy.root, policy.checkpoint)
-            opened = open_model(
-                plan.model,
-                plan.sampler,
-                *where,
-                for_training=policy.for_training,
-                memory=policy.memory,
-            )
-            model = stack.enter_context(opened)
+        load = stack.enter_context(_loader(plan, policy, lasts))
+        model = _model_of(policy, load)
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
-        gateway = Gateway(store, queue, model, helpers, policy.trained_agents)
+        gateway = Gateway(store, queue, relay := Relay(model), helpers, policy.trained_agents)
         address = stack.enter_context(hosted(gateway, runners, add_routes, ray_token))
         rules = Rules(
             runners.timeout_seconds,
@@ -112,7 +112,7 @@ def staffed(
             auxiliary_models=tuple(helpers),
             agent_hash=plan.hashes.get("agent"),
         )
-        store.configure(rules, queue)
+        renewal = stack.enter_context(_kept_open(store, queue, rules))
         shift: Shift | Fleet | None = None
         at_once = 1
         if crew:
@@ -120,4 +120,45 @@ def staffed(
         elif ray_token:
             actors = stack.enter_context(fleet(plan, policy.root, address, queue, ray_token))
             shift, at_once = actors, actors.at_once
-        yield Staff(store, queue, rules, shift, address, at_once, model)
+        yield Staff(shift, address, at_once, relay, policy, load, renewal)
+
+
+@contextmanager
+def _loader(plan: AgentPlan, policy: Policy, lasts: bool) -> Iterator[Loader]:
+    if policy.teacher == EXPERT:
+        yield lambda _: DictatedModel()
+        return
+    where = (policy.decoding, policy.root)
+    if plan.runners.places(plan.sampler):
+        opening = open_replicas(plan, *where, lasts)
+    else:
+        what = (plan.model, plan.sampler, *where)
+        opening = open_loader(*what, for_training=policy.for_training, lasts=lasts)
+    with opening as load:
+        yield load
+
+
+def _model_of(policy: Policy, load: Loader) -> Model:
+    return advised(load(policy.checkpoint), policy.memory, policy.root)
+
+
+@contextmanager
+def _kept_open(store: Store, queue: str, rules: Rules) -> Iterator[Future[None]]:
+    """From a thread, since the stage's own may be training. The future has what ended it."""
+    done, outcome = threading.Event(), Future[None]()
+
+    def renew() -> None:
+        try:
+            while not done.wait(rules.unresponsive_seconds / 4):
+                store.configure(rules, queue)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    store.configure(rules, queue)
+    (thread := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield outcome
+    finally:
+        done.set()
+        # A store that is down would hold it for minutes.
+        thread.join(1)

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from etude.data.storage import is_url
 from etude.history.card import Held
 from etude.history.folder import History
+from etude.pipeline.storing.checkpoints import download
 from etude.schema.errors import InputError
 from etude.schema.layout import CHAMPION, Project
 
@@ -20,4 +22,6 @@ def champion_of(project: Project) -> Held:
 def find_start(start: str, project: Project) -> Path:
     if start == CHAMPION:
         return champion_of(project).verified()
+    if is_url(start):
+        return download(start, project.work / "start")
     return project.root / Path(start).expanduser()

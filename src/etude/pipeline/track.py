@@ -9,6 +9,7 @@ from etude.pipeline.gate.promotion import act_on, standing
 from etude.pipeline.page import write_page
 from etude.pipeline.publishing import mirror
 from etude.pipeline.publishing.track_plan import TrackPlan
+from etude.pipeline.storing.results import persist, store_checkpoints
 from etude.pipeline.work import discard_finished
 from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
 
@@ -30,3 +31,5 @@ def track(project: Project) -> None:
     mirror.sync(project)
     announce(project, gate)
     deploy(project, gate)
+    store_checkpoints(project)
+    persist(project, is_finished=True)

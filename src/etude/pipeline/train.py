@@ -1,14 +1,20 @@
 """Turns a version's parent into the version, in one round or several."""
 
-from etude.engines.devices import free_devices
+from contextlib import ExitStack
+from pathlib import Path
+
 from etude.pipeline.adapt import adapt_round
 from etude.pipeline.budget import Budget
 from etude.pipeline.collect import collect_round
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.publishing.mirror import live_steps
 from etude.pipeline.saves import Saves
-from etude.pipeline.update import SamplerGap, update
+from etude.pipeline.sharing import side_by_side
+from etude.pipeline.stream import Stream, lags_in
+from etude.pipeline.trainers import OnCall
+from etude.pipeline.update import SamplerGap, groups_in, update
 from etude.pipeline.work import work_folder
+from etude.pipeline.workplace import open_workplace
 from etude.schema.errors import InputError
 from etude.schema.files import copy, remove, write_jsonl
 from etude.schema.identity import path_digest
@@ -27,31 +33,53 @@ def train(project: Project, version: str) -> None:
         )
     read = (project.samples(version), project.tasks("train"))
     inputs = (plan.key, Version.read(parent).id, *map(path_digest, read))
-    show_steps = live_steps(project, version)
     with work_folder(project, f"train@{version}", *inputs) as work:
         saves = Saves(work / "saves", parent)
-        for number in range(saves.position.round, plan.train.online_steps):
-            folder = work / "rounds" / str(number) if number else project.samples(version).parent
-            rollouts, samples = folder / "rollouts", folder / "samples"
-            if number and plan.later_rounds:
-                free_devices()
-                if not (samples / LEDGER_FILE).exists():
-                    collect_round(
-                        project,
-                        plan.later_rounds,
-                        saves.checkpoint,
-                        version,
-                        number,
-                        work,
-                        rollouts,
-                    )
-                    adapt_round(rollouts, samples, plan.algorithm, project.root)
-            try:
-                update(plan, folder, saves, project.root, show_steps, Budget(project))
-            except SamplerGap:
-                for stale in (work / "rounds" / str(number), *work.glob(f"round-{number}.*")):
-                    remove(stale)
-                raise
+        try:
+            if saves.position.round < plan.train.online_steps:
+                _train_rounds(project, plan, version, work, saves)
+        except SamplerGap:
+            for stale in (work / "rounds" / str(saves.position.round), *work.glob("later.*")):
+                remove(stale)
+            raise
         write_jsonl(work / "rounds" / STEPS_FILE, saves.position.steps)
         copy(work / "rounds", project.rounds(version))
         copy(saves.checkpoint, project.checkpoint(version))
+
+
+def _train_rounds(project: Project, plan: TrainPlan, name: str, work: Path, saves: Saves) -> None:
+    budget, show_steps = Budget(project), live_steps(project, name)
+    later, staleness = plan.later_rounds, plan.train.max_staleness
+    folders = [project.samples(name).parent]
+    folders += [work / "rounds" / str(number) for number in range(1, plan.train.online_steps)]
+    with ExitStack() as stack:
+        placed = stack.enter_context(side_by_side(plan, project.root))
+        trainer = stack.enter_context(OnCall(placed or plan, project.root, lasts=bool(placed)))
+        if placed and plan.algorithm.trains_weights:
+            # Before the sampler, whose replicas fit in whatever room is left.
+            budget.check()
+            trainer.at(saves.checkpoint)
+        place = stream = None
+        if later:
+            taken = {group for f in folders[1:] if _is_adapted(f) for group in groups_in(f)}
+            place = stack.enter_context(
+                open_workplace(later, work / "later.db", budget, lasts=bool(placed), taken=taken)
+            )
+            stream = Stream(project, plan, name, place) if staleness else None
+        for number, folder in list(enumerate(folders))[saves.position.round :]:
+            rollouts, is_new = folder / "rollouts", not _is_adapted(folder)
+            if stream:
+                stream.sample_with(saves.round_start, number)
+                if is_new:
+                    stream.collect(number, rollouts)
+            elif is_new and later and place:
+                collect_round(project, later, saves.checkpoint, name, number, work, rollouts, place)
+            lags = lags_in(rollouts, saves.weights) if stream else {}
+            if is_new:
+                too_old = {rollout for rollout, lag in lags.items() if lag > staleness}
+                adapt_round(rollouts, folder / "samples", plan.algorithm, project.root, too_old)
+            update(plan, folder, saves, trainer, show_steps, budget, lags)
+
+
+def _is_adapted(folder: Path) -> bool:
+    return (folder / "samples" / LEDGER_FILE).exists()

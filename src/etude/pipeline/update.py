@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from etude.algorithms.batches import minibatches
 from etude.algorithms.importance import Scores, reweigh, sampler_gap
@@ -14,8 +15,8 @@ from etude.pipeline.budget import Budget
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.progress import progress
 from etude.pipeline.saves import Saves
-from etude.pipeline.trainers import Trainer, open_trainer
-from etude.schema.errors import EtudeError, OutOfBudget
+from etude.pipeline.trainers import OnCall, Trainer
+from etude.schema.errors import EtudeError, OutOfBudget, Preempted
 from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
@@ -23,6 +24,9 @@ from etude.schema.records import Json, Sample
 from etude.schema.tables import SAMPLES, open_parquet
 
 OnSave = Callable[[list[Json]], None]
+Lags = Mapping[str, int]  # in rounds, by rollout id; empty where sampling waits for training
+
+_CAP_FOR_LAG = 2.0
 
 
 class SamplerGap(EtudeError):
@@ -30,20 +34,30 @@ class SamplerGap(EtudeError):
 
 
 def update(
-    plan: TrainPlan, folder: Path, saves: Saves, root: Path, on_save: OnSave, budget: Budget
+    plan: TrainPlan,
+    folder: Path,
+    saves: Saves,
+    on_call: OnCall,
+    on_save: OnSave,
+    budget: Budget,
+    lags: Lags,
 ) -> None:
     """Takes the steps that are left of the round in `folder`, and saves its end."""
     samples = list(SAMPLES.read(folder / "samples" / SAMPLES_FILE))
-    with open_parquet(folder / "rollouts" / ROLLOUTS_FILE) as file:
-        drawn = len(file.read(["group_id"])["group_id"].unique())
+    drawn = len(groups_in(folder))
     if samples:
         budget.check()
-        with open_trainer(plan, root, saves.checkpoint) as trainer:
-            _take_steps(plan, trainer, samples, saves, on_save, budget)
-            saves.end_round(trainer.save, drawn, folder / "samples")
+        _take_steps(plan, on_call.at(saves.checkpoint), samples, saves, on_save, budget, lags)
+        saves.end_round(on_call.at(saves.checkpoint).save, drawn, folder / "samples")
+        on_call.end_round()
     else:
         saves.end_round(partial(copy, saves.checkpoint), drawn, folder / "samples")
     on_save(saves.position.steps)
+
+
+def groups_in(folder: Path) -> set[str]:
+    with open_parquet(folder / "rollouts" / ROLLOUTS_FILE) as file:
+        return set(file.read(["group_id"])["group_id"].to_pylist())
 
 
 def _take_steps(
@@ -53,11 +67,16 @@ def _take_steps(
     saves: Saves,
     on_save: OnSave,
     budget: Budget,
+    lags: Lags,
 ) -> None:
     position, cap = saves.position, plan.algorithm.importance_cap
+    if any(lags.get(sample.rollout_id) for sample in samples):
+        cap = cap or _CAP_FOR_LAG
     # Off-policy, the gap is what is to be learned, and no fault to check or make up for.
     is_on_policy = not any(sample.off_policy for sample in samples)
-    samples, scores = _prepare(plan, trainer, samples, saves) if is_on_policy else (samples, {})
+    scores: Scores = {}
+    if is_on_policy:
+        samples, scores = _prepare(plan, trainer, samples, saves, bool(cap), lags)
     batches = _batches(plan, samples, saves.cursor)
     save_at = time.monotonic() + plan.trainer.save_seconds
     with progress("training steps", len(batches), position.batch) as advance:
@@ -66,6 +85,8 @@ def _take_steps(
             weighed = [reweigh(s, scores, cap) for s in batch] if cap and scores else batch
             metrics = trainer.step(weighed, step)
             metrics["seconds"] = time.monotonic() - began
+            if lags:
+                metrics["lag"] = fmean(lags[sample.rollout_id] for sample in batch)
             if scores:
                 metrics["sampler_gap"] = sampler_gap(batch, scores)
             elif plan.algorithm.is_policy_gradient and is_on_policy and not position.batch:
@@ -77,7 +98,7 @@ def _take_steps(
                 break
             try:
                 budget.check()
-            except OutOfBudget:
+            except (OutOfBudget, Preempted):
                 saves.save(trainer.save)
                 raise
             if (began := time.monotonic()) >= save_at:
@@ -96,12 +117,12 @@ def _batches(plan: TrainPlan, samples: list[Sample], cursor: int) -> list[list[S
 
 
 def _prepare(
-    plan: TrainPlan, trainer: Trainer, samples: list[Sample], saves: Saves
+    plan: TrainPlan, trainer: Trainer, samples: list[Sample], saves: Saves, reweighs: bool, lags: Lags
 ) -> tuple[list[Sample], Scores]:
     """Adds what follows from the round's first weights. The scores are those to check against."""
     algorithm = plan.algorithm
     # One engine agrees with itself, and its first step shows that at no cost.
-    agrees = plan.sampled_by == plan.trainer.name and not algorithm.importance_cap
+    agrees = plan.sampled_by == plan.trainer.name and not reweighs
     if algorithm.name == "sft" or (algorithm.compares_rollouts and agrees):
         return samples, {}
     # Kept in a file, since a round that resumes no longer has its first weights.
@@ -113,7 +134,8 @@ def _prepare(
     scores: Scores = first["logprobs"]
     if algorithm.name == "dpo":
         return [replace(s, logprobs=s.spread(scores[s.sample_id])) for s in samples], {}
-    _check_gap(plan, sampler_gap(samples, scores))
+    if fresh := [sample for sample in samples if not lags.get(sample.rollout_id)]:
+        _check_gap(plan, sampler_gap(fresh, scores))
     if algorithm.name == "ppo":
         samples = with_advantages(samples, first["values"], algorithm)
     return samples, scores

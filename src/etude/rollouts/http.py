@@ -39,6 +39,10 @@ class ApiError(Exception):
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """For its way from a replica on another node."""
+        return ApiError, (self.status, self.code, str(self), self.body["error"]["param"])
+
     def response(self) -> Response:
         # An endpoint behind the gateway has had its retries, which the client would multiply.
         headers = {"x-should-retry": "false"} if self.status == 502 else None

@@ -28,6 +28,10 @@ class PassingFault(EtudeError):
     exit_status = 4
 
 
+class Preempted(PassingFault):
+    """A cluster's scheduler wants the machine back. The stage's work so far is kept."""
+
+
 class ProjectBusy(EtudeError):
     """Another run has the project, and this one has touched nothing."""
 

@@ -45,6 +45,10 @@ class Project:
         return self.runs / "_work"
 
     @property
+    def logs(self) -> Path:
+        return self.work / "logs"
+
+    @property
     def history_backup(self) -> Path:
         return self.runs / "_history"
 

@@ -26,6 +26,7 @@ class Query:
     wants_ids: bool = False
     tips: list[str] | None = None  # None leaves them to the model's memory, if it has one
     others: Json = field(default_factory=dict)  # parameters that only an endpoint can honour
+    group: str | None = None  # the rollouts of one task, whose calls share their prompts' start
 
     @property
     def callable_tools(self) -> dict[str, Json]:
@@ -66,6 +67,7 @@ class Reply:
     token_details: list[Json] | None = None  # OpenAI's `logprobs.content`, if it was asked for
     tips: list[str] = field(default_factory=list)  # those that it was shown
     prompt_ids_without_tips: list[int] = field(default_factory=list)
+    weights_id: str | None = None  # of a model whose weights may have changed since
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

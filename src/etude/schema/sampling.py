@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from etude.schema.records import Json
@@ -69,3 +70,8 @@ class ChatFormat(Protocol):
 
     def decode(self, token_ids: list[int]) -> str:
         """Without control tokens, except those that mark tool calls and reasoning."""
+
+
+class Engine(Protocol):
+    def load(self, checkpoint: Path | None) -> tuple[ChatFormat, Sampler]:
+        """With None, the base model. The last sampler is closed, and its cache goes with it."""

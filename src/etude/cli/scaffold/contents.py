@@ -21,6 +21,7 @@ _COPIED = (
     "conf/*/*.yaml",
     "stages/*.py",
     "flows/*.py",
+    "hpc/*",
 )
 # What `dvc init` writes, with two settings. The checkout's own config may name a private remote.
 _DVC_FILES = {

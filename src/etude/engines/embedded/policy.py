@@ -3,22 +3,54 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.chat import ChatTemplate
+from etude.engines.embedded.exchange import Exchangeable
 from etude.engines.embedded.sampler import EmbeddedSampler
 from etude.engines.embedded.weights import load_weights
+
+
+class EmbeddedEngine:
+    """One that `lasts` keeps its model, and puts each later checkpoint's weights into it."""
+
+    def __init__(
+        self, model: ModelSettings, settings: SamplerSettings, root: Path, lasts: bool = False
+    ) -> None:
+        self._model, self._settings, self._root, self._lasts = model, settings, root, lasts
+        self._kept: Exchangeable | None = None
+        self._sampler: EmbeddedSampler | None = None
+
+    def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, EmbeddedSampler]:
+        self._close_sampler()
+        if self._kept and checkpoint:
+            self._kept.take(checkpoint)
+            return self._chat, self._start(self._kept.model)
+        weights = load_weights(self._model, self._root, checkpoint)
+        self._chat: ChatTemplate = ChatTemplate(weights.folder)
+        self._kept = Exchangeable(weights) if self._lasts else None
+        return self._chat, self._start(self._kept.model if self._kept else weights.for_sampling())
+
+    def close(self) -> None:
+        self._close_sampler()
+        self._kept = None
+
+    def _start(self, model: Any) -> EmbeddedSampler:
+        ends = model.generation_config.eos_token_id
+        ends = [self._chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+        limit, stop_ids = self._model.max_model_len, {*ends} - {None}
+        self._sampler = EmbeddedSampler(model, self._settings, limit, stop_ids)
+        return self._sampler
+
+    def _close_sampler(self) -> None:
+        if self._sampler:
+            self._sampler.close()
 
 
 @contextmanager
 def open_policy(
     settings: ModelSettings, sampler_settings: SamplerSettings, root: Path, checkpoint: Path | None
 ) -> Iterator[tuple[ChatTemplate, EmbeddedSampler]]:
-    weights = load_weights(settings, root, checkpoint)
-    chat = ChatTemplate(weights.folder)
-    model = weights.for_sampling()
-    ends = model.generation_config.eos_token_id
-    stop_ids = {chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-    sampler = EmbeddedSampler(model, sampler_settings, settings.max_model_len, stop_ids)
-    with closing(sampler):
-        yield chat, sampler
+    with closing(EmbeddedEngine(settings, sampler_settings, root)) as engine:
+        yield engine.load(checkpoint)

@@ -30,13 +30,15 @@ class Weights:
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
+    @property
+    def merges(self) -> bool:
+        """Merging is faster, but bfloat16 or quantization would round a young adapter away."""
+        is_precise = self.model.dtype == torch.float32 and not _is_quantized(self.model)
+        return self.adapter is not None and is_precise
+
     def for_sampling(self) -> Any:
         """The model, after which these weights can no longer be trained or saved."""
-        # Merging is faster, but bfloat16 or quantization would round a young adapter away.
-        is_precise = self.model.dtype == torch.float32 and not _is_quantized(self.model)
-        if self.adapter is not None and is_precise:
-            return self.adapter.merge_and_unload()
-        return self.model
+        return self.adapter.merge_and_unload() if self.merges else self.model
 
     def save(self, checkpoint: Path) -> None:
         if self.adapter is None:
@@ -62,7 +64,7 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
     has_model = checkpoint is not None and (checkpoint / MODEL_FOLDER).is_dir()
     source = checkpoint / MODEL_FOLDER if checkpoint and has_model else folder
     try:
-        model = _load_model(settings, source)
+        model = load_model(settings, source)
         adapter = None
         if checkpoint is not None and (checkpoint / ADAPTER_FOLDER).is_dir():
             source = checkpoint / ADAPTER_FOLDER
@@ -72,7 +74,7 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
     return Weights(settings, folder, model.eval(), adapter)
 
 
-def _load_model(settings: ModelSettings, source: Path) -> Any:
+def load_model(settings: ModelSettings, source: Path) -> Any:
     device = _device(settings)
     options: dict[str, Any] = {"attn_implementation": settings.attention}
     if settings.quantization:

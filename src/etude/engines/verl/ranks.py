@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.config.secrets import Redactor
+from etude.engines.verl.job import Job, Meeting
 from etude.schema.errors import EtudeError, InputError, PassingFault
 from etude.schema.processes import child_process
 
@@ -24,10 +25,8 @@ _OUT_OF_MEMORY = (
     "trainer.gradient_checkpointing, trainer.offload_optimizer or model.lora, or raise "
     "trainer.devices."
 )
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _DEFAULT_VARIABLES = {
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -70,6 +69,14 @@ class Ranks:
             raise self.ending() from None
         return [answers[connection] for connection in self.connections]
 
+    def start(self, job: Job, meeting: Meeting | None = None) -> list[str]:
+        """Gives verl's warnings."""
+        return list(self.ask("start", [(job.model_dump_json(), meeting)] * len(self))[0])
+
+    def save(self, checkpoint: Path) -> None:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        self.ask("save", [(checkpoint.resolve(),)] * len(self))
+
     def ending(self) -> EtudeError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._launcher.wait(_EXIT_SECONDS)
@@ -90,7 +97,8 @@ def _failure(kind: str, text: str) -> EtudeError:
 
 
 @contextmanager
-def started(python: Path, count: int, gpus: Sequence[str]) -> Iterator[Ranks]:
+def started(python: Path, count: int, gpus: Sequence[str], network: str | None) -> Iterator[Ranks]:
+    """They listen on the interface `network`. With None, torch chooses."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="etude-")))
         # Etude alone, and none of the packages beside it, whose versions verl may not take.
@@ -102,7 +110,7 @@ def started(python: Path, count: int, gpus: Sequence[str]) -> Iterator[Ranks]:
         launcher = stack.enter_context(
             child_process(
                 _command(python, count, folder),
-                env=_variables(count, gpus, folder),
+                env=_variables(count, gpus, folder, network),
                 stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context((folder / "log").open("wb")),
                 stderr=subprocess.STDOUT,
@@ -141,9 +149,10 @@ def _command(python: Path, count: int, folder: Path) -> list[str]:
     ]
 
 
-def _variables(count: int, gpus: Sequence[str], folder: Path) -> dict[str, str]:
+def _variables(count: int, gpus: Sequence[str], folder: Path, network: str | None) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // count))}
     devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else _ON_CPU
     own = {"PYTHONPATH": str(folder), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    return _DEFAULT_VARIABLES | threads | dict(os.environ) | devices | own
+    sockets = {"GLOO_SOCKET_IFNAME": network, "NCCL_SOCKET_IFNAME": network} if network else {}
+    return _DEFAULT_VARIABLES | sockets | threads | dict(os.environ) | devices | own

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
 from etude.algorithms.dpo import linearize
 from etude.engines.interpreters import interpreter
 from etude.engines.verl.job import Job
-from etude.engines.verl.ranks import Ranks, started
+from etude.engines.verl.ranks import LOOPBACK, Ranks, started
 from etude.engines.verl.shares import deal
 from etude.engines.vllm.devices import visible_gpus
 from etude.schema.errors import InputError
@@ -21,8 +22,18 @@ from etude.schema.version import MODEL_FOLDER
 log = logging.getLogger(__name__)
 
 
+class Team(Protocol):
+    """The ranks of one machine, or of several."""
+
+    def __len__(self) -> int: ...
+
+    def ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]: ...
+
+    def save(self, checkpoint: Path) -> None: ...
+
+
 class VerlTrainer:
-    def __init__(self, job: Job, ranks: Ranks) -> None:
+    def __init__(self, job: Job, ranks: Team) -> None:
         self._job, self._ranks = job, ranks
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
@@ -52,8 +63,7 @@ class VerlTrainer:
         return {"logprobs": self.score(samples)}
 
     def save(self, checkpoint: Path) -> None:
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        self._ranks.ask("save", [(checkpoint.resolve(),)] * len(self._ranks))
+        self._ranks.save(checkpoint)
         if (checkpoint / MODEL_FOLDER).is_dir():
             from transformers import AutoTokenizer
 
@@ -70,14 +80,21 @@ def _pick(samples: Sequence[Sample], share: list[int | None]) -> list[Sample | N
 
 @contextmanager
 def open_verl(job: Job, root: Path) -> Iterator[VerlTrainer]:
+    with launched(job, root, LOOPBACK) as ranks:
+        for warning in ranks.start(job):
+            log.warning("Warning: %s", warning)
+        yield VerlTrainer(job, ranks)
+
+
+@contextmanager
+def launched(job: Job, root: Path, network: str | None) -> Iterator[Ranks]:
+    """This machine's ranks, before they have loaded anything."""
     python = interpreter("verl", job.trainer.python, root)
     gpus = _gpus(job, python)
     count = len(gpus) or job.trainer.devices or 1
     log.info("Starting verl on %s.", f"GPU {', '.join(gpus)}" if gpus else f"CPU x {count}")
-    with started(python, count, gpus) as ranks:
-        for warning in ranks.ask("start", [(job.model_dump_json(),)] * count)[0]:
-            log.warning("Warning: %s", warning)
-        yield VerlTrainer(job, ranks)
+    with started(python, count, gpus, network) as ranks:
+        yield ranks
 
 
 def _gpus(job: Job, python: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """One rank. It does what the stage asks, and ends when the stage hangs up."""
 
 import os
+import socket
 import sys
 import threading
 import traceback
@@ -17,12 +18,16 @@ def main(folder: Path) -> None:
     stage.send(int(os.environ["RANK"]))
     commands: SimpleQueue[tuple[str, tuple[Any, ...]]] = SimpleQueue()
     threading.Thread(target=_listen, args=(stage, commands), daemon=True).start()
-    learner = None
+    learner = door = None
     while True:
         command, arguments = commands.get()
         try:
-            if command == "start":
-                learner = _start(folder, *arguments)
+            if command == "listen":
+                # Ours, since torch's store would listen on every address.
+                door = socket.create_server((arguments[0], 0))
+                stage.send(("done", door.getsockname()[1]))
+            elif command == "start":
+                learner = _start(folder, door, *arguments)
                 stage.send(("done", learner.warnings))
             else:
                 stage.send(("done", getattr(learner, command)(*arguments)))
@@ -39,7 +44,7 @@ def _listen(stage: Connection, commands: "SimpleQueue[Any]") -> None:
         os._exit(0)
 
 
-def _start(folder: Path, job: str) -> Any:
+def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> Any:
     import torch
 
     from etude.engines.verl.job import Job
@@ -47,12 +52,17 @@ def _start(folder: Path, job: str) -> Any:
     device = None
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    torch.distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if device else "gloo",
-        (folder / "group").as_uri(),
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store: torch.distributed.Store = torch.distributed.FileStore(str(folder / "group"), size)
+    if meeting:
+        rank, size = meeting.first_rank + rank, meeting.ranks
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+        listening = door.detach() if door and not rank else None
+        store = torch.distributed.TCPStore(
+            meeting.host, meeting.port, size, is_master=not rank, master_listen_fd=listening
+        )
+    backend = "cpu:gloo,cuda:nccl" if device else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     from etude.engines.verl.learner import Learner
 
     return Learner(Job.model_validate_json(job))

@@ -1,7 +1,7 @@
 """A checkpoint, or the base model, made ready to answer through vLLM."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -22,78 +22,81 @@ from etude.engines.vllm.server import Server, ServerError
 from etude.schema.errors import InputError
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
-Serving = tuple[list[Server], Adapter | str]
+
+class VllmEngine(ExitStack):
+    """Its servers stay up from one adapter to the next. Full weights start them anew."""
+
+    def __init__(self, model: ModelSettings, settings: SamplerSettings, root: Path) -> None:
+        super().__init__()
+        check_settings(model, settings, root)
+        disable_progress_bars()
+        self._model, self._settings, self._root = model, settings, root
+        self._base = model_folder(model, root)
+        self._chat = ChatTemplate(self._base)
+        self._servers: list[Server] = []
+        self._base_name = SERVED_NAME
+        self._loaded: Adapter | None = None  # in servers of our own
+        self._for_servers = self.enter_context(ExitStack())
+        self._for_weights = self.enter_context(ExitStack())
+
+    def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, VllmSampler]:
+        full, folder = (_part(checkpoint, name) for name in (MODEL_FOLDER, ADAPTER_FOLDER))
+        adapter = Adapter.read(folder) if folder else None
+        if self._settings.base_url and full:
+            raise InputError(
+                f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
+                "sampler.base_url, so that Etude starts vLLM."
+            )
+        self._for_weights.close()
+        if self._settings.base_url:
+            self._attach(adapter)
+        else:
+            self._start(full or self._base, adapter)
+        ends = [self._chat.tokenizer.eos_token_id, *end_tokens(full or self._base)]
+        stop_ids = {token for token in ends if token is not None}
+        weights, limit = adapter or self._base_name, self._model.max_model_len
+        sampler = VllmSampler(self._servers, weights, limit, stop_ids)
+        return self._chat, self._for_weights.enter_context(closing(sampler))
+
+    def _start(self, folder: Path, adapter: Adapter | None) -> None:
+        model, settings = self._model, self._settings
+        if not (self._loaded and adapter):
+            self._for_servers.close()
+            shares = share_gpus(model, settings)
+            rank = adapter.rank if adapter else None
+            line = arguments(model, settings, folder.resolve(), rank, on_gpu=any(shares))
+            free_devices()
+            python = interpreter("vllm", settings.python, self._root)
+            self._servers = self._for_servers.enter_context(started(python, line, shares, settings))
+        for server in self._servers:
+            if self._loaded and adapter:
+                unload(server, self._loaded.name)
+            if adapter:
+                adapter.load(server)
+        self._loaded = adapter
+
+    def _attach(self, adapter: Adapter | None) -> None:
+        [server] = self._servers = [Server.attached(self._settings)]
+        # Every time, since the server may have been started anew since setup.
+        self._base_name = check_sampling(server, self._model, self._settings, self._root)
+        if adapter is None:
+            return
+        # `tune` may keep its runs outside the project.
+        runs = [folder for folder in adapter.folder.parents if folder.name == "runs"][:1]
+        sweep(server, [home(self._root), *runs], adapter)
+        try:
+            adapter.load(server)
+        except ServerError as error:
+            raise cannot_load(adapter, error) from None
+        self._for_weights.callback(unload, server, adapter.name)
 
 
 @contextmanager
 def open_policy(
     model: ModelSettings, settings: SamplerSettings, root: Path, checkpoint: Path | None
 ) -> Iterator[tuple[ChatTemplate, VllmSampler]]:
-    check_settings(model, settings, root)
-    disable_progress_bars()
-    base = model_folder(model, root)
-    chat = ChatTemplate(base)
-    full, adapter_folder = (_part(checkpoint, name) for name in (MODEL_FOLDER, ADAPTER_FOLDER))
-    adapter = Adapter.read(adapter_folder) if adapter_folder else None
-    if settings.base_url and full:
-        raise InputError(
-            f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
-            "sampler.base_url, so that Etude starts vLLM."
-        )
-    ends = [chat.tokenizer.eos_token_id, *end_tokens(full or base)]
-    stop_ids = {token for token in ends if token is not None}
-    serving = (
-        _attached(model, settings, root, adapter)
-        if settings.base_url
-        else _own(model, settings, root, full or base, adapter)
-    )
-    with (
-        serving as (servers, weights),
-        closing(VllmSampler(servers, weights, model.max_model_len, stop_ids)) as sampler,
-    ):
-        yield chat, sampler
-
-
-@contextmanager
-def _own(
-    model: ModelSettings,
-    settings: SamplerSettings,
-    root: Path,
-    folder: Path,
-    adapter: Adapter | None,
-) -> Iterator[Serving]:
-    shares = share_gpus(model, settings)
-    rank = adapter.rank if adapter else None
-    line = arguments(model, settings, folder.resolve(), rank, on_gpu=any(shares))
-    free_devices()
-    with started(interpreter("vllm", settings.python, root), line, shares, settings) as servers:
-        if adapter:
-            for server in servers:
-                adapter.load(server)
-        yield servers, adapter or SERVED_NAME
-
-
-@contextmanager
-def _attached(
-    model: ModelSettings, settings: SamplerSettings, root: Path, adapter: Adapter | None
-) -> Iterator[Serving]:
-    server = Server.attached(settings)
-    # At every stage, since the server may have been started anew since setup.
-    name = check_sampling(server, model, settings, root)
-    if adapter is None:
-        yield [server], name
-        return
-    # `tune` may keep its runs outside the project.
-    runs = [folder for folder in adapter.folder.parents if folder.name == "runs"][:1]
-    sweep(server, [home(root), *runs], adapter)
-    try:
-        adapter.load(server)
-    except ServerError as error:
-        raise cannot_load(adapter, error) from None
-    try:
-        yield [server], adapter
-    finally:
-        unload(server, adapter.name)
+    with VllmEngine(model, settings, root) as engine:
+        yield engine.load(checkpoint)
 
 
 def _part(checkpoint: Path | None, name: str) -> Path | None:

@@ -1,13 +1,12 @@
 """A runner as a Ray actor. It needs nothing of Ray, which starts it anew if it is lost."""
 
-import os
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from etude.config.references import standing_for
 from etude.config.settings import RunnerSettings, TaskSettings
+from etude.pipeline.cluster.connection import Site
 from etude.pipeline.crew import agent_hash, load_crew
 from etude.rollouts.runner.shift import Shift
 from etude.rollouts.store.client import open_store
@@ -21,12 +20,10 @@ class Orders:
     runners: RunnerSettings
     store: str
     queue: str
-    folder: Path | None  # None is the copy of the project that Ray has brought
+    site: Site
     agent_hash: str | None
     objects: dict[str, object]  # that were passed in Python
-    # Here and not in Ray's runtime environment, which it logs and shows.
     token: str = field(repr=False)
-    variables: dict[str, str] = field(repr=False)
 
 
 class RunnerActor:
@@ -35,8 +32,7 @@ class RunnerActor:
 
     def work(self, orders: Orders) -> EtudeError | None:
         """Until it is told to leave. An error is returned, so that it arrives as itself."""
-        os.environ.update(orders.variables)
-        os.chdir(root := orders.folder or Path.cwd())
+        root = orders.site.enter()
         try:
             with ExitStack() as stack:
                 stack.enter_context(standing_for(orders.objects))

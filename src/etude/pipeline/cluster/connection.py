@@ -4,44 +4,93 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from etude.config.environment import names_in_env_file
+from etude.config.settings import ModelSettings, RunnerSettings
 from etude.schema.errors import InputError, PassingFault
+from etude.schema.records import Json
+
+# What an actor asks for that takes no CPU of Ray's. One that asks for nothing is placed at random.
+A_LITTLE = {"memory": 2**20}
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 # Beside what .gitignore names, since a script's folder may have none.
 _STAY_HERE = ["/.env", "/.dvc", "/.venv*", "/runs", "/history", "/report", "/mlflow.db*"]
 
 
-def address() -> str | None:
-    return os.environ.get("RAY_ADDRESS") or None
+@dataclass(frozen=True)
+class Site:
+    """What an actor needs of the project."""
+
+    root: Path  # the stage's
+    # Here and not in Ray's runtime environment, which it logs and shows.
+    variables: dict[str, str] = field(repr=False)
+
+    def enter(self, threads: int | None = None) -> Path:
+        """Gives the project's folder: the copy that Ray has brought, if it has brought one."""
+        os.environ.update({"OMP_NUM_THREADS": str(threads)} if threads else {}, **self.variables)
+        if "working_dir" not in sys.modules["ray"].get_runtime_context().runtime_env:
+            os.chdir(self.root)
+        return Path.cwd()
+
+    def root_of(self, model: ModelSettings) -> Path:
+        """A model's folder is seldom in the copy, so the stage's own comes first."""
+        return self.root if (self.root / model.path).is_dir() else Path.cwd()
+
+
+def site_of(root: Path, runners: RunnerSettings) -> Site:
+    names = {*names_in_env_file(root), *runners.env, "OMP_NUM_THREADS"} - {"CUDA_VISIBLE_DEVICES"}
+    return Site(root.resolve(), {name: os.environ[name] for name in names if name in os.environ})
 
 
 @contextmanager
 def connected(root: Path) -> Iterator[Any]:
-    """Yields the `ray` module. On a cluster's nodes, the working folder is a copy of `root`."""
+    """Yields the `ray` module. A connection that is open already is used, and left open."""
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        yield ray
+        return
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with TemporaryDirectory() as scratch:
-        ray = _join(root) if address() else _start(Path(scratch))
+        address = os.environ.get("RAY_ADDRESS")
+        ray = _join(address, root) if address else _start(Path(scratch))
         try:
             yield ray
         finally:
             ray.shutdown()
 
 
-def _join(root: Path) -> Any:
+def nodes_with(ray: Any, resource: str) -> list[Json]:
+    return [n for n in ray.nodes() if n["Alive"] and n["Resources"].get(resource, 0) >= 1]
+
+
+def gpus_by_node(ray: Any, model: ModelSettings) -> list[int]:
+    """Of the nodes that have any. With none, the model runs on CPU."""
+    nodes = [] if model.device == "cpu" else nodes_with(ray, "GPU")
+    if not nodes and model.device.startswith("cuda"):
+        raise InputError(f"model.device is {model.device}, but the Ray cluster has no GPU.")
+    return [int(node["Resources"]["GPU"]) for node in nodes]
+
+
+def threads_for(ray: Any, processes_on_a_node: int) -> int:
+    cores = min((node["Resources"]["CPU"] for node in nodes_with(ray, "CPU")), default=1)
+    return max(1, int(cores) // processes_on_a_node)
+
+
+def _join(address: str, root: Path) -> Any:
     import ray
 
     project = {"working_dir": str(root.resolve()), "excludes": _STAY_HERE}
     try:
-        ray.init(address(), runtime_env=project, logging_level="warning")
+        ray.init(address, runtime_env=project, logging_level="warning")
     except ConnectionError as error:
-        raise PassingFault(f"no Ray cluster answers at RAY_ADDRESS, {address()}. {error}") from None
-    except (ValueError, RuntimeError, ray.exceptions.RuntimeEnvSetupError) as error:
+        raise PassingFault(f"no Ray cluster answers at RAY_ADDRESS, {address}. {error}") from None
+    except (ValueError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
-        raise InputError(f"Ray at {address()} could not take the project. {error}") from None
+        raise InputError(f"Ray at {address} could not take the project. {error}") from None
     return ray
 
 

@@ -1,7 +1,6 @@
-"""A stage's runners, spread over a Ray cluster. Ray places them, and replaces those that it loses."""
+"""A stage's runners, spread over a Ray cluster. Ray places them, and replaces those it loses."""
 
 import logging
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 from etude.config import environment
 from etude.config.references import passed
 from etude.pipeline.cluster.actor import Orders, RunnerActor
-from etude.pipeline.cluster.connection import address, connected
+from etude.pipeline.cluster.connection import connected, nodes_with, site_of
 from etude.pipeline.plans import AgentPlan
 from etude.rollouts.http import is_loopback
 from etude.schema.errors import EtudeError, InputError
@@ -46,12 +45,14 @@ class Fleet:
             raise kind(f"a Ray runner stopped: {error}")
 
     def dismiss(self) -> None:
-        """Those at work run their hooks and close their agents. Ray then ends them all."""
+        """Those at work run their hooks and close their agents."""
         asked = [actor.leave.remote() for actor in self._actors]
         # One that is still waiting for a CPU has nothing to finish.
         answered, _ = self._ray.wait(asked, num_returns=len(asked), timeout=2)
         if works := [work for work, one in zip(self._works, asked, strict=True) if one in answered]:
             self._ray.wait(works, num_returns=len(works), timeout=_LEAVE_SECONDS)
+        for actor in self._actors:
+            self._ray.kill(actor)
 
 
 @contextmanager
@@ -59,21 +60,19 @@ def fleet(plan: AgentPlan, root: Path, store: str, queue: str, token: str) -> It
     task, runners = plan.task, plan.runners
     references = filter(None, [task.agent, task.judge, *task.hooks])
     objects = {name: found for name in references if (found := passed(name)) is not None}
-    names = [*environment.names_in_env_file(root), *runners.env]
     orders = Orders(
         task,
         runners,
         store,
         queue,
-        folder=None if address() else root.resolve(),
+        site_of(root, runners),
         # An object is sent whole, and is the stage's for certain.
         agent_hash=None if objects else plan.hashes.get("agent"),
         objects=objects,
         token=token,
-        variables={name: os.environ[name] for name in names if name in os.environ},
     )
     with connected(root) as ray:
-        nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
+        nodes = nodes_with(ray, "CPU")
         is_wide = any(node["NodeManagerHostname"] != socket.gethostname() for node in nodes)
         if is_wide and is_loopback(environment.host(runners.host)):
             raise InputError(

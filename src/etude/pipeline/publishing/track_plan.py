@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from etude.config.compose import Composed, Config
-from etude.config.settings import GateSettings, ModelSettings, TrackingSettings
+from etude.config.settings import GateSettings, ModelSettings, PathsSettings, TrackingSettings
 from etude.config.verl_section import engine_settings
 from etude.history.folder import History
 from etude.pipeline.plans import LIMITS, Plan
@@ -18,12 +18,13 @@ from etude.schema.resources import PromptTemplate
 from etude.schema.version import Version
 from etude.tracking.location import URI_VARIABLE, sqlite_file, tracking_uri, why_unusable
 
-_NO_PARAMS = ("tracking", "gate", "max_hours", "max_auxiliary_tokens", "keep")
+_NO_PARAMS = ("tracking", "gate", "paths", "max_hours", "max_auxiliary_tokens", "keep")
 
 
 class TrackPlan(Plan):
     gate: GateSettings
     tracking: TrackingSettings
+    paths: PathsSettings
     run_key: str
     run_name: str
     params: dict[str, str]
@@ -63,6 +64,7 @@ def plan_track(
         hashes=hashes | {"uri": uri, "history": token},
         gate=run.gate,
         tracking=run.tracking,
+        paths=run.paths,
         run_key=key,
         run_name=f"{run.algorithm.name}-{origin}-{key[:6]}",
         params=params,

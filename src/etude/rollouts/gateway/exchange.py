@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from fastapi import Response
@@ -31,10 +32,12 @@ class Witness(Protocol):
 
 
 class Exchange(Response):
-    def __init__(self, request: ApiRequest, model: Model, witness: Witness) -> None:
+    def __init__(
+        self, request: ApiRequest, model: Model, witness: Witness, group: str | None = None
+    ) -> None:
         super().__init__()
         self._model, self._witness = model, witness
-        self._queries = request.queries()
+        self._queries = [replace(query, group=group) for query in request.queries()]
         self._writer = request.writer(model.name)
         self._streams = request.stream
         self._answers: list[Answer] = []

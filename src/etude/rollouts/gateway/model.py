@@ -1,7 +1,7 @@
 """What the gateway asks of a model, whether it runs here or behind an endpoint."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from etude.schema.queries import Query, Reply, Speech
@@ -47,3 +47,23 @@ class Ready:
 
     def break_off(self) -> None:
         pass
+
+
+class Deferred:
+    """An answer that can begin only after a wait, which must not hold up the gateway's loop."""
+
+    def __init__(self, begin: Callable[[], Awaitable[Answer]]) -> None:
+        self._answer: Answer | None = None
+
+        async def reply() -> Reply:
+            self._answer = await begin()
+            return await self._answer.reply
+
+        self.reply: asyncio.Future[Reply] = asyncio.ensure_future(reply())
+
+    def so_far(self) -> Speech:
+        return self._answer.so_far() if self._answer else Speech()
+
+    def break_off(self) -> Reply | None:
+        self.reply.cancel()
+        return self._answer.break_off() if self._answer else None

@@ -73,7 +73,9 @@ class Gateway:
         is_chosen = is_trained_agent(agent, self.trained_agents)
         state = redact(request.headers.get(STATE_HEADER))
         caller = _Caller(agent or helper, bool(helper), is_chosen and not helper, state)
-        return Exchange(parsed, model, _Recorder(self.store, lease, model, caller, digest(content)))
+        recorder = _Recorder(self.store, lease, model, caller, digest(content))
+        # Etude names a rollout by its group and a number, which saves asking the store.
+        return Exchange(parsed, model, recorder, group=lease.rollout_id.rsplit("-", 1)[0])
 
     async def _step_reward(self, request: Request) -> Response:
         lease, content = await self._authorize(request), await read_json(request)
@@ -167,7 +169,7 @@ class _Recorder:
             agent=self._caller.agent,
             state_key=self._caller.state,
             model=self._model.name,
-            weights_id=self._model.weights_id,
+            weights_id=reply.weights_id or self._model.weights_id,
             auxiliary=self._caller.auxiliary,
             # A greedy choice has no policy gradient.
             trainable=self._caller.trained and is_exact and temperature > 0,

@@ -94,7 +94,7 @@ class _Generation:
     ) -> None:
         self._chat, self._query, self._reader = model.chat, query, reader
         self._prompt_ids, self._without_tips, self._decoding = prompt_ids, without_tips, decoding
-        self._on_progress = on_progress
+        self._on_progress, self._weights_id = on_progress, model.weights_id
         self._tokens: list[Token] = []
         self._is_broken_off = False
         # Enough tokens to hold any stop text, so that the sampler's thread seldom decodes them all.
@@ -152,6 +152,7 @@ class _Generation:
             token_details=None if self._query.top_logprobs is None else self._details(tokens),
             tips=(self._query.tips or []) if self._without_tips else [],
             prompt_ids_without_tips=self._without_tips,
+            weights_id=self._weights_id,
         )
 
     def _text(self, tokens: list[Token]) -> str:

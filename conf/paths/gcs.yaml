@@ -1,0 +1,3 @@
+# Give a root, as in `paths: {preset: gcs, root: gs://bucket/my-agent}`, or set ETUDE_STORAGE.
+name: gcs
+root: ${oc.env:ETUDE_STORAGE,null}

@@ -1,0 +1,11 @@
+"""`etude persist`: sends the logs to `paths.persist_root`, as a batch job does when it ends."""
+
+from pathlib import Path
+
+from etude.pipeline.storing.results import persist
+from etude.schema.layout import Project
+
+
+def run(project: Path) -> None:
+    if not Project(project).plan("track").exists() or not persist(Project(project), is_finished=False):
+        print("Nothing was sent: no run with paths.persist_root has been planned here.")

@@ -1,0 +1,49 @@
+"""Object storage, through fsspec. Credentials and endpoints are its libraries' own business."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from etude.config.secrets import Redactor
+from etude.schema.errors import EtudeError, InputError, PassingFault
+
+# By a URL's scheme: the extra, and the modules that it brings.
+_EXTRAS = {"s3": ("s3", ["s3fs", "dvc_s3"]), "gs": ("gcs", ["gcsfs", "dvc_gs"])}
+_REFUSALS = ("credential", "forbidden", "accessdenied", "unauthorized", "does not have")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def check_reachable(url: str) -> None:
+    """Asks no server."""
+    if not is_url(url):
+        return
+    if (scheme := url.partition("://")[0]) not in _EXTRAS:
+        raise InputError(f"{scheme}:// is no storage that Etude knows. Use s3:// or gs://.")
+    extra, modules = _EXTRAS[scheme]
+    if not all(map(importlib.util.find_spec, modules)):
+        raise InputError(f"{url} needs Etude's `{extra}` extra. Install it.")
+
+
+@contextmanager
+def storage(url: str) -> Iterator[tuple[Any, str]]:
+    """The file system and the path in it, for a URL or a folder. Its failures become ours."""
+    import fsspec
+
+    check_reachable(url)
+    options = {"use_listings_cache": False} if is_url(url) else {"auto_mkdir": True}
+    try:
+        yield fsspec.url_to_fs(url.rstrip("/"), **options)
+    except EtudeError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{url} does not exist, or its bucket does not.") from None
+    except Exception as error:
+        # Each library has errors of its own, with no common parent.
+        said = Redactor()(f"{type(error).__name__}: {error}")
+        if isinstance(error, PermissionError) or any(word in said.lower() for word in _REFUSALS):
+            raise InputError(f"{url} was refused. Check the credentials. {said}") from None
+        raise PassingFault(f"{url} could not be reached. {said}") from None

@@ -1,0 +1,76 @@
+"""A sampler's replica as a Ray actor, with the chat template and the tokenizer beside it."""
+
+import asyncio
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from etude.config.settings import ModelSettings, SamplerSettings
+from etude.pipeline.cluster.connection import Site
+from etude.pipeline.cluster.parcels import Parcel, unpack
+from etude.pipeline.models import Loader, open_loader
+from etude.rollouts.gateway.model import Model
+from etude.rollouts.http import ApiError
+from etude.schema.errors import EtudeError
+from etude.schema.queries import Query, Reply
+from etude.schema.sampling import Decoding
+
+
+@dataclass(frozen=True)
+class Charge:
+    site: Site
+    model: ModelSettings
+    sampler: SamplerSettings
+    defaults: Decoding
+    lasts: bool
+    threads: int
+
+
+class ReplicaActor:
+    """Errors are returned, so that they arrive as themselves."""
+
+    def __init__(self, charge: Charge) -> None:
+        charge.site.enter(charge.threads)
+        self._charge, self._stack = charge, ExitStack()
+        self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
+        self._load: Loader | None = None
+        self._model: Model | None = None
+        self._loading = asyncio.Lock()
+
+    async def take(self, weights_id: str, parcel: Parcel | None) -> EtudeError | None:
+        async with self._loading:
+            try:
+                if not self._model or self._model.weights_id != weights_id:
+                    self._model = None
+                    self._model = await asyncio.to_thread(self._take, parcel)
+            except EtudeError as error:
+                return error
+        return None
+
+    def _take(self, parcel: Parcel | None) -> Model:
+        charge = self._charge
+        if not self._load:
+            what = (charge.model, charge.sampler, charge.defaults, charge.site.root_of(charge.model))
+            self._load = self._stack.enter_context(open_loader(*what, lasts=charge.lasts))
+        return self._load(unpack(parcel, self._folder / "checkpoint") if parcel else None)
+
+    async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:
+        """None if it lacks those weights, as after Ray has started it anew."""
+        if not self._model or self._model.weights_id != weights_id:
+            return None
+        try:
+            answer = self._model.begin(query, seed, None)
+            return await answer.reply
+        except asyncio.CancelledError:
+            answer.break_off()
+            raise
+        except ApiError as error:
+            return error
+
+    async def leave(self) -> EtudeError | None:
+        try:
+            await asyncio.to_thread(self._stack.close)
+        except EtudeError as error:
+            return error
+        return None
