@@ -11,13 +11,13 @@ TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
 
-.PHONY: run test test-unattended test-algorithms test-envs test-cluster test-gpu test-quantized lint bench env examples constraints
+.PHONY: run test test-unattended test-algorithms test-envs test-gpu test-quantized lint bench env examples constraints
 
 run: $(READY)
 	.venv/bin/dvc repro
 
 test: examples
-	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs --ignore tests/cluster
+	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
 
 # The gate, the servers, the browser and installation.
 test-unattended: $(READY) browser
@@ -29,9 +29,6 @@ test-algorithms: $(READY)
 
 test-envs: $(READY)
 	$(PYTEST) tests/envs
-
-test-cluster: $(READY)
-	tests/cluster/isolated .venv/bin/pytest tests/cluster
 
 # bitsandbytes is off the path and offline, since importing it may fetch a kernel.
 test-quantized: $(READY)
@@ -49,6 +46,7 @@ lint: $(READY)
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
+	shellcheck --external-sources hpc/* .ci/run tests/support/isolated
 	.venv/bin/pymarkdown scan README.md docs examples/README.md
 
 bench: $(READY) $(TRL_PYTHONS:%=%.ready)

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 import etude
 from etude.engines.embedded import weights
+from etude.pipeline import train
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
 from tests.support.models import TOKENS
@@ -96,7 +98,8 @@ def test_the_first_ratio_is_one_for_every_sampling_setting(project, decoding):
         assert first["clip_fraction"] == 0
 
 
-def test_models_of_earlier_rounds_do_not_pile_up(project, monkeypatch):
+def test_models_that_take_turns_do_not_pile_up(project, monkeypatch):
+    monkeypatch.setattr(train, "side_by_side", lambda *_: nullcontext())
     project.set(train={"online_steps": 4}, collect={"tasks": 2})
     project.prepare()
     alive, counts, prepare = weakref.WeakSet(), [], weights.speed_up_linear_layers

@@ -7,5 +7,7 @@ from etude.schema.layout import Project
 
 
 def run(project: Path) -> None:
-    if not Project(project).plan("track").exists() or not persist(Project(project), is_finished=False):
+    if not Project(project).plan("track").exists() or not persist(
+        Project(project), is_finished=False
+    ):
         print("Nothing was sent: no run with paths.persist_root has been planned here.")

@@ -18,10 +18,10 @@ from etude.pipeline import checks, engine_checks
 from etude.pipeline.arguments import Arguments, Model, Overrides
 from etude.pipeline.plans import AgentPlan
 from etude.pipeline.record import record
-from etude.pipeline.workplace import open_workplace
 from etude.pipeline.script import surroundings
 from etude.pipeline.staff import Policy
 from etude.pipeline.transcripts import read_transcripts
+from etude.pipeline.workplace import open_workplace
 from etude.schema.display import printable
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed

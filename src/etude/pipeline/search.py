@@ -20,9 +20,9 @@ from etude.pipeline.budget import Budget
 from etude.pipeline.hosting import stage_store
 from etude.pipeline.plans import CollectPlan
 from etude.pipeline.record import write_rollouts
-from etude.pipeline.workplace import take_back
 from etude.pipeline.search_watch import Watch
 from etude.pipeline.staff import Policy, staffed
+from etude.pipeline.workplace import take_back
 from etude.rollouts.gateway.recording import Gateway
 from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import bypass_proxies

@@ -32,9 +32,10 @@ class Stream:
 
     def sample_with(self, checkpoint: Path, rounds_finished: int) -> None:
         rounds = min(rounds_finished + self._train.max_staleness + 1, self._train.online_steps)
-        size, first = self._plan.collect.tasks, self._rounds_requested
-        tasks = range(self._cursor + first * size, self._cursor + rounds * size)
-        requested = requests_of(self._plan, self._pool, self._pattern, tasks)
+        size, requested = self._plan.collect.tasks, []
+        for number in range(self._rounds_requested, rounds):
+            first, pattern = self._cursor + number * size, replace(self._pattern, round=number)
+            requested += requests_of(self._plan, self._pool, pattern, range(first, first + size))
         self._place.request(requested, policy_of(self._plan, self._root, checkpoint))
         self._rounds_requested = rounds
 

@@ -117,7 +117,12 @@ def _batches(plan: TrainPlan, samples: list[Sample], cursor: int) -> list[list[S
 
 
 def _prepare(
-    plan: TrainPlan, trainer: Trainer, samples: list[Sample], saves: Saves, reweighs: bool, lags: Lags
+    plan: TrainPlan,
+    trainer: Trainer,
+    samples: list[Sample],
+    saves: Saves,
+    reweighs: bool,
+    lags: Lags,
 ) -> tuple[list[Sample], Scores]:
     """Adds what follows from the round's first weights. The scores are those to check against."""
     algorithm = plan.algorithm

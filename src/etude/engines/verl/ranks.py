@@ -149,7 +149,9 @@ def _command(python: Path, count: int, folder: Path) -> list[str]:
     ]
 
 
-def _variables(count: int, gpus: Sequence[str], folder: Path, network: str | None) -> dict[str, str]:
+def _variables(
+    count: int, gpus: Sequence[str], folder: Path, network: str | None
+) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // count))}
     devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else _ON_CPU

@@ -51,7 +51,12 @@ class ReplicaActor:
     def _take(self, parcel: Parcel | None) -> Model:
         charge = self._charge
         if not self._load:
-            what = (charge.model, charge.sampler, charge.defaults, charge.site.root_of(charge.model))
+            what = (
+                charge.model,
+                charge.sampler,
+                charge.defaults,
+                charge.site.root_of(charge.model),
+            )
             self._load = self._stack.enter_context(open_loader(*what, lasts=charge.lasts))
         return self._load(unpack(parcel, self._folder / "checkpoint") if parcel else None)
 
