@@ -1,7 +1,6 @@
 """What waiting agents gain from running together, and from sampling during training.
 
-The agent is the calculator on SmolLM2-135M, with a wait after its first reply that stands for a
-slow tool. Times run from a first rollout's start, so they leave out the loading of models.
+The agent is the calculator on SmolLM2-135M, with a wait at its end that stands for slow tools.
 """
 
 import asyncio

@@ -67,10 +67,10 @@ def bucket(request, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
     minio = shutil.which("minio") or REPOSITORY / ".venv/minio/bin/minio"
+    emulator = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
     command = {
         "s3": [minio, "server", "--quiet", f"--address=127.0.0.1:{port}", tmp_path / "objects"],
-        "gs": [sys.executable, "-m", "gcp_storage_emulator", "start", "--host=127.0.0.1"]
-        + [f"--port={port}", "--in-memory", "--default-bucket=bucket", "--quiet"],
+        "gs": [*emulator, "--host=127.0.0.1", f"--port={port}", "--default-bucket=bucket"],
     }[scheme]
     with child_process(command, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)}) as server:
         wait_until(lambda: is_listening(port) or server.poll() is not None)

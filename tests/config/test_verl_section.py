@@ -51,7 +51,7 @@ def test_usual_settings_are_applied_and_each_is_reported(composed):
     written = [".".join(key) for key, _ in leaves(yaml.safe_load(USUAL)["verl"])]
     assert [note.split()[1] for note in said] == written
     assert "verl's trainer.critic_warmup has no effect here: there is no critic." in said
-    assert "verl's trainer.nnodes changes nothing: Etude trains on one machine." in said
+    assert "verl's trainer.nnodes sets trainer.nnodes to 1." in said
     assert "verl's data.train_batch_size sets collect.tasks to 24." in said
 
 
@@ -163,7 +163,6 @@ def test_a_version_cannot_change_the_model_through_the_runs_keys(composed):
     [
         ("algorithm.adv_estimator: gae", "adv_estimator is gae. It can only be grpo"),
         ("algorithm.use_kl_in_reward: true", "with actor.use_kl_loss"),
-        ("trainer.nnodes: 2", "It can only be 1, as Etude trains on one machine"),
         ("actor.ulysses_sequence_parallel_size: 2", "never split among GPUs"),
         ("ref.fsdp_config.ulysses_sequence_parallel_size: 2", "never split among GPUs"),
         ("actor.strategy: megatron", "It can only be fsdp2 or fsdp"),

@@ -11,3 +11,5 @@ def run(overrides: list[str], versions: int | None, save: bool) -> None:
         driven.set_params(values, versions, save=save)
         driven.reproduce()
         driven.tidy()
+        if driven.settings and driven.settings.paths.root:
+            driven.push()
