@@ -60,7 +60,12 @@ def open_loader(
 
             engine = stack.enter_context(closing(EmbeddedEngine(model, sampler, root, lasts)))
             lowest = 0
-        yield lambda at: TokenModel(model, weights_id(at), *engine.load(at), defaults, lowest)
+
+        def load(checkpoint: Path | None) -> Model:
+            chat, loaded = engine.load(checkpoint)
+            return TokenModel(model, weights_id(checkpoint), chat, loaded, defaults, lowest)
+
+        yield load
 
 
 def weights_id(checkpoint: Path | None) -> str:

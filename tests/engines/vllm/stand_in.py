@@ -41,6 +41,9 @@ def main():
         if request["path"] == "/v1/load_lora_adapter":
             adapters.append(request["body"]["lora_name"])
             return 200, []
+        if request["path"] == "/v1/unload_lora_adapter":
+            adapters.remove(request["body"]["lora_name"])
+            return 200, []
         if plan.get("dies_sampling"):
             print("torch.OutOfMemoryError: CUDA out of memory.")
             os.kill(os.getpid(), signal.SIGKILL)

@@ -11,7 +11,7 @@ import pytest
 
 from etude.config.settings import SamplerSettings
 from etude.engines.vllm import launch
-from etude.engines.vllm.policy import open_policy
+from etude.engines.vllm.policy import VllmEngine, open_policy
 from etude.engines.vllm.server import ServerError
 from etude.schema.errors import EtudeError
 from etude.schema.sampling import Decoding
@@ -197,3 +197,11 @@ def test_servers_do_not_outlive_a_killed_owner(vllm):
         finally:
             owner.kill()
     assert wait_until(vllm.is_gone)
+
+
+def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
+    with VllmEngine(model, SamplerSettings(name="vllm"), root) as engine:
+        for version in ("v1", "v2", "v1"):
+            _, sampler = engine.load(root / "runs" / version)
+            [start] = vllm.starts
+            assert sampler.submit([3], ONE_TOKEN).result().token_ids == start["pids"][:1]

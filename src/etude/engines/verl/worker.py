@@ -46,6 +46,7 @@ def _listen(stage: Connection, commands: "SimpleQueue[Any]") -> None:
 
 def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> Any:
     import torch
+    from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
     from etude.engines.verl.job import Job
 
@@ -53,12 +54,12 @@ def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> 
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store: torch.distributed.Store = torch.distributed.FileStore(str(folder / "group"), size)
+    store: Any = FileStore(str(folder / "group"), size)
     if meeting:
         rank, size = meeting.first_rank + rank, meeting.ranks
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
         listening = door.detach() if door and not rank else None
-        store = torch.distributed.TCPStore(
+        store = TCPStore(
             meeting.host, meeting.port, size, is_master=not rank, master_listen_fd=listening
         )
     backend = "cpu:gloo,cuda:nccl" if device else "gloo"

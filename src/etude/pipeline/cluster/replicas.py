@@ -65,7 +65,8 @@ class Replicas:
         is_first = not self.weights_id
         expected = [replica for replica in self._replicas if is_first or replica.is_ready]
         self.weights_id = weights_id(checkpoint)
-        self._parcel = checkpoint and pack(checkpoint, VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER)
+        parts = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER)
+        self._parcel = pack(checkpoint, *parts) if checkpoint else None
         for replica in self._replicas:
             self._send_weights(replica)
         wait([r.taking for r in self._replicas], self._start_seconds, FIRST_COMPLETED)
