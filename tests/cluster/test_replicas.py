@@ -3,8 +3,10 @@
 import json
 import sys
 
+import torch
+
 import etude
-from tests.cluster.test_online import weights_of
+from tests.pipeline.test_learning import state
 
 # The first rollout of round 2 kills the replica on its own node.
 AGENT = """
@@ -45,8 +47,11 @@ def test_rounds_on_replicas_give_the_weights_of_one_process_though_a_replica_die
 
     assert said.count("Starting 2 replicas") == said.count("Starting 1 Ray runners") == 1
     assert "was lost" in said and (tmp_path / "victim").exists()
-    assert weights_of(project, "spread") == weights_of(project, "v1") != weights_of(project, "v0")
+    # Not to the bit, since each replica has cached other prefixes, and rounds in its own way.
+    torch.testing.assert_close(state(project, "spread"), state(project, "v1"), atol=1e-4, rtol=0)
     rollouts, calls, _ = etude.load("spread", project=project.root)
+    alone = etude.load("v1", project=project.root).calls
+    assert calls.response.equals(alone.response) and calls.weights_id.nunique() == 4
     assert set(rollouts.attempts) == {1}
     rows = rollouts.merge(calls, on="rollout_id")
     rows["replica"] = rows.sampling.map(lambda text: json.loads(text)["replica"])

@@ -61,7 +61,7 @@ def test_a_lost_node_costs_only_its_running_attempts(project, meeting, cluster):
         ["dvc", "repro"], cwd=project.root, env=project.environment(**variables)
     ) as run:
         try:
-            wait_until(lambda: all(len(words_in(meeting / n)) == 4 for n in cluster.nodes), 300)
+            wait_until(lambda: all(len(words_in(meeting / n)) == 4 for n in cluster.nodes), 120)
             cluster.kill("worker")
         finally:
             (meeting / "hold").unlink()
@@ -92,7 +92,7 @@ def test_a_stages_own_cluster_keeps_to_loopback_and_ends_with_it(project, meetin
     (meeting / "hold").touch()
     with subprocess.Popen(COLLECT, cwd=project.root, env=project.environment()) as stage:
         try:
-            wait_until(lambda: len(words_in(meeting / "here")) > 4, 300)
+            wait_until(lambda: len(words_in(meeting / "here")) > 4, 120)
             family = psutil.Process(stage.pid).children(recursive=True)
             ends = [c.laddr.ip for process in family for c in process.net_connections("tcp")]
             assert "raylet" in {process.name() for process in family}

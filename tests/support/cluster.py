@@ -1,6 +1,7 @@
 """Real Ray nodes on loopback, each a process that a test may kill."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,10 @@ import psutil
 from etude.schema.processes import child_process
 from tests.support.processes import free_port, wait_until
 
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
 
 
 class Cluster:
@@ -23,15 +27,17 @@ class Cluster:
         hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]
         may_hide = shutil.which("unshare") and not subprocess.run([*hiding, "true"]).returncode
         self._hiding = hiding if may_hide else []
-        self.variables = QUIET | {"RAY_ADDRESS": f"127.0.0.1:{self._port}"}
+        self.variables = QUIET | {"RAY_ADDRESS": f"127.0.0.2:{self._port}"}
         self.nodes = {}
 
     def add(self, name):
         """The first is the head. What runs on a node finds its name in the variable NODE."""
         head = ["--head", f"--port={self._port}", "--include-dashboard=false"]
-        head += [f"--temp-dir={self._folder}/ray"]
+        head += [f"--temp-dir={self._folder}/ray", f"--ray-client-server-port={free_port()}"]
         role = [f"--address={self.variables['RAY_ADDRESS']}"] if self.nodes else head
         command = [*self._hiding, Path(sys.executable).with_name("ray"), "start", "--block", *role]
+        # Given 127.0.0.1, Ray would look for the machine's outer address in its place.
+        command += [f"--node-ip-address=127.0.0.{2 + len(self.nodes)}"]
         command += ["--num-cpus=2", "--object-store-memory=200000000"]
         command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
         own = {"NODE": name, "HOME": str(self._folder), "PYTHONUNBUFFERED": "1"}

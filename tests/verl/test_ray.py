@@ -1,6 +1,5 @@
 """verl on two Ray nodes, which cannot see the checkpoints, against verl under torchrun."""
 
-import ipaddress
 import sys
 
 import pytest
@@ -44,7 +43,7 @@ def test_the_gradient_is_torchruns_and_a_lost_node_is_a_passing_fault(make_job, 
         ranks = [cluster.processes(name, "etude.engines.verl.worker") for name in cluster.nodes]
         assert [sum("RANK" in p.environ() for p in found) for found in ranks] == [1, 1]
         ends = {c.laddr.ip for found in ranks for p in found for c in p.net_connections()}
-        assert ends and all(ipaddress.ip_address(end).is_loopback for end in ends)
+        assert ends and all(end.removeprefix("::ffff:").startswith("127.") for end in ends)
         cluster.kill("worker")
         with pytest.raises(PassingFault, match="was lost"):
             verl.step(samples, 2)

@@ -1,6 +1,7 @@
 """Joins the cluster at RAY_ADDRESS, or starts one on this machine that keeps to loopback."""
 
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -101,6 +102,8 @@ def _start(scratch: Path) -> Any:
             "start a cluster and set RAY_ADDRESS."
         )
     os.environ[_LOOPBACK_ONLY] = "0"
+    # Ray would keep one in the home that it starts with, which is not its workers'.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
 
     # Unless its home has this file, Ray asks three clouds' metadata addresses where it is.
