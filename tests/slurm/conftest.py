@@ -45,6 +45,8 @@ def slurm():
     assert os.geteuid() == 0 and shutil.which("slurmctld"), "run as root, with slurm-wlm installed"
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     assert up == {"lo"}, "SLURM listens on every address, so use `make test-slurm`"
+    # SLURM resolves no name on a machine whose only address is 127.0.0.1.
+    subprocess.run(["ip", "address", "replace", "127.0.0.2/8", "dev", "lo"], check=True)
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         (folder := Path(stack.enter_context(tempfile.TemporaryDirectory()))).chmod(0o755)
         names = {"host": socket.gethostname().split(".")[0], "ports": [free_port(), free_port()]}
