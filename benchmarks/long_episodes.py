@@ -19,7 +19,7 @@ from etude.engines.hub import model_folder, pin
 from etude.schema.records import Sample
 
 ACTION_TOKENS = 8
-SIZES = [(12, 24), (25, 24), (50, 24), (50, 56), (50, 120)]  # steps, and an observation's tokens
+SIZES = [(12, 24), (25, 24), (50, 24), (50, 56)]  # steps, and the tokens of an observation
 
 
 def episode(name, steps, observation, advantage):

@@ -56,13 +56,15 @@ start_ray() {
   mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
   if ((${#nodes[@]} == 1)); then
     export ETUDE_HOST=127.0.0.1 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
-  else
-    ETUDE_HOST=$(getent ahostsv4 "${nodes[0]}" | awk '$1 !~ /^127\./ { print $1; exit }')
+  elif [ -z "${ETUDE_HOST:-}" ]; then
+    ETUDE_HOST=$(getent ahostsv4 "${nodes[0]}" | awk '$1 !~ /^127\./ { print $1; exit }' || true)
     export ETUDE_HOST=${ETUDE_HOST:-$(hostname -I | awk '{ print $1 }')}
   fi
   # Whoever reaches Ray could run code as this user, so it demands a token.
   RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(python -c 'import secrets; print(secrets.token_hex(32))')}
   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
+  # All of a node's processes get TERM at once, so none is left to drain it.
+  export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
   export RAY_ADDRESS=$ETUDE_HOST:$port
   trap stop_ray EXIT
   on_node "${nodes[0]}" "$scratch" --head --node-ip-address="$ETUDE_HOST" --port="$port" \

@@ -2,7 +2,7 @@
 # Runs a command with a Ray cluster on the job's nodes. Submit it from the project's folder:
 #   sbatch --nodes=2 --gpus-per-node=8 hpc/run.sbatch                 # dvc repro
 #   sbatch hpc/run.sbatch dvc repro train@v3                          # training alone
-#   sbatch hpc/run.sbatch etude eval v3                               # evaluation alone
+#   sbatch hpc/run.sbatch dvc repro evaluate@v3                       # evaluation alone
 #SBATCH --job-name=etude
 #SBATCH --exclusive
 #SBATCH --requeue

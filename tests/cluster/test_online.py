@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import etude
+from etude.config.settings import SamplerSettings, TrainerSettings
 from etude.engines.embedded import weights
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.pipeline import train
 from etude.pipeline.plans import TrainPlan
-from etude.pipeline.sharing import side_by_side
+from etude.pipeline.sharing import _left_on_cluster, side_by_side
 from etude.schema.errors import InputError, Preempted
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.version import Version
@@ -210,3 +211,12 @@ def test_the_trainer_takes_the_gpus_that_vllm_leaves_or_else_they_take_turns(
         project.set(train={"max_staleness": 1})
         with pytest.raises(InputError, match="do not have GPUs of their own"):
             project.stage("plan")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "replicas", "trainer", "taken"),
+    [([8], 1, {}, 7), ([8, 8], 4, {"nnodes": 2}, 6), ([8, 8], 9, {"devices": 8}, 0)],
+)
+def test_on_a_cluster_the_trainer_takes_what_the_replicas_leave(gpus, replicas, trainer, taken):
+    sampler = SamplerSettings(name="vllm", replicas=replicas)
+    assert len(_left_on_cluster(sampler, TrainerSettings(name="verl", **trainer), gpus)) == taken

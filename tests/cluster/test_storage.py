@@ -138,10 +138,10 @@ def test_an_interrupted_upload_never_looks_whole(project, bucket, tmp_path):
     checkpoint = project.files.checkpoint("v1")
     files = project.snapshot("runs/v1/checkpoint/**/*")
     url = f"{bucket}/cut/{Version.read(checkpoint).id}"
-    for fatal in (2, len(files)):
+    for fatal, sent in [(2, 1), (len(files) - 1, len(files) - 1)]:
         arguments = (checkpoint, f"{bucket}/cut", str(fatal))
         project.command(sys.executable, "-c", DIE_IN_UPLOAD, *arguments, status=-signal.SIGKILL)
-        assert len(names_in(url)) == fatal - 1
+        assert len(names_in(url)) == sent
         project.set(start=url)
         with pytest.raises(InputError, match=r"line \d+.*its upload did not finish"):
             project.stage("plan")

@@ -61,7 +61,9 @@ def test_a_job_that_is_preempted_and_then_warned_saves_each_time_and_goes_on(
 ):
     (project.root / "slow.py").write_text(LOSS)
     project.set(algorithm={"loss": "slow.py:loss"}, paths={"persist_root": str(tmp_path / "kept")})
-    project.set(train={"epochs": 12, "minibatches": 1}, trainer={"save_seconds": 1e6})
+    project.set(
+        train={"epochs": 6, "minibatches": 1, "online_steps": 2}, trainer={"save_seconds": 1e6}
+    )
     steps = tmp_path / "steps"
     job = jobs.submit("hpc/run.sbatch", "dvc", "repro", "train@v1", STEPS=str(steps))
     wait_until(lambda: words_in(steps).count("0") >= 2 or jobs.state(job) == "FAILED", 600)
@@ -78,7 +80,7 @@ def test_a_job_that_is_preempted_and_then_warned_saves_each_time_and_goes_on(
     assert "Ray is up" in (logs / f"slurm-{job}.out").read_text()
     assert [*logs.glob("ray-*/raylet.out")]
 
-    assert "reward" in jobs.finish(jobs.submit("hpc/run.sbatch", "etude", "eval", "v1")).lower()
+    assert "v1 scores" in jobs.finish(jobs.submit("hpc/run.sbatch", "dvc", "repro", "evaluate@v1"))
     assert "no version" in jobs.finish(
         jobs.submit("hpc/run.sbatch", "etude", "eval", "v9"), "FAILED"
     )
@@ -91,7 +93,7 @@ def test_a_lasting_cluster_takes_ray_jobs_from_whoever_has_its_token(project, jo
     refused = f"{source}; RAY_AUTH_TOKEN=wrong ray job list"
     assert "auth" in project.command("bash", "-c", refused, status=1).lower()
     assert "Starting 1 Ray runners" in project.command("bash", "-c", f"{source}; {submit}")
-    assert project.json("report/metrics.json")["best"] == "v1"
+    assert project.json("report/metrics.json")["test_tasks"] == 20
     project.command("scancel", job)
     jobs.finish(job, "CANCELLED")
     assert not (project.files.work / "cluster.env").exists()

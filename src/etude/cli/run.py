@@ -10,6 +10,7 @@ def run(overrides: list[str], versions: int | None, save: bool) -> None:
     with driven_run(Project(), "etude run") as driven:
         driven.set_params(values, versions, save=save)
         driven.reproduce()
-        driven.tidy()
-        if driven.settings and driven.settings.paths.root:
+        if pushes := driven.settings and driven.settings.paths.root:
+            driven.push()
+        if driven.tidy() and pushes:
             driven.push()

@@ -14,6 +14,7 @@ from etude.config.compose import Config
 from etude.config.settings import Settings
 from etude.data.dataset import Source
 from etude.data.fields import to_task
+from etude.engines.vllm.devices import fitting_here
 from etude.pipeline import checks, engine_checks
 from etude.pipeline.arguments import Arguments, Model, Overrides
 from etude.pipeline.plans import AgentPlan
@@ -84,7 +85,7 @@ def try_out(
         seed=run.seed,
         task=run.task.model_copy(update={"max_error_rate": 1.0}),
         model=model,
-        sampler=run.sampler,
+        sampler=fitting_here(model, run.sampler),
         runners=run.runners.model_copy(update={"name": "local", "max_attempts": 1}),
         auxiliary_models=run.auxiliary_models,
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from etude.config.secrets import reveal
 from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
+from etude.engines.vllm.devices import fitting_here
 from etude.rollouts.gateway.advised import AdvisedModel
 from etude.rollouts.gateway.endpoint_model import EndpointModel
 from etude.rollouts.gateway.model import Model
@@ -28,7 +29,7 @@ def open_model(
     *,
     memory: Memory | None = None,
 ) -> Iterator[Model]:
-    with open_loader(model, sampler, defaults, root) as load:
+    with open_loader(model, fitting_here(model, sampler), defaults, root) as load:
         yield advised(load(checkpoint), memory, root)
 
 

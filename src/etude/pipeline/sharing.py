@@ -13,11 +13,11 @@ from etude.schema.errors import InputError
 
 log = logging.getLogger(__name__)
 
-NO_ROOM = (
+_NO_ROOM = (
     "the sampler's replicas and the trainer do not have GPUs of their own. Lower sampler.replicas "
-    "or trainer.devices"
+    "or trainer.devices, and on Ray use both `runners: ray` and `trainer: verl`"
 )
-NO_LAG = f"train.max_staleness samples during training, but {NO_ROOM}."
+NO_LAG = f"train.max_staleness samples during training, but {_NO_ROOM}."
 
 
 @contextmanager
@@ -30,16 +30,21 @@ def side_by_side(plan: TrainPlan, root: Path) -> Iterator[TrainPlan | None]:
     with ExitStack() as stack:
         if later.runners.name == "ray":
             gpus = gpus_by_node(stack.enter_context(connected(root)), plan.model)
-            fits = not later.runners.places(sampler) or _fit_cluster(sampler, plan.trainer, gpus)
-        elif fits := (own := gpus_left(plan.model, sampler, plan.trainer)) != []:
-            placed = _moved(plan, own) if own else plan
-        if not fits and plan.train.max_staleness:
+            is_contested = gpus and later.runners.places(sampler)
+            own = _left_on_cluster(sampler, plan.trainer, gpus) if is_contested else None
+        else:
+            own = gpus_left(plan.model, sampler, plan.trainer)
+        if own:
+            model = plan.model.model_copy(update={"device": f"cuda:{own[0]}"})
+            trainer = plan.trainer.model_copy(update={"devices": len(own)})
+            placed = plan.model_copy(update={"model": model, "trainer": trainer})
+        elif own is not None and plan.train.max_staleness:
             raise InputError(NO_LAG)
-        if not fits:
-            log.warning("Warning: both models are loaded for every round, since %s.", NO_ROOM)
+        elif own is not None:
+            log.warning("Warning: both models are loaded for every round, since %s.", _NO_ROOM)
         if plan.train.max_staleness and sampler.name == plan.trainer.name == "embedded":
             stack.enter_context(_half_the_threads())
-        yield placed if fits else None
+        yield None if own == [] else placed
 
 
 def gpus_left(
@@ -52,24 +57,22 @@ def gpus_left(
         return None
     left = [*range(int(model.device.partition(":")[2] or 0) + used, len(visible_gpus()))]
     wanted = (trainer.devices or len(left)) if trainer.name == "verl" else 1
-    return left[:wanted] if wanted <= len(left) else []
+    # Ray, which places several nodes, knows nothing of servers that it did not start.
+    return left[:wanted] if wanted <= len(left) and trainer.nnodes == 1 else []
 
 
-def _moved(plan: TrainPlan, gpus: list[int]) -> TrainPlan:
-    model = plan.model.model_copy(update={"device": f"cuda:{gpus[0]}"})
-    trainer = plan.trainer.model_copy(update={"devices": len(gpus)})
-    return plan.model_copy(update={"model": model, "trainer": trainer})
-
-
-def _fit_cluster(sampler: SamplerSettings, trainer: TrainerSettings, gpus: list[int]) -> bool:
-    if not gpus:
-        return True
-    # Ray does not know of the GPU that the embedded trainer takes.
+def _left_on_cluster(
+    sampler: SamplerSettings, trainer: TrainerSettings, gpus: list[int]
+) -> list[int]:
+    """As many as the trainer takes on each of its nodes. Ray says which they are."""
+    # Ray knows nothing of the GPU that the embedded trainer takes.
     if trainer.name != "verl":
-        return False
-    each = trainer.devices or min(gpus)
-    left = [count - each * (at < trainer.nnodes) for at, count in enumerate(sorted(gpus)[::-1])]
-    return sum(max(count, 0) // sampler.tensor_parallel for count in left) >= sampler.replicas
+        return []
+    for each in [trainer.devices] if trainer.devices else range(min(gpus), 0, -1):
+        left = [n - each * (at < trainer.nnodes) for at, n in enumerate(sorted(gpus)[::-1])]
+        if sum(max(n, 0) // sampler.tensor_parallel for n in left) >= sampler.replicas:
+            return [*range(each)]
+    return []
 
 
 @contextmanager

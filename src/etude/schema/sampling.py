@@ -46,6 +46,10 @@ class Sampler(Protocol):
     @property
     def max_model_len(self) -> int: ...
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it will answer nothing more."""
+
     def submit(
         self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
     ) -> Future[Completion]:

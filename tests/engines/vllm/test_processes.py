@@ -1,6 +1,9 @@
 """The servers that Etude starts, with a stand-in in vLLM's place."""
 
+import asyncio
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,9 +14,13 @@ import pytest
 
 from etude.config.settings import SamplerSettings
 from etude.engines.vllm import launch
+from etude.engines.vllm.devices import fitting_here
 from etude.engines.vllm.policy import VllmEngine, open_policy
 from etude.engines.vllm.server import ServerError
+from etude.pipeline.cluster.connection import Site
+from etude.pipeline.cluster.replica import Charge, ReplicaActor
 from etude.schema.errors import EtudeError
+from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.engines.vllm.http_server import answering
 from tests.support.processes import free_port, is_gone, wait_until
@@ -205,3 +212,28 @@ def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
             _, sampler = engine.load(root / "runs" / version)
             [start] = vllm.starts
             assert sampler.submit([3], ONE_TOKEN).result().token_ids == start["pids"][:1]
+
+
+def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypatch):
+    monkeypatch.setattr(Site, "enter", lambda *_: root)
+    sampler = SamplerSettings(name="vllm", max_retries=0)
+    replica = ReplicaActor(Charge(Site(root, {}), model, sampler, ONE_TOKEN, True, 1))
+
+    async def ask():
+        assert await replica.take("base", None) is None
+        return await replica.answer("base", Query(prompt=[3]), 0)
+
+    async def lose_one():
+        await ask()
+        os.kill(pid := vllm.starts[0]["pids"][0], signal.SIGKILL)
+        wait_until(lambda: is_gone(pid))
+        return await ask(), await ask(), await replica.leave()
+
+    lost, reply, error = asyncio.run(lose_one())
+    assert (lost, reply.completion_ids, error) == (None, vllm.starts[1]["pids"][:1], None)
+
+
+def test_a_clusters_replicas_are_cut_to_this_machines_gpus(model, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")
+    sampler = SamplerSettings(name="vllm", replicas=16, tensor_parallel=2)
+    assert fitting_here(model.model_copy(update={"device": "auto"}), sampler).replicas == 2

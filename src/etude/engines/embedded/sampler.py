@@ -39,6 +39,10 @@ class EmbeddedSampler:
         self._thread = threading.Thread(target=self._serve, args=(decoder,), daemon=True)
         self._thread.start()
 
+    @property
+    def is_lost(self) -> bool:
+        return self._stopped_by is not None
+
     def submit(
         self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
     ) -> Future[Completion]:

@@ -35,3 +35,12 @@ def share_gpus(model: ModelSettings, sampler: SamplerSettings) -> list[list[str]
             "check CUDA_VISIBLE_DEVICES."
         )
     return [gpus[number * each :][:each] for number in range(sampler.replicas)]
+
+
+def fitting_here(model: ModelSettings, sampler: SamplerSettings) -> SamplerSettings:
+    """With no more replicas than this machine has room for, since they may be a cluster's."""
+    if sampler.replicas == 1:
+        return sampler
+    gpus = [] if model.device == "cpu" else visible_gpus()
+    room = len(gpus[int(model.device.partition(":")[2] or 0) :]) // sampler.tensor_parallel
+    return sampler.model_copy(update={"replicas": max(1, min(sampler.replicas, room))})

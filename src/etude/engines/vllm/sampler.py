@@ -30,6 +30,7 @@ class VllmSampler:
         stop_ids: Collection[int],
     ) -> None:
         self.max_model_len = max_model_len
+        self._servers = servers
         self._replicas = [_Replica(server, weights) for server in servers]
         self._name = weights if isinstance(weights, str) else weights.name
         self._stop_ids = stop_ids
@@ -41,6 +42,10 @@ class VllmSampler:
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
+
+    @property
+    def is_lost(self) -> bool:
+        return any(server.has_ended() for server in self._servers)
 
     def submit(
         self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None

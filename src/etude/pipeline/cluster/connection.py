@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,7 +59,11 @@ def connected(root: Path) -> Iterator[Any]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with TemporaryDirectory() as scratch:
         address = os.environ.get("RAY_ADDRESS")
+        on_term = signal.getsignal(signal.SIGTERM)
         ray = _join(address, root) if address else _start(Path(scratch))
+        # Ray has put its own there, and a stage that is pre-empted must live to save.
+        if on_term is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_term)
         try:
             yield ray
         finally:

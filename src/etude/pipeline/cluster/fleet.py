@@ -13,11 +13,13 @@ from etude.pipeline.cluster.actor import Orders, RunnerActor
 from etude.pipeline.cluster.connection import connected, nodes_with, site_of
 from etude.pipeline.plans import AgentPlan
 from etude.rollouts.http import is_loopback
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, InputError, PassingFault
 
 log = logging.getLogger(__name__)
 
 _LEAVE_SECONDS = 30
+# Or one that crashes as it imports the agent would be started for ever.
+_RESTARTS = 20
 
 
 class Fleet:
@@ -26,7 +28,7 @@ class Fleet:
         kind = ray.remote(
             num_cpus=1,
             max_concurrency=2,  # one to work, and one to be told to leave
-            max_restarts=-1,
+            max_restarts=_RESTARTS,
             max_task_retries=-1,
             scheduling_strategy="SPREAD",
         )(RunnerActor)
@@ -39,6 +41,8 @@ class Fleet:
         for work in self._ray.wait(self._works, timeout=0)[0]:
             try:
                 error = self._ray.get(work)
+            except self._ray.exceptions.RayActorError as fault:
+                raise PassingFault(f"a Ray runner was lost for good. {fault}") from None
             except self._ray.exceptions.RayError as fault:
                 raise EtudeError(f"a Ray runner failed. {fault}") from None
             kind = InputError if isinstance(error, InputError) else EtudeError

@@ -1,6 +1,7 @@
 """A sampler's replica as a Ray actor, with the chat template and the tokenizer beside it."""
 
 import asyncio
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,16 @@ from etude.pipeline.cluster.connection import Site
 from etude.pipeline.cluster.parcels import Parcel, unpack
 from etude.pipeline.models import Loader, open_loader
 from etude.rollouts.gateway.model import Model
+from etude.rollouts.gateway.token_model import TokenModel
 from etude.rollouts.http import ApiError
 from etude.schema.errors import EtudeError
 from etude.schema.queries import Query, Reply
 from etude.schema.sampling import Decoding
+
+log = logging.getLogger(__name__)
+
+# After so many, the cause is the work itself, and its calls fail.
+_LOSSES_MENDED = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class ReplicaActor:
         charge.site.enter(charge.threads)
         self._charge, self._stack = charge, ExitStack()
         self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
+        self._engine = self._stack.enter_context(ExitStack())
+        self._losses = 0
         self._load: Loader | None = None
         self._model: Model | None = None
         self._loading = asyncio.Lock()
@@ -51,27 +60,34 @@ class ReplicaActor:
     def _take(self, parcel: Parcel | None) -> Model:
         charge = self._charge
         if not self._load:
+            try:
+                self._engine.close()
+            except EtudeError as cause:
+                log.warning("Warning: %s", cause)
             what = (
                 charge.model,
                 charge.sampler,
                 charge.defaults,
                 charge.site.root_of(charge.model),
             )
-            self._load = self._stack.enter_context(open_loader(*what, lasts=charge.lasts))
+            self._load = self._engine.enter_context(open_loader(*what, lasts=charge.lasts))
         return self._load(unpack(parcel, self._folder / "checkpoint") if parcel else None)
 
     async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:
-        """None if it lacks those weights, as after Ray has started it anew."""
-        if not self._model or self._model.weights_id != weights_id:
+        """None if it lacks those weights, as when it or its engine has been lost."""
+        if not (model := self._model) or model.weights_id != weights_id:
             return None
         try:
-            answer = self._model.begin(query, seed, None)
+            answer = model.begin(query, seed, None)
             return await answer.reply
         except asyncio.CancelledError:
             answer.break_off()
             raise
         except ApiError as error:
-            return error
+            is_lost = isinstance(model, TokenModel) and model.sampler.is_lost
+            if is_lost and model is self._model and self._losses < _LOSSES_MENDED:
+                self._model, self._load, self._losses = None, None, self._losses + 1
+            return error if model is self._model else None
 
     async def leave(self) -> EtudeError | None:
         try:

@@ -43,6 +43,7 @@ class _Replica:
     number: int
     actor: Any
     taking: Future[EtudeError | None] = field(default_factory=Future)
+    was_sent_weights: bool = False
     running: int = 0
     groups: int = 0
 
@@ -136,6 +137,10 @@ class Replicas:
         return [replica for replica in self._replicas if replica.is_ready]
 
     def _send_weights(self, replica: _Replica) -> None:
+        # One that waits for room would hold every round's. It gets the newest at its first call.
+        if replica.was_sent_weights and not replica.taking.done():
+            return
+        replica.was_sent_weights = True
         take = replica.actor.take.options(max_task_retries=-1)
         replica.taking = take.remote(self.weights_id, self._parcel).future()
 
@@ -153,11 +158,12 @@ def open_replicas(plan: AgentPlan, defaults: Decoding, root: Path, lasts: bool) 
     with connected(root) as ray:
         gpus = gpus_by_node(ray, plan.model)
         each = sampler.tensor_parallel if sampler.name == "vllm" else 1
-        if gpus and sum(count // each for count in gpus) < sampler.replicas:
-            raise InputError(
-                f"sampler.replicas ({sampler.replicas}) with {each} GPUs each do not fit on nodes "
-                f"that have {', '.join(map(str, gpus))}. Lower it, or sampler.tensor_parallel."
-            )
+        room = sum(count // each for count in gpus) if gpus else sampler.replicas
+        if not room:
+            raise InputError(f"no node has the {each} GPUs of sampler.tensor_parallel. Lower it.")
+        if room < sampler.replicas:
+            log.warning("Warning: the cluster has room for only %d of sampler.replicas.", room)
+            sampler = sampler.model_copy(update={"replicas": room})
         alone: dict[str, object] = {"replicas": 1}
         if sampler.name == "vllm":
             alone["python"] = str(interpreter("vllm", sampler.python, root).absolute())

@@ -12,10 +12,13 @@ def upload(checkpoint: Path, folder: str) -> str:
     """Into `folder`, under its id, which no other content has. Gives its URL."""
     url = f"{folder.rstrip('/')}/{Version.read(checkpoint).id}"
     with storage(url) as (files, path):
-        if not files.exists(f"{path}/{VERSION_FILE}"):
-            local = sorted(filter(Path.is_file, checkpoint.rglob("*")))
-            for file in sorted(local, key=(checkpoint / VERSION_FILE).__eq__):
-                files.put_file(str(file), f"{path}/{file.relative_to(checkpoint).as_posix()}")
+        sent = files.find(path, detail=True)
+        local = sorted(filter(Path.is_file, checkpoint.rglob("*")))
+        for file in sorted(local, key=(checkpoint / VERSION_FILE).__eq__):
+            name = f"{path}/{file.relative_to(checkpoint).as_posix()}"
+            # By size too, since a folder, unlike a bucket, can hold half a file.
+            if sent.get(name, {}).get("size") != file.stat().st_size:
+                files.put_file(str(file), name)
     return url
 
 
