@@ -54,6 +54,7 @@ def jobs(project):
     project.commit()
     yield Jobs(project)
     project.command("scancel", "--user=root")
+    wait_until(lambda: not project.command("squeue", "--noheader").strip())
 
 
 def test_a_job_that_is_preempted_and_then_warned_saves_each_time_and_goes_on(

@@ -41,6 +41,7 @@ class Cluster:
         command += ["--num-cpus=2", "--object-store-memory=200000000"]
         command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
         own = {"NODE": name, "HOME": str(self._folder), "PYTHONUNBUFFERED": "1"}
+        own["TMPDIR"] = own["HOME"]
         with (log := self._folder / f"{name}.log").open("w") as file:
             options = {"cwd": self._folder, "stdout": file, "stderr": subprocess.STDOUT}
             started = child_process(command, env=os.environ | QUIET | own, **options)
