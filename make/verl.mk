@@ -5,7 +5,7 @@ VERL_READY := .venv-verl/.ready
 env-verl: $(VERL_READY)
 
 test-verl: $(READY) $(VERL_READY)
-	$(ISOLATED) .venv/bin/pytest tests/verl
+	$(ISOLATED) .venv/bin/pytest --numprocesses 2 --dist worksteal tests/verl
 
 $(VERL_READY): requirements/verl.txt
 	test -x .venv-verl/bin/python || $(PYTHON) -m venv .venv-verl

@@ -47,7 +47,9 @@ def uses(config: Config, model: ModelSettings) -> Iterator[Use]:
         if (sampler := settings.sampler).name == "embedded":
             yield Use("embedded sampler", "etude", None, 1, memory.embedded_sampler, settings)
         elif not sampler.base_url:
-            gpus = sampler.replicas * sampler.tensor_parallel
+            # On Ray the other replicas may be on other nodes.
+            replicas = 1 if settings.runners.places(sampler) else sampler.replicas
+            gpus = replicas * sampler.tensor_parallel
             yield Use("vLLM", "vllm", sampler.python, gpus, memory.vllm_sampler, settings)
     for line in [*training_lines(config, "embedded"), *training_lines(config, "verl")]:
         settings = line.settings.model_copy(update={"model": model})
