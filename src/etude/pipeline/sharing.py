@@ -42,8 +42,6 @@ def side_by_side(plan: TrainPlan, root: Path) -> Iterator[TrainPlan | None]:
             raise InputError(NO_LAG)
         elif own is not None:
             log.warning("Warning: both models are loaded for every round, since %s.", _NO_ROOM)
-        if plan.train.max_staleness and sampler.name == plan.trainer.name == "embedded":
-            stack.enter_context(_half_the_threads())
         yield None if own == [] else placed
 
 
@@ -73,15 +71,3 @@ def _left_on_cluster(
         if sum(max(n, 0) // sampler.tensor_parallel for n in left) >= sampler.replicas:
             return [*range(each)]
     return []
-
-
-@contextmanager
-def _half_the_threads() -> Iterator[None]:
-    """Two teams of threads that each want every core spend their time waiting for one another."""
-    import torch
-
-    torch.set_num_threads(max(1, (threads := torch.get_num_threads()) // 2))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from etude.config.settings import SamplerSettings
+from etude.engines.embedded import turns
 from etude.engines.embedded.memory import PLAIN_SAMPLING, SAMPLING, naming_limits
 from etude.engines.embedded.plain_decoder import PlainDecoder
 from etude.engines.embedded.request import Request
@@ -78,12 +79,16 @@ class EmbeddedSampler:
                 self._arrived.clear()
                 if self._stopped_by:
                     break
+            turns.wait_to_sample(self)
             try:
                 with naming_limits("sampling", mend):
                     decoder.step(waiting)
             except Exception as error:
                 # A step that fails leaves half-written nodes, so nothing more may be sampled.
                 self._stop(error)
+            if not (waiting or decoder.running):
+                turns.rest(self)
+        turns.rest(self)
         for request in [*waiting, *decoder.running]:
             if not request.future.done():
                 request.future.set_exception(self._stopped_by)

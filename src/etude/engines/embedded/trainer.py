@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from etude.algorithms.losses import gather_inputs, loss_of
+from etude.algorithms.losses import LossOutputs, gather_inputs, loss_of
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded.memory import TRAINING, naming_limits
@@ -16,6 +16,7 @@ from etude.engines.embedded.optimizer import Optimizer
 from etude.engines.embedded.scoring import plain_scores, sampled, tree_scores
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.tree import pack, pack_whole
+from etude.engines.embedded.turns import training_turn
 from etude.engines.embedded.value_head import ValueHead
 from etude.engines.embedded.weights import load_weights
 from etude.schema.records import Sample
@@ -59,17 +60,14 @@ class EmbeddedTrainer:
 
     def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Adds the gradient of the weighted mean loss over all sampled tokens, in micro-batches."""
-        all_weights, algorithm = sampled(samples, "loss_weight"), self._algorithm
+        all_weights = sampled(samples, "loss_weight")
         means: dict[str, float] = defaultdict(float)
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
-            base_logprobs = self._base_logprobs(batch) if algorithm.kl else None
-            logprobs, entropy, hidden = self._scores(self.weights.model, batch, bool(self.critic))
-            entropy = entropy if algorithm.entropy or algorithm.loss else entropy.detach()
-            values = self.critic(hidden) if self.critic and hidden is not None else None
-            outputs = self._loss(gather_inputs(batch, logprobs, entropy, base_logprobs, values))
-            shares = logprobs.new_tensor(sampled(batch, "loss_weight") / all_weights.sum())
-            (shares @ outputs.loss).backward()
+            with training_turn():
+                outputs = self._token_losses(batch)
+                shares = outputs.loss.new_tensor(sampled(batch, "loss_weight") / all_weights.sum())
+                (shares @ outputs.loss).backward()
             for name, found in {"loss": outputs.loss, **outputs.metrics}.items():
                 means[name] += float(shares @ found.detach())
         return {**means, "tokens": len(all_weights)}
@@ -84,7 +82,8 @@ class EmbeddedTrainer:
         found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
-            logprobs, _, hidden = self._scores(self.weights.model, batch, bool(self.critic))
+            with training_turn():
+                logprobs, _, hidden = self._scores(self.weights.model, batch, bool(self.critic))
             columns = {"logprobs": logprobs}
             if self.critic and hidden is not None:
                 columns["values"] = self.critic(hidden)
@@ -99,6 +98,14 @@ class EmbeddedTrainer:
         self._optimizer.save(checkpoint / OPTIMIZER_FILE)
         if self.critic:
             self.critic.save(checkpoint)
+
+    def _token_losses(self, batch: Sequence[Sample]) -> LossOutputs:
+        algorithm = self._algorithm
+        base_logprobs = self._base_logprobs(batch) if algorithm.kl else None
+        logprobs, entropy, hidden = self._scores(self.weights.model, batch, bool(self.critic))
+        entropy = entropy if algorithm.entropy or algorithm.loss else entropy.detach()
+        values = self.critic(hidden) if self.critic and hidden is not None else None
+        return self._loss(gather_inputs(batch, logprobs, entropy, base_logprobs, values))
 
     def _micro_batches(self, samples: Sequence[Sample]) -> Sequence[Sequence[int]]:
         """A pair stays together, so its prompt is computed once and its loss in one pass."""
