@@ -25,7 +25,7 @@ from etude.schema.files import read_json
 from etude.schema.layout import Project
 
 TOOL_SECONDS = 20
-ROUNDS = 7
+ROUNDS = 16
 TARGETS = {"together": 40, "lag": 1.5}
 
 
