@@ -77,7 +77,8 @@ def test_it_solves_the_probe(project, algorithm):
         "def loss(inputs): return -inputs.advantages * inputs.logprobs\n"
     )
     project.set(**LEARNING, algorithm=algorithm)
-    project.set(train={"online_steps": 3})
+    # EMPO² spends every other round on prompts with tips, which evaluation does not show.
+    project.set(train={"online_steps": 6 if "empo2" in str(algorithm) else 3})
     if algorithm == "dpo":
         # It takes no account of how much better a reply is, so any digit would do.
         project.set(task={"agent": "probe_agent.py:solve_exactly"}, collect={"group_size": 32})
