@@ -10,6 +10,8 @@ TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK := 1
+# Many images set it, and each of the tests' hundreds of processes would compile its code anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-unattended test-algorithms test-envs test-gpu test-quantized lint bench env examples constraints
 
@@ -19,9 +21,9 @@ run: $(READY)
 test: examples
 	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
 
-# The gate, the servers, the browser and installation.
+# The gate, the servers, the browser and installation. They wait a lot, hence a third worker.
 test-unattended: $(READY) browser
-	$(PYTEST) $(UNATTENDED)
+	$(PYTEST) --numprocesses 3 $(UNATTENDED)
 
 # Each algorithm through the stages, and what is made of its versions.
 test-algorithms: $(READY)
