@@ -21,9 +21,9 @@ run: $(READY)
 test: examples
 	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
 
-# The gate, the servers, the browser and installation. They wait a lot, hence a third worker.
+# The gate, the servers, the browser and installation.
 test-unattended: $(READY) browser
-	$(PYTEST) --numprocesses 3 $(UNATTENDED)
+	$(PYTEST) $(UNATTENDED)
 
 # Each algorithm through the stages, and what is made of its versions.
 test-algorithms: $(READY)
