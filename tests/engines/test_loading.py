@@ -1,6 +1,7 @@
 """What the embedded engine passes on to Transformers, and what it says when memory runs out."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded import scoring, tree_decoder
 from etude.engines.embedded.outline import save_new_adapter
-from etude.engines.embedded.policy import open_policy
+from etude.engines.embedded.policy import EmbeddedEngine
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
@@ -43,11 +44,9 @@ def sample_of(prompt, reply, **options):
 
 
 def complete(settings, checkpoint=None, cache_mb=1):
-    with open_policy(settings, SamplerSettings(cache_mb=cache_mb), Path(), checkpoint) as (
-        _,
-        engine,
-    ):
-        return engine.submit(PROMPT, Decoding(1.0, 1.0, 6)).result(timeout=60)
+    with closing(EmbeddedEngine(settings, SamplerSettings(cache_mb=cache_mb), Path())) as engine:
+        _, sampler = engine.load(checkpoint)
+        return sampler.submit(PROMPT, Decoding(1.0, 1.0, 6)).result(timeout=60)
 
 
 def exhaust_memory(*_, **__):

@@ -5,9 +5,9 @@ import torch
 from etude.config.compose import compose
 from etude.config.settings import SamplerSettings
 from etude.engines.embedded.weights import load_weights
-from etude.engines.vllm.policy import open_policy
 from etude.schema.sampling import Decoding
 from tests.engines.test_gradients import moved_checkpoint
+from tests.engines.vllm.opening import open_policy
 from tests.support.projects import REPOSITORY
 from tests.support.reference import reply_logprobs, stock_model
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from etude.config.settings import SamplerSettings
-from etude.engines.vllm.policy import open_policy
 from etude.engines.vllm.sampler import VllmSampler
 from etude.schema.errors import EtudeError
 from etude.schema.sampling import Decoding
+from tests.engines.vllm.opening import open_policy
 from tests.support.processes import is_gone, wait_until
 from tests.support.reference import reply_logprobs, stock_model
 

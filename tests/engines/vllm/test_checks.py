@@ -9,9 +9,9 @@ from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.vllm.checks import check_server, check_settings, check_values
 from etude.engines.vllm.command import arguments
 from etude.engines.vllm.devices import share_gpus
-from etude.engines.vllm.policy import open_policy
 from etude.schema.errors import InputError
 from tests.engines.vllm.http_server import answering
+from tests.engines.vllm.opening import open_policy
 from tests.support.processes import free_port
 
 

@@ -13,12 +13,12 @@ from etude.config.settings import LoraSettings, SamplerSettings
 from etude.engines.vllm.adapters import Adapter, unload
 from etude.engines.vllm.checks import check_server
 from etude.engines.vllm.command import arguments
-from etude.engines.vllm.policy import open_policy
 from etude.engines.vllm.server import Server, ServerError
 from etude.pipeline.models import open_model
 from etude.schema.errors import InputError
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
+from tests.engines.vllm.opening import open_policy
 from tests.engines.vllm.small_model import OTHER_END
 from tests.engines.vllm.tape import RECORDINGS
 from tests.support.models import END

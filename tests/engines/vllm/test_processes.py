@@ -15,7 +15,7 @@ import pytest
 from etude.config.settings import SamplerSettings
 from etude.engines.vllm import launch
 from etude.engines.vllm.devices import fitting_here
-from etude.engines.vllm.policy import VllmEngine, open_policy
+from etude.engines.vllm.policy import VllmEngine
 from etude.engines.vllm.server import ServerError
 from etude.pipeline.cluster.connection import Site
 from etude.pipeline.cluster.replica import Charge, ReplicaActor
@@ -23,6 +23,7 @@ from etude.schema.errors import EtudeError
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.engines.vllm.http_server import answering
+from tests.engines.vllm.opening import open_policy
 from tests.support.processes import free_port, is_gone, wait_until
 from tests.support.projects import REPOSITORY
 

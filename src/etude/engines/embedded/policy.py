@@ -1,7 +1,5 @@
 """A checkpoint, or the base model, made ready to answer."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +44,3 @@ class EmbeddedEngine:
     def _close_sampler(self) -> None:
         if self._sampler:
             self._sampler.close()
-
-
-@contextmanager
-def open_policy(
-    settings: ModelSettings, sampler_settings: SamplerSettings, root: Path, checkpoint: Path | None
-) -> Iterator[tuple[ChatTemplate, EmbeddedSampler]]:
-    with closing(EmbeddedEngine(settings, sampler_settings, root)) as engine:
-        yield engine.load(checkpoint)

@@ -1,7 +1,6 @@
 """A checkpoint, or the base model, made ready to answer through vLLM."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -89,14 +88,6 @@ class VllmEngine(ExitStack):
         except ServerError as error:
             raise cannot_load(adapter, error) from None
         self._for_weights.callback(unload, server, adapter.name)
-
-
-@contextmanager
-def open_policy(
-    model: ModelSettings, settings: SamplerSettings, root: Path, checkpoint: Path | None
-) -> Iterator[tuple[ChatTemplate, VllmSampler]]:
-    with VllmEngine(model, settings, root) as engine:
-        yield engine.load(checkpoint)
 
 
 def _part(checkpoint: Path | None, name: str) -> Path | None:
