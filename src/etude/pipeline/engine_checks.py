@@ -11,7 +11,7 @@ from etude.config.verl_section import report
 from etude.engines.interpreters import interpreter, package_folder
 from etude.engines.vllm.checks import check_settings
 from etude.engines.vllm.completions import HIGHEST_TEMPERATURE
-from etude.engines.vllm.devices import visible_gpus
+from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.pipeline.checks import blamed_on
 from etude.pipeline.verl_schema import Schema
 from etude.schema.errors import InputError
@@ -97,7 +97,7 @@ def check_verl(config: Config, root: Path) -> None:
         with blamed_on(line, "trainer", "python"):
             package_folder("verl", interpreter("verl", python, root))
     gpus = visible_gpus() if lines and model.device != "cpu" else []
-    free = len(gpus[int(model.device.partition(":")[2] or 0) :])
+    free = len(gpus[first_gpu(model.device) :])
     for line in lines if gpus else []:
         is_here = not line.settings.runners.places(line.settings.trainer)
         if is_here and (wanted := line.settings.trainer.devices or 1) > free:

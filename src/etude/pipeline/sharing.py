@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings
-from etude.engines.vllm.devices import share_gpus, visible_gpus
+from etude.engines.vllm.devices import first_gpu, share_gpus, visible_gpus
 from etude.pipeline.cluster.connection import connected, gpus_by_node
 from etude.pipeline.plans import TrainPlan
 from etude.schema.errors import InputError
@@ -53,7 +53,7 @@ def gpus_left(
         return None
     if not (used := sum(map(len, share_gpus(model, sampler)))):
         return None
-    left = [*range(int(model.device.partition(":")[2] or 0) + used, len(visible_gpus()))]
+    left = [*range(first_gpu(model.device) + used, len(visible_gpus()))]
     wanted = (trainer.devices or len(left)) if trainer.name == "verl" else 1
     # Ray, which places several nodes, knows nothing of servers that it did not start.
     return left[:wanted] if wanted <= len(left) and trainer.nnodes == 1 else []

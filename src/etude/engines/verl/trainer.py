@@ -14,7 +14,7 @@ from etude.engines.interpreters import interpreter
 from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import LOOPBACK, Ranks, started
 from etude.engines.verl.shares import deal
-from etude.engines.vllm.devices import visible_gpus
+from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.schema.errors import InputError
 from etude.schema.records import Sample
 from etude.schema.version import MODEL_FOLDER
@@ -113,7 +113,7 @@ def _gpus(job: Job, python: Path) -> list[str]:
         return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = (visible.split(",") if visible else [*map(str, range(count))])[:count]
-    first = int(device.partition(":")[2] or 0)
+    first = first_gpu(device)
     wanted = wanted or (1 if ":" in device else max(count, 1))
     if first + wanted > count:
         raise InputError(

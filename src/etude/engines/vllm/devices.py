@@ -22,12 +22,17 @@ def visible_gpus() -> list[str]:
     return [str(number) for number in range(count)]
 
 
+def first_gpu(device: str) -> int:
+    """Its place among the visible ones."""
+    return int(device.partition(":")[2] or 0)
+
+
 def share_gpus(model: ModelSettings, sampler: SamplerSettings) -> list[list[str]]:
     """Each replica's own GPUs; none for any of them on CPU."""
     gpus = [] if model.device == "cpu" else visible_gpus()
     if not gpus and not model.device.startswith("cuda"):
         return [[] for _ in range(sampler.replicas)]
-    gpus, each = gpus[int(model.device.partition(":")[2] or 0) :], sampler.tensor_parallel
+    gpus, each = gpus[first_gpu(model.device) :], sampler.tensor_parallel
     if len(gpus) < sampler.replicas * each:
         raise InputError(
             f"sampler.replicas ({sampler.replicas}) times sampler.tensor_parallel ({each}) is more "
@@ -42,5 +47,5 @@ def fitting_here(model: ModelSettings, sampler: SamplerSettings) -> SamplerSetti
     if sampler.replicas == 1:
         return sampler
     gpus = [] if model.device == "cpu" else visible_gpus()
-    room = len(gpus[int(model.device.partition(":")[2] or 0) :]) // sampler.tensor_parallel
+    room = len(gpus[first_gpu(model.device) :]) // sampler.tensor_parallel
     return sampler.model_copy(update={"replicas": max(1, min(sampler.replicas, room))})

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from etude.engines.vllm.devices import visible_gpus
+from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.pipeline.doctor.findings import Check
 from etude.schema.errors import EtudeError, InputError
 
@@ -87,7 +87,7 @@ def check_devices(
         else:
             check.say(f"the CPU, in {processes}.")
         return Devices(count, None)
-    gpus = found.gpus[int(device.partition(":")[2] or 0) :]
+    gpus = found.gpus[first_gpu(device) :]
     count = wanted or (1 if ":" in device else max(len(gpus), 1))
     if len(gpus) < count:
         raise InputError(
