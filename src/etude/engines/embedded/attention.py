@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from etude.engines.embedded.blocks import Block, make_blocks
-from etude.engines.embedded.tree import Branch
+from etude.engines.embedded.linear import is_cpu_float
+from etude.engines.embedded.lookups import Lookups, look_up, make_lookups
+from etude.engines.embedded.tree import Branch, Nodes
 
 _IMPLEMENTATION = "etude_tree"
 
@@ -39,8 +42,11 @@ class NodeMemory:
 @dataclass(frozen=True)
 class _Pass:
     nodes: Tensor
+    # The first rows are looked up, by these paths. The blocks have the others.
+    paths: list[Nodes]
     blocks: list[Block]
     memory: NodeMemory | None
+    lookups: dict[object, Lookups] = field(default_factory=dict)
 
 
 def tree_hidden_states(
@@ -54,13 +60,16 @@ def tree_hidden_states(
     device = model.device
     tokens = torch.tensor([token for branch in branches for token in branch.tokens], device=device)
     nodes = torch.from_numpy(np.concatenate([b.path[b.start :] for b in branches])).to(device)
-    blocks = make_blocks(branches, device)
+    positions = np.concatenate([np.arange(b.start, len(b.path)) for b in branches])
+    looks_up = memory is not None and is_cpu_float(model)
+    paths = [b.path for b in takewhile(lambda b: looks_up and len(b.tokens) == 1, branches)]
+    blocks = make_blocks(branches[len(paths) :], device)
     with _tree_attention_in(model):
         hidden: Tensor = model.base_model(
             input_ids=tokens[None],
-            position_ids=torch.cat([block.positions for block in blocks])[None],
+            position_ids=torch.from_numpy(positions).to(device)[None],
             use_cache=False,
-            tree_pass=_Pass(nodes, blocks, memory),
+            tree_pass=_Pass(nodes, paths, blocks, memory),
         ).last_hidden_state[0]
     if memory is not None:
         memory.write("hidden", nodes, hidden)
@@ -98,8 +107,16 @@ def _tree_attention(
     if tree_pass.memory is not None:
         key = tree_pass.memory.write((module.layer_idx, "key"), tree_pass.nodes, key)
         value = tree_pass.memory.write((module.layer_idx, "value"), tree_pass.nodes, value)
-    window = options.get("sliding_window")
-    return _BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window)[None], None
+    window, paths, parts = options.get("sliding_window"), tree_pass.paths, []
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if paths:
+        if (kind := (query.shape[1], key.shape[1], window)) not in tree_pass.lookups:
+            tree_pass.lookups[kind] = make_lookups(paths, key, query.shape[1], window)
+        parts.append(look_up(tree_pass.lookups[kind], query[: len(paths)], key, value, scaling))
+        query = query[len(paths) :]
+    if tree_pass.blocks:
+        parts.append(_BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window))
+    return (torch.cat(parts) if len(parts) > 1 else parts[0])[None], None
 
 
 class _BlockAttention(torch.autograd.Function):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engines.embedded.tree import Branch
+from etude.engines.embedded.tree import Branch, shared_trunk
 
 _ROWS = 128
 # Unrelated branches in one block each pay for the others' keys, so a block holds few of them.
@@ -57,11 +57,7 @@ def _cut(branches: Sequence[Branch]) -> Iterator[list[Branch]]:
 
 
 def _block(pieces: list[Branch], first_row: int, device: torch.device) -> Block:
-    common = min(piece.start for piece in pieces)
-    trunk = pieces[0].path[:common]
-    for piece in pieces[1:]:
-        if len(differences := np.flatnonzero(piece.path[: len(trunk)] != trunk)):
-            trunk = trunk[: differences[0]]
+    trunk = shared_trunk([piece.path[: piece.start] for piece in pieces])
     tails = [piece.path[len(trunk) :] for piece in pieces]
     tail_keys = np.unique(np.concatenate(tails))
     positions = np.concatenate([np.arange(piece.start, len(piece.path)) for piece in pieces])

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# Just under 1, by more than adding a row's number can round away.
-_HIGHEST_DRAW = 1 - 1e-9
+# Just under 1, by more than a product can round away.
+_HIGHEST_DRAW = 1 - 1e-12
+_STRETCH = 256
 
 
 def scale(logits: Tensor, temperature: Tensor) -> Tensor:
-    return logits.float() / temperature[:, None]
+    return logits.float() if bool((temperature == 1).all()) else logits / temperature[:, None]
 
 
 def nucleus(scaled: Tensor, top_p: Tensor) -> Tensor | None:
@@ -46,17 +47,30 @@ def draw(
     scaled = scale(logits, temperature.masked_fill(greedy, 1))
     if (kept := nucleus(scaled, top_p)) is not None:
         scaled = scaled.masked_fill(~kept, -torch.inf)
-    logprobs = scaled.log_softmax(-1)
-    # Row r's cumulative probabilities are laid over [r, r + 1], so one search serves all draws.
-    ladder = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    ladder /= ladder[:, -1:].clone()
-    ladder += torch.arange(len(ladder), device=device)[:, None]
-    heights = row + torch.tensor(uniforms, dtype=torch.float64, device=device) * _HIGHEST_DRAW
-    drawn = torch.searchsorted(ladder.flatten(), heights, right=True) % logits.shape[1]
+    chances = scaled.softmax(-1)
+    drawn = _invert(chances, row, torch.tensor(uniforms, dtype=torch.float64, device=device))
     return (
         torch.where(greedy[row], tokens, drawn).tolist(),
-        logprobs[row, drawn].masked_fill(greedy[row], 0).tolist(),
+        chances[row, drawn].log().masked_fill(greedy[row], 0).tolist(),
     )
+
+
+def _invert(chances: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """Finds a stretch of tokens and then one in it, which saves a running sum over them all."""
+    if spare := -chances.shape[1] % _STRETCH:
+        chances = torch.nn.functional.pad(chances, (0, spare))
+    stretches = chances.unflatten(1, (-1, _STRETCH))
+    stretch, uniforms = _locate(stretches.sum(-1)[rows], uniforms)
+    return stretch * _STRETCH + _locate(stretches[rows, stretch], uniforms)[0]
+
+
+def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The column that each row's uniform falls in, and how far into it."""
+    ladder = torch.nn.functional.pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
+    heights = uniforms[:, None] * _HIGHEST_DRAW * ladder[:, -1:]
+    above = torch.searchsorted(ladder, heights, right=True)
+    low, high = ladder.gather(1, above - 1), ladder.gather(1, above)
+    return above[:, 0] - 1, ((heights - low) / (high - low))[:, 0]
 
 
 def likeliest(

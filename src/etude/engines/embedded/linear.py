@@ -1,6 +1,7 @@
-"""Float32 linear layers through oneDNN, which torch ships but does not choose for them.
+"""Float32 linear layers on a CPU, with and without an adapter.
 
-On AMD processors torch's own choice, MKL, takes about a third longer.
+They go through oneDNN, which torch ships but does not choose for them. On AMD processors torch's
+own choice, MKL, takes about a third longer.
 """
 
 import platform
@@ -8,29 +9,64 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
+
+_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
+
+def is_cpu_float(tensor_or_model: Any) -> bool:
+    return bool(tensor_or_model.device.type == "cpu" and tensor_or_model.dtype == torch.float32)
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, with no gradient."""
+    if not (_HAS_ONEDNN and is_cpu_float(inputs)):
+        return nn.functional.linear(inputs, weight, bias)
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
 
 
 def speed_up_linear_layers(model: Any) -> None:
-    is_x86 = platform.machine() in ("x86_64", "AMD64")
-    if not (is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return
-    if model.device.type == "cpu" and model.dtype == torch.float32:
-        for layer in model.modules():
-            if type(layer) is nn.Linear:
-                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    for layer in model.modules() if is_cpu_float(model) else []:
+        if type(layer) is nn.Linear:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
-def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    outputs: Tensor = _Linear.apply(inputs, layer.weight, layer.bias)
-    return outputs
+def speed_up_adapter(model: Any) -> None:
+    for layer in model.modules() if is_cpu_float(model) else []:
+        if type(layer) is lora.Linear and _is_plain(layer):
+            layer.forward = partial(_adapted_forward, layer)  # type: ignore[method-assign]
+
+
+def _is_plain(layer: Any) -> bool:
+    """One adapter, with no variant such as DoRA and no bias, on weights that are not trained."""
+    base = layer.base_layer
+    is_frozen = type(base) is nn.Linear and not any(p.requires_grad for p in base.parameters())
+    is_alone = list(layer.lora_B) == ["default"] and not layer.lora_variant
+    return is_frozen and is_alone and layer.lora_B["default"].bias is None
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Any:
+    multiply = _Linear.apply if torch.is_grad_enabled() else product
+    return multiply(inputs, layer.weight, layer.bias)
+
+
+def _adapted_forward(layer: Any, inputs: Tensor) -> Any:
+    if layer.disable_adapters or layer.merged:
+        return lora.Linear.forward(layer, inputs)
+    base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+    scale = layer.scaling["default"]
+    return _Adapted.apply(inputs, base.weight, base.bias, down.weight, up.weight, scale)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return product(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -38,7 +74,40 @@ class _Linear(torch.autograd.Function):
         for_inputs, for_weight, for_bias = context.needs_input_grad
         rows = gradient.flatten(0, -2)
         return (
-            gradient @ weight if for_inputs else None,
+            product(gradient, weight.T) if for_inputs else None,
             rows.T @ inputs.flatten(0, -2) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
+
+
+class _Adapted(torch.autograd.Function):
+    """Adds the adapter's share in place, where PEFT makes three more tensors of that size."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+    ) -> Tensor:
+        rows = inputs.flatten(0, -2)
+        narrow = (rows @ down.T).mul_(scale)
+        outputs = product(inputs, weight, bias)
+        outputs.view(len(rows), -1).addmm_(narrow, up.T)
+        context.save_for_backward(rows, narrow, weight, down, up)
+        context.scale = scale
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, narrow, weight, down, up = context.saved_tensors
+        wide = gradient.flatten(0, -2).contiguous()
+        for_narrow = (wide @ up).mul_(context.scale)
+        for_inputs = None
+        if context.needs_input_grad[0]:
+            for_inputs = product(wide, weight.T).addmm_(for_narrow, down)
+            for_inputs = for_inputs.view(*gradient.shape[:-1], -1)
+        return for_inputs, None, None, for_narrow.T @ rows, wide.T @ narrow, None

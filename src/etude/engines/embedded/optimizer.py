@@ -17,7 +17,10 @@ class Optimizer:
         self._parameters = parameters
         self._settings = settings
         self._adam = torch.optim.AdamW(
-            parameters.values(), betas=settings.betas, weight_decay=settings.weight_decay
+            parameters.values(),
+            betas=settings.betas,
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
 
     def step(self, global_step: int) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Log-probabilities of the sampled tokens in a few samples, with their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.engines.embedded.attention import tree_hidden_states
 from etude.engines.embedded.distribution import score
+from etude.engines.embedded.frozen_head import is_frozen_head, score_frozen
 from etude.engines.embedded.tree import Nodes, TokenTree
 from etude.schema.records import Sample
 
@@ -27,24 +28,28 @@ class TokenScores(NamedTuple):
     hidden: Tensor | None  # the state from which each token was chosen, if it was asked for
 
 
-def tree_scores(model: Any, samples: Sequence[Sample], with_hidden: bool = False) -> TokenScores:
+def tree_scores(
+    model: Any, samples: Sequence[Sample], with_hidden: bool = False, trains_entropy: bool = False
+) -> TokenScores:
     """Each distinct prefix is computed once."""
     tree = TokenTree()
     branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
     hidden = tree_hidden_states(model, branches)
     nodes = _choosing_nodes(samples, [branch.path for branch in branches])
-    scores = _score(samples, nodes, hidden, model.get_output_embeddings())
+    scores = _score(samples, nodes, hidden, model.get_output_embeddings(), trains_entropy)
     return TokenScores(*scores, _rows(hidden, nodes) if with_hidden else None)
 
 
-def plain_scores(model: Any, samples: Sequence[Sample], with_hidden: bool = False) -> TokenScores:
+def plain_scores(
+    model: Any, samples: Sequence[Sample], with_hidden: bool = False, trains_entropy: bool = False
+) -> TokenScores:
     """The same from rows padded on the right, where no causal model can see the padding."""
     rows = [torch.tensor(sample.input_ids[:-1]) for sample in samples]
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
     output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
     paths = [at * padded.shape[1] + np.arange(len(row)) for at, row in enumerate(rows)]
     nodes = _choosing_nodes(samples, paths)
-    scores = _score(samples, nodes, output.logits.flatten(0, 1), torch.nn.Identity())
+    scores = _score(samples, nodes, output.logits.flatten(0, 1), torch.nn.Identity(), trains_entropy)
     hidden = _rows(output.hidden_states[-1].flatten(0, 1), nodes) if with_hidden else None
     return TokenScores(*scores, hidden)
 
@@ -60,7 +65,7 @@ def _rows(states: Tensor, nodes: Nodes) -> Tensor:
 
 
 def _score(
-    samples: Sequence[Sample], nodes: Nodes, states: Tensor, head: Callable[[Tensor], Tensor]
+    samples: Sequence[Sample], nodes: Nodes, states: Tensor, head: Any, trains_entropy: bool
 ) -> tuple[Tensor, Tensor]:
     """Runs `head` only where there is a loss, once for each distinct node and setting."""
     wanted = [nodes, sampled(samples, "temperature"), sampled(samples, "top_p")]
@@ -69,25 +74,24 @@ def _score(
     rows = torch.from_numpy(inverse).to(states.device)
     tokens = torch.from_numpy(sampled(samples, "input_ids")).to(states.device)
     size = max(1, _LOGITS_AT_ONCE // getattr(head, "out_features", states.shape[1]))
+    is_one_pass = is_frozen_head(head) and not trains_entropy and bool((top_p >= 1).all())
 
     def score_chunk(hidden: Tensor, start: int, members: Tensor) -> tuple[Tensor, Tensor]:
         part = slice(start, start + size)
-        return score(
-            head(hidden),
-            temperature[part].float(),
-            top_p[part].float(),
-            rows[members] - start,
-            tokens[members],
-        )
+        chosen = rows[members] - start, tokens[members]
+        if is_one_pass:
+            return score_frozen(head.weight, hidden, temperature[part].float(), *chosen)
+        return score(head(hidden), temperature[part].float(), top_p[part].float(), *chosen)
 
     chunks = states.index_select(0, node.long()).split(size)
     members = [torch.where(rows // size == at)[0] for at in range(len(chunks))]
     # Only the last chunk's logits are kept for the backward pass; the others are made again.
     results = [
         checkpoint(score_chunk, chunk, at * size, members[at], use_reentrant=False)
-        for at, chunk in enumerate(chunks[:-1])
+        if at < len(chunks) - 1 and not is_one_pass
+        else score_chunk(chunk, at * size, members[at])
+        for at, chunk in enumerate(chunks)
     ]
-    results.append(score_chunk(chunks[-1], (len(chunks) - 1) * size, members[-1]))
     order = torch.cat(members).argsort()
     logprobs, entropy = (
         torch.cat(parts).index_select(0, order) for parts in zip(*results, strict=True)

@@ -102,8 +102,10 @@ class EmbeddedTrainer:
     def _token_losses(self, batch: Sequence[Sample]) -> LossOutputs:
         algorithm = self._algorithm
         base_logprobs = self._base_logprobs(batch) if algorithm.kl else None
-        logprobs, entropy, hidden = self._scores(self.weights.model, batch, bool(self.critic))
-        entropy = entropy if algorithm.entropy or algorithm.loss else entropy.detach()
+        trains_entropy = bool(algorithm.entropy or algorithm.loss)
+        wanted = (bool(self.critic), trains_entropy)
+        logprobs, entropy, hidden = self._scores(self.weights.model, batch, *wanted)
+        entropy = entropy if trains_entropy else entropy.detach()
         values = self.critic(hidden) if self.critic and hidden is not None else None
         return self._loss(gather_inputs(batch, logprobs, entropy, base_logprobs, values))
 

@@ -63,6 +63,14 @@ class TokenTree:
             self._free.append(node)
 
 
+def shared_trunk(paths: Sequence[Nodes]) -> Nodes:
+    trunk = paths[0][: min(map(len, paths))]
+    for path in paths[1:]:
+        if len(differences := np.flatnonzero(path[: len(trunk)] != trunk)):
+            trunk = trunk[: differences[0]]
+    return trunk
+
+
 def pack(sequences: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
     """Groups the sequences' indices into trees of at most `budget` nodes.
 

@@ -11,7 +11,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.linear import speed_up_linear_layers
+from etude.engines.embedded.layers import speed_up_llama_layers
+from etude.engines.embedded.linear import speed_up_adapter, speed_up_linear_layers
 from etude.engines.embedded.memory import LOADING, naming_limits
 from etude.engines.hub import model_folder
 from etude.schema.errors import InputError, suggest
@@ -69,6 +70,7 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
         if checkpoint is not None and (checkpoint / ADAPTER_FOLDER).is_dir():
             source = checkpoint / ADAPTER_FOLDER
             adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
+            speed_up_adapter(model)
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{source} cannot be loaded as a language model: {error}") from error
     return Weights(settings, folder, model.eval(), adapter)
@@ -97,6 +99,7 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
         raise InputError(f"{source} cannot be loaded {how}: {error}") from error
     if not _is_quantized(model):
         speed_up_linear_layers(model)
+        speed_up_llama_layers(model)
     elif settings.lora is None:
         raise InputError(
             f"{source} is quantized, so only an adapter can be trained. Set model.lora."
