@@ -1,5 +1,5 @@
 from etude.adapt.messages import to_conversations
-from etude.adapt.samples import calls_by_rollout, merge_calls
+from etude.adapt.samples import merge_calls
 from etude.schema.records import Ledger, Lesson, Status
 from tests.support.records import adapted, make_call, make_rollout
 
@@ -38,13 +38,13 @@ def test_every_rollout_is_trained_on_or_left_out_with_a_reason():
         make_rollout("same", 1.0, "tied"),
         make_rollout("again", 1.0, "tied"),
     ]
-    calls = [
-        make_call(r.rollout_id, 0, [1], [2], trainable=r.rollout_id != "greedy")
+    calls = {
+        r.rollout_id: [make_call(r.rollout_id, 0, [1], [2], trainable=r.rollout_id != "greedy")]
         for r in rollouts
         if r.rollout_id != "silent"
-    ]
-    calls.insert(0, make_call("good", 1, [7], [8]))
-    samples, ledger = adapted(rollouts, calls_by_rollout(calls))
+    }
+    calls["good"].append(make_call("good", 1, [7], [8]))
+    samples, ledger = adapted(rollouts, calls)
     assert [(s.rollout_id, s.input_ids) for s in samples] == [
         ("good", [1, 2]),
         ("good", [7, 8]),

@@ -1,20 +1,12 @@
 """Calls to token samples, and the ledger that accounts for every rollout."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import replace
 from typing import Literal
 
 from etude.schema.records import Call, Choices, Ledger, Lesson, Rollout, Sample, rewards_by_call
 
 Weighting = Literal["token", "call", "rollout"]
-
-
-def calls_by_rollout(calls: Iterable[Call]) -> dict[str, list[Call]]:
-    grouped = defaultdict(list)
-    for call in sorted(calls, key=lambda call: call.index):
-        grouped[call.rollout_id].append(call)
-    return grouped
 
 
 def trainable_calls(calls: dict[str, list[Call]]) -> dict[str, list[Call]]:

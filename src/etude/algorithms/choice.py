@@ -25,6 +25,11 @@ KEYS = (
 )
 
 
+def compares_groups(settings: AlgorithmSettings) -> bool:
+    """Then `choose` needs the whole round, but reads neither tasks nor calls."""
+    return settings.name in ("sft", "ppo") and not settings.file
+
+
 def choose(
     rollouts: list[Rollout],
     calls: Mapping[str, list[Call]],

@@ -1,22 +1,25 @@
 """Turns a round's rollouts into messages, token samples and the ledger."""
 
+import json
 import logging
-from collections.abc import Collection
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TextIO
 
 from etude.adapt.messages import to_conversations
-from etude.adapt.samples import calls_by_rollout, to_samples, trainable_calls
-from etude.algorithms.choice import choose
+from etude.adapt.samples import to_samples, trainable_calls
+from etude.algorithms.choice import choose, compares_groups
 from etude.config.algorithm import AlgorithmSettings
 from etude.pipeline.plans import AdaptPlan
+from etude.pipeline.portions import portions, with_trainable_calls
 from etude.schema import layout
-from etude.schema.files import write_json, write_jsonl
+from etude.schema.files import atomic, write_json
 from etude.schema.layout import Project
 from etude.schema.memory import read_memory, write_memory
-from etude.schema.records import Choices
+from etude.schema.records import Call, Choices, Ledger, Rollout, Sample
 from etude.schema.resources import read_resources, write_resources
-from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
+from etude.schema.tables import ROLLOUTS, SAMPLES
 
 log = logging.getLogger(__name__)
 
@@ -42,26 +45,34 @@ def adapt(project: Project, version: str) -> None:
 def adapt_round(
     source: Path, out: Path, algorithm: AlgorithmSettings, root: Path, too_old: Collection[str] = ()
 ) -> None:
-    rollouts = list(ROLLOUTS.read(source / layout.ROLLOUTS_FILE))
-    calls = calls_by_rollout(CALLS.read(source / layout.CALLS_FILE))
-    trainable = trainable_calls(calls)
-    # They are no part of their groups' baselines either.
-    fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
-    choices: Choices = dict.fromkeys(too_old, "too_old")
-    choices |= choose(fresh, trainable, algorithm, root, memory := read_memory(source))
-    samples, ledger = to_samples(rollouts, trainable, choices, algorithm.weighting)
+    memory, ledger = read_memory(source), Ledger(0, 0, {}, 0)
+
+    def chosen(rollouts: list[Rollout], calls: Mapping[str, list[Call]]) -> Choices:
+        # They are no part of their groups' baselines either.
+        fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
+        old: Choices = {r.rollout_id: "too_old" for r in rollouts if r.rollout_id in too_old}
+        return old | choose(fresh, calls, algorithm, root, memory)
+
+    def samples(messages: TextIO) -> Iterator[Sample]:
+        nonlocal ledger
+        of_round = None
+        if compares_groups(algorithm):
+            bare = [replace(r, task={}) for r in ROLLOUTS.read(source / layout.ROLLOUTS_FILE)]
+            of_round = chosen(bare, dict.fromkeys(with_trainable_calls(source), []))
+        for rollouts, calls in portions(source):
+            trainable = trainable_calls(calls)
+            choices = of_round or chosen(rollouts, trainable)
+            made, counted = to_samples(rollouts, trainable, choices, algorithm.weighting)
+            ledger += counted
+            for of_rollout in calls.values():
+                messages.writelines(json.dumps(c) + "\n" for c in to_conversations(of_rollout))
+            yield from made
+
+    with atomic(out / layout.MESSAGES_FILE) as partial, partial.open("w", encoding="utf-8") as file:
+        SAMPLES.write(out / layout.SAMPLES_FILE, samples(file))
     # What the round found, beside its samples.
     write_resources(out, read_resources(source))
     write_memory(out, memory)
-    SAMPLES.write(out / layout.SAMPLES_FILE, samples)
-    write_jsonl(
-        out / layout.MESSAGES_FILE,
-        (
-            conversation
-            for rollout in rollouts
-            for conversation in to_conversations(calls.get(rollout.rollout_id, []))
-        ),
-    )
     write_json(out / layout.LEDGER_FILE, asdict(ledger))
     if algorithm.searches:
         return

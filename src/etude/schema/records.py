@@ -1,6 +1,7 @@
 """What a run produces, from a task to a training sample."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -209,3 +210,11 @@ class Ledger:
     trained: int
     left_out: dict[str, int]
     prefix_breaks: int
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        return Ledger(
+            self.requested + other.requested,
+            self.trained + other.trained,
+            dict(Counter(self.left_out) + Counter(other.left_out)),
+            self.prefix_breaks + other.prefix_breaks,
+        )
