@@ -1,43 +1,46 @@
-"""Etude's collect, adapt and train stages, in the project in the current folder."""
+"""Etude's collect, adapt and train stages."""
 
 import importlib
 import json
-import sys
+import os
 import time
 from pathlib import Path
 
 import torch
+from sides import Json, be_side
 
 import etude
 from etude.pipeline import run_stage
 
 # The stages import these late, and neither side's timing includes its imports.
 LATE_IMPORTS = (
-    "one_turn",
+    "agents",
     "etude.pipeline.train",
     "etude.engines.embedded.policy",
     "etude.engines.embedded.trainer",
 )
 
 
-def main(result_file: Path) -> None:
+def collect_and_train(job: Json) -> Json:
+    os.chdir(job["project"])
     for module in LATE_IMPORTS:
         importlib.import_module(module)
-    began = time.perf_counter()
+    stages = {}
     for stage in ("collect", "adapt", "train"):
+        began = time.perf_counter()
         run_stage(stage, "v1")
-    seconds = time.perf_counter() - began
-    rollouts, calls, _ = etude.load("v1")
-    result = {
-        "name": "Etude",
-        "seconds": seconds,
+        stages[stage] = time.perf_counter() - began
+    calls = etude.load("v1").calls
+    return {
+        "seconds": sum(stages.values()),
+        "stages": stages,
         "steps": json.loads(Path("runs/v1/checkpoint/version.json").read_text())["step"],
+        "trained": json.loads(Path("runs/v1/samples/ledger.json").read_text())["trained"],
         "threads": torch.get_num_threads(),
-        "rewards": rollouts.reward.tolist(),
+        "prompt_tokens": int(calls.prompt_ids.map(len).sum()),
         "lengths": calls.completion_ids.map(len).tolist(),
     }
-    result_file.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    be_side(collect_and_train)

@@ -1,0 +1,52 @@
+"""Runs each side of a comparison in a process of its own, which may have its own environment."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+Json = dict[str, Any]
+
+
+def run_side(script: str, job: Json, python: Path | str = sys.executable) -> Json:
+    """What the side reports, with its whole process's time and peak memory."""
+    with TemporaryDirectory() as scratch:
+        job_file = Path(scratch, "job.json")
+        job_file.write_text(json.dumps(job))
+        whole = run_measured([Path(python).absolute(), HERE / script, job_file], Path(scratch))
+        return json.loads(job_file.with_name("result.json").read_text()) | whole
+
+
+def be_side(work: Callable[[Json], Json]) -> None:
+    job_file = Path(sys.argv[1])
+    result = work(json.loads(job_file.read_text()))
+    job_file.with_name("result.json").write_text(json.dumps(result))
+
+
+def run_measured(command: list[Any], folder: Path, **variables: str) -> Json:
+    """Memory is that of the largest process. The output is shown only after a failure."""
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "DVC_NO_ANALYTICS": "1"}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | quiet | {"PATH": path, "PYTHONPATH": str(HERE)} | variables
+    began = time.perf_counter()
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{output[-4000:].decode(errors='replace')}\n{command} failed.")
+    gigabytes = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return {"process_seconds": time.perf_counter() - began, "gigabytes": gigabytes}
+
+
+def require(holds: bool, what: str) -> None:
+    if not holds:
+        raise SystemExit(f"The sides did not do the same work: {what}.")
