@@ -13,7 +13,8 @@ export DO_NOT_TRACK := 1
 # Many images set it, and each of the tests' hundreds of processes would compile its code anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-unattended test-algorithms test-envs test-gpu test-quantized lint bench env examples constraints
+.PHONY: run test test-unattended test-algorithms test-envs test-gpu test-quantized lint env examples constraints
+.PHONY: bench bench-reward
 
 run: $(READY)
 	.venv/bin/dvc repro
@@ -51,8 +52,13 @@ lint: $(READY)
 	shellcheck --external-sources hpc/* .ci/run tests/support/isolated
 	.venv/bin/pymarkdown scan README.md docs examples/README.md
 
+# PARTS names some of it. vLLM's CPU build does not install everywhere.
 bench: $(READY) $(TRL_PYTHONS:%=%.ready)
-	.venv/bin/python benchmarks/against_trl.py $(TRL_PYTHONS)
+	-$(MAKE) $(VLLM_TEST)/.ready
+	.venv/bin/python benchmarks/speed/run.py $(PARTS)
+
+bench-reward:
+	$(MAKE) bench PARTS=time_to_reward
 
 env: $(READY)
 

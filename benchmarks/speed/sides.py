@@ -8,10 +8,26 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
+REPOSITORY = HERE.parents[1]
 Json = dict[str, Any]
+
+
+class Figure(NamedTuple):
+    """More is better, so a limit's ratio is what is allowed over what was measured."""
+
+    name: str
+    ratio: float
+    target: float
+
+
+def peer_pythons() -> list[Path]:
+    """TRL's environments, oldest first. They also hold the stock Transformers and PEFT."""
+    if found := sorted(HERE.parent.glob(".envs/trl-*/bin/python")):
+        return found
+    raise SystemExit("The peers are not installed. Use `make bench`.")
 
 
 def run_side(script: str, job: Json, python: Path | str = sys.executable) -> Json:
@@ -50,3 +66,8 @@ def run_measured(command: list[Any], folder: Path, **variables: str) -> Json:
 def require(holds: bool, what: str) -> None:
     if not holds:
         raise SystemExit(f"The sides did not do the same work: {what}.")
+
+
+def show(what: str, **values: Any) -> None:
+    parts = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+    print(f"{what}: {', '.join(parts)}", flush=True)

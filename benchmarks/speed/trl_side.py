@@ -1,13 +1,13 @@
 """TRL's GRPOTrainer, in its own environment."""
 
 import time
-from statistics import fmean
 from typing import Any
 
 import rewards
 import torch
 import trl
 from datasets import Dataset
+from greedy_side import greedy_reward
 from peft import LoraConfig
 from sides import Json, be_side
 from transformers import TrainerCallback
@@ -31,7 +31,7 @@ def train(job: Json) -> Json:
         gradient_accumulation_steps=job["tasks_per_step"] * job["group_size"] // job["rows"],
         num_generations=job["group_size"],
         max_completion_length=job["max_tokens"],
-        max_steps=len(job["tasks"]) // job["tasks_per_step"],
+        max_steps=job.get("steps") or len(job["tasks"]) // job["tasks_per_step"],
         shuffle_dataset=False,
         learning_rate=job["lr"],
         lr_scheduler_type="constant",
@@ -74,24 +74,11 @@ class Tests(TrainerCallback):
         if state.global_step % self._job["test_every"]:
             return
         began = time.time()
-        score = self._score(parts["model"], parts["processing_class"])
+        score = greedy_reward(parts["model"], parts["processing_class"], self._job)
         seconds = began - self._job["started_at"] - self._paused
         self.results.append({"steps": state.global_step, "seconds": seconds, "reward": score})
         control.should_training_stop |= score >= self._job["goal"]
         self._paused += time.time() - began
-
-    def _score(self, model: Any, tokenizer: Any) -> float:
-        tasks, scores = self._job["test_tasks"], []
-        for at in range(0, len(tasks), 8):
-            batch = tasks[at : at + 8]
-            rows = {"input_ids": [task["ids"] for task in batch]}
-            rows = tokenizer.pad(rows, padding_side="left", return_tensors="pt")
-            made = model.generate(**rows, do_sample=False, max_new_tokens=self._job["max_tokens"])
-            replies = tokenizer.batch_decode(
-                made[:, rows.input_ids.shape[1] :], skip_special_tokens=True
-            )
-            scores += [rewards.short(r, t["answer"]) for r, t in zip(replies, batch, strict=True)]
-        return fmean(scores)
 
 
 if __name__ == "__main__":

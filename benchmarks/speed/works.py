@@ -3,11 +3,12 @@
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import yaml
 from agents import prompt
-from sides import HERE, Json, run_measured
+from sides import REPOSITORY, Json, run_measured, run_side
 
 from etude.data.splits import draw
 from etude.engines.chat import ChatTemplate
@@ -16,7 +17,6 @@ from etude.pipeline.plans import TrainPlan
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS
 
-REPOSITORY = HERE.parents[1]
 GROUP_SIZE = STEPS = 8
 SIZES = {"short": (32, 16), "long": (8, 96)}  # tasks, and new tokens
 
@@ -40,10 +40,15 @@ def params_of(work: str) -> Json:
 
 
 def make_project(folder: Path, params: Json, *stages: str) -> Project:
-    shutil.copytree(REPOSITORY / "conf", folder / "conf")
+    for name in ("conf", "stages"):
+        shutil.copytree(REPOSITORY / name, folder / name)
+    (folder / ".dvc").mkdir()
+    for name in ("dvc.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"):
+        shutil.copy(REPOSITORY / name, folder / name)
+    run_measured(["git", "init", "--quiet"], folder)
     (folder / "params.yaml").write_text(yaml.safe_dump(params, sort_keys=False))
     for stage in stages:
-        run_measured([sys.executable, REPOSITORY / f"stages/{stage}.py"], folder)
+        run_measured([sys.executable, f"stages/{stage}.py"], folder)
     return Project(folder)
 
 
@@ -70,3 +75,10 @@ def job_of(work: str, project: Project, task_count: int | None = None) -> Json:
         "max_tokens": max_tokens,
         "lr": plan.train.lr,
     }
+
+
+@cache
+def done_by_etude(work: str, scratch: Path) -> tuple[Json, Json]:
+    """The job, and how Etude did. Its project is left with the round's samples."""
+    job = job_of(work, make_project(scratch / work, params_of(work), "plan", "tasks", "setup"))
+    return job, run_side("etude_side.py", job)

@@ -49,7 +49,9 @@ def plain_scores(
     output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
     paths = [at * padded.shape[1] + np.arange(len(row)) for at, row in enumerate(rows)]
     nodes = _choosing_nodes(samples, paths)
-    scores = _score(samples, nodes, output.logits.flatten(0, 1), torch.nn.Identity(), trains_entropy)
+    scores = _score(
+        samples, nodes, output.logits.flatten(0, 1), torch.nn.Identity(), trains_entropy
+    )
     hidden = _rows(output.hidden_states[-1].flatten(0, 1), nodes) if with_hidden else None
     return TokenScores(*scores, hidden)
 
