@@ -58,7 +58,7 @@ def adapt_round(
         of_round = None
         if compares_groups(algorithm):
             bare = [replace(r, task={}) for r in ROLLOUTS.read(source / layout.ROLLOUTS_FILE)]
-            of_round = chosen(bare, dict.fromkeys(with_trainable_calls(source), []))
+            of_round = chosen(bare, {name: [] for name in with_trainable_calls(source)})
         for rollouts, calls in portions(source):
             trainable = trainable_calls(calls)
             choices = of_round or chosen(rollouts, trainable)

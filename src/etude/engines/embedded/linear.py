@@ -1,10 +1,5 @@
-"""Float32 linear layers on a CPU, with and without an adapter.
+"""Float32 linear layers on a CPU, with and without an adapter."""
 
-They go through oneDNN, which torch ships but does not choose for them. On AMD processors torch's
-own choice, MKL, takes about a third longer.
-"""
-
-import platform
 from functools import partial
 from typing import Any
 
@@ -12,9 +7,14 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
+# torch's own choice, MKL, uses AVX-512 only on Intel's processors.
+_PREFERS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+# For these, MKL is up to twice as fast with the weight on the left.
+_FEW_ROWS = range(4, 56)
 
 
 def is_cpu_float(tensor_or_model: Any) -> bool:
@@ -23,10 +23,14 @@ def is_cpu_float(tensor_or_model: Any) -> bool:
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, with no gradient."""
-    if not (_HAS_ONEDNN and is_cpu_float(inputs)):
+    if not is_cpu_float(inputs):
         return nn.functional.linear(inputs, weight, bias)
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return outputs
+    if _PREFERS_ONEDNN:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return outputs
+    if (rows := inputs.numel() // inputs.shape[-1]) not in _FEW_ROWS or bias is not None:
+        return nn.functional.linear(inputs, weight, bias)
+    return (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)
 
 
 def speed_up_linear_layers(model: Any) -> None:

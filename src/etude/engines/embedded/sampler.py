@@ -15,6 +15,7 @@ from etude.engines.embedded.plain_decoder import PlainDecoder
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.tree_decoder import TreeDecoder
+from etude.engines.runtime import dismiss_helper_threads
 from etude.schema.sampling import Completion, Decoding, Listener
 
 
@@ -32,6 +33,7 @@ class EmbeddedSampler:
             if why_no_tree(model)
             else TreeDecoder(model, settings, max_model_len)
         )
+        dismiss_helper_threads()
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
         self._stopped_by: Exception | None = None

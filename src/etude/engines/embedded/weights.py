@@ -15,6 +15,7 @@ from etude.engines.embedded.layers import speed_up_llama_layers
 from etude.engines.embedded.linear import speed_up_adapter, speed_up_linear_layers
 from etude.engines.embedded.memory import LOADING, naming_limits
 from etude.engines.hub import model_folder
+from etude.engines.runtime import keep_freed_memory
 from etude.schema.errors import InputError, suggest
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
@@ -78,6 +79,8 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
 
 def load_model(settings: ModelSettings, source: Path) -> Any:
     device = _device(settings)
+    if device.type == "cpu":
+        keep_freed_memory()
     options: dict[str, Any] = {"attn_implementation": settings.attention}
     if settings.quantization:
         options["quantization_config"] = dict(settings.quantization)
