@@ -11,7 +11,7 @@ from etude.adapt.samples import merge_calls
 from etude.algorithms.batches import minibatches
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
-from etude.engines.embedded import blocks, scoring
+from etude.engines.embedded import block_attention, blocks, scoring
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
@@ -124,6 +124,25 @@ def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
     monkeypatch.setattr(blocks, "_BRANCHES", 2)
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 5 * len(TOKENS))
     assert_plain_gradient(tiny_model(architecture), tmp_path, seed, lora=None, budget=1000)
+
+
+@pytest.mark.parametrize("architecture", ON_TREE)
+@pytest.mark.parametrize("logits_at_once", [5 * len(TOKENS), 2**24])
+def test_a_frozen_head_gives_the_gradient_in_one_pass(
+    tiny_model, tmp_path, monkeypatch, architecture, logits_at_once
+):
+    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", logits_at_once)
+    monkeypatch.delattr(scoring, "score")
+    assert_plain_gradient(tiny_model(architecture), tmp_path, 6, lora={}, budget=60, kl=0.1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_attending_again_as_on_a_gpu_changes_nothing(
+    tiny_model, tmp_path, monkeypatch, architecture
+):
+    monkeypatch.setattr(block_attention, "is_cpu_float", lambda _: False)
+    monkeypatch.setattr(blocks, "_ROWS", 7)
+    assert_plain_gradient(tiny_model(architecture), tmp_path, 3, lora=None, budget=1000)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from etude.engines.embedded.block_attention import BlockAttention
 from etude.engines.embedded.blocks import Block, make_blocks
 from etude.engines.embedded.linear import is_cpu_float
 from etude.engines.embedded.lookups import Lookups, look_up, make_lookups
@@ -115,59 +116,8 @@ def _tree_attention(
         parts.append(look_up(tree_pass.lookups[kind], query[: len(paths)], key, value, scaling))
         query = query[len(paths) :]
     if tree_pass.blocks:
-        parts.append(_BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window))
+        parts.append(BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window))
     return (torch.cat(parts) if len(parts) > 1 else parts[0])[None], None
-
-
-class _BlockAttention(torch.autograd.Function):
-    """Attends again in the backward pass, so that what is kept grows only with the nodes."""
-
-    @staticmethod
-    def forward(
-        context: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        blocks: list[Block],
-        scaling: float | None,
-        window: int | None,
-    ) -> Tensor:
-        context.save_for_backward(query, key, value)
-        context.options = (blocks, scaling, window)
-        return torch.cat(
-            [_attend(*_gather(b, query, key, value), b.mask(window), scaling) for b in blocks]
-        )
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        blocks, scaling, window = context.options
-        saved = [states.detach() for states in context.saved_tensors]
-        totals = [torch.zeros_like(states, dtype=torch.float32) for states in saved]
-        for block in blocks:
-            query, key, value = (s.requires_grad_() for s in _gather(block, *saved))
-            with torch.enable_grad():
-                output = _attend(query, key, value, block.mask(window), scaling)
-            parts = torch.autograd.grad(output, (query, key, value), gradient[block.rows])
-            totals[0][block.rows] = parts[0]
-            totals[1].index_add_(0, block.keys, parts[1].float())
-            totals[2].index_add_(0, block.keys, parts[2].float())
-        return (*(total.to(gradient.dtype) for total in totals), None, None, None)
-
-
-def _gather(
-    block: Block, query: Tensor, key: Tensor, value: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return query[block.rows], key.index_select(0, block.keys), value.index_select(0, block.keys)
-
-
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
-) -> Tensor:
-    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=mask, scale=scaling, enable_gqa=True
-    )
-    return output[0].transpose(0, 1)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _tree_attention)

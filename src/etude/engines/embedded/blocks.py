@@ -32,6 +32,9 @@ class Block:
             mask = mask & (self.key_positions > self.positions[:, None] - window)
         return mask
 
+    def bias(self, window: int | None) -> Tensor:
+        return torch.where(self.mask(window), 0.0, -torch.inf)
+
 
 def make_blocks(branches: Sequence[Branch], device: torch.device) -> list[Block]:
     """Rows are the branches' new tokens, in order."""

@@ -114,4 +114,4 @@ class _Adapted(torch.autograd.Function):
         if context.needs_input_grad[0]:
             for_inputs = product(wide, weight.T).addmm_(for_narrow, down)
             for_inputs = for_inputs.view(*gradient.shape[:-1], -1)
-        return for_inputs, None, None, for_narrow.T @ rows, wide.T @ narrow, None
+        return for_inputs, None, None, for_narrow.T @ rows, (narrow.T @ wide).T, None
