@@ -1,5 +1,6 @@
 """What surrounds a stage when it runs as a process."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -35,6 +36,7 @@ def run_stage(stage: str, *arguments: str) -> None:
     # Importing torch and Transformers makes millions of lasting objects. Searching them for
     # cycles, as often as Python does by default and again at exit, takes seconds.
     gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # Python searches the script's folder first, where evaluate.py hides the package `evaluate`.
     if Path(sys.path[0]).name == "stages":
         del sys.path[0]
@@ -44,7 +46,6 @@ def run_stage(stage: str, *arguments: str) -> None:
             _run_for_driver(project, stage, *arguments)
         else:
             _run_alone(project, stage, *arguments)
-    gc.freeze()
 
 
 def _run_for_driver(project: Project, stage: str, *arguments: str) -> None:
