@@ -3,7 +3,6 @@
 No block's keys or scores are kept for the backward pass, so memory grows only with the nodes.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ class BlockAttention(torch.autograd.Function):
         scale: float,
         window: int | None,
     ) -> Tensor:
-        has_halves = is_cpu_float(query) and key.shape == value.shape
+        has_halves = is_cpu_float(query) and key.shape[-1] == value.shape[-1]
         attend = _CPU_FORWARD if has_halves else _attend
         results = [
             attend(*_gather(b, query, key, value), attn_mask=b.bias(window), scale=scale)
@@ -47,7 +46,7 @@ class BlockAttention(torch.autograd.Function):
         sums = [shared.new_zeros(shared.shape, dtype=torch.float32) for shared in states[1:]]
         for block, log_sums in zip(blocks, all_log_sums, strict=True):
             slope, inputs = _by_head(gradient[block.rows]), _gather(block, *states)
-            options = {"attn_mask": block.bias(window), "scale": scale}
+            options: dict[str, Any] = {"attn_mask": block.bias(window), "scale": scale}
             if log_sums is None:
                 with torch.enable_grad():
                     again, _ = _attend(*(part.requires_grad_() for part in inputs), **options)
@@ -61,9 +60,9 @@ class BlockAttention(torch.autograd.Function):
         return for_query, *(total.to(gradient.dtype) for total in sums), None, None, None
 
 
-def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     seen = (states.index_select(0, block.keys) for states in (key, value))
-    return [_by_head(states) for states in (query[block.rows], *seen)]
+    return tuple(_by_head(states) for states in (query[block.rows], *seen))
 
 
 def _by_head(states: Tensor) -> Tensor:
@@ -75,7 +74,7 @@ def _by_token(states: Tensor) -> Tensor:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, scale: float
+    query: Tensor, key: Tensor, value: Tensor, *, attn_mask: Tensor, scale: float
 ) -> tuple[Tensor, None]:
     output = torch.nn.functional.scaled_dot_product_attention(
         query, key, value, attn_mask.to(query.dtype), scale=scale, enable_gqa=True

@@ -7,10 +7,11 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+_CAPABILITIES: Any = getattr(torch.cpu, "get_capabilities", dict)()
 # torch's own choice, MKL, uses AVX-512 only on Intel's processors.
 _PREFERS_ONEDNN = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    and "AMD" in _CAPABILITIES.get("cpu_name", "")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # For these, MKL is up to twice as fast with the weight on the left.
@@ -33,6 +34,10 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)
 
 
+def _thin_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    return product(inputs, weight) if _PREFERS_ONEDNN else inputs @ weight.T
+
+
 def speed_up_linear_layers(model: Any) -> None:
     for layer in model.modules() if is_cpu_float(model) else []:
         if type(layer) is nn.Linear:
@@ -42,7 +47,7 @@ def speed_up_linear_layers(model: Any) -> None:
 def speed_up_adapter(model: Any) -> None:
     for layer in model.modules() if is_cpu_float(model) else []:
         if type(layer) is lora.Linear and _is_plain(layer):
-            layer.forward = partial(_adapted_forward, layer)  # type: ignore[method-assign]
+            layer.forward = partial(_adapted_forward, layer)
 
 
 def _is_plain(layer: Any) -> bool:
@@ -98,7 +103,7 @@ class _Adapted(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         rows = inputs.flatten(0, -2)
-        narrow = (rows @ down.T).mul_(scale)
+        narrow = _thin_product(rows, down).mul_(scale)
         outputs = product(inputs, weight, bias)
         outputs.view(len(rows), -1).addmm_(narrow, up.T)
         context.save_for_backward(rows, narrow, weight, down, up)
@@ -109,9 +114,10 @@ class _Adapted(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, narrow, weight, down, up = context.saved_tensors
         wide = gradient.flatten(0, -2).contiguous()
-        for_narrow = (wide @ up).mul_(context.scale)
+        for_narrow = _thin_product(wide, up.T).mul_(context.scale)
         for_inputs = None
         if context.needs_input_grad[0]:
             for_inputs = product(wide, weight.T).addmm_(for_narrow, down)
             for_inputs = for_inputs.view(*gradient.shape[:-1], -1)
-        return for_inputs, None, None, for_narrow.T @ rows, (narrow.T @ wide).T, None
+        for_down, for_up = _thin_product(for_narrow.T, rows.T), _thin_product(narrow.T, wide.T).T
+        return for_inputs, None, None, for_down, for_up, None
