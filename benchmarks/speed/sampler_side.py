@@ -79,7 +79,6 @@ def _vllm(job: Json) -> Sample:
         max_model_len=1024,
         max_num_seqs=256,
         enable_prefix_caching=True,
-        enforce_eager=job.get("is_eager", True),
     )
 
     def run(prompts: list[list[int]], max_tokens: int) -> list[int]:

@@ -30,12 +30,13 @@ def peer_pythons() -> list[Path]:
     raise SystemExit("The peers are not installed. Use `make bench`.")
 
 
-def run_side(script: str, job: Json, python: Path | str = sys.executable) -> Json:
+def run_side(script: str, job: Json, python: Path | str = sys.executable, **variables: str) -> Json:
     """What the side reports, with its whole process's time and peak memory."""
     with TemporaryDirectory() as scratch:
         job_file = Path(scratch, "job.json")
         job_file.write_text(json.dumps(job))
-        whole = run_measured([Path(python).absolute(), HERE / script, job_file], Path(scratch))
+        command = [Path(python).absolute(), HERE / script, job_file]
+        whole = run_measured(command, Path(scratch), **variables)
         return json.loads(job_file.with_name("result.json").read_text()) | whole
 
 
