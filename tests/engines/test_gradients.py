@@ -11,7 +11,7 @@ from etude.adapt.samples import merge_calls
 from etude.algorithms.batches import minibatches
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
-from etude.engines.embedded import block_attention, blocks, scoring
+from etude.engines.embedded import block_attention, blocks, layers, linear, scoring
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
@@ -143,6 +143,27 @@ def test_attending_again_as_on_a_gpu_changes_nothing(
     monkeypatch.setattr(block_attention, "is_cpu_float", lambda _: False)
     monkeypatch.setattr(blocks, "_ROWS", 7)
     assert_plain_gradient(tiny_model(architecture), tmp_path, 3, lora=None, budget=1000)
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+@pytest.mark.parametrize("on_onednn", [False, True])
+def test_either_matrix_library_serves_a_model_that_edits_outputs_in_place(
+    tiny_model, tmp_path, monkeypatch, lora, on_onednn
+):
+    if on_onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("torch was built without oneDNN")
+    monkeypatch.setattr(linear, "_PREFERS_ONEDNN", on_onednn)
+    assert_plain_gradient(tiny_model("olmo"), tmp_path, 1, lora=lora, budget=40)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_the_fused_layers_still_fit_transformers_and_peft(tiny_model, tmp_path, architecture):
+    settings = ModelSettings(path=str(tiny_model(architecture)), device="cpu")
+    moved_checkpoint(settings, tmp_path)
+    block = load_weights(settings, Path(), tmp_path).model.model.layers[0]
+    assert block.input_layernorm.forward.func is layers._norm
+    assert block.mlp.forward.func is layers._gated
+    assert block.mlp.up_proj.forward.func is linear._adapted_forward
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])

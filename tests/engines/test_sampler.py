@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from etude.config.settings import SamplerSettings
-from etude.engines.embedded.distribution import score
+from etude.engines.embedded.distribution import draw, score
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.sampler import EmbeddedSampler
 from etude.engines.embedded.tree_decoder import TreeDecoder
@@ -91,6 +91,16 @@ def test_tokens_are_drawn_as_often_as_their_probability_says(tiny_model):
     assert set(counts) == set(allowed)
     frequencies = expected.double().softmax(-1)[allowed] * draws
     assert chisquare([counts[token] for token in allowed], frequencies).pvalue > 0.01
+
+
+@pytest.mark.parametrize("vocabulary", [1000, 1024])
+def test_a_draw_inverts_the_running_sum_of_a_large_vocabulary(vocabulary):
+    logits = torch.randn(2, vocabulary, generator=torch.Generator().manual_seed(0))
+    chances = logits.double().softmax(-1)
+    middles = (chances.cumsum(-1) - chances / 2).flatten().tolist()
+    tokens, logprobs = draw(logits, [(1.0, 1.0)] * 2, sorted([0, 1] * vocabulary), middles)
+    assert tokens == [*range(vocabulary)] * 2
+    assert logprobs == pytest.approx(chances.log().flatten().tolist(), abs=1e-5)
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_company_or_the_cache(tiny_model):

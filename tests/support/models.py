@@ -28,6 +28,7 @@ ARCHITECTURES = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "olmo": {"clip_qkv": 1.0},
     "granite": {"logits_scaling": 4.0},
 }
 ON_TREE = ["llama", "qwen2", "qwen3", "mistral", "gemma3_text"]

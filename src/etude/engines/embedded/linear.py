@@ -75,7 +75,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return product(inputs, weight, bias)
+        # It may be a view, which autograd would forbid a model to edit in place.
+        return product(inputs, weight, bias).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -108,7 +109,7 @@ class _Adapted(torch.autograd.Function):
         outputs.view(len(rows), -1).addmm_(narrow, up.T)
         context.save_for_backward(rows, narrow, weight, down, up)
         context.scale = scale
-        return outputs
+        return outputs.detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from etude.engines.embedded.tree import Nodes, shared_trunk
 
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+
 
 @dataclass(frozen=True)
 class Lookups:
@@ -31,14 +33,13 @@ def make_lookups(paths: Sequence[Nodes], keys: Tensor, heads: int, window: int |
     lengths = np.repeat([len(tail) for tail in tails], heads)
     starts, width = np.concatenate([[0], lengths.cumsum()]), len(trunk) + int(lengths.max())
     shifts = np.arange(len(lengths)) * width + len(trunk) - starts[:-1]
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # "in beta"
-        pattern = torch.sparse_csr_tensor(
-            torch.from_numpy(starts),
-            torch.from_numpy(columns),
-            torch.zeros(len(columns)),
-            (len(lengths), capacity * key_heads),
-            check_invariants=False,
-        )
+    pattern = torch.sparse_csr_tensor(
+        torch.from_numpy(starts),
+        torch.from_numpy(columns),
+        torch.zeros(len(columns)),
+        (len(lengths), capacity * key_heads),
+        check_invariants=False,
+    )
     places = torch.from_numpy(np.arange(len(columns)) + np.repeat(shifts, lengths))
     return Lookups(_as_slice_if_unbroken(trunk), pattern, places, width)
 

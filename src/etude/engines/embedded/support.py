@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from etude.engines.embedded.attention import tree_hidden_states
+from etude.engines.embedded.attention import NodeMemory, tree_hidden_states
 from etude.engines.embedded.tree import TokenTree
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
@@ -34,12 +34,15 @@ def why_no_tree(model: Any) -> str | None:
 
 @torch.no_grad()
 def _probe(model: Any, vocabulary: int) -> float:
-    """The largest gap on the second of two branches, which must not see the first."""
+    """The largest gap on the second of two branches, which must not see the first.
+
+    Its last token is computed as in decoding.
+    """
     tokens = random.Random(0).choices(range(vocabulary), k=12)
     first, second = tokens[:8], tokens[:4] + tokens[8:]
-    tree = TokenTree()
-    branches = [tree.extend(first), tree.extend(second)]
-    hidden = tree_hidden_states(model, branches)[branches[1].path]
-    on_tree = model.get_output_embeddings()(hidden).float().log_softmax(-1)
+    tree, memory = TokenTree(), NodeMemory(len(tokens))
+    tree_hidden_states(model, [tree.extend(first), tree.extend(second[:-1])], memory)
+    tree_hidden_states(model, [last := tree.extend(second)], memory)
+    on_tree = model.get_output_embeddings()(memory["hidden"][last.path]).float().log_softmax(-1)
     plain = model(torch.tensor([second], device=model.device), use_cache=False).logits[0]
     return float((on_tree - plain.float().log_softmax(-1)).abs().max())
