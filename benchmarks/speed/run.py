@@ -19,8 +19,8 @@ def main() -> None:
     parts = parser.parse_args().parts
     if unknown := set(parts) - {*PARTS, *LONG_PARTS}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    # Single parts replace their own figures only.
-    kept = json.loads(RESULTS.read_text()) if parts and RESULTS.exists() else []
+    # A part replaces its own figures only.
+    kept = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
     figures = {figure["name"]: figure for figure in kept}
     with TemporaryDirectory() as scratch:
         for part in parts or PARTS:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from ctypes.util import find_library
 from pathlib import Path
 from statistics import fmean
 
@@ -18,13 +19,18 @@ def measure(scratch: Path) -> Iterator[Figure]:
         tries = [_sample(job | {"rows": rows}, "generate", peer_pythons()[-1]) for rows in choices]
         yield _against(min(tries, key=lambda side: side["seconds"]), "generate", job)
         if (VLLM / ".ready").exists():
-            # vLLM's docs advise Intel's OpenMP.
-            preload = str(VLLM / "lib/libiomp5.so")
             yield _against(
-                _sample(job, "vllm", VLLM / "bin/python", LD_PRELOAD=preload), "vLLM", job
+                _sample(job, "vllm", VLLM / "bin/python", LD_PRELOAD=_preload()), "vLLM", job
             )
         else:
             print("vLLM's CPU build is not installed, so it is left out.")
+
+
+def _preload() -> str:
+    """What vLLM's docs advise: TCMalloc, and Intel's OpenMP."""
+    if not (allocator := find_library("tcmalloc_minimal")):
+        print("TCMalloc is not installed, so vLLM runs without it.")
+    return f"{allocator or ''} {VLLM / 'lib/libiomp5.so'}"
 
 
 def _sample(job: Json, engine: str, python: Path | str = sys.executable, **variables: str) -> Json:

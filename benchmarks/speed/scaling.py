@@ -71,7 +71,10 @@ def _versions(scratch: Path) -> Iterator[Figure]:
         whole, processes = repro(project.root)
         peaks = {name: max(run["peak"] for run in found) for name, found in processes.items()}
         show(f"{count} versions", seconds=whole["process_seconds"], **peaks)
-        runs[count] = whole["process_seconds"], peaks
+        # Only where one process runs every stage could a leak add up.
+        tuned = run_side("tune_side.py", _params(scratch, tasks=4, versions=count))
+        show(f"{count} versions in etude.tune", **tuned)
+        runs[count] = whole["process_seconds"], peaks | {"tune": tuned["gigabytes"]}
     (short, before), (long, after) = runs.values()
     growth = max(after[name] / before[name] for name in before)
     yield Figure(f"ten times the versions: {LINEAR} times over it", LINEAR * short / long, 1)

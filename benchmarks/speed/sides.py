@@ -52,16 +52,18 @@ def run_measured(command: list[Any], folder: Path, **variables: str) -> Json:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | quiet | {"PATH": path, "PYTHONPATH": str(HERE)} | variables
     began = time.perf_counter()
-    with subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{output[-4000:].decode(errors='replace')}\n{command} failed.")
-    gigabytes = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    return {"process_seconds": time.perf_counter() - began, "gigabytes": gigabytes}
+    done = subprocess.run(
+        [sys.executable, "-I", HERE / "peak.py", *command],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    if done.returncode:
+        raise SystemExit(f"{done.stdout[-4000:].decode(errors='replace')}\n{command} failed.")
+    seconds = time.perf_counter() - began
+    return {"process_seconds": seconds, "gigabytes": float(done.stdout.split()[-1])}
 
 
 def require(holds: bool, what: str) -> None:

@@ -10,7 +10,6 @@ from sides import Json, be_side
 
 from etude.algorithms.batches import minibatches
 from etude.config.algorithm import AlgorithmSettings
-from etude.engines.embedded.linear import product
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.tree import TokenTree
 from etude.pipeline.plans import TrainPlan
@@ -64,7 +63,12 @@ def _matmul_rate() -> float:
         multiply(square, square)
         return time.perf_counter() - began
 
-    return 2 * SQUARE**3 / min(median(seconds(m) for _ in range(3)) for m in (torch.mm, product))
+    libraries = [torch.mm, _onednn] if torch.backends.mkldnn.is_available() else [torch.mm]
+    return 2 * SQUARE**3 / min(median(seconds(m) for _ in range(3)) for m in libraries)
+
+
+def _onednn(left: torch.Tensor, right: torch.Tensor) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
 def _flops(model: Any, samples: list[Sample]) -> int:

@@ -40,6 +40,7 @@ def train(job: Json) -> Json:
         epsilon_high=0.3,
         report_to=[],
         save_strategy="no",
+        **job.get("options", {}),
     )
     began = time.perf_counter()
     trainer = GRPOTrainer(
