@@ -16,9 +16,10 @@ def measure(scratch: Path) -> Iterator[Figure]:
     for work, target in SPEED_TARGETS.items():
         job, ours = done_by_etude(work, scratch)
         show(f"{work}, Etude", **_summary(ours), **ours["stages"], trained=ours["trained"])
-        python, rows = best_setting(work, scratch)
-        theirs = run_side("trl_side.py", job | {"rows": rows}, python)
-        show(f"{work}, {theirs['name']}", rows=rows, **_summary(theirs))
+        python, setting = best_setting(work, scratch)
+        # One step cannot tell whether it pays to sample the whole round at once.
+        runs = [_run(job, python, setting | {"at_once": at_once}) for at_once in (False, True)]
+        theirs = min(runs, key=lambda side: side["seconds"])
         for key in ("steps", "threads", "prompt_tokens"):
             require(ours[key] == theirs[key], f"{key} {ours[key]} and {theirs[key]}")
         require(len(ours["lengths"]) == len(theirs["lengths"]), "the rollouts differ in number")
@@ -29,18 +30,26 @@ def measure(scratch: Path) -> Iterator[Figure]:
 
 
 @cache
-def best_setting(work: str, scratch: Path) -> tuple[Path, int]:
-    """By one step each: the rows on the oldest TRL, and then the version."""
+def best_setting(work: str, scratch: Path) -> tuple[Path, Json]:
+    """By one step each: the rows on the oldest TRL, then the version, then the way to sample."""
     job, _ = done_by_etude(work, scratch)
 
-    @cache
-    def seconds(python: Path, rows: int) -> float:
-        trial = run_side("trl_side.py", job | {"rows": rows, "steps": 1}, python)
-        show(f"{work}, one step of {trial['name']}", rows=rows, **_summary(trial))
-        return float(trial["seconds"])
+    def setting(rows: int, continuous: bool) -> Json:
+        return {"rows": rows, "continuous": continuous, "at_once": False}
 
-    rows = min(ROWS, key=lambda rows: seconds(peer_pythons()[0], rows))
-    return min(peer_pythons(), key=lambda python: seconds(python, rows)), rows
+    @cache
+    def seconds(python: Path, rows: int, continuous: bool) -> float:
+        return float(_run(job, python, setting(rows, continuous) | {"steps": 1})["seconds"])
+
+    rows = min(ROWS, key=lambda rows: seconds(peer_pythons()[0], rows, False))
+    python = min(peer_pythons(), key=lambda python: seconds(python, rows, False))
+    return python, setting(rows, seconds(python, rows, True) < seconds(python, rows, False))
+
+
+def _run(job: Json, python: Path, setting: Json) -> Json:
+    side = run_side("trl_side.py", job | setting, python)
+    show(f"{job['work']}, {side['name']}", **setting, **_summary(side))
+    return side
 
 
 def _summary(side: Json) -> Json:

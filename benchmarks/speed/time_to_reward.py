@@ -21,8 +21,8 @@ def measure(scratch: Path) -> Iterator[Figure]:
     project = make_project(scratch / "reward", params_of("short") | {"versions": versions})
     ours = _etude_seconds(project, list(versions))
     job = job_of("short", project, MOST_ROUNDS * SIZES["short"][0])
-    python, rows = best_setting("short", scratch)
-    job |= {"rows": rows, "goal": GOAL, "test_every": STEPS, "started_at": time.time()}
+    python, setting = best_setting("short", scratch)
+    job |= setting | {"goal": GOAL, "test_every": STEPS, "started_at": time.time()}
     tests = run_side("trl_side.py", job, python)["tests"]
     for test in tests:
         show("TRL", **test)

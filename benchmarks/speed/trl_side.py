@@ -40,7 +40,14 @@ def train(job: Json) -> Json:
         epsilon_high=0.3,
         report_to=[],
         save_strategy="no",
-        **job.get("options", {}),
+        generation_batch_size=job["group_size"] * len(job["tasks"]) if job["at_once"] else None,
+        use_transformers_continuous_batching=job["continuous"],
+        # Pages this small let a group share most of its prompt.
+        transformers_continuous_batching_config={
+            "page_size": 32,
+            "num_blocks": 512,
+            "max_batch_tokens": 512,
+        },
     )
     began = time.perf_counter()
     trainer = GRPOTrainer(
