@@ -14,12 +14,16 @@ from works import SIZES, STEPS, job_of, make_project, params_of
 from etude.schema.layout import Project
 
 GOAL, MOST_ROUNDS = 0.9, 8
+NAME, TARGET = f"time to a test reward of {GOAL} against TRL", 5
 
 
 def measure(scratch: Path) -> Iterator[Figure]:
     versions = {f"v{at + 1}": {"from": f"v{at}"} for at in range(MOST_ROUNDS)}
     project = make_project(scratch / "reward", params_of("short") | {"versions": versions})
-    ours = _etude_seconds(project, list(versions))
+    if (ours := _etude_seconds(project, list(versions))) is None:
+        print(f"Etude did not reach {GOAL} in {MOST_ROUNDS} rounds, so TRL is not run.")
+        yield Figure(NAME, 0, TARGET)
+        return
     job = job_of("short", project, MOST_ROUNDS * SIZES["short"][0])
     python, setting = best_setting("short", scratch)
     job |= setting | {"goal": GOAL, "test_every": STEPS, "started_at": time.time()}
@@ -28,10 +32,10 @@ def measure(scratch: Path) -> Iterator[Figure]:
         show("TRL", **test)
     if tests[-1]["reward"] < GOAL:
         print("TRL had not reached the goal yet, so the true ratio is higher.")
-    yield Figure(f"time to a test reward of {GOAL} against TRL", tests[-1]["seconds"] / ours, 5)
+    yield Figure(NAME, tests[-1]["seconds"] / ours, TARGET)
 
 
-def _etude_seconds(project: Project, versions: list[str]) -> float:
+def _etude_seconds(project: Project, versions: list[str]) -> float | None:
     """Of `dvc repro`, with all its stages up to the version's training and their imports."""
     seconds = 0.0
     for version in versions:
@@ -42,4 +46,4 @@ def _etude_seconds(project: Project, versions: list[str]) -> float:
         show("Etude", version=version, seconds=seconds, reward=reward)
         if reward >= GOAL:
             return seconds
-    raise SystemExit(f"Etude did not reach {GOAL} in {MOST_ROUNDS} rounds.")
+    return None

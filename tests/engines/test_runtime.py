@@ -1,0 +1,20 @@
+"""A function that is not found is skipped in silence, and only speed would show it."""
+
+import ctypes
+import platform
+
+import pytest
+import torch
+
+from etude.engines import runtime
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other systems lack them")
+def test_each_function_that_is_asked_for_exists(monkeypatch):
+    names = []
+    monkeypatch.setattr(runtime, "_call", lambda name, *_: names.append(name))
+    runtime.keep_freed_memory()
+    runtime.return_freed_memory()
+    if torch.backends.openmp.is_available():
+        runtime.dismiss_helper_threads()
+    assert {name for name in names if hasattr(ctypes.CDLL(None), name)} == set(names) != set()
