@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -17,6 +18,12 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The same examples in every run. `--hypothesis-profile fuzz` tries many new ones.
+_UNTIMED = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("fuzz", max_examples=5000, derandomize=False, **_UNTIMED)
+settings.register_profile("seeded", max_examples=50, derandomize=True, **_UNTIMED)
+settings.load_profile("seeded")
 
 SLOWEST_FILES = (
     "test_schedules.py",

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 
@@ -23,3 +24,19 @@ def test_bad_input_is_one_message_and_status_2(tmp_path, monkeypatch, capsys):
     assert stop.value.code == 2
     [message] = capsys.readouterr().err.splitlines()
     assert message.startswith("etude: absent.jsonl does not exist.")
+
+
+def test_no_escape_code_in_a_file_reaches_the_terminal(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # With pytest's handlers in place, Etude would add none of its own.
+    monkeypatch.setattr(logging.root, "handlers", [])
+    task, name = {"a": "\x1b[2J\x9b2J"}, "\x1b[2J.jsonl"
+    (tmp_path / name).write_text(f"{json.dumps(task)}\n" * 2)
+    (tmp_path / "bad.csv").write_text("\x1b[2J,\x1b[2J\n1,2\n")
+    main(["tasks", name])
+    with pytest.raises(SystemExit):
+        main(["tasks", "bad.csv"])
+    out, err = capsys.readouterr()
+    assert not {"\x1b", "\x9b"} & {*out, *err}
+    assert [json.loads(line) for line in out.splitlines()] == [task, task]
+    assert r"\x1b[2J.jsonl, line 2, which is the same as \x1b[2J.jsonl, line 1" in err

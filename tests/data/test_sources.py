@@ -1,8 +1,10 @@
 import csv
 import datetime
+import gzip
 import json
 
 import datasets
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -23,11 +25,18 @@ def read(root, path, **settings):
     return [row.values for row in read_rows(DataSettings(path=path, **settings), root)]
 
 
-def write_csv(path, encoding="utf-8", **dialect):
+def write_csv(path, encoding="utf-8", top="", header=("question", "answer"), **dialect):
     with path.open("w", newline="", encoding=encoding) as file:
-        writer = csv.DictWriter(file, ["question", "answer"], **dialect)
-        writer.writeheader()
-        writer.writerows(RECORDS)
+        file.write(top)
+        csv.writer(file, **dialect).writerows([header, *(r.values() for r in RECORDS), []])
+
+
+def write_xlsx(path):
+    book = openpyxl.Workbook()
+    for row in (["Tasks, March"], [], ["Question", "Answer"], *(r.values() for r in RECORDS)):
+        book.active.append([*row])
+    book.create_sheet("empty")
+    book.save(path)
 
 
 def json_lines(separator="\n"):
@@ -42,6 +51,13 @@ WRITERS = {
     "plain.csv": write_csv,
     "excel.CSV": lambda path: write_csv(path, "utf-8-sig", delimiter=";"),
     "wide.tsv": lambda path: write_csv(path, "utf-16", delimiter="\t"),
+    "titled.csv": lambda path: write_csv(path, top="Tasks, March;\n\n", delimiter=";"),
+    "hinted.csv": lambda path: write_csv(path, top="sep=:\r\n", delimiter=":"),
+    "shouting.csv": lambda path: write_csv(path, header=("QUESTION ", "Answer")),
+    "commas.tsv": write_csv,
+    "packed.jsonl.gz": lambda path: path.write_bytes(gzip.compress(json_lines().encode())),
+    "joined.jsonl": lambda path: path.write_text(json_lines("\n\ufeff")),
+    "sheet.xlsx": write_xlsx,
     "plain.parquet": lambda path: pq.write_table(pa.Table.from_pylist(RECORDS), path),
 }
 
@@ -50,6 +66,25 @@ WRITERS = {
 def test_every_format_gives_the_values_as_typed(tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert read(tmp_path, name) == RECORDS
+
+
+def test_windows_1252_is_read_with_a_warning(tmp_path, caplog):
+    (tmp_path / "t.csv").write_bytes("a;b\nZoë’s “café”;1,5 €\n".encode("cp1252"))  # noqa: RUF001
+    assert read(tmp_path, "t.csv") == [{"a": "Zoë\u2019s “café”", "b": "1,5 €"}]
+    assert "t.csv is not UTF-8, so it is read as Windows-1252" in caplog.text
+
+
+def test_a_line_break_in_a_cell_is_the_same_from_any_system(tmp_path):
+    (tmp_path / "t.csv").write_bytes(b'a\r\n"one\r\ntwo"\r\n')
+    assert read(tmp_path, "t.csv") == [{"a": "one\ntwo"}]
+
+
+def test_settings_find_a_field_whatever_its_case_and_spaces():
+    row = Row("line 2", {"QUESTION": "Why?", "right_answer": "007"})
+    task = to_task(row, {"answer": "{Right answer}"}, {"question": "text", "answer": "text"})
+    assert task.fields == {"question": "Why?", "right_answer": "007", "answer": "007"}
+    with pytest.raises(InputError, match="line 2: 'ID' and 'Id' could both be 'id'"):
+        to_task(Row("line 2", {"ID": 1, "Id": 2}), {}, {"id": "any"})
 
 
 def test_spaces_after_separators_are_layout_only_if_the_header_has_them(tmp_path):
@@ -102,7 +137,16 @@ def test_parquet_values_become_json_values(tmp_path):
         ("t.csv", b"a,b\n1\n", "line 2: 1 values under a header of 2"),
         ("t.csv", b'a,b\n1,"2\n3,4\n', "line 2: not valid CSV"),
         ("t.csv", b"a,a\n1,2\n", "two columns are named 'a'"),
-        ("t.csv", b"a\ncaf\xe9\n", "line 2: not UTF-8"),
+        ("t.csv", b"Right answer,right_answer\n1,2\n", "two columns are named 'right_answer'"),
+        ("t.csv", b"question\nWell, why not?\nYes, but how?\n", "line 2: 2 values under a header"),
+        ("t.csv", b"a\ncaf\xc3\xa9\ncaf\xe9\n", "line 3: not UTF-8"),
+        ("t.csv", "a\nвопрос\n".encode("cp1251"), "line 2: not UTF-8"),
+        ("t.csv", "a\n質問です\n".encode("shift_jis"), "line 2: not UTF-8"),
+        ("t.csv", "a\nb\n".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("t.json", b'[{"a": 1}\n {"a": 2}]', "line 2, column 2: not valid JSON"),
+        ("t.json", b'[{"a": 1},', "line 1, column 11: not valid JSON"),
+        ("t.csv.gz", gzip.compress(b"a\n1\n", mtime=0)[:-4], "not a whole gzip file"),
+        ("t.xlsx", b"PK cut short", "not a whole .xlsx file"),
         ("t.parquet", b"PAR1 cut short", "not a whole Parquet file"),
         ("t.txt", b"a", "unknown kind of file"),
     ],

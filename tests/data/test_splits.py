@@ -48,6 +48,17 @@ def test_splits_are_disjoint_even_when_the_file_repeats_tasks(tmp_path):
     assert duplicates == 50
 
 
+def test_duplicates_and_tasks_in_two_files_are_reported_with_their_places(tmp_path):
+    write(tmp_path / "test.json", range(95, 115))
+    splits = split_tasks(tmp_path, [*range(100), 7], test_path="test.json")
+    assert [sentence.replace(f"{tmp_path}/", "") for sentence in splits.repeats] == [
+        "train tasks that are test tasks too, and are dropped: 5. The first is t.json, line 1, "
+        "item 96, which is the same as test.json, line 1, item 1.",
+        "train tasks that are duplicates, and are dropped: 1. The first is t.json, line 1, "
+        "item 101, which is the same as t.json, line 1, item 8.",
+    ]
+
+
 def test_splits_follow_the_seed_and_not_the_row_order(tmp_path):
     splits = split(tmp_path, range(100))
     (tmp_path / "history/splits.json").unlink()

@@ -2,10 +2,14 @@ import random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from etude.engines.embedded.blocks import make_blocks
 from etude.engines.embedded.cache import PrefixCache
-from etude.engines.embedded.tree import TokenTree, pack
+from etude.engines.embedded.tree import TokenTree, pack, pack_whole
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=9)
 
 
 def random_sequences(seed, count=40, longest=30):
@@ -46,6 +50,17 @@ def test_packs_hold_every_sequence_once_within_the_budget(seed):
     assert sorted(index for indices in packs for index in indices) == list(range(len(sequences)))
     assert max(len(prefixes([sequences[i] for i in indices])) for indices in packs) <= 50
     assert len(pack(sequences, budget=len(prefixes(sequences)))) == 1
+
+
+@given(st.lists(SEQUENCES, min_size=1, max_size=4), st.integers(1, 40))
+def test_only_what_cannot_be_parted_passes_any_budget(units, budget):
+    sequences = [sequence for unit in units for sequence in unit]
+    alone = [[sequence] for sequence in sequences]
+    for parts, packs in ((alone, pack(sequences, budget)), (units, pack_whole(units, budget))):
+        assert sorted(index for indices in packs for index in indices) == [*range(len(parts))]
+        for indices in packs:
+            size = len(prefixes([sequence for index in indices for sequence in parts[index]]))
+            assert size <= max(budget, *(len(prefixes(parts[index])) for index in indices))
 
 
 @pytest.mark.parametrize("seed", range(5))

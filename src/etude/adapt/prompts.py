@@ -76,7 +76,7 @@ class Dialect:
             only, *others = query.callable_tools
             forced = self.tool_format.opening(None if others else only)
             forced = f"\n{END_THINK}\n\n{forced}" if is_thinking else forced
-        return Prompt(text + forced, THINK * is_thinking + forced)
+        return Prompt(text + self._chat.as_text(forced), THINK * is_thinking + forced)
 
     def thinking_flags(self, thinking: bool | None) -> dict[str, bool]:
         if thinking is not None and "enable_thinking" in self._chat.source:

@@ -42,7 +42,8 @@ class TurnWriter:
         end = said[ends[0]] if ends else self._end_id
         # Some templates write a past turn otherwise than they open a new one, or never end it.
         if shared < len(prompt.text) or not ends:
-            said = self._following(prompt.text, self._as_said(reply, prompt.opening))
+            text = self._chat.as_text(self._as_said(reply, prompt.opening))
+            said = self._following(prompt.text, text)
         else:
             said = said[: ends[0]]
         return prompt_ids, said + [end] * is_whole

@@ -1,13 +1,17 @@
 """`etude tasks FILE`"""
 
-import json
+import logging
 from pathlib import Path
 
 from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import DataSettings, FieldKind
 from etude.data.fields import to_task
+from etude.data.repeats import repeats
 from etude.data.sources import read_rows
+from etude.schema.display import printable_json
+
+log = logging.getLogger(__name__)
 
 
 def run(file: str) -> None:
@@ -19,8 +23,11 @@ def run(file: str) -> None:
         settings = compose(root).settings
         if settings.data.path and _resolve(settings.data.path) == _resolve(file):
             data, required = settings.data, settings.task.reads
-    tasks = [to_task(row, data.fields, required) for row in read_rows(data, root)]
-    print_lines(json.dumps(task.fields, ensure_ascii=False) for task in tasks)
+    rows = read_rows(data, root)
+    tasks = [to_task(row, data.fields, required) for row in rows]
+    print_lines(printable_json(task.fields) for task in tasks)
+    for sentence in repeats({"the": rows}, {"the": tasks}):
+        log.warning("Warning: %s", sentence)
 
 
 def _resolve(path: str) -> Path:

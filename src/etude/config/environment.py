@@ -1,6 +1,5 @@
 """Settings that come from the environment, and the project's .env file."""
 
-import codecs
 import io
 import os
 from pathlib import Path
@@ -9,6 +8,7 @@ from dotenv import load_dotenv
 from dotenv.parser import parse_stream
 
 from etude.schema.errors import InputError, suggest
+from etude.schema.text import read_text
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_STORE_PORT = 4747
@@ -26,7 +26,8 @@ def home(root: Path) -> Path:
 def load_env_file(root: Path) -> None:
     """Variables that are already set win."""
     try:
-        load_dotenv(stream=io.StringIO(_read_env_file(root)))
+        # A key may hold ${, which would be taken for a variable and dropped.
+        load_dotenv(stream=io.StringIO(_read_env_file(root)), interpolate=False)
     except UnicodeEncodeError:
         raise InputError(
             f"{home(root) / '.env'} holds characters that this locale lacks. Use a UTF-8 one."
@@ -42,20 +43,15 @@ def _read_env_file(root: Path) -> str:
     path = home(root) / ".env"
     if not path.is_file():
         return ""
-    try:
-        content = path.read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    text, values = read_text(path), dict[str, str | None]()
     for binding in parse_stream(io.StringIO(text)):
         written = binding.original.string
-        if binding.error or "\0" in written or (binding.key and binding.value is None):
-            blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
-            line = binding.original.line + blank_lines
-            raise InputError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
+        blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
+        place = f"{path}, line {binding.original.line + blank_lines}"
+        if binding.error or (binding.key and binding.value is None):
+            raise InputError(f"{place}: expected NAME=value, with any quotes closed.")
+        if binding.key and values.setdefault(binding.key, binding.value) != binding.value:
+            raise InputError(f"{place}: {binding.key} has another value above. Keep one.")
     return text
 
 

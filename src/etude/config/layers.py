@@ -10,10 +10,10 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from etude.config.yaml_text import Key as Key
+from etude.config.yaml_text import parse
 from etude.schema.errors import InputError
 from etude.schema.records import Json
-
-Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -80,28 +80,24 @@ def shown(value: object) -> str:
 
 def read_layer(path: Path) -> Layer:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        node = yaml.compose(text, Loader=yaml.SafeLoader)
-        if node is not None and not isinstance(node, yaml.MappingNode):
+        # Only UTF-8, since DVC reads params.yaml too.
+        values, lines = parse(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(values, dict | None):
             raise InputError(f"{path}: expected settings in the form `key: value`.")
-        values: Any = OmegaConf.to_container(OmegaConf.create(text))
+        OmegaConf.create(values or {})  # which checks each ${...}
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Run this in the project's folder.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+    except UnicodeDecodeError as error:
+        line = str(error.object.count(b"\n", 0, error.start) + 1)
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
-    return Layer(path, values, _key_lines(node, ()))
-
-
-def _key_lines(node: yaml.Node | None, prefix: Key) -> dict[Key, int]:
-    lines: dict[Key, int] = {}
-    if isinstance(node, yaml.MappingNode):
-        for name, value in node.value:
-            key = (*prefix, str(name.value))
-            lines[key] = name.start_mark.line + 1
-            lines |= _key_lines(value, key)
-    return lines
+    except OmegaConfBaseException as error:
+        place = Layer(path, {}, lines).place(*str(error.full_key).split("."))
+        raise InputError(f"{place}: {str(error).splitlines()[0]}") from None
+    return Layer(path, values or {}, lines)

@@ -3,12 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import MAX_PREC, Context, Decimal
 from unicodedata import normalize
 
 from etude.config.settings import FieldKind
-from etude.data.rows import Row
+from etude.data.rows import Row, plain_name
 from etude.schema.errors import InputError, suggest
 from etude.schema.identity import digest
 from etude.schema.records import Json, Task
@@ -17,7 +17,8 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -> Task:
-    fields = row.values | {name: _fill(template, row, name) for name, template in mapping.items()}
+    mapped = {name: _fill(template, row, name) for name, template in mapping.items()}
+    fields = respelled(row, [name for name in required if name not in mapped]).values | mapped
     for name, kind in required.items():
         if name not in fields:
             raise InputError(
@@ -33,6 +34,21 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
             )
     # What the agent never reads, such as a row number, must not make a duplicate look new.
     return Task(identify(fields, required or dict.fromkeys(fields, "any")), fields)
+
+
+def respelled(row: Row, names: Iterable[str]) -> Row:
+    """With these names on the fields that differ from them only in letter case or spaces."""
+    changes = {_spelling(row, name): name for name in names if name not in row.values}
+    return Row(row.place, {changes.get(name, name): value for name, value in row.values.items()})
+
+
+def _spelling(row: Row, name: str) -> str:
+    if name in row.values:
+        return name
+    found = [other for other in row.values if plain_name(other) == plain_name(name)]
+    if found[1:]:
+        raise InputError(f"{row.place}: '{found[0]}' and '{found[1]}' could both be '{name}'.")
+    return found[0] if found else name
 
 
 def identify(fields: Json, by: Mapping[str, FieldKind]) -> str:
@@ -68,12 +84,12 @@ def _fill(template: str, row: Row, target: str) -> object:
     """A lone `{column}`, or a bare column name, keeps the value's type."""
 
     def value_of(column: str) -> object:
-        if column not in row.values:
+        if (spelling := _spelling(row, column)) not in row.values:
             raise InputError(
                 f"{row.place}: no field '{column}', which data.fields.{target} names. "
                 f"{suggest(column, row.values)}"
             )
-        return row.values[column]
+        return row.values[spelling]
 
     def text_of(match: re.Match[str]) -> str:
         if match[1] is None:

@@ -2,11 +2,15 @@
 
 import datetime
 import decimal
+import json
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
+from unicodedata import normalize
 
 from etude.schema.errors import InputError
+from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE, TOO_DEEP, nests_too_deeply
 from etude.schema.records import Json
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -22,10 +26,20 @@ def to_row(place: str, record: object) -> Row:
     if not isinstance(record, dict):
         found = repr(record)[:60]
         raise InputError(f'{place}: a task must be an object like {{"question": ...}}: {found}')
-    return Row(place, {str(key): _plain(value, place, key) for key, value in record.items()})
+    if nests_too_deeply(record):
+        raise InputError(f"{place}: {TOO_DEEP}.")
+    values = {_plain(str(key), place, "a name"): _plain(v, place, key) for key, v in record.items()}
+    if len(json.dumps(values, ensure_ascii=False)) > MAX_TASK_CHARACTERS:
+        raise InputError(f"{place}: {TASK_TOO_LARGE}.")
+    return Row(place, values)
 
 
-def _plain(value: object, place: str, field: str) -> object:
+def plain_name(name: str) -> str:
+    """The one spelling of `Right answer`, `right_answer` and ` RIGHT  ANSWER`."""
+    return "_".join(normalize("NFC", name).lower().split())
+
+
+def _plain(value: object, place: str, field: str) -> Any:
     """`value` as JSON can hold it."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
@@ -36,13 +50,13 @@ def _plain(value: object, place: str, field: str) -> object:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
-        return {str(key): _plain(item, place, field) for key, item in value.items()}
+        return {_plain(str(k), place, field): _plain(v, place, field) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, place, field) for item in value]
     if hasattr(value, "tolist"):  # numpy's arrays and numbers
         return _plain(value.tolist(), place, field)
     if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
+        return value.isoformat() if value == value else None  # pandas' NaT equals nothing
     if isinstance(value, decimal.Decimal):
         return str(value)
     raise InputError(

@@ -7,10 +7,11 @@ from typing import cast
 
 from etude.config.references import passed
 from etude.config.settings import DataSettings
-from etude.data.files import READERS, read_file
+from etude.data.files import kind_of, read_file
 from etude.data.rows import Row, to_row
 from etude.data.storage import is_url, storage
 from etude.schema.errors import InputError, suggest
+from etude.schema.text import check_size
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -20,28 +21,29 @@ def read_rows(data: DataSettings, root: Path) -> list[Row]:
     if (given := passed(data.path)) is not None:
         return cast(list[Row], given)
     if is_url(data.path):
-        return _read_stored(data.path)
+        return _read_stored(data.path, data.name)
     local = root / Path(data.path).expanduser()
     if local.is_dir():
         return _read_dataset(str(local), data)
     in_project = (root / Path(data.path).parent).is_dir()
-    if _HUB_ID.fullmatch(data.path) and local.suffix.lower() not in READERS and not in_project:
+    if _HUB_ID.fullmatch(data.path) and not kind_of(local) and not in_project:
         return _read_dataset(data.path, data)
-    if data.name or data.split or data.revision:
+    if (data.name and kind_of(local) != ".xlsx") or data.split or data.revision:
         raise InputError(
             f"data.name, data.split and data.revision are for Hugging Face datasets, but "
             f"{data.path} is read as a file. Remove them."
         )
-    return read_file(local)
+    return read_file(local, data.name)
 
 
-def _read_stored(url: str) -> list[Row]:
+def _read_stored(url: str, sheet: str | None) -> list[Row]:
     with TemporaryDirectory() as folder:
         copy = Path(folder, Path(url).name)
         with storage(url) as (files, path):
+            check_size(url, files.size(path))
             copy.write_bytes(files.cat_file(path))
         try:
-            rows = read_file(copy)
+            rows = read_file(copy, sheet)
         except InputError as error:
             raise InputError(str(error).replace(str(copy), url)) from None
     return [Row(row.place.replace(str(copy), url), row.values) for row in rows]

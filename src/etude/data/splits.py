@@ -10,7 +10,8 @@ from pathlib import Path
 
 from etude.config.references import resolve_function
 from etude.config.settings import DataSettings, FieldKind, TaskSettings
-from etude.data.fields import family, former_id, to_task
+from etude.data.fields import family, former_id, respelled, to_task
+from etude.data.repeats import repeats
 from etude.data.rows import Row, to_row
 from etude.data.sources import read_rows
 from etude.schema.errors import InputError, suggest
@@ -38,6 +39,7 @@ class Splits:
     duplicates: int  # dropped
     unused: int = 0  # related to a held-out task or in a held-out file, with no room in its split
     identities: Sequence[Identity] = ()
+    repeats: Sequence[str] = ()  # a sentence on each kind of duplicate, with an example
 
 
 def make_splits(
@@ -70,10 +72,8 @@ def _divide(
 ) -> Splits:
     paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
     sources = {name: DataSettings(path=path) for name, path in paths.items() if path}
-    found = {
-        name: [_to_task(row, task, data) for row in read_rows(source, root)]
-        for name, source in (*sources.items(), ("train", data))
-    }
+    rows = {name: read_rows(source, root) for name, source in (*sources.items(), ("train", data))}
+    found = {name: [_to_task(row, task, data) for row in listed] for name, listed in rows.items()}
     # A task that is in a held-out file is never trained on, nor are its relatives.
     pools: dict[str, list[Task]] = {}
     claimed: set[str] = set()
@@ -111,7 +111,7 @@ def _divide(
         )
     chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
     unused = len(seen) - sum(map(len, chosen.values()))
-    return Splits(chosen, len(everything) - len(seen), unused, identities)
+    return Splits(chosen, len(everything) - len(seen), unused, identities, repeats(rows, found))
 
 
 def _check_recognised(
@@ -162,6 +162,7 @@ def _ranked(tasks: list[Task], split: Split, data: DataSettings, past: Past) -> 
 
 
 def _to_task(row: Row, task: TaskSettings, data: DataSettings) -> Task:
+    row = respelled(row, {data.split_by} - data.fields.keys() if data.split_by else [])
     made = to_task(row, data.fields, task.reads)
     if data.split_by is not None and made.fields.get(data.split_by) in (None, ""):
         is_absent = data.split_by not in made.fields

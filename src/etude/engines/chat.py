@@ -1,6 +1,9 @@
 """The one place where a model's chat template is applied."""
 
+import re
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
@@ -10,6 +13,9 @@ from etude.schema.records import Json
 
 # Some tokenizers count these as control tokens, but they are part of what the model says.
 _MARKERS = {"<tool_call>", "</tool_call>", "<think>", "</think>"}
+_RESULT_TAGS = {"<tool_response>", "</tool_response>"}
+# Unicode keeps it for a program's own use. `encode` ends a token there, and leaves it out.
+_BREAK = "\ufdd0"
 
 
 class ChatTemplate:
@@ -38,6 +44,7 @@ class ChatTemplate:
         }
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, **flags: bool) -> str:
+        messages, tools = self.as_text(messages), self.as_text(tools)
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -47,7 +54,27 @@ class ChatTemplate:
         except (TemplateError, TypeError, LookupError) as error:
             raise ValueError(f"The model's chat template refuses the messages: {error}") from error
 
+    def as_text(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control_text.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        return [self.as_text(item) for item in value] if isinstance(value, list) else value
+
+    @cached_property
+    def _control_text(self) -> re.Pattern[str]:
+        """Some tokenizers, such as DeepSeek's, do not call the tokens of their roles special."""
+        texts = {
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special or (token.content.strip() and token.content in self.source)
+        }
+        longest_first = sorted(texts - _MARKERS - _RESULT_TAGS, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
     def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
+        if _BREAK in text and not is_raw:
+            return [token for part in text.split(_BREAK) for token in self.encode(part)]
         if self._backend and not is_raw:
             # Faster, since it finds no offsets and skips Transformers' own layers.
             return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)

@@ -15,6 +15,7 @@ from etude.config.environment import load_env_file
 from etude.pipeline.driving.claim import claim_for_dvc, is_driven
 from etude.pipeline.logbook import logged
 from etude.pipeline.work import exclusive
+from etude.schema.display import printable
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
 
@@ -29,6 +30,13 @@ _NO_TELEMETRY = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
+
+
+class _Printable(logging.Formatter):
+    """A message may quote a task, a reply or an agent's error."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def run_stage(stage: str, *arguments: str) -> None:
@@ -121,7 +129,7 @@ def user_facing() -> Iterator[None]:
         with surroundings():
             yield
     except EtudeError as error:
-        print(f"etude: {error}", file=sys.stderr)
+        print(printable(f"etude: {error}"), file=sys.stderr)
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         print("\netude: interrupted. The same command continues from here.", file=sys.stderr)
@@ -136,6 +144,7 @@ def surroundings() -> Iterator[None]:
         os.environ.setdefault(name, value)
     log = logging.getLogger("etude")
     handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
     # Where the program has set logging up, each line would appear twice.
     if not logging.root.handlers:
         log.addHandler(handler)

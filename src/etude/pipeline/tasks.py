@@ -21,6 +21,8 @@ def tasks(project: Project) -> None:
         TASKS.write(project.tasks(split), members)
     sizes = ", ".join(f"{len(members)} {split}" for split, members in splits.tasks.items())
     log.info("Tasks: %s. Duplicates dropped: %d.", sizes, splits.duplicates)
+    for sentence in splits.repeats:
+        log.warning("Warning: %s", sentence)
     if splits.unused:
         log.info("Unused, since they must be held out and their split is full: %d.", splits.unused)
 

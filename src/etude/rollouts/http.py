@@ -22,8 +22,7 @@ from starlette.requests import ClientDisconnect
 
 from etude.config.environment import DEFAULT_HOST, TOKEN_VARIABLE, origin
 from etude.schema.errors import InputError
-
-MAX_BODY_BYTES = 32 * 2**20
+from etude.schema.limits import MAX_BODY_BYTES
 
 _OPEN_FILES = 16_384
 _SHUTDOWN_SECONDS = 2

@@ -15,6 +15,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def printable_json(value: object) -> str:
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", _json(value))
+
+
 def transcript_text(transcript: Transcript) -> str:
     rollout = transcript.rollout
     lines = [

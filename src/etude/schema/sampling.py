@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from etude.schema.records import Json
 
@@ -68,6 +68,9 @@ class ChatFormat(Protocol):
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, **flags: bool) -> str:
         """The prompt for the next assistant turn; ValueError if the template refuses."""
+
+    def as_text(self, value: Any) -> Any:
+        """With each control token in it marked to be encoded as text, as `render` does too."""
 
     def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
         """A raw text, which came through no template, gets the model's start token."""

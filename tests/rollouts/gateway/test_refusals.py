@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from etude.rollouts.http import MAX_BODY_BYTES
+from etude.schema.limits import MAX_BODY_BYTES
 from etude.schema.records import Status
 from tests.support.calls import HELLO, TOOLS, WEATHER
 from tests.support.scripted import Pause, scripted

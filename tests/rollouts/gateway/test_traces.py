@@ -6,7 +6,7 @@ import json
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from etude.rollouts.http import MAX_BODY_BYTES
+from etude.schema.limits import MAX_BODY_BYTES
 from tests.support.scripted import scripted
 
 JSON = {"content-type": "application/json"}

@@ -45,7 +45,9 @@ class Weights:
     def save(self, checkpoint: Path) -> None:
         if self.adapter is None:
             self.model.save_pretrained(checkpoint / MODEL_FOLDER)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
             tokenizer.save_pretrained(checkpoint / MODEL_FOLDER)
             return
         folder = checkpoint / ADAPTER_FOLDER

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from etude.config.compose import parents_of
 from etude.config.layers import Key, Layer, leaves, read_layer
 from etude.config.presets import DEFAULTS, interpret
+from etude.config.yaml_text import parse
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 
@@ -29,7 +30,7 @@ def read_overrides(words: Iterable[str]) -> Json:
             raise InputError(f"'{word}' is no override. Write KEY=VALUE, as in train.lr=1e-4.")
         overrides.pop(name, None)
         try:
-            overrides[name] = read_value(text)
+            overrides[name] = read_value(text, tuple(name.split(".")))
         except (yaml.YAMLError, OmegaConfBaseException):
             raise InputError(
                 f"the override {name}: its value is not valid YAML. Put text in quotes that the "
@@ -38,8 +39,9 @@ def read_overrides(words: Iterable[str]) -> Json:
     return overrides
 
 
-def read_value(text: str) -> Any:
-    parsed: Any = OmegaConf.to_container(OmegaConf.create(f"value: {text}"))
+def read_value(text: str, key: Key = ()) -> Any:
+    parsed, _ = parse(f"value: {text}", key)
+    OmegaConf.create(parsed)  # which checks each ${...}
     return parsed["value"]
 
 

@@ -19,6 +19,7 @@ from pydantic import BaseModel, ValidationError
 from etude.config.environment import DEFAULT_HOST, origin
 from etude.config.layers import read_layer
 from etude.pipeline.waiting import until_stopped
+from etude.schema.display import printable
 from etude.schema.errors import EtudeError, InputError
 from etude.schema.processes import child_process, how_it_ended
 from etude.schema.records import Json
@@ -37,7 +38,7 @@ def serve(folder: str | os.PathLike[str]) -> None:
             with _server():
                 prefect.serve(*deployments)
     except EtudeError as error:
-        print(f"etude: {error}", file=sys.stderr)
+        print(printable(f"etude: {error}"), file=sys.stderr)
         raise SystemExit(error.exit_status) from None
 
 

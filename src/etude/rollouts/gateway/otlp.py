@@ -6,8 +6,9 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from etude.rollouts.http import MAX_BODY_BYTES, ApiError
+from etude.rollouts.http import ApiError
 from etude.rollouts.tracing import make_span
+from etude.schema.limits import MAX_BODY_BYTES
 from etude.schema.records import Json, Span
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)

@@ -17,6 +17,7 @@ from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.responses_api import ResponseRequest
 from etude.rollouts.http import ApiError, check_token, read_body
 from etude.schema.identity import derive_seed
+from etude.schema.limits import TOO_DEEP, nests_too_deeply
 from etude.schema.queries import Query, Reply
 
 _APIS: dict[str, type[ApiRequest]] = {
@@ -60,6 +61,8 @@ async def read_json(request: Request) -> object:
         json.dumps(content, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError) as error:
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if nests_too_deeply(content):
+        raise ApiError(400, "invalid_json", f"In a body, {TOO_DEEP}.")
     return content
 
 

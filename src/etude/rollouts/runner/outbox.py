@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 from etude.config.secrets import Redactor
@@ -9,7 +10,9 @@ from etude.rollouts.agent.program import Breakdown
 from etude.rollouts.store.client import ask
 from etude.rollouts.store.interface import Store
 from etude.rollouts.store.types import Lease, Outcome, StaleAttempt, StoreUnavailable
-from etude.schema.records import Rollout, Span
+from etude.schema.errors import InputError
+from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
+from etude.schema.records import Rollout, Span, Status
 
 _ERROR_END_LENGTH = 600
 
@@ -19,23 +22,39 @@ class Outbox:
         self._store, self._lease, self._redact = store, lease, redact.also(lease.key)
         self._lock = threading.Lock()
         self._spans: list[Span] = []
+        self._refusal: str | None = None
         self.is_open = True
 
     def add(self, span: Span) -> None:
         """Blocks for a reward alone, which must reach the store before the next call does."""
+        if len(self._spans) >= MAX_SPANS:
+            self._refusal = TOO_MANY_SPANS
+        if self._refusal:
+            return
         safe = Span(**self._redact(vars(replace(span, name=_whole(span.name)))))
         with self._lock:
             self._spans.append(safe)
         spans = self._take() if span.kind == "reward" else []
         while spans and self.is_open:
             with contextlib.suppress(StoreUnavailable):
-                with contextlib.suppress(StaleAttempt):
+                with contextlib.suppress(StaleAttempt), self._noting_refusal():
                     self._store.add_spans(self._lease, spans)
                 return
 
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        """Spans that the store will not take fail their attempt, and not the runner."""
+        try:
+            yield
+        except InputError as error:
+            self._refusal = str(error)
+
     async def finish(self, outcome: Outcome) -> Rollout:
-        if spans := self._take():
-            await ask(self._store.add_spans, self._lease, spans)
+        if (spans := self._take()) and not self._refusal:
+            with self._noting_refusal():
+                await ask(self._store.add_spans, self._lease, spans)
+        if self._refusal:
+            outcome = Outcome(Status.ERRORED, error=self._refusal)
         # Masked before it is shortened, since part of a secret would not be found.
         error = outcome.error and _shortened(_whole(self._redact(outcome.error)))
         safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))

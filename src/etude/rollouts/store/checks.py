@@ -6,17 +6,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from etude.schema.errors import InputError, suggest
+from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE, TOO_DEEP, nests_too_deeply
 from etude.schema.records import Status
 
 
 def check_task(task: object) -> None:
     if not isinstance(task, dict):
         raise InputError(f"a task must be a dict, not {task!r:.60}.")
+    if nests_too_deeply(task):
+        raise InputError(f"in a task, {TOO_DEEP}.")
     try:
-        json.dumps(task, ensure_ascii=False, allow_nan=False).encode()
+        (text := json.dumps(task, ensure_ascii=False, allow_nan=False)).encode()
         _check_keys(task)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise InputError(f"a task must hold only what JSON can: {error}.") from None
+    if len(text) > MAX_TASK_CHARACTERS:
+        raise InputError(f"{TASK_TOO_LARGE}.")
 
 
 def _check_keys(value: object) -> None:

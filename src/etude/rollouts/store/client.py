@@ -14,12 +14,13 @@ from urllib.parse import urlsplit
 import httpx2
 
 from etude.config import environment
-from etude.rollouts.http import MAX_BODY_BYTES, tidy_token
+from etude.rollouts.http import tidy_token
 from etude.rollouts.store import wire
 from etude.rollouts.store.interface import OPERATIONS, Store
 from etude.rollouts.store.sqlite import SqliteStore
 from etude.rollouts.store.types import StaleAttempt, StoreUnavailable
 from etude.schema.errors import EtudeError, InputError
+from etude.schema.limits import MAX_BODY_BYTES
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -40,6 +40,11 @@ def add_span(db: Connection, row: Row, span: Span, step_reward: float | None = N
         )
 
 
+def count_spans(db: Connection, row: Row) -> int:
+    [(count,)] = db.execute(f"SELECT count(*) FROM spans {_OF_ATTEMPT}", _attempt(row))
+    return int(count)
+
+
 def step_reward_in(span: Span) -> float | None:
     if span.kind != "reward":
         return None

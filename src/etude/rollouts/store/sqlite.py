@@ -21,6 +21,7 @@ from etude.rollouts.store.types import (
 )
 from etude.schema.errors import InputError
 from etude.schema.identity import digest
+from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
 from etude.schema.records import Call, Rollout, Span, Status, Transcript
 from etude.schema.resources import Resource, from_json, to_json
 
@@ -160,8 +161,11 @@ class SqliteStore(Store):
     def add_spans(self, lease: Lease, spans: list[Span]) -> None:
         with self._transaction() as db:
             row = states.leased(db, lease)
-            for span in spans:
+            for span in spans[: MAX_SPANS + 1]:
                 events.add_span(db, row, span, events.step_reward_in(span))
+            # Counted afterwards, since a span that is sent again is not added again.
+            if len(spans) > MAX_SPANS or events.count_spans(db, row) > MAX_SPANS:
+                raise InputError(f"{TOO_MANY_SPANS}.")
 
     def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
         if not outcome.status.is_final or outcome.status in (Status.UNRESPONSIVE, Status.CANCELLED):

@@ -1,0 +1,98 @@
+"""Any run of JSON objects and arrays of objects, so that a wrong suffix does no harm."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from etude.data.rows import Row, to_row
+from etude.schema.errors import InputError
+from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE, TOO_DEEP
+from etude.schema.text import open_text
+
+# Files that were joined keep each one's byte-order mark.
+_NOT_SPACE = re.compile("[^\\s\ufeff]")
+
+
+def read_json_rows(path: Path) -> Iterator[Row]:
+    with open_text(path) as file:
+        scanner = _Scanner(path, file)
+        while scanner.peek():
+            yield from _items(scanner) if scanner.take("[") else [_row(scanner)]
+
+
+def _items(scanner: "_Scanner") -> Iterator[Row]:
+    number = 0
+    while not scanner.take("]"):
+        if number and not scanner.take(","):
+            raise scanner.invalid("Expecting ',' or ']'")
+        yield _row(scanner, f", item {(number := number + 1)}")
+
+
+def _row(scanner: "_Scanner", item: str = "") -> Row:
+    scanner.peek()
+    return to_row(scanner.place + item, scanner.value())
+
+
+class _Scanner:
+    """Holds a window of the file, so that a task past the limit is never read whole."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path, self._file = path, file
+        self._text, self._at, self._is_last = "", 0, False
+        self._line = self._column = 1
+        self._decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+    @property
+    def place(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that is no space, or nothing at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)) and not self._is_last:
+            self._move_to(len(self._text))
+        if not found:
+            return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def take(self, character: str) -> bool:
+        if is_next := self.peek() == character:
+            self._move_to(self._at + 1)
+        return is_next
+
+    def value(self) -> object:
+        try:
+            value, end = self._decoder.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            is_cut = error.pos - self._at > MAX_TASK_CHARACTERS or "Unterminated" in error.msg
+            if is_cut and not self._is_last:
+                raise InputError(f"{self.place}: {TASK_TOO_LARGE}.") from None
+            self._move_to(error.pos)
+            raise self.invalid(error.msg.removesuffix(" at")) from None
+        except RecursionError:
+            raise InputError(f"{self.place}: {TOO_DEEP}.") from None
+        except ValueError as error:
+            raise InputError(f"{self.place}: {error}.") from None
+        self._move_to(end)
+        return value
+
+    def invalid(self, problem: str) -> InputError:
+        return InputError(f"{self.place}, column {self._column}: not valid JSON: {problem}.")
+
+    def _move_to(self, end: int) -> None:
+        self._line += (breaks := self._text.count("\n", self._at, end))
+        start = self._text.rfind("\n", self._at, end) if breaks else self._at - self._column
+        self._at, self._column = end, end - start
+        if len(self._text) - end < 2 * MAX_TASK_CHARACTERS and not self._is_last:
+            more = self._file.read(2 * MAX_TASK_CHARACTERS)
+            self._text, self._at, self._is_last = self._text[end:] + more, 0, not more
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key '{repeated}' twice; keep one")
+    return values

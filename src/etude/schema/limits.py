@@ -1,0 +1,26 @@
+"""Bounds on what comes from outside, far above real use. docs/configuration.md lists them."""
+
+MAX_FILE_BYTES = 2 * 2**30  # of tasks, unpacked
+MAX_TASK_CHARACTERS = 4 * 2**20
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 64
+MAX_SPANS = 50_000  # in one attempt
+MAX_SETTINGS = 100_000  # values in one YAML file, with its aliases written out
+
+TASK_TOO_LARGE = (
+    f"a task may take at most {MAX_TASK_CHARACTERS:,} characters. Keep a large document in a file "
+    "of its own, and its path in the task"
+)
+TOO_DEEP = f"lists and objects may nest at most {MAX_NESTING} deep"
+TOO_MANY_SPANS = f"an attempt may have at most {MAX_SPANS:,} spans and step rewards"
+
+
+def nests_too_deeply(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        # By identity, or a list that holds itself twice would double at each level.
+        inner = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        if not inner:
+            return False
+        level = [v for c in inner.values() for v in (c.values() if isinstance(c, dict) else c)]
+    return True
