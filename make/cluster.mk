@@ -3,9 +3,9 @@ ISOLATED := tests/support/isolated
 
 .PHONY: test-cluster test-slurm
 
-# Ray, online rounds and object storage.
+# Ray, online rounds, object storage, and a few faults.
 test-cluster: $(READY) $(if $(shell command -v minio),,$(MINIO))
-	$(ISOLATED) $(PYTEST) tests/cluster
+	$(ISOLATED) $(PYTEST) tests/chaos tests/cluster
 
 test-slurm: $(READY)
 	$(ISOLATED) .venv/bin/pytest tests/slurm

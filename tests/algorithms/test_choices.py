@@ -7,7 +7,7 @@ from etude.algorithms.sft import best
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.errors import InputError
 from etude.schema.records import Status
-from etude.schema.tables import SAMPLES, open_parquet
+from etude.schema.tables import SAMPLES, read_columns
 from tests.support.records import adapted, make_call, make_rollout
 
 
@@ -115,7 +115,7 @@ def test_dpo_pairs_the_best_with_the_worst_within_a_group(tmp_path):
     assert left_out == {"unpaired": 3, "tied_rewards": 2, "alone_in_group": 1, "no_reward": 1}
     SAMPLES.write(file := tmp_path / "samples.parquet", samples.values())
     assert list(SAMPLES.read(file)) == list(samples.values())
-    assert open_parquet(file).read()["advantages"].null_count == len(samples)
+    assert read_columns(file)["advantages"].null_count == len(samples)
 
 
 @pytest.mark.parametrize("merges", [True, False])

@@ -19,7 +19,10 @@ _FOLDERS = ("test_sets", "records")
 def back_up(history: History, target: Path) -> None:
     with history.locked(), atomic(target) as partial:
         partial.mkdir()
-        held = sorted(history.protected())
+        # A damaged copy must not take the place of the last whole one.
+        if shipped := history.shipped:
+            shipped.verified()
+        held = sorted(name for name in history.protected() if history.held(name).is_whole)
         write_json(partial / _CONTENTS_FILE, {"versions": held})
         versions = [f"versions/{version_id}" for version_id in held]
         for name in (EVENTS_FILE, SPLITS_FILE, *_FOLDERS, *versions):

@@ -60,9 +60,13 @@ class Held:
     def label(self) -> str:
         return f"{self.card.id} ({self.card.name} of its run)"
 
+    @property
+    def is_whole(self) -> bool:
+        return content_of(self.checkpoint) == self.card.content
+
     def verified(self) -> Path:
         """The checkpoint, if it is still what the gate saw."""
-        if content_of(self.checkpoint) != self.card.content:
+        if not self.is_whole:
             raise InputError(
                 f"{self.checkpoint} has changed since the gate saw it. Restore it from "
                 "runs/_history or a backup, or run `etude rollback`."

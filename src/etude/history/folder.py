@@ -52,7 +52,7 @@ class History:
 
     def update(self, name: str, **values: Any) -> None:
         with self.locked():
-            write_json(self.folder / name, self.read(name) | values)
+            write_json(self.folder / name, self.read(name) | values, durable=True)
 
     def events(self) -> list[Event]:
         try:
@@ -101,7 +101,7 @@ class History:
         with self.locked():
             if self.holds(card.id):
                 return
-            with atomic(self.versions / card.id) as partial:
+            with atomic(self.versions / card.id, durable=True) as partial:
                 held = Held(partial, card)
                 copy(checkpoint, held.checkpoint)
                 if evidence:

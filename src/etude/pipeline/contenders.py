@@ -19,7 +19,7 @@ from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
 from etude.schema.memory import Memory, read_memory
 from etude.schema.records import Rollout, Split, Task
 from etude.schema.resources import Resource, read_resources, to_json
-from etude.schema.tables import ROLLOUTS, open_parquet
+from etude.schema.tables import ROLLOUTS, read_columns
 from etude.schema.version import Version
 
 
@@ -122,7 +122,6 @@ def of_endpoint(
 
 
 def read_evaluation(name: str, folder: Path) -> Evaluation:
-    with open_parquet(folder / CALLS_FILE) as file:
-        calls = file.read(["auxiliary", "completion_tokens"]).to_pylist()
+    calls = read_columns(folder / CALLS_FILE, "auxiliary", "completion_tokens").to_pylist()
     tokens = sum(call["completion_tokens"] for call in calls if not call["auxiliary"])
     return Evaluation(name, list(ROLLOUTS.read(folder / ROLLOUTS_FILE)), tokens)

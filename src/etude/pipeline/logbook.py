@@ -12,11 +12,16 @@ from etude.schema.layout import Project
 _LIMIT_BYTES = 2**24
 
 
+class _LogFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """On a full disk the line is lost here, and still reaches the terminal."""
+
+
 @contextmanager
 def logged(project: Project, stage: str) -> Iterator[None]:
     """A failure is the run's end too, so it sends the log."""
     project.logs.mkdir(parents=True, exist_ok=True)
-    file = RotatingFileHandler(project.logs / "stages.log", "a", _LIMIT_BYTES, 1, "utf-8")
+    file = _LogFile(project.logs / "stages.log", "a", _LIMIT_BYTES, 1, "utf-8")
     file.setFormatter(logging.Formatter(f"%(asctime)s {stage}: %(message)s"))
     logging.getLogger("etude").addHandler(file)
     try:
@@ -27,9 +32,10 @@ def logged(project: Project, stage: str) -> Iterator[None]:
         file.handle(logging.makeLogRecord({"msg": Redactor()(f"{type(error).__name__}: {error}")}))
         # After a bad edit, the plan is another run's.
         if stage not in ("plan", "track"):
-            with suppress(EtudeError):
+            with suppress(EtudeError, OSError):
                 persist(project, is_finished=False)
         raise
     finally:
         logging.getLogger("etude").removeHandler(file)
-        file.close()
+        with suppress(OSError):
+            file.close()

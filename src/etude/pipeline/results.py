@@ -13,7 +13,7 @@ from etude.schema import layout
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.layout import START, Project
 from etude.schema.records import Json, Rollout, Task
-from etude.schema.tables import ROLLOUTS, open_parquet
+from etude.schema.tables import ROLLOUTS, read_columns
 from etude.schema.version import Version
 
 
@@ -91,9 +91,8 @@ def _training_scores(rollouts: list[Rollout], plan: EvaluatePlan) -> dict[str, f
 def _tokens(folders: list[Path]) -> dict[str, int]:
     counts = {"prompt": 0, "completion": 0, "auxiliary": 0}
     for folder in folders:
-        with open_parquet(folder / layout.CALLS_FILE) as file:
-            calls = file.read(["auxiliary", "prompt_tokens", "completion_tokens"]).to_pylist()
-        for call in calls:
+        columns = ("auxiliary", "prompt_tokens", "completion_tokens")
+        for call in read_columns(folder / layout.CALLS_FILE, *columns).to_pylist():
             for kind in ("prompt", "completion"):
                 counts["auxiliary" if call["auxiliary"] else kind] += call[f"{kind}_tokens"]
         if (questions := folder / layout.QUESTIONS_FILE).exists():

@@ -1,12 +1,15 @@
 """Training's saved states: a whole checkpoint, and how far the version has come."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from etude.schema.files import atomic, copy, read_json, remove, write_json
 from etude.schema.records import Json
-from etude.schema.version import MEMORY_FILE, RESOURCES_FILE, VALUE_FOLDER, Version, seal
+from etude.schema.version import MEMORY_FILE, RESOURCES_FILE, VALUE_FOLDER, Version, is_intact, seal
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -19,11 +22,19 @@ class Position:
 
 
 class Saves:
-    def __init__(self, folder: Path, parent_checkpoint: Path) -> None:
+    def __init__(self, folder: Path, parent_checkpoint: Path, whole_rounds: int) -> None:
+        """Resumes from the newest save that is intact, and learned from `whole_rounds` at most."""
         self._folder = folder
         self.parent = Version.read(parent_checkpoint)
         self.checkpoint = self._parent_checkpoint = parent_checkpoint
         self.position = Position()
+        is_sound = True
+        for save in sorted(folder.glob("[0-9]*")):
+            # Later ones go too, since a save within a round needs that of the round's start.
+            is_sound &= save <= self._place(whole_rounds, 0) and is_intact(save / "checkpoint")
+            if not is_sound:
+                log.warning("Warning: %s cannot be used, so its steps are taken again.", save)
+                remove(save)
         if newest := max(folder.glob("[0-9]*"), default=None):
             self.checkpoint = newest / "checkpoint"
             self.position = Position(**read_json(newest / "position.json"))
@@ -60,7 +71,7 @@ class Saves:
         """The last save is removed only once this one is whole."""
         number, batch = self.position.round, self.position.batch
         save = self._place(number, batch)
-        with atomic(save) as partial:
+        with atomic(save, durable=True) as partial:
             write_state(partial / "checkpoint")
             for name in (RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER):
                 target = partial / "checkpoint" / name

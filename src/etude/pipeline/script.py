@@ -15,6 +15,7 @@ from etude.config.environment import load_env_file
 from etude.pipeline.driving.claim import claim_for_dvc, is_driven
 from etude.pipeline.logbook import logged
 from etude.pipeline.work import exclusive
+from etude.schema.disk import naming_full_disk
 from etude.schema.display import printable
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
@@ -62,11 +63,14 @@ def _run_for_driver(project: Project, stage: str, *arguments: str) -> None:
     from etude.pipeline.driving.handover import leave_failure, take_params
 
     try:
-        with exclusive(project):
+        with naming_full_disk(), exclusive(project):
             config = [compose(project.root, take_params(project))] if stage == "plan" else []
             _call_within_budget(project, stage, *arguments, *config)
     except EtudeError as error:
-        leave_failure(project, error)
+        try:
+            leave_failure(project, error)
+        except OSError:
+            raise error from None
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         raise SystemExit(_INTERRUPTED) from None
@@ -126,7 +130,7 @@ def announcing_failure(
 def user_facing() -> Iterator[None]:
     """Exits on a known failure with one message."""
     try:
-        with surroundings():
+        with naming_full_disk(), surroundings():
             yield
     except EtudeError as error:
         print(printable(f"etude: {error}"), file=sys.stderr)

@@ -9,7 +9,7 @@ from etude.pipeline.plans import TrainPlan
 from etude.pipeline.record import write_rollouts
 from etude.pipeline.workplace import Workplace
 from etude.schema.layout import CALLS_FILE, Project
-from etude.schema.tables import TASKS, open_parquet
+from etude.schema.tables import TASKS, read_columns
 from etude.schema.version import Version
 
 
@@ -58,9 +58,10 @@ def lags_in(rollouts: Path, weights: list[str]) -> dict[str, int]:
     """By rollout, how many rounds its oldest trained call is behind the last of `weights`."""
     behind = {name: len(weights) - number for number, name in enumerate(weights, 1)}
     lags: dict[str, int] = defaultdict(int)
-    with open_parquet(rollouts / CALLS_FILE) as file:
-        for call in file.read(["rollout_id", "weights_id", "trainable"]).to_pylist():
-            if call["trainable"]:
-                name = call["rollout_id"]
-                lags[name] = max(lags[name], behind[call["weights_id"]])
+    calls = read_columns(rollouts / CALLS_FILE, "rollout_id", "weights_id", "trainable")
+    for call in calls.to_pylist():
+        if call["trainable"]:
+            # Weights are unknown if their save was damaged, and training again rounded otherwise.
+            lag = behind.get(call["weights_id"], len(weights))
+            lags[call["rollout_id"]] = max(lags[call["rollout_id"]], lag)
     return dict(lags)

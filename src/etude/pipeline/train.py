@@ -1,6 +1,7 @@
 """Turns a version's parent into the version, in one round or several."""
 
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 
 from etude.pipeline.adapt import adapt_round
@@ -19,7 +20,8 @@ from etude.schema.errors import InputError
 from etude.schema.files import copy, remove, write_jsonl
 from etude.schema.identity import path_digest
 from etude.schema.layout import LEDGER_FILE, STEPS_FILE, Project
-from etude.schema.version import Version, has_lost_optimizer
+from etude.schema.tables import are_whole
+from etude.schema.version import Version, check_intact, has_lost_optimizer
 
 
 def train(project: Project, version: str) -> None:
@@ -31,13 +33,16 @@ def train(project: Project, version: str) -> None:
             "has freed. Go on from a newer version, or run `dvc repro --force` to train them all "
             "again."
         )
+    check_intact(parent)
     read = (project.samples(version), project.tasks("train"))
     inputs = (plan.key, Version.read(parent).id, *map(path_digest, read))
     with work_folder(project, f"train@{version}", *inputs) as work:
-        saves = Saves(work / "saves", parent)
+        folders = [project.samples(version).parent]
+        folders += [work / "rounds" / str(number) for number in range(1, plan.train.online_steps)]
+        saves = Saves(work / "saves", parent, 1 + len([*takewhile(_is_adapted, folders[1:])]))
         try:
             if saves.position.round < plan.train.online_steps:
-                _train_rounds(project, plan, version, work, saves)
+                _train_rounds(project, plan, version, work, folders, saves)
         except SamplerGap:
             for stale in (work / "rounds" / str(saves.position.round), *work.glob("later.*")):
                 remove(stale)
@@ -47,11 +52,11 @@ def train(project: Project, version: str) -> None:
         copy(saves.checkpoint, project.checkpoint(version))
 
 
-def _train_rounds(project: Project, plan: TrainPlan, name: str, work: Path, saves: Saves) -> None:
+def _train_rounds(
+    project: Project, plan: TrainPlan, name: str, work: Path, folders: list[Path], saves: Saves
+) -> None:
     budget, show_steps = Budget(project), live_steps(project, name)
     later, staleness = plan.later_rounds, plan.train.max_staleness
-    folders = [project.samples(name).parent]
-    folders += [work / "rounds" / str(number) for number in range(1, plan.train.online_steps)]
     with ExitStack() as stack:
         placed = stack.enter_context(side_by_side(plan, project.root))
         trainer = stack.enter_context(OnCall(placed or plan, project.root, lasts=bool(placed)))
@@ -67,7 +72,7 @@ def _train_rounds(project: Project, plan: TrainPlan, name: str, work: Path, save
             )
             stream = Stream(project, plan, name, place) if staleness else None
         for number, folder in list(enumerate(folders))[saves.position.round :]:
-            rollouts, is_new = folder / "rollouts", not _is_adapted(folder)
+            rollouts, is_new = folder / "rollouts", number > 0 and not _is_adapted(folder)
             if stream:
                 stream.sample_with(saves.round_start, number)
                 if is_new:
@@ -82,4 +87,5 @@ def _train_rounds(project: Project, plan: TrainPlan, name: str, work: Path, save
 
 
 def _is_adapted(folder: Path) -> bool:
-    return (folder / "samples" / LEDGER_FILE).exists()
+    """A damaged round is written again, from the rollouts that its store still has."""
+    return (folder / "samples" / LEDGER_FILE).exists() and are_whole(folder)

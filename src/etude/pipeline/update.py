@@ -21,7 +21,7 @@ from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
 from etude.schema.records import Json, Sample
-from etude.schema.tables import SAMPLES, open_parquet
+from etude.schema.tables import SAMPLES, read_columns
 
 OnSave = Callable[[list[Json]], None]
 Lags = Mapping[str, int]  # in rounds, by rollout id; empty where sampling waits for training
@@ -56,8 +56,7 @@ def update(
 
 
 def groups_in(folder: Path) -> set[str]:
-    with open_parquet(folder / "rollouts" / ROLLOUTS_FILE) as file:
-        return set(file.read(["group_id"])["group_id"].to_pylist())
+    return set(read_columns(folder / "rollouts" / ROLLOUTS_FILE, "group_id")[0].to_pylist())
 
 
 def _take_steps(

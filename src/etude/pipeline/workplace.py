@@ -13,7 +13,7 @@ from etude.pipeline.progress import progress
 from etude.pipeline.staff import Policy, Staff, staffed
 from etude.rollouts.store.interface import POLL_SECONDS, Store
 from etude.schema.errors import PassingFault
-from etude.schema.records import Rollout
+from etude.schema.records import Rollout, Status
 
 _ERRORS_SHOWN = 3
 
@@ -117,7 +117,8 @@ def take_back(store: Store, queue: str, taken: Collection[str] = ()) -> list[Rol
     store.release_running(queue)
     stored = [rollout for rollout in store.query(queue=queue) if rollout.group_id not in taken]
     # Whatever stopped the last run may have been the cause of these too.
-    store.requeue([rollout.rollout_id for rollout in stored if rollout.status.is_retried], queue)
+    unscored = [r for r in stored if r.reward is None and r.status is not Status.CANCELLED]
+    store.requeue([rollout.rollout_id for rollout in unscored if rollout.status.is_final], queue)
     return stored
 
 

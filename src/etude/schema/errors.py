@@ -16,6 +16,10 @@ class InputError(EtudeError):
     exit_status = 2
 
 
+class Damaged(InputError):
+    """A file that Etude wrote is missing, or no longer what it was."""
+
+
 class OutOfBudget(EtudeError):
     """`max_hours` or `max_auxiliary_tokens` is used up. The stage's work so far is kept."""
 

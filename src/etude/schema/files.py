@@ -1,12 +1,13 @@
 """Writing files so that a reader finds all of one or none of it, and their format version."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged, InputError
 from etude.schema.records import Json
 
 FORMAT_VERSION = 1
@@ -34,18 +35,32 @@ def size_of(path: Path) -> int:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yields a place to write a file or folder, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     remove(partial)
     try:
         yield partial
+        if durable:
+            _flush(partial)
         if partial.is_dir():
             remove(path)
         partial.replace(path)
     finally:
         remove(partial)
+
+
+def _flush(path: Path) -> None:
+    """To the disk, for what must outlast a loss of power."""
+    for part in (*path.rglob("*"), path):
+        descriptor = os.open(part, os.O_RDONLY)
+        try:
+            # Some network file systems cannot do it for a folder.
+            with suppress(OSError) if part.is_dir() else nullcontext():
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def copy(source: Path, target: Path) -> None:
@@ -57,13 +72,14 @@ def copy(source: Path, target: Path) -> None:
             shutil.copyfile(source, partial)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
+def write_text(path: Path, text: str, *, durable: bool = False) -> None:
+    with atomic(path, durable=durable) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Json) -> None:
-    write_text(path, json.dumps({**content, "format_version": FORMAT_VERSION}, indent=2) + "\n")
+def write_json(path: Path, content: Json, *, durable: bool = False) -> None:
+    text = json.dumps({**content, "format_version": FORMAT_VERSION}, indent=2)
+    write_text(path, text + "\n", durable=durable)
 
 
 def read_json(path: Path, mend: str = _REMAKE) -> Json:
@@ -90,6 +106,6 @@ def read_jsonl(path: Path) -> list[Json]:
         raise unreadable(path, error) from error
 
 
-def unreadable(path: Path, error: Exception, mend: str = _REMAKE) -> InputError:
+def unreadable(path: Path, error: Exception | str, mend: str = _REMAKE) -> Damaged:
     problem = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
-    return InputError(f"{path} {problem}. {mend}")
+    return Damaged(f"{path} {problem}. {mend}")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from etude.schema.errors import Damaged
 from etude.schema.files import FORMAT_VERSION, atomic, check_format, unreadable
 from etude.schema.records import Call, Rollout, Sample, Span, Status, Task
 
@@ -43,7 +45,10 @@ class Table(Generic[Record]):
 
     def write(self, path: Path, records: Iterable[Record]) -> None:
         remaining = iter(records)
-        with atomic(path) as partial, pq.ParquetWriter(partial, self.schema) as writer:
+        with (
+            atomic(path) as partial,
+            pq.ParquetWriter(partial, self.schema, write_page_checksum=True) as writer,
+        ):
             while batch := list(islice(remaining, _ROWS_PER_GROUP)):
                 columns = {
                     name: [_encode(kind, getattr(record, name)) for record in batch]
@@ -60,18 +65,37 @@ class Table(Generic[Record]):
                     )
 
     def to_pandas(self, paths: Iterable[Path]) -> "DataFrame":
-        tables = [self.schema.empty_table(), *(open_parquet(path).read() for path in paths)]
+        tables = [self.schema.empty_table(), *map(read_columns, paths)]
         frame: DataFrame = pa.concat_tables(tables).to_pandas()
         return frame
 
 
-def open_parquet(path: Path) -> pq.ParquetFile:
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        file = pq.ParquetFile(path)
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            metadata = file.schema_arrow.metadata or {}
+            check_format(path, int(metadata.get(_VERSION_KEY, FORMAT_VERSION)))
+            yield file
     except (OSError, pa.ArrowException) as error:
         raise unreadable(path, error) from error
-    check_format(path, int((file.schema_arrow.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION)))
-    return file
+
+
+def read_columns(path: Path, *columns: str) -> pa.Table:
+    """All of them, if none is named."""
+    with open_parquet(path) as file:
+        return file.read(columns or None)
+
+
+def are_whole(folder: Path) -> bool:
+    """Whether no Parquet file in it is cut short."""
+    try:
+        for path in folder.rglob("*.parquet"):
+            with open_parquet(path):
+                pass
+    except Damaged:
+        return False
+    return True
 
 
 def _encode(kind: object, value: object) -> object:

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from etude.schema.errors import InputError
-from etude.schema.files import read_json, write_json
+from etude.schema.errors import Damaged, InputError
+from etude.schema.files import read_json, unreadable, write_json
 from etude.schema.identity import digest, path_digest
 
 VERSION_FILE = "version.json"
@@ -38,9 +38,20 @@ class Version:
 
 
 def is_intact(checkpoint: Path) -> bool:
-    """Whether the weights are those that version.json names."""
-    version = Version.read(checkpoint)
-    return _weights_id(checkpoint, version.base_revision) == version.weights_id
+    """Whether the files are those that version.json names. The optimizer's may have been freed."""
+    try:
+        version = Version.read(checkpoint)
+    except Damaged:
+        return False
+    if _weights_id(checkpoint, version.base_revision) != version.weights_id:
+        return False
+    return not (checkpoint / OPTIMIZER_FILE).exists() or _has_its_id(checkpoint, version)
+
+
+def check_intact(checkpoint: Path) -> None:
+    Version.read(checkpoint)
+    if not is_intact(checkpoint):
+        raise unreadable(checkpoint, "it was changed after it was saved")
 
 
 def has_lost_optimizer(checkpoint: Path) -> bool:
@@ -48,8 +59,7 @@ def has_lost_optimizer(checkpoint: Path) -> bool:
     if (checkpoint / OPTIMIZER_FILE).exists():
         return False
     version = Version.read(checkpoint)
-    place = (version.parent, version.step, version.cursor)
-    return version.step > 0 and _content_id(checkpoint, version.weights_id, *place) != version.id
+    return version.step > 0 and not _has_its_id(checkpoint, version)
 
 
 def seal(
@@ -67,6 +77,11 @@ def seal(
     version = Version(content_id, parent, weights_id, base_model, base_revision, step, cursor)
     write_json(checkpoint / VERSION_FILE, asdict(version))
     return version
+
+
+def _has_its_id(checkpoint: Path, version: Version) -> bool:
+    place = (version.parent, version.step, version.cursor)
+    return _content_id(checkpoint, version.weights_id, *place) == version.id
 
 
 def _content_id(checkpoint: Path, weights_id: str, *place: object) -> str:

@@ -17,6 +17,7 @@ from etude.engines.embedded.memory import LOADING, naming_limits
 from etude.engines.hub import model_folder
 from etude.engines.runtime import keep_freed_memory
 from etude.schema.errors import InputError, suggest
+from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 transformers.logging.disable_progress_bar()
@@ -75,6 +76,8 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
             adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
             speed_up_adapter(model)
     except (OSError, ValueError, SafetensorError) as error:
+        if source != folder:
+            raise unreadable(source, error) from error
         raise InputError(f"{source} cannot be loaded as a language model: {error}") from error
     return Weights(settings, folder, model.eval(), adapter)
 

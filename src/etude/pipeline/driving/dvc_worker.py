@@ -25,6 +25,7 @@ from dvc.repo.reproduce import get_active_graph
 from dvc.stage.exceptions import StageCmdFailedError
 
 from etude.pipeline.driving.handover import params_for_dvc, take_failure
+from etude.schema.disk import naming_full_disk
 from etude.schema.errors import EtudeError, InputError, PassingFault
 from etude.schema.layout import Project
 from etude.schema.processes import how_it_ended
@@ -96,13 +97,14 @@ def _unexplained(name: str, error: Exception) -> EtudeError:
     # Bash becomes the stage's process. Dash waits for it, and reports its signal as 128 more.
     if status - 128 in signal.valid_signals():
         status = 128 - status
-    kind = PassingFault if -status in _KILLS else EtudeError
+    kind = PassingFault if -status in _KILLS or status == PassingFault.exit_status else EtudeError
     return kind(f"the stage {name} {how_it_ended(status)}.")
 
 
 def _answer(worker: _Worker, request: str, arguments: tuple[str, ...]) -> object:
     try:
-        return getattr(worker, request)(*arguments)
+        with naming_full_disk():
+            return getattr(worker, request)(*arguments)
     except EtudeError as error:
         return error
     except DvcException as error:

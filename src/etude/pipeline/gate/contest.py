@@ -16,7 +16,7 @@ from etude.pipeline.gate.source_control import git_state
 from etude.pipeline.plans import ReportPlan
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, ENDPOINT, START, Project
-from etude.schema.version import Version, is_intact
+from etude.schema.version import Version, check_intact
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Contest:
                 f"{candidate.name} is refused: on validation it scores {reward:.3f} against "
                 f"{to_beat:.3f} for {self._title(rival)}, so it was not tried on the test tasks."
             )
-        if not is_intact(self._project.checkpoint(candidate.name)):
-            return f"{candidate.name} is refused: its weights were changed after they were saved."
+        # Not a refusal, which would stand after the file has been restored.
+        check_intact(self._project.checkpoint(candidate.name))
         return None
 
     def _try(self, candidate: Contender, rivals: list[Contender]) -> Outcome:

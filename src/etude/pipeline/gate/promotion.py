@@ -10,9 +10,10 @@ from etude.history.folder import History
 from etude.history.splits import remember_trained
 from etude.pipeline.plans import ReportPlan
 from etude.schema.errors import InputError
+from etude.schema.files import unreadable
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
-from etude.schema.tables import ROLLOUTS, TASKS
-from etude.schema.version import Version, is_intact
+from etude.schema.tables import ROLLOUTS, TASKS, are_whole
+from etude.schema.version import Version, check_intact
 
 
 def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
@@ -51,11 +52,9 @@ def _hold(project: Project, history: History, decision: Decision) -> str | None:
 
     def hold(name: str) -> str:
         version = Version.read(checkpoint := project.checkpoint(name))
-        if not is_intact(checkpoint):
-            raise InputError(
-                f"{checkpoint} was changed after it was saved, so nothing is promoted. "
-                "`dvc repro` restores or remakes it."
-            )
+        check_intact(checkpoint)
+        if not are_whole(project.test(name)):
+            raise unreadable(project.test(name), "a file in it is cut short")
         card = Card(
             id=version.id,
             name=name,

@@ -11,7 +11,7 @@ from etude.schema.files import copy
 from etude.schema.identity import digest
 from etude.schema.layout import ROLLOUTS_FILE, Project
 from etude.schema.records import Split
-from etude.schema.tables import ROLLOUTS, TASKS
+from etude.schema.tables import ROLLOUTS, TASKS, are_whole
 
 
 class Scoreboard:
@@ -35,7 +35,8 @@ class Scoreboard:
     def has(self, contender: Contender, split: Split) -> bool:
         """One with gaps does not count: they would weigh against every later candidate."""
         rollouts = self._folder(contender, split) / ROLLOUTS_FILE
-        return rollouts.exists() and all(r.reward is not None for r in ROLLOUTS.read(rollouts))
+        is_kept = rollouts.exists() and are_whole(rollouts.parent)
+        return is_kept and all(r.reward is not None for r in ROLLOUTS.read(rollouts))
 
     def keep(self, contender: Contender, split: Split, folder: Path) -> None:
         with self._history.locked():

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import signal
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,7 +16,7 @@ from etude.rollouts.runner import worker
 from etude.rollouts.runner.in_process import Run
 from etude.rollouts.store.types import Outcome
 from etude.rollouts.tracing import Send
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, PassingFault
 from etude.schema.processes import how_it_ended
 from etude.schema.records import Span, Status
 
@@ -71,7 +72,8 @@ class _Worker:
         self._write((sys.path, program))
         if (problem := await self._read()) != "":
             problem = problem or f"it {await self._ending()}"
-            raise InputError(f"a worker process could not load the agent: {problem}")
+            kind = PassingFault if self._process.returncode == -signal.SIGKILL else InputError
+            raise kind(f"a worker process could not load the agent: {problem}")
         self._awaits_job = True
 
     async def run(self, job: Job, send: Send) -> Outcome:
