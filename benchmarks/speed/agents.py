@@ -10,7 +10,8 @@ from typing import Any
 import rewards
 
 import etude
-from etude.agents.calculator import INSTRUCTIONS, ask, connect
+from etude.agents.calculator import INSTRUCTIONS
+from etude.agents.client import ask, connect
 
 
 def prompt(work: str, task: dict[str, Any]) -> list[Any]:

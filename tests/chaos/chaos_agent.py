@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import etude
-from etude.agents.calculator import connect
+from etude.agents.client import connect
 
 
 async def solve(task, llm, helper: etude.LLM):

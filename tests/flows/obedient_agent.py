@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import etude
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 
 ORDER = Path("runs/order")
 

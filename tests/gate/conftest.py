@@ -21,7 +21,7 @@ def generate(split, seed):
 
 
 async def solve(task, llm):
-    from etude.agents.calculator import connect
+    from etude.agents.client import connect
 
     if journal := os.environ.get("PROBE_JOURNAL"):
         with open(journal, "a") as file:

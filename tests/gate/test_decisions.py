@@ -171,10 +171,10 @@ def test_weights_that_changed_after_their_scoring_are_refused(waiting):
     passed = waiting.run()
     shutil.rmtree(waiting.history.folder)
     damage(waiting.files.checkpoint("v1"), lambda tensor: tensor * 1.001)
-    with pytest.raises(InputError, match="nothing is promoted"):
+    with pytest.raises(InputError, match="changed after it was saved"):
         act_on(waiting.files, passed, None)
-    waiting.stage("report")
-    assert "weights were changed" in waiting.json("report/decision.json")["reason"]
+    with pytest.raises(InputError, match="changed after it was saved"):
+        waiting.stage("report")
     assert waiting.champion is None
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 
 import etude
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 
 MARKUP = (
     "</pre></details></svg></style><script>document.title='ran'</script>"

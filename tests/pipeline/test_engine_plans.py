@@ -7,7 +7,7 @@ import pytest
 
 from etude.engines.embedded import weights
 from etude.pipeline.plans import TrainPlan
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, PassingFault
 from tests.support.interpreters import python_with
 
 
@@ -130,5 +130,5 @@ def test_setup_tries_a_versions_attached_server(project):
         attached = {"preset": "vllm", "base_url": url, "max_retries": 0}
         project.set(versions={"v2": {"from": "v1", "sampler": attached}})
         project.stage("plan")
-        with pytest.raises(InputError, match="that the server is up"):
+        with pytest.raises(PassingFault, match="that the server is up"):
             project.stage("setup")

@@ -21,7 +21,7 @@ from tests.support.talker import talking
 # The model repeats its prompt, and each "!" in it is worth a quarter.
 AGENT = """
 import etude
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 
 async def solve(task, llm, prompt: etude.PromptTemplate):
     async with connect(llm) as client:

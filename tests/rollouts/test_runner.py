@@ -12,7 +12,7 @@ import pytest
 
 import etude
 from etude.adapt.samples import merge_calls
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 from etude.schema.errors import InputError
 from etude.schema.records import Lesson, Status
 from tests.support.stage import HELLO, chat, recording_gateway, run_agent

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import etude
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 
 
 def generate(split, seed):

@@ -15,7 +15,7 @@ AGENT = """
 import itertools
 
 import etude
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 
 
 def generate(split, seed):

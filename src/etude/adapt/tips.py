@@ -12,7 +12,7 @@ _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s")
 
 def situation(messages: list[Json]) -> str:
     """A conversation's start, which has the task, and its end, which has the latest events."""
-    text = "\n".join(_text(message) for message in messages if message["role"] != "system")
+    text = "\n".join(_text(m) for m in messages if m["role"] not in ("system", "developer"))
     return text if len(text) <= 2 * _END_LENGTH else f"{text[:_END_LENGTH]}\n{text[-_END_LENGTH:]}"
 
 

@@ -1,13 +1,11 @@
 """A two-turn agent: the model asks a calculator, reads its result, and gives the answer."""
 
 import re
-import ssl
 from fractions import Fraction
 from typing import Any
 
-import openai
-
 from etude.agents.arithmetic import calculate, format_number
+from etude.agents.client import ask, connect
 from etude.rollouts.agent.signatures import rollout
 from etude.schema.resources import LLM
 
@@ -30,8 +28,6 @@ INSTRUCTIONS: list[Any] = [
 _CALL = re.compile(r"calc\((.*)\)")
 _ANSWER = re.compile(r"Answer: *(-?[0-9]{1,200}(?:\.[0-9]{1,200})?)\.?")
 _TOLERANCE = Fraction(1, 10_000)  # the calculator shows four decimal places
-# Shared, because loading certificates for each rollout's client takes longer than its calls.
-_TLS = ssl.create_default_context()
 
 
 @rollout
@@ -48,16 +44,6 @@ async def solve(task: dict[str, Any], llm: LLM) -> dict[str, float]:
         ]
         answer = read_answer(await ask(client, llm, messages))
     return {"reward": float(is_correct(answer, task)), "well_formed": float(answer is not None)}
-
-
-def connect(llm: LLM) -> openai.AsyncOpenAI:
-    http_client = openai.DefaultAsyncHttpxClient(verify=_TLS)
-    return openai.AsyncOpenAI(base_url=llm.base_url, api_key=llm.api_key, http_client=http_client)
-
-
-async def ask(client: openai.AsyncOpenAI, llm: LLM, messages: list[Any]) -> str:
-    reply = await client.chat.completions.create(model=llm.model, messages=messages)
-    return reply.choices[0].message.content or ""
 
 
 def use_calculator(reply: str) -> Fraction | None:

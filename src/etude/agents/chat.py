@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from etude.agents.calculator import connect
+from etude.agents.client import connect
 from etude.data.rows import Row
 from etude.rollouts.agent.signatures import rollout
 from etude.rollouts.examples import to_example

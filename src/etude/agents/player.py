@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 import openai
 from pydantic import Field
 
-from etude.agents.calculator import connect
+from etude.agents.client import connect
 from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
 from etude.config.algorithm import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from etude.agents.calculator import connect
+from etude.agents.client import connect
 from etude.schema.records import Json
 from etude.schema.resources import LLM
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from etude.config.layers import Layer, overridden, read_layer
@@ -175,6 +175,9 @@ def _validate(layers: list[Layer]) -> Settings:
         for key, value in values.items():
             try:
                 merged.merge_with({key: _with_one_source(value) if key == "resources" else value})
+            except GrammarParseError:
+                problem = "holds a ${ that is not closed. For a literal ${ write \\${."
+                raise InputError(f"{layer.place(key)}: {key} {problem}") from None
             except (OmegaConfBaseException, TypeError):
                 raise InputError(
                     f"{layer.place(key)}: {key} has a list where a mapping belongs, or the reverse."

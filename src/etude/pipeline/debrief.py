@@ -14,6 +14,7 @@ from etude.rollouts.gateway.model import Model
 from etude.rollouts.http import ApiError
 from etude.schema.errors import PassingFault
 from etude.schema.identity import derive_seed
+from etude.schema.loops import run_to_end
 from etude.schema.memory import Memory, Retrieval, Tip, read_memory, write_memory
 from etude.schema.queries import Query
 from etude.schema.records import Call, Rollout, Transcript
@@ -51,7 +52,7 @@ class Debriefing:
             advised += any(call.tips for call in trained)
             if chats := [call for call in trained if call.is_chat]:
                 endings.append((transcript.rollout, chats[-1]))
-        tips = asyncio.run(_write_all(model, endings)) if self._settings.tips_share else []
+        tips = run_to_end(_write_all(model, endings)) if self._settings.tips_share else []
         memory = empo2.remember(self._memory, tips, reached, self._settings.memory_size)
         write_memory(self._out, memory)
         log.info(

@@ -11,7 +11,7 @@ from etude.schema.errors import OutOfBudget
 from etude.schema.files import read_json, remove, write_json
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE, Project
-from etude.schema.version import VERSION_FILE
+from etude.schema.version import VERSION_FILE, is_intact
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,14 @@ def _run(project: Project, stage: str, *arguments: str) -> None:
 
 
 def _content(paths: list[Path]) -> str:
-    return digest([path_digest(path) if path.exists() else None for path in paths])
+    return digest([_digest_of(path) if path.exists() else None for path in paths])
+
+
+def _digest_of(path: Path) -> str:
+    # `keep` frees a checkpoint's optimizer state, which must not have it trained again.
+    if (path / VERSION_FILE).exists() and is_intact(path):
+        return path_digest(path / VERSION_FILE)
+    return path_digest(path)
 
 
 def _stages(project: Project, parents: Mapping[str, str]) -> Iterator[_Stage]:

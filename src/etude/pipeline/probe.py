@@ -1,15 +1,14 @@
 """Asks an endpoint one question, before any long work relies on it."""
 
-import asyncio
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from etude.config.secrets import reveal
 from etude.config.settings import EndpointSettings
 from etude.rollouts.gateway.endpoint_model import EndpointModel
 from etude.rollouts.http import ApiError
 from etude.schema.errors import InputError, PassingFault
+from etude.schema.loops import run_to_end
 from etude.schema.queries import Query, Reply
 
 _QUESTION = "say hello"
@@ -28,9 +27,7 @@ def probe(
             await model.close()
 
     try:
-        # In a thread, since the caller's may have a running event loop.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(lambda: asyncio.run(ask())).result()
+        return run_to_end(ask())
     except ApiError as error:
         kind = PassingFault if _OUTAGE.search(str(error)) else InputError
         raise kind(f"{role} cannot be used. {error}") from None

@@ -51,7 +51,7 @@ class Watch:
                 self._fail(self._unscored, self._ended)
             log.warning(
                 "Warning: %d of the search's %d rollouts have no reward. The first: %s",
-                *(len(self._unscored), self._ended, self._unscored[0].error),
+                *(len(self._unscored), self._ended, printable(str(self._unscored[0].error))),
             )
 
     def _check_for_outage(self) -> None:

@@ -11,6 +11,7 @@ from etude.pipeline.publishing import mirror
 from etude.pipeline.publishing.track_plan import TrackPlan
 from etude.pipeline.storing.results import persist, store_checkpoints
 from etude.pipeline.work import discard_finished
+from etude.schema.display import printable
 from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
 
 
@@ -26,7 +27,7 @@ def track(project: Project) -> None:
     back_up(history, project.history_backup)
     write_page(project)
     summary = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
-    print(f"\n{summary}{standing(history, decision)}")
+    print(printable(f"\n{summary}{standing(history, decision)}"))
     print(f"\nThe report is {project.report / PAGE_FILE}.", flush=True)
     mirror.sync(project)
     announce(project, gate)

@@ -17,6 +17,7 @@ from etude.pipeline.arguments import Algorithm, Arguments, Model, Overrides
 from etude.pipeline.crew import agent_hash, load_crew
 from etude.pipeline.driver import drive
 from etude.pipeline.driving.claim import claimed
+from etude.pipeline.gc import collect_garbage
 from etude.pipeline.plan import plan
 from etude.pipeline.script import announcing_failure, surroundings
 from etude.pipeline.tasks import splits_of
@@ -104,6 +105,8 @@ def tune(
             ):
                 plan(files, composed)
                 drive(files, {name: v.parent for name, v in composed.versions.items()}, evaluated)
+                if keep := composed.settings.keep:
+                    collect_garbage(files, keep)
     report = read_json(files.report / METRICS_FILE)
     summary = (files.report / SUMMARY_FILE).read_text(encoding="utf-8")
     best = report["best"]

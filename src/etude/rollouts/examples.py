@@ -45,6 +45,8 @@ def to_example(row: Row) -> Example:
         tools = [_tool(tool) for tool in _as_list(values.get("tools") or [], "tools")]
         if "chosen" in values or "rejected" in values:
             return Example(*_sides(values), tools)
+        if str(values.get("label")).lower() == "false":
+            raise ValueError("`label` is false, so this is a reply to avoid. Remove such rows")
         if "messages" in values:
             messages = _messages(_as_list(values["messages"], "messages"), "messages")
             return Example(_turns(messages, 0, "messages"), [], tools)

@@ -48,7 +48,7 @@ def _call_lines(call: Call, shown: list[list[Json]]) -> Iterator[str]:
         call.auxiliary and "auxiliary",
     ]
     yield f"\nCall {call.index} ({', '.join(note for note in notes if note)})"
-    known = max((len(seen) for seen in shown if call.messages[: len(seen)] == seen), default=0)
+    known = already_shown(call.messages, shown)
     if call.tools and not known:
         yield _entry("tools", ", ".join(tool["function"]["name"] for tool in call.tools))
     tips = [{"role": "tips", "content": "\n".join(call.tips)}] if call.tips else []
@@ -57,8 +57,29 @@ def _call_lines(call: Call, shown: list[list[Json]]) -> Iterator[str]:
             yield _entry("reasoning", reasoning)
         if (content := message.get("content")) is not None:
             yield _entry(message["role"], content if isinstance(content, str) else _json(content))
-        for use in message.get("tool_calls", []):
-            yield _entry("tool call", "{name}({arguments})".format(**use["function"]))
+        for use in tool_calls_in(message):
+            yield _entry("tool call", use)
+
+
+def already_shown(messages: list[Json], shown: list[list[Json]]) -> int:
+    """How many of the messages start one of the `shown` conversations too."""
+    return max((_repeated(earlier, messages) for earlier in shown), default=0)
+
+
+def _repeated(earlier: list[Json], messages: list[Json]) -> int:
+    """A client sends a reply back with fields added or dropped, so only what is shown counts."""
+    pairs = list(zip(earlier, messages, strict=False))
+    differing = (at for at, (one, other) in enumerate(pairs) if _gist(one) != _gist(other))
+    return next(differing, len(pairs))
+
+
+def _gist(message: Json) -> tuple[str, object, list[str]]:
+    return message["role"], message.get("content") or "", tool_calls_in(message)
+
+
+def tool_calls_in(message: Json) -> list[str]:
+    uses = message.get("tool_calls") or []
+    return ["{name}({arguments})".format(**use["function"]) for use in uses]
 
 
 def _entry(label: str, text: str) -> str:

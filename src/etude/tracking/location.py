@@ -3,7 +3,7 @@
 import os
 from importlib.metadata import entry_points
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from etude.config.environment import home
 from etude.config.settings import TrackingSettings
@@ -16,15 +16,23 @@ _SQLITE = "sqlite:///"
 
 
 def tracking_uri(settings: TrackingSettings, root: Path) -> str:
-    return settings.uri or os.environ.get(URI_VARIABLE) or default_uri(root)
+    uri = settings.uri or os.environ.get(URI_VARIABLE) or default_uri(root)
+    if (file := sqlite_file(uri)) and not file.is_absolute():
+        return _sqlite_uri(home(root) / file) + "".join(uri.partition("?")[1:])
+    return uri
 
 
 def default_uri(root: Path) -> str:
-    return f"{_SQLITE}{home(root) / 'mlflow.db'}"
+    return _sqlite_uri(home(root) / "mlflow.db")
+
+
+def _sqlite_uri(file: Path) -> str:
+    return _SQLITE + str(file).replace("%", "%25").replace("?", "%3F")
 
 
 def sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
+    path = uri.removeprefix(_SQLITE).partition("?")[0]
+    return Path(unquote(path)) if uri.startswith(_SQLITE) else None
 
 
 def is_server(uri: str) -> bool:

@@ -5,6 +5,7 @@ and may wait without end for a login or a server.
 """
 
 import os
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -73,8 +74,9 @@ def _wandb(record: RunRecord, name: str) -> None:
     settings = wandb.Settings(
         console="off", disable_git=True, x_disable_meta=True, x_disable_stats=True
     )
+    allowed = re.sub(r"[/\\#?%:]", "-", record.experiment)[:128]
     run = wandb.init(
-        project=os.environ.get("WANDB_PROJECT", record.experiment),
+        project=os.environ.get("WANDB_PROJECT", allowed),
         id=digest(name),
         name=record.heading.name,
         config=record.heading.params,

@@ -30,7 +30,10 @@ def log_traces(client: Any, experiment_id: str, run_id: str, traces: list[Trace]
         for trace_id, trace in new.items()
         for number, span in enumerate(trace.spans)
     ]
-    tracing.log_spans(experiment_id, spans)
+    try:
+        tracing.log_spans(experiment_id, spans)
+    except NotImplementedError:
+        return  # a server older than 3.4, which can still take all the rest
     # This ties a trace to its run, so one that was cut short is not among the known.
     for trace_id, trace in new.items():
         tracing.start_trace(_info(trace_id, trace, experiment_id, run_id))

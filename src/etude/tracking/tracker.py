@@ -16,6 +16,7 @@ from etude.tracking.traces import log_traces
 _KEY_TAG = "etude.key"
 _KIND_TAG = "etude.kind"
 _FILES_TAG = "etude.version_id"
+_PARAM_LENGTH = 6000  # MLflow cuts a longer value
 _PARENT_TAG = "mlflow.parentRunId"
 _CHANGES_IN_NAME = 2
 
@@ -165,4 +166,8 @@ def _record_tag(record_name: str) -> str:
 
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    return [f"{key}={value}" for key, value in after.items() if before.get(key, value) != value]
+    return [
+        f"{key}={value}"
+        for key, value in after.items()
+        if before.get(key, value) not in (value, value[:_PARAM_LENGTH])
+    ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.agents.calculator import ask, connect
+from etude.agents.client import ask, connect
 from etude.agents.sql.databases import Databases
 from etude.agents.sql.matching import is_ordered, matches
 from etude.agents.sql.options import Options

@@ -11,8 +11,8 @@ from etude.engines.vllm.adapters import Adapter, trial_adapter, unload
 from etude.engines.vllm.command import check_args, lora_capacity
 from etude.engines.vllm.completions import BadStream, Reading, request_body
 from etude.engines.vllm.devices import share_gpus
-from etude.engines.vllm.server import Server, ServerError
-from etude.schema.errors import InputError, suggest
+from etude.engines.vllm.server import Server, ServerError, ServerOutage
+from etude.schema.errors import InputError, PassingFault, suggest
 from etude.schema.records import Json
 from etude.schema.sampling import Decoding, Token
 
@@ -56,6 +56,8 @@ def check_server(model: ModelSettings, sampler: SamplerSettings, root: Path) -> 
         adapter = trial_adapter(Path(folder), model.lora.rank)
         try:
             adapter.load(server)
+        except ServerOutage:
+            raise
         except ServerError as error:
             # A model may lack the trial's layer, which vLLM notices after all else has passed.
             if "expected target modules" not in str(error):
@@ -80,7 +82,8 @@ def check_sampling(
     except ServerError as error:
         if error.status in (401, 403):
             raise InputError(f"{error} Set sampler.api_key to its key.") from None
-        raise InputError(f"{error} Check sampler.base_url, and that the server is up.") from None
+        kind = PassingFault if isinstance(error, ServerOutage) else InputError
+        raise kind(f"{error} Check sampler.base_url, and that the server is up.") from None
     return str(card["id"])
 
 

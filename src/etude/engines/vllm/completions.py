@@ -45,6 +45,10 @@ def request_body(
     }
 
 
+class BusyStream(BadStream):
+    """vLLM may find its queue full after it has begun to answer."""
+
+
 class Reading:
     """Follows a stream to the token that ends the completion, and ignores any after it."""
 
@@ -81,7 +85,8 @@ class Reading:
 
     def _tokens(self, event: Json) -> Iterator[Token]:
         if "error" in event:
-            raise BadStream(f"failed while sampling: {event['error']['message']}")
+            kind = BusyStream if event["error"].get("code") == 503 else BadStream
+            raise kind(f"failed while sampling: {event['error']['message']}")
         count = self._decoding.top_logprobs
         for choice in event["choices"]:
             for at, token_id in enumerate(choice["token_ids"]):

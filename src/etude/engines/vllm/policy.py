@@ -17,7 +17,7 @@ from etude.engines.vllm.command import SERVED_NAME, arguments
 from etude.engines.vllm.devices import share_gpus
 from etude.engines.vllm.launch import started
 from etude.engines.vllm.sampler import VllmSampler
-from etude.engines.vllm.server import Server, ServerError
+from etude.engines.vllm.server import Server, ServerError, ServerOutage
 from etude.schema.errors import InputError
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
@@ -85,6 +85,8 @@ class VllmEngine(ExitStack):
         sweep(server, [home(self._root), *runs], adapter)
         try:
             adapter.load(server)
+        except ServerOutage:
+            raise
         except ServerError as error:
             raise cannot_load(adapter, error) from None
         self._for_weights.callback(unload, server, adapter.name)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import httpx2
 
 from etude.engines.vllm.adapters import Adapter
-from etude.engines.vllm.completions import BadStream, Reading, request_body
+from etude.engines.vllm.completions import BadStream, BusyStream, Reading, request_body
 from etude.engines.vllm.routing import Router
 from etude.engines.vllm.server import Server
 from etude.schema.records import Json
@@ -116,6 +116,8 @@ class _Replica:
                 error = None if response.is_success else server.refusal(response)
             except httpx2.HTTPError as cause:
                 error = server.silence(cause)
+            except BusyStream as problem:
+                error = server.error(str(problem), 503)
             except BadStream as problem:
                 raise server.error(str(problem)) from None
             if reading.completion:

@@ -1,6 +1,7 @@
 """What `etude gc` asks of DVC."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,7 +53,8 @@ def free_unused(project: Project, dry_run: bool) -> int:
 
 
 def _training(project: Project, version: str) -> str:
-    return f"{project.root.resolve() / 'dvc.yaml'}:train@{version}"
+    # Relative, since DVC splits a target at its first @, which a folder's name may hold.
+    return f"{os.path.relpath(project.root.resolve() / 'dvc.yaml')}:train@{version}"
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from etude.pipeline.driving.run import Run, driven_run
 from etude.pipeline.flows.tasks import Tasks, logging_to_prefect
 from etude.pipeline.gate.promotion import standing
 from etude.pipeline.script import surroundings
+from etude.schema.display import printable
 from etude.schema.errors import EtudeError, ProjectBusy
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
 
@@ -95,7 +96,7 @@ def _drive(
     except ProjectBusy as refusal:
         return Cancelled(name="Refused", message=str(refusal))
     except EtudeError as error:
-        state = Failed(message=str(error))
+        state = Failed(message=printable(str(error)))
     # Indented, so that an agent's error is shown as text and not as Markdown.
     ending = "\n".join(f"    {line}" for line in str(state.message).splitlines())
     paragraphs = [f"# {state.name}", ending, *summary, tasks.table()]

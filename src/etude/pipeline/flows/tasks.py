@@ -12,6 +12,7 @@ from prefect.exceptions import MissingContextError
 from prefect.states import Completed, Failed
 
 from etude.pipeline.driving.run import Result
+from etude.schema.display import printable
 from etude.schema.errors import EtudeError, PassingFault
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Tasks:
                 # Not raised, since Prefect would bury the message under a traceback.
                 outcomes[-1] = error
                 log.error("%s", error)
-                return Failed(message=str(error))
+                return Failed(message=printable(str(error)))
             return Completed(name=_STATE_NAMES[result])
 
         began = time.monotonic()
@@ -63,7 +64,7 @@ class _ToPrefect(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Other threads belong to no run.
         with suppress(MissingContextError):
-            get_run_logger().log(record.levelno, "%s", record.getMessage())
+            get_run_logger().log(record.levelno, "%s", printable(record.getMessage()))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from etude.schema.display import already_shown, tool_calls_in
 from etude.schema.records import Call, Json, Span, Transcript
 
 _CHARACTERS = 1200
@@ -63,7 +64,7 @@ def turns_of(transcript: Transcript) -> list[Turn]:
 
 
 def _call_turns(call: Call, shown: list[list[Json]]) -> Iterator[Turn]:
-    known = max((_repeated(earlier, call.messages) for earlier in shown), default=0)
+    known = already_shown(call.messages, shown)
     if call.tools and not known:
         yield Turn("prompt", "tools", ", ".join(tool["function"]["name"] for tool in call.tools))
     for message in call.messages[known:]:
@@ -74,30 +75,14 @@ def _call_turns(call: Call, shown: list[list[Json]]) -> Iterator[Turn]:
     yield from message_turns(call.response, "reply", speaker + ending)
 
 
-def _repeated(earlier: list[Json], messages: list[Json]) -> int:
-    """A client sends a reply back with fields added or dropped, so only what is shown counts."""
-    pairs = list(zip(earlier, messages, strict=False))
-    differing = (at for at, (one, other) in enumerate(pairs) if _gist(one) != _gist(other))
-    return next(differing, len(pairs))
-
-
-def _gist(message: Json) -> tuple[str, object, list[str]]:
-    return message["role"], message.get("content") or "", _tool_calls(message)
-
-
 def message_turns(message: Json, kind: Kind, label: str) -> Iterator[Turn]:
-    uses = _tool_calls(message)
+    uses = tool_calls_in(message)
     if reasoning := message.get("reasoning_content"):
         yield Turn(kind, "reasoning", _text(reasoning))
     if (content := message.get("content")) or not uses:
         yield Turn(kind, label, _text(content or ""))
     for use in uses:
         yield Turn(kind, "tool call", use)
-
-
-def _tool_calls(message: Json) -> list[str]:
-    uses = message.get("tool_calls") or []
-    return ["{name}({arguments})".format(**use["function"]) for use in uses]
 
 
 def _text(value: object) -> str:

@@ -1,6 +1,7 @@
 """Mirrors runs and the champion in the trackers. A tracker's failure stops nothing."""
 
 import logging
+import shlex
 import time
 from collections.abc import Callable
 
@@ -84,7 +85,7 @@ def _sync_mlflow(project: Project, destination: Destination) -> None:
     if is_server(uri := destination.uri):
         print(f"MLflow has the run at {without_password(uri, uri)}")
     else:
-        option = f" --project {project.results}" if project.results else ""
+        option = f" --project {shlex.quote(str(project.results))}" if project.results else ""
         print(f"To compare it with other runs, run `etude ui{option}`.")
 
 

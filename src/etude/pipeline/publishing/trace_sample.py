@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from etude.pipeline.transcripts import read_transcripts
-from etude.schema.display import printable
+from etude.schema.display import already_shown, printable
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
-from etude.schema.records import Call, Json, Rollout, Span, Transcript
+from etude.schema.records import Call, Json, Rollout, Span, Status, Transcript
 from etude.schema.tables import ROLLOUTS
 from etude.tracking.record import Trace, TraceSpan
 
@@ -54,7 +54,9 @@ def _best_and_worst(rollouts: list[Rollout]) -> list[Rollout]:
         if rollout.reward is not None:
             groups[rollout.group_id].append(rollout)
     ranked = sorted(max(groups.values(), key=_spread, default=[]), key=lambda r: r.reward or 0.0)
-    return ranked[-1:] + ranked[:1] + [rollout for rollout in rollouts if rollout.error][:1]
+    # A file's row that is cancelled may be a test task.
+    failed = [r for r in rollouts if r.error and r.status is not Status.CANCELLED]
+    return ranked[-1:] + ranked[:1] + failed[:1]
 
 
 def _traces(folder: Path, rollouts: list[Rollout]) -> list[Trace]:
@@ -96,7 +98,7 @@ def _call_spans(calls: list[Call]) -> Iterator[TraceSpan]:
     """A call shows the messages that no earlier call has shown."""
     shown: list[list[Json]] = []
     for number, call in enumerate(calls):
-        known = max((len(seen) for seen in shown if call.messages[: len(seen)] == seen), default=0)
+        known = already_shown(call.messages, shown)
         shown.append([*call.messages, call.response])
         usage = {
             "input_tokens": call.prompt_tokens,

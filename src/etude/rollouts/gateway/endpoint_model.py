@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import openai
 
 from etude.config.secrets import Redactor
 from etude.config.settings import EndpointSettings
 from etude.rollouts.gateway.conversation import Message
-from etude.rollouts.http import ApiError
+from etude.rollouts.http import ApiError, bypass_proxies, is_loopback
 from etude.schema.queries import Query, Reply, Speech
 from etude.schema.records import Json
 from etude.schema.sampling import Decoding
@@ -36,10 +37,14 @@ class EndpointModel:
         self._defaults, self._for_training = defaults, for_training
         self._redact = Redactor().also(key or "")
         self._limit_name = "max_tokens"
+        if is_loopback(host := urlsplit(str(settings.base_url)).hostname or ""):
+            bypass_proxies(host)
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
             # Never none at all, or the client would send OPENAI_API_KEY to any endpoint.
             api_key=key or "none",
+            # Likewise one from OPENAI_CUSTOM_HEADERS.
+            default_headers={"Authorization": f"Bearer {key or 'none'}"},
             max_retries=settings.max_retries,
             timeout=settings.timeout_seconds,
         )
@@ -100,7 +105,9 @@ class EndpointModel:
         if error.status_code not in (400, 413, 422):
             return self._failure(f"answered with status {error.status_code}: {message}")
         is_full = _FULL_CONTEXT.search(f"{error.code} {message}")
-        code = "context_length_exceeded" if is_full else str(error.code or "invalid_value")
+        # vLLM's code is only the status again.
+        own = "invalid_value" if str(error.code or 0).isdecimal() else str(error.code)
+        code = "context_length_exceeded" if is_full else own
         return ApiError(400, code, message, error.param)
 
     def _failure(self, problem: str) -> ApiError:

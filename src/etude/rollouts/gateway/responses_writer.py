@@ -10,6 +10,8 @@ from etude.schema.records import Json
 
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 
+_CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
 
 class ResponseWriter(api.Writer):
     def __init__(self, model: str, echoed: Json) -> None:
@@ -22,7 +24,7 @@ class ResponseWriter(api.Writer):
 
     def whole(self, replies: list[Reply]) -> Json:
         [reply] = replies
-        is_cut = reply.finish_reason == "length"
+        cut_by = _CUT_BY.get(reply.finish_reason)
         usage = {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -31,10 +33,10 @@ class ResponseWriter(api.Writer):
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
         return self._response(
-            "incomplete" if is_cut else "completed",
+            "incomplete" if cut_by else "completed",
             output=self._items(reply),
             usage=usage,
-            incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
+            incomplete_details={"reason": cut_by} if cut_by else None,
         )
 
     def begin(self) -> Iterator[str]:

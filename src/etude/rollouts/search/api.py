@@ -1,11 +1,9 @@
 """`@etude.algorithm`: a user's own search, in a stage or as a process of its own."""
 
-import asyncio
 import inspect
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,6 +18,7 @@ from etude.rollouts.store.client import open_store
 from etude.rollouts.store.interface import Store
 from etude.rollouts.store.types import DEFAULT_QUEUE
 from etude.schema.errors import InputError
+from etude.schema.loops import run_to_end
 from etude.schema.records import Json, Rollout
 from etude.schema.resources import LLM, Resource
 from etude.schema.search import SearchStore
@@ -77,19 +76,9 @@ def call_algorithm(
         raise InputError("the algorithm names `llm`, but there is no resource of that name.")
     result = function(**{name: offered[name] for name in wanted})
     if inspect.iscoroutine(result):
-        result = _await(result)
+        result = run_to_end(result)
     if result is not None:
         store.publish(result)
-
-
-def _await(coroutine: Any) -> Any:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(coroutine)
-    # A notebook's thread has a loop already.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
 
 
 def _conversations(store: SearchStore, rollouts: Iterable[Rollout | str]) -> list[Json]:

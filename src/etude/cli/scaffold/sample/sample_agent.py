@@ -45,6 +45,7 @@ async def solve(task: dict[str, Any], llm: etude.LLM) -> dict[str, float]:
     async with openai.AsyncOpenAI(
         base_url=llm.base_url,
         api_key=llm.api_key,
+        timeout=None,  # runners.timeout_seconds is the deadline
         http_client=openai.DefaultAsyncHttpxClient(verify=TLS),
     ) as client:
 
