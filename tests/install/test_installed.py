@@ -52,6 +52,7 @@ def check_main_job(environment, project, output):
     }
     assert "<h1>" in (project / "report/index.html").read_text()
     assert json.loads((project / "report/mlflow.json").read_text())["run_id"]
+    assert (project / "mlflow.db").exists()
     where = "import etude.config.presets as p; print(p.__file__, p.bundled_project(), sep='\\n')"
     for path in environment.run("python", "-c", where, cwd=project).splitlines():
         assert Path(path).resolve().is_relative_to(environment.folder)
@@ -74,7 +75,8 @@ def test_from_a_git_url_the_unedited_agent_runs_without_a_commit(tmp_path, tiny_
 
 class Installed:
     def __init__(self, folder):
-        self.source, self.project = copy_checkout(folder / "source"), folder / "my project"
+        self.source = copy_checkout(folder / "source")
+        self.project = folder / "my $project's #1; %2F? [a@b]"
         self.environment = Environment(folder / "venv")
 
     def release(self, version):

@@ -90,6 +90,21 @@ def test_a_kill_in_train_gives_the_same_weights(project, monkeypatch, method, ca
     assert [step["step"] for step in steps] == list(range(1, 9))
 
 
+@pytest.mark.parametrize(
+    "pattern", ["saves/*/checkpoint/optimizer.safetensors", "rounds/1/rollouts/calls.parquet"]
+)
+def test_damaged_work_is_made_again_from_the_same_rollouts(project, pattern):
+    project.set(train={"online_steps": 2})
+    project.prepare()
+    project.make("v1")
+    whole = project.snapshot("runs/v1/checkpoint/**/*") | project.snapshot("runs/v1/**/*.parquet")
+    forget(project, "v1/checkpoint", "v1/rounds")
+    [file] = project.files.work.glob(f"train@v1/*/{pattern}")
+    file.write_bytes(file.read_bytes()[:-100])
+    project.stage("train", "v1")
+    assert project.snapshot("runs/v1/**/*").items() >= whole.items()
+
+
 def test_a_stage_that_ended_unrecorded_by_dvc_is_not_computed_again(project):
     project.prepare()
     project.stage("collect", "v1")

@@ -10,12 +10,15 @@ from etude.schema.records import Choices, Lesson, Rollout, Status
 
 def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings) -> Choices:
     fit = [rollout for rollout in rollouts if rollout.rollout_id in usable]
-    fraction = settings.top_fraction
+    chosen = {rollout.rollout_id for rollout in picked(fit, settings)}
+    return {r.rollout_id: Lesson() if r.rollout_id in chosen else "not_best" for r in rollouts}
+
+
+def picked(rollouts: list[Rollout], settings: AlgorithmSettings) -> list[Rollout]:
     if settings.teacher == EXPERT and settings.min_reward is None:
         # Its lower rewards are those of the harder tasks.
-        fit, fraction = [r for r in fit if r.metrics.get("success") != 0], 1
-    chosen = {r.rollout_id for r in best(fit, fraction, settings.min_reward)}
-    return {r.rollout_id: Lesson() if r.rollout_id in chosen else "not_best" for r in rollouts}
+        return best([r for r in rollouts if r.metrics.get("success") != 0], 1, None)
+    return best(rollouts, settings.top_fraction, settings.min_reward)
 
 
 def best(rollouts: list[Rollout], fraction: float, min_reward: float | None) -> list[Rollout]:

@@ -9,6 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder
+from etude.schema.errors import InputError
 from etude.schema.memory import Memory
 
 _MOST_TOKENS = 256
@@ -20,8 +21,12 @@ class Retriever:
         self._retrieval = retrieval = memory.retrieval
         embedder = ModelSettings(path=retrieval.embedder, revision=retrieval.revision)
         folder = model_folder(embedder, root)
-        self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._model = AutoModel.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
+        options = {"dtype": torch.float32, "use_safetensors": True, "use_kernels": False}
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._model = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            raise InputError(f"algorithm.embedder cannot be loaded: {error}") from error
         self._lock = threading.Lock()
         # A group's rollouts meet the same situations.
         self.embed = lru_cache(_CACHED)(self._embed)

@@ -7,6 +7,7 @@ import time
 from etude.pipeline.workplace import too_many_errors
 from etude.rollouts.search.replay import ReplayingStore
 from etude.rollouts.store.interface import Store
+from etude.schema.display import printable
 from etude.schema.records import Rollout, Status
 
 log = logging.getLogger(__name__)

@@ -73,6 +73,9 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
         adapter = None
         if checkpoint is not None and (checkpoint / ADAPTER_FOLDER).is_dir():
             source = checkpoint / ADAPTER_FOLDER
+            # Without it, PEFT would open a pickle, or ask the Hub.
+            if not (file := source / "adapter_model.safetensors").exists():
+                raise unreadable(file, FileNotFoundError())
             adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
             speed_up_adapter(model)
     except (OSError, ValueError, SafetensorError) as error:
@@ -97,6 +100,7 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
             device_map={"": device},
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # on CUDA it would fetch code from the Hub, made for inference
             **options,
         )
     except (ImportError, TypeError, ValueError) as error:
@@ -156,6 +160,6 @@ def _device(settings: ModelSettings) -> torch.device:
 
 def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     if settings.dtype == "auto":
-        is_half = device.type == "cuda" and settings.lora and torch.cuda.is_bf16_supported()
+        is_half = device.type == "cuda" and settings.lora and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_half else torch.float32
     return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32

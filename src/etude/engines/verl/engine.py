@@ -25,15 +25,26 @@ class Engine(FSDPEngineWithLMHead):  # type: ignore[misc]
         is_sampled = micro_batch["loss_mask"]
         if inputs["attention_mask"] is None:
             wanted = is_sampled.values().nonzero()[:, 0] - 1
-            return inputs | {"logits_to_keep": wanted}, {"wanted": (0, slice(None))}
+            return inputs | {"logits_to_keep": wanted}, {"wanted": (0, ...), "kept": len(wanted)}
         rows, columns = torch.nested.to_padded_tensor(is_sampled, 0).nonzero().unbind(1)
         kept, places = (columns - 1).unique(return_inverse=True)
-        return inputs | {"logits_to_keep": kept}, {"wanted": (rows, places)}
+        return inputs | {"logits_to_keep": kept}, {"wanted": (rows, places), "kept": len(kept)}
 
     def prepare_model_outputs(self, output: Any, output_args: Any, **_: object) -> dict[str, Any]:
+        # verl gives some models, such as Qwen3.5, a forward pass that ignores `logits_to_keep`.
+        if output.logits.shape[1] != output_args["kept"]:
+            raise InputError("verl cannot train this architecture. Use `trainer: embedded`.")
         # On the side, since verl would keep whatever is returned until the step ends.
         self.sampled_logits = output.logits[output_args["wanted"]]
         return {}
+
+    def to(
+        self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True
+    ) -> None:
+        if device == "cpu" and model and torch.cuda.is_available() and not self.engine_config.offload_policy:
+            # verl's own copy does not block, and FSDP reads it at once to pad an uneven shard.
+            self.module.to("cpu")
+        super().to(device, model, optimizer, grad)
 
 
 def build_engine(job: Job, *, is_reference: bool = False) -> Engine:

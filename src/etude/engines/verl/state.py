@@ -92,8 +92,9 @@ def _save_adapter(engine: Engine, weights: dict[str, Tensor], config: bytes, fol
 
 def _save_model(engine: Engine, weights: dict[str, Tensor], base: Path, folder: Path) -> None:
     # A stock model writes them, since FSDP renames the class and verl edits the config.
+    config = AutoConfig.from_pretrained(base, trust_remote_code=False)
     with torch.device("meta"):
-        stock = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype="float32")
+        stock = AutoModelForCausalLM.from_config(config, dtype="float32", trust_remote_code=False)
     saved = stock.state_dict().keys()
     buffers = {name: b.cpu() for name, b in engine.module.named_buffers() if name in saved}
     stock.save_pretrained(folder, state_dict=weights | buffers)

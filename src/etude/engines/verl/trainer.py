@@ -67,7 +67,8 @@ class VerlTrainer:
         if (checkpoint / MODEL_FOLDER).is_dir():
             from transformers import AutoTokenizer
 
-            AutoTokenizer.from_pretrained(self._job.base).save_pretrained(checkpoint / MODEL_FOLDER)
+            tokenizer = AutoTokenizer.from_pretrained(self._job.base, trust_remote_code=False)
+            tokenizer.save_pretrained(checkpoint / MODEL_FOLDER)
 
     def _deal(self, samples: Sequence[Sample]) -> list[list[int | None]]:
         lengths = [len(sample.input_ids) for sample in samples]

@@ -46,7 +46,10 @@ class NodeActor:
         return self._host, self._ranks.ask("listen", [(self._host,)] * len(self._ranks))[0]
 
     def _start(self, meeting: Meeting) -> list[str]:
-        return self._ranks.start(self._job, meeting)
+        warnings = self._ranks.start(self._job, meeting)
+        # At once, since an actor that is killed cleans nothing up.
+        remove(self._job.checkpoint)
+        return warnings
 
     def _ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self._ranks.ask(command, arguments)

@@ -50,7 +50,11 @@ class Nodes:
         return [answer for of_node in answers for answer in of_node]
 
     def save(self, checkpoint: Path) -> None:
-        unpack(self._do("save", [()] * len(self._actors))[0], checkpoint)
+        try:
+            unpack(self._do("save", [()] * len(self._actors))[0], checkpoint)
+        except self._ray.exceptions.ObjectLostError:
+            self._is_busy = True
+            raise self._lost() from None
 
     def dismiss(self) -> None:
         # Ranks that wait for a failed one would never answer. They end with their actor.

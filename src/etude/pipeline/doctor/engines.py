@@ -9,6 +9,7 @@ from typing import Literal
 from etude.config.compose import Config
 from etude.config.settings import ModelSettings, Settings
 from etude.engines.interpreters import interpreter
+from etude.engines.vllm.devices import visible_gpus
 from etude.pipeline.doctor import memory
 from etude.pipeline.doctor.findings import Check, checking
 from etude.pipeline.doctor.machine import (
@@ -95,6 +96,11 @@ def check_engine(
         elif use.package == "vllm" and found.cuda and (model.device == "cpu" or not found.gpus):
             raise InputError(
                 "this build of vLLM needs a GPU. Give it one, or use `sampler: embedded`."
+            )
+        elif use.package == "verl" and model.device == "auto" and not found.gpus and visible_gpus():
+            raise InputError(
+                "this machine has a GPU that verl's torch cannot use. Install a CUDA build of "
+                "torch that suits the driver, or set model.device to `cpu` for a dry run."
             )
         else:
             devices = check_devices(check, found, model.device, use.devices, _MENDS[use.package])

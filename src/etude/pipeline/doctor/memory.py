@@ -98,10 +98,8 @@ def verl_trainer(shape: Shape, settings: Settings, devices: Devices) -> Estimate
     """Offloading frees a GPU between steps, and so leaves the peak as it is."""
     model, trainer, on_gpu = settings.model, settings.trainer, devices.are_gpus
     size = _number_size(model, on_gpu)
-    fixed = {
-        "weights": 4 * shape.parameters / devices.count,
-        **_training_state(shape, model, devices.count),
-    }
+    ranks = devices.count * trainer.nnodes
+    fixed = {"weights": 4 * shape.parameters / ranks, **_training_state(shape, model, ranks)}
     if settings.algorithm.kl and not model.lora and not on_gpu:
         fixed["reference model"] = fixed["weights"]
     rows = trainer.batch_rows

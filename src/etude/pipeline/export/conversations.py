@@ -35,11 +35,11 @@ def export_sft(project: Project, name: str, out: Path, min_reward: float | None)
     name = _with_rollouts(project, name)
     plan = project.plan("adapt", name)
     own = AdaptPlan.read(plan).algorithm if plan.exists() else AlgorithmSettings()
-    threshold = own.min_reward if min_reward is None else min_reward
+    own = own if min_reward is None else own.model_copy(update={"min_reward": min_reward})
     rows: list[Json] = []
     cut_off = 0
     for found in _rounds(project, name, min_reward):
-        best = sft.best(found.sampled, own.top_fraction, threshold)
+        best = sft.picked(found.sampled, own)
         for rollout in [*best, *(sides[0] for sides in found.written)]:
             rows += sft_rows(calls := found.calls[rollout.rollout_id])
             cut_off += any(call.finish_reason == "length" for call in calls)
