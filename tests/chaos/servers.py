@@ -40,6 +40,7 @@ class Service(ThreadingTCPServer):
         with suppress(httpx2.HTTPError), socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", self.port)) == 0:
                 return httpx2.get(f"{self.url}/health", trust_env=False).is_success
+        return False
 
 
 @contextmanager

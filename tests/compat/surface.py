@@ -51,7 +51,8 @@ def described(name, value):
         for member in {*vars(value), *(field.name for field in fields)}:
             method = getattr(value, member, None)
             if not member.startswith("_"):
-                yield f"python {name}.{member}{signature(method) if inspect.isfunction(method) else ''}"
+                arguments = signature(method) if inspect.isfunction(method) else ""
+                yield f"python {name}.{member}{arguments}"
     else:
         yield f"python {name}{signature(value)}"
 

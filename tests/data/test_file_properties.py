@@ -13,7 +13,12 @@ CELLS = st.text('aé0 ,;|\t"\n{$', max_size=6)
 TABLES = st.integers(2, 4).flatmap(
     lambda width: st.lists(st.lists(CELLS, min_size=width, max_size=width), min_size=1, max_size=5)
 )
-SCRAPS = [*(bytes([byte]) for byte in b'{}[]":,;\n\r\t a1\\\0\xe9\xff'), b"\xff\xfe", b"sep=", b"\\ud8"]
+SCRAPS = [
+    *(bytes([byte]) for byte in b'{}[]":,;\n\r\t a1\\\0\xe9\xff'),
+    b"\xff\xfe",
+    b"sep=",
+    b"\\ud8",
+]
 
 
 @pytest.fixture(scope="module")

@@ -140,7 +140,7 @@ def test_parquet_values_become_json_values(tmp_path):
         ("t.csv", b"Right answer,right_answer\n1,2\n", "two columns are named 'right_answer'"),
         ("t.csv", b"question\nWell, why not?\nYes, but how?\n", "line 2: 2 values under a header"),
         ("t.csv", b"a\ncaf\xc3\xa9\ncaf\xe9\n", "line 3: not UTF-8"),
-        ("t.csv", "a\nвопрос\n".encode("cp1251"), "line 2: not UTF-8"),
+        ("t.csv", "a\nвопрос\n".encode("cp1251"), "line 2: not UTF-8"),  # noqa: RUF001
         ("t.csv", "a\n質問です\n".encode("shift_jis"), "line 2: not UTF-8"),
         ("t.csv", "a\nb\n".encode("utf-16-le"), "line 1: not UTF-8"),
         ("t.json", b'[{"a": 1}\n {"a": 2}]', "line 2, column 2: not valid JSON"),

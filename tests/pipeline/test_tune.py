@@ -15,7 +15,7 @@ import pytest
 import etude
 from etude.pipeline.object_fingerprint import describe_object
 from etude.schema.errors import InputError
-from etude.schema.version import Version
+from etude.schema.version import OPTIMIZER_FILE, Version
 from tests.support import probe_agent
 from tests.support.processes import free_port, words_in
 from tests.support.projects import REPOSITORY
@@ -73,6 +73,21 @@ def test_tune_resumes_and_extends_and_repeats_nothing(tune, tmp_path, monkeypatc
     later = words_in(journal)[len(done) :]
     assert len(later) >= 48
     assert not trained_on & {*later}
+
+
+def test_keep_frees_old_optimizer_states_and_nothing_is_trained_again(tune):
+    keeping = partial(tune, probe_agent.solve, steps=3, config=CONFIG | {"keep": 1})
+    runs = keeping().folder / "runs"
+
+    def files():
+        return {path: path.stat().st_mtime_ns for path in runs.glob("*/checkpoint/*.*")}
+
+    before = files()
+    resumable = {path.parents[1].name for path in before if path.name == OPTIMIZER_FILE}
+    assert "v3" in resumable
+    assert resumable < {"v1", "v2", "v3"}
+    keeping()
+    assert files() == before
 
 
 def test_other_tasks_of_the_same_number_are_trained_on_afresh(tune):

@@ -105,3 +105,8 @@ def test_resemblance_is_not_earned_by_silence_echoes_or_padding():
     assert (exact, empty, echo, padded) == pytest.approx((1, 0, 2 / 11, 0.5))
     pair = {"prompt": "q", "chosen": "巴黎", "rejected": "no"}
     assert [resemblance(pair, reply)["reward"] for reply in ("巴黎", "", "no")] == [1, 0.5, 0]
+
+
+def test_a_reply_that_is_labelled_bad_is_not_learnt():
+    with pytest.raises(InputError, match="label"):
+        read(prompt="q", completion="y", label=False)

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, get_args
 import openai
 from pydantic import Field
 
-from etude.agents.client import connect
 from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
+from etude.agents.client import connect
 from etude.config.algorithm import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated
 from etude.envs.catalogue import environment_class

@@ -13,7 +13,7 @@ _LIMIT_BYTES = 2**24
 
 
 class _LogFile(RotatingFileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+    def handleError(self, record: logging.LogRecord) -> None:
         """On a full disk the line is lost here, and still reaches the terminal."""
 
 

@@ -9,7 +9,7 @@ from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.vllm.checks import check_server, check_settings, check_values
 from etude.engines.vllm.command import arguments
 from etude.engines.vllm.devices import share_gpus
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, PassingFault
 from tests.engines.vllm.http_server import answering
 from tests.engines.vllm.opening import open_policy
 from tests.support.processes import free_port
@@ -107,7 +107,7 @@ def test_an_attached_server_is_known_by_its_model(card, problem, tmp_path):
 
 def test_an_attached_server_must_be_up_and_cannot_take_full_weights(model, root):
     _, sampler = settings(base_url=f"http://127.0.0.1:{free_port()}", max_retries=0)
-    with pytest.raises(InputError, match=r"gave no answer.*Check sampler\.base_url"):
+    with pytest.raises(PassingFault, match=r"gave no answer.*Check sampler\.base_url"):
         check_server(model, sampler, root)
     opening = open_policy(model, sampler, root, root / "runs" / "full")
     with pytest.raises(InputError, match="has full weights"), opening:

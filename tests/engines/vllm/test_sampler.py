@@ -63,6 +63,13 @@ def test_a_busy_server_is_asked_again_up_to_the_limit():
             sampler.submit([2], TWO_TOKENS).result()
 
 
+def test_a_queue_that_is_found_full_within_the_stream_is_asked_again():
+    full = f"data: {json.dumps({'error': {'message': 'full', 'code': 503}})}\n\n"
+    answers = iter([(200, [full]), (200, [event([5, 6])])])
+    with sampling(lambda _: next(answers)) as (sampler, _):
+        assert sampler.submit([2], TWO_TOKENS).result().token_ids == [5, 6]
+
+
 @pytest.mark.parametrize(
     ("chunks", "problem"),
     [

@@ -111,10 +111,18 @@ def test_other_parameters_are_passed_on_unless_replies_are_trained_on(site, mock
 
 def test_an_endpoint_gets_its_own_key_and_no_other(site, mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-of-the-environment-1")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-of-a-header-1")
     url, requests = mock(answer())
     for key in (None, KEY):
         site.attempt(site.endpoint(url, key)).chat()
     assert [h["authorization"] for _, h in requests] == ["Bearer none", f"Bearer {KEY}"]
+
+
+def test_a_status_is_not_passed_on_as_an_errors_code(site, mock):
+    attempt = site.attempt(site.endpoint(mock(error(400, code=400))[0]))
+    with pytest.raises(openai.BadRequestError) as refusal:
+        attempt.chat()
+    assert refusal.value.code == "invalid_value"
 
 
 def test_a_key_that_an_endpoint_repeats_is_masked(site, mock):

@@ -50,7 +50,9 @@ def save_merged(settings: ModelSettings, root: Path, checkpoint: Path, out: Path
     reloaded = _tokenizer(out)
     if _habits(reloaded) != _habits(tokenizer):
         raise _refused("its tokenizer or chat template is not the base model's")
-    saved = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32, trust_remote_code=False, use_kernels=False)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(
+        out, dtype=torch.float32, trust_remote_code=False, use_kernels=False
+    )
     found = _logprobs(saved.eval(), tokens)
     gaps, learned = Gaps(_gap(found, wanted), _gap(found, base)), _gap(wanted, base)
     # PEFT only warns of an adapter whose tensors match no layer, and leaves them out.

@@ -160,6 +160,10 @@ def _device(settings: ModelSettings) -> torch.device:
 
 def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     if settings.dtype == "auto":
-        is_half = device.type == "cuda" and settings.lora and torch.cuda.is_bf16_supported(including_emulation=False)
+        is_half = (
+            device.type == "cuda"
+            and settings.lora
+            and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
         return torch.bfloat16 if is_half else torch.float32
     return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32

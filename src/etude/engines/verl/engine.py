@@ -41,7 +41,8 @@ class Engine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def to(
         self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True
     ) -> None:
-        if device == "cpu" and model and torch.cuda.is_available() and not self.engine_config.offload_policy:
+        leaves_gpu = device == "cpu" and model and torch.cuda.is_available()
+        if leaves_gpu and not self.engine_config.offload_policy:
             # verl's own copy does not block, and FSDP reads it at once to pad an uneven shard.
             self.module.to("cpu")
         super().to(device, model, optimizer, grad)
