@@ -37,6 +37,7 @@ def settings_of(folder, text):
         ("false", False),
         ("'no'", "no"),
         ("{no: 1}", {"no": 1}),
+        ("{007: a, 7: b}", {"007": "a", 7: "b"}),
     ],
 )
 def test_a_value_stays_as_it_was_typed(tmp_path, typed, value):
@@ -55,6 +56,8 @@ def test_a_setting_with_a_type_reads_what_was_meant(tmp_path):
     [
         ("task:\n  options: {country: NO}\n", "line 2: .*`NO` may be a word or a switch"),
         ("train:\n  lr: 1\n  lr: 2\n", "line 3: .*the key lr is on line 2 too"),
+        ("seed: 0b_\n", "line 1: .*`0b_` is no int"),
+        ("\nseed: !!int \n", "line 2: .*is no int"),
         ("seed:\t1\n", "line 1: .*it has a tab"),
         ("data:\n  fields:\n    a: {{b}}\n", "line 3: .*Put text that starts with { in quotes"),
         ("\nstart: a ${b\n", "line 2: "),

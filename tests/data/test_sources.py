@@ -136,6 +136,8 @@ def test_parquet_values_become_json_values(tmp_path):
         ("t.csv", b"a,b\n1,2\n\n1,2,3\n", "line 4: 3 values under a header of 2"),
         ("t.csv", b"a,b\n1\n", "line 2: 1 values under a header of 2"),
         ("t.csv", b'a,b\n1,"2\n3,4\n', "line 2: not valid CSV"),
+        ("t.csv", b"prompt\nSay | cat\nSay | dog\n", "line 1 may be a title, or the name"),
+        ("t.csv", b"a;price, EUR\nq;1,5\n", "line 1: either ',' or ';' could separate"),
         ("t.csv", b"a,a\n1,2\n", "two columns are named 'a'"),
         ("t.csv", b"Right answer,right_answer\n1,2\n", "two columns are named 'right_answer'"),
         ("t.csv", b"question\nWell, why not?\nYes, but how?\n", "line 2: 2 values under a header"),

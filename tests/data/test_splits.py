@@ -3,7 +3,8 @@ import json
 import pytest
 
 from etude.config.settings import DataSettings, TaskSettings
-from etude.data.fields import family
+from etude.data.fields import family, to_task
+from etude.data.rows import Row
 from etude.data.splits import draw, make_splits
 from etude.history.folder import History
 from etude.history.splits import recall, remember, remember_trained
@@ -57,6 +58,18 @@ def test_duplicates_and_tasks_in_two_files_are_reported_with_their_places(tmp_pa
         "train tasks that are duplicates, and are dropped: 1. The first is t.json, line 1, "
         "item 101, which is the same as t.json, line 1, item 8.",
     ]
+
+
+def test_a_task_is_the_same_in_a_table_and_in_json_whatever_the_case_of_its_names(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps([{"Question": f"q{n}"} for n in range(30)]))
+    (tmp_path / "t.csv").write_text("Question\nq0\nq1\nq2\n")
+    task = TaskSettings(agent="unused:unused")
+    splits = make_splits(task, DataSettings(path="t.json", test_path="t.csv"), 5, 3, tmp_path)
+    assert splits.duplicates == 3
+    assert {test.fields["Question"] for test in splits.tasks["test"]} == {"q0", "q1", "q2"}
+    assert to_task(Row("", {"question": "q0"}), {}, {}).task_id in {
+        test.task_id for test in splits.tasks["test"]
+    }
 
 
 def test_splits_follow_the_seed_and_not_the_row_order(tmp_path):

@@ -33,6 +33,10 @@ def book_with(value, layout=None):
         (2.5, "0.00", "2.50"),
         (2.125, "0.0", "2.125"),
         (0.07, "0%", "7%"),
+        (0.07, "0%_)", "7%"),
+        (7, r"0\%", "7%"),
+        (1000, "#,##0.00_);[Red](#,##0.00)", "1,000.00"),
+        ("one_x000D_\ntwo", None, "one\ntwo"),
         (0.1 + 0.2, None, "0.3"),
         (1e-7, None, "0.0000001"),
         (123456789012345, None, "123456789012345"),
@@ -59,6 +63,11 @@ def test_a_cell_is_the_text_that_was_typed(tmp_path, value, layout, text):
 def test_a_cell_whose_value_is_lost_is_refused(tmp_path, value, problem):
     with pytest.raises(InputError, match=f"t.xlsx, row 2: the cell B2 {problem}"):
         read(tmp_path, book_with(value))
+
+
+def test_a_number_that_is_shown_as_a_code_is_refused(tmp_path):
+    with pytest.raises(InputError, match="B2 is a number that is shown as a code"):
+        read(tmp_path, book_with(21340001, r"00000\-0000"))
 
 
 def test_one_of_several_sheets_must_be_named(tmp_path):

@@ -45,7 +45,7 @@ def test_a_models_own_code_is_not_run_though_the_terminal_says_yes(
         lambda: ChatTemplate(folder),
         lambda: Retriever(Memory(Retrieval(str(folder), "any", 0, 1)), tmp_path),
     ):
-        with pytest.raises(InputError, match="custom code"):
+        with pytest.raises(InputError, match="custom code, which is never run"):
             load()
     assert not ran.exists()
 

@@ -29,3 +29,10 @@ def test_a_bad_deployment_or_a_taken_port_gets_one_message(project, tmp_path, ol
         )
     [line] = output.splitlines()
     assert message in line
+
+
+def test_an_env_file_that_prefect_cannot_read_is_named(project, tmp_path):
+    (project.root / ".env").write_text("A=1\n", encoding="utf-16")
+    home = str(tmp_path / "prefect")
+    output = project.command(sys.executable, "flows/train.py", status=1, PREFECT_HOME=home)
+    assert output.strip().endswith(".env too, and only as UTF-8. Save it so.")

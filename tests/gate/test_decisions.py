@@ -16,7 +16,7 @@ from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.pipeline import budget
 from etude.pipeline.gate.promotion import act_on
 from etude.schema.errors import EtudeError, InputError
-from etude.schema.version import Version
+from etude.schema.version import Version, seal
 from etude.tracking.connection import connect
 
 
@@ -25,6 +25,12 @@ def damage(checkpoint, change):
     tensors = {name: change(tensor) for name, tensor in load_file(path).items()}
     path.unlink()
     save_file(tensors, path)
+
+
+def seal_again(checkpoint):
+    """As if training itself had spoilt it."""
+    kept = ("base_model", "base_revision", "parent", "step", "cursor")
+    seal(checkpoint, **{name: getattr(Version.read(checkpoint), name) for name in kept})
 
 
 def test_a_proven_gain_is_promoted_once_with_its_lineage(promoted, journal):
@@ -161,8 +167,12 @@ def test_a_damaged_checkpoint_is_refused(promoted):
     torch.manual_seed(0)
     damage(start, torch.randn_like)
     promoted.set(start="damaged", algorithm="baseline")
+    with pytest.raises(InputError, match="changed after it was saved"):
+        promoted.run()
+    seal_again(start)
     assert (promoted.run().outcome, promoted.champion) == ("refused", champion)
     damage(start, lambda weight: weight * torch.nan)
+    seal_again(start)
     with pytest.raises(InputError, match="damaged is damaged: some of its weights are NaN"):
         promoted.run()
 

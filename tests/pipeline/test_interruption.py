@@ -91,7 +91,12 @@ def test_a_kill_in_train_gives_the_same_weights(project, monkeypatch, method, ca
 
 
 @pytest.mark.parametrize(
-    "pattern", ["saves/*/checkpoint/optimizer.safetensors", "rounds/1/rollouts/calls.parquet"]
+    "pattern",
+    [
+        "saves/*/checkpoint/optimizer.safetensors",
+        "saves/*/position.json",
+        "rounds/1/rollouts/calls.parquet",
+    ],
 )
 def test_damaged_work_is_made_again_from_the_same_rollouts(project, pattern):
     project.set(train={"online_steps": 2})

@@ -24,6 +24,7 @@ def read(**values):
         {"prompt": [ASK], "chosen": [YES], "rejected": [NO]},
         {"prompt": [ASK], "chosen": YES, "rejected": "n", "tools": None},
         {"chosen": [ASK, YES], "rejected": [ASK, NO]},
+        {"prompt": "q", "chosen": json.dumps([YES]), "rejected": json.dumps([NO], sort_keys=True)},
         {"prompt": "q", "chosen": [ASK, YES], "rejected": [ASK, NO], "messages": [ASK, YES]},
     ],
 )

@@ -3,7 +3,7 @@ import pytest
 
 from etude.schema.errors import InputError
 from etude.schema.files import atomic, read_json
-from etude.schema.tables import CALLS, ROLLOUTS
+from etude.schema.tables import CALLS, ROLLOUTS, are_whole
 from tests.support.records import make_call, make_rollout
 
 
@@ -17,6 +17,13 @@ def test_free_form_values_of_different_shapes_come_back_exactly(tmp_path):
     ]
     ROLLOUTS.write(tmp_path / "rollouts.parquet", rollouts)
     assert list(ROLLOUTS.read(tmp_path / "rollouts.parquet")) == rollouts
+
+
+def test_one_changed_byte_of_a_page_is_noticed(tmp_path):
+    CALLS.write(path := tmp_path / "calls.parquet", [make_call("a-rollout", 0, [1], [2])])
+    assert are_whole(tmp_path)
+    path.write_bytes(path.read_bytes().replace(b"a-rollout", b"b-rollout", 1))
+    assert not are_whole(tmp_path)
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

@@ -28,15 +28,17 @@ def parse(text: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
         if depth > MAX_NESTING:
             raise _problem(node, TOO_DEEP)
         if isinstance(node, yaml.MappingNode):
-            _check_keys(node)
+            _check_keys(loader, node)
             for name, value in node.value:
                 lines[(*key, name.value)] = name.start_mark.line + 1
                 visit(value, (*key, name.value), depth + 1)
         elif isinstance(node, yaml.SequenceNode):
             for at, item in enumerate(node.value):
                 visit(item, (*key, str(at)), depth + 1)
-        elif isinstance(node, yaml.ScalarNode) and node.style is None:
-            _retag(node, key)
+        elif isinstance(node, yaml.ScalarNode):
+            if node.style is None:
+                _retag(node, key)
+            _check_scalar(loader, node)
 
     try:
         if (root := loader.get_single_node()) is None:
@@ -51,24 +53,39 @@ def parse(text: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
         raise
 
 
-def _check_keys(mapping: yaml.MappingNode) -> None:
+def _check_keys(loader: yaml.SafeLoader, mapping: yaml.MappingNode) -> None:
     seen: dict[str, int] = {}
     for name, _ in mapping.value:
         if not isinstance(name, yaml.ScalarNode):
             raise _problem(name, "a key must be a name. Put text that starts with { in quotes")
         if name.value in seen:
             raise _problem(name, f"the key {name.value} is on line {seen[name.value]} too")
-        if name.tag != _TAG + "merge":
-            seen[name.value] = name.start_mark.line + 1
-        if name.tag in (_TAG + "bool", _TAG + "timestamp"):
+        if name.tag == _TAG + "merge":
+            continue
+        seen[name.value] = name.start_mark.line + 1
+        if name.tag == _TAG + "bool" or _is_a_guess(name):
             name.tag = _TAG + "str"
+        _check_scalar(loader, name)
+
+
+def _check_scalar(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> None:
+    try:
+        loader.construct_object(node)
+    except (ValueError, LookupError, AttributeError):
+        raise _problem(node, f"`{node.value:.40}` is no {node.tag.removeprefix(_TAG)}") from None
+
+
+def _is_a_guess(node: yaml.ScalarNode) -> bool:
+    if (kind := node.tag.removeprefix(_TAG)) in ("int", "float"):
+        return bool(_OTHER_BASE.fullmatch(node.value))
+    return kind in ("timestamp", "value")
 
 
 def _retag(node: yaml.ScalarNode, key: Key) -> None:
     kind, text = node.tag.removeprefix(_TAG), node.value
     if kind == "bool" and text.lower() not in ("true", "false") and _UNTYPED_SECTIONS & {*key}:
         raise _problem(node, f'`{text}` may be a word or a switch. Write "{text}", true or false')
-    if kind in ("timestamp", "value") or (kind in ("int", "float") and _OTHER_BASE.fullmatch(text)):
+    if _is_a_guess(node):
         node.tag = _TAG + "str"
     elif _EXPONENT.fullmatch(text):
         node.tag = _TAG + "float"

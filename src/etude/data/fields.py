@@ -52,16 +52,20 @@ def _spelling(row: Row, name: str) -> str:
 
 
 def identify(fields: Json, by: Mapping[str, FieldKind]) -> str:
-    return digest({name: _canonical(fields[name], kind) for name, kind in by.items()})
+    """The same from a table, whose names are plain, as from JSON."""
+    names = list(map(plain_name, by))
+    values = (_canonical(fields[name], kind) for name, kind in by.items())
+    return digest(dict(zip(names if len({*names}) == len(by) else by, values, strict=True)))
 
 
 def former_id(task: Task, by: Mapping[str, FieldKind]) -> str | None:
     """Its id when these fields told tasks apart, if it could have been a task then."""
+    fields = respelled(Row(f"task {task.task_id}", task.fields), by).values
     fits = all(
-        name in task.fields and (kind == "any" or _is_kind(task.fields[name], kind))
+        name in fields and (kind == "any" or _is_kind(fields[name], kind))
         for name, kind in by.items()
     )
-    return identify(task.fields, by) if fits else None
+    return identify(fields, by) if fits else None
 
 
 def family(task: Task, split_by: str | None) -> str:

@@ -73,6 +73,8 @@ def _divide(
     paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
     sources = {name: DataSettings(path=path) for name, path in paths.items() if path}
     rows = {name: read_rows(source, root) for name, source in (*sources.items(), ("train", data))}
+    # The agent must find a held-out task's fields where it finds those of the others.
+    rows |= {name: [respelled(r, rows["train"][0].values) for r in rows[name]] for name in sources}
     found = {name: [_to_task(row, task, data) for row in listed] for name, listed in rows.items()}
     # A task that is in a held-out file is never trained on, nor are its relatives.
     pools: dict[str, list[Task]] = {}

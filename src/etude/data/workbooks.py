@@ -19,6 +19,9 @@ from etude.schema.text import check_size
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, SyntaxError, TypeError, ValueError)
 _EXCELS_DIGITS = 15
 _PLAIN_FORMAT = re.compile(r"(?:(?P<commas>#,##)0|(?P<zeros>0+))(?:\.(?P<places>0+))?")
+_DECORATION = re.compile(r"[_*].|\[[^\]]*\]")  # padding, colours and currencies
+_LITERAL = re.compile(r'\\.|"[^"]*"')
+_CODE_FORMAT = re.compile(r'00+[-\\"/ ]+0')
 
 
 def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
@@ -90,22 +93,29 @@ def _text(path: Path, cell: Any, written: Any) -> str:
                 "the column as text, and enter it again."
             )
         case int(number) | float(number):
-            return _number(Decimal(f"{number:.{_EXCELS_DIGITS}g}"), cell.number_format)
+            if shown := _number(Decimal(f"{number:.{_EXCELS_DIGITS}g}"), cell.number_format):
+                return shown
+            raise refusal("is a number that is shown as a code. Enter it as text.")
         case datetime.datetime() as moment if moment.time() == datetime.time():
             return moment.date().isoformat()
         case datetime.time() as time if not (time.second or time.microsecond):
             return time.isoformat("minutes")
         case str(text) if cell.data_type == "e":
             raise refusal(f"holds the error {text}. Mend its formula.")
-    return str(cell.value)
+    # Excel writes a carriage return so, and openpyxl leaves it.
+    return re.sub("_x000D_\n?", "\n", str(cell.value))
 
 
-def _number(number: Decimal, layout: str) -> str:
+def _number(number: Decimal, layout: str) -> str | None:
     """With the zeros, commas or percent sign that the cell shows, but never rounded."""
-    percent = "%" * layout.endswith("%")
-    number = (number * (100 if percent else 1)).normalize()
-    shown = _PLAIN_FORMAT.fullmatch(layout.removesuffix("%"))
+    layout = _DECORATION.sub("", layout.partition(";")[0])
+    digits = _LITERAL.sub("", layout)
+    number = (number * (100 if "%" in digits else 1)).normalize()
+    shown = _PLAIN_FORMAT.fullmatch(digits.strip(" %"))
+    # A code such as 000-00-0000 has zeros and signs that are not in its value.
+    if _CODE_FORMAT.match(layout):
+        return None
     parts = shown.groupdict("") if shown else dict.fromkeys(("commas", "zeros", "places"), "")
     whole, _, places = format(abs(number), ",f" if parts["commas"] else "f").partition(".")
-    digits = [whole.zfill(len(parts["zeros"])), places.ljust(len(parts["places"]), "0")]
-    return "-" * (number < 0) + ".".join(filter(None, digits)) + percent
+    sides = [whole.zfill(len(parts["zeros"])), places.ljust(len(parts["places"]), "0")]
+    return "-" * (number < 0) + ".".join(filter(None, sides)) + "%" * ("%" in layout)

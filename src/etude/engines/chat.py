@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from etude.engines.hub import why_unloadable
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 
@@ -24,7 +25,7 @@ class ChatTemplate:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(
-                f"{folder}: the model's tokenizer cannot be loaded: {error}"
+                f"{folder}: the model's tokenizer cannot be loaded: {why_unloadable(error)}"
             ) from error
         if not (template := self.tokenizer.chat_template):
             raise InputError(

@@ -110,3 +110,10 @@ def _may_pass(error: BaseException | None) -> bool:
         return bool(status == 429 or status >= 500)
     is_lost = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     return is_lost or _may_pass(error.__cause__)
+
+
+def why_unloadable(error: Exception) -> str:
+    """Transformers advises an argument that Etude does not have."""
+    if "trust_remote_code" in str(error):
+        return "it needs custom code, which is never run. Use an architecture of Transformers."
+    return str(error)

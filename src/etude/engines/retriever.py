@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from etude.config.settings import ModelSettings
-from etude.engines.hub import model_folder
+from etude.engines.hub import model_folder, why_unloadable
 from etude.schema.errors import InputError
 from etude.schema.memory import Memory
 
@@ -26,7 +26,9 @@ class Retriever:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._model = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
-            raise InputError(f"algorithm.embedder cannot be loaded: {error}") from error
+            raise InputError(
+                f"algorithm.embedder cannot be loaded: {why_unloadable(error)}"
+            ) from error
         self._lock = threading.Lock()
         # A group's rollouts meet the same situations.
         self.embed = lru_cache(_CACHED)(self._embed)

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, remove, write_json
 from etude.schema.records import Json
 from etude.schema.version import MEMORY_FILE, RESOURCES_FILE, VALUE_FOLDER, Version, is_intact, seal
 
 log = logging.getLogger(__name__)
+
+_POSITION_FILE = "position.json"
 
 
 @dataclass
@@ -31,13 +34,13 @@ class Saves:
         is_sound = True
         for save in sorted(folder.glob("[0-9]*")):
             # Later ones go too, since a save within a round needs that of the round's start.
-            is_sound &= save <= self._place(whole_rounds, 0) and is_intact(save / "checkpoint")
+            is_sound &= save <= self._place(whole_rounds, 0) and _is_whole(save)
             if not is_sound:
                 log.warning("Warning: %s cannot be used, so its steps are taken again.", save)
                 remove(save)
         if newest := max(folder.glob("[0-9]*"), default=None):
             self.checkpoint = newest / "checkpoint"
-            self.position = Position(**read_json(newest / "position.json"))
+            self.position = Position(**read_json(newest / _POSITION_FILE))
 
     @property
     def step(self) -> int:
@@ -89,7 +92,7 @@ class Saves:
             )
             if not batch:
                 self.position.weights.append(version.weights_id)
-            write_json(partial / "position.json", asdict(self.position))
+            write_json(partial / _POSITION_FILE, asdict(self.position))
         self.checkpoint = save / "checkpoint"
         # A sampler may still be serving the start of the round that this save is from.
         for older in set(self._folder.iterdir()) - {save, self._place(number - (not batch), 0)}:
@@ -97,3 +100,11 @@ class Saves:
 
     def _place(self, rounds: int, batch: int) -> Path:
         return self._folder / f"{rounds:06}-{batch:09}"
+
+
+def _is_whole(save: Path) -> bool:
+    try:
+        read_json(save / _POSITION_FILE)
+    except Damaged:
+        return False
+    return is_intact(save / "checkpoint")

@@ -10,11 +10,11 @@ from etude.pipeline.plans import SetupPlan
 from etude.pipeline.probe import probe, probe_for_training
 from etude.pipeline.start import find_start
 from etude.schema.errors import InputError
-from etude.schema.files import atomic, copy
+from etude.schema.files import atomic, copy, unreadable
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
 from etude.schema.resources import read_resources, write_resources
-from etude.schema.version import Version, has_lost_optimizer, seal
+from etude.schema.version import Version, has_lost_optimizer, is_intact, seal
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ def setup(project: Project) -> None:
     with atomic(project.checkpoint(START)) as checkpoint:
         if start:
             origin = Version.read(start)
+            if not is_intact(start):
+                raise unreadable(start, "it was changed after it was saved", "Start from another.")
             copy(start, checkpoint)
             if has_lost_optimizer(start):
                 log.warning("Warning: %s has no optimizer state, so Adam starts anew.", plan.start)

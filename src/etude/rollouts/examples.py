@@ -1,6 +1,7 @@
 """Conversations that a user wrote, in the forms that OpenAI's and TRL's files have them."""
 
 import json
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -13,6 +14,7 @@ from etude.schema.errors import InputError
 from etude.schema.records import Json
 
 _FORMS = '{"messages": [...]}, or `prompt` with `chosen` and `rejected`, or with `completion`'
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*("role"|"content":.*"role")\s*:', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ def _side(values: Json, name: str, role: str) -> list[Json]:
     given = values.get(name)
     if isinstance(given, int | float) and not isinstance(given, bool):
         given = str(given)
+    if isinstance(given, str) and _MESSAGES_AS_TEXT.match(given):
+        given = _as_list(given, name)
     if isinstance(given, str):
         if not given.strip() and name != "rejected":
             raise ValueError(f"`{name}` is empty")

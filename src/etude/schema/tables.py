@@ -88,11 +88,12 @@ def read_columns(path: Path, *columns: str) -> pa.Table:
 
 
 def are_whole(folder: Path) -> bool:
-    """Whether no Parquet file in it is cut short."""
+    """Whether no Parquet file in it is cut short, or has a page that fails its checksum."""
     try:
         for path in folder.rglob("*.parquet"):
-            with open_parquet(path):
-                pass
+            with open_parquet(path) as file:
+                for _ in file.iter_batches(_ROWS_PER_GROUP):
+                    pass
     except Damaged:
         return False
     return True

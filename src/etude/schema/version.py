@@ -14,6 +14,7 @@ VALUE_FOLDER = "value_head"
 OPTIMIZER_FILE = "optimizer.safetensors"
 RESOURCES_FILE = "resources.json"
 MEMORY_FILE = "memory.json"
+_BESIDE_WEIGHTS = (OPTIMIZER_FILE, RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Version:
     base_revision: str
     step: int  # optimizer steps since the base model
     cursor: int  # training tasks drawn since the base model
+    optimizer_id: str | None = None  # so that the rest can be checked once that file is freed
 
     @staticmethod
     def read(checkpoint: Path) -> "Version":
@@ -45,7 +47,10 @@ def is_intact(checkpoint: Path) -> bool:
         return False
     if _weights_id(checkpoint, version.base_revision) != version.weights_id:
         return False
-    return not (checkpoint / OPTIMIZER_FILE).exists() or _has_its_id(checkpoint, version)
+    freed = {OPTIMIZER_FILE: version.optimizer_id} if version.optimizer_id else {}
+    parts = freed | _part_digests(checkpoint, *_BESIDE_WEIGHTS)
+    place = (version.parent, version.step, version.cursor)
+    return digest(version.weights_id, parts, *place) == version.id
 
 
 def check_intact(checkpoint: Path) -> None:
@@ -59,7 +64,7 @@ def has_lost_optimizer(checkpoint: Path) -> bool:
     if (checkpoint / OPTIMIZER_FILE).exists():
         return False
     version = Version.read(checkpoint)
-    return version.step > 0 and not _has_its_id(checkpoint, version)
+    return version.step > 0 and version.optimizer_id is not None
 
 
 def seal(
@@ -73,20 +78,20 @@ def seal(
 ) -> Version:
     """Names the files in `checkpoint` by their content, and writes its version.json."""
     weights_id = _weights_id(checkpoint, base_revision)
-    content_id = _content_id(checkpoint, weights_id, parent, step, cursor)
-    version = Version(content_id, parent, weights_id, base_model, base_revision, step, cursor)
+    parts = _part_digests(checkpoint, *_BESIDE_WEIGHTS)
+    content_id = digest(weights_id, parts, parent, step, cursor)
+    version = Version(
+        content_id,
+        parent,
+        weights_id,
+        base_model,
+        base_revision,
+        step,
+        cursor,
+        parts.get(OPTIMIZER_FILE),
+    )
     write_json(checkpoint / VERSION_FILE, asdict(version))
     return version
-
-
-def _has_its_id(checkpoint: Path, version: Version) -> bool:
-    place = (version.parent, version.step, version.cursor)
-    return _content_id(checkpoint, version.weights_id, *place) == version.id
-
-
-def _content_id(checkpoint: Path, weights_id: str, *place: object) -> str:
-    parts = _part_digests(checkpoint, OPTIMIZER_FILE, RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER)
-    return digest(weights_id, parts, *place)
 
 
 def _weights_id(checkpoint: Path, base_revision: str) -> str:

@@ -9,6 +9,7 @@ import transformers
 
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import Weights, with_new_adapter
+from etude.engines.hub import why_unloadable
 from etude.schema.errors import InputError
 
 _SMALL = {
@@ -23,7 +24,9 @@ def read_config(folder: Path) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"{folder} cannot be loaded as a language model: {error}") from error
+        raise InputError(
+            f"{folder} cannot be loaded as a language model: {why_unloadable(error)}"
+        ) from error
 
 
 def outline(settings: ModelSettings, folder: Path) -> Weights:

@@ -14,7 +14,7 @@ from etude.config.settings import ModelSettings
 from etude.engines.embedded.layers import speed_up_llama_layers
 from etude.engines.embedded.linear import speed_up_adapter, speed_up_linear_layers
 from etude.engines.embedded.memory import LOADING, naming_limits
-from etude.engines.hub import model_folder
+from etude.engines.hub import model_folder, why_unloadable
 from etude.engines.runtime import keep_freed_memory
 from etude.schema.errors import InputError, suggest
 from etude.schema.files import unreadable
@@ -108,7 +108,7 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
         if not given and isinstance(error, TypeError):
             raise
         how = f"with this {' and '.join(given)}" if given else "as a language model"
-        raise InputError(f"{source} cannot be loaded {how}: {error}") from error
+        raise InputError(f"{source} cannot be loaded {how}: {why_unloadable(error)}") from error
     if not _is_quantized(model):
         speed_up_linear_layers(model)
         speed_up_llama_layers(model)

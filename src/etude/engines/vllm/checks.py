@@ -132,8 +132,7 @@ def _check_logprobs(server: Server, name: str) -> None:
     reading = Reading(decoding, (), hear)
     response = server.ask("completions", request_body(name, [1, 2, 3], decoding, ()))
     try:
-        for line in response.text.splitlines():
-            reading.feed(line)
+        reading.feed(response.content)
     except BadStream as error:
         raise InputError(f"{server.error(str(error))} Upgrade vLLM.") from None
     mass = sum(math.exp(min(logprob, 1)) for logprob in possible)

@@ -56,6 +56,7 @@ class Reading:
         self, decoding: Decoding, stop_ids: Collection[int], listener: Listener | None = None
     ) -> None:
         self._decoding, self._stop_ids, self._listener = decoding, stop_ids, listener
+        self._unfinished = b""
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self.completion: Completion | None = None
@@ -65,7 +66,13 @@ class Reading:
     def has_begun(self) -> bool:
         return bool(self._ids)
 
-    def feed(self, line: str) -> None:
+    def feed(self, chunk: bytes) -> None:
+        # As bytes, since Python's text also ends a line at U+2028, which a reply may hold.
+        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+        for line in lines:
+            self._read(line.decode(errors="replace"))
+
+    def _read(self, line: str) -> None:
         if self.completion or not line.startswith("data: {"):
             return
         try:

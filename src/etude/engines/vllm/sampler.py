@@ -143,8 +143,8 @@ class _Replica:
             if not response.is_success:
                 await response.aread()
                 return response
-            async for line in response.aiter_lines():
-                reading.feed(line)
+            async for chunk in response.aiter_bytes():
+                reading.feed(chunk)
                 if reading.is_cut_short:
                     # Leaving a stream unread closes the connection, and vLLM aborts the request.
                     break

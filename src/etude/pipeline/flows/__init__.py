@@ -13,6 +13,8 @@ except ModuleNotFoundError as error:
     if error.name != "prefect":
         raise
     raise ModuleNotFoundError("Flows need Prefect. Install Etude with its `flows` extra.") from None
+except UnicodeDecodeError:
+    raise SystemExit("Error: Prefect reads .env too, and only as UTF-8. Save it so.") from None
 
 from etude.pipeline.flows.runs import check_champion, run_pipeline
 from etude.pipeline.flows.serving import serve
