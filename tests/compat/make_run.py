@@ -53,6 +53,7 @@ def main():
             resources={"prompt": {"template": "{question}"}},
             collect={"group_size": 16},
             train={"lr": 0.02, "epochs": 2, "online_steps": 2},
+            evaluate={"test_tasks": 40},
             tracking={"monitors": []},
         )
         project.run_all()
