@@ -162,7 +162,7 @@ def test_editing_the_rooms_file_changes_the_agent(configure, tmp_path):
 )
 def test_a_bad_room_is_placed_in_its_file(tmp_path, room, message):
     (path := tmp_path / "rooms.json").write_text(json.dumps([ELM, room]))
-    with pytest.raises(InputError, match=rf"rooms\.json, item 2: {message}"):
+    with pytest.raises(InputError, match=rf"rooms\.json, line 1, item 2: {message}"):
         read_rooms(path)
 
 

@@ -306,7 +306,7 @@ def test_editing_a_database_changes_the_agent(configure, tmp_path, pets):
         ("databases: database/pets", "which holds no database"),
         ("max_rewrite: 2", "unknown key 'task.options.max_rewrite'. Did you mean 'max_rewrites'"),
         ("max_rows: 0", "task.options.max_rows is 0, but should be greater"),
-        ("workers: yes", "'workers' cannot be true or false"),
+        ("workers: true", "'workers' cannot be true or false"),
     ],
 )
 def test_a_bad_option_is_explained(configure, tmp_path, options, message):

@@ -14,7 +14,7 @@ def test_tasks_are_printed_with_the_projects_mapping(project, monkeypatch, capsy
     main(["tasks", "./mine.csv"])
     main(["tasks", "other.csv"])
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert printed == [{"Body": "007", "question": "007?"}, {"Body": "007"}]
+    assert printed == [{"body": "007", "question": "007?"}, {"body": "007"}]
 
 
 def test_bad_input_is_one_message_and_status_2(tmp_path, monkeypatch, capsys):

@@ -104,7 +104,7 @@ def test_damaged_work_is_made_again_from_the_same_rollouts(project, pattern):
     project.make("v1")
     whole = project.snapshot("runs/v1/checkpoint/**/*") | project.snapshot("runs/v1/**/*.parquet")
     forget(project, "v1/checkpoint", "v1/rounds")
-    [file] = project.files.work.glob(f"train@v1/*/{pattern}")
+    file = max(project.files.work.glob(f"train@v1/*/{pattern}"))
     file.write_bytes(file.read_bytes()[:-100])
     project.stage("train", "v1")
     assert project.snapshot("runs/v1/**/*").items() >= whole.items()

@@ -108,7 +108,7 @@ def test_editing_the_task_file_reruns_tasks(project):
         ({"data": {"path": "tasks.csv"}}, "tasks.csv has 1 distinct tasks"),
         (
             {"data": {"path": "tasks.csv", "fields": {"question": "{Bodi}"}}},
-            "tasks.csv, line 2: no field 'Bodi'.* Did you mean 'Body'",
+            "tasks.csv, line 2: no field 'Bodi'.* Did you mean 'body'",
         ),
         ({"task": {"reads": {"answer": "number"}}}, "the agent needs the field 'answer'"),
         ({"task": {"agent": "probe_agent.py:sovle"}}, "no function 'sovle'. Did you mean 'solve'"),

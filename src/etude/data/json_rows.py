@@ -87,7 +87,7 @@ class _Scanner:
         start = self._text.rfind("\n", self._at, end) if breaks else self._at - self._column
         self._at, self._column = end, end - start
         if len(self._text) - end < 2 * MAX_TASK_CHARACTERS and not self._is_last:
-            more = self._file.read(2 * MAX_TASK_CHARACTERS)
+            more = self._file.read(3 * MAX_TASK_CHARACTERS - len(self._text) + end)
             self._text, self._at, self._is_last = self._text[end:] + more, 0, not more
 
 

@@ -45,15 +45,18 @@ class ChatTemplate:
         }
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, **flags: bool) -> str:
-        messages, tools = self.as_text(messages), self.as_text(tools)
+        given = [messages, tools]
+        messages, tools = marked = self.as_text(given)
         try:
-            return str(
+            text = str(
                 self.tokenizer.apply_chat_template(
                     messages, tools=tools, tokenize=False, add_generation_prompt=True, **flags
                 )
             )
         except (TemplateError, TypeError, LookupError) as error:
             raise ValueError(f"The model's chat template refuses the messages: {error}") from error
+        # A template that prints an object as Python does has escaped the breaks in it.
+        return text if marked == given else text.replace(ascii(_BREAK)[1:-1], _BREAK)
 
     def as_text(self, value: Any) -> Any:
         if isinstance(value, str):

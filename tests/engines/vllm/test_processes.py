@@ -227,7 +227,8 @@ def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypat
     async def lose_one():
         await ask()
         os.kill(pid := vllm.starts[0]["pids"][0], signal.SIGKILL)
-        wait_until(lambda: is_gone(pid))
+        # Until its last thread has ended, its parent takes it for alive.
+        wait_until(lambda: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
         return await ask(), await ask(), await replica.leave()
 
     lost, reply, error = asyncio.run(lose_one())

@@ -41,6 +41,7 @@ class Site:
         return openai.OpenAI(
             base_url=url,
             api_key=key,
+            default_headers={"Authorization": f"Bearer {key}"},
             max_retries=0,
             http_client=self.http,
             _strict_response_validation=True,

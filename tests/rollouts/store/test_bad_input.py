@@ -24,7 +24,7 @@ MISUSES = {
     "JSON can: Out of range": lambda s: s.enqueue([{"a": [NAN]}]),
     "JSON can: the key 1 is not text": lambda s: s.enqueue([{"a": [{1: 2}]}]),
     "JSON can: .*surrogate": lambda s: s.enqueue([{"a": "\ud83d"}]),
-    "JSON can: Circular": lambda s: s.enqueue([LOOP]),
+    "may nest at most 64": lambda s: s.enqueue([LOOP]),
     "group_size .* not 0": lambda s: s.enqueue([{}], group_size=0),
     "group_size .* not -1": lambda s: s.enqueue([{}], group_size=-1),
     "group_size .* not 1.5": lambda s: s.enqueue([{}], group_size=1.5),
