@@ -36,7 +36,9 @@ def check_rollouts(world):
         kept |= {(rollout["rollout_id"], rollout["ended_at"]) for rollout in rollouts}
     assert max(names.values()) == 1
     # One that was run again would have ended at another time.
-    assert set() < world.finished <= kept
+    assert world.finished, "no store was seen"
+    lost = {rollout: store for rollout, store in world.finished.items() if rollout not in kept}
+    assert not lost, (Counter(lost.values()), lost)
     for folder in rounds:
         ledger = json.loads((folder / "samples/ledger.json").read_text())
         assert ledger["trained"] + sum(ledger["left_out"].values()) == TASKS * GROUP_SIZE

@@ -11,7 +11,7 @@ import httpx2
 from etude.schema.processes import child_process
 from tests.support.processes import free_port, wait_until
 
-SLOW_SECONDS = 4
+SLOW_SECONDS = 8
 REFUSAL = (
     b"HTTP/1.1 %d Fault\r\nretry-after-ms: 200\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 )

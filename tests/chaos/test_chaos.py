@@ -14,7 +14,7 @@ from random import Random
 import pytest
 
 from tests.chaos import promises
-from tests.chaos.faults import FAULTS
+from tests.chaos.faults import FAULTS, ROLLOUTS
 from tests.chaos.servers import service
 from tests.chaos.world import STAGES, World
 from tests.support.processes import wait_until
@@ -22,7 +22,7 @@ from tests.support.projects import REPOSITORY, ProbeProject
 
 SEED = int(os.environ.get("ETUDE_CHAOS_SEED") or 0)
 COUNT = int(os.environ.get("ETUDE_CHAOS_FAULTS") or 0)
-FAULTS_IN_A_RUN = 7
+FAULTS_IN_A_RUN = 10
 SHORT_FORM = ("kill_stage", "ctrl_c", "full_disk", "truncated_after_crash", "endpoint_half")
 
 
@@ -90,6 +90,15 @@ def wait_for_a_moment(world, fault, rng):
         except FileNotFoundError:
             return True
 
+    def has_scored():
+        world.note_finished()
+        return len(world.finished) > scored or world.stage() != stage
+
+    if stage in ROLLOUTS and rng.random() < 0.6:
+        # In the midst of a round, which has finished rollouts to lose.
+        scored = len(world.finished)
+        wait_until(has_scored, seconds=600)
+        return
     if rng.random() < 0.75 and (not fault.needs or fault.name == "kill_rank"):
         wait_until(lambda: is_working() or world.stage() != stage, seconds=600)
     time.sleep(rng.uniform(0, 0.3 if fault.name == "kill_rank" else 2))

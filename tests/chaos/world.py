@@ -52,7 +52,7 @@ class World:
         )
         self.process, self.starts = None, 0
         self.faults = []  # that the present command has met
-        self.finished = set()  # each scored rollout that a store was seen to have, and its time
+        self.finished = {}  # the store of each scored rollout that was seen, by its id and time
         self.stops = []
 
     def launch(self, command, log):
@@ -74,6 +74,7 @@ class World:
 
     def goes_on(self):
         """False once the command has succeeded. One that stopped is judged, and run again."""
+        self.note_finished()
         if (status := self.process.poll()) in (None, 0):
             return status is None
         said = self.log.read_text(errors="replace")
@@ -89,7 +90,11 @@ class World:
         return True
 
     def finish(self):
-        wait_until(lambda: time.sleep(0.1) or not self.goes_on(), seconds=900)
+        def is_done():
+            time.sleep(0.2)
+            return not self.goes_on()
+
+        wait_until(is_done, seconds=900)
 
     def family(self, pattern=""):
         """The command's descendants whose command line matches."""
@@ -142,4 +147,4 @@ class World:
             ):
                 for name, text in db.execute("SELECT rollout_id, result FROM rollouts"):
                     if (result := json.loads(text)).get("reward") is not None:
-                        self.finished.add((name, result["ended_at"]))
+                        self.finished[name, result["ended_at"]] = store.parents[1].name
