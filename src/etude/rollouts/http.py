@@ -21,7 +21,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from etude.config.environment import DEFAULT_HOST, TOKEN_VARIABLE, origin
-from etude.schema.errors import InputError
+from etude.schema.errors import EtudeError, InputError
 from etude.schema.limits import MAX_BODY_BYTES
 
 _OPEN_FILES = 16_384
@@ -54,7 +54,9 @@ def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
         return JSONResponse({"status": "ok", **state()})
 
     async def refuse(request: Request, error: Exception) -> Response:
-        if not isinstance(error, ApiError):
+        if isinstance(error, EtudeError):
+            error = ApiError(500, "store_error", str(error))
+        elif not isinstance(error, ApiError):
             message = f"Etude does not serve {request.method} {request.url.path}."
             error = ApiError(getattr(error, "status_code", 400), "unknown_url", message)
         return error.response()
@@ -64,7 +66,7 @@ def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.add_route("/health", health)
-    for kind in (ApiError, HTTPException, ClientDisconnect):
+    for kind in (ApiError, EtudeError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
     return app
 

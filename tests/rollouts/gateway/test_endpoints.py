@@ -11,6 +11,7 @@ from fastapi import Response
 
 from etude.adapt.samples import prefix_breaks
 from etude.rollouts.http import new_app
+from etude.schema.errors import EtudeError
 from etude.schema.records import Status
 from etude.schema.sampling import Decoding
 from tests.support.calls import HELLO, TOOLS, hermes, uses
@@ -171,6 +172,23 @@ def test_an_outage_is_never_scored_even_if_the_agent_hides_it(site, mock, respon
         attempt.chat(model=name, stream=True)
     assert (failure.value.status_code, failure.value.code) == (502, "endpoint_error")
     assert (attempt.calls, attempt.finish(0.0).reward) == ([], None)
+
+
+def test_a_call_that_a_full_disk_lost_is_never_scored(site, mock, monkeypatch, caplog):
+    def failing_once(operation):
+        def fail(*_):
+            monkeypatch.setattr(site.store, operation.__name__, operation)
+            raise EtudeError("the disk is full.")
+
+        monkeypatch.setattr(site.store, operation.__name__, fail)
+
+    attempt = site.attempt(site.endpoint(mock(answer())[0]))
+    failing_once(site.store.add_calls)
+    failing_once(site.store.add_fault)
+    with pytest.raises(openai.InternalServerError, match="the disk is full"):
+        attempt.chat()
+    assert attempt.finish(0.0).reward is None
+    assert "Traceback" not in caplog.text
 
 
 def test_an_endpoint_that_does_not_listen_is_an_outage(site):

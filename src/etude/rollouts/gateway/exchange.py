@@ -14,11 +14,13 @@ from starlette.types import Receive, Scope, Send
 from etude.rollouts.gateway.api import ApiRequest
 from etude.rollouts.gateway.model import Answer, Model
 from etude.rollouts.http import ApiError
+from etude.schema.errors import EtudeError
 from etude.schema.queries import Query, Reply, Speech
 
 log = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_RETRY_SECONDS = 0.5
 
 
 class Witness(Protocol):
@@ -60,7 +62,7 @@ class Exchange(Response):
                 await self._witness.answered(partial, was_heard=self._has_begun)
         except Exception as problem:
             error = problem if isinstance(problem, ApiError) else _unforeseen(problem)
-            await self._witness.failed(error)
+            await self._note(error, gone)
             if not self._has_begun:
                 return await error.response()(scope, receive, send)
             await self._emit(self._writer.fail(error), is_last=True)
@@ -71,6 +73,14 @@ class Exchange(Response):
                     answer.break_off()
                 elif not answer.reply.cancelled():
                     answer.reply.exception()  # or asyncio would log each choice's own failure
+
+    async def _note(self, error: ApiError, gone: asyncio.Future[Any]) -> None:
+        """The client waits for a store that is failing, or it could hide the error and score."""
+        while True:
+            with contextlib.suppress(EtudeError):
+                return await self._witness.failed(error)
+            if (await asyncio.wait([gone], timeout=_RETRY_SECONDS))[0]:
+                return None
 
     async def _wait(self, gone: asyncio.Future[Any]) -> list[Reply] | None:
         """The replies, or None if the client leaves first. A stream is fed meanwhile."""
@@ -125,5 +135,7 @@ class Exchange(Response):
 
 def _unforeseen(problem: Exception) -> ApiError:
     """It must be noted as a fault like any other, or an agent that hides it would be scored."""
+    if isinstance(problem, EtudeError):
+        return ApiError(500, "gateway_error", f"The gateway failed: {problem}")
     log.error("The gateway failed.", exc_info=problem)
     return ApiError(500, "gateway_error", f"The gateway failed: {problem!r:.300}")

@@ -8,7 +8,7 @@ from etude.rollouts.http import ApiError, check_token, read_body
 from etude.rollouts.store import wire
 from etude.rollouts.store.interface import OPERATIONS, Store
 from etude.rollouts.store.types import StaleAttempt
-from etude.schema.errors import EtudeError, InputError, suggest
+from etude.schema.errors import InputError, suggest
 
 
 def add_store_routes(app: FastAPI, store: Store, token: str | None) -> None:
@@ -29,8 +29,6 @@ def add_store_routes(app: FastAPI, store: Store, token: str | None) -> None:
             raise ApiError(409, "stale_attempt", str(error)) from None
         except InputError as error:
             raise ApiError(400, "invalid_value", str(error)) from None
-        except EtudeError as error:
-            raise ApiError(500, "store_error", str(error)) from None
         return Response(wire.to_text(result), media_type="application/json")
 
     app.add_route(f"{wire.PREFIX}/{{operation}}", perform, ["POST"])
