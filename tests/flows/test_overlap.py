@@ -93,6 +93,11 @@ def test_a_stage_of_the_users_that_fails_is_no_passing_fault(project):
     assert "the stage own exited with status 4" in project.command("etude", "run", status=1)
 
 
+def test_a_passing_fault_stays_one_when_its_stage_cannot_leave_the_reason(project):
+    (project.root / "stages/plan.py").write_text("raise SystemExit(4)")
+    assert "the stage plan exited with status 4" in project.command("etude", "run", status=4)
+
+
 def test_a_folder_that_is_no_project_gets_one_message(project):
     shutil.rmtree(project.root / ".dvc")
     assert "is no DVC project" in project.command("etude", "run", status=2)

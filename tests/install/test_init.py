@@ -35,11 +35,11 @@ def init(place, capsys):
 def refusal(place, capsys):
     """The message, after checking that it is all that the command left."""
 
-    def run(folder="my project"):
+    def run(folder="my project", status=2):
         before = everything_in(place)
         with pytest.raises(SystemExit) as ending:
             main(["init", folder])
-        assert (ending.value.code, everything_in(place)) == (2, before)
+        assert (ending.value.code, everything_in(place)) == (status, before)
         [message] = capsys.readouterr().err.splitlines()
         return message
 
@@ -180,7 +180,7 @@ def test_a_failure_half_way_is_undone(refusal, monkeypatch, folder):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(Writer, "add_lines", fill_the_disk)
-    assert "No space left on device. Nothing was changed." in refusal(folder)
+    assert "No space left on device. Nothing was changed." in refusal(folder, status=4)
 
 
 def test_without_an_identity_the_printed_commands_make_the_first_commit(init, git_config):

@@ -81,7 +81,7 @@ class _Worker:
                         stage.dump(update_pipeline=False)
                 return self._has_run
             except StageCmdFailedError as error:
-                raise take_failure(Project()) or _unexplained(name, error) from None
+                raise take_failure(Project()) or _unexplained(stage, error) from None
             except LockError as error:
                 give_up_at = min(give_up_at, time.monotonic() + _LOCK_PATIENCE_SECONDS)
                 if time.monotonic() > give_up_at:
@@ -92,13 +92,15 @@ class _Worker:
                 time.sleep(1)
 
 
-def _unexplained(name: str, error: Exception) -> EtudeError:
+def _unexplained(stage: Any, error: Exception) -> EtudeError:
     status = int(found[0]) if (found := re.findall(r"-?\d+$", str(error))) else 1
     # Bash becomes the stage's process. Dash waits for it, and reports its signal as 128 more.
     if status - 128 in signal.valid_signals():
         status = 128 - status
-    kind = PassingFault if -status in _KILLS or status == PassingFault.exit_status else EtudeError
-    return kind(f"the stage {name} {how_it_ended(status)}.")
+    # On a full disk our stages cannot leave their reason. A user's may mean anything by a status.
+    may_pass = status == PassingFault.exit_status and str(stage.cmd).startswith("python stages/")
+    kind = PassingFault if may_pass or -status in _KILLS else EtudeError
+    return kind(f"the stage {stage.addressing} {how_it_ended(status)}.")
 
 
 def _answer(worker: _Worker, request: str, arguments: tuple[str, ...]) -> object:
