@@ -20,4 +20,6 @@ def naming_full_disk() -> Iterator[None]:
             cause = cause.__cause__ or cause.__context__
         if not cause or str(error).startswith(_MESSAGE):
             raise
-        raise PassingFault(f"{_MESSAGE} It said: {cause}") from None
+        # Another process's failure comes with its traceback, which adds nothing here.
+        said = [line for line in str(cause).splitlines() if _FULL.search(line)][-1]
+        raise PassingFault(f"{_MESSAGE} It said: {said.strip()}") from None

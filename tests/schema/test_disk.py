@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+import pytest
+
+from etude.schema.disk import naming_full_disk
+from etude.schema.errors import EtudeError, PassingFault
+
+
+def test_a_full_disk_in_another_process_is_named_without_its_traceback():
+    script = "import errno, os; raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))"
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "Traceback" in said
+    with pytest.raises(PassingFault) as fault, naming_full_disk(), naming_full_disk():
+        raise EtudeError(f"verl failed:\n{said}")
+    [line] = str(fault.value).splitlines()
+    assert line.count("the disk is full") == 1
+    assert line.endswith("It said: OSError: [Errno 28] No space left on device")
+
+
+def test_another_failure_stays_as_it_is():
+    with pytest.raises(PermissionError), naming_full_disk():
+        raise PermissionError("Permission denied")
