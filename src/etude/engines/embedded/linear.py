@@ -1,5 +1,6 @@
 """Float32 linear layers on a CPU, with and without an adapter."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,10 @@ _PREFERS_ONEDNN = (
     and "AMD" in _CAPABILITIES.get("cpu_name", "")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+if _PREFERS_ONEDNN:
+    # torch and oneDNN each keep a kernel for the last 1,024 shapes, and few row counts come again.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 # For these, MKL is up to twice as fast with the weight on the left.
 _FEW_ROWS = range(4, 56)
 
