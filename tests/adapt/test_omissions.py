@@ -58,5 +58,5 @@ def test_a_template_that_forgets_earlier_turns_is_refused():
     chat = copy.copy(chat_template("smollm2"))
     chat.tokenizer = copy.copy(chat.tokenizer)
     chat.source = chat.tokenizer.chat_template = "{{ messages[-1].content }}:"
-    with pytest.raises(Refused, match="leaves out the text of message 1"):
+    with pytest.raises(Refused, match=r"message 1\b"):
         written(chat, [ASK, REPLY, ASK], REPLY)

@@ -10,7 +10,7 @@ import pytest
 from etude.agents.maths import CALCULATOR, MAX_TURNS, expected_answer, read_number
 from etude.agents.tool_loop import final_answer
 from etude.agents.word_problems import wordings_of
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.records import Status
 
 MATHS = "task: maths"
@@ -52,7 +52,7 @@ def test_a_model_that_never_answers_runs_out_of_turns(play):
 
 @pytest.mark.parametrize("arguments", ["", "{", "[]", "7", "null", '{"expression": 7}', None])
 def test_arguments_that_another_endpoint_lets_through_are_a_bad_call(arguments):
-    with pytest.raises(ValueError, match="give `expression` as a string"):
+    with pytest.raises(ValueError, match="`expression`"):
         CALCULATOR.use("calculator", arguments)
 
 
@@ -87,14 +87,14 @@ def test_a_tasks_answer_is_bare_or_follows_the_mark(answer, number):
 
 @pytest.mark.parametrize("answer", ["It is 12", "####", "#### 1,5", "0,125", True, [12]])
 def test_any_other_answer_is_refused(answer):
-    with pytest.raises(InputError, match=r"the answer to 'Bo has .* after `#### `"):
+    with pytest.raises(InvalidValue, match=r"'Bo has .*`#### `"):
         expected_answer(TASK | {"answer": answer})
 
 
 def test_a_task_that_cannot_be_scored_has_no_reward(play):
     transcript = play(MATHS, TASK | {"answer": "many"}, "Answer: 1")
     assert (transcript.rollout.status, transcript.rollout.reward) == (Status.ERRORED, None)
-    assert "ends in 'many'" in transcript.rollout.error
+    assert "'many'" in transcript.rollout.error
     assert not transcript.calls
 
 

@@ -11,7 +11,7 @@ from etude.agents.room_requests import generate
 from etude.agents.rooms import list_rooms
 from etude.data.splits import make_splits
 from etude.pipeline.crew import agent_hash
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, MissingValue
 from etude.schema.records import Status
 
 ROOMS = "task: rooms"
@@ -150,19 +150,19 @@ def test_editing_the_rooms_file_changes_the_agent(configure, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("room", "message"),
+    ("room", "kind", "message"),
     [
-        (OAK | {"id": "elm"}, "the id 'elm' is taken"),
-        (OAK | {"id": "No Room"}, "the id 'No Room' is taken"),
-        ({"id": "Oak"}, "'capacity' is missing"),
-        (OAK | {"equipment": "screen"}, "equipment is 'screen'"),
-        (OAK | {"booked": [["06/05/2030", "09:00", 30]]}, "booked.0.0 is .* YYYY-MM-DD"),
-        (OAK | {"booked": [["2030-05-06", "09:00", -30]]}, "booked.0.2 is -30"),
+        (OAK | {"id": "elm"}, Conflict, "'elm'"),
+        (OAK | {"id": "No Room"}, Conflict, "'No Room'"),
+        ({"id": "Oak"}, MissingValue, "'capacity'"),
+        (OAK | {"equipment": "screen"}, InvalidValue, "equipment .*'screen'"),
+        (OAK | {"booked": [["06/05/2030", "09:00", 30]]}, InvalidValue, "booked.0.0 .* YYYY-MM-DD"),
+        (OAK | {"booked": [["2030-05-06", "09:00", -30]]}, InvalidValue, "booked.0.2 .*-30"),
     ],
 )
-def test_a_bad_room_is_placed_in_its_file(tmp_path, room, message):
+def test_a_bad_room_is_placed_in_its_file(tmp_path, room, kind, message):
     (path := tmp_path / "rooms.json").write_text(json.dumps([ELM, room]))
-    with pytest.raises(InputError, match=rf"rooms\.json, line 1, item 2: {message}"):
+    with pytest.raises(kind, match=rf"rooms\.json, line 1, item 2: .*{message}"):
         read_rooms(path)
 
 

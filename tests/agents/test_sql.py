@@ -14,7 +14,15 @@ from etude.agents.sql.matching import is_ordered, matches
 from etude.agents.sql.sandbox import Result
 from etude.pipeline.checks import check_agent
 from etude.pipeline.crew import agent_hash, load_agent
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import (
+    Insecure,
+    InvalidValue,
+    Killed,
+    Malformed,
+    Mismatch,
+    NotFound,
+    UnknownName,
+)
 from etude.schema.records import Status
 from tests.support.projects import ProbeProject
 from tests.support.scripted import scripted
@@ -136,18 +144,18 @@ def test_a_task_that_cannot_be_asked_has_no_reward(play, params, change, message
 
 
 @pytest.mark.parametrize(
-    ("db_id", "message"),
+    ("db_id", "kind", "message"),
     [
-        ("../outside", "no plain name"),
-        ("..", "no plain name"),
-        ("a\0", "no plain name"),
-        ("outside", "links out of"),
-        ("junk", "cannot be read: file is not a database"),
-        ("empty", "it has no tables"),
-        ("busy", "holds changes that are not in the database yet"),
+        ("../outside", InvalidValue, r"db_id '\.\./outside'"),
+        ("..", InvalidValue, r"db_id '\.\.'"),
+        ("a\0", InvalidValue, "db_id 'a"),
+        ("outside", Insecure, "'outside'"),
+        ("junk", Malformed, "junk.*file is not a database"),
+        ("empty", Malformed, "empty.*no tables"),
+        ("busy", Mismatch, "wal_checkpoint"),
     ],
 )
-def test_a_bad_database_is_refused(tmp_path, db_id, message):
+def test_a_bad_database_is_refused(tmp_path, db_id, kind, message):
     folder = tmp_path / "database"
     execute(tmp_path / "outside/outside.sqlite", PETS)
     (folder / "outside").symlink_to(tmp_path / "outside")
@@ -155,7 +163,7 @@ def test_a_bad_database_is_refused(tmp_path, db_id, message):
         execute(folder / name / f"{name}.sqlite", PETS if name == "busy" else "")
     (folder / "junk/junk.sqlite").write_text("no database" * 100)
     (folder / "busy/busy.sqlite-wal").write_text("changes")
-    with closing(SqlAgent(databases="database")) as agent, pytest.raises(InputError, match=message):
+    with closing(SqlAgent(databases="database")) as agent, pytest.raises(kind, match=message):
         asyncio.run(agent.prepare(TASK | {"db_id": db_id}))
 
 
@@ -284,7 +292,7 @@ def test_a_slow_query_holds_up_nothing_and_a_killed_worker_is_not_scored():
         while not (busy := [w for w in workers() if w.cpu_times().user > 0.2]):
             await asyncio.sleep(0.02)
         busy[0].kill()
-        with pytest.raises(PassingFault, match="ended with -9"):
+        with pytest.raises(Killed, match="-9"):
             await slow
         assert (await agent.try_out(problem, GOLD)).is_correct
 
@@ -301,16 +309,16 @@ def test_editing_a_database_changes_the_agent(configure, tmp_path, pets):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "kind", "message"),
     [
-        ("databases: database/pets", "which holds no database"),
-        ("max_rewrite: 2", "unknown key 'task.options.max_rewrite'. Did you mean 'max_rewrites'"),
-        ("max_rows: 0", "task.options.max_rows is 0, but should be greater"),
-        ("workers: true", "'workers' cannot be true or false"),
+        ("databases: database/pets", NotFound, "task.options.databases .*database/pets"),
+        ("max_rewrite: 2", UnknownName, "'task.options.max_rewrite'.*'max_rewrites'"),
+        ("max_rows: 0", InvalidValue, "task.options.max_rows .*0.*greater"),
+        ("workers: true", InvalidValue, "'workers'"),
     ],
 )
-def test_a_bad_option_is_explained(configure, tmp_path, options, message):
-    with pytest.raises(InputError, match=message):
+def test_a_bad_option_is_explained(configure, tmp_path, options, kind, message):
+    with pytest.raises(kind, match=message):
         check_agent(configure(f"task: {{preset: sql, options: {{{options}}}}}"), tmp_path)
 
 
@@ -323,7 +331,7 @@ def test_plan_accepts_the_preset_and_refuses_a_missing_folder(tmp_path):
         project.set(algorithm="baseline")
         project.stage("plan")
         project.set(task={"preset": "sql", "options": {"databases": "absent"}})
-        with pytest.raises(InputError, match=r"databases is .*absent, which is no folder"):
+        with pytest.raises(NotFound, match=r"task\.options\.databases .*absent"):
             project.stage("plan")
 
 

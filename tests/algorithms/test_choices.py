@@ -5,7 +5,7 @@ import pytest
 from etude.algorithms.ppo import with_advantages
 from etude.algorithms.sft import best
 from etude.config.algorithm import AlgorithmSettings
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode
 from etude.schema.records import Status
 from etude.schema.tables import SAMPLES, read_columns
 from tests.support.records import adapted, make_call, make_rollout
@@ -60,8 +60,12 @@ def test_the_users_own_advantage_is_one_function(project):
 
     assert gains("raw") == {"a0": 3, "a1": 3, "b0": 2}
     assert gains("named") == {"a0": 0, "a1": 1}
-    for name, message in [("short", "for each"), ("endless", "finite"), ("odd", "must take")]:
-        with pytest.raises(InputError, match=message):
+    for name, message in [
+        ("short", r"\[3(\.0)?\]"),
+        ("endless", "inf, inf"),
+        ("odd", "`rollouts`"),
+    ]:
+        with pytest.raises(InvalidCode, match=message):
             gains(name)
 
 

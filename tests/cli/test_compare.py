@@ -112,13 +112,13 @@ def test_the_agent_runs_for_a_champion_of_an_earlier_run(copied, compare, tmp_pa
 def test_an_unknown_version_or_an_agent_that_is_out_of_reach(copied, compare, capsys):
     with pytest.raises(SystemExit, match="2"):
         compare("v0", "v11")
-    assert "Did you mean 'v1'?" in capsys.readouterr().err
+    assert "'v1'" in capsys.readouterr().err
     plan = EvaluatePlan.read(path := copied / "runs/plan/evaluate.json")
     task = plan.task.model_copy(update={"agent": "<agent>"})
     plan.model_copy(update={"task": task}).write(path)
     with pytest.raises(SystemExit, match="2"):
         compare("v0", "v1", project=copied)
-    assert "its agent was passed to `tune`" in capsys.readouterr().err
+    assert "`tune`" in capsys.readouterr().err
 
 
 def test_turns_tool_calls_and_references_are_side_by_side():

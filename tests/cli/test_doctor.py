@@ -8,7 +8,7 @@ import pytest
 from etude.cli.main import main
 from etude.pipeline.doctor import engines
 from etude.pipeline.doctor.machine import GIB, Inventory
-from etude.schema.errors import InputError
+from etude.schema.errors import TooLarge
 from tests.support.interpreters import python_with
 
 SOUND = Inventory(
@@ -135,7 +135,7 @@ def test_the_cache_size_that_it_asks_for_is_the_one_that_setup_takes(doctor, mac
     project.prepare()
     status, printed = doctor(sampler={"cache_mb": 0.18})
     assert (status, "Raise it to 1 or more" in printed) == (1, True)
-    with pytest.raises(InputError, match="Raise it to 1 or more"):
+    with pytest.raises(TooLarge, match=r"sampler\.cache_mb .* 1 .*model\.max_model_len"):
         project.prepare()
 
 

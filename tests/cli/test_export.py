@@ -26,7 +26,18 @@ from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.merge import save_merged
 from etude.pipeline.export.rows import for_datasets, preference_rows, sft_rows
 from etude.rollouts.examples import Turn, to_example
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    Ambiguous,
+    CheckFailed,
+    Conflict,
+    Inaccessible,
+    Mismatch,
+    NotEnoughData,
+    NotFound,
+    UnknownName,
+    Unsupported,
+    WouldOverwrite,
+)
 from etude.schema.files import read_jsonl, write_jsonl
 from etude.schema.queries import Query, tool_call
 from etude.schema.records import Status
@@ -87,11 +98,12 @@ def export(trained, tmp_path):
 
 @pytest.fixture
 def refusal(export, capsys, tmp_path):
-    def run(*arguments, status=2, **options):
+    def run(kind, *arguments, status=2, **options):
         before = set(tmp_path.glob("exports/*"))
         with pytest.raises(SystemExit) as stop:
             export(*arguments, **options)
         assert (stop.value.code, set(tmp_path.glob("exports/*"))) == (status, before)
+        assert isinstance(stop.value.__context__, kind)
         return capsys.readouterr().err
 
     return run
@@ -255,7 +267,7 @@ def test_every_exported_file_follows_the_umask(export, umask, mode):
 
 def test_a_merge_that_is_the_base_model_or_another_is_refused(refusal, monkeypatch):
     monkeypatch.setattr(PeftModel, "merge_and_unload", lambda self: self.unload(), raising=False)
-    assert "it answers as the base model does" in refusal("merged", status=1)
+    assert "base model" in refusal(CheckFailed, "merged", status=1)
     monkeypatch.undo()
     save = transformers.PreTrainedModel.save_pretrained
 
@@ -263,7 +275,7 @@ def test_a_merge_that_is_the_base_model_or_another_is_refused(refusal, monkeypat
         save(model.bfloat16(), folder)
 
     monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", save_rounded)
-    assert "from the checkpoint's, which is past 0.001" in refusal("merged", status=1)
+    assert " 0.001" in refusal(CheckFailed, "merged", status=1)
 
 
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
@@ -271,10 +283,10 @@ def test_an_adapter_that_peft_drops_or_that_is_for_quantized_weights_is_refused(
     checkpoint, model = copied / "runs/v1/checkpoint", ModelSettings(path=str(tiny_model()))
     file = checkpoint / "adapter/adapter_model.safetensors"
     save_file({f"wrapped.{name}": t.clone() for name, t in load_file(file).items()}, file)
-    with pytest.raises(EtudeError, match="answers as the base model"):
+    with pytest.raises(CheckFailed, match="base model"):
         save_merged(model, copied, checkpoint, copied / "out")
     quantized = model.model_copy(update={"quantization": {"load_in_4bit": True}})
-    with pytest.raises(InputError, match="Export `adapter`"):
+    with pytest.raises(Unsupported, match="`adapter`"):
         save_merged(quantized, copied, checkpoint, copied / "out")
 
 
@@ -337,7 +349,7 @@ def test_only_sound_training_rollouts_of_every_round_are_exported(copied, export
     )
     replies = [t.reply for e in examples(export("sft", project=copied)) for t in e.chosen]
     assert replies == [says("assistant", "good"), first.response, again.response, second.response]
-    assert "v1 has no pairs" in refusal("preferences", project=copied)
+    assert "collect.group_size" in refusal(NotEnoughData, "preferences", project=copied)
 
 
 @pytest.mark.parametrize("what", ["sft", "preferences"])
@@ -413,15 +425,15 @@ def test_a_files_examples_and_full_weights(project, export, refusal):
     project.set(evaluate={"val_tasks": 2, "test_tasks": 2}, train={"online_steps": 2})
     project.prepare()
     project.make("v1")
-    assert "no version has passed the gate" in refusal("sft", project=project.root)
+    assert "`--version v" in refusal(NotFound, "sft", project=project.root)
     v1 = {"project": project.root}
     wanted = [to_example(Row("a task", t.fields)) for t in TASKS.read(project.files.tasks("train"))]
     assert (len(wanted), examples(export("preferences", "--version", "v1", **v1))) == (8, wanted)
     found = examples(export("sft", "--version", "v1", **v1))
     assert [example.chosen for example in found] == [example.chosen for example in wanted]
-    assert "learned from a file" in refusal("sft", "--version", "v1", "--min-reward", "1", **v1)
-    assert "has full weights" in refusal("adapter", "--version", "v1", **v1)
-    assert "has no prompt template" in refusal("prompt", "--version", "v1", **v1)
+    assert "--min-reward" in refusal(Conflict, "sft", "--version", "v1", "--min-reward", "1", **v1)
+    assert "`merged`" in refusal(Unsupported, "adapter", "--version", "v1", **v1)
+    assert "`resources`" in refusal(NotFound, "prompt", "--version", "v1", **v1)
     merged, own = export("merged", "--version", "v1", **v1), project.files.checkpoint("v1")
     assert torch.equal(logprobs(stock(merged)), logprobs(stock(own / "model")))
 
@@ -441,38 +453,41 @@ def test_a_tune_folder_of_an_endpoint_has_conversations_and_no_weights(
         config={"collect": {"tasks": 2, "group_size": 2, **short}, "evaluate": short},
     ).folder
     v1 = ("--version", "v1")
-    assert "reply that was cut off" in refusal("sft", *v1, "--min-reward", "0", project=folder)
+    assert "collect.max_tokens" in refusal(
+        NotEnoughData, "sft", *v1, "--min-reward", "0", project=folder
+    )
     file = folder / "runs/v1/rollouts/calls.parquet"
     CALLS.write(file, [replace(call, finish_reason="stop") for call in CALLS.read(file)])
     assert len(examples(export("sft", *v1, "--min-reward", "0", project=folder))) == 4
     for what in ("adapter", "merged"):
-        assert "whose weights Etude does not have" in refusal(what, *v1, project=folder)
+        assert "`prompt`" in refusal(Unsupported, what, *v1, project=folder)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "kind", "message"),
     [
-        (["prompt"], "has the templates prompt, system. Give --resource one."),
-        (["prompt", "--resource", "promt"], "Did you mean 'prompt'?"),
-        (["adapter", "--version", "v11"], "Did you mean 'v1'?"),
-        (["adapter", "--min-reward", "1"], "for `sft` and `preferences`"),
-        (["sft", "--version", "v0"], "trained on nothing. Give --version one of: v1."),
-        (["sft", "--version", "test"], "no rollouts of a version 'test'"),
-        (["sft", "--min-reward", "2"], "scored well enough"),
-        (["preferences", "--min-reward", "2"], "the better from 2 up"),
+        (["prompt"], Ambiguous, "prompt, system"),
+        (["prompt", "--resource", "promt"], UnknownName, "'prompt'"),
+        (["adapter", "--version", "v11"], UnknownName, "'v1'"),
+        (["adapter", "--min-reward", "1"], Conflict, "`sft` and `preferences`"),
+        (["sft", "--version", "v0"], NotFound, ": v1."),
+        (["sft", "--version", "test"], UnknownName, "'test'"),
+        (["sft", "--min-reward", "2"], NotEnoughData, "--min-reward"),
+        (["preferences", "--min-reward", "2"], NotEnoughData, " 2 "),
     ],
 )
-def test_bad_input_has_one_message(refusal, arguments, message):
-    assert message in refusal(*arguments)
+def test_bad_input_has_one_message(refusal, arguments, kind, message):
+    assert message in refusal(kind, *arguments)
 
 
 def test_nothing_is_replaced_and_changed_weights_stay_in(copied, refusal, capsys, tmp_path):
     (taken := tmp_path / "taken").write_text("mine")
-    for out, message in [(taken, "replaces nothing"), (taken / "under", "cannot be written")]:
-        with pytest.raises(SystemExit, match="2"):
+    for out, kind in [(taken, WouldOverwrite), (taken / "under", Inaccessible)]:
+        with pytest.raises(SystemExit, match="2") as stop:
             main(["export", "sft", str(out), "--project", str(copied)])
-        assert (message in capsys.readouterr().err, taken.read_text()) == (True, "mine")
+        assert isinstance(stop.value.__context__, kind)
+        assert (str(out) in capsys.readouterr().err, taken.read_text()) == (True, "mine")
     (copied / "runs/v1/checkpoint/adapter/adapter_model.safetensors").write_bytes(b"")
-    changed = refusal("adapter", "--version", "v1", project=copied)
-    assert "have changed since they were saved" in changed
-    assert "has no run" in refusal("adapter", project=tmp_path)
+    changed = refusal(Mismatch, "adapter", "--version", "v1", project=copied)
+    assert "`dvc checkout`" in changed
+    assert "--project" in refusal(NotFound, "adapter", project=tmp_path)

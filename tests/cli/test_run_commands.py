@@ -5,6 +5,7 @@ import pytest
 
 import etude
 from etude.cli.main import main
+from etude.schema.errors import Ambiguous, Insecure, UnknownName
 from tests.support.stage import chat
 
 
@@ -16,9 +17,10 @@ def trained(project, monkeypatch):
     return project
 
 
-def refusal(capsys, *arguments):
-    with pytest.raises(SystemExit, match="2"):
+def refusal(capsys, kind, *arguments):
+    with pytest.raises(SystemExit, match="2") as stop:
         main(list(arguments))
+    assert isinstance(stop.value.__context__, kind)
     return capsys.readouterr().err
 
 
@@ -32,8 +34,8 @@ def test_show_lists_a_versions_rollouts_and_prints_one(trained, capfd):
     printed = capfd.readouterr().out
     assert "user:      train " in printed
     assert f"Result: succeeded, reward {frames.rollouts.reward[0]:g}" in printed
-    assert "8 ids start with" in refusal(capfd, "show", ids[0][:16])
-    assert "Did you mean 'v1'" in refusal(capfd, "show", "vv1")
+    assert ": 8 " in refusal(capfd, Ambiguous, "show", ids[0][:16])
+    assert "'v1'" in refusal(capfd, UnknownName, "show", "vv1")
 
 
 def test_dev_runs_training_tasks_and_changes_nothing(trained, capsys):
@@ -42,7 +44,7 @@ def test_dev_runs_training_tasks_and_changes_nothing(trained, capsys):
     printed = capsys.readouterr().out
     assert printed.count("user:      train ") == printed.count("Rewards for task") == 2
     assert trained.snapshot() == before
-    assert "no version 'v7'" in refusal(capsys, "dev", "--version", "v7")
+    assert "'v7'" in refusal(capsys, UnknownName, "dev", "--version", "v7")
 
 
 def test_serve_answers_with_the_weights_that_the_pipeline_samples(trained):
@@ -60,7 +62,7 @@ def test_serve_answers_with_the_weights_that_the_pipeline_samples(trained):
 @pytest.mark.parametrize("command", ["store", "serve"])
 def test_a_server_that_others_could_reach_demands_a_token(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert "Set ETUDE_TOKEN" in refusal(capsys, command, "--host", "0.0.0.0")
+    assert "ETUDE_TOKEN" in refusal(capsys, Insecure, command, "--host", "0.0.0.0")
 
 
 @pytest.mark.parametrize("agent", [["--command", "echo 3"], ["--agent", "mine.py:three"]])

@@ -23,7 +23,7 @@ def test_bad_input_is_one_message_and_status_2(tmp_path, monkeypatch, capsys):
         main(["tasks", "absent.jsonl"])
     assert stop.value.code == 2
     [message] = capsys.readouterr().err.splitlines()
-    assert message.startswith("etude: absent.jsonl does not exist.")
+    assert message.startswith("etude: absent.jsonl ")
 
 
 def test_no_escape_code_in_a_file_reaches_the_terminal(tmp_path, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.pipeline import train
 from etude.pipeline.plans import TrainPlan
 from etude.pipeline.sharing import _left_on_cluster, side_by_side
-from etude.schema.errors import InputError, Preempted
+from etude.schema.errors import Conflict, NotEnoughHardware, Preempted, Unsupported
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.version import Version
 from tests.pipeline.test_interruption import DIE_IN_TRAIN, forget
@@ -178,15 +178,19 @@ def test_a_stage_that_is_asked_to_stop_saves_its_step_first(project, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "said"),
+    ("algorithm", "kind", "said"),
     [
-        ({"preset": "grpo", "groups_with_signal": 2}, "groups_with_signal, a round's rollouts"),
-        ({"preset": "sft", "teacher": "expert"}, "on the model's own rollouts"),
+        (
+            {"preset": "grpo", "groups_with_signal": 2},
+            Conflict,
+            "groups_with_signal.*train.max_staleness",
+        ),
+        ({"preset": "sft", "teacher": "expert"}, Unsupported, "train.max_staleness"),
     ],
 )
-def test_a_lag_is_refused_where_nothing_can_be_sampled_ahead(project, algorithm, said):
+def test_a_lag_is_refused_where_nothing_can_be_sampled_ahead(project, algorithm, kind, said):
     project.set(algorithm=algorithm, train={"online_steps": 2, "max_staleness": 1})
-    with pytest.raises(InputError, match=rf"params.yaml, line \d+.*{said}"):
+    with pytest.raises(kind, match=rf"params.yaml, line \d+.*{said}"):
         project.stage("plan")
 
 
@@ -209,7 +213,7 @@ def test_the_trainer_takes_the_gpus_that_vllm_leaves_or_else_they_take_turns(
         assert (placed and (placed.model.device, placed.trainer.devices)) == expected
     if not expected:
         project.set(train={"max_staleness": 1})
-        with pytest.raises(InputError, match="do not have GPUs of their own"):
+        with pytest.raises(NotEnoughHardware, match=r"train\.max_staleness .*GPUs"):
             project.stage("plan")
 
 

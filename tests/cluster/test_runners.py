@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import etude
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue, NotInstalled
 from tests.support.processes import is_gone, wait_until, words_in
 
 # The folder `MEETING` stands for the outside world: each attempt signs in there, and may be held.
@@ -108,9 +108,9 @@ def test_a_stages_own_cluster_keeps_to_loopback_and_ends_with_it(project, meetin
 
 def test_what_ray_runners_lack_stops_the_plan(project, meeting, monkeypatch):
     project.set(runners={"env": ["NOT_SET"]})
-    with pytest.raises(InputError, match=r"line \d+.*NOT_SET is not set"):
+    with pytest.raises(MissingValue, match=r"line \d+.*NOT_SET"):
         project.stage("plan")
     project.set(runners={"env": []})
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match="`ray` extra"):
+    with pytest.raises(NotInstalled, match="`ray`"):
         project.stage("plan")

@@ -16,7 +16,15 @@ import pytest
 from etude.config.settings import DataSettings
 from etude.data.sources import read_rows
 from etude.pipeline.storing.checkpoints import download, upload
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import (
+    Damaged,
+    Inaccessible,
+    InvalidValue,
+    Malformed,
+    NotFound,
+    Outage,
+    Unsupported,
+)
 from etude.schema.processes import child_process
 from etude.schema.version import Version
 from tests.support.probe_agent import generate
@@ -143,7 +151,7 @@ def test_an_interrupted_upload_never_looks_whole(project, bucket, tmp_path):
         project.command(sys.executable, "-c", DIE_IN_UPLOAD, *arguments, status=-signal.SIGKILL)
         assert len(names_in(url)) == sent
         project.set(start=url)
-        with pytest.raises(InputError, match=r"line \d+.*its upload did not finish"):
+        with pytest.raises(NotFound, match=r"line \d+.*version\.json"):
             project.stage("plan")
     assert upload(checkpoint, f"{bucket}/cut") == url
     shutil.rmtree(checkpoint)
@@ -151,7 +159,7 @@ def test_an_interrupted_upload_never_looks_whole(project, bucket, tmp_path):
     assert project.snapshot("runs/v1/checkpoint/**/*") == files
 
     write(f"{url}/adapter/adapter_model.safetensors", "cut short")
-    with pytest.raises(InputError, match="is damaged"):
+    with pytest.raises(Damaged):
         download(url, tmp_path / "other")
     assert not (tmp_path / "other").exists()
 
@@ -165,36 +173,36 @@ def test_what_goes_wrong_with_storage_is_named(bucket, tmp_path, monkeypatch):
     write(f"{bucket}/good.csv", "a\n007\n")
     [row] = read(f"{bucket}/good.csv")
     assert (row.place, row.values) == ("s3://bucket/good.csv, line 2", {"a": "007"})
-    for url, said in {
-        f"{bucket}/bad.jsonl": "^s3://bucket/bad.jsonl, line 3.*not valid JSON",
-        f"{bucket}/none.jsonl": "^s3://bucket/none.jsonl does not exist",
-        "ftp://127.0.0.1/tasks.jsonl": "Use s3:// or gs://",
-    }.items():
-        with pytest.raises(InputError, match=said):
+    for url, kind, said in [
+        (f"{bucket}/bad.jsonl", Malformed, "^s3://bucket/bad.jsonl, line 3"),
+        (f"{bucket}/none.jsonl", NotFound, "^s3://bucket/none.jsonl"),
+        ("ftp://127.0.0.1/tasks.jsonl", Unsupported, "s3:// or gs://"),
+    ]:
+        with pytest.raises(kind, match=said):
             read(url)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-secret")
-    with pytest.raises(InputError, match="Check the credentials"):
+    with pytest.raises(Inaccessible, match=r"good\.csv"):
         read(f"{bucket}/good.csv")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    with pytest.raises(PassingFault, match="could not be reached"):
+    with pytest.raises(Outage, match=r"good\.csv"):
         read(f"{bucket}/good.csv")
 
 
 @pytest.mark.parametrize(
-    ("paths", "said"),
+    ("paths", "kind", "said"),
     [
-        ("s3", "root: s3://bucket/folder"),
-        ({"preset": "gcs", "root": "s3://bucket"}, "root: gs://bucket/folder"),
-        ({"root": "s3://bucket"}, "needs the preset"),
-        ({"preset": "s3", "root": "s3://key:secret@bucket"}, "no user or query"),
-        ({"persist_root": "ftp://127.0.0.1/kept"}, "Use s3:// or gs://"),
+        ("s3", InvalidValue, "root: s3://bucket/folder"),
+        ({"preset": "gcs", "root": "s3://bucket"}, InvalidValue, "root: gs://bucket/folder"),
+        ({"root": "s3://bucket"}, InvalidValue, "`root`.*`s3` or `gcs`"),
+        ({"preset": "s3", "root": "s3://key:secret@bucket"}, InvalidValue, "user or query"),
+        ({"persist_root": "ftp://127.0.0.1/kept"}, Unsupported, "s3:// or gs://"),
     ],
     ids=str,
 )
-def test_bad_paths_stop_the_plan(project, paths, said):
+def test_bad_paths_stop_the_plan(project, paths, kind, said):
     project.set(paths=paths)
-    with pytest.raises(InputError, match=rf"params.yaml, line \d+.*{said}"):
+    with pytest.raises(kind, match=rf"params.yaml, line \d+.*{said}"):
         project.stage("plan")
 
 

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 import etude
 from etude.cli.main import main
 from etude.history.folder import History
+from etude.schema.errors import NewerFormat
 from etude.schema.files import FORMAT_VERSION
 from etude.schema.layout import Project
 from etude.schema.version import Version, is_intact
@@ -99,6 +100,6 @@ def renumber(path, version):
 def test_a_newer_format_is_refused_by_name_and_left_as_it_is(old, file, use):
     renumber(Path(file), newer := FORMAT_VERSION + 1)
     content = Path(file).read_bytes()
-    with pytest.raises(etude.EtudeError, match=f"{re.escape(file)}: written in format {newer}"):
+    with pytest.raises(NewerFormat, match=f"{re.escape(file)}: .*format {newer}"):
         use()
     assert Path(file).read_bytes() == content

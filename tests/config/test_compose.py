@@ -1,10 +1,8 @@
-import re
-
 import pytest
 from pydantic import BaseModel
 
 from etude.config.settings import Settings
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, Malformed, MissingValue, UnknownName
 from tests.support.projects import REPOSITORY
 
 
@@ -38,53 +36,60 @@ def test_lora_null_means_full_weights_and_an_empty_section_means_nothing(compose
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "kind", "message"),
     [
-        ("seed: 1\ntrain:\n  lrr: 1\n", "line 3: unknown key 'train.lrr'. Did you mean 'lr'?"),
+        ("seed: 1\ntrain:\n  lrr: 1\n", UnknownName, "line 3: .*'train.lrr'.*'lr'"),
         (
             "model: {preset: smollm2-135m, lora: {rnak: 2}}\n",
-            "unknown key 'model.lora.rnak'. Did you mean 'rank'?",
+            UnknownName,
+            "'model.lora.rnak'.*'rank'",
         ),
-        ("train: {lr: -1}\n", "line 1: train.lr is -1, but should be greater than 0"),
-        ("train: {lr: .nan}\n", "train.lr is nan"),
-        ("train: {epochs: yes}\n", "'epochs' cannot be true or false"),
-        ("train: fast\n", "train must be a mapping"),
-        ("collect: [1]\n", "collect has a list where a mapping belongs"),
-        ("collect: {group_size: 1}\n", "collect.group_size is 1"),
-        ("collect: {temperature: 0}\n", "collect.temperature is 0"),
-        ("algorithm: gpro\n", "no algorithm named 'gpro' in conf/algorithm/. Did you mean 'grpo'?"),
-        ("model: {max_model_len: 9}\n", "model needs `preset` or `path`"),
-        ("task: 3\n", "task must be a preset's name or a mapping"),
+        ("train: {lr: -1}\n", InvalidValue, "line 1: train.lr .*-1.*greater than 0"),
+        ("train: {lr: .nan}\n", InvalidValue, "train.lr .*nan"),
+        ("train: {epochs: yes}\n", InvalidValue, "'epochs'"),
+        ("train: fast\n", InvalidValue, "train .*'fast'"),
+        ("collect: [1]\n", InvalidValue, "collect .*list"),
+        ("collect: {group_size: 1}\n", InvalidValue, "collect.group_size .*1"),
+        ("collect: {temperature: 0}\n", InvalidValue, "collect.temperature .*0"),
+        ("algorithm: gpro\n", UnknownName, "'gpro'.*conf/algorithm/.*'grpo'"),
+        ("model: {max_model_len: 9}\n", MissingValue, "model .*`preset` or `path`"),
+        ("task: 3\n", InvalidValue, "task .*preset"),
         (
             "model: {preset: smollm2-135m, lora: null, dtype: bfloat16}\n",
-            "bfloat16 rounds small updates away",
+            InvalidValue,
+            "bfloat16",
         ),
         (
             "model: {preset: smollm2-135m, lora: null, quantization: {load_in_4bit: true}}\n",
-            "`quantization` needs `lora`",
+            InvalidValue,
+            "`quantization`.*`lora`",
         ),
-        ("seed: ${nothing}\n", "line 1: seed: Interpolation key 'nothing' not found"),
-        ("seed: 1\nseed: 2\n", "line 2: not valid YAML: the key seed is on line 1 too"),
-        ("train:\n\tlr: 1\n", "line 2: not valid YAML: it has a tab"),
-        ("- versions\n", "expected settings"),
-        ("versions: {}\n", "`versions` needs a line"),
-        ("versions: {1: {from: v0}}\n", "'1' cannot name a version"),
-        ("versions: {a/b: {from: v0}}\n", "'a/b' cannot name a version"),
-        ("versions: {test: {from: v0}}\n", "'test' is reserved"),
-        ("versions: {v1: {form: v0}}\n", "v1 needs a parent"),
-        ("versions: {v1: {from: v0, model: x}}\n", "a version cannot set 'model'"),
-        ("versions: {v1: {from: v2}, v2: {from: v1}}\n", "v1 -> v2 -> v1 is a circle"),
-        ("versions:\n  v1: {from: v0}\n  v2: {from: v1, train: {l: 1}}\n", "line 3: unknown key"),
+        ("seed: ${nothing}\n", InvalidValue, "line 1: seed: Interpolation key 'nothing' not found"),
+        ("seed: 1\nseed: 2\n", Malformed, "line 2: .*seed .*line 1"),
+        ("train:\n\tlr: 1\n", Malformed, "line 2: .*tab"),
+        ("- versions\n", Malformed, "`key: value`"),
+        ("versions: {}\n", MissingValue, "`versions`"),
+        ("versions: {1: {from: v0}}\n", InvalidValue, "'1'"),
+        ("versions: {a/b: {from: v0}}\n", InvalidValue, "'a/b'"),
+        ("versions: {test: {from: v0}}\n", InvalidValue, "'test'"),
+        ("versions: {v1: {form: v0}}\n", MissingValue, "v1: {from: v0}"),
+        ("versions: {v1: {from: v0, model: x}}\n", UnknownName, "'model'"),
+        ("versions: {v1: {from: v2}, v2: {from: v1}}\n", Conflict, "v1 -> v2 -> v1"),
+        (
+            "versions:\n  v1: {from: v0}\n  v2: {from: v1, train: {l: 1}}\n",
+            UnknownName,
+            "line 3: .*'train.l'",
+        ),
     ],
 )
-def test_a_mistake_is_named_with_its_place(composed, text, message):
-    with pytest.raises(InputError, match=rf"params\.yaml.*{re.escape(message)}"):
+def test_a_mistake_is_named_with_its_place(composed, text, kind, message):
+    with pytest.raises(kind, match=rf"params\.yaml.*{message}"):
         composed(text)
 
 
 def test_a_mistake_in_a_preset_is_placed_in_the_preset(composed, tmp_path):
     (tmp_path / "conf/task/mine.yaml").write_text("deps: []\nagnet: mine.py:solve\n")
-    with pytest.raises(InputError, match=r"mine\.yaml, line 2: .*Did you mean 'agent'"):
+    with pytest.raises(UnknownName, match=r"mine\.yaml, line 2: .*'agent'"):
         composed("task: mine\n")
 
 

@@ -5,7 +5,7 @@ import pytest
 from etude.agents.player import Options
 from etude.engines.vllm.checks import check_values
 from etude.pipeline import engine_checks
-from etude.schema.errors import InputError
+from etude.schema.errors import UnknownName
 from tests.support.projects import REPOSITORY
 
 # The model, GPUs, tasks, group size, KL, entropy and tool format.
@@ -79,12 +79,15 @@ def test_params_yaml_wins_over_what_a_model_brings_and_says_so(composed):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
-    [("trainer: vrel", "no trainer named 'vrel'"), ("trainer: {devcies: 2}", "mean 'devices'")],
+    ("line", "kind", "message"),
+    [
+        ("trainer: vrel", UnknownName, "trainer .*'vrel'"),
+        ("trainer: {devcies: 2}", UnknownName, "'devices'"),
+    ],
 )
 def test_a_mistake_in_what_a_model_brings_is_placed_in_its_preset(
-    composed, tmp_path, line, message
+    composed, tmp_path, line, kind, message
 ):
     (tmp_path / "conf/model/mine.yaml").write_text(f"path: a/b\n{line}\n")
-    with pytest.raises(InputError, match=rf"mine\.yaml, line 2: .*{message}"):
+    with pytest.raises(kind, match=rf"mine\.yaml, line 2: .*{message}"):
         composed("model: mine\n")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from etude.config.secrets import Redactor, concealed, restored
 from etude.config.section import Section
 from etude.config.settings import Settings, TaskSettings
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, MissingValue, Unsupported
 from etude.schema.resources import PromptTemplate, ReferringTemplate, from_json, to_json
 from etude.schema.variables import interpolation, resolve
 
@@ -114,9 +114,12 @@ def test_a_number_is_a_number_and_a_new_value_changes_the_dump(composed, monkeyp
     )
 
 
-@pytest.mark.parametrize(("value", "message"), [(None, "N is not set"), ("many", "does not fit")])
+@pytest.mark.parametrize(
+    ("value", "kind", "message"),
+    [(None, MissingValue, r"\bN\b"), ("many", MissingValue, "does not fit")],
+)
 def test_a_dump_opens_in_another_shell_and_only_the_use_fails(
-    composed, monkeypatch, value, message
+    composed, monkeypatch, value, kind, message
 ):
     text = "trainer: {nnodes: '${oc.env:N}', name: verl, batch_tokens: 5}\n"
     saved = composed(text).settings.model_dump_json()
@@ -124,7 +127,7 @@ def test_a_dump_opens_in_another_shell_and_only_the_use_fails(
     run = Settings.model_validate_json(saved)
     assert run.trainer.batch_tokens == 5
     for use in (lambda: run.trainer.nnodes, run.model_dump):
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(kind, match=message):
             use()
 
 
@@ -136,16 +139,20 @@ def test_stored_text_that_looks_like_a_reference_stays_text():
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "kind", "message"),
     [
-        ("train: {lr: '${oc.env:NOT_SET}'}\n", "line 1: train.lr: the variable NOT_SET is not set"),
-        ("train: {lr: '${oc.env:PAIR}'}\n", r"train.lr is '\$\{oc.env:PAIR\}'"),
-        ("train: \"${oc.decode:'{epochs: ${oc.env:N}}'}\"\n", "Give each setting its own"),
-        ("verl: {data: {train_files: \"${oc.decode:'[${oc.env:WORD}]'}\"}}\n", "Give each setting"),
+        ("train: {lr: '${oc.env:NOT_SET}'}\n", MissingValue, "line 1: train.lr: .*NOT_SET"),
+        ("train: {lr: '${oc.env:PAIR}'}\n", InvalidValue, r"train.lr .*'\$\{oc.env:PAIR\}'"),
+        ("train: \"${oc.decode:'{epochs: ${oc.env:N}}'}\"\n", Unsupported, "oc.env:NAME"),
+        (
+            "verl: {data: {train_files: \"${oc.decode:'[${oc.env:WORD}]'}\"}}\n",
+            Unsupported,
+            "oc.env:NAME",
+        ),
     ],
 )
-def test_a_refusal_names_the_variable_and_not_its_value(composed, text, message):
-    with pytest.raises(InputError, match=message):
+def test_a_refusal_names_the_variable_and_not_its_value(composed, text, kind, message):
+    with pytest.raises(kind, match=message):
         composed(text)
 
 
@@ -159,7 +166,7 @@ def test_a_template_is_saved_with_references_whoever_made_it(monkeypatch):
     monkeypatch.delenv("WORD")
     opened = from_json(saved)
     assert to_json(opened) == saved
-    with pytest.raises(InputError, match="WORD is not set"):
+    with pytest.raises(MissingValue, match="WORD"):
         opened["edited"].format(x=1)
 
 

@@ -10,7 +10,7 @@ from etude.config.verl_rules import NoEffect
 from etude.config.verl_section import engine_settings
 from etude.pipeline.arguments import Arguments
 from etude.pipeline.engine_checks import notes
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, UnknownName
 from tests.support.projects import REPOSITORY
 from tests.support.verl_settings import USUAL
 
@@ -63,7 +63,7 @@ def test_dotted_keys_and_the_python_api_mean_the_same(composed, tmp_path, monkey
     config = {"verl": dotted, "versions": {"v1": {"from": "v0"}}}
     assert Arguments("tune()", config).compose().settings == expected
     config["verl"] = {"data.train_batch_size": 0}
-    with pytest.raises(InputError, match=r"^tune\(\) \(verl's data.train_batch_size\): collect"):
+    with pytest.raises(InvalidValue, match=r"^tune\(\) \(verl's data.train_batch_size\): collect"):
         Arguments("tune()", config).compose()
 
 
@@ -159,54 +159,83 @@ def test_a_version_cannot_change_the_model_through_the_runs_keys(composed):
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("keys", "kind", "message"),
     [
-        ("algorithm.adv_estimator: gae", "adv_estimator is gae. It can only be grpo"),
-        ("algorithm.use_kl_in_reward: true", "with actor.use_kl_loss"),
-        ("actor.ulysses_sequence_parallel_size: 2", "never split among GPUs"),
-        ("ref.fsdp_config.ulysses_sequence_parallel_size: 2", "never split among GPUs"),
-        ("actor.strategy: megatron", "It can only be fsdp2 or fsdp"),
-        ("model.use_fused_kernels: true", "fuses no kernels"),
-        ("model.trust_remote_code: true", "own code is never run"),
-        ("actor.fsdp_config.qat.enable: true", "no quantization-aware training"),
-        ("actor.fsdp_config.dtype: float16", "It can only be bf16"),
-        ("actor.fsdp_config.mixed_precision.param_dtype: fp16", "scales the loss for fp16"),
-        ("actor.fsdp_config.model_dtype: bf16; model.lora_rank: 0", "rounds small updates away"),
-        ("actor.optim.optimizer: SGD", "It can only be AdamW"),
-        ("actor.optim.lr_scheduler_type: cosine", "It can only be constant"),
-        ("actor.loss_agg_mode: seq-mean-token-sum", "It can only be token-mean"),
-        ("rollout.name: sglang", "It can only be vllm"),
-        ("rollout.n: 1", "rollout.n): collect.group_size is 1, but grpo compares"),
-        ("rollout.multi_turn.format: gpt-oss", "model.tool_format is 'gpt-oss'"),
-        ("actor.ppo_mini_batch_size: many", "It must be a whole number above 0"),
-        ("actor.use_kl_loss: 1", "It must be true or false"),
-        ("actor.use_dynamic_bsz: false", "Set ppo_micro_batch_size_per_gpu too"),
-        ("actor.fsdp_config.fsdp_size: yes", "It must be a whole number"),
-        ("data.train_files: [a, b]", "Give one file"),
-        ("actor.optim.lr: ${nothing}", "Interpolation key 'nothing' not found"),
-        ("trainer.n_gpus_per_node: 3; rollout.tensor_model_parallel_size: 2", "multiple of the 2"),
-        ("actor.grad_clip: 1; actor.optim.clip_grad: 2", "different values. Remove one"),
-        ("data.train_batch_size: 1; data: {train_batch_size: 2}", "is set twice"),
+        ("algorithm.adv_estimator: gae", InvalidValue, "adv_estimator .*gae.*grpo"),
+        ("algorithm.use_kl_in_reward: true", InvalidValue, "actor.use_kl_loss"),
+        (
+            "actor.ulysses_sequence_parallel_size: 2",
+            InvalidValue,
+            "actor.ulysses_sequence_parallel_size .*2",
+        ),
+        (
+            "ref.fsdp_config.ulysses_sequence_parallel_size: 2",
+            InvalidValue,
+            "fsdp_config.ulysses_sequence_parallel_size .*2",
+        ),
+        ("actor.strategy: megatron", InvalidValue, "megatron.*fsdp2 or fsdp"),
+        ("model.use_fused_kernels: true", InvalidValue, "use_fused_kernels"),
+        ("model.trust_remote_code: true", InvalidValue, "trust_remote_code"),
+        ("actor.fsdp_config.qat.enable: true", InvalidValue, "qat.enable"),
+        ("actor.fsdp_config.dtype: float16", InvalidValue, "float16.*bf16"),
+        ("actor.fsdp_config.mixed_precision.param_dtype: fp16", InvalidValue, "param_dtype .*fp16"),
+        (
+            "actor.fsdp_config.model_dtype: bf16; model.lora_rank: 0",
+            InvalidValue,
+            "model_dtype .*bf16",
+        ),
+        ("actor.optim.optimizer: SGD", InvalidValue, "SGD.*AdamW"),
+        ("actor.optim.lr_scheduler_type: cosine", InvalidValue, "cosine.*constant"),
+        (
+            "actor.loss_agg_mode: seq-mean-token-sum",
+            InvalidValue,
+            "seq-mean-token-sum.* token-mean",
+        ),
+        ("rollout.name: sglang", InvalidValue, "sglang.*vllm"),
+        ("rollout.n: 1", InvalidValue, r"rollout.n\): collect.group_size .*1.*grpo"),
+        ("rollout.multi_turn.format: gpt-oss", InvalidValue, "model.tool_format .*'gpt-oss'"),
+        ("actor.ppo_mini_batch_size: many", InvalidValue, "ppo_mini_batch_size .*many"),
+        ("actor.use_kl_loss: 1", InvalidValue, "use_kl_loss .*1"),
+        (
+            "actor.use_dynamic_bsz: false",
+            InvalidValue,
+            "use_dynamic_bsz .*ppo_micro_batch_size_per_gpu",
+        ),
+        ("actor.fsdp_config.fsdp_size: yes", InvalidValue, "fsdp_size"),
+        ("data.train_files: [a, b]", InvalidValue, "data.train_files"),
+        ("actor.optim.lr: ${nothing}", InvalidValue, "Interpolation key 'nothing' not found"),
+        (
+            "trainer.n_gpus_per_node: 3; rollout.tensor_model_parallel_size: 2",
+            InvalidValue,
+            r"\b2\b",
+        ),
+        ("actor.grad_clip: 1; actor.optim.clip_grad: 2", Conflict, "clip_grad"),
+        (
+            "data.train_batch_size: 1; data: {train_batch_size: 2}",
+            Conflict,
+            "data.train_batch_size",
+        ),
     ],
 )
-def test_what_would_change_the_result_is_refused_with_its_place(composed, keys, message):
-    with pytest.raises(InputError, match=rf"params\.yaml, line [23]\b.*{re.escape(message)}"):
+def test_what_would_change_the_result_is_refused_with_its_place(composed, keys, kind, message):
+    with pytest.raises(kind, match=rf"params\.yaml, line [23]\b.*{message}"):
         composed(section(keys) + ENGINES)
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "kind", "message"),
     [
-        ("verl: [a=1]\n", "verl must be a mapping"),
-        ("vrel: {}\n", "Did you mean 'verl'"),
+        ("verl: [a=1]\n", InvalidValue, "verl .*mapping"),
+        ("vrel: {}\n", UnknownName, "'vrel'.*'verl'"),
         (
             "versions: {v1: {from: v0, verl: {actor_rollout_ref.model.lora_rank: 0}}}\n",
-            "which all versions share. Move it",
+            Conflict,
+            "lora_rank .*`verl`",
         ),
     ],
 )
-def test_a_misplaced_section_is_refused(composed, text, message):
-    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+def test_a_misplaced_section_is_refused(composed, text, kind, message):
+    with pytest.raises(kind, match=f"line 1: .*{message}"):
         composed(text)
 
 

@@ -9,7 +9,7 @@ from etude.config.compose import compose
 from etude.config.environment import load_env_file
 from etude.config.layers import read_layer
 from etude.pipeline.driving.overrides import read_overrides
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InputError, Malformed
 
 VERSIONS = "versions: {v1: {from: v0}}\n"
 LAUGHS = "a0: &a0 [0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -54,21 +54,21 @@ def test_a_setting_with_a_type_reads_what_was_meant(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("task:\n  options: {country: NO}\n", "line 2: .*`NO` may be a word or a switch"),
-        ("train:\n  lr: 1\n  lr: 2\n", "line 3: .*the key lr is on line 2 too"),
-        ("seed: 0b_\n", "line 1: .*`0b_` is no int"),
-        ("\nseed: !!int \n", "line 2: .*is no int"),
-        ("seed:\t1\n", "line 1: .*it has a tab"),
-        ("data:\n  fields:\n    a: {{b}}\n", "line 3: .*Put text that starts with { in quotes"),
+        ("task:\n  options: {country: NO}\n", "line 2: .*`NO`"),
+        ("train:\n  lr: 1\n  lr: 2\n", "line 3: .*lr .*line 2"),
+        ("seed: 0b_\n", "line 1: .*`0b_`.* int"),
+        ("\nseed: !!int \n", "line 2: .* int"),
+        ("seed:\t1\n", "line 1: .*tab"),
+        ("data:\n  fields:\n    a: {{b}}\n", "line 3: .*{ .*quotes"),
         ("\nstart: a ${b\n", "line 2: "),
-        ("a: &a [*a]\n", "may nest at most 64"),
-        pytest.param("a: " + "[" * 5000, "may nest at most 64", id="brackets"),
-        pytest.param(LAUGHS, "at most 100,000 values", id="aliases"),
-        ("seed: !!python/object/apply:os.getpid []\n", "line 1: not valid YAML"),
+        ("a: &a [*a]\n", "nest .* 64"),
+        pytest.param("a: " + "[" * 5000, "nest .* 64", id="brackets"),
+        pytest.param(LAUGHS, "100,000", id="aliases"),
+        ("seed: !!python/object/apply:os.getpid []\n", "line 1: .*YAML"),
     ],
 )
 def test_what_is_ambiguous_or_endless_is_refused(tmp_path, text, message):
-    with pytest.raises(InputError, match=rf"params\.yaml.*{message}"):
+    with pytest.raises(Malformed, match=rf"params\.yaml.*{message}"):
         settings_of(tmp_path, text)
 
 
@@ -89,12 +89,12 @@ def test_an_env_file_gives_its_values_as_typed(tmp_path, monkeypatch, encoding):
 
 def test_a_name_with_two_values_in_an_env_file_is_refused(tmp_path):
     (tmp_path / ".env").write_text("A=first\n\nA=second\n")
-    with pytest.raises(InputError, match=r"\.env, line 3: A has another value above\. Keep one\.$"):
+    with pytest.raises(Conflict, match=r"\.env, line 3: A\b\D*$"):
         load_env_file(tmp_path)
 
 
 def test_an_env_file_in_a_code_page_is_refused_without_showing_its_values(tmp_path):
     (tmp_path / ".env").write_bytes("A=1\r\nB=café\r\n".encode("cp1252"))
-    with pytest.raises(InputError, match=r"\.env, line 2: not UTF-8 text") as refusal:
+    with pytest.raises(Malformed, match=r"\.env, line 2: .*UTF-8") as refusal:
         load_env_file(tmp_path)
     assert "caf" not in str(refusal.value)

@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 
 from etude.data.files import read_file
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, Malformed
 
 BODY = [["What is one and one?", 2], ["Add two, then two.", 4], ["And five and six?", 11]]
 HEADERS = [["question", "answer"], ["Frage", "Richtig?"]]
@@ -232,23 +232,27 @@ def test_the_index_that_pandas_writes_is_a_column(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "kind", "message"),
     [
-        ("Wörter, März\nWort,Bedeutung\nHund,dog\n", "line 1 may be a title, or the header"),
-        ("Aufgaben,März\nFrage,Wert\nWas ist 1?,1\nWas ist 2?,2\n", "line 1 may be a title"),
-        ("Tasks,March 2026\nMail,Team\nIt is late.,shop\nI pay.,bank\n", "line 1 may be a title"),
-        ("Eval set,v2\n\nMail,Team\nIt is late.,shop\nI pay.,bank\n", "line 1 may be a title"),
-        ("What is one?,1\nWhat is two?,2\n", "line 1 looks like a task"),
-        ("word,length\ncat,3\nbird,4\ntotal,5\n", "line 4 may be a task, or a row of totals"),
-        ("q,a\nWhat is one?,1\nWhat is two?,2\nTotal cost,3\n", "line 4 may be a task, or a row"),
-        ("q,a\nWhat is one?,1\nAlgebra,\nWhat is two?,2\n", "line 3 may be a task, or a note"),
-        ("q,a\nWhat is one?,1\nWhat is two?,2\nAll were checked.,\n", "line 4 may be a task"),
-        ("question,answer\nWhy?,1\n\nprompt,label\nHow?,2\n", "line 4 .* a second table"),
-        ('{"question": "Why?", "answer": 1}\n', "holds JSON"),
+        ("Wörter, März\nWort,Bedeutung\nHund,dog\n", Ambiguous, "line 1 .*title.*header"),
+        ("Aufgaben,März\nFrage,Wert\nWas ist 1?,1\nWas ist 2?,2\n", Ambiguous, "line 1 .*title"),
+        (
+            "Tasks,March 2026\nMail,Team\nIt is late.,shop\nI pay.,bank\n",
+            Ambiguous,
+            "line 1 .*title",
+        ),
+        ("Eval set,v2\n\nMail,Team\nIt is late.,shop\nI pay.,bank\n", Ambiguous, "line 1 .*title"),
+        ("What is one?,1\nWhat is two?,2\n", Ambiguous, "line 1 .*task"),
+        ("word,length\ncat,3\nbird,4\ntotal,5\n", Ambiguous, "line 4 .*totals"),
+        ("q,a\nWhat is one?,1\nWhat is two?,2\nTotal cost,3\n", Ambiguous, "line 4 .*row"),
+        ("q,a\nWhat is one?,1\nAlgebra,\nWhat is two?,2\n", Ambiguous, "line 3 .*note"),
+        ("q,a\nWhat is one?,1\nWhat is two?,2\nAll were checked.,\n", Ambiguous, "line 4 "),
+        ("question,answer\nWhy?,1\n\nprompt,label\nHow?,2\n", Ambiguous, "line 4 .*second table"),
+        ('{"question": "Why?", "answer": 1}\n', Malformed, r"\.jsonl"),
     ],
 )
-def test_a_layout_that_can_be_read_two_ways_is_refused(tmp_path, text, message):
-    with pytest.raises(InputError, match=message):
+def test_a_layout_that_can_be_read_two_ways_is_refused(tmp_path, text, kind, message):
+    with pytest.raises(kind, match=message):
         read_text(tmp_path, text)
 
 
@@ -260,7 +264,7 @@ def test_a_quote_between_tabs_may_be_text(tmp_path, first):
 
 
 def test_two_stray_quotes_do_not_join_tasks_in_silence(tmp_path):
-    with pytest.raises(InputError, match="line 2: a quote opens here and closes on a later line"):
+    with pytest.raises(Ambiguous, match="line 2:"):
         read_text(tmp_path, 'question\tanswer\n"One\t1\nA foot is 12"\t2\n', "t.tsv")
 
 

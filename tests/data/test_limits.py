@@ -8,7 +8,7 @@ from etude import Dataset
 from etude.data import json_rows
 from etude.data.files import read_file
 from etude.schema import text
-from etude.schema.errors import InputError
+from etude.schema.errors import Malformed, TooLarge
 from etude.schema.limits import MAX_NESTING, MAX_TASK_CHARACTERS
 
 HUGE = 32 * MAX_TASK_CHARACTERS
@@ -25,7 +25,7 @@ def test_a_task_past_the_limit_is_refused_without_being_held(tmp_path, name, sta
     (path := tmp_path / name).write_bytes(start.encode() + b"x" * HUGE)
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=rf"{name}, line 2.*at most 4,194,304 characters"):
+        with pytest.raises(TooLarge, match=rf"{name}, line 2.* 4,194,304 "):
             read_file(path)
         assert tracemalloc.get_traced_memory()[1] < HUGE / 3
     finally:
@@ -36,25 +36,25 @@ def test_a_task_past_the_limit_is_refused_without_being_held(tmp_path, name, sta
 def test_the_limits_hold_to_the_character_and_the_level(tmp_path):
     room = MAX_TASK_CHARACTERS - len('{"a": ""}')
     assert len(Dataset([{"a": "x" * room}, json.loads(nested(MAX_NESTING))])) == 2
-    with pytest.raises(InputError, match="task 1: a task may take at most"):
+    with pytest.raises(TooLarge, match="task 1:"):
         len(Dataset([{"a": "x" * (room + 1)}]))
     for depth in (MAX_NESTING + 1, 100_000):
         (tmp_path / "t.json").write_text(nested(depth))
-        with pytest.raises(InputError, match="line 1: lists and objects may nest at most 64"):
+        with pytest.raises(TooLarge, match=r"line 1: .* 64"):
             read_file(tmp_path / "t.json")
 
 
 def test_a_task_that_holds_itself_is_refused():
     task = {}
     task["left"] = task["right"] = task
-    with pytest.raises(InputError, match="may nest at most"):
+    with pytest.raises(TooLarge, match=r"\b64\b"):
         len(Dataset([task]))
 
 
 def test_a_packed_file_counts_by_its_unpacked_size(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_FILE_BYTES", 2**20)
     (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(b"{}\n" * 2**20))
-    with pytest.raises(InputError, match="holds more than 1 MiB, unpacked"):
+    with pytest.raises(TooLarge, match=r"\b1 MiB"):
         read_file(tmp_path / "t.jsonl.gz")
 
 
@@ -68,5 +68,5 @@ def test_tasks_and_places_are_the_same_wherever_the_window_ends(tmp_path, monkey
         (f"{path}, line {n}", task) for n, task in enumerate(tasks, 1)
     ]
     path.write_text((good := "".join(lines)) + "{oops")
-    with pytest.raises(InputError, match=f"line 1, column {len(good) + 2}: not valid JSON"):
+    with pytest.raises(Malformed, match=f"line 1, column {len(good) + 2}: "):
         read_file(path)

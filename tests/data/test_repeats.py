@@ -9,7 +9,7 @@ from etude.data.questions import plain_text
 from etude.data.splits import make_splits
 from etude.history.folder import History
 from etude.history.splits import recall, remember, remember_trained
-from etude.schema.errors import InputError
+from etude.schema.errors import NotEnoughData, UnknownName
 
 
 @pytest.fixture
@@ -173,9 +173,7 @@ def test_an_id_that_the_agent_reads_hides_no_repeat(night):
 
 def test_too_few_questions_are_refused_with_the_way_out(night):
     rows = [{"question": ask(n % 50), "account": n} for n in range(1000)]
-    with pytest.raises(
-        InputError, match=r"50 distinct tasks.*same question count as one.*task.reads"
-    ):
+    with pytest.raises(NotEnoughData, match=r"\b50 .*question.*task\.reads"):
         night(rows)
     assert not night(rows, reads={"question": "text", "account": "any"}).unused
 
@@ -284,9 +282,7 @@ def test_fields_with_few_values_are_slices_and_others_once_named(night):
     assert min(sizes.values()) == 25
     named = sizes_of(night(rows, slices=["shop"]))
     assert min(named["metadata.shop", str(shop)] for shop in range(40)) >= 12
-    with pytest.raises(
-        InputError, match=r"'knd', which evaluate\.slices names. Did you mean 'kind'"
-    ):
+    with pytest.raises(UnknownName, match=r"'knd'.*evaluate\.slices.*'kind'"):
         night(rows, slices=["knd"])
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from etude.data import json_rows
 from etude.data.files import read_file
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, Malformed, NotEnoughData, Unsupported
 from etude.schema.text import read_text
 
 TASKS = [{"question": "One and one?", "answer": "2"}, {"question": "Half; of 1?", "answer": "50%"}]
@@ -48,24 +48,29 @@ def test_formatted_text_parts_a_number_from_the_text_that_touches_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "kind", "message"),
     [
-        ("t.prn", b"question  answer\nOne and on       2\n", "line 2: a value fills its column"),
-        ("t.dif", SAVED["t.dif"][:-12], "not a whole DIF file"),
-        ("t.dif", SAVED["t.dif"].replace(b"0,2\r\nV", b"0,0\r\nERROR"), "row 2: a cell holds an"),
-        ("t.slk", SAVED["t.slk"][:-3], "not a whole SYLK file"),
-        ("t.slk", SAVED["t.slk"].replace(b"K2", b"K#N/A"), "row 2: .* holds the error #N/A"),
-        ("t.slk", SAVED["t.slk"].replace(b"One", b"\x1bNBe"), "row 2: .* SYLK's own encoding"),
-        ("t.slk", SAVED["t.slk"].replace(b"One ", b"One\n"), "row 2: .* is cut off"),
-        ("t.xls", b"", "an Excel 97-2003 workbook is not read. Save it as"),
-        ("t.ods", b"", "an OpenDocument spreadsheet is not read"),
-        ("t.xml", b"", "XML Spreadsheet 2003, is not read"),
-        ("t.htm", b"", "a web page is not read"),
-        ("t.csv", b"a\n1\0\n", "line 2 holds a NUL"),
+        ("t.prn", b"question  answer\nOne and on       2\n", Ambiguous, "line 2: "),
+        ("t.dif", SAVED["t.dif"][:-12], Malformed, "DIF"),
+        (
+            "t.dif",
+            SAVED["t.dif"].replace(b"0,2\r\nV", b"0,0\r\nERROR"),
+            Malformed,
+            "row 2: a cell holds an",
+        ),
+        ("t.slk", SAVED["t.slk"][:-3], Malformed, "SYLK"),
+        ("t.slk", SAVED["t.slk"].replace(b"K2", b"K#N/A"), Malformed, "row 2: .*#N/A"),
+        ("t.slk", SAVED["t.slk"].replace(b"One", b"\x1bNBe"), Malformed, "row 2: .*encoding"),
+        ("t.slk", SAVED["t.slk"].replace(b"One ", b"One\n"), Malformed, "row 2: .* is cut off"),
+        ("t.xls", b"", Unsupported, "Excel 97-2003"),
+        ("t.ods", b"", Unsupported, "OpenDocument"),
+        ("t.xml", b"", Unsupported, "XML Spreadsheet 2003"),
+        ("t.htm", b"", Unsupported, "web page"),
+        ("t.csv", b"a\n1\0\n", Malformed, "line 2 .*NUL"),
     ],
 )
-def test_a_format_that_loses_what_was_typed_is_refused(tmp_path, name, content, message):
-    with pytest.raises(InputError, match=message):
+def test_a_format_that_loses_what_was_typed_is_refused(tmp_path, name, content, kind, message):
+    with pytest.raises(kind, match=message):
         read(tmp_path, name, content)
 
 
@@ -80,7 +85,7 @@ def test_unicode_is_read_with_or_without_its_mark(tmp_path, encoding, mark):
 @pytest.mark.parametrize(("start", "end"), [(b"", "\r\n"), (b"", "\r"), (codecs.BOM_UTF8, "\n")])
 def test_a_code_page_is_never_guessed(tmp_path, encoding, start, end):
     content = end.join(["name", *["Ann"] * 4000, "José", ""]).encode(encoding)
-    with pytest.raises(InputError, match=r"line 4002: not UTF-8 text.*'CSV UTF-8'"):
+    with pytest.raises(Malformed, match=r"line 4002: .*'CSV UTF-8'"):
         read(tmp_path, "t.csv", start + content)
 
 
@@ -121,18 +126,22 @@ def test_one_task_that_holds_a_list_is_no_wrapper(tmp_path, task):
 
 
 @pytest.mark.parametrize(
-    ("whole", "message"),
+    ("whole", "kind", "message"),
     [
-        ({"train": TASKS, "test": TASKS}, "one object wraps 'train', 'test'"),
-        ({"prompt": "Add.", "examples": TASKS}, "wraps 'examples' beside 'prompt'"),
-        ({"question": ["a", "b"], "answer": [1, 2]}, "by column or by id"),
-        ({"question": {"0": "a", "1": "b"}, "answer": {"0": 1, "1": 2}}, "by column or by id"),
-        ({"tasks": dict(zip("ab", TASKS, strict=True))}, "by column or by id"),
-        ({"columns": ["a"], "data": [[1], [2]]}, "item 1 of 'data': a task must be an object"),
-        ({"questions": ["Why?", "How?"]}, "item 1 of 'questions': a task must be an object"),
-        ({"tasks": []}, "holds no tasks"),
+        ({"train": TASKS, "test": TASKS}, Ambiguous, "'train', 'test'"),
+        ({"prompt": "Add.", "examples": TASKS}, Ambiguous, "'examples' .*'prompt'"),
+        ({"question": ["a", "b"], "answer": [1, 2]}, Ambiguous, "orient='records'"),
+        (
+            {"question": {"0": "a", "1": "b"}, "answer": {"0": 1, "1": 2}},
+            Ambiguous,
+            "orient='records'",
+        ),
+        ({"tasks": dict(zip("ab", TASKS, strict=True))}, Ambiguous, "orient='records'"),
+        ({"columns": ["a"], "data": [[1], [2]]}, Malformed, "item 1 of 'data': "),
+        ({"questions": ["Why?", "How?"]}, Malformed, "item 1 of 'questions': "),
+        ({"tasks": []}, NotEnoughData, r"t\.json"),
     ],
 )
-def test_an_object_whose_tasks_are_unclear_is_refused(tmp_path, whole, message):
-    with pytest.raises(InputError, match=message):
+def test_an_object_whose_tasks_are_unclear_is_refused(tmp_path, whole, kind, message):
+    with pytest.raises(kind, match=message):
         read(tmp_path, "t.json", json.dumps(whole).encode())

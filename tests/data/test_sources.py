@@ -13,7 +13,15 @@ from etude.config.settings import DataSettings
 from etude.data.fields import to_task
 from etude.data.rows import Row
 from etude.data.sources import read_rows
-from etude.schema.errors import InputError
+from etude.schema.errors import (
+    Ambiguous,
+    InvalidValue,
+    Malformed,
+    NotEnoughData,
+    UnknownName,
+    Unloadable,
+    Unsupported,
+)
 
 RECORDS = [
     {"question": 'Zoë said "hi",\nthen {left} ${x};\u2028', "answer": "007"},
@@ -77,7 +85,7 @@ def test_settings_find_a_field_whatever_its_case_and_spaces():
     row = Row("line 2", {"QUESTION": "Why?", "right_answer": "007"})
     task = to_task(row, {"answer": "{Right answer}"}, {"question": "text", "answer": "text"})
     assert task.fields == {"question": "Why?", "right_answer": "007", "answer": "007"}
-    with pytest.raises(InputError, match="line 2: 'ID' and 'Id' could both be 'id'"):
+    with pytest.raises(Ambiguous, match=r"line 2: 'ID' .*'Id' .*'id'"):
         to_task(Row("line 2", {"ID": 1, "Id": 2}), {}, {"id": "any"})
 
 
@@ -100,7 +108,7 @@ def test_a_dataset_is_read_by_path_name_and_split(tmp_path, monkeypatch):
     )
     assert read(tmp_path, "set", name="main", split="dev") == RECORDS
     assert read(tmp_path, "set", name="extra") == [{"question": "other", "answer": "x"}]
-    with pytest.raises(InputError, match=r"cannot be loaded.*dev"):
+    with pytest.raises(Unloadable, match=r"\bdev\b"):
         read(tmp_path, "set", name="main", split="test")
 
 
@@ -108,7 +116,7 @@ def test_a_saved_dataset_is_read(tmp_path):
     saved = datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS))
     saved.save_to_disk(tmp_path / "saved")
     assert read(tmp_path, "saved") == RECORDS
-    with pytest.raises(InputError, match="Did you mean 'train'"):
+    with pytest.raises(UnknownName, match=r"'trian'.*'train'"):
         read(tmp_path, "saved", split="trian")
 
 
@@ -119,40 +127,40 @@ def test_parquet_values_become_json_values(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "kind", "message"),
     [
-        ("t.jsonl", b'{"a": 1}\n\n{"a": }\n', "line 3, column 7: not valid JSON"),
-        ("t.jsonl", b'{"a": 1}\n"text"\n', "line 2: a task must be an object"),
-        ("t.jsonl", b'{"a": 1, "a": 2}\n', "line 1: an object has the key 'a' twice"),
-        ("t.json", b'[{"a": 1}, 2]', "item 2: a task must be an object"),
-        ("t.json", rb'{"a": "\ud83d"}', "field 'a' holds half of a character"),
-        ("t.json", b'[{"a": 1},\n]', "line 2, column 1: not valid JSON: a comma after the last"),
-        ("t.json", b'{"a": 1, }', "line 1, column 10: not valid JSON: a comma after the last"),
-        ("t.json", b"// tasks\n[]", "line 1, column 1: not valid JSON: a comment"),
-        ("t.json", b"```json\n[]\n```", "line 1, column 1: not valid JSON: a code fence"),
-        ("t.json", b" \n", "holds no tasks"),
-        ("t.csv", b"a,b\n1,2\n\n1,2,3\n", "line 4: 3 values under a header of 2"),
-        ("t.csv", b"a,b\n1\n", "line 2: 1 values under a header of 2"),
-        ("t.csv", b'a,b\n1,"2\n3,4\n', "line 2: not valid CSV"),
-        ("t.csv", b"prompt\nSay | cat\nSay | dog\n", "line 1 may be a title, or the name"),
-        ("t.csv", b"a;price, EUR\nq;1,5\n", "line 1: either ',' or ';' could separate"),
-        ("t.csv", b"a,a\n1,2\n", "two columns are named 'a'"),
-        ("t.csv", b"Right answer,right_answer\n1,2\n", "two columns are named 'right_answer'"),
-        ("t.csv", b"question\nWell, why not?\nYes, but how?\n", "line 2: 2 values under a header"),
-        ("t.csv", b"a\ncaf\xc3\xa9\ncaf\xe9\n", "line 3: not UTF-8"),
-        ("t.csv", "a\nвопрос\n".encode("cp1251"), "line 2: not UTF-8"),  # noqa: RUF001
-        ("t.csv", "a\n質問です\n".encode("shift_jis"), "line 2: not UTF-8"),
-        ("t.json", b'[{"a": 1}\n {"a": 2}]', "line 2, column 2: not valid JSON"),
-        ("t.json", b'[{"a": 1},', "line 1, column 11: not valid JSON"),
-        ("t.csv.gz", gzip.compress(b"a\n1\n", mtime=0)[:-4], "not a whole gzip file"),
-        ("t.xlsx", b"PK cut short", "not a whole .xlsx file"),
-        ("t.parquet", b"PAR1 cut short", "not a whole Parquet file"),
-        ("t.pdf", b"a", "unknown kind of file"),
+        ("t.jsonl", b'{"a": 1}\n\n{"a": }\n', Malformed, "line 3, column 7: "),
+        ("t.jsonl", b'{"a": 1}\n"text"\n', Malformed, "line 2: .*object"),
+        ("t.jsonl", b'{"a": 1, "a": 2}\n', Malformed, "line 1: .*'a'"),
+        ("t.json", b'[{"a": 1}, 2]', Malformed, "item 2: .*object"),
+        ("t.json", rb'{"a": "\ud83d"}', Malformed, r"'a' .*\\u"),
+        ("t.json", b'[{"a": 1},\n]', Malformed, "line 2, column 1: .*comma"),
+        ("t.json", b'{"a": 1, }', Malformed, "line 1, column 10: .*comma"),
+        ("t.json", b"// tasks\n[]", Malformed, "line 1, column 1: .*comment"),
+        ("t.json", b"```json\n[]\n```", Malformed, "line 1, column 1: .*fence"),
+        ("t.json", b" \n", NotEnoughData, "tasks"),
+        ("t.csv", b"a,b\n1,2\n\n1,2,3\n", Malformed, r"line 4: 3 .* 2\b"),
+        ("t.csv", b"a,b\n1\n", Malformed, r"line 2: 1 .* 2\b"),
+        ("t.csv", b'a,b\n1,"2\n3,4\n', Malformed, "line 2: .*CSV"),
+        ("t.csv", b"prompt\nSay | cat\nSay | dog\n", Ambiguous, "line 1 .*title"),
+        ("t.csv", b"a;price, EUR\nq;1,5\n", Ambiguous, "line 1: .*',' or ';'"),
+        ("t.csv", b"a,a\n1,2\n", Ambiguous, "'a'"),
+        ("t.csv", b"Right answer,right_answer\n1,2\n", Ambiguous, "'right_answer'"),
+        ("t.csv", b"question\nWell, why not?\nYes, but how?\n", Malformed, "line 2: 2 "),
+        ("t.csv", b"a\ncaf\xc3\xa9\ncaf\xe9\n", Malformed, "line 3: .*UTF-8"),
+        ("t.csv", "a\nвопрос\n".encode("cp1251"), Malformed, "line 2: .*UTF-8"),  # noqa: RUF001
+        ("t.csv", "a\n質問です\n".encode("shift_jis"), Malformed, "line 2: .*UTF-8"),
+        ("t.json", b'[{"a": 1}\n {"a": 2}]', Malformed, "line 2, column 2: "),
+        ("t.json", b'[{"a": 1},', Malformed, "line 1, column 11: "),
+        ("t.csv.gz", gzip.compress(b"a\n1\n", mtime=0)[:-4], Malformed, "gzip"),
+        ("t.xlsx", b"PK cut short", Malformed, r"\.xlsx"),
+        ("t.parquet", b"PAR1 cut short", Malformed, "Parquet"),
+        ("t.pdf", b"a", Unsupported, r"\.jsonl"),
     ],
 )
-def test_a_bad_file_is_refused_with_the_place(tmp_path, name, content, message):
+def test_a_bad_file_is_refused_with_the_place(tmp_path, name, content, kind, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=f"{name}.*{message}"):
+    with pytest.raises(kind, match=f"{name}.*{message}"):
         read(tmp_path, name)
 
 
@@ -168,7 +176,7 @@ def test_a_mapping_joins_text_keeps_types_and_leaves_braces_in_values_alone():
     [("1,000", "number"), (True, "number"), ("nan", "number"), (" ", "text"), (None, "any")],
 )
 def test_a_value_that_the_agent_cannot_use_is_refused(value, kind):
-    with pytest.raises(InputError, match="line 4: field 'x' is"):
+    with pytest.raises(InvalidValue, match=r"line 4: .*'x'"):
         to_task(Row("line 4", {"x": value}), {}, {"x": kind})
 
 

@@ -8,7 +8,7 @@ from etude.data.rows import Row
 from etude.data.splits import draw, make_splits
 from etude.history.folder import History
 from etude.history.splits import recall, remember, remember_trained
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue, NotEnoughData
 from etude.schema.records import Task
 
 TASK = TaskSettings(agent="unused:unused", reads={"question": "text"})
@@ -132,7 +132,7 @@ def test_what_a_champion_was_trained_on_is_never_held_out(tmp_path):
     for edit in ({"seed": 1}, {"sizes": (10, 40)}, {"test_path": "test.json"}):
         tasks = split_tasks(tmp_path, range(100), **edit).tasks
         assert not trained & {task.task_id for task in tasks["test"] + tasks["val"]}
-    with pytest.raises(InputError, match="50 distinct tasks, not counting those that a champion"):
+    with pytest.raises(NotEnoughData, match=r"\b50 .*champion"):
         split_tasks(tmp_path, range(100), sizes=(10, 41))
 
 
@@ -146,15 +146,15 @@ def test_a_new_seed_takes_test_tasks_that_were_never_tried(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("numbers", "split_by", "message"),
+    ("numbers", "split_by", "kind", "message"),
     [
-        (range(100), "bok", r"t.json.*: no value for 'bok'.* Did you mean 'book'"),
-        ([*range(0, 41 * 50, 41)], "book", "leaves none to train on .* share their book"),
-        (range(41 * 25), "book", "all the test tasks have the same book"),
+        (range(100), "bok", MissingValue, "t.json.*'bok'.*'book'"),
+        ([*range(0, 41 * 50, 41)], "book", NotEnoughData, "book.*evaluate.val_tasks"),
+        (range(41 * 25), "book", NotEnoughData, "test .*book"),
     ],
 )
-def test_families_that_cannot_be_split_are_refused(tmp_path, numbers, split_by, message):
-    with pytest.raises(InputError, match=message):
+def test_families_that_cannot_be_split_are_refused(tmp_path, numbers, split_by, kind, message):
+    with pytest.raises(kind, match=message):
         split(tmp_path, numbers, split_by=split_by)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from etude.config.settings import DataSettings
 from etude.data.sources import read_rows
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, Malformed, UnknownName
 
 
 def read(folder, book, **settings):
@@ -61,12 +61,12 @@ def test_a_cell_is_the_text_that_was_typed(tmp_path, value, layout, text):
     ],
 )
 def test_a_cell_whose_value_is_lost_is_refused(tmp_path, value, problem):
-    with pytest.raises(InputError, match=f"t.xlsx, row 2: the cell B2 {problem}"):
+    with pytest.raises(Malformed, match=f"t.xlsx, row 2: .*B2 .*{problem}"):
         read(tmp_path, book_with(value))
 
 
 def test_a_number_that_is_shown_as_a_code_is_refused(tmp_path):
-    with pytest.raises(InputError, match="B2 is a number that is shown as a code"):
+    with pytest.raises(Malformed, match=r"B2 .*code"):
         read(tmp_path, book_with(21340001, r"00000\-0000"))
 
 
@@ -74,8 +74,8 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
     book = book_with("1")
     for row in (["question"], ["How?"]):
         (book["More"] if "More" in book else book.create_sheet("More")).append(row)
-    with pytest.raises(InputError, match="has the sheets Sheet, More"):
+    with pytest.raises(Ambiguous, match="Sheet, More"):
         read(tmp_path, book)
     assert read(tmp_path, book, name="More") == [{"question": "How?"}]
-    with pytest.raises(InputError, match="Did you mean 'More'"):
+    with pytest.raises(UnknownName, match=r"'mor'.*'More'"):
         read(tmp_path, book, name="mor")

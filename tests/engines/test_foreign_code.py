@@ -12,7 +12,7 @@ from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.outline import save_new_adapter
 from etude.engines.embedded.weights import load_weights
 from etude.engines.retriever import Retriever
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged, Unloadable
 from etude.schema.memory import Memory, Retrieval
 
 
@@ -45,7 +45,7 @@ def test_a_models_own_code_is_not_run_though_the_terminal_says_yes(
         lambda: ChatTemplate(folder),
         lambda: Retriever(Memory(Retrieval(str(folder), "any", 0, 1)), tmp_path),
     ):
-        with pytest.raises(InputError, match="custom code, which is never run"):
+        with pytest.raises(Unloadable, match="custom code"):
             load()
     assert not ran.exists()
 
@@ -55,6 +55,6 @@ def test_a_pickle_in_a_checkpoint_is_not_opened(tiny_model, tmp_path):
     save_new_adapter(settings, tiny_model(), 0, tmp_path)
     (tmp_path / "adapter/adapter_model.safetensors").unlink()
     (tmp_path / "adapter/adapter_model.bin").write_bytes(pickle.dumps(Toucher(tmp_path / "ran")))
-    with pytest.raises(InputError, match=r"adapter_model\.safetensors is missing"):
+    with pytest.raises(Damaged, match=r"adapter_model\.safetensors"):
         load_weights(settings, tmp_path, tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -16,7 +16,7 @@ from etude.engines.embedded.policy import EmbeddedEngine
 from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
 from etude.schema.records import Lesson
 from etude.schema.sampling import Decoding
@@ -81,7 +81,7 @@ def test_dtype_and_attention_reach_the_model_and_the_tree_still_serves(tiny_mode
     ],
 )
 def test_what_transformers_refuses_is_blamed_on_its_setting(tiny_model, given):
-    with pytest.raises(InputError, match=f"cannot be loaded with this model.{next(iter(given))}"):
+    with pytest.raises(Unloadable, match=f"model.{next(iter(given))}"):
         load_weights(settings_for(tiny_model(), **given), Path())
 
 
@@ -117,7 +117,7 @@ def test_training_out_of_memory_names_the_setting_to_lower(tiny_model, tmp_path,
     trainer = trainer_for(settings_for(tiny_model(), lora=None), tmp_path)
     monkeypatch.setattr(scoring, "score", exhaust_memory)
     for work in (trainer.score, lambda samples: trainer.step(samples, 1)):
-        with pytest.raises(EtudeError, match=r"out of memory\. Lower trainer\.batch_tokens"):
+        with pytest.raises(OutOfMemory, match=r"trainer\.batch_tokens"):
             work([sample_of(PROMPT, [5])])
     monkeypatch.setattr(scoring, "score", lambda *_: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent tensor size"):
@@ -128,14 +128,14 @@ def test_sampling_out_of_memory_names_the_settings_to_lower(tiny_model, monkeypa
     def fail_as_a_gpu_does(*_, **__):
         raise torch.OutOfMemoryError
 
-    with pytest.raises(EtudeError, match=r"out of memory\. Lower sampler\.cache_mb"):
+    with pytest.raises(OutOfMemory, match=r"sampler\.cache_mb"):
         complete(settings_for(tiny_model()), cache_mb=2**42)
     monkeypatch.setattr(tree_decoder, "draw", fail_as_a_gpu_does)
-    with pytest.raises(EtudeError, match=r"out of memory\. Lower sampler\.cache_mb"):
+    with pytest.raises(OutOfMemory, match=r"sampler\.cache_mb"):
         complete(settings_for(tiny_model()))
 
 
 def test_setup_out_of_memory_names_the_settings_to_change(project, monkeypatch):
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", exhaust_memory)
-    with pytest.raises(EtudeError, match=r"loading the model ran out of memory.*model\.dtype"):
+    with pytest.raises(OutOfMemory, match=r"loading.*model\.dtype"):
         project.prepare()

@@ -15,7 +15,7 @@ from etude.algorithms.ppo import with_advantages
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode
 from tests.engines.test_gradients import moved_checkpoint, random_episodes
 from tests.support.records import adapted, make_call, make_rollout
 from tests.support.reference import reply_logprobs, stock_model
@@ -194,5 +194,5 @@ def test_the_users_own_loss_is_one_function(make_trainer, project):
     assert 0 < metrics["won"] < 1
     assert metrics["logprob_gap"] > 0
     for name in ("mean", "cut"):
-        with pytest.raises(InputError, match="the loss of each token"):
+        with pytest.raises(InvalidCode, match=rf"{name} .*`inputs\.logprobs`"):
             make_trainer(loss=f"mine.py:{name}", root=project.root)[0].backward(samples)

@@ -12,7 +12,7 @@ from etude.engines.embedded.distribution import draw, score
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.sampler import EmbeddedSampler
 from etude.engines.embedded.tree_decoder import TreeDecoder
-from etude.schema.errors import InputError
+from etude.schema.errors import TooLarge
 from etude.schema.sampling import Decoding
 from tests.support.models import END, ON_TREE, PLAIN, TOKENS
 from tests.support.reference import reply_logits, reply_logprobs, stock_model
@@ -139,7 +139,7 @@ def test_a_late_request_joins_the_running_batch(tiny_model):
 
 
 def test_a_cache_too_small_for_one_call_is_refused(tiny_model):
-    with pytest.raises(InputError, match=r"sampler\.cache_mb holds 27 tokens"):
+    with pytest.raises(TooLarge, match=r"sampler\.cache_mb .*\b27\b"):
         open_sampler(stock_model(tiny_model()), cache_mb=0.01)
 
 

@@ -8,7 +8,13 @@ import pytest
 import etude
 from etude.envs.household import AlfWorld
 from etude.envs.pool import Simulator
-from etude.schema.errors import InputError
+from etude.schema.errors import (
+    Inaccessible,
+    InvalidValue,
+    Malformed,
+    NotFound,
+    NotInstalled,
+)
 from etude.schema.tables import TASKS
 from tests.support.households import GOALS, write_game, write_games
 from tests.support.talker import talking
@@ -111,20 +117,20 @@ def test_the_preset_has_the_official_splits_the_expert_and_success_by_type(proje
 
 
 def test_what_is_missing_or_damaged_is_named(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match=r"not in nowhere.*alfworld-download"):
+    with pytest.raises(NotFound, match=r"nowhere.*alfworld-download"):
         AlfWorld.check(games="nowhere")
-    with pytest.raises(InputError, match="task_types"):
+    with pytest.raises(InvalidValue, match="task_types"):
         AlfWorld.check(games=str(tmp_path), task_types=["heat"])
     write_game(tmp_path / "train/game", HEAT)
     world = AlfWorld(games=str(tmp_path))
-    with pytest.raises(InputError, match="valid_unseen has no solvable"):
+    with pytest.raises(NotFound, match="valid_unseen"):
         list(world.tasks("test"))
     (game := tmp_path / "train/game/game.tw-pddl").write_text(json.dumps({"solvable": True}))
-    with pytest.raises(InputError, match="no `grammar`"):
+    with pytest.raises(Malformed, match="`grammar`"):
         world.reset(next(world.tasks("train")))
     game.write_text("{")
-    with pytest.raises(InputError, match=r"game\.tw-pddl cannot be read"):
+    with pytest.raises(Inaccessible, match=r"game\.tw-pddl"):
         list(world.tasks("train"))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(InputError, match="`alfworld` extra"):
+    with pytest.raises(NotInstalled, match="`alfworld`"):
         AlfWorld.check(games=str(tmp_path))

@@ -12,7 +12,13 @@ import pytest
 import etude
 from etude.agents.captions import read_action
 from etude.rollouts.http import ApiError
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    InvalidCode,
+    InvalidValue,
+    MissingValue,
+    TooManyErrors,
+    UnknownName,
+)
 from etude.schema.tables import CALLS, SAMPLES, TASKS
 from tests.support import corridor
 from tests.support.processes import is_gone, wait_until, words_in
@@ -159,7 +165,7 @@ def test_an_environment_of_ones_own_may_blame_the_policy(play, game):
         ("succeeded", 1, 1),
     ]
     (game.root / "own.py").write_text(OWN.replace("range(3)", "range(5)"))
-    with pytest.raises(EtudeError, match=r"returned \('a', 'tuple'\). Return an etude.Step"):
+    with pytest.raises(TooManyErrors, match=r"\('a', 'tuple'\).*etude\.Step"):
         play(["odd"], **own)
     assert len(list(TASKS.read(game.files.tasks("train")))) == 5
 
@@ -214,22 +220,23 @@ def test_an_experts_warm_start_and_then_gigpo(game):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "kind", "message"),
     [
-        ({"captoner": "cot"}, "Did you mean 'captioner'"),
+        ({"captoner": "cot"}, UnknownName, "'captioner'"),
         (
             {"prompt_type": "all"},
-            "task.options.prompt_type is 'all', but should be 'chat'",
+            InvalidValue,
+            "task.options.prompt_type .*'all'.*'chat'",
         ),
-        ({"environment": "sciworld"}, "Did you mean 'scienceworld'"),
-        ({"environment": "corridor.py:Corridor"}, r"no method valid_actions\(\)"),
-        ({"settings": {}}, "needs the setting `id`"),
-        ({"settings": {"id": "Nowhere-v0"}}, "Nowhere"),
+        ({"environment": "sciworld"}, UnknownName, "'sciworld'.*'scienceworld'"),
+        ({"environment": "corridor.py:Corridor"}, InvalidCode, r"valid_actions\(\)"),
+        ({"settings": {}}, MissingValue, "`id`"),
+        ({"settings": {"id": "Nowhere-v0"}}, InvalidCode, "Nowhere"),
     ],
 )
-def test_bad_options_stop_the_plan(game, options, message):
+def test_bad_options_stop_the_plan(game, options, kind, message):
     game.configure(**options)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(kind, match=message):
         game.stage("plan")
 
 

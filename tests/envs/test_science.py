@@ -8,7 +8,7 @@ import pytest
 import etude
 from etude.envs.pool import Simulator
 from etude.envs.science import ScienceWorld
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue, NotInstalled
 from etude.schema.tables import TASKS
 from tests.support.processes import is_gone, wait_until
 
@@ -72,8 +72,8 @@ def test_the_preset_takes_whole_splits_and_records_the_expert(project):
 
 
 def test_what_is_missing_is_named(monkeypatch):
-    with pytest.raises(InputError, match="`task_name` or `task_num`"):
+    with pytest.raises(MissingValue, match=r"`task_name`.*`task_num`"):
         ScienceWorld.check()
     monkeypatch.setenv("JAVA_HOME", "/nowhere")
-    with pytest.raises(InputError, match="needs Java"):
+    with pytest.raises(NotInstalled, match="JAVA_HOME"):
         ScienceWorld.check(task_num=-1)

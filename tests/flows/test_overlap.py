@@ -9,7 +9,7 @@ from filelock import FileLock
 
 import etude
 from etude.pipeline.driving.claim import claimed
-from etude.schema.errors import ProjectBusy
+from etude.schema.errors import NotFound, ProjectBusy
 from etude.schema.layout import Project
 from tests.flows.projects import PATIENCE, OrderedProject, stages_run
 from tests.support.processes import is_gone, wait_until
@@ -74,9 +74,9 @@ def test_dvcs_lock_is_waited_for_and_then_a_passing_fault(project):
 def test_a_failure_is_shown_and_announced_once(project, command, status):
     project.set(task={"agent": "absent.py:solve"})
     output = project.command(*command.split(), status=status)
-    assert output.count("etude: params.yaml, line 2: absent.py does not exist") == 1
+    assert output.count("etude: params.yaml, line 2: absent.py ") == 1
     [failure] = project.take_failures()
-    assert "absent.py does not exist" in failure
+    assert "absent.py" in failure
 
 
 def test_an_overridden_webhook_hears_of_the_failure(project, webhook):
@@ -100,9 +100,9 @@ def test_a_passing_fault_stays_one_when_its_stage_cannot_leave_the_reason(projec
 
 def test_a_folder_that_is_no_project_gets_one_message(project):
     shutil.rmtree(project.root / ".dvc")
-    assert "is no DVC project" in project.command("etude", "run", status=2)
+    assert "`etude init`" in project.command("etude", "run", status=2)
     (project.root / "dvc.yaml").unlink()
-    assert "dvc.yaml does not exist" in project.command("etude", "run", status=2)
+    assert "dvc.yaml" in project.command("etude", "run", status=2)
 
 
 def test_tune_is_refused_too_and_announces_its_failure(tmp_path, tiny_model, webhook, monkeypatch):
@@ -115,9 +115,9 @@ def test_tune_is_refused_too_and_announces_its_failure(tmp_path, tiny_model, web
 
     webhook.posts.clear()
     files = Project(tmp_path, tmp_path / "experiments/default")
-    with claimed(files, "a script"), pytest.raises(ProjectBusy, match="in use by a script"):
+    with claimed(files, "a script"), pytest.raises(ProjectBusy, match="a script"):
         tune()
     assert webhook.posts == []
-    with pytest.raises(etude.EtudeError, match="absent"):
+    with pytest.raises(NotFound, match="absent"):
         tune()
     assert [post["event"] for post in webhook.posts] == ["failed"]

@@ -10,7 +10,19 @@ import pytest
 
 import etude
 from etude.cli.main import main
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    CheckFailed,
+    Conflict,
+    Damaged,
+    Insecure,
+    InvalidValue,
+    Mismatch,
+    MissingValue,
+    NotFound,
+    ProcessFailed,
+    UnknownName,
+    WouldOverwrite,
+)
 from etude.schema.version import Version
 from tests.support.processes import wait_until, words_in
 from tests.support.stage import chat
@@ -20,9 +32,10 @@ NOTE_DEPLOYMENT = (
 )
 
 
-def fails(capfd, *arguments, status=2):
-    with pytest.raises(SystemExit, match=str(status)):
+def fails(capfd, kind, *arguments, status=2):
+    with pytest.raises(SystemExit, match=str(status)) as stop:
         main(list(arguments))
+    assert isinstance(stop.value.__context__, kind)
     return capfd.readouterr().err
 
 
@@ -36,9 +49,9 @@ def test_promotion_waits_and_each_rollback_undoes_one(waiting, webhook, capfd):
     waiting.set(gate={"on_promote": NOTE_DEPLOYMENT, "webhook": webhook.url})
     first = waiting.run().version_id
     assert "v1 waits for `etude promote`. There is no champion." in capfd.readouterr().out
-    assert "nothing to roll back" in fails(capfd, "rollback")
+    fails(capfd, NotFound, "rollback")
     main(["promote"])
-    assert "no version waits" in fails(capfd, "promote")
+    fails(capfd, NotFound, "promote")
     waiting.prefer("abcdefghij")
     second = waiting.run().version_id
     assert waiting.champion == first
@@ -76,9 +89,9 @@ def test_no_run_undoes_a_rollback(promoted):
 
 def test_a_failed_command_is_run_again_until_it_succeeds(waiting, capfd):
     waiting.set(gate={"promote": "auto", "on_promote": f"test -e ready && {NOTE_DEPLOYMENT}"})
-    with pytest.raises(EtudeError, match="on_promote exited with status 1"):
+    with pytest.raises(ProcessFailed, match=r"gate\.on_promote .*status 1"):
         waiting.run()
-    assert "on_promote exited" in fails(capfd, "promote", status=1)
+    assert "gate.on_promote" in fails(capfd, ProcessFailed, "promote", status=1)
     (waiting.root / "ready").touch()
     main(["promote"])
     waiting.run()
@@ -87,7 +100,7 @@ def test_a_failed_command_is_run_again_until_it_succeeds(waiting, capfd):
 
 def test_retrying_a_rollbacks_command_does_not_promote_again(promoted, capfd):
     promoted.set(gate={"on_promote": f"test -e ready && {NOTE_DEPLOYMENT}"})
-    assert "on_promote exited" in fails(capfd, "rollback", status=1)
+    assert "gate.on_promote" in fails(capfd, ProcessFailed, "rollback", status=1)
     (promoted.root / "ready").touch()
     main(["promote"])
     assert promoted.champion is None
@@ -96,7 +109,7 @@ def test_retrying_a_rollbacks_command_does_not_promote_again(promoted, capfd):
 
 def test_a_rollback_undoes_half_a_deployment_whatever_params_says(waiting, caplog):
     waiting.set(gate={"promote": "auto", "on_promote": f"{NOTE_DEPLOYMENT}; test -e ready"})
-    with pytest.raises(EtudeError, match="on_promote exited"):
+    with pytest.raises(ProcessFailed, match=r"gate\.on_promote"):
         waiting.run()
     (waiting.root / "ready").touch()
     waiting.set(train={"lrr": 1})
@@ -117,7 +130,7 @@ def test_a_clone_can_roll_back_as_far_as_it_has_versions(promoted, capfd):
         promoted.run()
         main(["gc"])
     assert promoted.champion == first
-    assert "is missing" in fails(capfd, "rollback")
+    assert "versions" in fails(capfd, Damaged, "rollback")
 
 
 def test_a_clone_that_has_not_pulled_does_not_run(promoted):
@@ -127,7 +140,7 @@ def test_a_clone_that_has_not_pulled_does_not_run(promoted):
     promoted.stage("plan")
     shutil.rmtree(promoted.history.folder)
     shutil.rmtree(promoted.files.history_backup)
-    with pytest.raises(InputError, match="Run `dvc pull`"):
+    with pytest.raises(Mismatch, match="`dvc pull`"):
         promoted.stage("plan")
 
 
@@ -149,22 +162,22 @@ def test_a_webhook_that_is_down_gets_its_news_later(waiting, webhook, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "kind", "message"),
     [
-        ({"gate": {"webhook": "hooks.example"}}, r"line \d+: gate.webhook must be an http"),
-        ({"gate": {"webhook": "${oc.env:UNSET_HOOK}"}}, "UNSET_HOOK is not set"),
-        ({"gate": {"guards": {"length": {"max_ris": 1}}}}, "Did you mean 'max_rise'"),
-        ({"gate": {"guards": {"length": {}}}}, "give one of min, max"),
-        ({"gate": {"reward_range": [1, 0]}}, "the lowest reward"),
-        ({"gate": {"margin": -0.1}}, "gate.margin is -0.1"),
-        ({"evaluate": {"baseline": "gpt"}}, "write `champion`, or an endpoint"),
-        ({"evaluate": {"baseline": {"model": "m", "base_ur": ""}}}, "Did you mean 'base_url'"),
-        ({"versions": {"baseline": {"from": "v0"}}}, "reserved"),
+        ({"gate": {"webhook": "hooks.example"}}, InvalidValue, r"line \d+: gate.webhook .*http"),
+        ({"gate": {"webhook": "${oc.env:UNSET_HOOK}"}}, MissingValue, "UNSET_HOOK"),
+        ({"gate": {"guards": {"length": {"max_ris": 1}}}}, UnknownName, "'max_rise'"),
+        ({"gate": {"guards": {"length": {}}}}, InvalidValue, "min, max"),
+        ({"gate": {"reward_range": [1, 0]}}, InvalidValue, "reward_range"),
+        ({"gate": {"margin": -0.1}}, InvalidValue, "gate.margin .*-0.1"),
+        ({"evaluate": {"baseline": "gpt"}}, InvalidValue, "evaluate.baseline.*`champion`"),
+        ({"evaluate": {"baseline": {"model": "m", "base_ur": ""}}}, UnknownName, "'base_url'"),
+        ({"versions": {"baseline": {"from": "v0"}}}, InvalidValue, "'baseline'"),
     ],
 )
-def test_bad_settings_stop_the_plan(project, edit, message):
+def test_bad_settings_stop_the_plan(project, edit, kind, message):
     project.set(**edit)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(kind, match=message):
         project.stage("plan")
 
 
@@ -182,16 +195,16 @@ def test_eval_scores_one_version_or_endpoint_as_the_pipeline_does(
     endpoint = ("--base-url", served.base_url, "--model", "tiny", "--key-variable", "HOSTED")
     assert scores(capfd, *endpoint)["reward"] == start["reward"]
     assert promoted.snapshot() == before
-    for arguments, message in [
-        ((), "give either a version"),
-        (("v1", *endpoint), "give either a version"),
-        (("v7",), "no version 'v7'"),
-        (("v1", "--check"), "--check is for"),
-        (("v1", "--out", "scored"), "scored exists"),
-        (("--base-url", "localhost", "--model", "m"), "--base-url: write it as"),
-        ((*endpoint[:-1], served.api_key), "a variable's name, not the key"),
+    for arguments, kind, message in [
+        ((), Conflict, "--base-url and --model"),
+        (("v1", *endpoint), Conflict, "--base-url and --model"),
+        (("v7",), UnknownName, "'v7'"),
+        (("v1", "--check"), Conflict, "--check"),
+        (("v1", "--out", "scored"), WouldOverwrite, "scored"),
+        (("--base-url", "localhost", "--model", "m"), InvalidValue, "--base-url: "),
+        ((*endpoint[:-1], served.api_key), Insecure, "--key-variable"),
     ]:
-        assert message in fails(capfd, "eval", *arguments)
+        assert message in fails(capfd, kind, "eval", *arguments)
 
 
 def test_a_look_at_the_test_tasks_is_a_try_unless_it_is_the_champions(waiting, capfd):
@@ -212,7 +225,7 @@ def test_the_check_fails_once_the_champion_has_fallen(promoted, capfd, monkeypat
     promoted.set(gate={"guards": {"new": {"max_drop": 0.01, "min": 0.5}}})
     assert scores(capfd, "champion", "--check")["fallen"] is None
     monkeypatch.setenv("PROBE_DRIFT", "1")
-    assert "has fallen: its reward went" in fails(capfd, "eval", "champion", "--check", status=1)
+    assert "reward" in fails(capfd, CheckFailed, "eval", "champion", "--check", status=1)
 
 
 def test_a_server_follows_the_champion_and_drops_no_request(promoted, capfd):
@@ -259,5 +272,5 @@ def test_a_server_follows_the_champion_and_drops_no_request(promoted, capfd):
 
 @pytest.mark.parametrize("command", ["promote", "rollback", "serve --version champion"])
 def test_a_folder_with_no_champion_is_told_so_and_left_empty(command, tmp_path, capfd):
-    assert "Train" in fails(capfd, *command.split(), "--project", str(tmp_path))
+    assert "Train" in fails(capfd, NotFound, *command.split(), "--project", str(tmp_path))
     assert not list(tmp_path.iterdir())

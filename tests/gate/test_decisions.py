@@ -15,7 +15,7 @@ from etude.engines.embedded import optimizer
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.pipeline import budget
 from etude.pipeline.gate.promotion import act_on
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import Damaged, WrongServer
 from etude.schema.version import Version, seal
 from etude.tracking.connection import connect
 
@@ -156,7 +156,7 @@ def test_an_endpoint_can_be_the_one_to_beat(waiting, served, monkeypatch):
 
 def test_an_endpoint_that_does_not_answer_stops_the_run_before_it_trains(waiting, served):
     waiting.set(evaluate={"baseline": {"base_url": served.base_url, "model": "tiny"}})
-    with pytest.raises(EtudeError, match=r"evaluate\.baseline cannot be used"):
+    with pytest.raises(WrongServer, match=r"evaluate\.baseline"):
         waiting.run()
 
 
@@ -166,13 +166,13 @@ def test_a_damaged_checkpoint_is_refused(promoted):
     torch.manual_seed(0)
     damage(start, torch.randn_like)
     promoted.set(start="damaged", algorithm="baseline")
-    with pytest.raises(InputError, match="changed after it was saved"):
+    with pytest.raises(Damaged, match="changed after"):
         promoted.run()
     seal_again(start)
     assert (promoted.run().outcome, promoted.champion) == ("refused", champion)
     damage(start, lambda weight: weight * torch.nan)
     seal_again(start)
-    with pytest.raises(InputError, match="damaged is damaged: some of its weights are NaN"):
+    with pytest.raises(Damaged, match=r"damaged .*NaN"):
         promoted.run()
 
 
@@ -180,9 +180,9 @@ def test_weights_that_changed_after_their_scoring_are_refused(waiting):
     passed = waiting.run()
     shutil.rmtree(waiting.history.folder)
     damage(waiting.files.checkpoint("v1"), lambda tensor: tensor * 1.001)
-    with pytest.raises(InputError, match="changed after it was saved"):
+    with pytest.raises(Damaged, match="changed after"):
         act_on(waiting.files, passed, None)
-    with pytest.raises(InputError, match="changed after it was saved"):
+    with pytest.raises(Damaged, match="changed after"):
         waiting.stage("report")
     assert waiting.champion is None
 
@@ -190,7 +190,7 @@ def test_weights_that_changed_after_their_scoring_are_refused(waiting):
 def test_a_champion_that_was_tampered_with_is_not_trained_from(promoted):
     damage(promoted.history.champion.checkpoint, torch.zeros_like)
     promoted.set(start="champion")
-    with pytest.raises(InputError, match="has changed since the gate saw it"):
+    with pytest.raises(Damaged, match="`etude rollback`"):
         promoted.run()
 
 

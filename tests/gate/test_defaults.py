@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 import etude
 from etude.cli.main import main
 from etude.evaluate.decision import Decision
+from etude.schema.errors import NotFound, TooManyErrors
 from etude.schema.layout import Project
 from etude.schema.resources import read_resources
 from etude.schema.tables import TASKS as TABLE
@@ -80,7 +81,7 @@ def test_a_try_that_was_cut_short_scores_both_sides_again(night):
         return skilled(task, prompt) * (rollout.split == "test" or prompt.template == "8")
 
     Path("outage").touch()
-    with pytest.raises(etude.EtudeError, match="the database is down"):
+    with pytest.raises(TooManyErrors, match="the database is down"):
         night("8", agent, given="10")
     Path("outage").unlink()
     result, decision = night("8", agent, given="10")
@@ -99,7 +100,7 @@ def test_nothing_unproven_is_handed_over_unless_it_is_named(night, capfd):
             assert f"{why}. To take one that is not proven better, name" in capfd.readouterr().err
 
     result, _ = night("2", config={"gate": {"margin": 0.5}})
-    with pytest.raises(etude.EtudeError, match=r'checkpoint_of\("v1"\)'):
+    with pytest.raises(NotFound, match=r'checkpoint_of\("v1"\)'):
         _ = result.checkpoint
     refusals(result, "no version has passed the gate")
     manual = {"gate": {"promote": "manual"}}

@@ -4,7 +4,7 @@ import dvc  # noqa: F401  Its log keeps the stream that it finds, which a test's
 import pytest
 
 from etude.cli.main import main
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from tests.gate.conftest import GatedProject
 
 
@@ -58,5 +58,5 @@ def test_freed_states_leave_dvcs_cache_and_nothing_is_trained_again(tmp_path, ti
     before = project.snapshot("runs/v*/**/*")
     assert "train.py" not in project.command(*run)
     assert project.snapshot("runs/v*/**/*") == before
-    with project, pytest.raises(InputError, match="v2 needs the optimizer's state of v1"):
+    with project, pytest.raises(NotFound, match=r"v2 .* v1.*`dvc repro --force`"):
         project.stage("train", "v2")

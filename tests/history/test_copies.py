@@ -10,7 +10,7 @@ from etude.history.backup import back_up, catch_up, refuse_to_forget
 from etude.history.events import champion_id
 from etude.history.folder import History
 from etude.history.lock import dvc_hash
-from etude.schema.errors import InputError
+from etude.schema.errors import Mismatch
 from etude.schema.layout import Project
 
 PARAMS = "{task: chat, model: {path: m}, versions: {v1: {from: v0}}, tracking: {monitors: []}}"
@@ -69,12 +69,12 @@ def copies(tmp_path, monkeypatch):
 def test_a_copy_with_the_commit_and_not_its_backup_neither_runs_nor_promotes(copies, capsys):
     server, laptop = copies
     laptop.check_out(server.night("B"))
-    with pytest.raises(InputError, match="Run `dvc pull`"):
+    with pytest.raises(Mismatch, match="`dvc pull`"):
         laptop.plan()
     (laptop.root / "params.yaml").write_text(PARAMS)
     with pytest.raises(SystemExit, match="2"):
         main(["promote", "--project", str(laptop.root)])
-    assert "Run `dvc pull`" in capsys.readouterr().err
+    assert "`dvc pull`" in capsys.readouterr().err
     laptop.pull(server)
     assert laptop.plan() == "B"
 
@@ -100,7 +100,7 @@ def test_two_champions_stop_the_run_until_one_is_chosen(copies, gives_way, champ
     server.night("B")
     laptop.night("C")
     laptop.pull(server)
-    with pytest.raises(InputError, match="made elsewhere"):
+    with pytest.raises(Mismatch, match="elsewhere"):
         laptop.plan()
     shutil.rmtree(laptop.history.folder if gives_way else laptop.files.history_backup)
     if not gives_way:

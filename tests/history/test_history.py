@@ -4,7 +4,7 @@ import pytest
 
 from etude.history.backup import back_up, catch_up
 from etude.history.folder import History
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_half_a_backup_is_not_taken(history, tmp_path):
     count(history, "1")
     back_up(history, tmp_path / "backup")
     next((tmp_path / "backup/test_sets").iterdir()).unlink()
-    with pytest.raises(InputError, match="is not whole"):
+    with pytest.raises(Damaged, match=r"backup .*`dvc pull --force`"):
         catch_up(clone := History(tmp_path / "clone"), tmp_path / "backup")
     assert not clone.events()
 
@@ -79,5 +79,5 @@ def test_half_a_backup_is_not_taken(history, tmp_path):
 def test_a_damaged_history_is_never_taken_for_an_empty_one(history, content):
     count(history, "1")
     (history.folder / "events.json").write_text(content)
-    with pytest.raises(InputError, match=r"events\.json is damaged"):
+    with pytest.raises(Damaged, match=r"events\.json"):
         count(history, "2")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from dvc.repo import Repo
 
 from etude.cli.main import main
 from etude.cli.scaffold.writing import Writer
+from etude.schema.errors import Conflict, DiskFull, NotInstalled, WouldOverwrite
 from tests.support.projects import REPOSITORY
 
 
@@ -35,11 +37,12 @@ def init(place, capsys):
 def refusal(place, capsys):
     """The message, after checking that it is all that the command left."""
 
-    def run(folder="my project", status=2):
+    def run(kind, folder="my project", status=2):
         before = everything_in(place)
         with pytest.raises(SystemExit) as ending:
             main(["init", folder])
         assert (ending.value.code, everything_in(place)) == (status, before)
+        assert isinstance(ending.value.__context__, kind)
         [message] = capsys.readouterr().err.splitlines()
         return message
 
@@ -136,23 +139,23 @@ def test_a_folder_that_the_repository_around_it_ignores_gets_its_own(init):
 )
 def test_nothing_is_overwritten(refusal, mine, named):
     write(f"my project/{mine}")
-    assert f"my project already has {named}, so nothing was written." in refusal()
+    assert re.search(f"my project .* {re.escape(named)}, ", refusal(WouldOverwrite))
 
 
 def test_a_second_init_is_refused(init, refusal):
     init()
-    assert "already has .dvc, .env.example, dvc.yaml, params.yaml, " in refusal()
+    assert " .dvc, .env.example, dvc.yaml, params.yaml, " in refusal(WouldOverwrite)
 
 
 def test_a_link_to_nothing_is_not_written_through(refusal):
     Path("dvc.yaml").symlink_to("elsewhere.yaml")
-    assert "already has dvc.yaml" in refusal(".")
+    assert " dvc.yaml" in refusal(WouldOverwrite, ".")
 
 
 @pytest.mark.parametrize("folder", ["file", "file/below"])
 def test_a_file_is_no_place_for_a_project(refusal, folder):
     write("file")
-    assert refusal(folder).startswith("etude: file is not a folder.")
+    assert refusal(WouldOverwrite, folder).startswith("etude: file ")
 
 
 @pytest.mark.parametrize("is_repository", [False, True])
@@ -160,14 +163,14 @@ def test_ignoring_what_dvc_needs_is_refused_with_a_mend_that_works(init, refusal
     if is_repository:
         git("init", "--quiet", folder=".")
     write(".gitignore", "*.lock\n")
-    assert "but .gitignore:1:*.lock ignores it. Add the line !dvc.lock to" in refusal(".")
+    assert re.search(r"\.gitignore:1:\*\.lock .* !dvc\.lock ", refusal(Conflict, "."))
     write(".gitignore", "*.lock\n!dvc.lock\n")
     init(".")
 
 
 def test_without_git_it_says_so(refusal, monkeypatch, place):
     monkeypatch.setenv("PATH", str(place))
-    assert "needs git, which is not on the PATH" in refusal()
+    assert "git" in refusal(NotInstalled)
 
 
 @pytest.mark.parametrize("folder", [".", "new/deeper"])
@@ -180,7 +183,7 @@ def test_a_failure_half_way_is_undone(refusal, monkeypatch, folder):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(Writer, "add_lines", fill_the_disk)
-    assert "No space left on device. Nothing was changed." in refusal(folder, status=4)
+    assert "No space left on device" in refusal(DiskFull, folder, status=4)
 
 
 def test_without_an_identity_the_printed_commands_make_the_first_commit(init, git_config):

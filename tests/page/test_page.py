@@ -11,7 +11,7 @@ from etude.history.folder import History
 from etude.pipeline.gate.promotion import promote, roll_back
 from etude.pipeline.page import write_page
 from etude.pipeline.plans import ReportPlan
-from etude.schema.errors import InputError
+from etude.schema.errors import Mismatch
 from etude.schema.files import write_json
 from tests.page.awkward_agent import MARKUP, METRIC
 
@@ -230,7 +230,7 @@ def test_with_nothing_tested_it_shows_validation_rollouts_and_says_so(copied, vi
     copied.stage("plan")
     shutil.rmtree(copied.root / "runs/v1/checkpoint")
     copied.stage("train", "v1")
-    with pytest.raises(InputError, match="is of an earlier run"):
+    with pytest.raises(Mismatch, match="`dvc repro`"):
         write_page(copied.files)
     for stage in (("evaluate", "v1"), ("report",), ("track",)):
         copied.stage(*stage)

@@ -8,7 +8,19 @@ import pytest
 import etude
 from etude.config.environment import load_env_file
 from etude.rollouts.gateway.token_model import TokenModel
-from etude.schema.errors import InputError
+from etude.schema.errors import (
+    Conflict,
+    Inaccessible,
+    Insecure,
+    InvalidCode,
+    InvalidValue,
+    Malformed,
+    MissingValue,
+    NotFound,
+    UnknownName,
+    Unsupported,
+    WrongServer,
+)
 from etude.schema.resources import read_resources
 
 SECRET = "sk-0123456789abcdef"
@@ -52,7 +64,7 @@ def test_an_endpoint_without_ids_is_refused_by_setup(project, endpoint, monkeypa
         lambda self, q, *rest: begin(self, replace(q, top_logprobs=None), *rest),
     )
     project.set(versions={"v1": {"from": "v0", "sampler": endpoint}})
-    with pytest.raises(InputError, match="no token ids or no log-probabilities"):
+    with pytest.raises(WrongServer, match="`return_token_ids`"):
         project.prepare()
 
 
@@ -71,30 +83,38 @@ def test_the_script_of_a_command_is_its_code(project):
 
 
 @pytest.mark.parametrize(
-    ("sections", "message"),
+    ("sections", "kind", "message"),
     [
-        ({"auxiliary_models": {"j": NEVER_CALLED | {"api_key": SECRET}}}, "oc.env:NAME"),
-        ({"auxiliary_models": {"j": NEVER_CALLED | {"api_key": "${oc.env:NO}"}}}, "NO is not set"),
-        ({"auxiliary_models": {"j": NEVER_CALLED | {"apikey": SECRET}}}, "Did you mean 'api_key'"),
-        ({"auxiliary_models": {"llm": NEVER_CALLED}}, "'llm' cannot be a name"),
-        ({"tracking": {"experiment": "${oc.env:MY_KEY}"}}, "holds the value of MY_KEY"),
-        ({"resources": {"p": {"file": "none.txt"}}}, "none.txt cannot be read"),
-        ({"resources": {"p": {"template": "{a.b}"}}}, "not a plain name"),
-        ({"task": {"command": "true"}}, "either `agent` or `command`"),
-        ({"task": {"agent": None, "command": "node agnet.js"}}, "agnet.js does not exist"),
-        ({"task": {"judge": "probe_agent.py:solve"}}, "cannot use `llm`"),
-        ({"collect": {"trained_agents": "("}}, "not a regular expression"),
-        ({"runners": {"name": "external", "host": "0.0.0.0"}}, "needs a token"),
-        ({"sampler": {"name": "openai", **NEVER_CALLED}}, "Use `algorithm: apo`"),
+        (
+            {"auxiliary_models": {"j": NEVER_CALLED | {"api_key": SECRET}}},
+            InvalidValue,
+            "oc.env:NAME",
+        ),
+        (
+            {"auxiliary_models": {"j": NEVER_CALLED | {"api_key": "${oc.env:NO}"}}},
+            MissingValue,
+            r"\bNO\b",
+        ),
+        ({"auxiliary_models": {"j": NEVER_CALLED | {"apikey": SECRET}}}, UnknownName, "'api_key'"),
+        ({"auxiliary_models": {"llm": NEVER_CALLED}}, InvalidValue, "'llm'"),
+        ({"tracking": {"experiment": "${oc.env:MY_KEY}"}}, Insecure, "MY_KEY"),
+        ({"resources": {"p": {"file": "none.txt"}}}, Inaccessible, "none.txt"),
+        ({"resources": {"p": {"template": "{a.b}"}}}, Malformed, "{a.b}"),
+        ({"task": {"command": "true"}}, InvalidValue, "`agent`.*`command`"),
+        ({"task": {"agent": None, "command": "node agnet.js"}}, NotFound, "agnet.js"),
+        ({"task": {"judge": "probe_agent.py:solve"}}, InvalidCode, "`llm`"),
+        ({"collect": {"trained_agents": "("}}, InvalidValue, "collect.trained_agents"),
+        ({"runners": {"name": "external", "host": "0.0.0.0"}}, Insecure, "ETUDE_TOKEN"),
+        ({"sampler": {"name": "openai", **NEVER_CALLED}}, Unsupported, "`algorithm: apo`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_plan_refuses_it_with_its_place_and_shows_no_secret(
-    project, monkeypatch, sections, message
+    project, monkeypatch, sections, kind, message
 ):
     monkeypatch.setenv("MY_KEY", SECRET)
     project.set(**sections)
-    with pytest.raises(InputError, match=rf"params\.yaml, line \d+: .*{message}") as refusal:
+    with pytest.raises(kind, match=rf"params\.yaml, line \d+: .*{message}") as refusal:
         project.stage("plan")
     assert SECRET not in str(refusal.value)
     assert not project.files.plans.exists()
@@ -108,7 +128,7 @@ def test_the_role_decides_who_runs_the_agent_and_reruns_nothing(project, monkeyp
     assert project.json("runs/plan/evaluate.full.json")["runners"]["name"] == "external"
     assert project.json("runs/plan/evaluate.json") == before
     monkeypatch.setenv("ETUDE_ROLE", "runner")
-    with pytest.raises(InputError, match="Run `etude runner`"):
+    with pytest.raises(Conflict, match="`etude runner`"):
         project.stage("plan")
 
 
@@ -118,11 +138,11 @@ def test_the_env_file_adds_variables_and_never_shows_a_line(tmp_path, monkeypatc
     load_env_file(tmp_path)
     assert os.environ == {"SET": "first", "NEW": "a b"}
     (tmp_path / ".env").write_text(f"A=1\n\n{SECRET}\n")
-    with pytest.raises(InputError, match=r"line 3: expected NAME=value, with any quotes closed\.$"):
+    with pytest.raises(Malformed, match=r"line 3: .*NAME=value"):
         load_env_file(tmp_path)
 
 
 def test_thinking_that_the_template_cannot_do_is_refused_by_setup(project):
     project.set(model={"enable_thinking": True})
-    with pytest.raises(InputError, match=r"model\.enable_thinking"):
+    with pytest.raises(InvalidValue, match=r"model\.enable_thinking"):
         project.prepare()

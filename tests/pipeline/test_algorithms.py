@@ -13,7 +13,17 @@ from etude.pipeline import collect
 from etude.pipeline.budget import Budget
 from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import address_of, listening, new_app, serving
-from etude.schema.errors import InputError, OutOfBudget
+from etude.schema.errors import (
+    Conflict,
+    InvalidCode,
+    InvalidValue,
+    MissingValue,
+    NotEnoughData,
+    NotFound,
+    OutOfBudget,
+    UnknownName,
+    Unsupported,
+)
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
 from tests.support.models import END, TOKENS
@@ -272,30 +282,50 @@ def test_algorithms_share_the_first_rollouts_and_a_line_starts_from_its_own_pres
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "kind", "message"),
     [
-        ({"algorithm": "ppo", "trainer": "verl"}, "the verl trainer cannot run ppo"),
-        ({"algorithm": {"preset": "sft", "beta": 0.5}}, "`beta` is for dpo"),
-        ({"algorithm": {"advantage": "rlo"}}, "Did you mean 'rloo'"),
-        ({"algorithm": {"advantage": "probe_agent.py:solve"}}, "must take `rewards`"),
-        ({"algorithm": {"loss": "probe_agent.py:solve"}}, "must take one argument"),
-        ({"algorithm": {"groups_with_signal": 99}}, "cannot give 99 groups"),
-        ({"algorithm": {"preset": "sft", "teacher": "big"}}, "not under auxiliary_models"),
-        ({"algorithm": {"preset": "sft", "file": "no.jsonl"}}, "no.jsonl does not exist"),
-        ({"algorithm": {"preset": "dpo", "file": "chats.jsonl"}}, "line 1: DPO needs"),
-        ({"algorithm": {"preset": "sft", "file": "a", "min_reward": 1}}, "takes their place"),
-        ({"algorithm": "dpo", "collect": {"group_size": 1}}, "dpo compares rollouts"),
-        ({"algorithm": {"max_draws": 2}}, "needs `groups_with_signal`"),
-        ({"algorithm": {"loss": "a:b", "entropy": 0.1}}, "that `loss` replaces"),
-        ({"algorithm": "apo"}, "this task has none"),
-        ({"algorithm": "custom"}, "name your algorithm"),
-        ({"algorithm": "probe_agent.py:solve"}, "Did you mean 'tasks'"),
-        ({"algorithm": {"preset": "apo", "held_out_tasks": 40}}, "leaves none"),
+        ({"algorithm": "ppo", "trainer": "verl"}, Unsupported, "verl .*ppo"),
+        ({"algorithm": {"preset": "sft", "beta": 0.5}}, InvalidValue, "`beta`.*dpo"),
+        ({"algorithm": {"advantage": "rlo"}}, InvalidValue, "'rloo'"),
+        ({"algorithm": {"advantage": "probe_agent.py:solve"}}, InvalidCode, "`rewards`"),
+        ({"algorithm": {"loss": "probe_agent.py:solve"}}, InvalidCode, "`inputs`"),
+        ({"algorithm": {"groups_with_signal": 99}}, Conflict, "99 .*algorithm.max_draws"),
+        (
+            {"algorithm": {"preset": "sft", "teacher": "big"}},
+            UnknownName,
+            "'big'.*auxiliary_models",
+        ),
+        ({"algorithm": {"preset": "sft", "file": "no.jsonl"}}, NotFound, "no.jsonl"),
+        (
+            {"algorithm": {"preset": "dpo", "file": "chats.jsonl"}},
+            MissingValue,
+            "line 1: .*`chosen`",
+        ),
+        (
+            {"algorithm": {"preset": "sft", "file": "a", "min_reward": 1}},
+            InvalidValue,
+            "takes their place",
+        ),
+        (
+            {"algorithm": "dpo", "collect": {"group_size": 1}},
+            InvalidValue,
+            "collect.group_size .*dpo",
+        ),
+        ({"algorithm": {"max_draws": 2}}, InvalidValue, "`groups_with_signal`"),
+        ({"algorithm": {"loss": "a:b", "entropy": 0.1}}, InvalidValue, "`loss`"),
+        ({"algorithm": "apo"}, MissingValue, "APO .*`resources`"),
+        ({"algorithm": "custom"}, MissingValue, "my_search.py:search"),
+        ({"algorithm": "probe_agent.py:solve"}, UnknownName, "'tasks'"),
+        (
+            {"algorithm": {"preset": "apo", "held_out_tasks": 40}},
+            NotEnoughData,
+            "40 .*algorithm.held_out_tasks",
+        ),
     ],
 )
-def test_what_cannot_run_stops_the_plan(project, edit, message):
+def test_what_cannot_run_stops_the_plan(project, edit, kind, message):
     write_rows(project.root / "chats.jsonl", [chat("q", "7")])
     project.set(**edit)
-    with pytest.raises(InputError, match=rf"(params|algorithm/\w+)\.yaml, line \d+.*{message}"):
+    with pytest.raises(kind, match=rf"(params|algorithm/\w+)\.yaml, line \d+.*{message}"):
         project.stage("plan")
     assert not project.files.plans.exists()

@@ -11,7 +11,7 @@ import etude
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.pipeline import debrief
 from etude.pipeline.models import open_model
-from etude.schema.errors import InputError
+from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.memory import read_memory
 from etude.schema.sampling import Decoding
 from etude.schema.tables import CALLS
@@ -139,11 +139,11 @@ def test_a_stage_that_dies_while_it_writes_tips_repeats_no_rollout(project, monk
 
 def test_what_empo2_cannot_use_stops_the_plan(project):
     project.set(algorithm={"preset": "empo2", "embedder": "conf"})
-    with pytest.raises(InputError, match=r"line \d+.*conf is not a model"):
+    with pytest.raises(Unloadable, match=r"line \d+.*conf .*config\.json"):
         project.stage("plan")
     with talking(lambda question: "7") as model:
         line = {"from": "v0", "sampler": {"preset": "openai", **model.endpoint}}
         project.params["algorithm"] = "empo2"
         project.set(versions={"v1": line})
-        with pytest.raises(InputError, match="with tips and without"):
+        with pytest.raises(Unsupported, match=r"empo2 .*`embedded`"):
             project.stage("plan")

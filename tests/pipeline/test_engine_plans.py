@@ -7,7 +7,16 @@ import pytest
 
 from etude.engines.embedded import weights
 from etude.pipeline.plans import TrainPlan
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import (
+    Conflict,
+    NotEnoughHardware,
+    NotFound,
+    NotInstalled,
+    Outage,
+    TooLarge,
+    UnknownName,
+    Unsupported,
+)
 from tests.support.interpreters import python_with
 
 
@@ -43,23 +52,23 @@ def test_a_versions_keys_reach_its_train_plan_alone(project, verl, caplog):
 
 
 @pytest.mark.parametrize(
-    ("key", "message"),
+    ("key", "kind", "message"),
     [
-        ("actor_rollout_ref.actor.optim.lrr", "Did you mean 'actor_rollout_ref.actor.optim.lr'"),
-        ("actor_rollout_ref.acotr.optim.lr", "Did you mean 'actor_rollout_ref.actor.optim.lr'"),
-        ("actor_rollout_ref.actor.lr", "Did you mean 'actor_rollout_ref.actor.optim.lr'"),
-        ("trainer.zzz", "Choose from: nnodes, save_freq"),
-        ("trainer", "It is a section"),
-        ("actor_rollout_ref.rollout.engine_kwargs.vllm.swap_space", "go in sampler.args"),
-        ("actor_rollout_ref.actor.clip_ratio_c", "cannot apply .* no dual clip"),
-        ("actor_rollout_ref.actor._target_", "verl has no key"),
+        ("actor_rollout_ref.actor.optim.lrr", UnknownName, "'actor_rollout_ref.actor.optim.lr'"),
+        ("actor_rollout_ref.acotr.optim.lr", UnknownName, "'actor_rollout_ref.actor.optim.lr'"),
+        ("actor_rollout_ref.actor.lr", UnknownName, "'actor_rollout_ref.actor.optim.lr'"),
+        ("trainer.zzz", UnknownName, "nnodes, save_freq"),
+        ("trainer", UnknownName, "'trainer'.*section"),
+        ("actor_rollout_ref.rollout.engine_kwargs.vllm.swap_space", Unsupported, "sampler.args"),
+        ("actor_rollout_ref.actor.clip_ratio_c", Unsupported, "clip_ratio_c.*dual clip"),
+        ("actor_rollout_ref.actor._target_", UnknownName, "'actor_rollout_ref.actor._target_'"),
         # Etude has a rule for it, but this verl has no such key.
-        ("data.train_batch_size", "verl has no key"),
+        ("data.train_batch_size", UnknownName, "'data.train_batch_size'"),
     ],
 )
-def test_any_other_key_stops_the_plan(project, verl, key, message):
+def test_any_other_key_stops_the_plan(project, verl, key, kind, message):
     project.set(trainer=verl, verl={key: 2})
-    with pytest.raises(InputError, match=rf"params.yaml, line \d+: .*{message}"):
+    with pytest.raises(kind, match=rf"params.yaml, line \d+: .*{message}"):
         project.stage("plan")
 
 
@@ -68,23 +77,31 @@ def test_verls_keys_need_no_verl_unless_it_trains(project):
     project.stage("plan")
     assert project.json("runs/plan/v1/collect.json")["collect"]["tasks"] == 3
     project.set(verl={"data.train_bacth_size": 3})
-    with pytest.raises(InputError, match=r"Did you mean 'data\.train_batch_size'"):
+    with pytest.raises(Unsupported, match=r"'data\.train_batch_size'"):
         project.stage("plan")
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "kind", "message"),
     [
-        ({"trainer": "verl"}, "does not have verl. Set trainer.python"),
-        ({"trainer": {"preset": "verl", "python": "./absent"}}, "is no program"),
-        ({"sampler": "vllm"}, "does not have vllm. Set sampler.python"),
-        ({"sampler": {"preset": "vllm", "args": ["--port=1"]}}, "cannot hold --port"),
-        ({"sampler": "vllm", "collect": {"temperature": 3}}, "temperature of at most 2"),
+        ({"trainer": "verl"}, NotInstalled, "trainer.python .*env-verl"),
+        (
+            {"trainer": {"preset": "verl", "python": "./absent"}},
+            NotFound,
+            "trainer.python .*absent",
+        ),
+        ({"sampler": "vllm"}, NotInstalled, "sampler.python .*env-vllm"),
+        ({"sampler": {"preset": "vllm", "args": ["--port=1"]}}, Conflict, "--port"),
+        (
+            {"sampler": "vllm", "collect": {"temperature": 3}},
+            TooLarge,
+            r"\b2\. .*collect.temperature",
+        ),
     ],
 )
-def test_a_versions_engine_is_checked_and_blamed_on_its_line(project, line, message):
+def test_a_versions_engine_is_checked_and_blamed_on_its_line(project, line, kind, message):
     project.set(versions={"v2": {"from": "v1", **line}})
-    with pytest.raises(InputError, match=message) as refusal:
+    with pytest.raises(kind, match=message) as refusal:
         project.stage("plan")
     blamed = int(str(refusal.value).partition(", line ")[2].partition(":")[0])
     assert blamed > (project.root / "params.yaml").read_text().splitlines().index("  v2:")
@@ -95,10 +112,10 @@ def test_verl_needs_its_gpus_and_unquantized_weights(project, verl, monkeypatch)
     project.set(trainer=verl | {"devices": 4})
     project.stage("plan")
     project.set(model={"device": "auto"})
-    with pytest.raises(InputError, match="needs 4 GPUs, but 2 are visible"):
+    with pytest.raises(NotEnoughHardware, match=r"\b4 GPUs.* 2 .*trainer\.devices"):
         project.stage("plan")
     project.set(model={"quantization": {"load_in_4bit": True}})
-    with pytest.raises(InputError, match="cannot shard quantized weights"):
+    with pytest.raises(Unsupported, match=r"model\.quantization"):
         project.stage("plan")
 
 
@@ -119,7 +136,7 @@ def test_setup_sizes_the_cache_only_if_some_version_samples_with_it(project, vll
     project.set(sampler=vllm | {"cache_mb": 0.001})
     project.prepare()
     project.set(versions={"v2": {"from": "v1", "sampler": {"name": "embedded"}}})
-    with pytest.raises(InputError, match=r"sampler\.cache_mb holds"):
+    with pytest.raises(TooLarge, match=r"sampler\.cache_mb"):
         project.prepare()
 
 
@@ -130,5 +147,5 @@ def test_setup_tries_a_versions_attached_server(project):
         attached = {"preset": "vllm", "base_url": url, "max_retries": 0}
         project.set(versions={"v2": {"from": "v1", "sampler": attached}})
         project.stage("plan")
-        with pytest.raises(PassingFault, match="that the server is up"):
+        with pytest.raises(Outage, match=r"sampler\.base_url"):
             project.stage("setup")

@@ -13,7 +13,7 @@ from etude.history.card import Held
 from etude.pipeline.driving.overrides import changed_params, read_overrides
 from etude.pipeline.plans import EvaluatePlan
 from etude.rollouts.agent.command import Command
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue
 from etude.schema.layout import Project
 from etude.schema.resources import ReferringTemplate, read_resources
 from tests.support.stage import chat
@@ -95,7 +95,7 @@ def test_a_run_uses_the_values_and_leaves_only_references(served, tmp_path, monk
         monkeypatch.delenv(name)
     plan = EvaluatePlan.read(Project(tmp_path, result.folder).plan("evaluate"))
     assert plan.model.path == "tiny"
-    with pytest.raises(InputError, match="the variable ENDPOINT is not set"):
+    with pytest.raises(MissingValue, match="ENDPOINT"):
         _ = Held.read(champion.folder).card.sampler.base_url
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import etude
 from etude.pipeline.work import exclusive, work_folder
-from etude.schema.errors import EtudeError
+from etude.schema.errors import TooManyErrors
 from etude.schema.files import read_jsonl
 
 # Runs the real train stage, and kills it in the call of the method that argv names.
@@ -148,7 +148,9 @@ def test_an_outage_stops_the_stage_with_its_cause_and_the_same_command_recovers(
 ):
     project.prepare()
     monkeypatch.setenv("PROBE_OUTAGE", "1")
-    with pytest.raises(EtudeError, match=r"(?s)max_error_rate.*ConnectionError: the judge is down"):
+    with pytest.raises(
+        TooManyErrors, match=r"(?s)max_error_rate.*ConnectionError: the judge is down"
+    ):
         project.stage("evaluate", "v0")
     assert not project.files.evaluation("v0").exists()
     monkeypatch.delenv("PROBE_OUTAGE")

@@ -9,7 +9,7 @@ from etude.config.layers import read_layer
 from etude.pipeline.driving.handover import leave_params, take_params
 from etude.pipeline.driving.overrides import changed_params, read_overrides
 from etude.pipeline.driving.saving import save_params
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, Malformed, UnknownName, Unsupported
 from etude.schema.layout import Project
 from tests.support.projects import REPOSITORY
 
@@ -67,27 +67,31 @@ def test_a_key_under_a_bare_name_keeps_what_was_named(root, line, path):
 
 
 @pytest.mark.parametrize(
-    ("word", "message"),
+    ("word", "kind", "message"),
     [
-        ("train.lrr=1", r"^the override train\.lrr: unknown key .* Did you mean 'lr'"),
-        ("trian.lr=1", r"^the override trian\.lr: unknown key 'trian'\. Did you mean 'train'"),
-        ("train.lr=fast", r"^the override train\.lr: train\.lr is 'fast'"),
-        ("model=smollm2-153m", r"^the override model: no model named"),
-        ("versions.v2.train.epochs=0", r"^the override versions\.v2\.train\.epochs: "),
-        ("versions.v3.from=v9", r"^the override versions\.v3\.from: v3 is from 'v9'"),
-        ("train.lr", "Write KEY=VALUE"),
-        ("train..lr=1", "names no key"),
-        ("gate.on_promote=echo a: b", "not valid YAML"),
+        ("train.lrr=1", UnknownName, r"^the override train\.lrr: .*'lr'"),
+        ("trian.lr=1", UnknownName, r"^the override trian\.lr: .*'trian'.*'train'"),
+        ("train.lr=fast", InvalidValue, r"^the override train\.lr: .*'fast'"),
+        ("model=smollm2-153m", UnknownName, "^the override model: .*'smollm2-153m'"),
+        (
+            "versions.v2.train.epochs=0",
+            InvalidValue,
+            r"^the override versions\.v2\.train\.epochs: ",
+        ),
+        ("versions.v3.from=v9", UnknownName, r"^the override versions\.v3\.from: .*'v9'"),
+        ("train.lr", Malformed, "KEY=VALUE"),
+        ("train..lr=1", Malformed, r"'train\.\.lr'"),
+        ("gate.on_promote=echo a: b", Malformed, "gate.on_promote: .*YAML"),
     ],
 )
-def test_a_bad_override_is_named(root, word, message):
-    with pytest.raises(InputError, match=message):
+def test_a_bad_override_is_named(root, word, kind, message):
+    with pytest.raises(kind, match=message):
         as_planned(root, word)
 
 
 def test_a_mistake_in_the_file_keeps_its_line(root):
     write(root, "# a comment\n\ntrain:\n  lr: 1\n  epoch: 2\nversions: {v1: {from: v0}}")
-    with pytest.raises(InputError, match=r"params\.yaml, line 5: unknown key 'train\.epoch'"):
+    with pytest.raises(UnknownName, match=r"params\.yaml, line 5: .*'train\.epoch'"):
         as_planned(root, "train.lr=2", versions=9)
 
 
@@ -97,7 +101,7 @@ def test_a_count_takes_the_first_versions_or_chains_new_ones(root):
     config = as_planned(root, versions=4)
     assert parents(config) == {"warm": "v0", "v3": "warm", "v4": "v3", "v5": "v4"}
     assert [line.settings.train.epochs for line in config.versions.values()] == [1, 2, 1, 1]
-    with pytest.raises(InputError, match="above 0"):
+    with pytest.raises(InvalidValue, match=r"^versions .* 0\."):
         as_planned(root, versions=0)
 
 
@@ -129,6 +133,6 @@ def test_saving_under_an_alias_is_refused_and_changes_nothing(root):
     write(root, text)
     changed = changed_params(root, {"collect.max_tokens": 8}, None)
     assert changed.values["evaluate"] == {"max_tokens": 4}
-    with pytest.raises(InputError, match="alias"):
+    with pytest.raises(Unsupported, match=r"params\.yaml: .*alias"):
         save_params(root / "params.yaml", changed.values)
     assert (root / "params.yaml").read_text() == text

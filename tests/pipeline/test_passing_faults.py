@@ -10,7 +10,8 @@ import pytest
 from etude.config.settings import EndpointSettings
 from etude.engines.vllm.server import Server
 from etude.pipeline.probe import probe
-from etude.schema.errors import EtudeError, PassingFault
+from etude.rollouts.http import ApiError
+from etude.schema.errors import EtudeError, Outage, PassingFault, WrongServer
 from tests.support.processes import free_port
 
 ANSWERS = [(None, True), (429, True), (503, True), (401, False), (404, False)]
@@ -47,6 +48,15 @@ def test_an_endpoint(status, may_pass):
     with answering(status) as url, pytest.raises(EtudeError) as failure:
         probe(EndpointSettings(base_url=f"{url}/v1", model="m", max_retries=0))
     assert failure.value.exit_status == (4 if may_pass else 2)
+
+
+@pytest.mark.parametrize(("status", "may_pass"), ANSWERS)
+def test_an_endpoint_whatever_the_words(status, may_pass, monkeypatch):
+    misleading = "reworded" if may_pass else "it gave no answer: answered with status 503: "
+    monkeypatch.setattr(ApiError, "__str__", lambda _: misleading)
+    with answering(status) as url, pytest.raises(Outage if may_pass else WrongServer) as failure:
+        probe(EndpointSettings(base_url=f"{url}/v1", model="m", max_retries=0))
+    assert misleading in str(failure.value)
 
 
 @pytest.mark.parametrize(("status", "may_pass"), ANSWERS)

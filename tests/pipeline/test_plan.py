@@ -3,7 +3,18 @@ import sys
 
 import pytest
 
-from etude.schema.errors import InputError
+from etude.schema.errors import (
+    InvalidCode,
+    InvalidValue,
+    Mismatch,
+    MissingValue,
+    NotEnoughData,
+    NotEnoughHardware,
+    NotFound,
+    TooLarge,
+    UnknownName,
+    Unloadable,
+)
 from etude.schema.version import seal
 
 ENDING = {"report", "track"}
@@ -101,36 +112,45 @@ def test_editing_the_task_file_reruns_tasks(project):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "kind", "message"),
     [
-        ({"trian": {}}, r"params.yaml, line \d+: unknown key 'trian'. Did you mean 'train'"),
-        ({"data": {"path": "taks.csv"}}, "taks.csv does not exist. Did you mean 'tasks.csv'"),
-        ({"data": {"path": "tasks.csv"}}, "tasks.csv has 1 distinct tasks"),
+        ({"trian": {}}, UnknownName, r"params.yaml, line \d+: .*'trian'.*'train'"),
+        ({"data": {"path": "taks.csv"}}, NotFound, "taks.csv .*'tasks.csv'"),
+        ({"data": {"path": "tasks.csv"}}, NotEnoughData, "tasks.csv .* 1 "),
         (
             {"data": {"path": "tasks.csv", "fields": {"question": "{Bodi}"}}},
-            "tasks.csv, line 2: no field 'Bodi'.* Did you mean 'body'",
+            UnknownName,
+            "tasks.csv, line 2: .*'Bodi'.*'body'",
         ),
-        ({"task": {"reads": {"answer": "number"}}}, "the agent needs the field 'answer'"),
-        ({"task": {"agent": "probe_agent.py:sovle"}}, "no function 'sovle'. Did you mean 'solve'"),
-        ({"task": {"agent": "probe_agent.py:generate"}}, "parameter 'split' that Etude cannot"),
-        ({"task": {"agent": "absent.py:solve"}}, "absent.py does not exist"),
-        ({"task": {"agent": "broken.py:solve"}}, r"ZeroDivisionError.*broken.py, line 1"),
-        ({"task": {"generator": "os:getcwd"}}, r"must take \(split, seed\)"),
-        ({"task": {"generator": None}}, "there are no tasks"),
-        ({"task": {"deps": ["absent"]}}, "task.deps names absent, which does not exist"),
-        ({"model": "smollm2-153m"}, "no model named 'smollm2-153m'.* Did you mean 'smollm2-135m'"),
-        ({"model": "./models/absent/"}, "'./models/absent/' is not a folder"),
-        ({"model": "conf"}, "the folder conf is not a model"),
-        ({"model": {"max_model_len": 513}}, "reads at most 512 tokens"),
-        ({"start": "champion"}, "no champion"),
-        ({"start": "conf"}, "conf has no version.json"),
-        ({"start": "other"}, "was trained from another/model"),
-        ({"versions": {"v2": {"from": "v3"}}}, "v2 is from 'v3', which is not a version"),
-        ({"tracking": {"uri": "http://[::1"}}, "is not a URI"),
-        ({"tracking": {"uri": "http://me:secret@127.0.0.1"}}, "holds a password"),
+        ({"task": {"reads": {"answer": "number"}}}, MissingValue, "'answer'"),
+        ({"task": {"agent": "probe_agent.py:sovle"}}, UnknownName, "'sovle'.*'solve'"),
+        ({"task": {"agent": "probe_agent.py:generate"}}, UnknownName, "'split'"),
+        ({"task": {"agent": "absent.py:solve"}}, NotFound, "absent.py"),
+        (
+            {"task": {"agent": "broken.py:solve"}},
+            InvalidCode,
+            r"ZeroDivisionError.*broken.py, line 1",
+        ),
+        ({"task": {"generator": "os:getcwd"}}, InvalidCode, r"\(split, seed\)"),
+        ({"task": {"generator": None}}, MissingValue, "data.path.*task.generator"),
+        ({"task": {"deps": ["absent"]}}, NotFound, "task.deps .*absent"),
+        ({"model": "smollm2-153m"}, UnknownName, "'smollm2-153m'.*'smollm2-135m'"),
+        ({"model": "./models/absent/"}, NotFound, "'./models/absent/'"),
+        ({"model": "conf"}, Unloadable, "conf .*config.json"),
+        ({"model": {"max_model_len": 513}}, TooLarge, "513.* 512 "),
+        ({"start": "champion"}, NotFound, "champion"),
+        ({"start": "conf"}, NotFound, "conf .*version.json"),
+        ({"start": "other"}, Mismatch, "another/model"),
+        ({"versions": {"v2": {"from": "v3"}}}, UnknownName, "v2 .*'v3'"),
+        ({"tracking": {"uri": "http://[::1"}}, InvalidValue, "tracking.uri .*URI"),
+        (
+            {"tracking": {"uri": "http://me:secret@127.0.0.1"}},
+            InvalidValue,
+            "tracking.uri .*password",
+        ),
     ],
 )
-def test_bad_input_stops_the_plan_before_it_writes(project, edit, message):
+def test_bad_input_stops_the_plan_before_it_writes(project, edit, kind, message):
     (project.root / "tasks.csv").write_text("Body\nsome text\n")
     (project.root / "broken.py").write_text("1 / 0\n")
     other = project.root / "other"
@@ -138,7 +158,7 @@ def test_bad_input_stops_the_plan_before_it_writes(project, edit, message):
     project.stage("plan")
     before = project.snapshot()
     project.set(**edit)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(kind, match=message):
         project.stage("plan")
     assert project.snapshot() == before
 
@@ -148,20 +168,24 @@ def test_a_model_that_the_hub_does_not_give_is_one_message_and_status_2(project)
     output = project.command(sys.executable, "stages/plan.py", status=2, HF_HUB_OFFLINE="1")
     [message] = output.splitlines()
     assert "params.yaml, line " in message
-    assert "'nobody/no-such-model' is not a folder, and the Hub did not give it" in message
+    assert "'nobody/no-such-model'" in message and "Hub" in message
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "kind", "message"),
     [
-        ({"model": {"device": "cuda:99"}}, "model.device is cuda:99"),
-        ({"model": {"lora": {"targets": ["q_prj", "v_proj"]}}}, "Did you mean 'q_proj'"),
-        ({"versions": {"v2": {"from": "v1", "sampler": {"cache_mb": 0.01}}}}, "sampler.cache_mb"),
+        ({"model": {"device": "cuda:99"}}, NotEnoughHardware, "model.device .*cuda:99"),
+        ({"model": {"lora": {"targets": ["q_prj", "v_proj"]}}}, UnknownName, "'q_prj'.*'q_proj'"),
+        (
+            {"versions": {"v2": {"from": "v1", "sampler": {"cache_mb": 0.01}}}},
+            TooLarge,
+            "sampler.cache_mb",
+        ),
     ],
 )
-def test_what_needs_the_model_is_checked_in_setup(project, edit, message):
+def test_what_needs_the_model_is_checked_in_setup(project, edit, kind, message):
     project.set(**edit)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(kind, match=message):
         project.prepare()
 
 

@@ -11,7 +11,7 @@ import etude
 from etude.algorithms.rewriting import objection
 from etude.pipeline.driver import drive
 from etude.rollouts.http import ApiError
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import InvalidValue, Outage, TooManyErrors
 from etude.schema.files import read_jsonl
 from etude.schema.resources import read_resources
 from etude.schema.version import Version
@@ -163,7 +163,7 @@ def test_the_budget_of_calls_is_kept(hosted, caplog):
 def test_a_search_resumes_and_asks_nothing_twice(hosted):
     hosted.critic.answer.fails_at = 5
     hosted.prepare()
-    with pytest.raises(PassingFault, match=r"APO's editor failed.*Come back later"):
+    with pytest.raises(Outage, match=r"editor.*Come back later"):
         hosted.stage("collect", "v1")
     hosted.make("v1")
     rollouts = etude.load("v1", project=hosted.root).rollouts
@@ -181,7 +181,7 @@ def test_an_outage_is_not_blamed_on_the_candidates(hosted):
     hosted.set(sampler={"max_retries": 0})
     hosted.prepare()
     hosted.model.answer = down_for_rewrites
-    with pytest.raises(PassingFault, match="Come back later"):
+    with pytest.raises(TooManyErrors, match="Come back later"):
         hosted.stage("collect", "v1")
     hosted.model.answer = lambda question: question
     hosted.make("v1")
@@ -215,7 +215,7 @@ def test_transcripts_are_shortened_until_the_critic_can_read_them(hosted):
 def test_an_agent_that_fails_with_its_own_prompt_stops_the_search(hosted):
     hosted.set(resources={"prompt": {"template": "crash {question}"}})
     hosted.prepare()
-    with pytest.raises(PassingFault, match="the prompt broke the agent"):
+    with pytest.raises(TooManyErrors, match="the prompt broke the agent"):
         hosted.stage("collect", "v1")
 
 
@@ -274,7 +274,7 @@ def test_tune_takes_an_async_algorithm_and_no_key_is_ever_saved(hosted, monkeypa
         "steps": 1,
     }
     assert etude.tune(loud.solve, algorithm=own.at_once, **options).report["gain"] == 1
-    with pytest.raises(InputError, match="takes templates by name"):
+    with pytest.raises(InvalidValue, match=r"publish\(\).*etude\.PromptTemplate"):
         etude.tune(loud.solve, algorithm="own.py:leaky", **options)
 
 

@@ -14,7 +14,15 @@ import pytest
 
 import etude
 from etude.pipeline.object_fingerprint import describe_object
-from etude.schema.errors import InputError
+from etude.schema.errors import (
+    Conflict,
+    InvalidValue,
+    Malformed,
+    NotEnoughData,
+    TooManyErrors,
+    UnknownName,
+    Unsupported,
+)
 from etude.schema.version import OPTIMIZER_FILE, Version
 from tests.support import probe_agent
 from tests.support.processes import free_port, words_in
@@ -61,7 +69,7 @@ def test_tune_resumes_and_extends_and_repeats_nothing(tune, tmp_path, monkeypatc
     journal = tmp_path / "journal"
     monkeypatch.setenv("PROBE_JOURNAL", str(journal))
     monkeypatch.setenv("PROBE_OUTAGE", "1")
-    with pytest.raises(etude.EtudeError, match="the judge is down"):
+    with pytest.raises(TooManyErrors, match="the judge is down"):
         tune(probe_agent.solve, steps=1)
     monkeypatch.delenv("PROBE_OUTAGE")
     first = tune(probe_agent.solve, steps=1)
@@ -149,24 +157,24 @@ def test_an_endpoint_a_judge_and_a_helper_leave_no_secret_behind(tune, served, t
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "kind", "message"),
     [
-        ({"steps": 1, "epochs": 1}, "either steps or epochs"),
-        ({"steps": 0}, "steps must be a whole number"),
-        ({"save_every": 2, "evaluate_every": 3}, "multiple of save_every"),
-        ({"train": []}, "train: the list of tasks is empty"),
-        ({"train": ["text"]}, "train: task 1: a task must be an object"),
-        ({"train": TASKS[:3]}, "leaves none to train on"),
-        ({"algorithm": "gpro"}, "Did you mean 'grpo'"),
-        ({"config": {"trian": {"lr": 1}}}, "Did you mean 'train'"),
-        ({"experiment": "../x"}, "cannot name"),
-        ({"monitor": "abacus"}, "should be 'mlflow'"),
-        ({"model": etude.LLM("http://127.0.0.1:1/v1", "m")}, "Use `algorithm: apo`"),
+        ({"steps": 1, "epochs": 1}, Conflict, "steps .*epochs"),
+        ({"steps": 0}, InvalidValue, r"^steps .* 0\."),
+        ({"save_every": 2, "evaluate_every": 3}, Conflict, "evaluate_every .*save_every"),
+        ({"train": []}, NotEnoughData, "^train: "),
+        ({"train": ["text"]}, Malformed, "^train: task 1: "),
+        ({"train": TASKS[:3]}, NotEnoughData, "evaluate.val_tasks"),
+        ({"algorithm": "gpro"}, UnknownName, "'gpro'.*'grpo'"),
+        ({"config": {"trian": {"lr": 1}}}, UnknownName, "'trian'.*'train'"),
+        ({"experiment": "../x"}, InvalidValue, r"'\.\./x'"),
+        ({"monitor": "abacus"}, InvalidValue, "'abacus'.*'mlflow'"),
+        ({"model": etude.LLM("http://127.0.0.1:1/v1", "m")}, Unsupported, "`algorithm: apo`"),
     ],
     ids=str,
 )
-def test_bad_arguments_are_refused_before_any_work(tune, tmp_path, arguments, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_arguments_are_refused_before_any_work(tune, tmp_path, arguments, kind, message):
+    with pytest.raises(kind, match=message):
         tune(probe_agent.solve, **arguments)
     assert not list(tmp_path.rglob("*.parquet"))
 

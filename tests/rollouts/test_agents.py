@@ -13,7 +13,7 @@ import pytest
 import etude
 from etude.rollouts.agent.command import Command
 from etude.rollouts.agent.hooks import Hooks
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode, UnknownName
 from etude.schema.records import Status
 from tests.support.stage import chat, recording_gateway, run_agent
 
@@ -89,21 +89,21 @@ def yields(task):
 
 
 @pytest.mark.parametrize(
-    ("agent", "judge", "mend"),
+    ("agent", "judge", "kind", "mend"),
     [
-        (yields, None, "Use `return`"),
-        (lambda task, /: 0, None, "Remove its `/`"),
-        (lambda self, task: 0, None, "name it training_rollout"),
-        (lambda prompt: 0, None, "annotate it as etude.PromptTemplate"),
-        (object(), None, "a method named training_rollout"),
-        (partial, None, "give an instance"),
-        (lambda: 0, lambda task, respons: 0, "Did you mean 'response'"),
-        (lambda: 0, lambda llm: 0, "Use an auxiliary model"),
-        (lambda: 0, "judge.py", "not a function"),
+        (yields, None, InvalidCode, "`return`"),
+        (lambda task, /: 0, None, InvalidCode, "`/`"),
+        (lambda self, task: 0, None, UnknownName, "'self'.*training_rollout"),
+        (lambda prompt: 0, None, UnknownName, "'prompt'.*etude.PromptTemplate"),
+        (object(), None, InvalidCode, "<object .*training_rollout"),
+        (partial, None, InvalidCode, r"partial\(\).*instance"),
+        (lambda: 0, lambda task, respons: 0, UnknownName, "'respons'.*'response'"),
+        (lambda: 0, lambda llm: 0, InvalidCode, "`llm`"),
+        (lambda: 0, "judge.py", InvalidCode, "'judge.py'"),
     ],
 )
-def test_what_could_not_be_called_is_refused_with_its_mend(agent, judge, mend):
-    with pytest.raises(InputError, match=mend):
+def test_what_could_not_be_called_is_refused_with_its_mend(agent, judge, kind, mend):
+    with pytest.raises(kind, match=mend):
         etude.Runner(agent, judge=judge)
 
 
@@ -165,7 +165,7 @@ def test_hooks_surround_every_attempt_and_only_the_first_can_fail_it(staged, cap
 
 
 def test_a_hook_with_neither_method_is_refused():
-    with pytest.raises(InputError, match="before_rollout or after_rollout"):
+    with pytest.raises(InvalidCode, match=r"before_rollout.*after_rollout"):
         Hooks([print])
 
 

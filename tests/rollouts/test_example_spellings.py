@@ -11,7 +11,7 @@ from openai import AsyncOpenAI
 from etude.agents import chat
 from etude.data.rows import Row
 from etude.rollouts.examples import Example, Turn, to_example
-from etude.schema.errors import InputError
+from etude.schema.errors import Malformed
 from etude.schema.queries import tool_call
 from etude.schema.resources import LLM
 
@@ -304,7 +304,7 @@ def test_a_label_that_is_the_reply_is_a_class(label, reply):
     ],
 )
 def test_what_would_be_lost_is_refused_by_name(name, row):
-    with pytest.raises(InputError, match=rf"file, line 3: .*\b{name}\b"):
+    with pytest.raises(Malformed, match=rf"file, line 3: .*\b{name}\b"):
         read(row)
 
 

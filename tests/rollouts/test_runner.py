@@ -13,7 +13,7 @@ import pytest
 import etude
 from etude.adapt.samples import merge_calls
 from etude.agents.client import ask, connect
-from etude.schema.errors import InputError
+from etude.schema.errors import UnknownName
 from etude.schema.records import Lesson, Status
 from tests.support.stage import HELLO, chat, recording_gateway, run_agent
 
@@ -212,7 +212,7 @@ def test_a_hung_sync_agent_that_will_not_stop_loses_its_key_and_its_late_result(
 
 
 def test_a_wrong_signature_is_refused_where_it_is_written():
-    with pytest.raises(InputError, match=r"parameter 'tsk'.*Did you mean 'task'"):
+    with pytest.raises(UnknownName, match=r"'tsk'.*'task'"):
         etude.rollout(lambda tsk, llm: 0)
 
 

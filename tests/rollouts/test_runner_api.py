@@ -1,7 +1,7 @@
 import pytest
 
 import etude
-from etude.schema.errors import InputError
+from etude.schema.errors import UnknownName
 from tests.support.stage import chat
 
 PROMPT = etude.PromptTemplate("say {word}")
@@ -26,9 +26,9 @@ def test_a_step_runs_one_rollout_and_records_its_calls(served):
 
 
 def test_a_step_names_what_it_lacks():
-    with pytest.raises(InputError, match="parameter 'critic'"):
+    with pytest.raises(UnknownName, match="'critic'"):
         etude.Runner(agent).step({}, resources={"prompt": PROMPT})
-    assert "needs a model" in etude.Runner(lambda llm: 1).step({}).rollout.error
+    assert "etude.LLM(" in etude.Runner(lambda llm: 1).step({}).rollout.error
 
 
 def test_iter_runs_each_rollout_with_its_own_version_of_the_resources(served, tmp_path):

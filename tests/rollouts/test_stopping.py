@@ -14,7 +14,7 @@ import pytest
 
 import etude
 from etude.rollouts.agent.command import Command
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode
 from etude.schema.records import Status
 from tests.support.processes import is_gone, wait_until, words_in
 from tests.support.stage import recording_gateway, run_agent
@@ -72,7 +72,7 @@ def test_a_worker_that_hangs_or_crashes_is_killed_and_replaced(impatient, tmp_pa
 
 def test_an_agent_that_cannot_reach_a_worker_is_refused(staged):
     lock = threading.Lock()
-    with pytest.raises(InputError, match="cannot be sent to a worker"):
+    with pytest.raises(InvalidCode, match="worker process"):
         run_agent(staged, lambda: lock.locked(), processes=1)
 
 

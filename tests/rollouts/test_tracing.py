@@ -7,7 +7,7 @@ import pytest
 from opentelemetry import trace as otel
 
 import etude
-from etude.schema.errors import EtudeError
+from etude.schema.errors import InvalidValue
 from tests.support.stage import chat, run_agent
 
 OWN_PROVIDER = """
@@ -92,6 +92,6 @@ def test_a_step_reward_is_never_lost_in_silence(staged):
         with ThreadPoolExecutor() as pool:
             pool.submit(etude.emit_reward, 1).result()
 
-    assert "cannot tell which rollout" in run_agent(staged, agent)[0].rollout.error
-    with pytest.raises(EtudeError, match="finite number"):
+    assert "contextvars.copy_context()" in run_agent(staged, agent)[0].rollout.error
+    with pytest.raises(InvalidValue, match=r"\bnan\b"):
         etude.emit_reward(float("nan"))

@@ -7,7 +7,7 @@ import pytest
 from etude.agents.chat import resemblance
 from etude.data.rows import Row
 from etude.rollouts.examples import to_example
-from etude.schema.errors import InputError
+from etude.schema.errors import Malformed
 
 ASK, YES, NO = (
     {"role": r, "content": c} for r, c in [("user", "q"), ("assistant", "y"), ("assistant", "n")]
@@ -95,7 +95,7 @@ def test_a_calls_arguments_may_be_an_object():
     ],
 )
 def test_a_bad_row_is_refused_with_its_place(row, message):
-    with pytest.raises(InputError, match=f"file, line 3: .*{message}"):
+    with pytest.raises(Malformed, match=f"file, line 3: .*{message}"):
         read(**row)
 
 
@@ -109,5 +109,5 @@ def test_resemblance_is_not_earned_by_silence_echoes_or_padding():
 
 
 def test_a_reply_that_is_labelled_bad_is_not_learnt():
-    with pytest.raises(InputError, match="label"):
+    with pytest.raises(Malformed, match="label"):
         read(prompt="q", completion="y", label=False)

@@ -1,7 +1,7 @@
 import pyarrow.parquet as pq
 import pytest
 
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged, NewerFormat
 from etude.schema.files import atomic, read_json
 from etude.schema.tables import CALLS, ROLLOUTS, are_whole
 from tests.support.records import make_call, make_rollout
@@ -29,10 +29,10 @@ def test_one_changed_byte_of_a_page_is_noticed(tmp_path):
 def test_a_newer_format_is_refused_by_name(tmp_path):
     table = CALLS.schema.with_metadata({"etude.format_version": "99"}).empty_table()
     pq.write_table(table, tmp_path / "calls.parquet")
-    with pytest.raises(InputError, match=r"calls\.parquet: written in format 99"):
+    with pytest.raises(NewerFormat, match=r"calls\.parquet: .*format 99"):
         list(CALLS.read(tmp_path / "calls.parquet"))
     (tmp_path / "version.json").write_text('{"format_version": 99}')
-    with pytest.raises(InputError, match=r"version\.json: written in format 99"):
+    with pytest.raises(NewerFormat, match=r"version\.json: .*format 99"):
         read_json(tmp_path / "version.json")
 
 
@@ -40,7 +40,7 @@ def test_a_truncated_table_is_named(tmp_path):
     path = tmp_path / "calls.parquet"
     CALLS.write(path, [make_call("r", 0, [1], [2])])
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match=r"calls\.parquet is damaged"):
+    with pytest.raises(Damaged, match=r"calls\.parquet"):
         list(CALLS.read(path))
 
 

@@ -2,7 +2,7 @@ import pytest
 from jinja2.exceptions import SecurityError
 
 from etude import PromptTemplate
-from etude.schema.errors import InputError
+from etude.schema.errors import Malformed, MissingValue
 
 
 @pytest.mark.parametrize(("engine", "text"), [("f-string", "<{q}>"), ("jinja", "<{{ q }}>")])
@@ -14,7 +14,7 @@ def test_a_value_is_never_read_as_a_template(engine, text):
 
 @pytest.mark.parametrize("text", ["{q.__class__}", "{q[0]}", "{q:{r.x}}", "{}", '{"a": 1}', "{"])
 def test_an_f_string_takes_plain_names_only(text):
-    with pytest.raises(InputError, match="literal braces"):
+    with pytest.raises(Malformed, match="literal braces"):
         PromptTemplate(text)
 
 
@@ -24,5 +24,5 @@ def test_jinja_is_sandboxed():
 
 
 def test_a_missing_value_is_named():
-    with pytest.raises(InputError, match=r"'question'\. Did you mean 'Question'"):
+    with pytest.raises(MissingValue, match=r"'question'.*'Question'"):
         PromptTemplate("{question}").format(Question="?")

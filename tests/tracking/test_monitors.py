@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from etude.pipeline.publishing.mirror import sync
-from etude.schema.errors import InputError
+from etude.schema.errors import NotInstalled
 from etude.tracking.record import RunRecord, record_files
 
 BLOCK, HEADER = 32768, 7
@@ -110,5 +110,5 @@ def test_a_monitor_that_fails_stops_nothing_and_is_tried_again(one_night, monkey
 def test_a_missing_library_stops_the_plan(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "swanlab", None)
     project.set(tracking={"monitors": ["swanlab"]})
-    with pytest.raises(InputError, match="Install Etude's `swanlab` extra"):
+    with pytest.raises(NotInstalled, match="`swanlab`"):
         project.stage("plan")

@@ -9,7 +9,7 @@ import pytest
 from etude.cli.main import main
 from etude.pipeline.publishing import mirror
 from etude.pipeline.publishing.track_plan import TrackPlan
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.layout import Project
 from etude.tracking import connection
 from etude.tracking.record import RunRecord, record_files
@@ -138,8 +138,8 @@ def test_ui_names_a_taken_port_and_a_folder_with_no_run(tmp_path, capsys):
 )
 def test_a_uri_that_cannot_work_stops_the_plan(project, monkeypatch, uri, message):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    with pytest.raises(InputError, match=f"^MLFLOW_TRACKING_URI .*{message}"):
+    with pytest.raises(InvalidValue, match=f"^MLFLOW_TRACKING_URI .*{message}"):
         project.stage("plan")
     project.set(tracking={"uri": uri})
-    with pytest.raises(InputError, match=f"params.yaml.*tracking.uri .*{message}"):
+    with pytest.raises(InvalidValue, match=f"params.yaml.*tracking.uri .*{message}"):
         project.stage("plan")

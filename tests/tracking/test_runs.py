@@ -9,7 +9,7 @@ import pytest
 import etude
 from etude.pipeline.publishing import mirror
 from etude.pipeline.results import read_result
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.files import read_jsonl, write_json
 from etude.tracking.location import home
 from tests.tracking.nights import Store
@@ -47,7 +47,7 @@ def test_versions_show_while_the_run_goes_and_it_grows_in_place(project, empty_s
     assert (len(rollouts), len(calls), len(samples)) == (20, 20, 0)
     baseline = project.json("report/metrics.json")["baseline_reward"]
     assert rollouts.reward.mean() == pytest.approx(baseline)
-    with pytest.raises(InputError, match="trained on nothing"):
+    with pytest.raises(NotFound, match=r'v0 .*split="val"'):
         etude.load("v0", project=project.root)
 
     def add_side_branch(lr):

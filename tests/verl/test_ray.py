@@ -9,7 +9,7 @@ import etude
 from etude.config.settings import RunnerSettings
 from etude.engines.verl.trainer import open_verl
 from etude.pipeline.cluster.ranks import open_verl_on_ray
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import Killed, NotEnoughHardware
 from etude.schema.files import read_jsonl
 from tests.support.cluster import two_nodes
 from tests.verl.test_trainer import gradients_in, make_job, samples_for  # noqa: F401
@@ -35,7 +35,7 @@ def test_the_gradient_is_torchruns_and_a_lost_node_is_a_passing_fault(make_job, 
         spread = job.model_copy(update={"trainer": trainer})
         return open_verl_on_ray(spread, tmp_path, RunnerSettings())
 
-    with pytest.raises(InputError, match="cluster has 2 nodes"), on_nodes(3):
+    with pytest.raises(NotEnoughHardware, match=r"trainer\.nnodes .* 2 nodes"), on_nodes(3):
         pass
     with on_nodes(2) as verl:
         assert verl.step(samples, 1) == wanted
@@ -45,7 +45,7 @@ def test_the_gradient_is_torchruns_and_a_lost_node_is_a_passing_fault(make_job, 
         ends = {c.laddr.ip for found in ranks for p in found for c in p.net_connections()}
         assert ends and all(end.removeprefix("::ffff:").startswith("127.") for end in ends)
         cluster.kill("worker")
-        with pytest.raises(PassingFault, match="was lost"):
+        with pytest.raises(Killed, match="node"):
             verl.step(samples, 2)
     expected = gradients_in(tmp_path / "torchrun")
     assert max(gradient.abs().max() for gradient in expected.values()) > 1e-2

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from etude.config.verl_keys import RULES, is_unlisted
 from etude.engines.interpreters import package_folder
 from etude.pipeline.verl_schema import Schema
-from etude.schema.errors import InputError
+from etude.schema.errors import UnknownName
 from tests.support.verl_settings import USUAL
 
 COMPOSE = """
@@ -79,8 +79,8 @@ def test_usual_settings_are_planned_and_a_misspelt_one_is_not(on_verl):
     on_verl.stage("plan")
     assert on_verl.json("runs/plan/v1/train.json")["train"]["minibatches"] == 3
     on_verl.set(verl={"actor_rollout_ref.actor.ppo_minibatch_size": 8})
-    message = r"params.yaml, line \d+: .* mean 'actor_rollout_ref.actor.ppo_mini_batch_size'"
-    with pytest.raises(InputError, match=message):
+    message = r"params.yaml, line \d+: .*'actor_rollout_ref.actor.ppo_mini_batch_size'"
+    with pytest.raises(UnknownName, match=message):
         on_verl.stage("plan")
 
 

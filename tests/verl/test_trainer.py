@@ -16,7 +16,7 @@ from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.verl.job import Job
 from etude.engines.verl.trainer import open_verl
-from etude.schema.errors import EtudeError
+from etude.schema.errors import Diverged, Killed
 from etude.schema.records import Lesson
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
 from tests.engines.test_losses import round_from, with_reference
@@ -228,9 +228,9 @@ def test_ranks_keep_to_loopback_refuse_nan_and_all_end_when_one_dies(make_job):
         assert addresses
         assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
         broken = replace(samples[0], logprobs=[float("nan")] * len(samples[0].logprobs))
-        with pytest.raises(EtudeError, match="step 1 is not finite"):
+        with pytest.raises(Diverged, match=r"step 1\b"):
             verl.step([broken, samples[1]], 1)
         next(process for process in family if process.environ().get("RANK") == "1").kill()
-        with pytest.raises(EtudeError, match=r"(?s)A rank was killed.*trainer\.batch_tokens"):
+        with pytest.raises(Killed, match=r"(?s)rank.*trainer\.batch_tokens"):
             verl.step(samples, 1)
     assert all(is_gone(process.pid) for process in family)

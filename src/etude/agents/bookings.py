@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, Valid
 
 from etude.data.files import read_file
 from etude.data.rows import Row
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, MissingValue
 
 NO_ROOM = "No Room"
 
@@ -98,7 +98,7 @@ def to_rooms(rows: Iterable[Row]) -> list[Room]:
     for row in rows:
         room = validated(Room, row)
         if room.id.casefold() in taken:
-            raise InputError(f"{row.place}: the id '{room.id}' is taken. Rename this room.")
+            raise Conflict(f"{row.place}: the id '{room.id}' is taken. Rename this room.")
         taken.add(room.id.casefold())
         rooms.append(room)
     return rooms
@@ -111,6 +111,6 @@ def validated(model: type[Model], row: Row) -> Model:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"])) or "it"
         if problem["type"].startswith("missing"):
-            raise InputError(f"{row.place}: '{field}' is missing. Add it.") from None
+            raise MissingValue(f"{row.place}: '{field}' is missing. Add it.") from None
         mend = problem["msg"].removeprefix("Value error, ")
-        raise InputError(f"{row.place}: {field} is {problem['input']!r:.60}: {mend}.") from None
+        raise InvalidValue(f"{row.place}: {field} is {problem['input']!r:.60}: {mend}.") from None

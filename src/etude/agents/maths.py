@@ -7,7 +7,7 @@ from etude.agents.arithmetic import calculate, format_number
 from etude.agents.calculator import is_correct
 from etude.agents.tool_loop import Tool, converse, final_answer
 from etude.rollouts.agent.signatures import rollout
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
 
@@ -52,7 +52,7 @@ def expected_answer(task: Json) -> Fraction:
     if type(given) in (int, float):
         return Fraction(str(given))
     if (number := read_number(str(given).rpartition("####")[2])) is None:
-        raise InputError(
+        raise InvalidValue(
             f"the answer to {task['question'][:60]!r} ends in {str(given)[-40:]!r}. Write a "
             "number such as -1,234.5, alone or after `#### `."
         )

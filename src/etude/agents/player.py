@@ -22,7 +22,7 @@ from etude.rollouts.gateway.conversation import Message
 from etude.rollouts.gateway.dictation import DICTATION
 from etude.rollouts.gateway.recording import STATE_HEADER
 from etude.rollouts.tracing import emit_reward
-from etude.schema.errors import InputError, PolicyFailure
+from etude.schema.errors import InvalidCode, PolicyFailure
 from etude.schema.identity import digest
 from etude.schema.records import Json, Rollout, Split
 from etude.schema.resources import LLM, PromptTemplate
@@ -163,7 +163,7 @@ class Player:
         )
         if llm.model == EXPERT:
             if not hasattr(self._kind, "expert"):
-                raise InputError(f"the environment {options.environment} has no expert().")
+                raise InvalidCode(f"the environment {options.environment} has no expert().")
             dictated[DICTATION] = write_action(await simulator.ask("expert"), options.captioner)
         completion = await client.chat.completions.create(
             model=llm.model,
@@ -190,9 +190,11 @@ def generate(split: Split, seed: int, options: Json) -> Iterator[Json]:
 
 def _tasks_of(environment: str, settings: Json) -> dict[str, list[Json]]:
     if not hasattr(environment_class(environment), "tasks"):
-        raise InputError(f"the environment {environment} has no tasks(). Add it, or set data.path.")
+        raise InvalidCode(
+            f"the environment {environment} has no tasks(). Add it, or set data.path."
+        )
     with closing(Simulator(environment, settings)) as simulator:
         try:
             return {split: simulator.call("tasks", split) for split in get_args(Split)}
         except SimulatorError as error:
-            raise InputError(f"the environment {environment} failed: {error}") from None
+            raise InvalidCode(f"the environment {environment} failed: {error}") from None

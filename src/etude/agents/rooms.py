@@ -16,7 +16,7 @@ from etude.agents.bookings import (
 from etude.agents.tool_loop import Tool, converse, final_answer, unadorned
 from etude.data.rows import Row
 from etude.rollouts.agent.signatures import rollout
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import MissingValue, UnknownName, suggest
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
 
@@ -33,7 +33,7 @@ async def solve(
     rooms = _rooms_of(task, rooms_file)
     choices = [*(room.id for room in rooms), NO_ROOM]
     if (expected := read_choice(task["expected_choice"], choices)) is None:
-        raise InputError(
+        raise UnknownName(
             f"the task expects '{task['expected_choice']}', which is none of the rooms. "
             + suggest(task["expected_choice"], choices)
         )
@@ -83,7 +83,7 @@ def _rooms_of(task: Json, rooms_file: PromptTemplate | None) -> list[Room]:
     if own := task.get("rooms"):
         return to_rooms(Row(f"the task's room {n}", room) for n, room in enumerate(own, 1))
     if rooms_file is None:
-        raise InputError(
+        raise MissingValue(
             "the task has no `rooms`. Name a file of them in params.yaml: "
             "`task: {preset: rooms, deps: [rooms.json]}` and "
             '`resources: {rooms_file: {template: "${task.deps[0]}"}}`.'

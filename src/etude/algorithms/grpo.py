@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.references import resolve_function
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode
 from etude.schema.records import Choices, Lesson, Rollout
 
 Estimator = Callable[[list[Rollout]], list[float]]
@@ -84,7 +84,7 @@ _SCALES: dict[str, Callable[[list[float]], float]] = {
 def _users_own(name: str, function: Callable[..., Iterable[float]]) -> Estimator:
     wanted = inspect.signature(function).parameters
     if not wanted or wanted.keys() - {"rewards", "rollouts"}:
-        raise InputError(f"{name} must take `rewards`, `rollouts` or both, and nothing else.")
+        raise InvalidCode(f"{name} must take `rewards`, `rollouts` or both, and nothing else.")
 
     def estimate(group: list[Rollout]) -> list[float]:
         offered = {"rewards": rewards_of(group), "rollouts": list(group)}
@@ -94,7 +94,7 @@ def _users_own(name: str, function: Callable[..., Iterable[float]]) -> Estimator
         except (TypeError, ValueError):
             found = []
         if len(found) != len(group) or not all(map(math.isfinite, found)):
-            raise InputError(
+            raise InvalidCode(
                 f"{name} must return a finite number for each of a group's rewards. For "
                 f"{rewards_of(group)} it returned {given!r:.200}."
             )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.references import resolve_function
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode
 from etude.schema.records import Sample
 
 
@@ -149,7 +149,7 @@ def _users_own(
     parts: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"loss": given}
     fits = all(isinstance(p, Tensor) and p.shape == inputs.logprobs.shape for p in parts.values())
     if not (fits and "loss" in parts and parts["loss"].requires_grad):
-        raise InputError(
+        raise InvalidCode(
             f"{name} must return a tensor with the loss of each token, computed from "
             '`inputs.logprobs` and of its shape; or a dict of that, as "loss", and metrics of the '
             "same shape. Etude takes the mean."

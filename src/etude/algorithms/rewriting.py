@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from string import Formatter
 
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, TooLarge
 from etude.schema.records import Transcript
 from etude.schema.resources import PromptTemplate
 
@@ -46,7 +46,7 @@ Rewrite the template to answer the critique. {rule} Reply with only the new temp
 <prompt> and </prompt>."""
 
 
-class TooLong(InputError):
+class TooLong(TooLarge):
     """The question does not fit the model's context."""
 
 

@@ -1,7 +1,7 @@
 """What every trainer does alike at an optimizer step."""
 
 from etude.config.settings import TrainSettings
-from etude.schema.errors import EtudeError
+from etude.schema.errors import Diverged, EtudeError
 
 
 def learning_rate(settings: TrainSettings, global_step: int) -> float:
@@ -10,7 +10,7 @@ def learning_rate(settings: TrainSettings, global_step: int) -> float:
 
 
 def not_finite(global_step: int) -> EtudeError:
-    return EtudeError(
+    return Diverged(
         f"the gradient of step {global_step} is not finite, so it was not applied. "
         "Try a lower train.lr."
     )

@@ -4,7 +4,7 @@ from etude.config.compose import compose
 from etude.data.splits import draw
 from etude.pipeline.dev import try_out
 from etude.pipeline.tasks import splits_of
-from etude.schema.errors import EtudeError
+from etude.schema.errors import CheckFailed
 from etude.schema.layout import Project
 
 
@@ -17,4 +17,4 @@ def run(tasks: int, group_size: int, version: str | None) -> None:
     first = draw(pool, run.seed, 0, min(tasks, len(pool)))
     tryout = try_out(config, project, first, tasks, group_size, version)
     if all(transcript.rollout.reward is None for transcript in tryout.transcripts):
-        raise EtudeError("no rollout has a reward.")
+        raise CheckFailed("no rollout has a reward.")

@@ -4,7 +4,7 @@ from etude.cli.output import print_lines
 from etude.config.secrets import Redactor
 from etude.pipeline.doctor.examine import examine
 from etude.schema.display import printable
-from etude.schema.errors import EtudeError
+from etude.schema.errors import CheckFailed
 from etude.schema.layout import Project
 
 
@@ -14,4 +14,4 @@ def run() -> None:
         print_lines([printable(Redactor()(str(finding)))])
         failed += finding.status == "FAIL"
     if failed:
-        raise EtudeError(f"{failed} check{'s' * (failed > 1)} failed.")
+        raise CheckFailed(f"{failed} check{'s' * (failed > 1)} failed.")

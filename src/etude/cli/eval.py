@@ -9,7 +9,13 @@ from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import AuxiliarySettings
 from etude.pipeline.gate.scoring import Scorer
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    CheckFailed,
+    Conflict,
+    Insecure,
+    InvalidValue,
+    WouldOverwrite,
+)
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.records import Split
 
@@ -25,15 +31,15 @@ def run(
 ) -> None:
     target = _target(version, base_url, model, key_variable)
     if check and (target != CHAMPION or split):
-        raise InputError("--check is for `etude eval champion`, and takes no --split.")
+        raise Conflict("--check is for `etude eval champion`, and takes no --split.")
     if out and (out.exists() or any(parent.is_file() for parent in out.parents)):
-        raise InputError(f"{out} exists, or a file is in its way. Give --out a new folder.")
+        raise WouldOverwrite(f"{out} exists, or a file is in its way. Give --out a new folder.")
     project = Project()
     scorer = Scorer(project, compose(project.root), out)
     result = scorer.check_champion() if check else scorer.score(target, split or "val")
     print_lines([json.dumps(result, indent=2)])
     if result.get("fallen"):
-        raise EtudeError(f"the champion has fallen: {result['fallen']}.")
+        raise CheckFailed(f"the champion has fallen: {result['fallen']}.")
 
 
 def _target(
@@ -42,11 +48,11 @@ def _target(
     if version and not (base_url or model or key_variable):
         return version
     if version or not (base_url and model):
-        raise InputError("give either a version, such as `champion`, or --base-url and --model.")
+        raise Conflict("give either a version, such as `champion`, or --base-url and --model.")
     key = key_variable and f"${{oc.env:{key_variable}}}"
     try:
         return AuxiliarySettings(base_url=base_url, model=model, api_key=key)
     except ValidationError as error:
         if (problem := error.errors()[0])["loc"] == ("api_key",):
-            raise InputError("--key-variable takes a variable's name, not the key.") from None
-        raise InputError(f"--base-url: {problem['ctx']['error']}.") from None
+            raise Insecure("--key-variable takes a variable's name, not the key.") from None
+        raise InvalidValue(f"--base-url: {problem['ctx']['error']}.") from None

@@ -7,7 +7,7 @@ from etude.pipeline.export.checkpoints import export_adapter, export_merged, exp
 from etude.pipeline.export.conversations import export_preferences, export_sft
 from etude.pipeline.export.destination import check_is_new
 from etude.pipeline.finished import default_version, open_project
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict
 
 
 def run(
@@ -19,9 +19,9 @@ def run(
     resource: str | None,
 ) -> None:
     if min_reward is not None and (what not in ("sft", "preferences") or math.isnan(min_reward)):
-        raise InputError("--min-reward is a number, for `sft` and `preferences`.")
+        raise Conflict("--min-reward is a number, for `sft` and `preferences`.")
     if resource is not None and what != "prompt":
-        raise InputError("--resource is for `prompt`.")
+        raise Conflict("--resource is for `prompt`.")
     check_is_new(out)
     files = open_project(project)
     name = default_version(files) if version is None else version

@@ -11,7 +11,7 @@ from pathlib import Path
 from etude.cli.scaffold import git
 from etude.cli.scaffold.contents import AGENT_FILE, TASKS_FILE, ignore_files, new_files
 from etude.cli.scaffold.writing import all_or_nothing, check_room
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible
 
 # A run would write into these, or take them for its own.
 _RESERVED = (".dvc", "dvc.lock", "runs", "report", "history")
@@ -36,7 +36,7 @@ def run(folder: Path) -> None:
             for name, text in ignored.items():
                 writer.add_lines(root / name, text)
     except OSError as error:
-        raise InputError(
+        raise Inaccessible(
             f"{error.filename or folder} cannot be written: {error.strerror}. Nothing was changed."
         ) from None
     notes = [

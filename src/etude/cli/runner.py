@@ -12,7 +12,7 @@ from etude.pipeline.waiting import until_stopped
 from etude.rollouts.runner.api import poll
 from etude.rollouts.store.client import open_store
 from etude.schema.display import printable
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def run(
     if agent or command:
         task, runners = TaskSettings(agent=agent, command=command, judge=judge), RunnerSettings()
     elif judge:
-        raise InputError("--judge goes with --agent or --command. Or set task.judge.")
+        raise Conflict("--judge goes with --agent or --command. Or set task.judge.")
     else:
         settings = compose(root).settings
         task, runners, code_hash = settings.task, settings.runners, agent_hash(settings.task, root)
@@ -40,7 +40,7 @@ def run(
         crew.program.check(None)
     location = environment.store_url(store or runners.store)
     if "://" not in location and not Path(location).is_file():
-        raise InputError(f"{location} is no store's file. Write a URL as http://host:4747.")
+        raise InvalidValue(f"{location} is no store's file. Write a URL as http://host:4747.")
     with (
         until_stopped(),
         open_store(location) as opened,

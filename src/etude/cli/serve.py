@@ -18,7 +18,7 @@ from etude.pipeline.waiting import until_stopped, wait
 from etude.rollouts.gateway.model import Model
 from etude.rollouts.gateway.routes import add_serving_routes
 from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.memory import read_memory
 from etude.schema.resources import PromptTemplate, read_resources
@@ -36,7 +36,7 @@ def run(version: str | None, project: Path, host: str | None, port: int) -> None
     demand_token(host := environment.host(host), environment.token())
     files = Project(project)
     if version != CHAMPION and not (files.plans.is_dir() or History.of(files).events()):
-        raise InputError(f"{project.resolve()} has no run. Train first, or give --project.")
+        raise NotFound(f"{project.resolve()} has no run. Train first, or give --project.")
     version = default_version(files) if version is None else version
     if version == CHAMPION:
         _serve_champion(files, host, port)

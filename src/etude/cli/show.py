@@ -5,7 +5,7 @@ from pathlib import Path
 
 from etude.cli.output import print_lines
 from etude.pipeline.transcripts import read_transcripts
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import Ambiguous, NotFound, UnknownName, suggest
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, Project
 from etude.schema.records import Rollout
 from etude.schema.tables import ROLLOUTS
@@ -14,7 +14,7 @@ from etude.schema.tables import ROLLOUTS
 def run(name: str, project: Path) -> None:
     files = Project(project)
     if not (versions := files.versions()):
-        raise InputError(f"{project.resolve()} has no run. Train first, or give --project.")
+        raise NotFound(f"{project.resolve()} has no run. Train first, or give --project.")
     versions += [rival for rival in (CHAMPION, ENDPOINT) if files.test(rival).is_dir()]
     if name in versions:
         print_lines(_row(rollout) for _, rollout in _rollouts(files, name))
@@ -26,13 +26,13 @@ def run(name: str, project: Path) -> None:
         if rollout.rollout_id.startswith(name)
     }
     if not found:
-        raise InputError(
+        raise UnknownName(
             f"no rollout's id starts with '{name}', and no version has that name. To list a "
             f"version's rollouts, give its name. {suggest(name, versions)}"
         )
     if name not in found and len(found) > 1:
         some = ", ".join(sorted(found)[:3])
-        raise InputError(f"{len(found)} ids start with '{name}', such as {some}. Give more of one.")
+        raise Ambiguous(f"{len(found)} ids start with '{name}', such as {some}. Give more of one.")
     rollout_id = name if name in found else next(iter(found))
     print_lines(map(str, read_transcripts(found[rollout_id], [rollout_id])))
 

@@ -17,7 +17,7 @@ from etude.pipeline.publishing.destination import Destination
 from etude.pipeline.publishing.mirror import sync
 from etude.pipeline.waiting import until_stopped
 from etude.rollouts.http import address_of, listening
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import Conflict, NotFound, ProcessFailed
 from etude.schema.layout import Project
 from etude.schema.processes import child_process, how_it_ended
 from etude.tracking.connection import connect
@@ -27,7 +27,7 @@ from etude.tracking.location import is_server, sqlite_file, without_password
 def run(project: Path, port: int) -> None:
     destination = Destination.of(files := Project(project))
     if not destination.has_mlflow:
-        raise InputError("tracking.monitors has no `mlflow`. Add it, and run `dvc repro`.")
+        raise Conflict("tracking.monitors has no `mlflow`. Add it, and run `dvc repro`.")
     if is_server(uri := destination.uri):
         _rebuild(files)
         _announce(without_password(uri, uri) + _experiment_page(destination))
@@ -36,7 +36,7 @@ def run(project: Path, port: int) -> None:
         address, port = address_of(reserved), reserved.getsockname()[1]
         _rebuild(files)
     if (file := sqlite_file(uri)) and not file.exists():
-        raise InputError(
+        raise NotFound(
             f"{project.resolve()} has no run to show. Train first, run `dvc pull` in a new clone, "
             "or give --project."
         )
@@ -79,7 +79,7 @@ def _serve(destination: Destination, port: int, address: str) -> None:
             time.sleep(0.2)
         if server.poll() is None:
             _announce(url)
-        raise EtudeError(f"MLflow's server {how_it_ended(server.wait())}.")
+        raise ProcessFailed(f"MLflow's server {how_it_ended(server.wait())}.")
 
 
 def _is_up(address: str) -> bool:

@@ -23,7 +23,13 @@ from etude.config.verl_section import (
     renamed,
     translate,
 )
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    Conflict,
+    InvalidValue,
+    MissingValue,
+    UnknownName,
+    suggest,
+)
 from etude.schema.layout import RESERVED_NAMES, START
 from etude.schema.variables import unset_variable
 
@@ -32,6 +38,7 @@ _VERSION_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 _READ_LATER = ("api_key", "webhook", "on_promote")
 # Checkpoints and trackers file results under these names, and a champion must keep its own model
 # when a variable comes to name another. So they are saved by value.
+_KINDS = {"extra_forbidden": UnknownName, "missing": MissingValue}
 _RECORDED = re.compile(
     r"model\..*|(sampler|auxiliary_models\.\w+|evaluate\.baseline)\.model"
     r"|tracking\.(experiment|model_name)"
@@ -130,7 +137,7 @@ def parents_of(params: Layer) -> dict[str, str]:
     """Each version's parent, with parents before their children."""
     lines = params.values.get("versions")
     if not isinstance(lines, dict) or not lines:
-        raise InputError(
+        raise MissingValue(
             f"{params.place('versions')}: `versions` needs a line such as `v1: {{from: v0}}`."
         )
     for name in lines:
@@ -140,7 +147,7 @@ def parents_of(params: Layer) -> dict[str, str]:
         chain: list[str] = []
         while name != START and name not in ordered:
             if name in chain:
-                raise InputError(
+                raise Conflict(
                     f"{params.place('versions', name)}: {' -> '.join([*chain, name])} is a circle. "
                     f"Every chain of `from` must end at {START}."
                 )
@@ -154,24 +161,24 @@ def _check_line(params: Layer, name: object) -> None:
     lines = params.values["versions"]
     place, line = params.place("versions", str(name)), lines[name]
     if not isinstance(name, str) or not _VERSION_NAME.fullmatch(name):
-        raise InputError(
+        raise InvalidValue(
             f"{place}: '{name}' cannot name a version. Start with a letter, and go on with "
             "letters, digits, - and _."
         )
     if name.lower() in RESERVED_NAMES:
-        raise InputError(f"{place}: the name '{name}' is reserved. Choose another.")
+        raise InvalidValue(f"{place}: the name '{name}' is reserved. Choose another.")
     if not isinstance(line, dict) or "from" not in line:
-        raise InputError(f"{place}: {name} needs a parent, as in `{name}: {{from: {START}}}`.")
+        raise MissingValue(f"{place}: {name} needs a parent, as in `{name}: {{from: {START}}}`.")
     allowed = ["from", "verl", *VersionSettings.model_fields]
     for key in line:
         if key not in allowed:
-            raise InputError(
+            raise UnknownName(
                 f"{params.place('versions', name, str(key))}: a version cannot set '{key}'. "
                 f"{suggest(str(key), allowed)}"
             )
     parents = [START, *(str(other) for other in lines if other != name)]
     if line["from"] not in [*parents, name]:
-        raise InputError(
+        raise UnknownName(
             f"{place}: {name} is from '{line['from']}', which is not a version. "
             f"Choose from: {', '.join(parents)}."
         )
@@ -187,9 +194,9 @@ def _validate(layers: list[Layer]) -> Settings:
                 merged.merge_with({key: _with_one_source(value) if key == "resources" else value})
             except GrammarParseError:
                 problem = "holds a ${ that is not closed. For a literal ${ write \\${."
-                raise InputError(f"{layer.place(key)}: {key} {problem}") from None
+                raise InvalidValue(f"{layer.place(key)}: {key} {problem}") from None
             except (OmegaConfBaseException, TypeError):
-                raise InputError(
+                raise InvalidValue(
                     f"{layer.place(key)}: {key} has a list where a mapping belongs, or the reverse."
                 ) from None
     try:
@@ -198,15 +205,16 @@ def _validate(layers: list[Layer]) -> Settings:
         references = references_in(written, resolved, _RECORDED)
         return Settings.model_validate(resolved).referring_to(references)
     except Untraceable as error:
-        raise InputError(f"{_place(layers, error.key)}: {error}") from None
+        raise error.reworded(f"{_place(layers, error.key)}: {error}") from None
     except OmegaConfBaseException as error:
         where, literal = str(error.full_key), "For a literal ${ write \\${."
         problem = unset_variable(error) or f"{str(error).splitlines()[0]}. {literal}"
-        raise InputError(f"{_place(layers, tuple(where.split('.')))}: {where}: {problem}") from None
+        kind = MissingValue if unset_variable(error) else InvalidValue
+        raise kind(f"{_place(layers, tuple(where.split('.')))}: {where}: {problem}") from None
     except ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise InputError(concealed(_explain(first, layers))) from None
+        raise _KINDS.get(first["type"], InvalidValue)(concealed(_explain(first, layers))) from None
 
 
 def _with_one_source(resources: Any) -> Any:

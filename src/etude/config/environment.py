@@ -7,7 +7,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 from dotenv.parser import parse_stream
 
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import Conflict, InvalidValue, Malformed, UnknownName, suggest
 from etude.schema.text import read_text
 
 DEFAULT_HOST = "127.0.0.1"
@@ -29,7 +29,7 @@ def load_env_file(root: Path) -> None:
         # A key may hold ${, which would be taken for a variable and dropped.
         load_dotenv(stream=io.StringIO(_read_env_file(root)), interpolate=False)
     except UnicodeEncodeError:
-        raise InputError(
+        raise Malformed(
             f"{home(root) / '.env'} holds characters that this locale lacks. Use a UTF-8 one."
         ) from None
 
@@ -49,16 +49,16 @@ def _read_env_file(root: Path) -> str:
         blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
         place = f"{path}, line {binding.original.line + blank_lines}"
         if binding.error or (binding.key and binding.value is None):
-            raise InputError(f"{place}: expected NAME=value, with any quotes closed.")
+            raise Malformed(f"{place}: expected NAME=value, with any quotes closed.")
         if binding.key and values.setdefault(binding.key, binding.value) != binding.value:
-            raise InputError(f"{place}: {binding.key} has another value above. Keep one.")
+            raise Conflict(f"{place}: {binding.key} has another value above. Keep one.")
     return text
 
 
 def role() -> str:
     chosen = os.environ.get("ETUDE_ROLE") or "both"
     if chosen not in _ROLES:
-        raise InputError(f"ETUDE_ROLE is '{chosen}'. {suggest(chosen, _ROLES)}")
+        raise UnknownName(f"ETUDE_ROLE is '{chosen}'. {suggest(chosen, _ROLES)}")
     return chosen
 
 
@@ -71,7 +71,7 @@ def store_port(given: int | None = None) -> int:
         return given
     port = os.environ.get("ETUDE_PORT") or str(DEFAULT_STORE_PORT)
     if not (port.isdecimal() and int(port) < 2**16):
-        raise InputError(f"ETUDE_PORT is '{port}'. Give a port's number, up to 65535.")
+        raise InvalidValue(f"ETUDE_PORT is '{port}'. Give a port's number, up to 65535.")
     return int(port)
 
 

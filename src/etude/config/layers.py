@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from etude.config.yaml_text import Key as Key
 from etude.config.yaml_text import parse
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible, Malformed, NotFound
 from etude.schema.records import Json
 
 
@@ -83,21 +83,21 @@ def read_layer(path: Path) -> Layer:
         # Only UTF-8, since DVC reads params.yaml too.
         values, lines = parse(path.read_text(encoding="utf-8-sig"))
         if not isinstance(values, dict | None):
-            raise InputError(f"{path}: expected settings in the form `key: value`.")
+            raise Malformed(f"{path}: expected settings in the form `key: value`.")
         OmegaConf.create(values or {})  # which checks each ${...}
     except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Run this in the project's folder.") from None
+        raise NotFound(f"{path} does not exist. Run this in the project's folder.") from None
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        raise Inaccessible(f"{path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+        raise Malformed(f"{path}{line}: not valid YAML: {error.problem}.") from None
     except UnicodeDecodeError as error:
         line = str(error.object.count(b"\n", 0, error.start) + 1)
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        raise Malformed(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
+        raise Malformed(f"{path}: {str(error).splitlines()[0]}") from None
     except OmegaConfBaseException as error:
         place = Layer(path, {}, lines).place(*str(error.full_key).split("."))
-        raise InputError(f"{place}: {str(error).splitlines()[0]}") from None
+        raise Malformed(f"{place}: {str(error).splitlines()[0]}") from None
     return Layer(path, values or {}, lines)

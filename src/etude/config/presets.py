@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.config.layers import Layer, overridden, read_layer
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import InvalidValue, MissingValue, UnknownName, suggest
 from etude.schema.records import Json
 
 DEFAULTS = {
@@ -71,10 +71,10 @@ def _choice(layer: Layer, group: str, root: Path) -> Json:
     if isinstance(choice, str):
         return interpret(group, choice, root)
     if not isinstance(choice, dict):
-        raise InputError(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
+        raise InvalidValue(f"{layer.place(group)}: {group} must be a preset's name or a mapping.")
     if choice and defining and not {"preset", *defining} & {*choice}:
         # `dvc exp run -S +model.x=1` replaces the preset's name; a default would hide that.
-        raise InputError(
+        raise MissingValue(
             f"{layer.place(group)}: {group} needs `preset` or `{defining[0]}`, as in "
             f"`{group}: {{preset: {DEFAULTS[group]}, ...}}`."
         )
@@ -110,7 +110,7 @@ def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
     names = _files(root, group)
     if name not in names:
         hint = " A model may also be a hub id (owner/name) or a folder." * (group == "model")
-        raise InputError(
+        raise UnknownName(
             f"{place}: no {group} named '{name}' in conf/{group}/. {suggest(name, names)}{hint}"
         )
     preset = read_layer(names[name])

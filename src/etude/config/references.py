@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import InvalidCode, InvalidValue, NotFound, UnknownName, suggest
 
 _passed: ContextVar[Mapping[str, object]] = ContextVar("passed")
 
@@ -34,7 +34,7 @@ def module_name(reference: str) -> str:
 
 def resolve_function(reference: str, root: Path) -> Callable[..., Any]:
     if not callable(function := resolve(reference, root)):
-        raise InputError(f"{reference} is not a function.")
+        raise InvalidCode(f"{reference} is not a function.")
     return function
 
 
@@ -43,11 +43,12 @@ def resolve(reference: str, root: Path) -> object:
         return given
     source, _, name = reference.partition(":")
     if not source or not name:
-        raise InputError(f"'{reference}' names no function. Write `my_agent.py:solve`.")
+        raise InvalidValue(f"'{reference}' names no function. Write `my_agent.py:solve`.")
     is_outside = source.startswith(("/", ".."))
     if is_outside or (source.endswith(".py") and not (root / source).is_file()):
         problem = "does not start at the project" if is_outside else "does not exist"
-        raise InputError(f"{source} {problem}. Give a path inside the project's folder.")
+        kind = InvalidValue if is_outside else NotFound
+        raise kind(f"{source} {problem}. Give a path inside the project's folder.")
     if (folder := str(root.resolve())) not in sys.path:
         sys.path.insert(0, folder)
     try:
@@ -55,10 +56,10 @@ def resolve(reference: str, root: Path) -> object:
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = "" if "importlib" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
-        raise InputError(
+        raise InvalidCode(
             f"importing {source} failed with {type(error).__name__}: {error}{where}."
         ) from error
     if (found := getattr(module, name, None)) is None:
         functions = [key for key, value in vars(module).items() if callable(value)]
-        raise InputError(f"{source} has no function '{name}'. {suggest(name, functions)}")
+        raise UnknownName(f"{source} has no function '{name}'. {suggest(name, functions)}")
     return found

@@ -18,11 +18,11 @@ from pydantic import (
 from pydantic_core import PydanticSerializationError
 
 from etude.config.yaml_text import Key
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, MissingValue, Unsupported
 from etude.schema.variables import FROM_ENVIRONMENT, fingerprint, resolve
 
 
-class Untraceable(InputError):
+class Untraceable(Unsupported):
     def __init__(self, key: Key) -> None:
         super().__init__(
             f"{'.'.join(key)} takes from the environment in a way that cannot be saved as a "
@@ -101,7 +101,7 @@ class ReferringModel(BaseModel):
         for key, reference in sorted(self._origins.references.items()):
             if key[0] in self._origins.unread:
                 # Or a later reader would take the setting's default for it.
-                raise InputError(self._origins.unread[key[0]])
+                raise MissingValue(self._origins.unread[key[0]])
             values = _changed(values, key, partial(refer, key, reference))
         return values | {FROM_ENVIRONMENT: listed} if listed else values
 
@@ -146,7 +146,7 @@ class ReferringModel(BaseModel):
 
         def __getattr__(self, name: str) -> Any:
             if not name.startswith("_") and name in self._origins.unread:
-                raise InputError(self._origins.unread[name])
+                raise MissingValue(self._origins.unread[name])
             return super().__getattr__(name)
 
         def model_dump(self, **options: Any) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class ReferringModel(BaseModel):
             except PydanticSerializationError:
                 # pydantic has wrapped the serializer's error.
                 for problem in _unread_in(self):
-                    raise InputError(problem) from None
+                    raise MissingValue(problem) from None
                 raise
 
 

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, MissingValue
 from etude.schema.variables import is_distinctive, not_set, reference_to, variables_read
 
 Value = TypeVar("Value")
@@ -49,9 +49,9 @@ def reveal(reference: str | None) -> str | None:
         return None
     name = KEY_REFERENCE.sub(r"\1", reference)
     if not (key := os.environ.get(name, "").strip()):
-        raise InputError(not_set(name))
+        raise MissingValue(not_set(name))
     if not (key.isascii() and key.isprintable()):
-        raise InputError(f"the variable {name} holds characters that no key has. Copy it again.")
+        raise InvalidValue(f"the variable {name} holds characters that no key has. Copy it again.")
     _known_variables.add(name)
     return key
 

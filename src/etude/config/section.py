@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from etude.config.referring import ReferringModel
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import InvalidValue, MissingValue, UnknownName, suggest
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -39,10 +39,12 @@ def validated(kind: type[Kind], values: Mapping[str, object], name: str) -> Kind
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = ".".join([name, *map(str, first["loc"][:1])])
     if first["type"] == "extra_forbidden":
-        raise InputError(f"unknown key '{key}'. {suggest(str(first['loc'][0]), kind.model_fields)}")
+        raise UnknownName(
+            f"unknown key '{key}'. {suggest(str(first['loc'][0]), kind.model_fields)}"
+        )
     if first["type"] == "missing":
-        raise InputError(f"'{key}' is missing. Add it.")
+        raise MissingValue(f"'{key}' is missing. Add it.")
     if first["type"] == "value_error":
-        raise InputError(f"{key}: {first['ctx']['error']}.")
+        raise InvalidValue(f"{key}: {first['ctx']['error']}.")
     expected = first["msg"].removeprefix("Input ").removeprefix("String ")
-    raise InputError(f"{key} is {first['input']!r:.60}, but {expected}.")
+    raise InvalidValue(f"{key} is {first['input']!r:.60}, but {expected}.")

@@ -15,7 +15,7 @@ from etude.config.settings import Settings, VersionSettings
 from etude.config.verl_derived import ACTOR, CORRECTION, MODEL
 from etude.config.verl_keys import rule_for
 from etude.config.verl_rules import Context, Engine, NoEffect, Only, Outcome, Refusal, Same
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, Unsupported
 from etude.schema.records import Json
 from etude.schema.variables import resolve, unset_variable
 
@@ -40,7 +40,7 @@ class VerlKey:
         if repr(value) in self.references:
             return self.references[repr(value)]
         if repr([value]) in self.references:
-            raise InputError(f"{self.place}: verl's {Untraceable((self.name,))}")
+            raise Unsupported(f"{self.place}: verl's {Untraceable((self.name,))}")
         return [*map(self.written, value)] if isinstance(value, list) else value
 
 
@@ -64,13 +64,13 @@ def read_section(layer: Layer, inherited: Sequence[VerlKey] | None = None) -> li
     """A version's section is read with the run's keys, to which its `${...}` may refer."""
     section = layer.values.get("verl") or {}
     if not isinstance(section, dict):
-        raise InputError(f"{layer.place('verl')}: verl must be a mapping of verl's settings.")
+        raise InvalidValue(f"{layer.place('verl')}: verl must be a mapping of verl's settings.")
     found: dict[str, tuple[Key, Any]] = {}
     for path, value in leaves(section):
         name = ".".join(path).lstrip("+")
         for other in found:
             if f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}."):
-                raise InputError(f"{layer.place('verl', *path)}: verl's {name} is set twice.")
+                raise Conflict(f"{layer.place('verl', *path)}: verl's {name} is set twice.")
         found[name] = (("verl", *path), value)
     values = {key.name: key.written(key.value) for key in inherited or []}
     values |= {name: value for name, (_, value) in found.items()}
@@ -82,7 +82,7 @@ def read_section(layer: Layer, inherited: Sequence[VerlKey] | None = None) -> li
                 value, references = _resolved(name, values)
         except (OmegaConfBaseException, Untraceable) as error:
             problem = unset_variable(error) or str(error).splitlines()[0].rstrip(".") + "."
-            raise InputError(f"{place}: verl's {name}: {problem}") from None
+            raise InvalidValue(f"{place}: verl's {name}: {problem}") from None
         keys.append(
             VerlKey(name, value, place, layer.path, line, inherited is not None, references)
         )
@@ -115,7 +115,7 @@ def translate(
         try:
             translated.append(Translated(key, _outcome(key, context)))
         except Refusal as mend:
-            raise InputError(
+            raise InvalidValue(
                 f"{key.place}: verl's {key.name} is {shown(key.value)}. {mend}"
             ) from None
     _refuse_disagreement(translated)
@@ -183,7 +183,7 @@ def _in_reach(key: VerlKey, settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     own = {n: v for n, v in settings.items() if _is_versions_own(n)}
     if not own:
-        raise InputError(
+        raise Conflict(
             f"{key.place}: verl's {key.name} sets {next(iter(settings))}, which all versions "
             "share. Move it to the run's `verl` section."
         )
@@ -201,7 +201,7 @@ def _refuse_disagreement(translated: Sequence[Translated]) -> None:
         for setting, value in item.targets.items():
             other, earlier = seen.setdefault(setting, (key.name, value))
             if earlier != value:
-                raise InputError(
+                raise Conflict(
                     f"{key.place}: verl's {key.name} and {other} give {setting} different "
                     "values. Remove one."
                 )

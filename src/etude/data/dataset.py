@@ -11,7 +11,7 @@ from etude.data.fields import to_task
 from etude.data.rows import Row, to_row
 from etude.data.sources import read_rows
 from etude.data.structs import origin_of, separate_structs
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, NotEnoughData
 from etude.schema.records import Json
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -35,14 +35,14 @@ class Dataset:
         self._source, self._fields = source, dict(fields or {})
         self._part = {"name": name, "split": split, "revision": revision}
         if not all(isinstance(part, str | None) for part in self._part.values()):
-            raise InputError("name, split and revision must be text.")
+            raise InvalidValue("name, split and revision must be text.")
         if not isinstance(source, str | os.PathLike) and any(self._part.values()):
-            raise InputError("name, split and revision are for a dataset's id or folder.")
+            raise Conflict("name, split and revision are for a dataset's id or folder.")
 
     def preview(self, n: int = 5) -> list[Json]:
         """The first tasks, as the agent will get them."""
         if n < 0:
-            raise InputError(f"cannot preview {n} tasks.")
+            raise InvalidValue(f"cannot preview {n} tasks.")
         return [row.values for row in self._rows[:n]]
 
     def __iter__(self) -> Iterator[Json]:
@@ -63,9 +63,9 @@ class Dataset:
         if hasattr(source, "itertuples"):
             source = source.to_dict("records")
         if isinstance(source, Mapping) or not isinstance(source, Iterable):
-            raise InputError(f"tasks must be a path or a list of dicts, not {source!r:.60}.")
+            raise InvalidValue(f"tasks must be a path or a list of dicts, not {source!r:.60}.")
         if not (rows := [to_row(f"task {n}", record) for n, record in enumerate(source, 1)]):
-            raise InputError("the list of tasks is empty.")
+            raise NotEnoughData("the list of tasks is empty.")
         return separate_structs(rows, origin_of(self._source))
 
 

@@ -12,7 +12,7 @@ from etude.data.grids import grid_rows
 from etude.data.layout.headers import LINES_TRIED, find_header
 from etude.data.layout.lines import Line, without_blanks
 from etude.data.rows import Row
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, InputError, Malformed, TooLarge
 from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE
 from etude.schema.text import HOLDS_NUL, open_text
 
@@ -27,7 +27,7 @@ def read_delimited(path: Path, usual: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_CHARACTERS))
     with open_text(path) as file:
         if _JSON_START.match(file.read(200)):
-            raise InputError(f"{path} holds JSON, and not a table. End its name in .jsonl.")
+            raise Malformed(f"{path} holds JSON, and not a table. End its name in .jsonl.")
         file.seek(0)
         if hint := _EXCELS_HINT.fullmatch(file.readline(16)):
             lines = list(_lines(path, file, hint[1]))[1:]
@@ -42,7 +42,7 @@ def _choose_separator(path: Path, file: TextIO, usual: str) -> str:
     fits = {choice: _fit(_start(path, file, choice)) for choice in usual + _SEPARATORS}
     best, *others = (choice for choice, fit in fits.items() if fit == max(fits.values()))
     if others and fits[best][1] > 0.5 and best != "\t":
-        raise InputError(
+        raise Ambiguous(
             f"{path}, line 1: either {best!r} or {others[0]!r} could separate the values. Say "
             f"which in a new first line, such as sep={others[0]}"
         )
@@ -91,7 +91,7 @@ def _tabbed_lines(path: Path, file: TextIO) -> list[Line]:
         return lines
     for line in lines:
         if any(_holds_rows(cell, len(line.cells)) for cell in line.cells if "\n" in cell):
-            raise InputError(
+            raise Ambiguous(
                 f"{line.place}: a quote opens here and closes on a later line, so these lines may "
                 "be one task or several. Save the file as CSV or JSON."
             )
@@ -112,9 +112,9 @@ def _lines(
         nonlocal size
         while text := file.readline(MAX_TASK_CHARACTERS + 1):
             if (size := size + len(text)) > MAX_TASK_CHARACTERS:
-                raise InputError(f"{path}, line {number}: a quote is open, or {TASK_TOO_LARGE}.")
+                raise TooLarge(f"{path}, line {number}: a quote is open, or {TASK_TOO_LARGE}.")
             if "\0" in text:
-                raise InputError(f"{path}, line {number} {HOLDS_NUL}.")
+                raise Malformed(f"{path}, line {number} {HOLDS_NUL}.")
             # A line break in a value must not depend on which system saved the file. Ctrl-Z ends
             # one from MS-DOS.
             yield text.rstrip("\r\n").removeprefix("\ufeff") + "\n" if text != "\x1a" else ""
@@ -133,4 +133,4 @@ def _lines(
             number, size = reader.line_num + 1, 0
     except csv.Error as error:
         problem = f"not valid CSV: {error}. Check the quotes."
-        raise InputError(f"{path}, line {number}: {problem}") from None
+        raise Malformed(f"{path}, line {number}: {problem}") from None

@@ -9,7 +9,13 @@ from unicodedata import normalize
 
 from etude.config.settings import DataSettings, FieldKind, TaskSettings
 from etude.data.rows import Row, plain_name
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    Ambiguous,
+    InvalidValue,
+    MissingValue,
+    UnknownName,
+    suggest,
+)
 from etude.schema.identity import digest
 from etude.schema.records import Json, Task
 
@@ -22,14 +28,14 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
     fields = respelled(row, [name for name in required if name not in mapped]).values | mapped
     for name, kind in required.items():
         if name not in fields:
-            raise InputError(
+            raise MissingValue(
                 f"{row.place}: the agent needs the field '{name}', but this task has only "
                 f"{', '.join(fields) or 'nothing'}. Add it, or map it in params.yaml: "
                 f'`data: {{fields: {{{name}: "{{column}}"}}}}`.'
             )
         if not _is_kind(fields[name], kind):
             wanted = {"text": "some text", "number": "a number such as 1234.5", "any": "a value"}
-            raise InputError(
+            raise InvalidValue(
                 f"{row.place}: field '{name}' is {fields[name]!r:.60}, but the agent needs "
                 f"{wanted[kind]}."
             )
@@ -44,7 +50,7 @@ def to_checked_task(row: Row, task: TaskSettings, data: DataSettings) -> Task:
     if data.split_by is not None and made.fields.get(data.split_by) in (None, ""):
         is_absent = data.split_by not in made.fields
         mend = suggest(data.split_by, made.fields) if is_absent else "Fill it in."
-        raise InputError(
+        raise MissingValue(
             f"{row.place}: no value for '{data.split_by}', which data.split_by names. {mend}"
         )
     return made
@@ -61,7 +67,7 @@ def _spelling(row: Row, name: str) -> str:
         return name
     found = [other for other in row.values if plain_name(other) == plain_name(name)]
     if found[1:]:
-        raise InputError(f"{row.place}: '{found[0]}' and '{found[1]}' could both be '{name}'.")
+        raise Ambiguous(f"{row.place}: '{found[0]}' and '{found[1]}' could both be '{name}'.")
     return found[0] if found else name
 
 
@@ -108,7 +114,7 @@ def _fill(template: str, row: Row, target: str) -> object:
 
     def value_of(column: str) -> object:
         if (spelling := _spelling(row, column)) not in row.values:
-            raise InputError(
+            raise UnknownName(
                 f"{row.place}: no field '{column}', which data.fields.{target} names. "
                 f"{suggest(column, row.values)}"
             )
@@ -119,7 +125,7 @@ def _fill(template: str, row: Row, target: str) -> object:
             return match[0][0]
         value = value_of(match[1])
         if value is None:
-            raise InputError(
+            raise MissingValue(
                 f"{row.place}: field '{match[1]}' is null, but data.fields.{target} needs it."
             )
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -11,7 +11,14 @@ from etude.data.json_rows import read_json_rows
 from etude.data.old_sheets import SAVE_AGAIN, read_dif, read_formatted_text, read_sylk
 from etude.data.rows import Row, to_row
 from etude.data.workbooks import read_workbook
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    Inaccessible,
+    Malformed,
+    NotEnoughData,
+    NotFound,
+    Unsupported,
+    suggest,
+)
 from etude.schema.text import check_size
 
 _TEXT_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".prn", ".dif", ".slk")
@@ -38,13 +45,13 @@ def read_file(path: Path, sheet: str | None = None) -> list[Row]:
     if not path.is_file():
         beside = [other.name for other in path.parent.glob("*") if kind_of(other)]
         hint = suggest(path.name, beside) if beside else "Paths start at the project's folder."
-        raise InputError(f"{path} does not exist. {hint}")
+        raise NotFound(f"{path} does not exist. {hint}")
     try:
         rows = list(_rows(path, sheet))
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+        raise Inaccessible(f"{path} cannot be read: {error.strerror or error}.") from error
     if not rows:
-        raise InputError(f"{path} holds no tasks.")
+        raise NotEnoughData(f"{path} holds no tasks.")
     return rows
 
 
@@ -65,8 +72,8 @@ def _rows(path: Path, sheet: str | None) -> Iterator[Row]:
         case ".parquet":
             return _read_parquet(path)
     if what := _NOT_READ.get(path.suffix.lower()):
-        raise InputError(f"{path}: {what} is not read. {SAVE_AGAIN}")
-    raise InputError(f"{path}: unknown kind of file. Save it as one of {', '.join(_KINDS)}.")
+        raise Unsupported(f"{path}: {what} is not read. {SAVE_AGAIN}")
+    raise Unsupported(f"{path}: unknown kind of file. Save it as one of {', '.join(_KINDS)}.")
 
 
 def _read_parquet(path: Path) -> Iterator[Row]:
@@ -78,4 +85,4 @@ def _read_parquet(path: Path) -> Iterator[Row]:
             for number, record in enumerate(records, 1):
                 yield to_row(f"{path}, row {number}", record)
     except pa.ArrowException as error:
-        raise InputError(f"{path}: not a whole Parquet file: {error}") from None
+        raise Malformed(f"{path}: not a whole Parquet file: {error}") from None

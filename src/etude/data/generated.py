@@ -12,7 +12,7 @@ from etude.data.fields import family, to_checked_task
 from etude.data.holdout import Holdout, Past, Splits
 from etude.data.rows import to_row
 from etude.data.slices import slices_of
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InputError, InvalidCode, MissingValue, NotEnoughData
 from etude.schema.identity import derive_seed
 from etude.schema.records import Split, Task
 
@@ -29,7 +29,7 @@ def generate_splits(
     named: Sequence[str],
 ) -> Splits:
     if task.generator is None:
-        raise InputError("params.yaml: there are no tasks. Set data.path, or task.generator.")
+        raise MissingValue("params.yaml: there are no tasks. Set data.path, or task.generator.")
     made, dropped, unused = _fill(task, data, sizes, root, past)
     everything = [member for listed in made.values() for member in listed]
     spare: dict[str, Task] = {}
@@ -51,7 +51,7 @@ def generate_splits(
         claimed += chosen[split]
         unused += len(listed) - len(chosen[split])
         if not chosen[split]:
-            raise InputError(
+            raise Conflict(
                 f"each {split} task of {task.generator} has the {' and '.join(catalog.fields)} of "
                 "one in another split. If other fields tell them apart, name all that the agent "
                 "reads in task.reads."
@@ -89,7 +89,7 @@ def _fill(
             size = min(size, 2)
         if len(tasks[split]) < size:
             related = f" whose {data.split_by} is in no other split" * bool(data.split_by)
-            raise InputError(
+            raise NotEnoughData(
                 f"{task.generator} gave only {len(tasks[split])} distinct {split} tasks{related}, "
                 f"of {size}. Lower data.generated_tasks, evaluate.val_tasks or evaluate.test_tasks."
             )
@@ -111,7 +111,7 @@ def _records(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterato
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
+        raise InvalidCode(
             f"{reference} must take (split, seed) and yield tasks, but failed with "
             f"{type(error).__name__}: {error}"
         ) from error

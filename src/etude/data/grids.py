@@ -8,7 +8,7 @@ from etude.data.layout.asides import tasks_among
 from etude.data.layout.headers import LINES_TRIED, find_header, name_columns
 from etude.data.layout.lines import Line, tell_left_out, used_columns, without_blanks
 from etude.data.rows import Row, to_row
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, Malformed
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def grid_rows(given: Iterable[Line], *, is_padded: bool = False) -> Iterator[Row
             line.cells += [""] * (width - len(line.cells))
     at, doubt = find_header(lines)
     if doubt:
-        raise InputError(doubt)
+        raise Ambiguous(doubt)
     header, body = lines[at], lines[at + 1 :]
     is_plain = all(len(line.filled) == 1 for line in lines[:at])
     tell_left_out(lines[:at], "a title" if is_plain else "a title or a row of group names")
@@ -44,10 +44,10 @@ def grid_rows(given: Iterable[Line], *, is_padded: bool = False) -> Iterator[Row
 
 def _check(line: Line, width: int) -> None:
     if line.fault:
-        raise InputError(line.fault)
+        raise Malformed(line.fault)
     if len(line.cells) < width or any(map(str.strip, line.cells[width:])):
         count = min(len(line.cells), max(width, line.width))
-        raise InputError(
+        raise Malformed(
             f"{line.place}: {count} values under a header of {width}. The header must name every "
             "column, and a value that holds the separator must be in quotes. Remove any title or "
             "note that is no part of the table."

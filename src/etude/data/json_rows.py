@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from etude.data.rows import Row, to_row
 from etude.data.wrappers import unwrapped
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, Malformed, TooLarge
 from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE, TOO_DEEP
 from etude.schema.text import open_text
 
@@ -60,7 +60,7 @@ def _in_parts(scanner: "_Scanner", depth: int) -> Any:
     try:
         return _unique_keys(pairs)
     except ValueError as error:
-        raise InputError(f"{place}: {error}.") from None
+        raise Malformed(f"{place}: {error}.") from None
 
 
 class _Scanner:
@@ -99,13 +99,13 @@ class _Scanner:
         except json.JSONDecodeError as error:
             is_cut = error.pos - self._at > MAX_TASK_CHARACTERS or "Unterminated" in error.msg
             if is_cut and not self._is_last:
-                raise InputError(f"{self.place}: {TASK_TOO_LARGE}.") from None
+                raise TooLarge(f"{self.place}: {TASK_TOO_LARGE}.") from None
             self._move_to(error.pos)
             raise self.invalid(error.msg.removesuffix(" at")) from None
         except RecursionError:
-            raise InputError(f"{self.place}: {TOO_DEEP}.") from None
+            raise TooLarge(f"{self.place}: {TOO_DEEP}.") from None
         except ValueError as error:
-            raise InputError(f"{self.place}: {error}.") from None
+            raise Malformed(f"{self.place}: {error}.") from None
         self._move_to(end)
         return value
 
@@ -116,7 +116,7 @@ class _Scanner:
             problem = "a comment. Remove it"
         elif re.search(r",\s*[\]}]\Z", self._text[max(0, self._at - 200) : self._at + 1]):
             problem = "a comma after the last item. Remove it"
-        return InputError(f"{self.place}, column {self._column}: not valid JSON: {problem}.")
+        return Malformed(f"{self.place}, column {self._column}: not valid JSON: {problem}.")
 
     def _move_to(self, end: int) -> None:
         self._line += (breaks := self._text.count("\n", self._at, end))

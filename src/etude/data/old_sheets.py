@@ -11,7 +11,7 @@ from etude.data.layout.headers import LINES_TRIED, find_header
 from etude.data.layout.lines import Line, without_blanks
 from etude.data.rows import Row
 from etude.data.workbooks import UnreadableCell, cell_text
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, Malformed
 from etude.schema.text import read_text
 
 SAVE_AGAIN = "Save it as an Excel Workbook (.xlsx), or as CSV UTF-8."
@@ -28,7 +28,7 @@ def read_formatted_text(path: Path) -> Iterator[Row]:
     if (top := _header_at(texts)) is None:
         values = [line.cells[0] for line in lines if line.filled]
         if any("  " in value for value in values) or all(" " in value for value in values):
-            raise InputError(f"{path}: its columns cannot be told apart. {SAVE_AGAIN}")
+            raise Ambiguous(f"{path}: its columns cannot be told apart. {SAVE_AGAIN}")
         return grid_rows(lines)
     starts = _column_starts(texts[top], list(takewhile(str.strip, texts[top + 1 :])))
     is_apart = False
@@ -37,13 +37,13 @@ def read_formatted_text(path: Path) -> Iterator[Row]:
         if is_apart and "  " not in text.strip():
             continue  # a note, which runs across the columns
         if len(text) >= _WRAPPED_AT or not all(_ends_before(text, at) for at in starts[1:]):
-            raise InputError(
+            raise Ambiguous(
                 f"{line.place}: a value fills its column, and Formatted Text cuts off what does "
                 f"not fit. {SAVE_AGAIN}"
             )
         line.cells = [text[a:b].strip() for a, b in pairwise([0, *starts[1:], len(text)])]
         if any("   " in cell for cell in line.cells):
-            raise InputError(f"{line.place}: its columns cannot be told apart. {SAVE_AGAIN}")
+            raise Ambiguous(f"{line.place}: its columns cannot be told apart. {SAVE_AGAIN}")
     return grid_rows(lines, is_padded=True)
 
 
@@ -100,7 +100,7 @@ def read_dif(path: Path) -> Iterator[Row]:
             lines[-1].cells.append(word if word in ("TRUE", "FALSE") else number)
             if word not in ("V", "TRUE", "FALSE"):
                 lines[-1].fault = f"{lines[-1].place}: a cell holds an error. Mend its formula."
-    raise InputError(f"{path}: not a whole DIF file. {SAVE_AGAIN}")
+    raise Malformed(f"{path}: not a whole DIF file. {SAVE_AGAIN}")
 
 
 def read_sylk(path: Path) -> Iterator[Row]:
@@ -127,7 +127,7 @@ def read_sylk(path: Path) -> Iterator[Row]:
                     whole = int(fields.get("R", 0)), int(fields.get("C", 0))
                     layout_of[whole if any(whole) else (row, column)] = layouts[int(fields["P"])]
     except (ValueError, IndexError):
-        raise InputError(f"{path}: not a whole SYLK file. {SAVE_AGAIN}") from None
+        raise Malformed(f"{path}: not a whole SYLK file. {SAVE_AGAIN}") from None
     lines: list[Line] = []
     for row, given in sorted(values.items()):
         if row - 1 not in values:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from unicodedata import normalize
 
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, Malformed, TooLarge
 from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE, TOO_DEEP, nests_too_deeply
 from etude.schema.records import Json
 
@@ -25,12 +25,12 @@ class Row:
 def to_row(place: str, record: object) -> Row:
     if not isinstance(record, dict):
         found = repr(record)[:60]
-        raise InputError(f'{place}: a task must be an object like {{"question": ...}}: {found}')
+        raise Malformed(f'{place}: a task must be an object like {{"question": ...}}: {found}')
     if nests_too_deeply(record):
-        raise InputError(f"{place}: {TOO_DEEP}.")
+        raise TooLarge(f"{place}: {TOO_DEEP}.")
     values = {_plain(str(key), place, "a name"): _plain(v, place, key) for key, v in record.items()}
     if len(json.dumps(values, ensure_ascii=False)) > MAX_TASK_CHARACTERS:
-        raise InputError(f"{place}: {TASK_TOO_LARGE}.")
+        raise TooLarge(f"{place}: {TASK_TOO_LARGE}.")
     return Row(place, values)
 
 
@@ -44,9 +44,7 @@ def _plain(value: object, place: str, field: str) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, str) and _SURROGATE.search(value):
-        raise InputError(
-            f"{place}: field '{field}' holds half of a character. Mend its \\u escape."
-        )
+        raise Malformed(f"{place}: field '{field}' holds half of a character. Mend its \\u escape.")
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
@@ -59,7 +57,7 @@ def _plain(value: object, place: str, field: str) -> Any:
         return value.isoformat() if value == value else None  # pandas' NaT equals nothing
     if isinstance(value, decimal.Decimal):
         return str(value)
-    raise InputError(
+    raise InvalidValue(
         f"{place}: field '{field}' holds {type(value).__name__}, which JSON cannot. "
         "Convert it to text, or remove the field."
     )

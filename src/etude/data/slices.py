@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from etude.data.fields import flattened
 from etude.data.questions import FEW_VALUES
 from etude.data.rows import plain_name
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import Ambiguous, UnknownName, suggest
 from etude.schema.records import Task
 
 Slice = tuple[str, str]  # a field, and one of its values
@@ -77,10 +77,10 @@ def _find(name: str, fields: list[str]) -> str:
     found = found or [field for field in fields if plain_name(field) == plain_name(name)]
     found = found or [field for field in fields if is_called(field, name)]
     if not found:
-        raise InputError(
+        raise UnknownName(
             f"no task has a value for '{name}', which evaluate.slices names. "
             f"{suggest(name, fields)}"
         )
     if found[1:]:
-        raise InputError(f"'{name}' in evaluate.slices could be {' or '.join(found)}. Write one.")
+        raise Ambiguous(f"'{name}' in evaluate.slices could be {' or '.join(found)}. Write one.")
     return found[0]

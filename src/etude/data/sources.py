@@ -11,7 +11,7 @@ from etude.data.files import kind_of, read_file
 from etude.data.rows import Row, to_row
 from etude.data.storage import is_url, storage
 from etude.data.structs import separate_structs
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import Conflict, InputError, NotInstalled, UnknownName, Unloadable, suggest
 from etude.schema.text import check_size
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -30,7 +30,7 @@ def read_rows(data: DataSettings, root: Path) -> list[Row]:
     if _HUB_ID.fullmatch(data.path) and not kind_of(local) and not in_project:
         return _read_dataset(data.path, data)
     if (data.name and kind_of(local) != ".xlsx") or data.split or data.revision:
-        raise InputError(
+        raise Conflict(
             f"data.name, data.split and data.revision are for Hugging Face datasets, but "
             f"{data.path} is read as a file. Remove them."
         )
@@ -51,7 +51,7 @@ def _read_stored(url: str, sheet: str | None) -> list[Row]:
         try:
             rows = _read_file(copy, sheet)
         except InputError as error:
-            raise InputError(str(error).replace(str(copy), url)) from None
+            raise error.reworded(str(error).replace(str(copy), url)) from None
     return [Row(row.place.replace(str(copy), url), row.values) for row in rows]
 
 
@@ -59,7 +59,7 @@ def _read_dataset(path: str, data: DataSettings) -> list[Row]:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"reading {path} needs Etude's `datasets` extra. Install it.") from None
+        raise NotInstalled(f"reading {path} needs Etude's `datasets` extra. Install it.") from None
     split = data.split or "train"
     try:
         if (Path(path) / "state.json").is_file() or (Path(path) / "dataset_dict.json").is_file():
@@ -67,13 +67,13 @@ def _read_dataset(path: str, data: DataSettings) -> list[Row]:
         else:
             dataset = datasets.load_dataset(path, data.name, split=split, revision=data.revision)
     except Exception as error:
-        raise InputError(
+        raise Unloadable(
             f"the dataset {path} cannot be loaded: {str(error).strip()} "
             "Check data.path, data.name and data.split."
         ) from error
     if isinstance(dataset, datasets.DatasetDict):
         if split not in dataset:
-            raise InputError(f"{path} has no split '{split}'. {suggest(split, map(str, dataset))}")
+            raise UnknownName(f"{path} has no split '{split}'. {suggest(split, map(str, dataset))}")
         dataset = dataset[split]
     rows = [to_row(f"{path}, row {number}", record) for number, record in enumerate(dataset, 1)]
     return separate_structs(rows, "arrow")

@@ -13,7 +13,7 @@ from etude.data.holdout import Holdout, Past, Splits
 from etude.data.repeats import duplicates, repeats
 from etude.data.slices import by_arrival, slices_of
 from etude.data.sources import read_rows
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, MissingValue, NotEnoughData
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
@@ -33,13 +33,13 @@ def make_splits(
     if data.path is not None:
         splits = _divide(task, data, sizes, root, past or Past(), slices)
     elif data.val_path or data.test_path:
-        raise InputError("data.val_path and data.test_path need data.path too.")
+        raise MissingValue("data.val_path and data.test_path need data.path too.")
     else:
         sizes["train"] = data.generated_tasks
         splits = generate_splits(task, data, sizes, root, past or Past(), slices)
     if len(splits.design.clusters({t.task_id: 0 for t in splits.tasks["test"]})) < 2:
         mend = "Choose a data.split_by with more values, or raise evaluate.test_tasks."
-        raise InputError(
+        raise NotEnoughData(
             f"all the test tasks have the same {data.split_by or 'question'}, so no gain could be "
             f"proved. {mend if data.split_by else 'Add others.'}"
         )
@@ -88,9 +88,9 @@ def _divide(
     if not rest or any(len(chosen[split]) < size for split, size in carved.items()):
         raise _too_few(pools["train"], holdout, catalog, data, carved, why, bool(task.reads))
     if len(chosen["test"]) < 2:
-        raise InputError(f"{data.test_path} has fewer than two distinct tasks{why}. Add some.")
+        raise NotEnoughData(f"{data.test_path} has fewer than two distinct tasks{why}. Add some.")
     if not chosen["val"]:
-        raise InputError(
+        raise NotEnoughData(
             f"{data.val_path} has no tasks that are not test tasks too{why}. Add some."
         )
     design = holdout.design(chosen["test"], extras)
@@ -122,7 +122,7 @@ def _too_few(
         + " If other fields tell them apart, name all that the agent reads in task.reads."
         * (not reads)
     ) * (holdout.count(pool) < len(pool))
-    return InputError(
+    return NotEnoughData(
         f"{data.path} has {count} distinct tasks{why}, which leaves none to train on after "
         f"{carved.get('val', 0)} for validation and {carved.get('test', 0)} for the test"
         f"{related}. Add tasks, or lower evaluate.val_tasks and evaluate.test_tasks.{repeated}"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from etude.config.references import passed
 from etude.config.settings import TemplateSettings
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue
 from etude.schema.resources import PromptTemplate
 from etude.schema.text import read_text
 
@@ -16,5 +16,5 @@ def read_template(source: TemplateSettings, root: Path) -> PromptTemplate:
         return given
     path = root / Path(source.file).expanduser()
     if not (text := read_text(path).removesuffix("\n")).strip():
-        raise InputError(f"{path} is empty. Write the prompt in it.")
+        raise MissingValue(f"{path} is empty. Write the prompt in it.")
     return PromptTemplate(text, source.engine)

@@ -18,7 +18,7 @@ from etude.data.grids import grid_rows
 from etude.data.layout.headers import LINES_TRIED
 from etude.data.layout.lines import Line, kind
 from etude.data.rows import Row
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import Ambiguous, Malformed, UnknownName, suggest
 from etude.schema.text import check_size
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
             name = _choose_sheet(path, results, sheet)
             yield from grid_rows(_lines(path, results[name], formulas[name]), is_padded=True)
     except _DAMAGE as error:
-        raise InputError(
+        raise Malformed(
             f"{path}: not a whole .xlsx file, or one with a password: {error}. Save it again."
         ) from None
 
@@ -60,7 +60,7 @@ def _choose_sheet(path: Path, workbook: Any, wanted: str | None) -> str:
     names = [sheet.title for sheet in workbook.worksheets]
     if wanted is not None:
         if wanted not in names:
-            raise InputError(f"{path} has no sheet '{wanted}'. {suggest(wanted, names)}")
+            raise UnknownName(f"{path} has no sheet '{wanted}'. {suggest(wanted, names)}")
         return wanted
     starts = {
         sheet.title: start
@@ -69,7 +69,7 @@ def _choose_sheet(path: Path, workbook: Any, wanted: str | None) -> str:
     }
     tables = [name for name, start in starts.items() if not _is_notes(name, start)] or [*starts]
     if tables[1:]:
-        raise InputError(
+        raise Ambiguous(
             f"{path} has the sheets {', '.join(tables)}. Save the one with the tasks alone, or "
             "name it in data.name if the file is data.path."
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.data.layout.lines import TASK_FIELDS
 from etude.data.rows import Row, plain_name, to_row
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous
 from etude.schema.limits import MAX_NESTING
 from etude.schema.records import Json
 
@@ -37,7 +37,7 @@ def unwrapped(path: Path, place: str, whole: Json) -> list[Row]:
     if len(found) > 1 or (found and own):
         keys = ", ".join(f"'{'.'.join(keys)}'" for keys in found)
         beside = f" beside '{own[0]}'" if own else ""
-        raise InputError(
+        raise Ambiguous(
             f"{path}: one object wraps {keys}{beside}, so it is not clear what the tasks are. Keep "
             "only their list in the file, or put the object in [ ] if it is one task."
         )
@@ -45,7 +45,7 @@ def unwrapped(path: Path, place: str, whole: Json) -> list[Row]:
     tables = {k: v for k, v in named.items() if len(whole) == 1 or not v or isinstance(v[0], list)}
     if not (found := found or tables):
         if _is_by_column_or_id(whole):
-            raise InputError(
+            raise Ambiguous(
                 f"{path}: one object holds its rows by column or by id. Write a list with an "
                 "object for each task, as pandas does with orient='records', or put the object in "
                 "[ ] if it is one task."

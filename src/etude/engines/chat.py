@@ -11,7 +11,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from etude.engines.hub import why_unloadable
-from etude.schema.errors import InputError
+from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.records import Json
 
 # Some tokenizers count these as control tokens, but they are part of what the model says.
@@ -26,11 +26,11 @@ class ChatTemplate:
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise InputError(
+            raise Unloadable(
                 f"{folder}: the model's tokenizer cannot be loaded: {why_unloadable(error)}"
             ) from error
         if not (template := self.tokenizer.chat_template):
-            raise InputError(
+            raise Unsupported(
                 f"{folder}: the model has no chat template. Choose an instruction-tuned model."
             )
         self.source = template if isinstance(template, str) else "".join(template.values())

@@ -8,7 +8,15 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 from etude.config.settings import ModelSettings
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import (
+    Inaccessible,
+    Malformed,
+    NotFound,
+    Outage,
+    ServiceFailed,
+    TooLarge,
+    Unloadable,
+)
 from etude.schema.identity import path_digest
 
 # Weights come as safetensors only, since loading a pickle can run code.
@@ -20,7 +28,7 @@ def pin(model: ModelSettings, root: Path) -> ModelSettings:
     if (folder := _local_folder(model, root)) is not None:
         config = folder / "config.json"
         if not config.is_file() or not any(folder.glob("*.safetensors")):
-            raise InputError(
+            raise Unloadable(
                 f"the folder {model.path} is not a model: it needs config.json and *.safetensors."
             )
         revision = path_digest(folder)
@@ -30,9 +38,9 @@ def pin(model: ModelSettings, root: Path) -> ModelSettings:
     try:
         context = json.loads(config.read_text(encoding="utf-8")).get("max_position_embeddings")
     except ValueError as error:
-        raise InputError(f"{config} is not valid JSON: {error}.") from None
+        raise Malformed(f"{config} is not valid JSON: {error}.") from None
     if context and model.max_model_len > context and "max_model_len" in model.model_fields_set:
-        raise InputError(
+        raise TooLarge(
             f"model.max_model_len is {model.max_model_len}, but {model.path} reads at most "
             f"{context} tokens. Lower it."
         )
@@ -54,7 +62,7 @@ def model_folder(model: ModelSettings, root: Path, *, with_weights: bool = True)
             )
         )
     except Exception as error:
-        kind = PassingFault if _may_pass(error) else EtudeError
+        kind = Outage if _may_pass(error) else ServiceFailed
         raise kind(f"{model.path} could not be downloaded: {error}") from error
 
 
@@ -78,7 +86,7 @@ def end_tokens(folder: Path) -> list[int | None]:
     try:
         ends = json.loads(path.read_bytes()).get("eos_token_id")
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from error
+        raise Inaccessible(f"{path} cannot be read: {error}") from error
     return ends if isinstance(ends, list) else [ends]
 
 
@@ -96,7 +104,7 @@ def _hub_config(model: ModelSettings) -> Path:
         return Path(hf_hub_download(model.path, "config.json", revision=model.revision))
     except Exception as error:
         at = f" at revision {model.revision}" if model.revision else ""
-        raise (PassingFault if _may_pass(error) else InputError)(
+        raise (Outage if _may_pass(error) else NotFound)(
             f"the model '{model.path}' is not a folder, and the Hub did not give it{at} "
             f"({type(error).__name__}). Check its name, your access to it, and the connection."
         ) from error

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from etude.config.environment import home
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound, NotInstalled
 
 Package = Literal["verl", "vllm"]
 
@@ -24,7 +24,7 @@ def interpreter(package: Package, setting: str | None, root: Path) -> Path:
     # Never resolved: an environment's Python is a link out of it.
     path = home(root) / Path(setting).expanduser() if "/" in setting else shutil.which(setting)
     if not path or not (os.access(path, os.X_OK) and Path(path).is_file()):
-        raise InputError(f"{_SETTINGS[package]} is {setting}, which is no program. Mend the path.")
+        raise NotFound(f"{_SETTINGS[package]} is {setting}, which is no program. Mend the path.")
     return Path(path)
 
 
@@ -32,7 +32,7 @@ def package_folder(package: Package, python: Path) -> Path:
     """Where the package is installed, found without importing it."""
     found = subprocess.run([python, "-P", "-c", _LOCATE, package], capture_output=True, text=True)
     if found.returncode or not (origin := Path(found.stdout.strip())).is_file():
-        raise InputError(
+        raise NotInstalled(
             f"{python} does not have {package}. Set {_SETTINGS[package]} to a Python that has it; "
             f"in Etude's repository, `make env-{package}` makes one."
         )

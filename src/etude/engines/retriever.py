@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder, why_unloadable
-from etude.schema.errors import InputError
+from etude.schema.errors import Unloadable
 from etude.schema.memory import Memory
 
 _MOST_TOKENS = 256
@@ -26,7 +26,7 @@ class Retriever:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._model = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
-            raise InputError(
+            raise Unloadable(
                 f"algorithm.embedder cannot be loaded: {why_unloadable(error)}"
             ) from error
         self._lock = threading.Lock()

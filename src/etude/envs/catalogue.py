@@ -7,7 +7,7 @@ from etude.config.references import resolve
 from etude.envs.gym import GymEnvironment
 from etude.envs.household import AlfWorld
 from etude.envs.science import ScienceWorld
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import InvalidCode, UnknownName, suggest
 
 _BUNDLED = {"alfworld": AlfWorld, "gym": GymEnvironment, "scienceworld": ScienceWorld}
 
@@ -16,12 +16,12 @@ def environment_class(name: str) -> Any:
     if name in _BUNDLED:
         return _BUNDLED[name]
     if ":" not in name:
-        raise InputError(
+        raise UnknownName(
             f"there is no environment '{name}'. {suggest(name, _BUNDLED)} Or name a class, as "
             "file.py:name."
         )
     found = resolve(name, Path())
     for method in ("reset", "step", "valid_actions", "close"):
         if not hasattr(found, method):
-            raise InputError(f"the environment {name} has no method {method}().")
+            raise InvalidCode(f"the environment {name} has no method {method}().")
     return found

@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.config.references import resolve_function
 from etude.envs.interface import Step
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode, MissingValue, NotInstalled
 from etude.schema.records import Json, Split
 
 _SPLITS = ("train", "val", "test")
@@ -29,11 +29,11 @@ class GymEnvironment:
     @staticmethod
     def check(id: object = None, **_: object) -> None:
         if not isinstance(id, str):
-            raise InputError("`gym` needs the setting `id`: Gymnasium's, or file.py:name.")
+            raise MissingValue("`gym` needs the setting `id`: Gymnasium's, or file.py:name.")
         if ".py:" in id:
             resolve_function(id, Path())
         elif not importlib.util.find_spec("gymnasium"):
-            raise InputError(f"{id} needs Etude's `gym` extra. Install it.")
+            raise NotInstalled(f"{id} needs Etude's `gym` extra. Install it.")
 
     def tasks(self, split: Split) -> Iterator[Json]:
         """A task is a seed, and no two splits share one."""
@@ -55,7 +55,7 @@ class GymEnvironment:
 
     def expert(self) -> str:
         if "expert_action" not in self._info:
-            raise InputError("the environment has no expert: its `info` has no `expert_action`.")
+            raise InvalidCode("the environment has no expert: its `info` has no `expert_action`.")
         return str(self._info["expert_action"])
 
     def close(self) -> None:
@@ -65,5 +65,5 @@ class GymEnvironment:
 
 def _text(observation: object) -> str:
     if not isinstance(observation, str):
-        raise InputError(f"the environment's observation is {observation!r:.60}, and not text.")
+        raise InvalidCode(f"the environment's observation is {observation!r:.60}, and not text.")
     return observation

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from etude.config.section import Section, validated
 from etude.envs.interface import Step
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible, Malformed, NotFound, NotInstalled
 from etude.schema.identity import file_digest
 from etude.schema.records import Json, Split
 
@@ -39,9 +39,7 @@ class _Settings(Section):
     def folder(self) -> Path:
         given = self.games or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld"
         if not (folder := Path(given).expanduser()).is_dir():
-            raise InputError(
-                f"ALFWorld's games are not in {given}, which is no folder. {_DOWNLOAD}"
-            )
+            raise NotFound(f"ALFWorld's games are not in {given}, which is no folder. {_DOWNLOAD}")
         return folder / _RELEASE if (folder / _RELEASE).is_dir() else folder
 
 
@@ -59,7 +57,7 @@ class AlfWorld:
     @staticmethod
     def check(**settings: object) -> None:
         if not all(map(importlib.util.find_spec, ("alfworld", "fast_downward"))):
-            raise InputError("ALFWorld needs Etude's `alfworld` extra. Install it.")
+            raise NotInstalled("ALFWorld needs Etude's `alfworld` extra. Install it.")
         AlfWorld(**settings)
 
     def tasks(self, split: Split) -> Iterator[Json]:
@@ -75,14 +73,14 @@ class AlfWorld:
                 found += 1
                 yield {"game": name, "task_type": kind, "hash": file_digest(game)}
         if not found:
-            raise InputError(f"{folder} has no solvable {_GAME} of the `task_types`. {_DOWNLOAD}")
+            raise NotFound(f"{folder} has no solvable {_GAME} of the `task_types`. {_DOWNLOAD}")
 
     def reset(self, task: Json) -> Step:
         game = self._folder / task["game"]
         game = game / _GAME if game.is_dir() else game
         self._task_type, self._plan = _type_of(game), []
         if missing := {"pddl_domain", "pddl_problem", "grammar"} - _read(game).keys():
-            raise InputError(f"{game} is no ALFWorld game: it has no `{min(missing)}`.")
+            raise Malformed(f"{game} is no ALFWorld game: it has no `{min(missing)}`.")
         # One environment loads them all, since each new one leaks a copy of the planner.
         self._env = self._env or self._start()
         self._env.load(str(game))
@@ -127,7 +125,7 @@ class AlfWorld:
 
 def _type_of(game: Path) -> str:
     if not isinstance(kind := _read(path := game.with_name(_DESCRIPTION)).get("task_type"), str):
-        raise InputError(f"{path} has no `task_type`. {_DOWNLOAD}")
+        raise Malformed(f"{path} has no `task_type`. {_DOWNLOAD}")
     return kind
 
 
@@ -136,5 +134,5 @@ def _read(path: Path) -> Json:
         if not isinstance(content := json.loads(path.read_bytes()), dict):
             raise ValueError("it holds no JSON object")
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}. {_DOWNLOAD}") from None
+        raise Inaccessible(f"{path} cannot be read: {error}. {_DOWNLOAD}") from None
     return content

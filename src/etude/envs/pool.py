@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from etude.envs import worker
-from etude.schema.errors import InputError, PolicyFailure
+from etude.schema.errors import InputError, PolicyFailure, error_of
 from etude.schema.processes import child_process, how_it_ended, kill_group
 from etude.schema.records import Json
 
@@ -63,7 +63,9 @@ class Simulator:
             self.is_sound = True
             raise PolicyFailure(result)
         if kind != "done":
-            raise (InputError if kind == "input" else SimulatorError)(result)
+            raise (
+                SimulatorError(result) if kind == "failure" else error_of(kind, result, InputError)
+            )
         return result
 
     def close(self) -> None:

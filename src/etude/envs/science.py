@@ -10,7 +10,13 @@ from pydantic import Field
 
 from etude.config.section import Section, validated
 from etude.envs.interface import Step
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    InvalidValue,
+    MissingValue,
+    NotInstalled,
+    UnknownName,
+    suggest,
+)
 from etude.schema.records import Json, Split
 
 # By default the JVM grows to 1.5 GB, and lists objects in the order of their addresses.
@@ -43,12 +49,16 @@ class ScienceWorld:
     def check(**settings: object) -> None:
         chosen = validated(_Settings, settings, "task.options.settings")
         if chosen.task_name is None and chosen.task_num is None:
-            raise InputError("ScienceWorld needs the setting `task_name` or `task_num`; -1 is all.")
+            raise MissingValue(
+                "ScienceWorld needs the setting `task_name` or `task_num`; -1 is all."
+            )
         if not importlib.util.find_spec("scienceworld"):
-            raise InputError("ScienceWorld needs Etude's `scienceworld` extra. Install it.")
+            raise NotInstalled("ScienceWorld needs Etude's `scienceworld` extra. Install it.")
         home = os.environ.get("JAVA_HOME")
         if not shutil.which(f"{home}/bin/java" if home else "java"):
-            raise InputError("ScienceWorld needs Java. Install a runtime, or set JAVA_HOME to one.")
+            raise NotInstalled(
+                "ScienceWorld needs Java. Install a runtime, or set JAVA_HOME to one."
+            )
 
     def tasks(self, split: Split) -> Iterator[Json]:
         for name in self._names():
@@ -67,7 +77,7 @@ class ScienceWorld:
         if number is not None:
             return list(names if number == _ALL else [names[number]])
         if name not in names:
-            raise InputError(f"ScienceWorld has no task '{name}'. {suggest(str(name), names)}")
+            raise UnknownName(f"ScienceWorld has no task '{name}'. {suggest(str(name), names)}")
         return [str(name)]
 
     def _load(self, task: Json, *, with_gold: bool = False) -> None:
@@ -76,7 +86,7 @@ class ScienceWorld:
                 task["task_name"], int(task["variation"]), self._settings.simplifications, with_gold
             )
         except ValueError as error:
-            raise InputError(f"ScienceWorld: {error}") from None
+            raise InvalidValue(f"ScienceWorld: {error}") from None
 
     def reset(self, task: Json) -> Step:
         self._task, self._gold = task, None

@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.envs.catalogue import environment_class
 from etude.envs.interface import Step
-from etude.schema.errors import InputError, PolicyFailure
+from etude.schema.errors import InputError, InvalidCode, PolicyFailure
 
 _MOST_TASKS = 100_000
 
@@ -30,7 +30,7 @@ def main() -> None:
             else:
                 result = getattr(environment, method)(*arguments)
             if method in ("reset", "step") and not isinstance(result, Step):
-                raise InputError(
+                raise InvalidCode(
                     f"the environment's {method}() returned {result!r:.60}. Return an etude.Step, "
                     "or for Gymnasium's tuples use `environment: gym`."
                 )
@@ -38,7 +38,7 @@ def main() -> None:
                 ("done", [*islice(result or (), _MOST_TASKS)] if method == "tasks" else result)
             )
         except InputError as error:
-            answer = pickle.dumps(("input", str(error)))
+            answer = pickle.dumps((error.code, str(error)))
         except PolicyFailure as error:
             answer = pickle.dumps(("policy", str(error)))
         except Exception as error:

@@ -8,7 +8,7 @@ from etude.history.events import Event, shipped_id
 from etude.history.folder import EVENTS_FILE, REWARDS_FILE, History
 from etude.history.lock import cached_events, dvc_hash, locked_hash
 from etude.history.splits import SPLITS_FILE, TASKS_FOLDER, remember_trained
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged, InputError, Mismatch
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.layout import Project
 
@@ -78,9 +78,9 @@ def refuse_to_forget(project: Project) -> None:
     """A copy that lacks decisions would ship over the real champion, and back up without them."""
     history, source = History.of(project), project.history_backup
     if _lacks(history, History(source).events()):
-        raise InputError(_divergence(history, source))
+        raise Mismatch(_divergence(history, source))
     if is_stale(project):
-        raise InputError(
+        raise Mismatch(
             "dvc.lock names a runs/_history that this copy has not taken in, and that may hold a "
             "better champion. Run `dvc pull`. To go on without its decisions, delete dvc.lock."
         )
@@ -141,7 +141,7 @@ def _check_whole(backup: History) -> None:
         for version_id in read_json(backup.folder / _CONTENTS_FILE)["versions"]:
             backup.held(version_id).verified()
     except InputError as error:
-        raise InputError(f"{backup.folder} is not whole. Run `dvc pull --force`.") from error
+        raise Damaged(f"{backup.folder} is not whole. Run `dvc pull --force`.") from error
 
 
 def _copy_new(source: Path, target: Path) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from etude.config.section import Section
 from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest
 from etude.schema.version import (
@@ -67,7 +67,7 @@ class Held:
     def verified(self) -> Path:
         """The checkpoint, if it is still what the gate saw."""
         if not self.is_whole:
-            raise InputError(
+            raise Damaged(
                 f"{self.checkpoint} has changed since the gate saw it. Restore it from "
                 "runs/_history or a backup, or run `etude rollback`."
             )

@@ -14,7 +14,7 @@ from filelock import FileLock
 from etude.config.environment import home
 from etude.history.card import CARD_FILE, Card, Held
 from etude.history.events import Event, Kind, champion_id, promotable, reigns, shipped_id
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.identity import digest
 from etude.schema.layout import Project
@@ -70,7 +70,7 @@ class History:
         try:
             return [Event(**event) for event in self.read(EVENTS_FILE).get("events", [])]
         except TypeError as error:
-            raise InputError(f"{self.folder / EVENTS_FILE} is damaged ({error}).") from None
+            raise Damaged(f"{self.folder / EVENTS_FILE} is damaged ({error}).") from None
 
     def add(self, kind: Kind, version: str, key: str = "", /, **detail: Any) -> Event:
         event = Event(kind, time.time(), version, key, detail)
@@ -102,7 +102,7 @@ class History:
 
     def held(self, version_id: str) -> Held:
         if not self.holds(version_id):
-            raise InputError(f"{self.versions / version_id} is missing. {_RESTORE}")
+            raise Damaged(f"{self.versions / version_id} is missing. {_RESTORE}")
         return Held.read(self.versions / version_id)
 
     def _held_if_any(self, version_id: str | None) -> Held | None:

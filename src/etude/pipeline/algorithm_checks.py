@@ -17,7 +17,18 @@ from etude.pipeline.engine_checks import training_lines
 from etude.pipeline.sharing import NO_LAG, gpus_left
 from etude.pipeline.written import read_examples
 from etude.rollouts.agent.signatures import wanted_arguments
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    Conflict,
+    InvalidCode,
+    InvalidValue,
+    MissingValue,
+    NotEnoughData,
+    NotEnoughHardware,
+    NotInstalled,
+    UnknownName,
+    Unsupported,
+    suggest,
+)
 from etude.schema.identity import digest
 
 ROLES = ("teacher", "critic", "editor")
@@ -27,12 +38,12 @@ def check_trainers(config: Config) -> None:
     for line in training_lines(config, "verl"):
         with blamed_on(line, "algorithm"):
             if line.settings.algorithm.name == "ppo":
-                raise InputError(
+                raise Unsupported(
                     "the verl trainer cannot run ppo, since it has no value head here. Use "
                     "`trainer: embedded`, or grpo, rloo, sft or dpo."
                 )
             if passed(line.settings.algorithm.loss or "") is not None:
-                raise InputError("verl's processes import a loss by name. Write file.py:name.")
+                raise InvalidValue("verl's processes import a loss by name. Write file.py:name.")
 
 
 def check_staleness(config: Config) -> None:
@@ -42,18 +53,18 @@ def check_staleness(config: Config) -> None:
             continue
         with blamed_on(line, "train", "max_staleness"):
             if not algorithm.samples_itself:
-                raise InputError(
+                raise Unsupported(
                     "train.max_staleness is for algorithms that train weights on the model's own "
                     "rollouts. Set it to 0 for this version."
                 )
             if algorithm.name == "empo2" or algorithm.groups_with_signal:
                 cause = "empo2" if algorithm.name == "empo2" else "algorithm.groups_with_signal"
-                raise InputError(
+                raise Conflict(
                     f"with {cause}, a round's rollouts follow from those before them, so none can "
                     "be sampled ahead. Set train.max_staleness to 0."
                 )
             if run.runners.name != "ray" and gpus_left(run.model, run.sampler, run.trainer) == []:
-                raise InputError(NO_LAG)
+                raise NotEnoughHardware(NO_LAG)
 
 
 class AlgorithmChecks:
@@ -76,26 +87,26 @@ class AlgorithmChecks:
         if (algorithm := line.settings.algorithm).name != "empo2":
             return None
         if line.settings.sampler.name == "openai":
-            raise InputError(
+            raise Unsupported(
                 f"{line.place('sampler')}: empo2 needs each prompt's ids with tips and without, "
                 "which an endpoint does not give. Use `embedded` or `vllm`."
             )
         with blamed_on(line, "algorithm", "embedder"):
             if not importlib.util.find_spec("torch"):
-                raise InputError("finding tips needs Etude's `embedded` extra. Install it.")
+                raise NotInstalled("finding tips needs Etude's `embedded` extra. Install it.")
             return pin(ModelSettings(path=algorithm.embedder), self._root)
 
     def _check_fit(self, line: VersionLine) -> None:
         algorithm, collect = line.settings.algorithm, line.settings.collect
         with blamed_on(line, "algorithm", "groups_with_signal"):
             if (algorithm.groups_with_signal or 0) > algorithm.max_draws * collect.tasks:
-                raise InputError(
+                raise Conflict(
                     f"{algorithm.max_draws} draws of {collect.tasks} tasks cannot give "
                     f"{algorithm.groups_with_signal} groups. Raise algorithm.max_draws."
                 )
         with blamed_on(line, "algorithm", "held_out_tasks"):
             if algorithm.searches and algorithm.held_out_tasks >= self._tasks:
-                raise InputError(
+                raise NotEnoughData(
                     f"holding out {algorithm.held_out_tasks} of {self._tasks} training tasks "
                     "leaves none. Lower algorithm.held_out_tasks."
                 )
@@ -106,23 +117,23 @@ class AlgorithmChecks:
             name = getattr(algorithm, role)
             if name and name not in helpers and (role, name) != ("teacher", EXPERT):
                 mend = suggest(name, helpers) if helpers else "Add its endpoint there."
-                raise InputError(
+                raise UnknownName(
                     f"{line.place('algorithm', role)}: algorithm.{role} is '{name}', which is not "
                     f"under auxiliary_models. {mend}"
                 )
         with blamed_on(line, "algorithm", "resource"):
             if algorithm.name == "custom" and not algorithm.function:
-                raise InputError("name your algorithm, as in `algorithm: my_search.py:search`.")
+                raise MissingValue("name your algorithm, as in `algorithm: my_search.py:search`.")
             if algorithm.name != "apo":
                 return
             if not self._templates:
-                raise InputError(
+                raise MissingValue(
                     "APO rewrites a prompt template, and this task has none. Put the agent's "
                     "prompt under `resources`, and have the agent name it."
                 )
             if algorithm.template_among(self._templates) not in self._templates:
                 hint = suggest(algorithm.resource or "", self._templates)
-                raise InputError(f"algorithm.resource must name the template to rewrite. {hint}")
+                raise MissingValue(f"algorithm.resource must name the template to rewrite. {hint}")
 
     def _read(self, line: VersionLine) -> dict[str, str]:
         algorithm, root, hashes = line.settings.algorithm, self._root, {}
@@ -151,4 +162,4 @@ def _check_loss(reference: str, function: Callable[..., object]) -> None:
     try:
         inspect.signature(function).bind("inputs")
     except TypeError:
-        raise InputError(f"{reference} must take one argument, `inputs`.") from None
+        raise InvalidCode(f"{reference} must take one argument, `inputs`.") from None

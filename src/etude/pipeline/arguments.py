@@ -15,7 +15,7 @@ from etude.config.references import standing_for
 from etude.data.dataset import Source, rows_of
 from etude.data.rows import Row
 from etude.rollouts.agent.hooks import as_list
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, InvalidValue, MissingValue
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
 
@@ -33,7 +33,7 @@ class Arguments:
         elif isinstance(config, Mapping | None):
             self._layer = Layer(caller, _plain(config or {}), {})
         else:
-            raise InputError("config must be a dict in the form of params.yaml, or such a file.")
+            raise InvalidValue("config must be a dict in the form of params.yaml, or such a file.")
         self.values = self._layer.values
         self._objects: dict[str, object] = {}
         self._keys: dict[str, str] = {}
@@ -42,7 +42,7 @@ class Arguments:
         """The section, to change in place."""
         written = self.values.get(name) or {}
         if not isinstance(written, str | dict):
-            raise InputError(f"{self._layer.place(name)}: {name} must be a mapping of settings.")
+            raise InvalidValue(f"{self._layer.place(name)}: {name} must be a mapping of settings.")
         section: Json = {"preset": written} if isinstance(written, str) else written
         self.values[name] = section
         return section
@@ -67,7 +67,7 @@ class Arguments:
             task["hooks"] = names
         for name, template in _named("resources", resources).items():
             if not isinstance(template, PromptTemplate):
-                raise InputError(
+                raise InvalidValue(
                     f"the resource '{name}' must be an etude.PromptTemplate. Give models as "
                     "`model` or `auxiliary_models`."
                 )
@@ -106,7 +106,9 @@ class Arguments:
         elif isinstance(choice, str):
             choice = interpret("algorithm", choice, Path())
         elif not isinstance(choice, Mapping | None):
-            raise InputError("algorithm must be a preset's name, a dict of settings or a function.")
+            raise InvalidValue(
+                "algorithm must be a preset's name, a dict of settings or a function."
+            )
         if choice is not None:
             named = {
                 key: self._name(key, value) for key, value in choice.items() if callable(value)
@@ -118,7 +120,7 @@ class Arguments:
         self.section("task").setdefault("preset", "chat")
         algorithm = self.section("algorithm")
         if algorithm.get("name", algorithm.get("preset")) not in ("sft", "dpo"):
-            raise InputError(
+            raise MissingValue(
                 "the agent is None. Give a function, a class or a shell command; or with "
                 "conversations as `train`, the algorithm sft or dpo."
             )
@@ -128,7 +130,7 @@ class Arguments:
         try:
             rows = rows_of(source)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from error
+            raise error.reworded(f"{name}: {error}") from error
         self.section("data")[key] = self._name(name, rows)
         return rows
 
@@ -165,7 +167,7 @@ def _in_full(model: str | os.PathLike[str]) -> str:
 
 def _named(argument: str, given: object) -> Mapping[str, Any]:
     if not isinstance(given, Mapping | None):
-        raise InputError(f"{argument} must be a dict, by name.")
+        raise InvalidValue(f"{argument} must be a dict, by name.")
     return given or {}
 
 

@@ -23,7 +23,18 @@ from etude.rollouts.agent.program import Program
 from etude.rollouts.agent.signatures import wanted_arguments
 from etude.rollouts.http import demand_token
 from etude.rollouts.store.client import check_url
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    Conflict,
+    InputError,
+    Insecure,
+    Mismatch,
+    MissingValue,
+    NotFound,
+    NotInstalled,
+    UnknownName,
+    WouldOverwrite,
+    suggest,
+)
 from etude.schema.layout import START, Project
 from etude.schema.resources import PromptTemplate, ReferringTemplate, saved_form
 from etude.schema.variables import reference_to
@@ -38,7 +49,7 @@ def blamed_on(config: Composed, *key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{config.place(*key)}: {error}") from error
+        raise error.reworded(f"{config.place(*key)}: {error}") from error
 
 
 def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
@@ -68,7 +79,7 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
     with blamed_on(config, "task", "deps"):
         for dependency in task.deps:
             if not (root / dependency).exists():
-                raise InputError(f"task.deps names {dependency}, which does not exist.")
+                raise NotFound(f"task.deps names {dependency}, which does not exist.")
     return resources
 
 
@@ -92,7 +103,7 @@ def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None
     for variable, secret in secret_variables().items():
         for section, values in saved:
             if json.dumps(secret)[1:-1] in json.dumps(values):
-                raise InputError(
+                raise Insecure(
                     f"{config.place(section)}: {section} holds the value of {variable}, which "
                     f'would be saved with the run. Write "{reference_to(variable)}" in its place. '
                     "The name of a model or an experiment can hold no secret."
@@ -106,9 +117,7 @@ def with_role(runners: RunnerSettings) -> RunnerSettings:
 
 def check_runners(config: Config) -> None:
     if environment.role() == "runner":
-        raise InputError(
-            "ETUDE_ROLE is runner, so this machine does not train. Run `etude runner`."
-        )
+        raise Conflict("ETUDE_ROLE is runner, so this machine does not train. Run `etude runner`.")
     for scope in config.everywhere:
         if (runners := with_role(scope.settings.runners)).are_external:
             with blamed_on(scope, "runners"):
@@ -119,10 +128,12 @@ def check_runners(config: Config) -> None:
         if runners.name == "ray" or runners.places(scope.settings.trainer):
             with blamed_on(scope, "runners" if runners.name == "ray" else "trainer"):
                 if not importlib.util.find_spec("ray"):
-                    raise InputError("running on Ray needs Etude's `ray` extra. Install it.")
+                    raise NotInstalled("running on Ray needs Etude's `ray` extra. Install it.")
             with blamed_on(scope, "runners", "env"):
                 for name in sorted({*runners.env} - os.environ.keys()):
-                    raise InputError(f"the variable {name} is not set. Set it, or remove it here.")
+                    raise MissingValue(
+                        f"the variable {name} is not set. Set it, or remove it here."
+                    )
 
 
 def check_paths(config: Config) -> None:
@@ -137,7 +148,7 @@ def check_model(config: Config, root: Path) -> ModelSettings:
         return sampler.as_model()
     with blamed_on(config, "model"):
         if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
-            raise InputError("running a model here needs Etude's `embedded` extra. Install it.")
+            raise NotInstalled("running a model here needs Etude's `embedded` extra. Install it.")
         return pin(config.settings.model, root)
 
 
@@ -149,14 +160,14 @@ def check_start(config: Config, model: ModelSettings, project: Project) -> Path 
     with blamed_on(config, "start"):
         checkpoint = find_start(start, project)
         if not (checkpoint / VERSION_FILE).is_file():
-            raise InputError(
+            raise NotFound(
                 f"{start} has no {VERSION_FILE}. Use `base`, `champion` or a checkpoint's path."
             )
         if not is_url(start) and checkpoint.resolve().is_relative_to(project.runs.resolve()):
-            raise InputError(f"this run would overwrite {start}. Copy it out of runs/ first.")
+            raise WouldOverwrite(f"this run would overwrite {start}. Copy it out of runs/ first.")
         version = Version.read(checkpoint)
         if version.base_revision != model.revision:
-            raise InputError(
+            raise Mismatch(
                 f"{start} was trained from {version.base_model} at {version.base_revision}, but "
                 f"the model is {model.path} at {model.revision}. Make them the same."
             )
@@ -168,10 +179,10 @@ def check_version(project: Project, version: str, model: ModelSettings) -> Path:
     """The checkpoint of one of the project's own versions."""
     trained = [name for name in project.versions() if project.checkpoint(name).is_dir()]
     if version not in trained:
-        raise InputError(f"the run has no version '{version}'. {suggest(version, trained)}")
+        raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
     checkpoint = project.checkpoint(version)
     if (found := Version.read(checkpoint)).base_revision != model.revision:
-        raise InputError(
+        raise Mismatch(
             f"{version} was trained from {found.base_model}, but the model is now {model.path} at "
             f"{model.revision}. Undo that edit, or train again."
         )
@@ -187,8 +198,8 @@ def _check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:
         config = json.loads(adapter.read_bytes())
         rank, alpha = config["r"], config["lora_alpha"]
         if model.lora is None or (model.lora.rank, model.lora.alpha) != (rank, alpha):
-            raise InputError(
+            raise Mismatch(
                 f"{checkpoint} is an adapter. Set model.lora to {{rank: {rank}, alpha: {alpha}}}."
             )
     elif model.lora is not None and (checkpoint / MODEL_FOLDER).is_dir():
-        raise InputError(f"{checkpoint} holds full weights. Set model.lora to null.")
+        raise Mismatch(f"{checkpoint} holds full weights. Set model.lora to null.")

@@ -14,7 +14,7 @@ from etude.pipeline.plans import EvaluatePlan
 from etude.pipeline.record import record
 from etude.pipeline.staff import Policy
 from etude.pipeline.workplace import open_workplace
-from etude.schema.errors import InputError
+from etude.schema.errors import Mismatch
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
 from etude.schema.memory import Memory, read_memory
@@ -112,7 +112,7 @@ def of_champion(
 def runnable_model(held: Held, root: Path) -> ModelSettings:
     model = held.card.model
     if held.card.sampler.name != "openai" and pin(model, root).revision != model.revision:
-        raise InputError(
+        raise Mismatch(
             f"{held.label} was trained from {model.path}, whose files have changed since. Put "
             "them back, and keep the new model in another folder."
         )

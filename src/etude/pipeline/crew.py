@@ -13,7 +13,7 @@ from etude.rollouts.agent.command import Command
 from etude.rollouts.agent.hooks import Hooks
 from etude.rollouts.agent.program import Program, WithOptions
 from etude.rollouts.runner.shift import Crew
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict
 from etude.schema.identity import digest, path_digest
 
 _REFERENCE = re.compile(r"(\./)?\w[\w-]*([./][\w-]+)*:[\w-]+")
@@ -24,7 +24,7 @@ def load_agent(task: TaskSettings, root: Path) -> object:
         Command(task.command, root.resolve()) if task.command else resolve(str(task.agent), root)
     )
     if task.options and not isinstance(agent, type):
-        raise InputError("task.options are the keywords of a class, and the agent is no class.")
+        raise Conflict("task.options are the keywords of a class, and the agent is no class.")
     return WithOptions(agent, task.options) if isinstance(agent, type) else agent
 
 

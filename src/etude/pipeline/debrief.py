@@ -12,7 +12,7 @@ from etude.pipeline.plans import CollectPlan
 from etude.pipeline.progress import progress
 from etude.rollouts.gateway.model import Model
 from etude.rollouts.http import ApiError
-from etude.schema.errors import PassingFault
+from etude.schema.errors import Outage
 from etude.schema.identity import derive_seed
 from etude.schema.loops import run_to_end
 from etude.schema.memory import Memory, Retrieval, Tip, read_memory, write_memory
@@ -89,5 +89,5 @@ async def _ask(model: Model, last: Call, reward: float, seed: int) -> str:
             return read_tip(reply.speech.content)
         except ApiError as error:
             if error.status >= 500:
-                raise PassingFault(f"the model could not write its tips. {error}") from None
+                raise Outage(f"the model could not write its tips. {error}") from None
     return ""

@@ -24,7 +24,7 @@ from etude.pipeline.staff import Policy
 from etude.pipeline.transcripts import read_transcripts
 from etude.pipeline.workplace import open_workplace
 from etude.schema.display import printable
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
 from etude.schema.records import Rollout, Task, Transcript
@@ -71,7 +71,7 @@ def try_out(
 ) -> Tryout:
     """With no `version`, what v0 is or would be."""
     if min(n, group_size) < 1:
-        raise InputError("the number of tasks and the group's size must be at least 1.")
+        raise InvalidValue("the number of tasks and the group's size must be at least 1.")
     run = config.settings
     engine_checks.check_verl_keys(config, project.root)
     resources = checks.check_agent(config, project.root)

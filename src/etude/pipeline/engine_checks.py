@@ -14,7 +14,7 @@ from etude.engines.vllm.completions import HIGHEST_TEMPERATURE
 from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.pipeline.checks import blamed_on
 from etude.pipeline.verl_schema import Schema
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, NotEnoughHardware, TooLarge, UnknownName, Unsupported
 from etude.schema.layout import START
 
 
@@ -50,14 +50,14 @@ def check_samplers(config: Config) -> None:
         sampler, trains = line.settings.sampler, line.settings.algorithm.trains_weights
         with blamed_on(line, "sampler"):
             if run.sampler.name == "openai" and (trains or sampler != run.sampler):
-                raise InputError(
+                raise Unsupported(
                     f"{name} could not be run on the `openai` sampler, whose weights Etude cannot "
                     "change. Use `algorithm: apo` or `baseline` and one sampler, or train with "
                     "`embedded` or `vllm`."
                 )
             is_later = line.parent != START or line.settings.train.online_steps > 1
             if run.sampler.name != "openai" and sampler.name == "openai" and is_later:
-                raise InputError(
+                raise Unsupported(
                     f"{name} needs rollouts from trained weights, which an endpoint does not "
                     f"have. Use `openai` only in a line from {START}, with one round."
                 )
@@ -68,7 +68,7 @@ def check_samplers(config: Config) -> None:
 def _check_temperature(scope: Composed, section: str) -> None:
     temperature = getattr(scope.settings, section).temperature
     if scope.settings.sampler.name == "vllm" and temperature > HIGHEST_TEMPERATURE:
-        raise InputError(
+        raise TooLarge(
             f"{scope.place(section, 'temperature')}: vLLM takes a temperature of at most "
             f"{HIGHEST_TEMPERATURE}. Lower {section}.temperature."
         )
@@ -85,7 +85,7 @@ def check_vllm(config: Config, model: ModelSettings, root: Path) -> None:
 
 def check_quantization(config: Config) -> None:
     if config.settings.model.quantization and training_lines(config, "verl"):
-        raise InputError(
+        raise Unsupported(
             f"{config.place('model', 'quantization')}: verl cannot shard quantized weights. "
             "Remove model.quantization, or use `trainer: embedded`."
         )
@@ -101,7 +101,7 @@ def check_verl(config: Config, root: Path) -> None:
     for line in lines if gpus else []:
         is_here = not line.settings.runners.places(line.settings.trainer)
         if is_here and (wanted := line.settings.trainer.devices or 1) > free:
-            raise InputError(
+            raise NotEnoughHardware(
                 f"{line.place('trainer', 'devices')}: verl needs {wanted} GPUs, but {free} are "
                 "visible. Lower trainer.devices, or set model.device to `cpu` for a dry run."
             )
@@ -116,11 +116,11 @@ def check_verl_keys(config: Config, root: Path) -> None:
         for item in scope.verl:
             name, place, schema = item.key.name, item.key.place, schemas[python]
             if schema and name not in schema and not is_unlisted(name):
-                raise InputError(f"{place}: verl has no key '{name}'. {schema.hint(name)}")
+                raise UnknownName(f"{place}: verl has no key '{name}'. {schema.hint(name)}")
             if item.outcome is None:
                 near = "" if schema else Schema(RULES).nearest(name)
                 mend = f"{mend_for(name)} {near}".strip()
-                raise InputError(f"{place}: Etude cannot apply verl's {name}. {mend}")
+                raise Unsupported(f"{place}: Etude cannot apply verl's {name}. {mend}")
 
 
 def _schema(setting: str | None, root: Path) -> Schema | None:

@@ -7,7 +7,7 @@ from etude.history.card import Held
 from etude.history.events import to_hand_over
 from etude.history.folder import History
 from etude.pipeline.start import champion_of
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
 from etude.schema.version import VERSION_FILE, Version
@@ -17,7 +17,7 @@ def open_project(folder: Path) -> Project:
     """The paths in a `tune` folder's settings start where `tune` was called, not in it."""
     project = Project(folder) if (folder / "params.yaml").exists() else Project(Path(), folder)
     if not (project.plans.is_dir() or History.of(project).folder.is_dir()):
-        raise InputError(f"{folder.resolve()} has no run. Train first, or give --project.")
+        raise NotFound(f"{folder.resolve()} has no run. Train first, or give --project.")
     return project
 
 
@@ -31,7 +31,7 @@ def version_to_ship(project: Project) -> Held | None:
 def default_version(project: Project) -> str:
     """What a command takes when it is given no --version."""
     if (held := version_to_ship(project)) is None:
-        raise InputError(none_to_ship(project, "`--version {}`"))
+        raise NotFound(none_to_ship(project, "`--version {}`"))
     return CHAMPION if History.of(project).champion else held.card.id
 
 

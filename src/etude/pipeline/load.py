@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import NotFound, UnknownName, suggest
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SAMPLES_FILE, START, Project
 from etude.schema.records import Split
 
@@ -33,9 +33,9 @@ def load(version: str, *, split: Split = "train", project: str | os.PathLike[str
         "test": [files.test(version)],
     }
     if split not in folders:
-        raise InputError(f"there is no split '{split}'. {suggest(split, folders)}")
+        raise UnknownName(f"there is no split '{split}'. {suggest(split, folders)}")
     if not (first := folders[split][0] / ROLLOUTS_FILE).exists():
-        raise InputError(f"{first} does not exist. {_why_missing(version, split)}")
+        raise NotFound(f"{first} does not exist. {_why_missing(version, split)}")
     samples = [folder / "samples" / SAMPLES_FILE for folder in rounds]
     return Frames(
         ROLLOUTS.to_pandas(folder / ROLLOUTS_FILE for folder in folders[split]),

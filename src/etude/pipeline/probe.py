@@ -1,19 +1,17 @@
 """Asks an endpoint one question, before any long work relies on it."""
 
-import re
 from collections.abc import Callable, Sequence
 
 from etude.config.secrets import reveal
 from etude.config.settings import DecodingSettings, EndpointSettings
-from etude.rollouts.gateway.endpoint_model import EndpointModel
+from etude.rollouts.gateway.endpoint_model import EndpointModel, EndpointOutage
 from etude.rollouts.http import ApiError
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import Outage, WrongServer
 from etude.schema.loops import run_to_end
 from etude.schema.queries import Query, Reply
 from etude.schema.sampling import Decoding
 
 _QUESTION = "say hello"
-_OUTAGE = re.compile(r" gave no answer: | answered with status (408|429|5\d\d): ")
 
 
 def probe(
@@ -36,8 +34,8 @@ def probe(
         replies = [run_to_end(ask(each.decoding)) for each in decodings]
         return replies[-1] if replies else run_to_end(ask(None))
     except ApiError as error:
-        kind = PassingFault if _OUTAGE.search(str(error)) else InputError
-        raise kind(f"{role} cannot be used. {error}") from None
+        kind = Outage if isinstance(error, EndpointOutage) else WrongServer
+        raise kind(f"{role} cannot be used. {error}") from error
 
 
 def probe_for_training(
@@ -48,9 +46,9 @@ def probe_for_training(
     reply = probe(settings, decodings, for_training=True)
     where = f"{settings.model} at {settings.base_url}"
     if not (reply.prompt_ids and reply.completion_ids and reply.logprobs):
-        raise InputError(
+        raise WrongServer(
             f"{where} gives no token ids or no log-probabilities, which training needs. Use a "
             "server that honours `return_token_ids`, such as vLLM, or `algorithm: baseline`."
         )
     if _QUESTION not in decode(reply.prompt_ids):
-        raise InputError(f"{where} has another tokenizer than `model`. Serve the same model.")
+        raise WrongServer(f"{where} has another tokenizer than `model`. Serve the same model.")

@@ -30,7 +30,7 @@ from etude.rollouts.search.api import call_algorithm
 from etude.rollouts.search.journal import JournaledModel, read_journal
 from etude.rollouts.search.replay import ReplayingStore
 from etude.rollouts.store.interface import POLL_SECONDS
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import InvalidValue, Outage
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import QUESTIONS_FILE, SEARCH_FILE
 from etude.schema.records import Json, Rollout, Task
@@ -144,9 +144,9 @@ def _ask(
                 temperature=temperature,
             ).choices
         except openai.APIStatusError as error:
-            kind = TooLong if error.code == "context_length_exceeded" else InputError
+            kind = TooLong if error.code == "context_length_exceeded" else InvalidValue
             said = error.body.get("message") if isinstance(error.body, dict) else error.message
-            raise (PassingFault if error.status_code >= 500 else kind)(
+            raise (Outage if error.status_code >= 500 else kind)(
                 f"APO's {role} failed. {said}"
             ) from None
     return choice.message.content or "", choice.finish_reason != "length"

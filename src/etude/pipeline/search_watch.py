@@ -1,7 +1,6 @@
 """Tells an outage in a search from a candidate that breaks the agent."""
 
 import logging
-import re
 import time
 
 from etude.pipeline.workplace import too_many_errors
@@ -12,8 +11,6 @@ from etude.schema.records import Rollout, Status
 
 log = logging.getLogger(__name__)
 
-# The gateway's own words for a model that failed.
-_MODEL_FAULT = re.compile(r" gave no answer: | answered with status |The (sampler|gateway) failed")
 _REPORT_SECONDS = 30
 
 
@@ -25,6 +22,7 @@ class Watch:
         self._cursor, self._report_at = 0, time.monotonic()
         self._scored: list[str] = []
         self._unscored: list[Rollout] = []
+        self._failed_by_model: set[str] = set()
 
     @property
     def _ended(self) -> int:
@@ -34,6 +32,8 @@ class Watch:
         before = self._ended
         while (page := self._store.ended(self._queue, self._cursor)).rollouts:
             self._cursor = page.cursor
+            ids = [rollout.rollout_id for rollout in page.rollouts if rollout.reward is None]
+            self._failed_by_model.update(self._store.failed_by_model(ids, self._queue))
             for rollout in page.rollouts:
                 if rollout.reward is not None:
                     self._scored.append(rollout.rollout_id)
@@ -62,7 +62,7 @@ class Watch:
             rollout
             for rollout in self._unscored
             if resources.get(rollout.rollout_id, "") in proven
-            or _MODEL_FAULT.search(rollout.error or "")
+            or rollout.rollout_id in self._failed_by_model
         ]
         # One that resumes has rollouts that it has not asked for again yet.
         if len(failed) > self._limit * (count := max(len(resources), self._ended)):

@@ -13,7 +13,7 @@ from etude.history.splits import provenance_of
 from etude.pipeline.plans import SetupPlan
 from etude.pipeline.probe import probe, probe_for_training
 from etude.pipeline.start import find_start
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged, InvalidValue
 from etude.schema.files import atomic, copy, unreadable
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import START, Project
@@ -93,7 +93,7 @@ def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path
     try:
         Dialect(chat, plan.model.tool_format).thinking_flags(plan.model.enable_thinking)
     except Refused as error:
-        raise InputError(f"model.enable_thinking: {error}") from None
+        raise InvalidValue(f"model.enable_thinking: {error}") from None
     for endpoint in plan.training_endpoints:
         probe_for_training(endpoint, chat.tokenizer.decode, sent_to(endpoint, plan.sent))
     if plan.embedded_sampler or plan.embedded_trainer:
@@ -110,7 +110,7 @@ def _try_embedded_engine(plan: SetupPlan, root: Path, start: Path | None) -> Non
 
     model = load_weights(plan.model, root, start).model
     if start and not all(weight.isfinite().all() for weight in model.parameters()):
-        raise InputError(f"{plan.start} is damaged: some of its weights are NaN or infinite.")
+        raise Damaged(f"{plan.start} is damaged: some of its weights are NaN or infinite.")
     with naming_limits("trying the model", LOADING):
         if reason := why_no_tree(model):
             log.warning("This model takes the slower plain path, because %s.", reason)

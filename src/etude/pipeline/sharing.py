@@ -9,7 +9,7 @@ from etude.config.settings import ModelSettings, SamplerSettings, TrainerSetting
 from etude.engines.vllm.devices import first_gpu, share_gpus, visible_gpus
 from etude.pipeline.cluster.connection import connected, gpus_by_node
 from etude.pipeline.plans import TrainPlan
-from etude.schema.errors import InputError
+from etude.schema.errors import NotEnoughHardware
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def side_by_side(plan: TrainPlan, root: Path) -> Iterator[TrainPlan | None]:
             trainer = plan.trainer.model_copy(update={"devices": len(own)})
             placed = plan.model_copy(update={"model": model, "trainer": trainer})
         elif own is not None and plan.train.max_staleness:
-            raise InputError(NO_LAG)
+            raise NotEnoughHardware(NO_LAG)
         elif own is not None:
             log.warning("Warning: both models are loaded for every round, since %s.", _NO_ROOM)
         yield None if own == [] else placed

@@ -6,13 +6,13 @@ from etude.data.storage import is_url
 from etude.history.card import Held
 from etude.history.folder import History
 from etude.pipeline.storing.checkpoints import download
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
 
 
 def champion_of(project: Project) -> Held:
     if (champion := History.of(project).champion) is None:
-        raise InputError(
+        raise NotFound(
             "this project has no champion. Train until a version passes the gate; or in a new "
             "clone, run `dvc pull` first."
         )

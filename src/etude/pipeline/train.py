@@ -18,7 +18,7 @@ from etude.pipeline.trainers import OnCall
 from etude.pipeline.update import SamplerGap, groups_in, update
 from etude.pipeline.work import work_folder
 from etude.pipeline.workplace import open_workplace
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.files import atomic, copy, read_json, remove, write_jsonl
 from etude.schema.identity import path_digest
 from etude.schema.layout import LEDGER_FILE, ROLLOUTS_FILE, SHOWN_FILE, STEPS_FILE, Project
@@ -31,7 +31,7 @@ def train(project: Project, version: str) -> None:
     plan = TrainPlan.read(project.plan("train", version))
     parent = project.checkpoint(plan.parent)
     if plan.algorithm.trains_weights and has_lost_optimizer(parent):
-        raise InputError(
+        raise NotFound(
             f"{version} needs the optimizer's state of {plan.parent}, which `keep` or `etude gc` "
             "has freed. Go on from a newer version, or run `dvc repro --force` to train them all "
             "again."

@@ -27,7 +27,14 @@ from etude.pipeline.waiting import until_stopped
 from etude.pipeline.work import exclusive
 from etude.rollouts.runner.api import poll
 from etude.rollouts.store.client import open_store
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    Conflict,
+    InvalidValue,
+    NotFound,
+    UnknownName,
+    WouldOverwrite,
+    suggest,
+)
 from etude.schema.files import read_json, write_text
 from etude.schema.layout import METRICS_FILE, START, SUMMARY_FILE, Project
 from etude.schema.records import Json
@@ -52,14 +59,14 @@ class Tuned:
     def checkpoint(self) -> Path:
         """The champion's; or while there is none, that of a version that passed the gate."""
         if isinstance(self._to_ship, str):
-            raise InputError(self._to_ship)
+            raise NotFound(self._to_ship)
         return self._to_ship
 
     def checkpoint_of(self, version: str) -> Path:
         """Any version's, proven or not. A later call with other settings replaces it."""
         project = Project(results=self.folder)
         if version not in (trained := project.versions()):
-            raise InputError(f"the run has no version '{version}'. {suggest(version, trained)}")
+            raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
         return project.checkpoint(version)
 
 
@@ -101,7 +108,7 @@ def tune(
             tracking["monitors"] = [] if monitor == "none" else [monitor]
         has_versions = "versions" in arguments.values
         if has_versions and (steps, epochs, save_every, evaluate_every) != (None,) * 4:
-            raise InputError("config has `versions`, which leaves no steps or intervals to set.")
+            raise Conflict("config has `versions`, which leaves no steps or intervals to set.")
         arguments.values.setdefault("versions", {"v1": {"from": START}})
         if environment.role() == "runner":
             _serve_as_runner(arguments)
@@ -133,12 +140,14 @@ def tune(
 
 def _project(folder: Path, experiment: str) -> Project:
     if not experiment.strip(". ") or "/" in experiment or experiment in _MLFLOW_FILES:
-        raise InputError(f"'{experiment}' cannot name an experiment's folder. Choose another name.")
+        raise InvalidValue(
+            f"'{experiment}' cannot name an experiment's folder. Choose another name."
+        )
     results = folder.expanduser().resolve() / experiment
     if (results / "dvc.yaml").exists():
-        raise InputError(f"{results} is a DVC project, whose runs this would overwrite.")
+        raise WouldOverwrite(f"{results} is a DVC project, whose runs this would overwrite.")
     if any(path.is_file() for path in (results, *results.parents)):
-        raise InputError(f"{results} cannot be a folder, since a file is in its way.")
+        raise WouldOverwrite(f"{results} cannot be a folder, since a file is in its way.")
     return Project(Path.cwd(), results)
 
 
@@ -177,9 +186,9 @@ def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float
     if epochs is None:
         return _DEFAULT_STEPS if steps is None else steps
     if steps is not None:
-        raise InputError("give either steps or epochs.")
+        raise Conflict("give either steps or epochs.")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
-        raise InputError(f"epochs must be a number above 0, not {epochs!r}.")
+        raise InvalidValue(f"epochs must be a number above 0, not {epochs!r}.")
     if run.algorithm.file:
         return math.ceil(epochs)
     pool = splits_of(files, run).tasks["train"]
@@ -192,9 +201,9 @@ def _schedule(steps: int, save_every: int, evaluate_every: int | None) -> tuple[
     counts = {"steps": steps, "save_every": save_every, "evaluate_every": evaluate_every}
     for name, count in counts.items():
         if type(count) is not int or count < 1:
-            raise InputError(f"{name} must be a whole number above 0, not {count!r}.")
+            raise InvalidValue(f"{name} must be a whole number above 0, not {count!r}.")
     if evaluate_every % save_every:
-        raise InputError("evaluate_every must be a multiple of save_every, to have a checkpoint.")
+        raise Conflict("evaluate_every must be a multiple of save_every, to have a checkpoint.")
     lines, evaluated = {}, [START]
     for number, done in enumerate(range(0, steps, save_every), 1):
         rounds = min(save_every, steps - done)

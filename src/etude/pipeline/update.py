@@ -16,7 +16,7 @@ from etude.pipeline.plans import TrainPlan
 from etude.pipeline.progress import progress
 from etude.pipeline.saves import Saves
 from etude.pipeline.trainers import OnCall, Trainer
-from etude.schema.errors import EtudeError, OutOfBudget, Preempted
+from etude.schema.errors import CheckFailed, OutOfBudget, Preempted
 from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
@@ -29,7 +29,7 @@ Lags = Mapping[str, int]  # in rounds, by rollout id; empty where sampling waits
 _CAP_FOR_LAG = 2.0
 
 
-class SamplerGap(EtudeError):
+class SamplerGap(CheckFailed):
     """The round's samples are not from the weights that are being trained."""
 
 

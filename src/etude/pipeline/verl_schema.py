@@ -7,7 +7,7 @@ from typing import Self
 
 import yaml
 
-from etude.schema.errors import EtudeError, suggest
+from etude.schema.errors import ProcessFailed, suggest
 from etude.schema.records import Json
 
 # Hydra's composition of ppo_trainer.yaml, which verl ships as one file.
@@ -24,7 +24,7 @@ class Schema:
         try:
             values = dict(_flat(yaml.safe_load((package / _COMPOSED).read_bytes())))
         except (OSError, yaml.YAMLError, AttributeError):
-            raise EtudeError(
+            raise ProcessFailed(
                 f"verl's {package / _COMPOSED} cannot be read. Install verl again."
             ) from None
         return cls(values, [key for key, value in values.items() if value == {}])

@@ -12,7 +12,7 @@ from etude.pipeline.plans import AgentPlan
 from etude.pipeline.progress import progress
 from etude.pipeline.staff import Policy, Staff, staffed
 from etude.rollouts.store.interface import POLL_SECONDS, Store
-from etude.schema.errors import PassingFault
+from etude.schema.errors import TooManyErrors
 from etude.schema.records import Rollout, Status
 
 _ERRORS_SHOWN = 3
@@ -122,10 +122,10 @@ def take_back(store: Store, queue: str, taken: Collection[str] = ()) -> list[Rol
     return stored
 
 
-def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> PassingFault:
+def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> TooManyErrors:
     causes = Counter(r.error or "the agent returned None as its reward" for r in unscored)
     lines = [f"  {count} x {cause}" for cause, count in list(causes.items())[:_ERRORS_SHOWN]]
-    return PassingFault(
+    return TooManyErrors(
         f"{len(unscored)} of {requested} rollouts ended without a reward, which is past "
         f"task.max_error_rate ({limit:g}). The first causes:\n" + "\n".join(lines) + "\n"
         "Mend the cause and run the same command. Where the model's reply is to blame, have the "

@@ -18,7 +18,7 @@ from etude.engines.hub import model_folder
 from etude.engines.stopping import stop_ids
 from etude.pipeline.leaks import HeldOut
 from etude.rollouts.examples import Example, Turn, to_example
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue, Unsupported
 from etude.schema.identity import digest
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE, Project
 from etude.schema.records import Call, Json, Rollout, Status, Task
@@ -37,7 +37,7 @@ def read_examples(file: str, data: DataSettings, algorithm: str, root: Path) -> 
     ]
     for row in rows:
         if not to_example(row).rejected and algorithm == "dpo":
-            raise InputError(f"{row.place}: DPO needs `prompt`, `chosen` and `rejected`.")
+            raise MissingValue(f"{row.place}: DPO needs `prompt`, `chosen` and `rejected`.")
     return rows
 
 
@@ -78,7 +78,7 @@ def record_file(
                 ]
             except Refused as error:
                 cause = "`enable_thinking`: " * (error.param == "enable_thinking")
-                raise InputError(f"{place}: {cause}{error}") from None
+                raise Unsupported(f"{place}: {cause}{error}") from None
             reason = _objection(example, made, secret, model.max_model_len)
             rollouts.extend(
                 replace(
@@ -114,7 +114,7 @@ def retell(out: Path, model: ModelSettings, trained_agents: str | None, root: Pa
             messages, tools, response = restored((call.messages, call.tools or [], call.response))
             prompt, reply = writer.ids(messages, tools, response, is_whole=is_whole)
         except Refused as error:
-            raise InputError(f"the teacher's rollout {call.rollout_id}: {error}") from None
+            raise Unsupported(f"the teacher's rollout {call.rollout_id}: {error}") from None
         fits = bool(reply) and len(prompt + reply) <= model.max_model_len
         return replace(call, trainable=fits, prompt_ids=prompt, completion_ids=reply)
 
@@ -131,7 +131,7 @@ class _Voice:
         self._dialect = Dialect(self._chat, model.tool_format, FIXED_NOW)
         self._ends, self._thinking = stop_ids(folder, self._chat.tokenizer), model.enable_thinking
         if not self._ends:
-            raise InputError(f"{model.path} has no end token, so it could never learn to stop.")
+            raise Unsupported(f"{model.path} has no end token, so it could never learn to stop.")
 
     def writer(self, thinking: bool | None) -> TurnWriter:
         return TurnWriter(self._chat, self._dialect, thinking, self._ends[0], {*self._ends})

@@ -16,7 +16,7 @@ from etude.rollouts.spellings.fields import (
 )
 from etude.rollouts.spellings.messages import REASONING, holds_messages, read_messages, read_text
 from etude.rollouts.spellings.tools import read_tools
-from etude.schema.errors import InputError
+from etude.schema.errors import Malformed
 from etude.schema.records import Json
 
 _FORMS = '{"messages": [...]}, or `prompt` with `chosen` and `rejected`, or with `completion`'
@@ -73,7 +73,7 @@ def to_example(row: Row, *, is_task: bool = False) -> Example:
     try:
         return _read(_columns(row.values), is_task)
     except ValueError as error:
-        raise InputError(f"{row.place}: {error}.") from None
+        raise Malformed(f"{row.place}: {error}.") from None
 
 
 def _columns(values: Json) -> Fields:

@@ -23,7 +23,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from etude.config.environment import DEFAULT_HOST, TOKEN_VARIABLE, origin
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, Inaccessible, Insecure, InvalidValue
 from etude.schema.limits import MAX_BODY_BYTES
 
 Result = TypeVar("Result")
@@ -45,9 +45,16 @@ class ApiError(Exception):
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
+    @classmethod
+    def of(cls, status: int, code: str, error: EtudeError) -> "ApiError":
+        """With the error's own code as `cause`, from which the store's client makes it again."""
+        refusal = cls(status, code, str(error))
+        refusal.body["error"]["cause"] = error.code
+        return refusal
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """For its way from a replica on another node."""
-        return ApiError, (self.status, self.code, str(self), self.body["error"]["param"])
+        return type(self), (self.status, self.code, str(self), self.body["error"]["param"])
 
     def response(self) -> Response:
         # An endpoint behind the gateway has had its retries, which the client would multiply.
@@ -62,7 +69,7 @@ def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, EtudeError):
-            error = ApiError(500, "store_error", str(error))
+            error = ApiError.of(500, "store_error", error)
         elif not isinstance(error, ApiError):
             message = f"Etude does not serve {request.method} {request.url.path}."
             error = ApiError(getattr(error, "status_code", 400), "unknown_url", message)
@@ -99,7 +106,7 @@ def bearer_key(request: Request) -> str:
 def tidy_token(token: str | None) -> str:
     """Without the space around it, which HTTP drops. No message may show it."""
     if not ((token := (token or "").strip()).isascii() and token.isprintable()):
-        raise InputError(f"a token ({TOKEN_VARIABLE}) takes only printable ASCII characters.")
+        raise InvalidValue(f"a token ({TOKEN_VARIABLE}) takes only printable ASCII characters.")
     return token
 
 
@@ -123,7 +130,7 @@ def is_loopback(host: str) -> bool:
 
 def demand_token(host: str, token: str | None) -> None:
     if not tidy_token(token) and not is_loopback(host):
-        raise InputError(
+        raise Insecure(
             f"other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE} to a long "
             "random text, here and on those machines."
         )
@@ -160,7 +167,7 @@ def listening(host: str = DEFAULT_HOST, port: int = 0) -> Iterator[socket.socket
         except (OSError, OverflowError) as error:
             is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
             problem = "it is taken" if is_taken else str(error).rstrip(".")
-            raise InputError(
+            raise Inaccessible(
                 f"cannot listen on {host}, port {port}: {problem}. Choose another."
             ) from None
         listener.listen(2048)

@@ -17,7 +17,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
 from etude.rollouts.store.events import reward_span
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import CheckFailed, InvalidCode, InvalidValue
 from etude.schema.records import Span
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,11 +51,11 @@ def recording(send: Send) -> Iterator[None]:
 def emit_reward(reward: float, name: str = "step") -> None:
     """Rewards the model's last reply. In a process that runs no rollout it does nothing."""
     if not isinstance(reward, SupportsFloat) or not math.isfinite(reward):
-        raise InputError(f"a step reward must be a finite number, not {reward!r:.60}.")
+        raise InvalidValue(f"a step reward must be a finite number, not {reward!r:.60}.")
     if active := _current.get():
         active.add(reward_span(str(name), float(reward)))
     elif _running:
-        raise EtudeError(
+        raise CheckFailed(
             "emit_reward cannot tell which rollout this thread works for. Start the thread with "
             "contextvars.copy_context().run, or use asyncio.to_thread."
         )
@@ -92,7 +92,7 @@ class _Trace:
 
     def __call__(self, function: Function) -> Function:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise InputError(f"{self._name} yields. Put `with etude.trace(...)` around its loop.")
+            raise InvalidCode(f"{self._name} yields. Put `with etude.trace(...)` around its loop.")
 
         @wraps(function)
         def traced(*positional: object, **named: object) -> object:

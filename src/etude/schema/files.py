@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from etude.schema.errors import Damaged, InputError
+from etude.schema.errors import Damaged, NewerFormat
 from etude.schema.records import Json
 
 FORMAT_VERSION = 1
@@ -17,7 +17,7 @@ _REMAKE = "`dvc repro` restores or remakes a run's files."
 
 def check_format(path: Path, found: int) -> None:
     if found > FORMAT_VERSION:
-        raise InputError(
+        raise NewerFormat(
             f"{path}: written in format {found}, but this Etude reads up to format "
             f"{FORMAT_VERSION}. Upgrade Etude."
         )

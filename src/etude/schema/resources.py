@@ -10,7 +10,14 @@ from string import Formatter
 from typing import Any, Literal
 from urllib.parse import quote
 
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    InputError,
+    InvalidValue,
+    Malformed,
+    MissingValue,
+    UnknownName,
+    suggest,
+)
 from etude.schema.files import read_json, write_json
 from etude.schema.records import Json
 from etude.schema.variables import (
@@ -44,7 +51,9 @@ class LLM:
     def named(self, agent: str) -> "LLM":
         """The same model, at an address that records its calls under this agent's name."""
         if not AGENT_NAME.fullmatch(agent):
-            raise InputError(f"'{agent}' cannot name an agent. Use letters, digits, _, - and dots.")
+            raise InvalidValue(
+                f"'{agent}' cannot name an agent. Use letters, digits, _, - and dots."
+            )
         if attempt := _ATTEMPT_ADDRESS.fullmatch(self.base_url):
             return replace(self, base_url=f"{attempt[1]}/agents/{quote(agent)}/v1")
         return self
@@ -59,7 +68,7 @@ class PromptTemplate:
 
     def __post_init__(self) -> None:
         if self.engine not in ("f-string", "jinja"):
-            raise InputError(f"no template engine '{self.engine}'. Use `f-string` or `jinja`.")
+            raise UnknownName(f"no template engine '{self.engine}'. Use `f-string` or `jinja`.")
         _variables(self)
 
     @property
@@ -71,7 +80,7 @@ class PromptTemplate:
         if self.engine == "jinja":
             return str(_compile(self.template).render(values))
         for name in sorted(self.variables - values.keys()):
-            raise InputError(f"the template needs a value for '{name}'. {suggest(name, values)}")
+            raise MissingValue(f"the template needs a value for '{name}'. {suggest(name, values)}")
         return self.template.format_map(values)
 
     @classmethod
@@ -136,7 +145,7 @@ def _variables(prompt: PromptTemplate) -> frozenset[str]:
     try:
         return frozenset(meta.find_undeclared_variables(_jinja().parse(prompt.template)))
     except TemplateSyntaxError as error:
-        raise InputError(f"line {error.lineno} of the template: {error.message}") from None
+        raise Malformed(f"line {error.lineno} of the template: {error.message}") from None
 
 
 def _f_string_variables(template: str) -> frozenset[str]:
@@ -144,11 +153,11 @@ def _f_string_variables(template: str) -> frozenset[str]:
     try:
         places = [part[1:3] for part in Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
-        raise InputError(f"the template is no f-string: {error}. {mend}") from None
+        raise Malformed(f"the template is no f-string: {error}. {mend}") from None
     for name, layout in places:
         # Attributes and indexes would reach from any value into the interpreter.
         if not str(name).isidentifier() or "{" in str(layout):
-            raise InputError(f"the template's {{{name}}} is not a plain name. {mend}")
+            raise Malformed(f"the template's {{{name}}} is not a plain name. {mend}")
     return frozenset(str(name) for name, _ in places)
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO
 
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible, Malformed, TooLarge
 from etude.schema.limits import MAX_FILE_BYTES
 
 HOLDS_NUL = "holds a NUL character, which no text does. Remove it, or save the file again as UTF-8"
@@ -23,7 +23,7 @@ def read_text(path: Path) -> str:
     with open_text(path) as file:
         text = re.sub(r"\r\n?", "\n", file.read())
     if "\0" in text:
-        raise InputError(f"{path} {HOLDS_NUL}.")
+        raise Malformed(f"{path} {HOLDS_NUL}.")
     return text
 
 
@@ -42,7 +42,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         except UnicodeDecodeError as error:
             end = content.tell() - len(error.object) + error.start + 1
             content.seek(0)
-            raise InputError(
+            raise Malformed(
                 f"{path}, line {len(content.read(end).splitlines())}: not UTF-8 text. The file is "
                 "in another encoding, such as Windows-1252, or is damaged. Save it as UTF-8: in "
                 "Excel that is 'CSV UTF-8', and in Notepad 'Encoding' under Save As."
@@ -51,7 +51,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def check_size(path: Path | str, unpacked_bytes: int) -> None:
     if unpacked_bytes > MAX_FILE_BYTES:
-        raise InputError(
+        raise TooLarge(
             f"{path} holds more than {MAX_FILE_BYTES // 2**20:,} MiB, unpacked. Use a part of it."
         )
 
@@ -67,6 +67,6 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
             content.seek(0)
             yield content  # type: ignore[misc]
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: not a whole gzip file: {error}.") from None
+        raise Malformed(f"{path}: not a whole gzip file: {error}.") from None
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+        raise Inaccessible(f"{path} cannot be read: {error.strerror or error}.") from None

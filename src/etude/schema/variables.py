@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from etude.schema.errors import InputError
+from etude.schema.errors import MissingValue
 
 # In saved JSON, the key that marks references as such.
 FROM_ENVIRONMENT = "from_environment"
@@ -57,7 +57,7 @@ def resolve(reference: str) -> Any:
     except OmegaConfBaseException as error:
         # OmegaConf's message may quote the value.
         problem = unset_variable(error) or f"{reference} cannot be read from the environment."
-        raise InputError(problem) from None
+        raise MissingValue(problem) from None
     return values[0]
 
 

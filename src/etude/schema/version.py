@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from etude.schema.errors import Damaged, InputError
+from etude.schema.errors import Damaged, Malformed
 from etude.schema.files import read_json, unreadable, write_json
 from etude.schema.identity import digest, path_digest
 
@@ -36,7 +36,7 @@ class Version:
         try:
             return Version(**read_json(path))
         except TypeError as error:
-            raise InputError(f"{path} does not describe an Etude checkpoint: {error}") from error
+            raise Malformed(f"{path} does not describe an Etude checkpoint: {error}") from error
 
 
 def is_intact(checkpoint: Path) -> bool:

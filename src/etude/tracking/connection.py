@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from etude.schema.errors import EtudeError
+from etude.schema.errors import ServiceFailed
 from etude.tracking.location import sqlite_file
 
 _FIRST_ANSWER_SECONDS = 5
@@ -45,7 +45,7 @@ def connect(uri: str) -> Any:
     try:
         return answered.result(_FIRST_ANSWER_SECONDS)
     except TimeoutError:
-        raise EtudeError(f"it did not answer within {_FIRST_ANSWER_SECONDS} seconds") from None
+        raise ServiceFailed(f"it did not answer within {_FIRST_ANSWER_SECONDS} seconds") from None
 
 
 def is_missing(error: Exception) -> bool:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from etude.schema.errors import EtudeError
+from etude.schema.errors import ServiceFailed
 from etude.schema.files import remove
 from etude.schema.identity import digest
 from etude.schema.processes import child_process, how_it_ended
@@ -44,11 +44,11 @@ def _run(command: list[str], folder: Path) -> None:
             try:
                 status = process.wait(_SECONDS)
             except subprocess.TimeoutExpired:
-                raise EtudeError(f"it did not finish within {_SECONDS} seconds") from None
+                raise ServiceFailed(f"it did not finish within {_SECONDS} seconds") from None
         if status:
             output.seek(0)
             last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise EtudeError(last_line or f"it {how_it_ended(status)}")
+            raise ServiceFailed(last_line or f"it {how_it_ended(status)}")
 
 
 def _tensorboard(record: RunRecord, name: str) -> None:

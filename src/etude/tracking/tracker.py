@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from etude.schema.errors import EtudeError
+from etude.schema.errors import ServiceFailed
 from etude.schema.identity import digest
 from etude.schema.version import OPTIMIZER_FILE
 from etude.tracking.location import is_server
@@ -33,7 +33,7 @@ class Tracker:
             location = None if is_server(client.tracking_uri) else artifacts.resolve().as_uri()
             found = client.get_experiment(client.create_experiment(experiment, location))
         if found.lifecycle_stage != "active":
-            raise EtudeError(
+            raise ServiceFailed(
                 f"its experiment '{experiment}' is deleted. Restore it, or set tracking.experiment"
             )
         self.experiment_id: str = found.experiment_id

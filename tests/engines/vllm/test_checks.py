@@ -9,7 +9,16 @@ from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.vllm.checks import check_server, check_settings, check_values
 from etude.engines.vllm.command import arguments
 from etude.engines.vllm.devices import share_gpus
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import (
+    Conflict,
+    InvalidValue,
+    NotEnoughHardware,
+    NotInstalled,
+    Outage,
+    TooLarge,
+    Unsupported,
+    WrongServer,
+)
 from tests.engines.vllm.http_server import answering
 from tests.engines.vllm.opening import open_policy
 from tests.support.processes import free_port
@@ -20,30 +29,40 @@ def settings(model=None, **sampler):
 
 
 @pytest.mark.parametrize(
-    ("model", "sampler", "mend"),
+    ("model", "sampler", "kind", "mend"),
     [
-        ({}, {"args": ["--host", "0.0.0.0"]}, "cannot hold --host"),
-        ({}, {"args": ["--api_key=hidden"]}, "cannot hold --api_key,"),
-        ({}, {"args": ["--distributed-executor-backend", "ray"]}, "start it yourself"),
-        ({}, {"args": ["--logprobs-mode=raw_logprobs"]}, "Training needs"),
-        ({}, {"args": ["-tp", "2"]}, "Set sampler.tensor_parallel"),
-        ({}, {"args": ["--max-num-seqs 8"]}, "two items"),
-        ({"lora": {"rank": 600}}, {}, "Lower model.lora.rank"),
-        ({"lora": None}, {"base_url": "http://127.0.0.1:1/v1"}, "not full weights"),
+        ({}, {"args": ["--host", "0.0.0.0"]}, Conflict, "--host"),
+        ({}, {"args": ["--api_key=hidden"]}, Conflict, "--api_key,"),
+        (
+            {},
+            {"args": ["--distributed-executor-backend", "ray"]},
+            Conflict,
+            "--distributed-executor-backend.*sampler.base_url",
+        ),
+        ({}, {"args": ["--logprobs-mode=raw_logprobs"]}, Conflict, "--logprobs-mode"),
+        ({}, {"args": ["-tp", "2"]}, Conflict, "sampler.tensor_parallel"),
+        ({}, {"args": ["--max-num-seqs 8"]}, InvalidValue, "--max-num-seqs"),
+        ({"lora": {"rank": 600}}, {}, TooLarge, "model.lora.rank"),
+        (
+            {"lora": None},
+            {"base_url": "http://127.0.0.1:1/v1"},
+            Unsupported,
+            "model.lora.*sampler.base_url",
+        ),
     ],
 )
-def test_settings_that_cannot_work_are_refused(model, sampler, mend):
-    with pytest.raises(InputError, match=mend):
+def test_settings_that_cannot_work_are_refused(model, sampler, kind, mend):
+    with pytest.raises(kind, match=mend):
         check_values(*settings(model, **sampler))
 
 
 def test_a_missing_vllm_and_float32_adapters_on_a_gpu_are_refused(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="make env-vllm"):
+    with pytest.raises(NotInstalled, match="make env-vllm"):
         check_settings(*settings(), tmp_path)
     (tmp_path / "vllm.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    with pytest.raises(InputError, match=r"Set model\.dtype"):
+    with pytest.raises(Unsupported, match=r"model\.dtype"):
         check_settings(*settings({"dtype": "float32"}), tmp_path)
 
 
@@ -75,7 +94,7 @@ def test_gpus_are_shared_out(visible, device, shares, tmp_path, monkeypatch):
     if shares:
         assert share_gpus(*settings({"device": device}, replicas=2)) == shares
     else:
-        with pytest.raises(InputError, match=r"sampler\.replicas \(2\)"):
+        with pytest.raises(NotEnoughHardware, match=r"sampler\.replicas \(2\)"):
             share_gpus(*settings({"device": device}, replicas=2))
 
 
@@ -88,27 +107,35 @@ def test_the_model_settings_reach_the_server():
 
 
 @pytest.mark.parametrize(
-    ("card", "problem"),
+    ("card", "kind", "problem"),
     [
         # Passing the test of the name, these fail the next one.
-        ({"id": "x", "root": "org/m"}, "is not vLLM"),
-        ({"id": "org/m", "root": "/copy"}, "is not vLLM"),
-        ({"id": "x", "root": "/hub/models--org--m/snapshots/abc"}, "is not vLLM"),
-        ({"id": "org/m", "root": "/hub/models--org--m/snapshots/def"}, "snapshots/def, not org/m"),
-        ({"id": "org/m", "parent": "another"}, "serves nothing"),
-        ("text", "lists no models"),
+        ({"id": "x", "root": "org/m"}, WrongServer, "`sampler.name: openai`"),
+        ({"id": "org/m", "root": "/copy"}, WrongServer, "`sampler.name: openai`"),
+        (
+            {"id": "x", "root": "/hub/models--org--m/snapshots/abc"},
+            WrongServer,
+            "`sampler.name: openai`",
+        ),
+        (
+            {"id": "org/m", "root": "/hub/models--org--m/snapshots/def"},
+            WrongServer,
+            "snapshots/def.* org/m",
+        ),
+        ({"id": "org/m", "parent": "another"}, WrongServer, "nothing.*--served-model-name"),
+        ("text", WrongServer, "lists no models"),
     ],
 )
-def test_an_attached_server_is_known_by_its_model(card, problem, tmp_path):
+def test_an_attached_server_is_known_by_its_model(card, kind, problem, tmp_path):
     listing = (200, [json.dumps({"data": [card]})])
-    with answering(lambda *_: listing) as server, pytest.raises(InputError, match=problem):
+    with answering(lambda *_: listing) as server, pytest.raises(kind, match=problem):
         check_server(*settings({"revision": "abc"}, base_url=server.base_url), tmp_path)
 
 
 def test_an_attached_server_must_be_up_and_cannot_take_full_weights(model, root):
     _, sampler = settings(base_url=f"http://127.0.0.1:{free_port()}", max_retries=0)
-    with pytest.raises(PassingFault, match=r"gave no answer.*Check sampler\.base_url"):
+    with pytest.raises(Outage, match=r"sampler\.base_url"):
         check_server(model, sampler, root)
     opening = open_policy(model, sampler, root, root / "runs" / "full")
-    with pytest.raises(InputError, match="has full weights"), opening:
+    with pytest.raises(Unsupported, match=r"sampler\.base_url"), opening:
         pass

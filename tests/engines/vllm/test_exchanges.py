@@ -15,7 +15,7 @@ from etude.engines.vllm.checks import check_server
 from etude.engines.vllm.command import arguments
 from etude.engines.vllm.server import Server, ServerError
 from etude.pipeline.models import open_model
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible, UnknownName, WrongServer
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.engines.vllm.opening import open_policy
@@ -177,21 +177,26 @@ def test_a_fit_server_passes_and_is_left_as_it_was(model, attached, root):
 
 
 def test_a_server_that_does_not_fit_the_settings_is_refused(model, attached, root):
-    for model_changes, changes, mend in [
-        ({"path": "other/model"}, {}, "serves .*base, not other/model"),
-        ({"max_model_len": 513}, {}, "at most 512 tokens.*--max-model-len 513"),
-        ({"lora": LoraSettings(rank=9)}, {}, "greater than max_lora_rank.*--max-lora-rank 16"),
-        ({}, {"model": "etud"}, "Did you mean 'etude'"),
-        ({}, {"api_key": None}, "status 401.*Set sampler.api_key"),
+    for model_changes, changes, kind, mend in [
+        ({"path": "other/model"}, {}, WrongServer, "base, .*other/model"),
+        ({"max_model_len": 513}, {}, WrongServer, " 512 .*--max-model-len 513"),
+        (
+            {"lora": LoraSettings(rank=9)},
+            {},
+            WrongServer,
+            "greater than max_lora_rank.*--max-lora-rank 16",
+        ),
+        ({}, {"model": "etud"}, UnknownName, "'etud'.*'etude'"),
+        ({}, {"api_key": None}, Inaccessible, "status 401.*sampler.api_key"),
     ]:
-        with pytest.raises(InputError, match=mend):
+        with pytest.raises(kind, match=mend):
             check_server(
                 model.model_copy(update=model_changes), attached.model_copy(update=changes), root
             )
 
 
 def test_a_stock_server_is_refused(model, attached, root):
-    with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
+    with pytest.raises(WrongServer, match="--logprobs-mode processed_logprobs"):
         check_server(model, attached, root)
     with pytest.raises(ServerError, match="LoRA is not enabled"):
         Adapter.read(root / "runs" / "v1" / "adapter").load(Server.attached(attached))

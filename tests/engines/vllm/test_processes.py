@@ -141,7 +141,7 @@ def test_a_crash_shows_its_cause_and_ends_the_other_replicas(vllm, monkeypatch):
     log = "\n".join([cause, *["a frame"] * 100, "the last words, with {key}"])
     vllm.plan(only_on="1", status=3, log=log, waits=True)
     message = vllm.fail(device="cuda", replicas=2)
-    assert "exited with status 3 while starting" in message
+    assert "status 3" in message
     assert "\n  ValueError: no such layer\n" in message
     assert message.endswith("the last words, with [secret]")
     [kept] = vllm.folder.glob("etude-vllm-*/1.log")

@@ -195,8 +195,9 @@ def test_an_endpoint_that_does_not_listen_is_an_outage(site):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         attempt = site.attempt(site.endpoint(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"))
-        with pytest.raises(openai.InternalServerError, match="gave no answer"):
+        with pytest.raises(openai.InternalServerError, match="Connection error") as failure:
             attempt.chat()
+    assert failure.value.code == "endpoint_error"
     assert attempt.finish(0.0).reward is None
 
 

@@ -10,7 +10,7 @@ from etude.config.decoding import CollectSettings, DecodingSettings, EvaluateSet
 from etude.config.endpoint import EndpointSettings
 from etude.pipeline.probe import probe
 from etude.rollouts.http import new_app
-from etude.schema.errors import InputError
+from etude.schema.errors import WrongServer
 from tests.support.calls import HELLO, TOOLS, WEATHER
 
 SIGNED = {"extra_content": {"google": {"thought_signature": "c2lnbg=="}}}
@@ -108,14 +108,14 @@ def test_the_probe_fares_as_the_real_calls_do(site, hosted):
     probe(endpoint, [as_planned(EvaluateSettings(max_tokens=99))])
     sent = [{}, {"max_tokens": 99}, {"max_completion_tokens": 99}]
     assert list(map(settings_in, bodies)) == sent
-    with pytest.raises(InputError, match=r"refuses temperature: 0\.0\. Change that under"):
+    with pytest.raises(WrongServer, match=r"temperature: 0\.0.*`evaluate`"):
         probe(endpoint, [as_planned(EvaluateSettings(temperature=0))])
 
 
 def test_a_refusal_of_the_users_setting_is_never_scored(site, hosted):
     mine = site.attempt(site.endpoint(hosted[0], defaults=EvaluateSettings(top_p=0.9).decoding))
     agents = mine.another()
-    with pytest.raises(openai.InternalServerError, match="refuses top_p"):
+    with pytest.raises(openai.InternalServerError, match="top_p"):
         mine.chat(temperature=1)
     with pytest.raises(openai.BadRequestError):
         agents.chat(temperature=0)
@@ -125,7 +125,7 @@ def test_a_refusal_of_the_users_setting_is_never_scored(site, hosted):
 def test_the_users_limit_is_blamed_under_its_newer_name_too(site, hosted):
     defaults = EvaluateSettings(max_tokens=9000).decoding
     attempt = site.attempt(site.endpoint(hosted[0], defaults=defaults))
-    with pytest.raises(openai.InternalServerError, match="refuses max_tokens: 9000"):
+    with pytest.raises(openai.InternalServerError, match="max_tokens: 9000"):
         attempt.chat()
     assert attempt.finish(0.0).reward is None
 

@@ -150,7 +150,7 @@ def test_a_step_reward_that_is_no_plain_number_is_refused(site, body):
 def test_the_policy_does_not_stand_in_for_a_second_model(site, first, second):
     attempt = site.attempt(scripted("Hi"), auxiliary={"judge": scripted("Good")})
     attempt.chat(model=first)
-    with pytest.raises(openai.BadRequestError, match=f"'{first}' and '{second}'.*now: judge"):
+    with pytest.raises(openai.BadRequestError, match=f"'{first}' and '{second}'.*: judge"):
         attempt.chat(model=second)
     assert len(attempt.calls) == 1
     # Each attempt has its own choice of name.
@@ -182,7 +182,7 @@ def queued(site, monkeypatch):
 def test_giving_up_in_the_queue_is_no_score_even_before_the_gateway_hears_of_it(queued, status):
     queued.chat(max_tokens=5)
     ended = queued.finish(0.0, status)
-    assert (ended.reward, "gave up" in ended.error) == (None, True)
+    assert (ended.reward, "runners.concurrency" in ended.error) == (None, True)
 
 
 def test_a_wait_is_made_up_for_by_an_answer_to_the_same_request(queued):

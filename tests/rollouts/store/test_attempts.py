@@ -5,7 +5,7 @@ import pytest
 
 from etude import Outcome, Rules
 from etude.rollouts.store.types import StaleAttempt
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue
 from tests.rollouts.store.support import CRASHED, WON, begin, now, record_call, span, transcript
 from tests.support.records import make_call
 
@@ -87,7 +87,7 @@ def test_heartbeats_keep_only_their_own_attempt_alive(store, clock):
     assert store.heartbeat([heard, silent]) == [True, False]
     rollout = now(store, silent)
     assert (rollout.status, rollout.reward) == ("unresponsive", None)
-    assert "silent for 10 s" in rollout.error
+    assert "10 s (runners.unresponsive_seconds)" in rollout.error
 
 
 def test_heartbeats_do_not_outlast_the_deadline(store, clock):
@@ -168,7 +168,7 @@ def test_a_repeated_result_gets_the_same_answer_and_counts_once(store, outcome):
 @pytest.mark.parametrize("status", ["queued", "running", "unresponsive", "cancelled"])
 def test_a_runner_cannot_give_a_status_that_is_the_stores(store, status):
     lease = begin(store)
-    with pytest.raises(InputError, match=f"cannot end an attempt as {status}"):
+    with pytest.raises(InvalidValue, match=str(status)):
         store.finish(lease, Outcome(status))
     assert store.is_running(lease)
 
@@ -182,7 +182,7 @@ def test_a_scored_rollout_never_changes(store, status):
             store.finish(lease, Outcome(other, 2.0))
     with pytest.raises(StaleAttempt):
         store.release(lease)
-    with pytest.raises(InputError, match="has a reward"):
+    with pytest.raises(Conflict, match=lease.rollout_id):
         store.requeue([lease.rollout_id])
     store.cancel([lease.rollout_id])
     store.release_running("default")

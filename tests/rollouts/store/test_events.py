@@ -4,7 +4,7 @@ import pytest
 
 from etude import Outcome, Rules
 from etude.rollouts.store.events import reward_span
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from tests.rollouts.store.support import WON, begin, record_call, span, transcript
 from tests.support.records import make_call
 
@@ -96,7 +96,7 @@ def test_step_rewards_that_overflow_give_no_reward(store):
 )
 def test_a_bad_step_reward_is_refused_with_all_that_came_with_it(store, amount):
     lease = begin(store)
-    with pytest.raises(InputError, match="a step reward must be a finite number"):
+    with pytest.raises(InvalidValue, match="step reward"):
         reward(store, lease, 1, amount)
     assert transcript(store, lease).spans == []
 

@@ -7,7 +7,7 @@ import pytest
 import etude
 from etude.rollouts.store import interface
 from etude.rollouts.store.interface import PAGE_SIZE, new_key
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from tests.rollouts.store.support import CRASHED, WON, begin, now
 from tests.support.records import make_rollout
 
@@ -174,6 +174,6 @@ def test_a_rollout_keeps_the_resources_that_it_was_queued_with(store):
 
 def test_an_unknown_id_undoes_the_whole_operation(store):
     lease = begin(store)
-    with pytest.raises(InputError, match="has no rollout 'nobody'"):
+    with pytest.raises(NotFound, match="'nobody'"):
         store.cancel([lease.rollout_id, "nobody"])
     assert now(store, lease).status == "running"

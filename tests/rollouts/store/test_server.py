@@ -14,7 +14,7 @@ from etude.rollouts import http
 from etude.rollouts.store import client
 from etude.rollouts.store.interface import OPERATIONS
 from etude.rollouts.store.types import StoreUnavailable
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible, InputError, InvalidValue, WrongServer
 from tests.rollouts.store.support import TOKEN, WON, begin, record_call, served, transcript
 
 KEY = {"authorization": f"Bearer {TOKEN}"}
@@ -54,7 +54,7 @@ def test_a_client_takes_its_token_from_the_environment(remote, monkeypatch):
         assert store.resources() == {}
     with (
         open_store(remote.url, token="wrong") as store,
-        pytest.raises(InputError, match="not this server's ETUDE_TOKEN"),
+        pytest.raises(Inaccessible, match="ETUDE_TOKEN"),
     ):
         store.resources()
 
@@ -65,7 +65,7 @@ def test_a_token_that_http_cannot_carry_is_refused_without_being_shown(remote, t
         lambda: open_store(remote.url, token=token),
         lambda: http.demand_token("::1", token),
     ):
-        with pytest.raises(InputError, match="printable ASCII") as refusal:
+        with pytest.raises(InvalidValue, match=r"ETUDE_TOKEN.*ASCII") as refusal:
             use()
         assert "hush" not in str(refusal.value)
 
@@ -85,14 +85,14 @@ def test_only_loopback_may_go_without_a_token(host, token, is_refused):
         message = ""
     except InputError as error:
         message = str(error)
-    assert ("needs a token" in message) == is_refused
+    assert ("ETUDE_TOKEN" in message) == is_refused
 
 
 def test_a_taken_port_is_named():
     with http.listening() as listener:
         host, port = listener.getsockname()
         with (
-            pytest.raises(InputError, match=f"port {port}: it is taken"),
+            pytest.raises(Inaccessible, match=f"port {port}: .*taken"),
             http.listening(port=port),
         ):
             pass
@@ -153,7 +153,7 @@ def test_tasks_that_are_only_oversized_together_are_sent_in_parts(remote, monkey
     for module in (http, client):
         monkeypatch.setattr(module, "MAX_BODY_BYTES", 3000)
     ids = remote.enqueue([{"text": "a" * 1000}], group_size=7)
-    with pytest.raises(InputError, match="refused: The limit is"):
+    with pytest.raises(Inaccessible, match="limit"):
         remote.enqueue([{"text": "a" * 3000}])
     assert [rollout.rollout_id for rollout in remote.query()] == ids
 
@@ -165,7 +165,7 @@ def test_a_server_that_is_no_store_is_told_apart():
         http.listening() as listener,
         http.serving(app, listener),
         open_store(http.address_of(listener)) as store,
-        pytest.raises(InputError, match="answers, but not as a store"),
+        pytest.raises(WrongServer),
     ):
         store.resources()
 

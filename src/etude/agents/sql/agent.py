@@ -13,7 +13,7 @@ from etude.agents.sql.replies import read_query, read_verdict
 from etude.agents.sql.sandbox import Limits, Result, Sandbox
 from etude.agents.sql.showing import SCHEMA_QUERY, show_result, show_schema
 from etude.config.section import validated
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, Malformed
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
 
@@ -79,10 +79,10 @@ class SqlAgent:
         roomy = Limits(max_memory_mb=self._options.max_memory_mb)
         schema = await self._sandbox.run(database, SCHEMA_QUERY, roomy, is_trusted=True)
         if not schema.rows:
-            raise InputError(f"{database} cannot be read: {schema.error or 'it has no tables'}.")
+            raise Malformed(f"{database} cannot be read: {schema.error or 'it has no tables'}.")
         gold = await self._sandbox.run(database, task["query"], self._options)
         if gold.error:
-            raise InputError(
+            raise InvalidValue(
                 f"the gold query for {task['question'][:60]!r} fails on {task['db_id']}: "
                 f"{gold.error}. Mend it, or raise the limit in task.options if it met one."
             )

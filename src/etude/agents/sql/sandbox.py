@@ -15,7 +15,7 @@ from pydantic import Field
 
 from etude.agents.sql import worker
 from etude.config.section import Count, Section
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import Killed, Malformed
 
 Value = int | float | str | bytes | None
 
@@ -64,10 +64,10 @@ class Sandbox:
             fields = _ask(process, (database.as_uri(), query, limits.model_dump(), is_trusted))
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             if (status := _end(process)) != -worker.OUT_OF_TIME:
-                raise PassingFault(f"the process that runs SQL ended with {status}.") from None
+                raise Killed(f"the process that runs SQL ended with {status}.") from None
             return Result(error=f"the query takes more than {limits.max_seconds:g} seconds")
         if "fault" in fields:
-            raise InputError(f"{database} cannot be read: {fields['fault']}. Replace it.")
+            raise Malformed(f"{database} cannot be read: {fields['fault']}. Replace it.")
         return Result(**fields)
 
     def _own_process(self) -> subprocess.Popen[bytes]:

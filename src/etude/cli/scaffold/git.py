@@ -5,7 +5,12 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    Conflict,
+    Inaccessible,
+    NotInstalled,
+    ProcessFailed,
+)
 
 # DVC refuses to run if git ignores one of these.
 _MUST_BE_TRACKED = ("dvc.yaml", "dvc.lock", ".dvc/config")
@@ -18,7 +23,7 @@ def enclosing_repository(folder: Path) -> Path | None:
     if found.returncode:
         if "not a git repository" in found.stderr:
             return None
-        raise InputError(f"git cannot work in {nearest}: {found.stderr.strip()}")
+        raise Inaccessible(f"git cannot work in {nearest}: {found.stderr.strip()}")
     top = Path(found.stdout.removesuffix("\n"))
     is_ignored = top != folder and _git(top, "check-ignore", f"{folder}/").returncode == 0
     return None if is_ignored else top
@@ -26,14 +31,14 @@ def enclosing_repository(folder: Path) -> Path | None:
 
 def create_repository(folder: Path) -> None:
     if (done := _git(folder, "init", "--quiet")).returncode:
-        raise EtudeError(f"`git init` failed in {folder}: {done.stderr.strip()}")
+        raise ProcessFailed(f"`git init` failed in {folder}: {done.stderr.strip()}")
 
 
 def check_tracking(top: Path, folder: Path) -> None:
     for name in _MUST_BE_TRACKED:
         if _git(top, "check-ignore", str(folder / name)).returncode == 0:
             rule = _git(top, "check-ignore", "--verbose", str(folder / name)).stdout.split("\t")[0]
-            raise InputError(
+            raise Conflict(
                 f"DVC needs git to track {name}, but {rule} ignores it. Add the line "
                 f"!{Path(name).parts[0]} to {folder / '.gitignore'}."
             )
@@ -65,4 +70,4 @@ def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
             errors="surrogateescape",
         )
     except FileNotFoundError:
-        raise InputError("DVC needs git, which is not on the PATH. Install it.") from None
+        raise NotInstalled("DVC needs git, which is not on the PATH. Install it.") from None

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from etude.schema.errors import InputError
+from etude.schema.errors import WouldOverwrite
 from etude.schema.files import remove
 
 _NAMED_AT_MOST = 6
@@ -16,14 +16,14 @@ def check_room(folder: Path, new: Iterable[str], extended: Iterable[str]) -> Non
     """Nothing may have a `new` name, and only a plain file an `extended` one."""
     for path in (folder, *folder.parents):
         if _blocks_a_folder(path):
-            raise InputError(f"{path} is not a folder. Choose another place for the project.")
+            raise WouldOverwrite(f"{path} is not a folder. Choose another place for the project.")
     taken = {name for name in extended if (folder / name).is_symlink() or (folder / name).is_dir()}
     for name in new:
         taken |= {name} if os.path.lexists(folder / name) else set()
         taken |= {str(above) for above in Path(name).parents if _blocks_a_folder(folder / above)}
     if names := sorted(taken, key=lambda name: ("/" in name, name)):
         rest = len(names) - _NAMED_AT_MOST
-        raise InputError(
+        raise WouldOverwrite(
             f"{folder} already has {', '.join(names[:_NAMED_AT_MOST])}"
             f"{f' and {rest} more' * (rest > 0)}, so nothing was written. Move "
             f"{'them' if names[1:] else 'it'} away, or name a new folder."

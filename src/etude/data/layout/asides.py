@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from etude.data.layout.lines import PROSE, Line, column_kinds, kind, tell_left_out, used_columns
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous, InputError
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def tasks_among(lines: Sequence[Line], columns: set[int]) -> list[Line]:
     aside = None
     for at, line in enumerate(lines):
         if (line.is_apart or aside) and line.is_names and line.usual_names > 1:
-            raise InputError(
+            raise Ambiguous(
                 f"{line.place} looks like the header of a second table. Keep one table in a file "
                 "or a sheet."
             )
@@ -283,7 +283,7 @@ def _amount(text: str) -> float | None:
 
 
 def _doubt(line: Line, what: str) -> InputError:
-    return InputError(
+    return Ambiguous(
         f"{line.place} may be a task, or {what}. Remove it if it is no task. Else fill in all its "
         "values, and move it up among the other tasks."
     )

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from etude.data.layout.lines import PROSE, Line, column_kinds, kind, used_columns
 from etude.data.rows import plain_name
-from etude.schema.errors import InputError
+from etude.schema.errors import Ambiguous
 
 LINES_TRIED = 60
 _MOST_TITLES = 30
@@ -58,7 +58,7 @@ def name_columns(lines: Sequence[Line], at: int, used: set[int]) -> dict[int, st
                 names[column] = plain_name(f"{groups[-1]} {name}")
     for column in sorted(used - set(names)):
         if column in header.merged:
-            raise InputError(
+            raise Ambiguous(
                 f"{header.place}: the merged cell '{header.merged[column]}' names two columns. "
                 "Give each a name of its own."
             )
@@ -66,7 +66,7 @@ def name_columns(lines: Sequence[Line], at: int, used: set[int]) -> dict[int, st
             names[column] = f"column_{column + 1}"
     [(name, count)] = Counter(names.values()).most_common(1)
     if count > 1:
-        raise InputError(
+        raise Ambiguous(
             f"{header.place}: two columns are named '{name}'. Rename one, or remove this line if "
             "it is a title."
         )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from etude.schema.errors import EtudeError
+from etude.schema.errors import OutOfMemory
 
 LOADING = (
     "Choose a smaller model, or with LoRA set model.dtype to bfloat16 or set model.quantization."
@@ -29,4 +29,4 @@ def naming_limits(activity: str, mend: str) -> Iterator[None]:
         is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if not (is_typed or any(sign in str(error).lower() for sign in _SIGNS)):
             raise
-        raise EtudeError(f"{activity} ran out of memory. {mend}") from error
+        raise OutOfMemory(f"{activity} ran out of memory. {mend}") from error

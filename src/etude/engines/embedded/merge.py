@@ -15,7 +15,7 @@ from etude.engines.devices import free_devices
 from etude.engines.embedded.weights import load_weights
 from etude.engines.hub import model_folder
 from etude.engines.stopping import save_stop_ids, stop_ids
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import CheckFailed, EtudeError, InputError, Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 _TEXT = "The train leaves at 9:15 and takes 47 minutes. When does it arrive? It arrives at 10:02."
@@ -111,11 +111,11 @@ def _has_trained_adapter(checkpoint: Path) -> bool:
 
 
 def _quantized(settings: ModelSettings) -> InputError:
-    return InputError(
+    return Unsupported(
         f"the adapter was trained on a quantized {settings.path}, so a merged model would not be "
         "the one that was scored. Export `adapter`."
     )
 
 
 def _refused(reason: str) -> EtudeError:
-    return EtudeError(f"the merged model is refused, and nothing was written: {reason}.")
+    return CheckFailed(f"the merged model is refused, and nothing was written: {reason}.")

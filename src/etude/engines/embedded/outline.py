@@ -10,7 +10,7 @@ import transformers
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import Weights, with_new_adapter
 from etude.engines.hub import why_unloadable
-from etude.schema.errors import InputError
+from etude.schema.errors import Unloadable
 
 _SMALL = {
     "vocab_size": 256,
@@ -24,7 +24,7 @@ def read_config(folder: Path) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise InputError(
+        raise Unloadable(
             f"{folder} cannot be loaded as a language model: {why_unloadable(error)}"
         ) from error
 
@@ -66,4 +66,4 @@ def _build(config: Any) -> Any:
         )
     except ValueError as error:
         problem = str(error).splitlines()[0]
-        raise InputError(f"{config.name_or_path} is not a language model: {problem}") from error
+        raise Unloadable(f"{config.name_or_path} is not a language model: {problem}") from error

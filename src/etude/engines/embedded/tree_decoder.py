@@ -11,7 +11,7 @@ from etude.engines.embedded.cache import PrefixCache
 from etude.engines.embedded.distribution import draw
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.tree import Branch, Nodes, TokenTree
-from etude.schema.errors import InputError
+from etude.schema.errors import TooLarge
 
 _HEAD_ROWS = 64
 
@@ -87,7 +87,7 @@ def cache_capacity(model: Any, settings: SamplerSettings, max_model_len: int) ->
     megabytes = one_node.bytes_per_node / 2**20
     capacity = int(settings.cache_mb / megabytes)
     if capacity < max_model_len:
-        raise InputError(
+        raise TooLarge(
             f"sampler.cache_mb holds {capacity} tokens of this model, but one call "
             f"may take {max_model_len}. Raise it to {int(max_model_len * megabytes) + 1} or more, "
             "or lower model.max_model_len."

@@ -17,7 +17,14 @@ from etude.engines.embedded.memory import LOADING, naming_limits
 from etude.engines.hub import model_folder, why_unloadable
 from etude.engines.runtime import keep_freed_memory
 from etude.engines.stopping import save_stop_ids, stop_ids
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import (
+    InvalidValue,
+    NotEnoughHardware,
+    UnknownName,
+    Unloadable,
+    Unsupported,
+    suggest,
+)
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
@@ -83,7 +90,7 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
     except (OSError, ValueError, SafetensorError) as error:
         if source != folder:
             raise unreadable(source, error) from error
-        raise InputError(f"{source} cannot be loaded as a language model: {error}") from error
+        raise Unloadable(f"{source} cannot be loaded as a language model: {error}") from error
     return Weights(settings, folder, model.eval(), adapter)
 
 
@@ -110,12 +117,12 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
         if not given and isinstance(error, TypeError):
             raise
         how = f"with this {' and '.join(given)}" if given else "as a language model"
-        raise InputError(f"{source} cannot be loaded {how}: {why_unloadable(error)}") from error
+        raise Unloadable(f"{source} cannot be loaded {how}: {why_unloadable(error)}") from error
     if not _is_quantized(model):
         speed_up_linear_layers(model)
         speed_up_llama_layers(model)
     elif settings.lora is None:
-        raise InputError(
+        raise Unsupported(
             f"{source} is quantized, so only an adapter can be trained. Set model.lora."
         )
     for layer in model.modules():
@@ -136,7 +143,7 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
     # PEFT objects only when no target at all matches.
     for target in lora.targets if isinstance(lora.targets, list) else []:
         if target.rpartition(".")[2] not in layers:
-            raise InputError(f"model.lora.targets: no layer '{target}'. {suggest(target, layers)}")
+            raise UnknownName(f"model.lora.targets: no layer '{target}'. {suggest(target, layers)}")
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
     )
@@ -144,7 +151,7 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
     try:
         adapter = get_peft_model(base.model, config)
     except ValueError as error:
-        raise InputError(f"model.lora.targets: {error}") from error
+        raise InvalidValue(f"model.lora.targets: {error}") from error
     return Weights(base.settings, base.folder, base.model.eval(), adapter)
 
 
@@ -153,7 +160,7 @@ def _device(settings: ModelSettings) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(settings.device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
+        raise NotEnoughHardware(
             f"model.device is {settings.device}, but torch sees "
             f"{torch.cuda.device_count()} CUDA devices. Use `auto` or `cpu`."
         )

@@ -10,7 +10,7 @@ from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelCo
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from etude.engines.verl.job import Job
-from etude.schema.errors import InputError
+from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 
@@ -33,7 +33,7 @@ class Engine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def prepare_model_outputs(self, output: Any, output_args: Any, **_: object) -> dict[str, Any]:
         # verl gives some models, such as Qwen3.5, a forward pass that ignores `logits_to_keep`.
         if output.logits.shape[1] != output_args["kept"]:
-            raise InputError("verl cannot train this architecture. Use `trainer: embedded`.")
+            raise Unsupported("verl cannot train this architecture. Use `trainer: embedded`.")
         # On the side, since verl would keep whatever is returned until the step ends.
         self.sampled_logits = output.logits[output_args["wanted"]]
         return {}
@@ -87,7 +87,7 @@ def build_engine(job: Job, *, is_reference: bool = False) -> Engine:
     try:
         engine.initialize()
     except (OSError, ImportError) as error:
-        raise InputError(f"verl cannot load {folder}: {error}") from error
+        raise Unloadable(f"verl cannot load {folder}: {error}") from error
     _turn_dropout_off(engine.module)
     return engine
 

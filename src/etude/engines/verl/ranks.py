@@ -15,7 +15,13 @@ from typing import Any
 
 from etude.config.secrets import Redactor
 from etude.engines.verl.job import Job, Meeting
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import (
+    EtudeError,
+    Killed,
+    OutOfMemory,
+    ProcessFailed,
+    error_of,
+)
 from etude.schema.processes import child_process
 
 _LOG_LINES = 25
@@ -87,14 +93,14 @@ class Ranks:
         shown = "\n".join(lines[: own + 1][-_LOG_LINES:])
         cause = f"\nA rank was killed. If the system did that, {_OUT_OF_MEMORY}"
         hint = cause if "exitcode: -9" in shown else ""
-        kind = PassingFault if hint else EtudeError
+        kind = Killed if hint else ProcessFailed
         return kind(Redactor()(f"verl stopped. The end of its log:\n{shown}{hint}"))
 
 
 def _failure(kind: str, text: str) -> EtudeError:
     if kind == "memory":
-        return EtudeError(f"{_OUT_OF_MEMORY}\n{text}")
-    return (InputError if kind == "input" else EtudeError)(Redactor()(text))
+        return OutOfMemory(f"{_OUT_OF_MEMORY}\n{text}")
+    return error_of(kind, Redactor()(text))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import LOOPBACK, Ranks, started
 from etude.engines.verl.shares import deal
 from etude.engines.vllm.devices import first_gpu, visible_gpus
-from etude.schema.errors import InputError
+from etude.schema.errors import NotEnoughHardware, NotInstalled
 from etude.schema.records import Sample
 from etude.schema.version import MODEL_FOLDER
 
@@ -109,7 +109,7 @@ def _gpus(job: Job, python: Path) -> list[str]:
     script = "import torch; print(torch.cuda.device_count())"
     asked = subprocess.run([python, "-P", "-c", script], capture_output=True, text=True)
     if asked.returncode:
-        raise InputError(f"{python} cannot import torch: {asked.stderr.strip()[-300:]}")
+        raise NotInstalled(f"{python} cannot import torch: {asked.stderr.strip()[-300:]}")
     count = int(asked.stdout.split()[-1])
     # On a machine with GPUs, a torch that sees none is a fault and no reason for a dry run.
     if device == "auto" and not count and not visible_gpus():
@@ -119,7 +119,7 @@ def _gpus(job: Job, python: Path) -> list[str]:
     first = first_gpu(device)
     wanted = wanted or (1 if ":" in device else max(count, 1))
     if first + wanted > count:
-        raise InputError(
+        raise NotEnoughHardware(
             f"trainer.devices and model.device ask for {first + wanted} GPUs, but verl's torch "
             f"sees {count}. Lower trainer.devices, run `etude doctor`, or set model.device to "
             "`cpu` for a dry run."

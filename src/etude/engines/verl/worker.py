@@ -10,7 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, ProcessFailed
 
 
 def main(folder: Path) -> None:
@@ -71,11 +71,12 @@ def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> 
 
 def _report(error: Exception) -> tuple[str, str]:
     if isinstance(error, EtudeError):
-        return "input" if isinstance(error, InputError) else "failure", str(error)
+        return error.code, str(error)
     text = f"{type(error).__name__}: {error}"
     if "MemoryError" in text or "out of memory" in text or "can't allocate memory" in text:
         return "memory", text.splitlines()[0]
-    return "failure", "verl failed:\n" + "".join(traceback.format_exception(error, limit=-6))
+    trace = "".join(traceback.format_exception(error, limit=-6))
+    return ProcessFailed.code, f"verl failed:\n{trace}"
 
 
 if __name__ == "__main__":

@@ -12,7 +12,15 @@ from etude.engines.vllm.command import check_args, lora_capacity
 from etude.engines.vllm.completions import BadStream, Reading, request_body
 from etude.engines.vllm.devices import share_gpus
 from etude.engines.vllm.server import Server, ServerError, ServerOutage
-from etude.schema.errors import InputError, PassingFault, suggest
+from etude.schema.errors import (
+    Inaccessible,
+    InputError,
+    Outage,
+    UnknownName,
+    Unsupported,
+    WrongServer,
+    suggest,
+)
 from etude.schema.records import Json
 from etude.schema.sampling import Decoding, Token
 
@@ -22,7 +30,7 @@ def check_values(model: ModelSettings, sampler: SamplerSettings) -> None:
     if model.lora:
         lora_capacity(model.lora.rank)
     if sampler.base_url and model.lora is None:
-        raise InputError(
+        raise Unsupported(
             "a running vLLM server can load adapters, but not full weights. Set model.lora, or "
             "remove sampler.base_url so that Etude starts vLLM."
         )
@@ -38,7 +46,7 @@ def check_settings(model: ModelSettings, sampler: SamplerSettings, root: Path) -
         return
     package_folder("vllm", interpreter("vllm", sampler.python, root))
     if any(share_gpus(model, sampler)) and model.lora and model.dtype == "float32":
-        raise InputError(
+        raise Unsupported(
             "on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to auto or bfloat16."
         )
 
@@ -72,23 +80,23 @@ def check_sampling(
     try:
         card = _base_card(server, model, sampler, root)
         if (limit := card.get("max_model_len")) is None:
-            raise InputError(f"{server.base_url} is not vLLM. Use `sampler.name: openai`.")
+            raise WrongServer(f"{server.base_url} is not vLLM. Use `sampler.name: openai`.")
         if limit < model.max_model_len:
-            raise InputError(
+            raise WrongServer(
                 f"vLLM at {server.base_url} reads at most {limit} tokens. Lower "
                 f"model.max_model_len, or start it with --max-model-len {model.max_model_len}."
             )
         _check_logprobs(server, card["id"])
     except ServerError as error:
         if error.status in (401, 403):
-            raise InputError(f"{error} Set sampler.api_key to its key.") from None
-        kind = PassingFault if isinstance(error, ServerOutage) else InputError
+            raise Inaccessible(f"{error} Set sampler.api_key to its key.") from None
+        kind = Outage if isinstance(error, ServerOutage) else WrongServer
         raise kind(f"{error} Check sampler.base_url, and that the server is up.") from None
     return str(card["id"])
 
 
 def cannot_load(adapter: Adapter, error: ServerError) -> InputError:
-    return InputError(
+    return WrongServer(
         f"an adapter could not be loaded. {error} The server needs --enable-lora, "
         f"--max-lora-rank {lora_capacity(adapter.rank)} or more, "
         f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to read {adapter.folder.parent} by that path."
@@ -99,12 +107,12 @@ def _base_card(server: Server, model: ModelSettings, sampler: SamplerSettings, r
     cards = {card["id"]: card for card in server.models() if not card.get("parent")}
     if sampler.model and sampler.model not in cards:
         hint = suggest(sampler.model, cards)
-        raise InputError(f"sampler.model: {server.base_url} has no '{sampler.model}'. {hint}")
+        raise UnknownName(f"sampler.model: {server.base_url} has no '{sampler.model}'. {hint}")
     for card in [cards[sampler.model]] if sampler.model else cards.values():
         if _is_same_model(card, model, root):
             return card
     served = ", ".join(sorted({str(card.get("root") or name) for name, card in cards.items()}))
-    raise InputError(
+    raise WrongServer(
         f"vLLM at {server.base_url} serves {served or 'nothing'}, not {model.path}. Serve that "
         f"model. If it is a copy of it, start vLLM with --served-model-name {model.path}."
     )
@@ -134,10 +142,10 @@ def _check_logprobs(server: Server, name: str) -> None:
     try:
         reading.feed(response.content)
     except BadStream as error:
-        raise InputError(f"{server.error(str(error))} Upgrade vLLM.") from None
+        raise WrongServer(f"{server.error(str(error))} Upgrade vLLM.") from None
     mass = sum(math.exp(min(logprob, 1)) for logprob in possible)
     if len(possible) == decoding.top_logprobs or abs(mass - 1) > 1e-3:
-        raise InputError(
+        raise WrongServer(
             f"vLLM at {server.base_url} gives log-probabilities from before temperature and top-p. "
             "Start it with --logprobs-mode processed_logprobs."
         )

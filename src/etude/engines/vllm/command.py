@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, TooLarge
 
 HOST = "127.0.0.1"
 SERVED_NAME = "etude"
@@ -39,16 +39,16 @@ def check_args(args: list[str]) -> None:
     for argument in args:
         flag = argument.partition("=")[0]
         if flag.startswith("-") and len(flag.split()) > 1:
-            raise InputError(
+            raise InvalidValue(
                 f"sampler.args: write {flag.split()[0]} and its value as two items of the list."
             )
         if mend := _RESERVED.get(flag.replace("_", "-").partition(".")[0]):
-            raise InputError(f"sampler.args cannot hold {flag}, which Etude decides. {mend}")
+            raise Conflict(f"sampler.args cannot hold {flag}, which Etude decides. {mend}")
 
 
 def lora_capacity(rank: int) -> int:
     if rank > _RANKS[-1]:
-        raise InputError(f"vLLM takes a LoRA rank of {_RANKS[-1]} at most. Lower model.lora.rank.")
+        raise TooLarge(f"vLLM takes a LoRA rank of {_RANKS[-1]} at most. Lower model.lora.rank.")
     return min(allowed for allowed in _RANKS if allowed >= rank)
 
 

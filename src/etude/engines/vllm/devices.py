@@ -5,7 +5,7 @@ import subprocess
 from itertools import takewhile
 
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.schema.errors import InputError
+from etude.schema.errors import NotEnoughHardware
 
 
 def visible_gpus() -> list[str]:
@@ -34,7 +34,7 @@ def share_gpus(model: ModelSettings, sampler: SamplerSettings) -> list[list[str]
         return [[] for _ in range(sampler.replicas)]
     gpus, each = gpus[first_gpu(model.device) :], sampler.tensor_parallel
     if len(gpus) < sampler.replicas * each:
-        raise InputError(
+        raise NotEnoughHardware(
             f"sampler.replicas ({sampler.replicas}) times sampler.tensor_parallel ({each}) is more "
             f"than the {len(gpus)} GPUs visible to model.device ({model.device}). Lower them, or "
             "check CUDA_VISIBLE_DEVICES."

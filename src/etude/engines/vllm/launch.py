@@ -16,7 +16,7 @@ from etude.config.settings import SamplerSettings
 from etude.engines.vllm.command import HOST, SERVED_NAME, environment
 from etude.engines.vllm.logs import explain, read_log
 from etude.engines.vllm.server import Server, ServerError
-from etude.schema.errors import EtudeError, PassingFault
+from etude.schema.errors import Killed, ProcessFailed
 from etude.schema.processes import child_process, how_it_ended
 
 log = logging.getLogger(__name__)
@@ -28,11 +28,11 @@ _GRACE_SECONDS = 20
 _EXIT_SECONDS = 120
 
 
-class ServerFailure(EtudeError):
+class ServerFailure(ProcessFailed):
     """Its message names a log, which is therefore kept."""
 
 
-class _ServerLost(ServerFailure, PassingFault):
+class _ServerLost(Killed, ServerFailure):
     """It had been working."""
 
 
@@ -166,7 +166,7 @@ def _wait_for_group(group: int) -> None:
     give_up_at = time.monotonic() + _EXIT_SECONDS
     while any(_is_live_member(process, group) for process in Path("/proc").glob("[0-9]*")):
         if time.monotonic() > give_up_at:
-            raise EtudeError(f"vLLM's processes (group {group}) were killed, but do not end.")
+            raise ProcessFailed(f"vLLM's processes (group {group}) were killed, but do not end.")
         time.sleep(_POLL_SECONDS / 5)
 
 

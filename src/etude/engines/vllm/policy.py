@@ -18,7 +18,7 @@ from etude.engines.vllm.devices import share_gpus
 from etude.engines.vllm.launch import started
 from etude.engines.vllm.sampler import VllmSampler
 from etude.engines.vllm.server import Server, ServerError, ServerOutage
-from etude.schema.errors import InputError
+from etude.schema.errors import Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 
@@ -42,7 +42,7 @@ class VllmEngine(ExitStack):
         full, folder = (_part(checkpoint, name) for name in (MODEL_FOLDER, ADAPTER_FOLDER))
         adapter = Adapter.read(folder) if folder else None
         if self._settings.base_url and full:
-            raise InputError(
+            raise Unsupported(
                 f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
                 "sampler.base_url, so that Etude starts vLLM."
             )

@@ -12,7 +12,7 @@ import httpx2
 
 from etude.config.secrets import Redactor, reveal
 from etude.config.settings import SamplerSettings
-from etude.schema.errors import EtudeError, PassingFault
+from etude.schema.errors import Outage, ServiceFailed
 from etude.schema.records import Json
 
 BUSY_STATUSES = (408, 429, 502, 503, 504)
@@ -20,13 +20,13 @@ BUSY_STATUSES = (408, 429, 502, 503, 504)
 _LONGEST_PAUSE = 30
 
 
-class ServerError(EtudeError):
+class ServerError(ServiceFailed):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status  # None if no answer came
 
 
-class ServerOutage(ServerError, PassingFault):
+class ServerOutage(Outage, ServerError):
     pass
 
 

@@ -11,7 +11,7 @@ from etude.pipeline.crew import agent_hash, load_crew
 from etude.rollouts.runner.shift import Shift
 from etude.rollouts.store.client import open_store
 from etude.rollouts.store.interface import POLL_SECONDS
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, Mismatch
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RunnerActor:
             with ExitStack() as stack:
                 stack.enter_context(standing_for(orders.objects))
                 if orders.agent_hash not in (None, agent_hash(orders.task, root)):
-                    raise InputError(
+                    raise Mismatch(
                         "its agent is not the stage's. Install the same Etude on every node, and "
                         "see that .gitignore keeps back none of the agent's files or task.deps."
                     )

@@ -14,7 +14,12 @@ from typing import Any
 
 from etude.config.environment import names_in_env_file
 from etude.config.settings import ModelSettings, RunnerSettings
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import (
+    Inaccessible,
+    Insecure,
+    NotEnoughHardware,
+    Outage,
+)
 from etude.schema.records import Json
 from etude.schema.variables import note_read, variables_read
 
@@ -83,7 +88,7 @@ def gpus_by_node(ray: Any, model: ModelSettings) -> list[int]:
     """Of the nodes that have any. With none, the model runs on CPU."""
     nodes = [] if model.device == "cpu" else nodes_with(ray, "GPU")
     if not nodes and model.device.startswith("cuda"):
-        raise InputError(f"model.device is {model.device}, but the Ray cluster has no GPU.")
+        raise NotEnoughHardware(f"model.device is {model.device}, but the Ray cluster has no GPU.")
     return [int(node["Resources"]["GPU"]) for node in nodes]
 
 
@@ -99,16 +104,16 @@ def _join(address: str, root: Path) -> Any:
     try:
         ray.init(address, runtime_env=project, logging_level="warning")
     except ConnectionError as error:
-        raise PassingFault(f"no Ray cluster answers at RAY_ADDRESS, {address}. {error}") from None
+        raise Outage(f"no Ray cluster answers at RAY_ADDRESS, {address}. {error}") from None
     except (ValueError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
-        raise InputError(f"Ray at {address} could not take the project. {error}") from None
+        raise Inaccessible(f"Ray at {address} could not take the project. {error}") from None
     return ray
 
 
 def _start(scratch: Path) -> Any:
     if "ray" in sys.modules and os.environ.get(_LOOPBACK_ONLY) != "0":
-        raise InputError(
+        raise Insecure(
             f"Ray was imported before Etude could keep it to loopback. Set {_LOOPBACK_ONLY}=0, or "
             "start a cluster and set RAY_ADDRESS."
         )

@@ -13,7 +13,12 @@ from etude.pipeline.cluster.actor import Orders, RunnerActor
 from etude.pipeline.cluster.connection import connected, nodes_with, site_of
 from etude.pipeline.plans import AgentPlan
 from etude.rollouts.http import is_loopback
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import (
+    Conflict,
+    InputError,
+    Killed,
+    ProcessFailed,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +47,10 @@ class Fleet:
             try:
                 error = self._ray.get(work)
             except self._ray.exceptions.RayActorError as fault:
-                raise PassingFault(f"a Ray runner was lost for good. {fault}") from None
+                raise Killed(f"a Ray runner was lost for good. {fault}") from None
             except self._ray.exceptions.RayError as fault:
-                raise EtudeError(f"a Ray runner failed. {fault}") from None
-            kind = InputError if isinstance(error, InputError) else EtudeError
+                raise ProcessFailed(f"a Ray runner failed. {fault}") from None
+            kind = error.reworded if isinstance(error, InputError) else ProcessFailed
             raise kind(f"a Ray runner stopped: {error}")
 
     def dismiss(self) -> None:
@@ -79,7 +84,7 @@ def fleet(plan: AgentPlan, root: Path, store: str, queue: str, token: str) -> It
         nodes = nodes_with(ray, "CPU")
         is_wide = any(node["NodeManagerHostname"] != socket.gethostname() for node in nodes)
         if is_wide and is_loopback(environment.host(runners.host)):
-            raise InputError(
+            raise Conflict(
                 "the cluster has other machines, which cannot reach a stage on loopback. Set "
                 "runners.host or ETUDE_HOST to this machine's address."
             )

@@ -20,7 +20,14 @@ from etude.pipeline.cluster.connection import (
 )
 from etude.pipeline.cluster.node import NodeActor
 from etude.pipeline.cluster.parcels import pack, unpack
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import (
+    EtudeError,
+    Killed,
+    NotEnoughHardware,
+    Outage,
+    PassingFault,
+    ProcessFailed,
+)
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +81,7 @@ class Nodes:
             except self._ray.exceptions.RayActorError:
                 raise self._lost() from None
             except self._ray.exceptions.RayError as fault:
-                raise EtudeError(f"a node of the trainer failed. {fault}") from None
+                raise ProcessFailed(f"a node of the trainer failed. {fault}") from None
             if isinstance(error := answers[done], EtudeError):
                 raise self._lost() if self._has_lost_one(waiting) else error
         self._is_busy = False
@@ -87,7 +94,7 @@ class Nodes:
         return any(isinstance(one.future().exception(), lost) for one in done)
 
     def _lost(self) -> PassingFault:
-        return PassingFault(
+        return Killed(
             "a node of the trainer was lost. The same command continues from the last save."
         )
 
@@ -100,7 +107,7 @@ def open_verl_on_ray(job: Job, root: Path, runners: RunnerSettings) -> Iterator[
         each = job.trainer.devices or min(gpus, default=1)
         if (fit := sum(n >= each for n in gpus) if gpus else len(nodes_with(ray, "CPU"))) < count:
             kind = f" with {each} GPUs" * bool(gpus)
-            raise InputError(
+            raise NotEnoughHardware(
                 f"trainer.nnodes is {count}, but the Ray cluster has {fit} nodes{kind}. Lower it "
                 "or trainer.devices, or set RAY_ADDRESS to a larger cluster."
             )
@@ -108,7 +115,7 @@ def open_verl_on_ray(job: Job, root: Path, runners: RunnerSettings) -> Iterator[
         group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
         stack.callback(ray.util.remove_placement_group, group)
         if not group.wait(_ROOM_SECONDS):
-            raise PassingFault("the Ray cluster had no room for the trainer. See `ray status`.")
+            raise Outage("the Ray cluster had no room for the trainer. See `ray status`.")
         needs = {"num_gpus": each} if gpus else A_LITTLE
         node = ray.remote(num_cpus=0, **needs)(NodeActor)
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy

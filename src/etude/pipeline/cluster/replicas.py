@@ -26,7 +26,12 @@ from etude.pipeline.models import Loader, weights_id
 from etude.pipeline.plans import AgentPlan
 from etude.rollouts.gateway.model import Answer, Deferred, Model, Ready
 from etude.rollouts.http import ApiError
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import (
+    EtudeError,
+    NotEnoughHardware,
+    Outage,
+    ProcessFailed,
+)
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE
@@ -78,7 +83,7 @@ class Replicas:
             wait([replica.taking for replica in expected], patience)
             self._raise_failures()
             return self
-        raise PassingFault(
+        raise Outage(
             f"no replica of the sampler was ready within sampler.start_seconds "
             f"({self._start_seconds:g}). `ray status` shows whether the cluster has room."
         )
@@ -147,7 +152,7 @@ class Replicas:
     def _raise_failures(self) -> None:
         for replica in self._replicas:
             if replica.taking.done() and (fault := replica.taking.exception()):
-                raise EtudeError(f"the sampler's replica {replica.number} failed. {fault}")
+                raise ProcessFailed(f"the sampler's replica {replica.number} failed. {fault}")
             if replica.taking.done() and (error := replica.taking.result()):
                 raise error
 
@@ -160,7 +165,9 @@ def open_replicas(plan: AgentPlan, defaults: Decoding, root: Path, lasts: bool) 
         each = sampler.tensor_parallel if sampler.name == "vllm" else 1
         room = sum(count // each for count in gpus) if gpus else sampler.replicas
         if not room:
-            raise InputError(f"no node has the {each} GPUs of sampler.tensor_parallel. Lower it.")
+            raise NotEnoughHardware(
+                f"no node has the {each} GPUs of sampler.tensor_parallel. Lower it."
+            )
         if room < sampler.replicas:
             log.warning("Warning: the cluster has room for only %d of sampler.replicas.", room)
             sampler = sampler.model_copy(update={"replicas": room})

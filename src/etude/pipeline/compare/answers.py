@@ -15,7 +15,7 @@ from etude.pipeline.evaluate import evaluation_key
 from etude.pipeline.finished import find_champion, name_in_run
 from etude.pipeline.plans import EvaluatePlan
 from etude.pipeline.transcripts import read_transcripts
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, ROLLOUTS_FILE, START, Project
 from etude.schema.records import Task, Transcript
@@ -66,7 +66,7 @@ def _record(project: Project, plan: EvaluatePlan, name: str) -> Path | None:
 def _check_agent_is_at_hand(plan: EvaluatePlan, lacking: str) -> None:
     references = filter(None, [plan.task.agent, plan.task.judge, *plan.task.hooks])
     if any(reference.startswith("<") for reference in references):
-        raise InputError(
+        raise NotFound(
             f"this run has no validation rollouts of {lacking}, and its agent was passed to "
             "`tune`, so it cannot be run from here. Compare versions that were evaluated."
         )

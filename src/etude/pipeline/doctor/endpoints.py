@@ -10,7 +10,7 @@ from etude.engines.vllm.checks import check_server
 from etude.pipeline.doctor.findings import Check, checking
 from etude.pipeline.engine_checks import distinct_samplers, training_endpoints
 from etude.pipeline.probe import probe
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import Inaccessible, InputError, PassingFault, WrongServer
 from etude.schema.queries import Reply
 
 # A person is waiting, so a server that is down is not tried again.
@@ -43,7 +43,7 @@ def _check_sampler(check: Check, sampler: EndpointSettings, config: Config) -> N
     elif reply.prompt_ids and reply.completion_ids and reply.logprobs:
         check.say(f"{sampler.model} answers with token ids and log-probabilities.")
     else:
-        raise InputError(
+        raise WrongServer(
             f"{sampler.model} gives no token ids or no log-probabilities, which training needs. "
             "Use a server that honours `return_token_ids`, such as vLLM, or `algorithm: baseline`."
         )
@@ -54,5 +54,5 @@ def _ask(settings: EndpointSettings, config: Config, section: str, *, for_traini
     try:
         return probe(settings.model_copy(update=_ONCE), decodings, for_training=for_training)
     except (InputError, PassingFault) as error:
-        problem = str(error).removeprefix("the sampler cannot be used. ")
-        raise InputError(f"{problem} Check base_url, model and api_key in {section}.") from None
+        problem = error.__cause__ or error
+        raise Inaccessible(f"{problem} Check base_url, model and api_key in {section}.") from None

@@ -21,7 +21,7 @@ from etude.pipeline.doctor.machine import (
 )
 from etude.pipeline.doctor.memory import Estimate, Shape
 from etude.pipeline.engine_checks import distinct_samplers, training_lines
-from etude.schema.errors import InputError
+from etude.schema.errors import NotEnoughHardware, NotInstalled, Unsupported
 
 _MENDS = {
     "etude": "Set model.device to `auto` or `cpu`.",
@@ -94,11 +94,11 @@ def check_engine(
         if found is None or found.problems:
             check.say("mend its environment first.", "skip")
         elif use.package == "vllm" and found.cuda and (model.device == "cpu" or not found.gpus):
-            raise InputError(
+            raise NotEnoughHardware(
                 "this build of vLLM needs a GPU. Give it one, or use `sampler: embedded`."
             )
         elif use.package == "verl" and model.device == "auto" and not found.gpus and visible_gpus():
-            raise InputError(
+            raise NotEnoughHardware(
                 "this machine has a GPU that verl's torch cannot use. Install a CUDA build of "
                 "torch that suits the driver, or set model.device to `cpu` for a dry run."
             )
@@ -124,14 +124,16 @@ def _check_loading(use: Use, found: Inventory, devices: Devices) -> None:
     given = model.quantization or {}
     is_bitsandbytes = given.get("load_in_4bit") or given.get("load_in_8bit")
     if is_bitsandbytes and not found.versions.get("bitsandbytes"):
-        raise InputError("model.quantization needs bitsandbytes. Install it in this environment.")
+        raise NotInstalled("model.quantization needs bitsandbytes. Install it in this environment.")
     # verl's dry run takes sdpa in its place, and vLLM has its own attention.
     reads_attention = use.package == "etude" or (use.package == "verl" and devices.are_gpus)
     has_flash = devices.are_gpus and found.versions.get("flash_attn")
     if reads_attention and model.attention == "flash_attention_2" and not has_flash:
-        raise InputError("model.attention needs a GPU and flash-attn. Install it, or use `sdpa`.")
+        raise NotInstalled("model.attention needs a GPU and flash-attn. Install it, or use `sdpa`.")
     if use.package == "vllm" and devices.are_gpus and model.lora and model.dtype == "float32":
-        raise InputError("on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to `auto`.")
+        raise Unsupported(
+            "on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to `auto`."
+        )
 
 
 def _check_cache(check: Check, settings: Settings, needed_mb: float) -> None:

@@ -10,7 +10,11 @@ from pathlib import Path
 
 from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.pipeline.doctor.findings import Check
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    NotEnoughHardware,
+    NotInstalled,
+    ProcessFailed,
+)
 
 GIB = 2**30
 
@@ -51,18 +55,18 @@ def take_inventory(package: str, python: Path) -> Inventory:
     try:
         ran = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise EtudeError(f"{python} does not run: {error}. {_mend(package)}") from None
+        raise ProcessFailed(f"{python} does not run: {error}. {_mend(package)}") from None
     with suppress(ValueError, IndexError, TypeError):
         return Inventory(**json.loads(ran.stdout.splitlines()[-1]))
     said = ran.stderr.strip().rpartition("\n")[2] or "nothing"
-    raise EtudeError(
+    raise ProcessFailed(
         f"{python} is no working Python 3.11 or later: it says {said}. {_mend(package)}"
     )
 
 
 def check_versions(check: Check, package: str, python: Path, found: Inventory) -> None:
     if found.problems:
-        raise InputError(f"in {python}, {'; '.join(found.problems)}. {_mend(package)}")
+        raise NotInstalled(f"in {python}, {'; '.join(found.problems)}. {_mend(package)}")
     versions = ", ".join(f"{name} {found.versions[name] or '?'}" for name in _SHOWN[package])
     check.say(f"{python} has Python {found.python}, {versions}.")
     if package == "verl" and not (found.versions["verl"] or "").startswith(_VERL_SERIES):
@@ -90,7 +94,7 @@ def check_devices(
     gpus = found.gpus[first_gpu(device) :]
     count = wanted or (1 if ":" in device else max(len(gpus), 1))
     if len(gpus) < count:
-        raise InputError(
+        raise NotEnoughHardware(
             f"it needs {count} GPU{'s' * (count > 1)}, and torch sees {len(gpus)} from "
             f"model.device ({device}). {mend}"
         )

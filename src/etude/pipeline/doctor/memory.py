@@ -6,7 +6,7 @@ from pathlib import Path
 from etude.config.settings import ModelSettings, Settings
 from etude.pipeline.doctor.findings import Check
 from etude.pipeline.doctor.machine import GIB, Devices, main_memory
-from etude.schema.errors import InputError
+from etude.schema.errors import NotEnoughHardware
 
 _LOGIT_COPIES = 3  # the logits, their gradient, and a working copy
 
@@ -141,7 +141,7 @@ def check_memory(check: Check, estimate: Estimate, devices: Devices) -> None:
     where = "for each GPU" if devices.bytes_each else "of main memory"
     text = f"about {total / GIB:.1f} of {room / GIB:.1f} GiB {where} ({terms})."
     if copies * sum(estimate.fixed.values()) > room:
-        raise InputError(f"{text} {estimate.mend}")
+        raise NotEnoughHardware(f"{text} {estimate.mend}")
     if total > room:
         check.say(f"{text} Only shorter samples fit. {estimate.mend}", "warn")
     else:

@@ -13,7 +13,7 @@ from dvc.repo import Repo, lock_repo
 from dvc_data.hashfile.gc import gc
 
 from etude.pipeline.driving.handover import params_for_dvc
-from etude.schema.errors import EtudeError
+from etude.schema.errors import ProcessFailed
 from etude.schema.files import size_of
 from etude.schema.layout import Project
 
@@ -66,6 +66,8 @@ def _repo(project: Project, *, as_last_run: bool) -> Iterator[Any]:
         with Repo(str(project.root.resolve())) as repo:
             yield repo
     except DvcException as error:
-        raise EtudeError(f"DVC's cache was not freed: {error} {error.__cause__ or ''}") from error
+        raise ProcessFailed(
+            f"DVC's cache was not freed: {error} {error.__cause__ or ''}"
+        ) from error
     finally:
         dvc.parsing.DEFAULT_PARAMS_FILE = usual

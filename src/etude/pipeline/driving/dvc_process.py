@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from etude.schema.errors import EtudeError, PassingFault
+from etude.schema.errors import EtudeError, Killed, ProcessFailed
 from etude.schema.files import atomic
 from etude.schema.layout import Project
 from etude.schema.processes import child_process, how_it_ended
@@ -44,7 +44,7 @@ class Dvc:
             answer = connection.recv()
         except (EOFError, ConnectionResetError, BrokenPipeError):
             self.close()
-            kind = PassingFault if process.returncode < 0 else EtudeError
+            kind = Killed if process.returncode < 0 else ProcessFailed
             raise kind(f"DVC {how_it_ended(process.returncode)}.") from None
         if isinstance(answer, EtudeError):
             self.close()

@@ -26,7 +26,14 @@ from dvc.stage.exceptions import StageCmdFailedError
 
 from etude.pipeline.driving.handover import params_for_dvc, take_failure
 from etude.schema.disk import naming_full_disk
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import (
+    EtudeError,
+    Killed,
+    NotFound,
+    Outage,
+    PassingFault,
+    ProcessFailed,
+)
 from etude.schema.layout import Project
 from etude.schema.processes import how_it_ended
 
@@ -50,7 +57,7 @@ class _Worker:
         try:
             return Repo()
         except NotDvcRepoError:
-            raise InputError("this folder is no DVC project. `etude init` makes one.") from None
+            raise NotFound("this folder is no DVC project. `etude init` makes one.") from None
 
     @cached_property
     def _stages(self) -> dict[str, Any]:
@@ -85,7 +92,7 @@ class _Worker:
             except LockError as error:
                 give_up_at = min(give_up_at, time.monotonic() + _LOCK_PATIENCE_SECONDS)
                 if time.monotonic() > give_up_at:
-                    raise PassingFault(f"another dvc command holds up {name}. {error}") from None
+                    raise Outage(f"another dvc command holds up {name}. {error}") from None
                 # The attempt may have changed what the stages remember of dvc.lock.
                 self._repo = Repo()
                 vars(self).pop("_stages", None)
@@ -99,7 +106,7 @@ def _unexplained(stage: Any, error: Exception) -> EtudeError:
         status = 128 - status
     # On a full disk our stages cannot leave their reason. A user's may mean anything by a status.
     may_pass = status == PassingFault.exit_status and str(stage.cmd).startswith("python stages/")
-    kind = PassingFault if may_pass or -status in _KILLS else EtudeError
+    kind = PassingFault if may_pass else Killed if -status in _KILLS else ProcessFailed
     return kind(f"the stage {stage.addressing} {how_it_ended(status)}.")
 
 
@@ -110,10 +117,10 @@ def _answer(worker: _Worker, request: str, arguments: tuple[str, ...]) -> object
     except EtudeError as error:
         return error
     except DvcException as error:
-        return EtudeError(f"DVC: {error}" + f": {error.__cause__}" * bool(error.__cause__))
+        return ProcessFailed(f"DVC: {error}" + f": {error.__cause__}" * bool(error.__cause__))
     except Exception as error:
         logging.getLogger("dvc").exception("unexpected error")
-        return EtudeError(f"DVC: {type(error).__name__}: {error}")
+        return ProcessFailed(f"DVC: {type(error).__name__}: {error}")
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

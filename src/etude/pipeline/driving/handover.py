@@ -5,12 +5,9 @@ from pathlib import Path
 import yaml
 
 from etude.config.layers import Layer
-from etude.schema import errors
-from etude.schema.errors import EtudeError
+from etude.schema.errors import EtudeError, error_of
 from etude.schema.files import read_json, remove, write_json, write_text
 from etude.schema.layout import Project
-
-_KINDS = (errors.InputError, errors.OutOfBudget, errors.PassingFault, errors.ProjectBusy)
 
 
 def params_for_dvc(project: Project) -> Path:
@@ -37,7 +34,7 @@ def forget_params(project: Project) -> None:
 
 
 def leave_failure(project: Project, error: EtudeError) -> None:
-    write_json(project.work / "failure.json", {"status": error.exit_status, "text": str(error)})
+    write_json(project.work / "failure.json", {"code": error.code, "text": str(error)})
 
 
 def take_failure(project: Project) -> EtudeError | None:
@@ -45,8 +42,4 @@ def take_failure(project: Project) -> EtudeError | None:
         return None
     left = read_json(path)
     remove(path)
-    return error_of(left["status"], left["text"])
-
-
-def error_of(status: int, text: str) -> EtudeError:
-    return next((kind for kind in _KINDS if kind.exit_status == status), EtudeError)(text)
+    return error_of(left["code"], left["text"])

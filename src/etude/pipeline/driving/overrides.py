@@ -16,7 +16,7 @@ from etude.config.interpolation import with_secrets_as_references
 from etude.config.layers import Key, Layer, leaves, read_layer
 from etude.config.presets import DEFAULTS, interpret
 from etude.config.yaml_text import parse
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, Malformed
 from etude.schema.records import Json
 
 PARAMS_FILE = "params.yaml"
@@ -28,12 +28,12 @@ def read_overrides(words: Iterable[str]) -> Json:
     for word in words:
         name, equals, text = word.partition("=")
         if not equals:
-            raise InputError(f"'{word}' is no override. Write KEY=VALUE, as in train.lr=1e-4.")
+            raise Malformed(f"'{word}' is no override. Write KEY=VALUE, as in train.lr=1e-4.")
         overrides.pop(name, None)
         try:
             overrides[name] = read_value(text, tuple(name.split(".")))
         except (yaml.YAMLError, OmegaConfBaseException):
-            raise InputError(
+            raise Malformed(
                 f"the override {name}: its value is not valid YAML. Put text in quotes that the "
                 f"shell keeps, as in '{name}=\"a: b\"'."
             ) from None
@@ -51,7 +51,7 @@ def changed_params(root: Path, overrides: Mapping[str, Any], versions: int | Non
     params = read_layer(root / PARAMS_FILE)
     for name, given in with_secrets_as_references(dict(overrides)).items():
         if not all(key := tuple(name.split("."))):
-            raise InputError(f"the override '{name}' names no key. Write one such as train.lr.")
+            raise Malformed(f"the override '{name}' names no key. Write one such as train.lr.")
         for leaf, value in leaves(given, key) if isinstance(given, dict) else [(key, given)]:
             params = _set(params, leaf, value, root)
     return params if versions is None else _with_versions(params, versions)
@@ -82,7 +82,7 @@ def _as_mapping(written: Any, key: Key, root: Path) -> Json:
 
 def _with_versions(params: Layer, count: int) -> Layer:
     if type(count) is not int or count < 1:
-        raise InputError(f"versions must be a whole number above 0, not {count!r}.")
+        raise InvalidValue(f"versions must be a whole number above 0, not {count!r}.")
     written = params.values.get("versions")
     kept = list(parents_of(params))[:count] if written else []
     lines = {name: line for name, line in (written or {}).items() if name in kept}

@@ -8,9 +8,15 @@ import tempfile
 from collections.abc import Mapping
 
 from etude.pipeline.driving.dvc_process import environment_for_stages
-from etude.pipeline.driving.handover import error_of
 from etude.pipeline.driving.run import Result
-from etude.schema.errors import PassingFault
+from etude.schema.errors import (
+    CheckFailed,
+    InputError,
+    Killed,
+    OutOfBudget,
+    PassingFault,
+    ProjectBusy,
+)
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.processes import child_process, how_it_ended
 from etude.schema.records import Json
@@ -18,6 +24,7 @@ from etude.schema.records import Json
 log = logging.getLogger(__name__)
 
 _ETUDE = (sys.executable, "-P", "-c", "from etude.cli.main import main; main()")
+_KINDS = (InputError, OutOfBudget, PassingFault, ProjectBusy)
 
 
 class ChampionCheck:
@@ -49,9 +56,10 @@ class ChampionCheck:
             self.scores = _last_object(output.read())
         ending = f"`etude eval` {how_it_ended(status)}."
         if status < 0:
-            raise PassingFault(ending)
+            raise Killed(ending)
         if status:
-            raise error_of(status, "\n".join(message) or ending)
+            kind = next((kind for kind in _KINDS if kind.exit_status == status), CheckFailed)
+            raise kind("\n".join(message) or ending)
         return "done"
 
 

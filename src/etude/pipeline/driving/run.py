@@ -17,7 +17,7 @@ from etude.pipeline.driving.handover import leave_params
 from etude.pipeline.driving.overrides import PARAMS_FILE, changed_params
 from etude.pipeline.driving.saving import save_params
 from etude.pipeline.script import announcing_failure
-from etude.schema.errors import InputError, OutOfBudget, PassingFault
+from etude.schema.errors import NotFound, Outage, OutOfBudget
 from etude.schema.layout import Project
 
 Result = Literal["done", "cached", "stopped"]
@@ -34,7 +34,7 @@ def driven_run(
 ) -> Iterator["Run"]:
     for name in (PARAMS_FILE, "dvc.yaml"):
         if not (path := project.root / name).exists():
-            raise InputError(f"{path} does not exist. Run this in the project's folder.")
+            raise NotFound(f"{path} does not exist. Run this in the project's folder.")
     with (
         claimed(project, driver) as variables,
         closing(Dvc(project, driver, variables, on_line)) as dvc,
@@ -107,7 +107,7 @@ class Run:
         # Whatever else the remote lacks can be made again.
         self._dvc.ask("command", "pull", "--allow-missing")
         if not self._project.history_backup.exists():
-            raise PassingFault(
+            raise Outage(
                 "`dvc pull` did not bring runs/_history, which holds the champion. Mend the "
                 "remote, or run `dvc push` where dvc.lock was made. To begin anew, delete dvc.lock."
             )
@@ -115,7 +115,7 @@ class Run:
 
     def _push(self) -> Result:
         if self._dvc.ask("command", "push"):
-            raise PassingFault("`dvc push` failed. The results are kept here for the next push.")
+            raise Outage("`dvc push` failed. The results are kept here for the next push.")
         return "done"
 
     def _collect_garbage(self, keep: int) -> Result:

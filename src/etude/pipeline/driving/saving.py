@@ -13,7 +13,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from etude.config.layers import read_layer
 from etude.pipeline.driving.overrides import read_value
-from etude.schema.errors import InputError
+from etude.schema.errors import Unsupported
 from etude.schema.files import atomic
 from etude.schema.records import Json
 
@@ -29,7 +29,7 @@ def save_params(path: Path, values: Json) -> None:
     with atomic(path.resolve()) as partial:
         partial.write_text(output.getvalue(), encoding="utf-8")
         if read_layer(partial).values != values:
-            raise InputError(
+            raise Unsupported(
                 f"{path}: a YAML alias shares one of these values with another key, so they "
                 "cannot be saved. Edit the file yourself."
             )

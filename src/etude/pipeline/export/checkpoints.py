@@ -16,7 +16,16 @@ from etude.pipeline.export.destination import new
 from etude.pipeline.export.generation import save_decoding
 from etude.pipeline.finished import find_held
 from etude.pipeline.plans import EvaluatePlan
-from etude.schema.errors import EtudeError, InputError, suggest
+from etude.schema.errors import (
+    Ambiguous,
+    EtudeError,
+    Mismatch,
+    NotFound,
+    NotInstalled,
+    UnknownName,
+    Unsupported,
+    suggest,
+)
 from etude.schema.layout import Project
 from etude.schema.resources import PromptTemplate, read_resources, write_resources
 from etude.schema.sampling import Decoding
@@ -45,7 +54,7 @@ class _Source:
 def export_adapter(project: Project, name: str, out: Path) -> None:
     source = _with_weights(project, name)
     if not (adapter := source.checkpoint / ADAPTER_FOLDER).is_dir():
-        raise InputError(
+        raise Unsupported(
             f"{name} has full weights (model.lora is null), so no adapter. Export `merged`."
         )
     with new(out) as partial:
@@ -70,14 +79,16 @@ def export_adapter(project: Project, name: str, out: Path) -> None:
 def export_merged(project: Project, name: str, out: Path) -> None:
     source = _with_weights(project, name)
     if pin(source.model, project.root).revision != source.model.revision:
-        raise InputError(
+        raise Mismatch(
             f"{name} was trained from {source.model.path}, whose files have changed since. Put "
             "them back."
         )
     try:
         from etude.engines.embedded.merge import save_merged
     except ImportError as error:
-        raise InputError(f"merging needs Etude's `embedded` extra ({error}). Install it.") from None
+        raise NotInstalled(
+            f"merging needs Etude's `embedded` extra ({error}). Install it."
+        ) from None
     with new(out) as partial:
         gaps = save_merged(source.model, project.root, source.checkpoint, partial)
         _add_habits(source, partial, partial)
@@ -93,14 +104,14 @@ def export_merged(project: Project, name: str, out: Path) -> None:
 def export_prompt(project: Project, name: str, out: Path, resource: str | None) -> None:
     templates = _templates(_find(project, name))
     if not templates:
-        raise InputError(
+        raise NotFound(
             f"{name} has no prompt template. Only one under `resources` is part of a version."
         )
     if resource is None and len(templates) > 1:
-        raise InputError(f"{name} has the templates {', '.join(templates)}. Give --resource one.")
+        raise Ambiguous(f"{name} has the templates {', '.join(templates)}. Give --resource one.")
     resource = next(iter(templates)) if resource is None else resource
     if resource not in templates:
-        raise InputError(f"{name} has no template '{resource}'. {suggest(resource, templates)}")
+        raise UnknownName(f"{name} has no template '{resource}'. {suggest(resource, templates)}")
     prompt = templates[resource]
     with new(out) as partial:
         # A template's file loses its last line break when it is read.
@@ -123,12 +134,12 @@ def _with_weights(project: Project, name: str) -> _Source:
     source = _find(project, name)
     has_own = any((source.checkpoint / part).is_dir() for part in (ADAPTER_FOLDER, MODEL_FOLDER))
     if not is_intact(source.checkpoint):
-        raise InputError(
+        raise Mismatch(
             f"the weights in {source.checkpoint} have changed since they were saved. Restore "
             "them with `dvc checkout`, or train again."
         )
     if source.is_hosted and not has_own:
-        raise InputError(
+        raise Unsupported(
             f"{name} runs on the endpoint's {source.model.path}, whose weights Etude does not "
             "have. Export `prompt`, `sft` or `preferences`."
         )

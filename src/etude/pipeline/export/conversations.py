@@ -15,7 +15,7 @@ from etude.pipeline.finished import find_held, name_in_run
 from etude.pipeline.gate.contest import title
 from etude.pipeline.plans import AdaptPlan, CollectPlan
 from etude.pipeline.transcripts import read_transcripts
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import Conflict, NotEnoughData, NotFound, UnknownName, suggest
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
 from etude.schema.records import Call, Json, Rollout, Status
 from etude.schema.resources import is_trained_agent
@@ -53,7 +53,7 @@ def export_sft(project: Project, name: str, out: Path, min_reward: float | None)
                 cut_off += 1
     _report_cut_off(name, cut_off, rows)
     if not rows:
-        raise InputError(
+        raise NotEnoughData(
             f"no training rollout of {name} has a chat reply that scored well enough to imitate. "
             f"`etude show {name}` lists the rewards, and --min-reward sets the threshold."
         )
@@ -80,7 +80,7 @@ def export_preferences(project: Project, name: str, out: Path, min_reward: float
     _report_cut_off(name, cut_off, rows)
     if not rows:
         above = "" if min_reward is None else f", the better from {min_reward:g} up"
-        raise InputError(
+        raise NotEnoughData(
             f"{name} has no pairs. A pair is two training rollouts of one task with the same "
             f"prompt, different replies and different rewards{above}. Export `sft`, or collect "
             "with a higher collect.group_size or collect.temperature."
@@ -93,7 +93,7 @@ def export_preferences(project: Project, name: str, out: Path, min_reward: float
 
 def _report_cut_off(name: str, cut_off: int, rows: list[Json]) -> None:
     if cut_off and not rows:
-        raise InputError(
+        raise NotEnoughData(
             f"{name} has nothing to export but {cut_off} rollouts with a reply that was cut off. "
             "Collect again with a higher collect.max_tokens."
         )
@@ -107,12 +107,12 @@ def _with_rollouts(project: Project, name: str) -> str:
     choices = f"Give --version one of: {', '.join(known)}." if known else "Train first."
     if held := find_held(project, name):
         if (own := name_in_run(project, held)) is None:
-            raise InputError(f"{title(name)}'s training rollouts went with its run. {choices}")
+            raise NotFound(f"{title(name)}'s training rollouts went with its run. {choices}")
         name = own
     if name == START:
-        raise InputError(f"{START} is the starting point, and was trained on nothing. {choices}")
+        raise NotFound(f"{START} is the starting point, and was trained on nothing. {choices}")
     if name not in known:
-        raise InputError(f"the run has no rollouts of a version '{name}'. {suggest(name, known)}")
+        raise UnknownName(f"the run has no rollouts of a version '{name}'. {suggest(name, known)}")
     return name
 
 
@@ -132,7 +132,7 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
         rows = [row for row in rows if not row.attempts and row.reward is None]
         if rows:
             if min_reward is not None:
-                raise InputError(f"{name} learned from a file, so it has no use for --min-reward.")
+                raise Conflict(f"{name} learned from a file, so it has no use for --min-reward.")
             written = [list(sides) for _, sides in groupby(rows, lambda row: row.group_id)]
             yield _Round([], written, {t.rollout.rollout_id: t.calls for t in found})
             # Every round reads the same file.

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from etude.schema.errors import InputError
+from etude.schema.errors import Inaccessible, WouldOverwrite
 from etude.schema.files import follow_umask
 
 
 def check_is_new(path: Path) -> None:
     if os.path.lexists(path):
-        raise InputError(f"{path} exists, and an export replaces nothing. Give a new path.")
+        raise WouldOverwrite(f"{path} exists, and an export replaces nothing. Give a new path.")
 
 
 @contextmanager
@@ -27,4 +27,4 @@ def new(path: Path) -> Iterator[Path]:
             check_is_new(path)
             partial.rename(path)
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error}.") from error
+        raise Inaccessible(f"{path} cannot be written: {error}.") from error

@@ -20,7 +20,13 @@ from etude.config.environment import DEFAULT_HOST, origin
 from etude.config.layers import read_layer
 from etude.pipeline.waiting import until_stopped
 from etude.schema.display import printable
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    EtudeError,
+    Inaccessible,
+    InvalidValue,
+    MissingValue,
+    ProcessFailed,
+)
 from etude.schema.processes import child_process, how_it_ended
 from etude.schema.records import Json
 
@@ -45,7 +51,7 @@ def serve(folder: str | os.PathLike[str]) -> None:
 def _deployments(path: Path) -> Iterator[RunnerDeployment]:
     entries = (layer := read_layer(path)).values.get("deployments")
     if not (entries and isinstance(entries, list)):
-        raise InputError(f"{layer.place('deployments')}: `deployments` must list at least one.")
+        raise MissingValue(f"{layer.place('deployments')}: `deployments` must list at least one.")
     for number, entry in enumerate(entries, 1):
         try:
             given = {key: entry[key] for key in _SERVED_KEYS if entry.get(key) is not None}
@@ -55,9 +61,9 @@ def _deployments(path: Path) -> Iterator[RunnerDeployment]:
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-            raise InputError(f"{path}, deployment {number}: {problem}") from None
+            raise InvalidValue(f"{path}, deployment {number}: {problem}") from None
         except Exception as error:
-            raise InputError(f"{path}, deployment {number}: {error}") from None
+            raise InvalidValue(f"{path}, deployment {number}: {error}") from None
 
 
 def _schedule(**keys: object) -> Json:
@@ -82,7 +88,7 @@ def _server() -> Iterator[None]:
     with child_process(command, **quiet) as server:
         while not _is_healthy(url):
             if (status := server.poll()) is not None:
-                raise EtudeError(f"the Prefect server {how_it_ended(status)} while starting.")
+                raise ProcessFailed(f"the Prefect server {how_it_ended(status)} while starting.")
             time.sleep(0.5)
         try:
             with temporary_settings({PREFECT_API_URL: url}):
@@ -97,7 +103,7 @@ def _check_free(port: int) -> None:
     try:
         socket.create_server((DEFAULT_HOST, port)).close()
     except OSError as error:
-        raise InputError(
+        raise Inaccessible(
             f"port {port} cannot be used ({os.strerror(error.errno or 0)}). Set PREFECT_API_URL to "
             "use a Prefect server that is running, or PREFECT_SERVER_API_PORT to start another."
         ) from None

@@ -8,7 +8,7 @@ from etude.history.folder import History
 from etude.pipeline.gate.notices import announce, deploy, gate_settings
 from etude.pipeline.page import write_page
 from etude.pipeline.publishing import mirror
-from etude.schema.errors import InputError
+from etude.schema.errors import InputError, NotFound
 from etude.schema.layout import Project
 
 
@@ -17,7 +17,7 @@ def changing_champion(project: Project) -> Iterator[History]:
     history = History.of(project)
     catch_up(history, project.history_backup)
     if not history.events():
-        raise InputError(
+        raise NotFound(
             f"the gate has decided nothing in {project.root.resolve()}. Train first, or give "
             "--project."
         )

@@ -17,7 +17,7 @@ from etude.config.settings import GateSettings
 from etude.history.events import Event, champion_id
 from etude.history.folder import History
 from etude.pipeline.publishing.track_plan import TrackPlan
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, InputError, InvalidValue, ProcessFailed
 from etude.schema.layout import Project
 from etude.schema.processes import child_process, how_it_ended
 from etude.schema.records import Json
@@ -80,7 +80,7 @@ def webhook_url(webhook: str) -> str:
     except httpx2.InvalidURL:
         is_http = False
     if not is_http or "${" in url:
-        raise InputError('gate.webhook must be an http(s) URL, or all of it "${oc.env:NAME}".')
+        raise InvalidValue('gate.webhook must be an http(s) URL, or all of it "${oc.env:NAME}".')
     return url
 
 
@@ -133,7 +133,7 @@ def deploy(project: Project, gate: GateSettings) -> None:
         history.note(deployed="unknown")
         if problem := _run(gate.on_promote, home(project.root), variables):
             history.outdate_track()
-            raise EtudeError(
+            raise ProcessFailed(
                 f"gate.on_promote {problem}. The champion has changed all the same, and the "
                 "command runs again at the next `dvc repro` or `etude promote`."
             )

@@ -9,7 +9,7 @@ from etude.history.events import Event, champion_id, promotable, reigns, was_rol
 from etude.history.folder import History
 from etude.history.splits import remember_provenance
 from etude.pipeline.plans import ReportPlan
-from etude.schema.errors import InputError
+from etude.schema.errors import NotFound
 from etude.schema.files import unreadable
 from etude.schema.layout import START, Project
 from etude.schema.tables import TASKS, are_whole
@@ -76,7 +76,7 @@ def _hold(project: Project, history: History, decision: Decision) -> str | None:
 def promote(history: History) -> Held:
     with history.locked():
         if (passed := promotable(history.events())) is None:
-            raise InputError(f"no version waits for promotion. {_why_none(history)}")
+            raise NotFound(f"no version waits for promotion. {_why_none(history)}")
         (held := history.held(passed.version)).verified()
         detail = {key: passed.detail[key] for key in ("candidate", "reason", "run", "origin")}
         history.add("promoted", passed.version, passed.key, **detail)
@@ -95,7 +95,7 @@ def _why_none(history: History) -> str:
 def roll_back(history: History) -> Event:
     with history.locked():
         if not (standing_promotions := reigns(history.events())):
-            raise InputError("this project has no champion, so there is nothing to roll back.")
+            raise NotFound("this project has no champion, so there is nothing to roll back.")
         *earlier, last = standing_promotions
         to = earlier[-1].version if earlier else last.detail["origin"]
         if to:

@@ -13,7 +13,7 @@ from etude.pipeline.page.render import render
 from etude.pipeline.page.verdict import verdict
 from etude.pipeline.plans import ReportPlan
 from etude.pipeline.results import read_results
-from etude.schema.errors import InputError
+from etude.schema.errors import Mismatch
 from etude.schema.files import read_json, write_text
 from etude.schema.layout import METRICS_FILE, PAGE_FILE, START, Project
 
@@ -25,7 +25,7 @@ def write_page(project: Project) -> None:
     results = read_results(project, (START, *plan.parents))
     candidate = results.get(decision.candidate)
     if candidate is None or candidate.version.id != decision.version_id:
-        raise InputError(f"{project.report} is of an earlier run. `dvc repro` finishes this one.")
+        raise Mismatch(f"{project.report} is of an earlier run. `dvc repro` finishes this one.")
     scores = {name: result.validation for name, result in results.items() if result.validation}
     lengths = {
         name: read_evaluation(name, project.evaluation(name)).measures["length"] for name in scores

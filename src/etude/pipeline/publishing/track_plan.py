@@ -11,7 +11,7 @@ from etude.config.settings import GateSettings, ModelSettings, PathsSettings, Tr
 from etude.config.verl_section import engine_settings
 from etude.history.folder import History
 from etude.pipeline.plan_file import LIMITS, Plan
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, NotInstalled
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import CHAMPION, START
 from etude.schema.records import Json
@@ -88,11 +88,11 @@ def check_tracking(config: Config) -> None:
     is_saved = bool(re.search(r"://[^/@$]*:[^/@$]+@", written)) or written == uri
     if uri and (problem := why_unusable(uri, is_saved=is_saved)):
         place = f"{config.place('tracking', 'uri')}: tracking.uri" if tracking.uri else URI_VARIABLE
-        raise InputError(f"{place} {problem}")
+        raise InvalidValue(f"{place} {problem}")
     for monitor in tracking.monitors:
         # A folder of logs with the library's name is found too, but has no origin.
         if not ((found := importlib.util.find_spec(monitor)) and found.origin):
-            raise InputError(
+            raise NotInstalled(
                 f"{config.place('tracking', 'monitors')}: tracking.monitors names {monitor}, "
                 f"which is not installed. Install Etude's `{monitor}` extra."
             )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from etude.data.storage import storage
-from etude.schema.errors import InputError
+from etude.schema.errors import Damaged, NotFound
 from etude.schema.files import atomic
 from etude.schema.version import VERSION_FILE, Version, is_intact
 
@@ -26,7 +26,7 @@ def download(url: str, checkpoint: Path) -> Path:
     """Unless `checkpoint` is that version already."""
     with storage(url) as (files, path):
         if not files.exists(f"{path}/{VERSION_FILE}"):
-            raise InputError(
+            raise NotFound(
                 f"{url} has no {VERSION_FILE}: it is no checkpoint, or its upload did not finish."
             )
         identity = files.cat_file(f"{path}/{VERSION_FILE}")
@@ -40,5 +40,5 @@ def download(url: str, checkpoint: Path) -> Path:
                     (target := partial.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
                     files.get_file(name, str(target))
             if not is_intact(partial):
-                raise InputError(f"{url} is damaged: its weights are not those that it names.")
+                raise Damaged(f"{url} is damaged: its weights are not those that it names.")
     return checkpoint

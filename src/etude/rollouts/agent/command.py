@@ -11,7 +11,7 @@ from typing import IO
 
 from etude.config.environment import TOKEN_VARIABLE
 from etude.rollouts.agent.children import child
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue, Malformed, NotFound
 from etude.schema.processes import how_it_ended
 from etude.schema.records import Json
 from etude.schema.resources import LLM, Resource
@@ -34,7 +34,7 @@ class Command:
 
     def __post_init__(self) -> None:
         if not self.line.strip() or re.fullmatch(r"[\w./-]+:\w+", self.line):
-            raise InputError(
+            raise InvalidValue(
                 f"'{self.line}' is no shell command. In Python, give the function itself."
             )
 
@@ -43,11 +43,11 @@ class Command:
         try:
             words = shlex.split(self.line)
         except ValueError as error:
-            raise InputError(f"the command cannot be read: {error}.") from None
+            raise Malformed(f"the command cannot be read: {error}.") from None
         folder = self.folder.resolve()
         paths = [folder / word for word in words if _PATH.fullmatch(word)]
         if len(words) == len(paths) == 2 and paths[1].suffix in SCRIPTS and not paths[1].exists():
-            raise InputError(f"{words[1]} does not exist. The command runs in {folder}.")
+            raise NotFound(f"{words[1]} does not exist. The command runs in {folder}.")
         # Not the link to an interpreter in an environment, which differs from machine to machine.
         return [
             path

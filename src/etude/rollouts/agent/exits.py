@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, InvalidCode
 
 _PACKAGE = Path(__file__).parents[2]
 _real_exit = os._exit
@@ -30,7 +30,7 @@ def no_early_success() -> Iterator[None]:
         status = leaving.code % 256 if isinstance(leaving.code, int) else leaving.code
         if status not in (None, 0) or Path(caller.filename).is_relative_to(_PACKAGE):
             raise
-        raise InputError(_complaint("sys.exit()", caller)) from None
+        raise InvalidCode(_complaint("sys.exit()", caller)) from None
     finally:
         _guarded.pop()
         if not _guarded:

@@ -6,7 +6,7 @@ from typing import Any
 from etude.rollouts.agent.calling import call, describe
 from etude.rollouts.agent.program import instance_of
 from etude.rollouts.agent.signatures import wanted_arguments
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidCode
 from etude.schema.records import Rollout
 
 
@@ -21,7 +21,7 @@ class Hooks:
         for hook in map(instance_of, as_list(given)):
             before, after = (getattr(hook, f"{when}_rollout", None) for when in ("before", "after"))
             if not (before or after):
-                raise InputError(
+                raise InvalidCode(
                     f"the hook {hook!r:.60} needs a method named before_rollout or after_rollout."
                 )
             self.before += [before] if before else []

@@ -11,7 +11,7 @@ from etude.rollouts.agent.results import read_response, read_reward
 from etude.rollouts.agent.signatures import wanted_arguments
 from etude.rollouts.store.types import Outcome
 from etude.rollouts.tracing import Send, recording
-from etude.schema.errors import InputError, PolicyFailure
+from etude.schema.errors import InputError, InvalidCode, MissingValue, PolicyFailure
 from etude.schema.records import Rollout, Status
 from etude.schema.resources import LLM, Resource
 
@@ -42,7 +42,7 @@ def instance_of(given: object) -> object:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
+        raise InvalidCode(
             f"{getattr(given, '__name__', '')}() failed with {describe(error)}. Mend that, or give "
             "an instance in place of the class."
         ) from error
@@ -109,7 +109,7 @@ def _cause_in(error: BaseException) -> BaseException:
 def _methods_of(agent: object) -> dict[str, Callable[..., Any]]:
     training = getattr(agent, "training_rollout", agent)
     if not callable(training):
-        raise InputError(
+        raise InvalidCode(
             f"the agent is {agent!r:.60}. Give a function, or a class with a method named "
             "training_rollout."
         )
@@ -128,5 +128,5 @@ async def _call(function: Callable[..., Any], role: str, job: Job, **others: obj
 
 def _policy(job: Job) -> LLM:
     if job.llm is None:
-        raise InputError('the agent needs a model. Give it the resource {"llm": etude.LLM(...)}.')
+        raise MissingValue('the agent needs a model. Give it the resource {"llm": etude.LLM(...)}.')
     return job.llm

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import InvalidCode, UnknownName, suggest
 
 Agent = TypeVar("Agent", bound=Callable[..., Any])
 
@@ -36,27 +36,27 @@ def wanted_arguments(
     """Until the names of the `resources` are known, a parameter's annotation vouches for it."""
     who = f"the {role} {getattr(function, '__name__', type(function).__name__)}()"
     if not callable(function) or isinstance(function, type):
-        raise InputError(f"the {role} is {function!r:.60}, which is not a function.")
+        raise InvalidCode(f"the {role} is {function!r:.60}, which is not a function.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InputError(f"{who} yields, but must return its result. Use `return`.")
+        raise InvalidCode(f"{who} yields, but must return its result. Use `return`.")
     offered = [*_OFFERED[role], *(resources or ())]
     wanted = []
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
-        raise InputError(f"{who} has no named parameters. Wrap it in a function.") from None
+        raise InvalidCode(f"{who} has no named parameters. Wrap it in a function.") from None
     for parameter in parameters:
         name = parameter.name
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         is_vouched = resources is None and _RESOURCE_TYPE.search(str(parameter.annotation))
         if parameter.kind is parameter.POSITIONAL_ONLY:
-            raise InputError(f"{who} is passed arguments by name. Remove its `/`.")
+            raise InvalidCode(f"{who} is passed arguments by name. Remove its `/`.")
         if name in offered and not is_variadic:
             wanted.append(name)
         elif (role, name) == ("judge", "llm"):
-            raise InputError(f"{who} cannot use `llm`, which is trained. Use an auxiliary model.")
+            raise InvalidCode(f"{who} cannot use `llm`, which is trained. Use an auxiliary model.")
         elif parameter.default is parameter.empty and not (is_variadic or is_vouched):
-            raise InputError(
+            raise UnknownName(
                 f"{who} has a parameter '{name}' that Etude cannot fill. {suggest(name, offered)}"
                 + _other_mend(role, name, resources)
             )

@@ -34,6 +34,10 @@ _WRITTEN = {
 }
 
 
+class EndpointOutage(ApiError):
+    """The endpoint gave no answer or was busy, so the same call may succeed later."""
+
+
 class EndpointModel:
     """It is sent what the agent set, and those of `defaults` that the user set.
 
@@ -121,13 +125,14 @@ class EndpointModel:
                 return await self._post(path, body, sampling, added)
             raise self._refusal(error, added) from None
         except (openai.OpenAIError, ValueError, RecursionError) as error:
-            raise self._failure(f"gave no answer: {error}") from None
+            raise self._failure(f"gave no answer: {error}", is_outage=True) from None
 
     def _refusal(self, error: openai.APIStatusError, added: list[str]) -> ApiError:
         said = error.body.get("message") if isinstance(error.body, dict) else None
         message = self._redact(str(said or error.message))[:1000]
         if error.status_code not in (400, 413, 422):
-            return self._failure(f"answered with status {error.status_code}: {message}")
+            is_busy = error.status_code in (408, 429) or error.status_code >= 500
+            return self._failure(f"answered with status {error.status_code}: {message}", is_busy)
         if _FULL_CONTEXT.search(f"{error.code} {message}"):
             return ApiError(400, "context_length_exceeded", message, error.param)
         # An agent that hides such a refusal must not be scored, as if the model had failed.
@@ -142,9 +147,11 @@ class EndpointModel:
         code = "invalid_value" if str(error.code or 0).isdecimal() else str(error.code)
         return ApiError(400, code, message, error.param)
 
-    def _failure(self, problem: str) -> ApiError:
+    def _failure(self, problem: str, is_outage: bool = False) -> ApiError:
         message = f"The model {self.name} at {self._client.base_url} {problem}"
-        return ApiError(502, "endpoint_error", self._redact(message))
+        return (EndpointOutage if is_outage else ApiError)(
+            502, "endpoint_error", self._redact(message)
+        )
 
 
 class _Call:

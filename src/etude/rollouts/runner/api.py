@@ -18,7 +18,7 @@ from etude.rollouts.runner.shift import Crew, Shift
 from etude.rollouts.store.client import open_store
 from etude.rollouts.store.interface import POLL_SECONDS, Store
 from etude.rollouts.store.types import Rules
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.records import Json, Rollout, Split, Transcript
 from etude.schema.resources import Resource
 
@@ -41,7 +41,7 @@ class Runner:
         processes: int = 0,
     ) -> None:
         if concurrency < 1 or processes < 0:
-            raise InputError("concurrency must be at least 1, and processes at least 0.")
+            raise InvalidValue("concurrency must be at least 1, and processes at least 0.")
         environment.load_env_file(Path())
         program = Program(Command(agent, Path.cwd()) if isinstance(agent, str) else agent, judge)
         program.check(None)

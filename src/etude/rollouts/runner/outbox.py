@@ -9,7 +9,7 @@ from etude.config.secrets import Redactor, concealed
 from etude.rollouts.agent.program import Breakdown
 from etude.rollouts.store.client import ask
 from etude.rollouts.store.interface import Store
-from etude.rollouts.store.types import Lease, Outcome, StaleAttempt, StoreUnavailable
+from etude.rollouts.store.types import RUNNER_FAULT, Lease, Outcome, StaleAttempt, StoreUnavailable
 from etude.schema.errors import InputError
 from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
 from etude.schema.records import Rollout, Span, Status
@@ -60,7 +60,7 @@ class Outbox:
         safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))
         if isinstance(outcome, Breakdown):
             # Or the store would blame the error on a full context that the agent had got over.
-            await ask(self._store.add_fault, self._lease, safe, "runner")
+            await ask(self._store.add_fault, self._lease, safe, RUNNER_FAULT)
         return await ask(self._store.finish, self._lease, safe)
 
     def _take(self) -> list[Span]:

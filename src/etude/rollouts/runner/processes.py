@@ -16,7 +16,7 @@ from etude.rollouts.runner import worker
 from etude.rollouts.runner.in_process import Run
 from etude.rollouts.store.types import Outcome
 from etude.rollouts.tracing import Send
-from etude.schema.errors import InputError, PassingFault
+from etude.schema.errors import InvalidCode, Killed
 from etude.schema.processes import how_it_ended
 from etude.schema.records import Span, Status
 
@@ -26,7 +26,7 @@ class Processes:
         try:
             self._program: bytes = cloudpickle.dumps(program)
         except Exception as error:
-            raise InputError(
+            raise InvalidCode(
                 f"the agent cannot be sent to a worker process: {error}. Define it in a module, "
                 "or make its clients inside it."
             ) from error
@@ -72,7 +72,7 @@ class _Worker:
         self._write((sys.path, program))
         if (problem := await self._read()) != "":
             problem = problem or f"it {await self._ending()}"
-            kind = PassingFault if self._process.returncode == -signal.SIGKILL else InputError
+            kind = Killed if self._process.returncode == -signal.SIGKILL else InvalidCode
             raise kind(f"a worker process could not load the agent: {problem}")
         self._awaits_job = True
 

@@ -22,7 +22,7 @@ from etude.rollouts.store.client import ask
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store, new_key
 from etude.rollouts.store.states import timed_out
 from etude.rollouts.store.types import Attempt, Lease, Outcome, StaleAttempt
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import EtudeError, Mismatch
 from etude.schema.records import Rollout, Status
 
 log = logging.getLogger(__name__)
@@ -181,7 +181,7 @@ class Shift:
     async def _attempt(self, attempt: Attempt) -> Rollout | None:
         """None hands the rollout back."""
         if len({attempt.rules.agent_hash, self._crew.agent_hash} - {None}) > 1:
-            raise InputError(
+            raise Mismatch(
                 "this runner's agent is not the one that the stage trains. Give both machines the "
                 "same code and the same version of Etude, and start the runner again."
             )

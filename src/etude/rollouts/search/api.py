@@ -17,7 +17,7 @@ from etude.rollouts.search.replay import ReplayingStore
 from etude.rollouts.store.client import open_store
 from etude.rollouts.store.interface import Store
 from etude.rollouts.store.types import DEFAULT_QUEUE
-from etude.schema.errors import InputError
+from etude.schema.errors import UnknownName
 from etude.schema.loops import run_to_end
 from etude.schema.records import Json, Rollout
 from etude.schema.resources import LLM, Resource
@@ -73,7 +73,7 @@ def call_algorithm(
     }
     wanted = wanted_arguments(function, "algorithm", [*resources, *models])
     if "llm" in wanted and "llm" not in offered:
-        raise InputError("the algorithm names `llm`, but there is no resource of that name.")
+        raise UnknownName("the algorithm names `llm`, but there is no resource of that name.")
     result = function(**{name: offered[name] for name in wanted})
     if inspect.iscoroutine(result):
         result = run_to_end(result)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from etude.rollouts.agent.calling import Stopped
 from etude.rollouts.store import checks
 from etude.rollouts.store.interface import PAGE_SIZE, POLL_SECONDS, Store
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Json, Rollout, Task, Transcript
 from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
@@ -45,7 +45,7 @@ class ReplayingStore:
         if not isinstance(resources, Mapping) or not all(
             isinstance(name, str) and isinstance(value, kinds) for name, value in resources.items()
         ):
-            raise InputError(
+            raise InvalidValue(
                 "publish() takes templates by name, as in {'prompt': etude.PromptTemplate(text)}."
             )
         with self._lock:
@@ -122,7 +122,7 @@ class ReplayingStore:
         checks.check_list("rollout_ids", rollout_ids)
         ids = list(rollout_ids)
         if not all(isinstance(name, str) for name in ids):
-            raise InputError("give the rollouts' ids, as enqueue() returned them.")
+            raise InvalidValue("give the rollouts' ids, as enqueue() returned them.")
         return [ids[at : at + PAGE_SIZE] for at in range(0, len(ids), PAGE_SIZE)]
 
     def _go_on(self) -> None:

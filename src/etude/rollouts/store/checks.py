@@ -5,23 +5,23 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from etude.schema.errors import InputError, suggest
+from etude.schema.errors import InvalidValue, TooLarge, UnknownName, suggest
 from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE, TOO_DEEP, nests_too_deeply
 from etude.schema.records import Status
 
 
 def check_task(task: object) -> None:
     if not isinstance(task, dict):
-        raise InputError(f"a task must be a dict, not {task!r:.60}.")
+        raise InvalidValue(f"a task must be a dict, not {task!r:.60}.")
     if nests_too_deeply(task):
-        raise InputError(f"in a task, {TOO_DEEP}.")
+        raise TooLarge(f"in a task, {TOO_DEEP}.")
     try:
         (text := json.dumps(task, ensure_ascii=False, allow_nan=False)).encode()
         _check_keys(task)
     except (TypeError, ValueError) as error:
-        raise InputError(f"a task must hold only what JSON can: {error}.") from None
+        raise InvalidValue(f"a task must hold only what JSON can: {error}.") from None
     if len(text) > MAX_TASK_CHARACTERS:
-        raise InputError(f"{TASK_TOO_LARGE}.")
+        raise TooLarge(f"{TASK_TOO_LARGE}.")
 
 
 def _check_keys(value: object) -> None:
@@ -38,18 +38,18 @@ def _check_keys(value: object) -> None:
 
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, int) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r:.60}.")
+        raise InvalidValue(f"{name} must be a whole number of at least 1, not {value!r:.60}.")
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     if value not in (known := list(choices)):
-        raise InputError(f"there is no {name} {value!r:.60}. {suggest(str(value), known)}")
+        raise UnknownName(f"there is no {name} {value!r:.60}. {suggest(str(value), known)}")
 
 
 def check_list(name: str, value: object) -> None:
     """Text and dicts can be iterated too, but not as the caller meant."""
     if isinstance(value, str | dict) or not isinstance(value, Iterable):
-        raise InputError(f"{name} must be a list, as in [{value!r:.60}].")
+        raise InvalidValue(f"{name} must be a list, as in [{value!r:.60}].")
 
 
 def to_status(value: object) -> Status:
@@ -65,4 +65,4 @@ def to_finite(name: str, value: Any) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise InputError(f"{name} must be a finite number, not {value!r:.60}.")
+    raise InvalidValue(f"{name} must be a finite number, not {value!r:.60}.")

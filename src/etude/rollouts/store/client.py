@@ -19,7 +19,13 @@ from etude.rollouts.store import wire
 from etude.rollouts.store.interface import OPERATIONS, Store
 from etude.rollouts.store.sqlite import SqliteStore
 from etude.rollouts.store.types import StaleAttempt, StoreUnavailable
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import (
+    Inaccessible,
+    InvalidValue,
+    ServiceFailed,
+    WrongServer,
+    error_of,
+)
 from etude.schema.limits import MAX_BODY_BYTES
 
 Arguments = ParamSpec("Arguments")
@@ -53,7 +59,7 @@ def check_url(url: str) -> None:
     except ValueError:
         is_valid = False
     if not is_valid or "@" in url:
-        raise InputError("a store's URL has the form http://host:4747, with no password.")
+        raise InvalidValue("a store's URL has the form http://host:4747, with no password.")
 
 
 class StoreClient(Store):
@@ -103,17 +109,20 @@ class StoreClient(Store):
         try:
             if response.is_success:
                 return wire.operation(name).result.validate_python(response.json())
-            message = response.json()["error"]["message"]
+            refusal = response.json()["error"]
+            message, cause = refusal["message"], refusal.get("cause", "")
         except (ValueError, KeyError, TypeError):
             if not response.is_server_error:
-                raise InputError(f"{self.url} answers, but not as a store. Mend the URL.") from None
-            message = f"status {response.status_code}"
+                raise WrongServer(
+                    f"{self.url} answers, but not as a store. Mend the URL."
+                ) from None
+            message, cause = f"status {response.status_code}", ""
         if response.status_code == 409:
             raise StaleAttempt(message)
         if response.status_code == 400:
-            raise InputError(message)
-        kind = EtudeError if response.is_server_error else InputError
-        raise kind(f"the store at {self.url} refused: {message}")
+            raise error_of(cause, message, InvalidValue)
+        kind = ServiceFailed if response.is_server_error else Inaccessible
+        raise error_of(cause, f"the store at {self.url} refused: {message}", kind)
 
 
 def _remote(name: str) -> Callable[..., Any]:

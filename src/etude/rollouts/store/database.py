@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from etude.schema.errors import EtudeError, InputError
+from etude.schema.errors import Inaccessible, InvalidValue, ServiceFailed
 from etude.schema.files import FORMAT_VERSION, check_format
 
 _APPLICATION_ID = int.from_bytes(b"Etud")
@@ -86,7 +86,7 @@ class Database:
                 self._prepare()
                 on_failure.pop_all()
         except (OSError, sqlite3.Error) as error:
-            raise InputError(f"{path} cannot be opened as a store: {error}.") from error
+            raise Inaccessible(f"{path} cannot be opened as a store: {error}.") from error
         self._db.row_factory = sqlite3.Row
 
     def _prepare(self) -> None:
@@ -120,10 +120,10 @@ class Database:
                     self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
         except (OverflowError, UnicodeEncodeError) as error:
-            raise InputError(f"the store cannot hold this name or number: {error}.") from None
+            raise InvalidValue(f"the store cannot hold this name or number: {error}.") from None
         except sqlite3.Error as error:
             problem = str(error).rstrip(".")
-            raise EtudeError(f"the store {self._path} cannot be used: {problem}.") from error
+            raise ServiceFailed(f"the store {self._path} cannot be used: {problem}.") from error
 
     def close(self) -> None:
         with self._lock:

@@ -185,6 +185,10 @@ class Store(ABC):
     def add_fault(self, lease: Lease, fault: Outcome, request_id: str) -> None:
         """Notes why a request failed, which the agent's own error handling may hide."""
 
+    @abstractmethod
+    def failed_by_model(self, rollout_ids: list[str], queue: str) -> list[str]:
+        """Those of the rollouts whose last attempt errored because a call to a model failed."""
+
 
 OPERATIONS = sorted(Store.__abstractmethods__)
 

@@ -26,7 +26,7 @@ def add_store_routes(app: FastAPI, store: Store, token: str | None) -> None:
         except StaleAttempt as error:
             raise ApiError(409, "stale_attempt", str(error)) from None
         except InputError as error:
-            raise ApiError(400, "invalid_value", str(error)) from None
+            raise ApiError.of(400, "invalid_value", error) from None
         return Response(wire.to_text(result), media_type="application/json")
 
     app.add_route(f"{wire.PREFIX}/{{operation}}", perform, ["POST"])

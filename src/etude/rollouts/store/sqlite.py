@@ -19,7 +19,7 @@ from etude.rollouts.store.types import (
     Page,
     Rules,
 )
-from etude.schema.errors import InputError
+from etude.schema.errors import Conflict, InvalidValue, NotFound, TooLarge
 from etude.schema.identity import digest
 from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
 from etude.schema.records import Call, Rollout, Span, Status, Transcript
@@ -109,7 +109,7 @@ class SqliteStore(Store):
         with self._transaction() as db:
             for row in _rows(db, queue, rollout_ids):
                 if states.to_rollout(db, row).reward is not None:
-                    raise InputError(f"{row['rollout_id']} has a reward, and cannot run again.")
+                    raise Conflict(f"{row['rollout_id']} has a reward, and cannot run again.")
                 if Status(row["status"]).is_final:
                     states.put_back(db, row, afresh=True)
 
@@ -135,7 +135,7 @@ class SqliteStore(Store):
 
     def lease(self, keys: list[str], queue: str | None) -> list[Attempt]:
         if not all(keys) or len(set(keys)) < len(keys):
-            raise InputError("each attempt needs a key of its own, and none may be empty.")
+            raise InvalidValue("each attempt needs a key of its own, and none may be empty.")
         attempts = []
         with self._transaction() as db:
             for key in keys:
@@ -165,11 +165,11 @@ class SqliteStore(Store):
                 events.add_span(db, row, span, events.step_reward_in(span))
             # Counted afterwards, since a span that is sent again is not added again.
             if len(spans) > MAX_SPANS or events.count_spans(db, row) > MAX_SPANS:
-                raise InputError(f"{TOO_MANY_SPANS}.")
+                raise TooLarge(f"{TOO_MANY_SPANS}.")
 
     def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
         if not outcome.status.is_final or outcome.status in (Status.UNRESPONSIVE, Status.CANCELLED):
-            raise InputError(f"a runner cannot end an attempt as {outcome.status}.")
+            raise InvalidValue(f"a runner cannot end an attempt as {outcome.status}.")
         receipt = digest(lease.key, vars(outcome))
         with self._transaction() as db:
             if row := states.finished(db, lease, receipt):
@@ -220,6 +220,11 @@ class SqliteStore(Store):
             faults = json.loads(row["faults"]) | {request_id: [fault.status, fault.error]}
             states.change(db, row, faults=json.dumps(faults))
 
+    def failed_by_model(self, rollout_ids: list[str], queue: str) -> list[str]:
+        with self._transaction() as db:
+            rows = _rows(db, queue, rollout_ids)
+            return [row["rollout_id"] for row in rows if states.has_model_failed(row)]
+
     def _page(self, query: str, after: int, **others: object) -> Page:
         with self._transaction() as db:
             rows = db.execute(f"{query} LIMIT {PAGE_SIZE}", {"after": after, **others}).fetchall()
@@ -249,5 +254,5 @@ def _resources(db: Connection, version: int | None) -> tuple[int, dict[str, Reso
         return 0, {}
     row = db.execute("SELECT content FROM resources WHERE version = ?", (version,)).fetchone()
     if row is None:
-        raise InputError(f"the store has no resources of version {version}.")
+        raise NotFound(f"the store has no resources of version {version}.")
     return version, from_json(json.loads(row["content"]))

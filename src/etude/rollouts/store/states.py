@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import lru_cache
 from sqlite3 import Connection, Row
 
-from etude.rollouts.store.types import Lease, Outcome, Rules, StaleAttempt
-from etude.schema.errors import InputError, suggest
+from etude.rollouts.store.types import RUNNER_FAULT, Lease, Outcome, Rules, StaleAttempt
+from etude.schema.errors import NotFound, suggest
 from etude.schema.records import Json, Rollout, Status
 
 
@@ -18,7 +18,7 @@ def find(db: Connection, queue: str, rollout_id: str) -> Row:
         return row
     queues = [name for (name,) in db.execute("SELECT name FROM queues LIMIT 50")]
     mend = "" if queue in queues else f" There is no such queue. {suggest(queue, queues)}"
-    raise InputError(f"the queue '{queue}' has no rollout '{rollout_id}'.{mend}")
+    raise NotFound(f"the queue '{queue}' has no rollout '{rollout_id}'.{mend}")
 
 
 def running(db: Connection, lease: Lease, *, or_scored: bool = False) -> Row | None:
@@ -142,6 +142,12 @@ def end_expired(db: Connection) -> bool:
 def timed_out(rules: Rules) -> Outcome:
     limit = f"{rules.timeout_seconds:g} s (runners.timeout_seconds)"
     return Outcome(Status.TIMED_OUT, error=f"no result within {limit}")
+
+
+def has_model_failed(row: Row) -> bool:
+    faults = json.loads(row["faults"]).items()
+    statuses = [status for request, (status, _) in faults if request != RUNNER_FAULT]
+    return row["status"] == Status.ERRORED and Status.ERRORED in statuses
 
 
 def settle(outcome: Outcome, faults: list[Outcome], steps: list[float], rules: Rules) -> Outcome:

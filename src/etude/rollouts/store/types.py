@@ -3,18 +3,19 @@
 from dataclasses import dataclass, field
 
 from etude.rollouts.store.checks import check_count, to_finite, to_status
-from etude.schema.errors import EtudeError, InputError, PassingFault
+from etude.schema.errors import EtudeError, InvalidValue, Outage
 from etude.schema.records import Rollout, Status
 from etude.schema.resources import Resource
 
 DEFAULT_QUEUE = "default"
+RUNNER_FAULT = "runner"  # in place of a request's id, for a fault that no model had a part in
 
 
-class StaleAttempt(EtudeError):
+class StaleAttempt(EtudeError, code="stale_attempt"):
     """The attempt has ended or been replaced, or the key is not its own."""
 
 
-class StoreUnavailable(PassingFault):
+class StoreUnavailable(Outage):
     """The store's server does not answer."""
 
 
@@ -36,7 +37,7 @@ class Rules:
     def __post_init__(self) -> None:
         for name in ("timeout_seconds", "unresponsive_seconds"):
             if to_finite(name, seconds := getattr(self, name)) <= 0:
-                raise InputError(f"{name} must be above 0, not {seconds}.")
+                raise InvalidValue(f"{name} must be above 0, not {seconds}.")
         check_count("max_attempts", self.max_attempts)
         to_finite("failure_reward", self.failure_reward)
 
@@ -71,7 +72,7 @@ class Outcome:
     def __post_init__(self) -> None:
         """Takes a status by its name too, and numbers of any kind, such as numpy's."""
         if not isinstance(self.metrics, dict) or not isinstance(self.error, str | None):
-            raise InputError("an outcome's metrics must be a dict, and its error text.")
+            raise InvalidValue("an outcome's metrics must be a dict, and its error text.")
         vars(self).update(
             status=to_status(self.status),
             reward=None if self.reward is None else to_finite("a reward", self.reward),

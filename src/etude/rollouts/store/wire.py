@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create
 from etude.config.secrets import concealed
 from etude.rollouts.store.interface import OPERATIONS, Store
 from etude.rollouts.store.types import Outcome
-from etude.schema.errors import InputError
+from etude.schema.errors import InvalidValue
 from etude.schema.records import Call, Span
 from etude.schema.resources import PromptTemplate, saved_form
 
@@ -47,7 +47,7 @@ class Operation:
                 f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
                 for problem in error.errors()[:_PROBLEMS_SHOWN]
             ]
-            raise InputError("; ".join(problems) + ".") from None
+            raise InvalidValue("; ".join(problems) + ".") from None
 
 
 @cache
@@ -102,7 +102,7 @@ def to_text(value: object) -> str:
     try:
         return _encode(value)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"the store takes only what JSON can hold: {error}.") from None
+        raise InvalidValue(f"the store takes only what JSON can hold: {error}.") from None
 
 
 def _fields(value: object) -> object:
