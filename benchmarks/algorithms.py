@@ -10,11 +10,11 @@ from pathlib import Path
 
 import etude
 from etude.config.compose import compose
-from etude.pipeline.driver import drive
-from etude.pipeline.driving.overrides import changed_params
-from etude.pipeline.plan import plan
-from etude.pipeline.results import read_result
-from etude.pipeline.script import surroundings
+from etude.evaluation.results import read_result
+from etude.pipeline.executors.dvc.overrides import changed_params
+from etude.pipeline.executors.local import drive
+from etude.pipeline.stages.plan import plan
+from etude.pipeline.surroundings import surroundings
 from etude.schema.files import read_json
 from etude.schema.layout import Project
 

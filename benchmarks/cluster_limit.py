@@ -13,15 +13,16 @@ from tempfile import TemporaryDirectory
 from throughput import LightAgent, instant_model
 
 import etude
-from etude.pipeline.cluster.connection import connected
-from etude.pipeline.cluster.replicas import Replicas
-from etude.rollouts.agent.program import Program
-from etude.rollouts.gateway.recording import Gateway
-from etude.rollouts.gateway.relay import Relay
-from etude.rollouts.http import address_of, listening, new_app, serving
-from etude.rollouts.runner.shift import Crew, Shift
-from etude.rollouts.store.routes import add_store_routes
-from etude.rollouts.store.types import DEFAULT_QUEUE
+from etude.cluster.connection import connected
+from etude.cluster.replicas import Replicas
+from etude.gateway.recording import Gateway
+from etude.gateway.relay import Relay
+from etude.runner.agent.program import Program
+from etude.runner.loop import Shift
+from etude.runner.spec import Crew
+from etude.store.routes import add_store_routes
+from etude.store.types import DEFAULT_QUEUE
+from etude.utils.http import address_of, listening, new_app, serving
 
 ROLLOUTS, WARM_UP, AT_ONCE = 3000, 200, 32
 

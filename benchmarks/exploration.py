@@ -15,16 +15,16 @@ from doors import DOORS, ROOMS, question
 import etude
 from etude.agents.captions import RULES
 from etude.config.compose import compose
-from etude.evaluate.intervals import estimate_mean
-from etude.pipeline.adapt import adapt
-from etude.pipeline.collect import collect
-from etude.pipeline.driving.overrides import changed_params
-from etude.pipeline.evaluate import evaluate
-from etude.pipeline.plan import plan
-from etude.pipeline.script import surroundings
-from etude.pipeline.setup import setup
-from etude.pipeline.tasks import tasks
-from etude.pipeline.train import train
+from etude.evaluation.intervals import estimate_mean
+from etude.pipeline.executors.dvc.overrides import changed_params
+from etude.pipeline.stages.adapt import adapt
+from etude.pipeline.stages.collect import collect
+from etude.pipeline.stages.evaluate import evaluate
+from etude.pipeline.stages.plan import plan
+from etude.pipeline.stages.setup import setup
+from etude.pipeline.stages.tasks import tasks
+from etude.pipeline.stages.train import train
+from etude.pipeline.surroundings import surroundings
 from etude.schema.files import write_jsonl
 from etude.schema.layout import Project
 

@@ -7,8 +7,8 @@ candidate's. The rival is scored once for all tries, as the champion is.
 import numpy as np
 from scipy.stats import ttest_1samp
 
-from etude.evaluate.bounds import p_value
-from etude.evaluate.gate import alpha_at
+from etude.gate.bounds import p_value
+from etude.gate.rule import alpha_at
 
 SIZES = (20, 50, 200, 500)
 TRIES = 30

@@ -12,8 +12,8 @@ import numpy as np
 
 from etude.config.settings import DataSettings, GateSettings, TaskSettings
 from etude.data.splits import make_splits
-from etude.evaluate.gate import try_against
-from etude.evaluate.guards import Evaluation
+from etude.evaluation.scores import Evaluation
+from etude.gate.rule import try_against
 from etude.schema.records import Rollout, Status
 
 SPLITS = 50

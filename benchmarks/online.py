@@ -14,13 +14,13 @@ import yaml
 
 import etude
 from etude.agents import calculator
-from etude.pipeline.adapt import adapt
-from etude.pipeline.collect import collect
-from etude.pipeline.plan import plan
-from etude.pipeline.script import surroundings
-from etude.pipeline.setup import setup
-from etude.pipeline.tasks import tasks
-from etude.pipeline.train import train
+from etude.pipeline.stages.adapt import adapt
+from etude.pipeline.stages.collect import collect
+from etude.pipeline.stages.plan import plan
+from etude.pipeline.stages.setup import setup
+from etude.pipeline.stages.tasks import tasks
+from etude.pipeline.stages.train import train
+from etude.pipeline.surroundings import surroundings
 from etude.schema.files import read_json
 from etude.schema.layout import Project
 

@@ -16,9 +16,9 @@ from tempfile import TemporaryDirectory
 import psutil
 
 import etude
-from etude.rollouts.store.interface import Store, new_key
-from etude.rollouts.store.types import Lease
 from etude.schema.records import Call
+from etude.store.interface import Store, new_key
+from etude.store.types import Lease
 
 MAX_GROWTH_MIB = 5
 MAX_SLOWDOWN = 1.25

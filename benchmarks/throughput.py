@@ -20,15 +20,16 @@ import yaml
 from huggingface_hub import constants, snapshot_download
 
 import etude
+from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
-from etude.engines.chat import ChatTemplate
-from etude.rollouts.agent.program import Program
-from etude.rollouts.gateway.recording import Gateway
-from etude.rollouts.gateway.token_model import TokenModel
-from etude.rollouts.http import address_of, listening, new_app, serving
-from etude.rollouts.runner.shift import Crew, Shift
-from etude.rollouts.store.types import DEFAULT_QUEUE
+from etude.engines.token_model import TokenModel
+from etude.gateway.recording import Gateway
+from etude.runner.agent.program import Program
+from etude.runner.loop import Shift
+from etude.runner.spec import Crew
 from etude.schema.sampling import Completion, Decoding, Token
+from etude.store.types import DEFAULT_QUEUE
+from etude.utils.http import address_of, listening, new_app, serving
 
 TARGET = 200
 AT_ONCE = 32

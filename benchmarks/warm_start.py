@@ -11,14 +11,14 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
+from etude.api.scoring import Scorer
 from etude.config.compose import compose
 from etude.config.layers import read_layer
-from etude.evaluate.intervals import estimate_mean
-from etude.evaluate.scores import pair
-from etude.pipeline.driver import drive
-from etude.pipeline.gate.scoring import Scorer
-from etude.pipeline.plan import plan
-from etude.pipeline.script import surroundings
+from etude.evaluation.intervals import estimate_mean
+from etude.evaluation.scores import pair
+from etude.pipeline.executors.local import drive
+from etude.pipeline.stages.plan import plan
+from etude.pipeline.surroundings import surroundings
 from etude.schema.layout import ROLLOUTS_FILE, Project
 from etude.schema.tables import ROLLOUTS
 

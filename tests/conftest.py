@@ -77,8 +77,8 @@ def staged(policy, tmp_path):
 def served(policy):
     """The tiny model as an endpoint, which demands its key."""
     from etude import LLM
-    from etude.rollouts.gateway.routes import add_serving_routes
-    from etude.rollouts.http import address_of, listening, new_app, serving
+    from etude.gateway.routes import add_serving_routes
+    from etude.utils.http import address_of, listening, new_app, serving
 
     add_serving_routes(app := new_app(), policy, key := "sk-served-0123456789")
     with listening() as listener, serving(app, listener):

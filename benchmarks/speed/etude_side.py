@@ -15,7 +15,7 @@ from etude.pipeline import run_stage
 # The stages import these late, and neither side's timing includes its imports.
 LATE_IMPORTS = (
     "agents",
-    "etude.pipeline.train",
+    "etude.pipeline.stages.train",
     "etude.engines.embedded.policy",
     "etude.engines.embedded.trainer",
 )

@@ -21,8 +21,8 @@ def sample(job: Json) -> Json:
 
 
 def _etude(job: Json) -> Sample:
+    from etude.config.plans import CollectPlan
     from etude.engines.embedded.policy import EmbeddedEngine
-    from etude.pipeline.plans import CollectPlan
     from etude.schema.layout import Project
     from etude.schema.sampling import Decoding
 

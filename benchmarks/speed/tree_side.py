@@ -10,9 +10,9 @@ from sides import Json, be_side
 
 from etude.algorithms.batches import minibatches
 from etude.config.algorithm import AlgorithmSettings
+from etude.config.plans import TrainPlan
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.tree import TokenTree
-from etude.pipeline.plans import TrainPlan
 from etude.schema.layout import SAMPLES_FILE, Project
 from etude.schema.records import Sample
 from etude.schema.tables import SAMPLES

@@ -10,10 +10,10 @@ import yaml
 from agents import prompt
 from sides import REPOSITORY, Json, run_measured, run_side
 
+from etude.chat.template import ChatTemplate
+from etude.config.plans import TrainPlan
 from etude.data.splits import draw
-from etude.engines.chat import ChatTemplate
 from etude.engines.hub import model_folder
-from etude.pipeline.plans import TrainPlan
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS
 

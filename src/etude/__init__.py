@@ -4,37 +4,37 @@ import importlib
 from typing import TYPE_CHECKING
 
 from etude.envs.interface import Step
-from etude.rollouts.agent.signatures import rollout
 from etude.schema.errors import EtudeError, PolicyFailure
 from etude.schema.resources import LLM, PromptTemplate
+from etude.utils.signatures import rollout
 
 if TYPE_CHECKING:
+    from etude.api.dev import dev
+    from etude.api.load import load
+    from etude.api.tune import tune
+    from etude.collection.search.api import algorithm
     from etude.data.dataset import Dataset
-    from etude.pipeline.dev import dev
-    from etude.pipeline.load import load
-    from etude.pipeline.tune import tune
-    from etude.rollouts.runner.api import Runner
-    from etude.rollouts.search.api import algorithm
-    from etude.rollouts.store.client import open_store
-    from etude.rollouts.store.types import Outcome, Rules, StaleAttempt
-    from etude.rollouts.tracing import emit_reward, trace
+    from etude.runner.api import Runner
+    from etude.runner.tracing import emit_reward, trace
     from etude.schema.records import Rollout
+    from etude.store.client import open_store
+    from etude.store.types import Outcome, Rules, StaleAttempt
 
 # Imported at first use, so that `import etude` in an agent costs next to nothing.
 _HOMES = {
     "Dataset": "data.dataset",
-    "Outcome": "rollouts.store.types",
+    "Outcome": "store.types",
     "Rollout": "schema.records",
-    "StaleAttempt": "rollouts.store.types",
-    "Rules": "rollouts.store.types",
-    "Runner": "rollouts.runner.api",
-    "algorithm": "rollouts.search.api",
-    "dev": "pipeline.dev",
-    "emit_reward": "rollouts.tracing",
-    "load": "pipeline.load",
-    "open_store": "rollouts.store.client",
-    "trace": "rollouts.tracing",
-    "tune": "pipeline.tune",
+    "StaleAttempt": "store.types",
+    "Rules": "store.types",
+    "Runner": "runner.api",
+    "algorithm": "collection.search.api",
+    "dev": "api.dev",
+    "emit_reward": "runner.tracing",
+    "load": "api.load",
+    "open_store": "store.client",
+    "trace": "runner.tracing",
+    "tune": "api.tune",
 }
 
 __all__ = [

@@ -5,9 +5,9 @@ import json
 import pytest
 from tokenizers import AddedToken
 
-from etude.adapt.prompts import Dialect
-from etude.adapt.turns import TurnWriter
-from etude.engines.chat import ChatTemplate
+from etude.chat.renderer import Dialect
+from etude.chat.template import ChatTemplate
+from etude.chat.turns import TurnWriter
 from etude.schema.queries import Query, tool_call
 from tests.support.chat_templates import chat_template
 

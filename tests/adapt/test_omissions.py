@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from etude.adapt.omissions import WholeTurnWriter
-from etude.adapt.prompts import Dialect, Refused
-from etude.adapt.turns import TurnWriter
+from etude.chat.omissions import WholeTurnWriter
+from etude.chat.renderer import Dialect, Refused
+from etude.chat.turns import TurnWriter
 from etude.schema.queries import tool_call
 from tests.support.chat_templates import chat_template
 

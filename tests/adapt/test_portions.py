@@ -4,10 +4,10 @@ from dataclasses import asdict
 import pytest
 
 from etude.config.algorithm import AlgorithmSettings
-from etude.pipeline import portions
-from etude.pipeline.adapt import adapt_round
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
+from etude.training import portions
+from etude.training.adapt import adapt_round
 from tests.support.records import adapted, make_call, make_rollout
 
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from etude.adapt.prompts import Dialect, Refused
+from etude.chat.renderer import Dialect, Refused
 from etude.schema.queries import Query
 from tests.support.calls import HELLO, TOOLS, WEATHER, hermes, used
 from tests.support.chat_templates import ON_HUB, STAND_INS, chat_template, stock_ids

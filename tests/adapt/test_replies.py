@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from etude.adapt.replies import ReplyReader
-from etude.adapt.tool_formats import TOOL_FORMATS
+from etude.chat.parser import ReplyReader
+from etude.chat.tool_formats import TOOL_FORMATS
 from etude.schema.queries import Query, Speech
 from tests.support.calls import TOOLS, WEATHER, hermes, llama, uses
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.adapt.tool_formats import TOOL_FORMATS
+from etude.chat.tool_formats import TOOL_FORMATS
 from etude.config.settings import ModelSettings
-from etude.rollouts.gateway.token_model import TokenModel
+from etude.engines.token_model import TokenModel
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.support.chat_templates import chat_template

@@ -1,6 +1,6 @@
-from etude.adapt.messages import to_conversations
-from etude.adapt.samples import merge_calls
+from etude.chat.conversations import to_conversations
 from etude.schema.records import Ledger, Lesson, Status
+from etude.training.samples import merge_calls
 from tests.support.records import adapted, make_call, make_rollout
 
 

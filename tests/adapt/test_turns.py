@@ -2,11 +2,11 @@
 
 import pytest
 
-from etude.adapt.prompts import Dialect
-from etude.adapt.replies import ReplyReader
-from etude.adapt.turns import TurnWriter
+from etude.chat.parser import ReplyReader
+from etude.chat.renderer import Dialect
+from etude.chat.turns import TurnWriter
+from etude.data.examples.reading import to_example
 from etude.data.rows import Row
-from etude.rollouts.examples import to_example
 from etude.schema.queries import Query, tool_call
 from tests.support.chat_templates import chat_template, stock_ids
 

@@ -4,7 +4,7 @@ import pytest
 
 from etude.config.compose import compose
 from etude.pipeline.checks import check_agent
-from etude.pipeline.crew import load_agent
+from etude.runner.spec import load_agent
 from tests.support.scripted import scripted
 from tests.support.stage import recording_gateway, run_agent
 

@@ -10,7 +10,7 @@ from etude.agents.bookings import Request, Room, choose, read_rooms
 from etude.agents.room_requests import generate
 from etude.agents.rooms import list_rooms
 from etude.data.splits import make_splits
-from etude.pipeline.crew import agent_hash
+from etude.runner.spec import agent_hash
 from etude.schema.errors import Conflict, InvalidValue, MissingValue
 from etude.schema.records import Status
 

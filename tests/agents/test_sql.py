@@ -13,7 +13,7 @@ from etude.agents.sql.agent import SqlAgent
 from etude.agents.sql.matching import is_ordered, matches
 from etude.agents.sql.sandbox import Result
 from etude.pipeline.checks import check_agent
-from etude.pipeline.crew import agent_hash, load_agent
+from etude.runner.spec import agent_hash, load_agent
 from etude.schema.errors import (
     Insecure,
     InvalidValue,

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.adapt.samples import to_samples
-from etude.adapt.tips import read_tip, situation, with_tips
 from etude.algorithms import empo2
 from etude.algorithms.losses import LossInputs, loss_of
+from etude.chat.tips import read_tip, situation, with_tips
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.memory import Memory, Retrieval, Tip
+from etude.training.samples import to_samples
 from tests.support.records import make_call, make_rollout
 
 EMPTY = Memory(Retrieval("", "", 0.5, 10))

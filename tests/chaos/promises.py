@@ -8,14 +8,14 @@ import pyarrow.parquet as pq
 from mlflow import MlflowClient
 from safetensors.numpy import load_file
 
+from etude.collection.budget import Budget
+from etude.config.plans import TrainPlan
 from etude.history.folder import History
 from etude.history.provenance import PROVENANCE_FILE
-from etude.pipeline.budget import Budget
-from etude.pipeline.plans import TrainPlan
-from etude.pipeline.saves import Saves
-from etude.pipeline.stream import lags_in
-from etude.pipeline.trainers import OnCall
-from etude.pipeline.update import update
+from etude.training.checkpointer import Saves
+from etude.training.lazy_trainer import OnCall
+from etude.training.stream import lags_in
+from etude.training.update import update
 from tests.chaos.world import GROUP_SIZE, TASKS, TEST_TASKS, VAL_TASKS
 
 

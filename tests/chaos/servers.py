@@ -8,7 +8,7 @@ from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import httpx2
 
-from etude.schema.processes import child_process
+from etude.utils.processes import child_process
 from tests.support.processes import free_port, wait_until
 
 SLOW_SECONDS = 8

@@ -16,13 +16,14 @@ import pytest
 from wcwidth import wcswidth
 
 import etude
+from etude.cli.compare.answers import Answers
+from etude.cli.compare.columns import wrap
+from etude.cli.compare.sheet import sheets
 from etude.cli.main import main
-from etude.pipeline.compare.answers import Answers
-from etude.pipeline.compare.columns import wrap
-from etude.pipeline.compare.sheet import sheets
-from etude.pipeline.plans import EvaluatePlan
-from etude.schema.records import Status, Task, Transcript
+from etude.config.plans import EvaluatePlan
+from etude.schema.records import Status, Task
 from etude.schema.tables import CALLS
+from etude.schema.transcripts import Transcript
 from tests.support.calls import HELLO, TOOLS, used
 from tests.support.processes import words_in
 from tests.support.projects import ProbeProject

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from etude.cli.doctor import engines
+from etude.cli.doctor.machine import GIB, Inventory
 from etude.cli.main import main
-from etude.pipeline.doctor import engines
-from etude.pipeline.doctor.machine import GIB, Inventory
 from etude.schema.errors import TooLarge
 from tests.support.interpreters import python_with
 

@@ -18,14 +18,14 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 import etude
-from etude.adapt.prompts import Dialect
+from etude.chat.renderer import Dialect
+from etude.chat.template import ChatTemplate
 from etude.cli.main import main
 from etude.config.settings import ModelSettings
+from etude.data.examples.reading import Turn, to_example
 from etude.data.rows import Row
-from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.merge import save_merged
-from etude.pipeline.export.rows import for_datasets, preference_rows, sft_rows
-from etude.rollouts.examples import Turn, to_example
+from etude.export.rows import for_datasets, preference_rows, sft_rows
 from etude.schema.errors import (
     Ambiguous,
     CheckFailed,

@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 
-from etude.adapt.prompts import Dialect
+from etude.chat.renderer import Dialect
 from etude.config.settings import ModelSettings
-from etude.pipeline.export.chat_template import as_trained
-from etude.pipeline.export.generation import save_decoding
-from etude.pipeline.export.rows import _for_templates
+from etude.export.chat_template import as_trained
+from etude.export.generation import save_decoding
+from etude.export.rows import _for_templates
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.support.calls import TOOLS, used

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 import etude
+from etude.config.plans import TrainPlan
 from etude.config.settings import SamplerSettings, TrainerSettings
 from etude.engines.embedded import weights
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.pipeline import train
-from etude.pipeline.plans import TrainPlan
-from etude.pipeline.sharing import _left_on_cluster, side_by_side
+from etude.pipeline.stages import train
 from etude.schema.errors import Conflict, NotEnoughHardware, Preempted, Unsupported
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.version import Version
+from etude.training.placement import _left_on_cluster, side_by_side
 from tests.pipeline.test_interruption import DIE_IN_TRAIN, forget
 from tests.support.interpreters import python_with
 from tests.support.processes import wait_until, words_in

@@ -15,7 +15,6 @@ import pytest
 
 from etude.config.settings import DataSettings
 from etude.data.sources import read_rows
-from etude.pipeline.storing.checkpoints import download, upload
 from etude.schema.errors import (
     Damaged,
     Inaccessible,
@@ -25,8 +24,9 @@ from etude.schema.errors import (
     Outage,
     Unsupported,
 )
-from etude.schema.processes import child_process
 from etude.schema.version import Version
+from etude.storage.checkpoints import download, upload
+from etude.utils.processes import child_process
 from tests.support.probe_agent import generate
 from tests.support.processes import free_port, wait_until, words_in
 from tests.support.projects import REPOSITORY

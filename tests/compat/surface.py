@@ -12,21 +12,22 @@ from types import SimpleNamespace
 from pydantic import BaseModel
 
 import etude
+from etude.api.dev import Tryout
+from etude.api.load import Frames
+from etude.api.tune import Tuned
 from etude.cli.main import _parser
+from etude.collection.search.api import Algorithm
 from etude.config.settings import Settings
+from etude.gateway.recording import Gateway
+from etude.gateway.routes import add_serving_routes
 from etude.pipeline import flows, run_stage
-from etude.pipeline.dev import Tryout
-from etude.pipeline.load import Frames
-from etude.pipeline.tune import Tuned
-from etude.rollouts.gateway.recording import Gateway
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import new_app
-from etude.rollouts.search.api import Algorithm
-from etude.rollouts.store.interface import OPERATIONS, Store
-from etude.rollouts.store.types import Attempt
-from etude.rollouts.store.wire import PREFIX
 from etude.schema import tables
-from etude.schema.records import Call, Span, Status, Transcript
+from etude.schema.records import Call, Span, Status
+from etude.schema.transcripts import Transcript
+from etude.store.interface import OPERATIONS, Store
+from etude.store.types import Attempt
+from etude.store.wire import PREFIX
+from etude.utils.http import new_app
 
 SNAPSHOT = Path(__file__).with_name("public.txt")
 REPOSITORY = Path(__file__).parents[2]

@@ -4,11 +4,11 @@ from functools import reduce
 import pytest
 import yaml
 
+from etude.api.arguments import Arguments
 from etude.config.layers import leaves
-from etude.config.verl_keys import RULES
-from etude.config.verl_rules import NoEffect
-from etude.config.verl_section import engine_settings
-from etude.pipeline.arguments import Arguments
+from etude.config.verl.keys import RULES
+from etude.config.verl.rules import NoEffect
+from etude.config.verl.section import engine_settings
 from etude.pipeline.engine_checks import notes
 from etude.schema.errors import Conflict, InvalidValue, UnknownName
 from tests.support.projects import REPOSITORY

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
-from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.outline import save_new_adapter
 from etude.engines.embedded.weights import load_weights
 from etude.engines.retriever import Retriever

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.adapt.samples import merge_calls
 from etude.algorithms.batches import minibatches
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
@@ -17,6 +16,7 @@ from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import Diverged
 from etude.schema.records import Lesson
+from etude.training.samples import merge_calls
 from tests.support.models import ON_TREE, PLAIN, TOKENS
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import grpo_loss, reply_logits, reply_logprobs, stock_model

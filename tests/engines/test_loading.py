@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.adapt.samples import merge_calls
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded import scoring, tree_decoder
@@ -20,6 +19,7 @@ from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
 from etude.schema.records import Lesson
 from etude.schema.sampling import Decoding
+from etude.training.samples import merge_calls
 from tests.support.models import ON_TREE, PLAIN
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import reply_logprobs, stock_model

@@ -11,7 +11,6 @@ import pytest
 
 import etude
 from etude.agents.captions import read_action
-from etude.rollouts.http import ApiError
 from etude.schema.errors import (
     InvalidCode,
     InvalidValue,
@@ -20,6 +19,7 @@ from etude.schema.errors import (
     UnknownName,
 )
 from etude.schema.tables import CALLS, SAMPLES, TASKS
+from etude.utils.http import ApiError
 from tests.support import corridor
 from tests.support.processes import is_gone, wait_until, words_in
 from tests.support.talker import talking

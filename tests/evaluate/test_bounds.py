@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import binomtest
 
 from benchmarks import gate_rates, gate_slices
-from etude.evaluate.bounds import lower_bound, p_value, values_needed
-from etude.evaluate.gate import alpha_at
+from etude.gate.bounds import lower_bound, p_value, values_needed
+from etude.gate.rule import alpha_at
 
 
 def singly(values):

@@ -1,10 +1,10 @@
 import pytest
 
 from etude.config.settings import GateSettings
-from etude.data.design import Design
-from etude.evaluate.gate import explain, try_against
-from etude.evaluate.guards import Evaluation
-from etude.evaluate.regression import compare_with_past
+from etude.evaluation.scores import Evaluation
+from etude.gate.regression import compare_with_past
+from etude.gate.rule import explain, try_against
+from etude.schema.design import Design
 from etude.schema.records import Status
 from tests.support.records import make_rollout
 

@@ -4,9 +4,9 @@ import pytest
 from scipy.stats import binomtest
 
 from etude.config.settings import GateSettings
-from etude.data.design import Design, SliceTasks
-from etude.evaluate.gate import explain, try_against
-from etude.evaluate.slices import chance_of_such_a_fall
+from etude.gate.rule import explain, try_against
+from etude.gate.slices import chance_of_such_a_fall
+from etude.schema.design import Design, SliceTasks
 from tests.evaluate.test_gate import scored, wins
 
 

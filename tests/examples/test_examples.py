@@ -10,8 +10,8 @@ import pytest
 from etude.config.compose import compose
 from etude.config.references import resolve
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.pipeline.models import open_model
-from etude.rollouts.agent.command import Command
+from etude.engines.loading import open_model
+from etude.runner.agent.command import Command
 from etude.schema.records import Status
 from etude.schema.sampling import Decoding
 from tests.examples.parrot import END, call, save_parrot

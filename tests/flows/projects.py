@@ -9,7 +9,7 @@ from pathlib import Path
 
 from etude.history.folder import History
 from etude.schema.layout import Project
-from etude.schema.processes import child_process
+from etude.utils.processes import child_process
 from tests.support.processes import wait_until, words_in
 from tests.support.projects import REPOSITORY, ProbeProject
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import etude
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, listening, new_app, serving
+from etude.gateway.routes import add_serving_routes
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.flows.projects import OrderedProject, stages_run
 from tests.support.stage import embedded
 

@@ -8,7 +8,7 @@ import yaml
 from filelock import FileLock
 
 import etude
-from etude.pipeline.driving.claim import claimed
+from etude.pipeline.claim import claimed
 from etude.schema.errors import NotFound, ProjectBusy
 from etude.schema.layout import Project
 from tests.flows.projects import PATIENCE, OrderedProject, stages_run

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from etude.evaluate.decision import Decision
+from etude.gate.decision import Decision
 from etude.history.folder import History
-from etude.pipeline.driver import drive
+from etude.pipeline.executors.local import drive
 from tests.support.listener import listening_for_posts
 from tests.support.projects import ProbeProject
 

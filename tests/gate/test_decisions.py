@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import etude
 from etude.cli.main import main
+from etude.collection import budget
 from etude.engines.embedded import optimizer
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.pipeline import budget
-from etude.pipeline.gate.promotion import act_on
+from etude.gate.promotion import act_on
 from etude.schema.errors import Damaged, WrongServer
 from etude.schema.version import Version, seal
 from etude.tracking.connection import connect

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 import etude
 from etude.cli.main import main
-from etude.evaluate.decision import Decision
+from etude.gate.decision import Decision
 from etude.schema.errors import NotFound, TooManyErrors
 from etude.schema.layout import Project
 from etude.schema.resources import read_resources

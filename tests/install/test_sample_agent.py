@@ -9,8 +9,8 @@ import pytest
 import etude
 from etude.agents import calculator
 from etude.cli.scaffold.sample import sample_agent
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, listening, new_app, serving
+from etude.gateway.routes import add_serving_routes
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.scripted import ScriptedSampler, scripted
 
 TASK = {"question": "What is 312 shared among 12?", "answer": 26}

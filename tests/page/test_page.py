@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import etude
+from etude.config.plans import ReportPlan
+from etude.gate.promotion import promote, roll_back
 from etude.history.folder import History
-from etude.pipeline.gate.promotion import promote, roll_back
-from etude.pipeline.page import write_page
-from etude.pipeline.plans import ReportPlan
+from etude.report.write import write_page
 from etude.schema.errors import Mismatch
 from etude.schema.files import write_json
 from tests.page.awkward_agent import MARKUP, METRIC

@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from etude.evaluate.decision import Decision
-from etude.pipeline.page.prompts import diffs, pieces
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, listening, new_app, serving
+from etude.gate.decision import Decision
+from etude.gateway.routes import add_serving_routes
+from etude.report.prompts import diffs, pieces
 from etude.schema.files import write_jsonl
 from etude.schema.layout import Project
 from etude.schema.resources import PromptTemplate, write_resources
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.page.test_page import PHONE, fits_the_screen, text
 from tests.support.projects import ProbeProject
 from tests.support.scripted import scripted

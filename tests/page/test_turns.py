@@ -1,4 +1,4 @@
-from etude.pipeline.page.turns import Turn, abridged
+from etude.report.turns import Turn, abridged
 
 
 def test_a_long_rollout_keeps_both_ends_and_says_how_much_is_missing():

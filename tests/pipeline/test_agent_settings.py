@@ -7,7 +7,7 @@ import pytest
 
 import etude
 from etude.config.environment import load_env_file
-from etude.rollouts.gateway.token_model import TokenModel
+from etude.engines.token_model import TokenModel
 from etude.schema.errors import (
     Conflict,
     Inaccessible,

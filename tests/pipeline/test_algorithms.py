@@ -7,12 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 import etude
+from etude.collection import rounds as rounds_module
+from etude.collection.budget import Budget
 from etude.config.compose import compose
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.pipeline import collect
-from etude.pipeline.budget import Budget
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, listening, new_app, serving
+from etude.gateway.routes import add_serving_routes
 from etude.schema.errors import (
     Conflict,
     InvalidCode,
@@ -26,6 +25,7 @@ from etude.schema.errors import (
 )
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.models import END, TOKENS
 from tests.support.scripted import scripted
 
@@ -203,7 +203,7 @@ def test_more_tasks_are_drawn_until_enough_groups_have_signal(project, monkeypat
     assert Version.read(project.files.checkpoint("v1")).cursor == len(signal) > 4
 
     shutil.rmtree(project.files.work)
-    draw = collect.draw
+    draw = rounds_module.draw
 
     def stop_at_the_third(pool, seed, cursor, count):
         if count == 12:
@@ -211,7 +211,7 @@ def test_more_tasks_are_drawn_until_enough_groups_have_signal(project, monkeypat
         return draw(pool, seed, cursor, count)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(collect, "draw", stop_at_the_third)
+        patch.setattr(rounds_module, "draw", stop_at_the_third)
         project.stage("collect", "v1")
     project.stage("collect", "v1")
     resumed = etude.load("v1", project=project.root).rollouts

@@ -3,7 +3,7 @@
 import pytest
 
 from etude.config.settings import TaskSettings
-from etude.pipeline.crew import agent_hash
+from etude.runner.spec import agent_hash
 
 PROJECTS = {
     "python agent.py 2> log.txt": {

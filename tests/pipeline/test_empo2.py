@@ -8,9 +8,9 @@ import torch
 from transformers import AutoTokenizer
 
 import etude
+from etude.collection.sources import tips as tips_module
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.pipeline import debrief
-from etude.pipeline.models import open_model
+from etude.engines.loading import open_model
 from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.memory import read_memory
 from etude.schema.sampling import Decoding
@@ -128,7 +128,7 @@ def test_a_stage_that_dies_while_it_writes_tips_repeats_no_rollout(project, monk
     project.set(algorithm=EMPO2, collect={"tasks": 2}, train={"online_steps": 2})
     project.prepare()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(debrief, "read_tip", lambda reply: 1 / 0)
+        patch.setattr(tips_module, "read_tip", lambda reply: 1 / 0)
         project.stage("collect", "v1")
     project.make("v1")
     finished = journal.read_text().split()

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
+from etude.config.plans import TrainPlan
 from etude.engines.embedded import weights
-from etude.pipeline.plans import TrainPlan
 from etude.schema.errors import (
     Conflict,
     NotEnoughHardware,

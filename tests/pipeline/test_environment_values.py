@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 import etude
+from etude.config.plans import EvaluatePlan
 from etude.history.card import Held
-from etude.pipeline.driving.overrides import changed_params, read_overrides
-from etude.pipeline.plans import EvaluatePlan
-from etude.rollouts.agent.command import Command
+from etude.pipeline.executors.dvc.overrides import changed_params, read_overrides
+from etude.runner.agent.command import Command
 from etude.schema.errors import MissingValue
 from etude.schema.layout import Project
 from etude.schema.resources import ReferringTemplate, read_resources

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.pipeline.update import SamplerGap
 from etude.schema.files import read_jsonl
 from etude.schema.tables import SAMPLES
+from etude.training.update import SamplerGap
 
 
 def collect_with_error(project, error):

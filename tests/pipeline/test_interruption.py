@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import etude
-from etude.pipeline.work import exclusive, work_folder
 from etude.schema.errors import TooManyErrors
 from etude.schema.files import read_jsonl
+from etude.utils.work import exclusive, work_folder
 
 # Runs the real train stage, and kills it in the call of the method that argv names.
 DIE_IN_TRAIN = """

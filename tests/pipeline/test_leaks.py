@@ -2,9 +2,9 @@
 
 import pytest
 
+from etude.data.examples.leaks import HeldOut
+from etude.data.examples.reading import to_example
 from etude.data.rows import Row
-from etude.pipeline.leaks import HeldOut
-from etude.rollouts.examples import to_example
 from etude.schema.records import Task
 
 QUESTIONS = ["What is 2 + 2?", "法国的首都是哪里\uff1f", "cat", "What is the value of 17 + 2?"]

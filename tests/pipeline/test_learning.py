@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import etude
 from etude.engines.embedded import weights
-from etude.pipeline import train
+from etude.pipeline.stages import train
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
 from tests.support.models import TOKENS

@@ -12,7 +12,7 @@ import scipy.interpolate
 import scipy.sparse
 import torch
 
-from etude.pipeline.object_fingerprint import describe_object
+from etude.runner.object_fingerprint import describe_object
 
 
 class Slotted:

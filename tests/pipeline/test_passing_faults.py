@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from etude.config.settings import EndpointSettings
+from etude.engines.openai.probe import probe
 from etude.engines.vllm.server import Server
-from etude.pipeline.probe import probe
-from etude.rollouts.http import ApiError
 from etude.schema.errors import EtudeError, Outage, PassingFault, WrongServer
+from etude.utils.http import ApiError
 from tests.support.processes import free_port
 
 ANSWERS = [(None, True), (429, True), (503, True), (401, False), (404, False)]

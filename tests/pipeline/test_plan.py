@@ -91,7 +91,7 @@ def test_a_stage_script_hides_no_package_from_the_agent(project):
 
 
 def test_editing_the_library_reruns_the_stages_that_use_that_code(project, monkeypatch, tmp_path):
-    from etude.pipeline import fingerprint
+    from etude.utils import fingerprint
 
     shutil.copytree(fingerprint._LIBRARY / "etude", tmp_path / "etude")
     monkeypatch.setattr(fingerprint, "_LIBRARY", tmp_path)

@@ -5,7 +5,7 @@ import torch
 import yaml
 from transformers import AutoTokenizer
 
-from etude.pipeline.plans import TrainPlan
+from etude.config.plans import TrainPlan
 from etude.schema.files import read_jsonl
 from etude.schema.records import Status
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES

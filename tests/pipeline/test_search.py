@@ -9,12 +9,12 @@ import pytest
 
 import etude
 from etude.algorithms.rewriting import objection
-from etude.pipeline.driver import drive
-from etude.rollouts.http import ApiError
+from etude.pipeline.executors.local import drive
 from etude.schema.errors import InvalidValue, Outage, TooManyErrors
 from etude.schema.files import read_jsonl
 from etude.schema.resources import read_resources
 from etude.schema.version import Version
+from etude.utils.http import ApiError
 from tests.support.processes import free_port
 from tests.support.talker import talking
 

@@ -3,11 +3,11 @@
 import pytest
 
 from etude import Outcome, PromptTemplate, Rules, open_store
-from etude.pipeline.search_watch import Watch
-from etude.rollouts.search.replay import ReplayingStore
-from etude.rollouts.store.types import RUNNER_FAULT
+from etude.collection.search.replay import ReplayingStore
+from etude.collection.search.watch import Watch
 from etude.schema.errors import TooManyErrors
 from etude.schema.records import Status
+from etude.store.types import RUNNER_FAULT
 from tests.support.records import make_rollout
 
 QUEUE = "search"

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import etude
-from etude.pipeline.object_fingerprint import describe_object
+from etude.runner.object_fingerprint import describe_object
 from etude.schema.errors import (
     Conflict,
     InvalidValue,

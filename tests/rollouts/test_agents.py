@@ -11,8 +11,8 @@ import openai
 import pytest
 
 import etude
-from etude.rollouts.agent.command import Command
-from etude.rollouts.agent.hooks import Hooks
+from etude.runner.agent.command import Command
+from etude.runner.agent.hooks import Hooks
 from etude.schema.errors import InvalidCode, UnknownName
 from etude.schema.records import Status
 from tests.support.stage import chat, recording_gateway, run_agent

@@ -9,9 +9,9 @@ import pytest
 
 from etude.config.settings import DataSettings
 from etude.data.dataset import rows_of
+from etude.data.examples.reading import to_example
 from etude.data.rows import to_row
 from etude.data.sources import read_rows
-from etude.rollouts.examples import to_example
 
 
 def row(name, arguments, **schema):

@@ -9,8 +9,8 @@ import pytest
 from openai import AsyncOpenAI
 
 from etude.agents import chat
+from etude.data.examples.reading import Example, Turn, to_example
 from etude.data.rows import Row
-from etude.rollouts.examples import Example, Turn, to_example
 from etude.schema.errors import Malformed
 from etude.schema.queries import tool_call
 from etude.schema.resources import LLM

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from etude.cli.main import main
-from etude.rollouts.agent.exits import no_early_success
+from etude.runner.agent.exits import no_early_success
 
 SCRIPT = """
 import os

@@ -4,10 +4,10 @@ import openai
 import pytest
 
 import etude
-from etude.rollouts.runner import outbox
-from etude.rollouts.store import sqlite
+from etude.runner import outbox
 from etude.schema.errors import TooLarge
 from etude.schema.limits import MAX_NESTING, MAX_TASK_CHARACTERS
+from etude.store import sqlite
 from tests.support.stage import chat, run_agent
 
 DEEP = json.loads('{"a":' * (MAX_NESTING + 1) + "1" + "}" * (MAX_NESTING + 1))

@@ -3,10 +3,10 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
-from etude.engines.chat import ChatTemplate
-from etude.rollouts.gateway.relay import Relay
-from etude.rollouts.gateway.token_model import TokenModel
+from etude.engines.token_model import TokenModel
+from etude.gateway.relay import Relay
 from etude.schema.sampling import Completion, Decoding, Token
 from tests.support.processes import wait_until
 from tests.support.stage import chat, recording_gateway, run_agent

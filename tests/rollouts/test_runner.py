@@ -11,10 +11,10 @@ import openai
 import pytest
 
 import etude
-from etude.adapt.samples import merge_calls
 from etude.agents.client import ask, connect
 from etude.schema.errors import UnknownName
 from etude.schema.records import Lesson, Status
+from etude.training.samples import merge_calls
 from tests.support.stage import HELLO, chat, recording_gateway, run_agent
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import etude
-from etude.rollouts.agent.command import Command
+from etude.runner.agent.command import Command
 from etude.schema.errors import InvalidCode
 from etude.schema.records import Status
 from tests.support.processes import is_gone, wait_until, words_in

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from etude.agents.chat import resemblance
+from etude.data.examples.reading import to_example
 from etude.data.rows import Row
-from etude.rollouts.examples import to_example
 from etude.schema.errors import Malformed
 
 ASK, YES, NO = (

@@ -8,7 +8,7 @@ import pytest
 
 from etude import StaleAttempt
 from etude.config.referring import Untraceable
-from etude.pipeline.driving.handover import leave_failure, take_failure
+from etude.pipeline.executors.dvc.handover import leave_failure, take_failure
 from etude.schema import errors
 from etude.schema.errors import EtudeError, InputError, Unsupported, error_of
 from etude.schema.layout import Project

@@ -1,6 +1,6 @@
 import asyncio
 
-from etude.schema.loops import run_to_end
+from etude.utils.loops import run_to_end
 
 
 def test_a_coroutine_runs_to_its_end_inside_another_loop_too():

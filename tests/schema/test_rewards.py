@@ -1,6 +1,6 @@
 import pytest
 
-from etude.evaluate.scores import pair, summarize
+from etude.evaluation.scores import pair, summarize
 from etude.schema.records import Status
 from etude.schema.rewards import failures_last
 from tests.support.records import make_rollout

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from etude.schema.processes import child_process
+from etude.utils.processes import child_process
 from tests.support.processes import free_port, wait_until
 
 CONFIG = """

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from etude.engines.chat import ChatTemplate
+from etude.chat.template import ChatTemplate
 
 ON_HUB = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"),

@@ -56,7 +56,9 @@ class ProbeProject:
         (self.root / "params.yaml").write_text(yaml.safe_dump(self.params, sort_keys=False))
 
     def stage(self, stage, *arguments):
-        getattr(importlib.import_module(f"etude.pipeline.{stage}"), stage)(self.files, *arguments)
+        getattr(importlib.import_module(f"etude.pipeline.stages.{stage}"), stage)(
+            self.files, *arguments
+        )
 
     def prepare(self):
         for stage in ("plan", "tasks", "setup"):

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from etude.adapt.samples import to_samples, trainable_calls
 from etude.algorithms.choice import choose
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.records import Call, Rollout, Status
+from etude.training.samples import to_samples, trainable_calls
 
 
 def make_rollout(rollout_id, reward=None, group="g", status=Status.SUCCEEDED, **others):

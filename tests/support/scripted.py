@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future
 
 from etude.config.settings import ModelSettings
-from etude.rollouts.gateway.token_model import TokenModel
+from etude.engines.token_model import TokenModel
 from etude.schema.sampling import Completion, Decoding, Token
 from tests.support.chat_templates import chat_template
 

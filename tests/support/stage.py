@@ -5,15 +5,16 @@ from contextlib import contextmanager
 import openai
 
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.pipeline.models import open_model
-from etude.rollouts.agent.hooks import Hooks
-from etude.rollouts.agent.program import Program
-from etude.rollouts.gateway.recording import Gateway
-from etude.rollouts.http import address_of, listening, new_app, serving
-from etude.rollouts.runner.shift import Crew, Shift
-from etude.rollouts.store.client import open_store
-from etude.rollouts.store.types import DEFAULT_QUEUE, Rules
+from etude.engines.loading import open_model
+from etude.gateway.recording import Gateway
+from etude.runner.agent.hooks import Hooks
+from etude.runner.agent.program import Program
+from etude.runner.loop import Shift
+from etude.runner.spec import Crew
 from etude.schema.sampling import Decoding
+from etude.store.client import open_store
+from etude.store.types import DEFAULT_QUEUE, Rules
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.records import make_rollout
 
 HELLO = [{"role": "user", "content": "hello"}]

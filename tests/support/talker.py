@@ -4,9 +4,9 @@ import asyncio
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, listening, new_app, serving
+from etude.gateway.routes import add_serving_routes
 from etude.schema.queries import Reply, Speech
+from etude.utils.http import address_of, listening, new_app, serving
 
 
 class Talker:

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from mlflow import MlflowClient
 
-from etude.pipeline.publishing.mirror import sync
+from etude.tracking.mirror import sync
 from tests.tracking.nights import NightlyProject, Store, nothing_listening
 
 

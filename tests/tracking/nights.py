@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from mlflow import MlflowClient
 
+from etude.config.plans import TrackPlan
 from etude.history.folder import History
-from etude.pipeline.driver import drive
-from etude.pipeline.publishing.track_plan import TrackPlan
+from etude.pipeline.executors.local import drive
 from tests.support.projects import ProbeProject
 
 AGENT = """

@@ -8,8 +8,8 @@ from collections import defaultdict
 import pytest
 import yaml
 
-from etude.pipeline.publishing.mirror import sync
 from etude.schema.errors import NotInstalled
+from etude.tracking.mirror import sync
 from etude.tracking.record import RunRecord, record_files
 
 BLOCK, HEADER = 32768, 7

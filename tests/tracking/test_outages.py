@@ -7,11 +7,10 @@ import urllib.request
 import pytest
 
 from etude.cli.main import main
-from etude.pipeline.publishing import mirror
-from etude.pipeline.publishing.track_plan import TrackPlan
+from etude.config.plans import TrackPlan
 from etude.schema.errors import InvalidValue
 from etude.schema.layout import Project
-from etude.tracking import connection
+from etude.tracking import connection, mirror
 from etude.tracking.record import RunRecord, record_files
 from tests.tracking.nights import Store, etude_ui, nothing_listening
 

@@ -2,8 +2,8 @@
 
 import shutil
 
-from etude.pipeline.gate.promotion import roll_back
-from etude.pipeline.publishing.mirror import follow_alias, sync
+from etude.gate.promotion import roll_back
+from etude.tracking.mirror import follow_alias, sync
 from tests.tracking.nights import Store
 
 

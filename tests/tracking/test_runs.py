@@ -7,10 +7,10 @@ from statistics import fmean
 import pytest
 
 import etude
-from etude.pipeline.publishing import mirror
-from etude.pipeline.results import read_result
+from etude.evaluation.results import read_result
 from etude.schema.errors import NotFound
 from etude.schema.files import read_jsonl, write_json
+from etude.tracking import mirror
 from etude.tracking.location import home
 from tests.tracking.nights import Store
 

@@ -2,8 +2,8 @@
 
 import shutil
 
-from etude.pipeline.publishing.destination import Destination
-from etude.pipeline.publishing.mirror import sync
+from etude.tracking.destination import Destination
+from etude.tracking.mirror import sync
 from etude.tracking.record import RunRecord, record_files
 from tests.tracking.nights import Store
 

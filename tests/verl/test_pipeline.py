@@ -5,9 +5,9 @@ import sys
 
 import psutil
 
-from etude.pipeline import fingerprint
 from etude.schema.files import read_jsonl
 from etude.schema.version import Version
+from etude.utils import fingerprint
 from tests.support.processes import is_gone, wait_until
 from tests.support.projects import REPOSITORY
 

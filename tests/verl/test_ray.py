@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import etude
+from etude.cluster.ranks import open_verl_on_ray
 from etude.config.settings import RunnerSettings
 from etude.engines.verl.trainer import open_verl
-from etude.pipeline.cluster.ranks import open_verl_on_ray
 from etude.schema.errors import Killed, NotEnoughHardware
 from etude.schema.files import read_jsonl
 from tests.support.cluster import two_nodes

@@ -9,9 +9,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from etude.config.verl_keys import RULES, is_unlisted
+from etude.config.verl.keys import RULES, is_unlisted
+from etude.config.verl.schema import Schema
 from etude.engines.interpreters import package_folder
-from etude.pipeline.verl_schema import Schema
 from etude.schema.errors import UnknownName
 from tests.support.verl_settings import USUAL
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from etude.adapt.samples import merge_calls
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
@@ -18,6 +17,7 @@ from etude.engines.verl.job import Job
 from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Diverged, Killed
 from etude.schema.records import Lesson
+from etude.training.samples import merge_calls
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
 from tests.engines.test_losses import round_from, with_reference
 from tests.support.processes import is_gone

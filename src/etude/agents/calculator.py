@@ -6,8 +6,8 @@ from typing import Any
 
 from etude.agents.arithmetic import calculate, format_number
 from etude.agents.client import ask, connect
-from etude.rollouts.agent.signatures import rollout
 from etude.schema.resources import LLM
+from etude.utils.signatures import rollout
 
 INSTRUCTIONS: list[Any] = [
     {

@@ -5,12 +5,12 @@ from collections import Counter
 from typing import Any
 
 from etude.agents.client import connect
+from etude.chat.messages import Message
+from etude.data.examples.reading import to_example
 from etude.data.rows import Row
-from etude.rollouts.agent.signatures import rollout
-from etude.rollouts.examples import to_example
-from etude.rollouts.gateway.conversation import Message
 from etude.schema.records import Json
 from etude.schema.resources import LLM
+from etude.utils.signatures import rollout
 
 # Scripts that use no spaces are compared character by character.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+|\S")

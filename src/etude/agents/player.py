@@ -13,15 +13,15 @@ from pydantic import Field
 
 from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
 from etude.agents.client import connect
+from etude.chat.messages import Message
 from etude.config.algorithm import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated
+from etude.engines.expert import DICTATION
 from etude.envs.catalogue import environment_class
 from etude.envs.interface import Step
 from etude.envs.pool import Pool, Simulator, SimulatorError
-from etude.rollouts.gateway.conversation import Message
-from etude.rollouts.gateway.dictation import DICTATION
-from etude.rollouts.gateway.recording import STATE_HEADER
-from etude.rollouts.tracing import emit_reward
+from etude.gateway.recording import STATE_HEADER
+from etude.runner.tracing import emit_reward
 from etude.schema.errors import InvalidCode, PolicyFailure
 from etude.schema.identity import digest
 from etude.schema.records import Json, Rollout, Split

@@ -15,10 +15,10 @@ from etude.agents.bookings import (
 )
 from etude.agents.tool_loop import Tool, converse, final_answer, unadorned
 from etude.data.rows import Row
-from etude.rollouts.agent.signatures import rollout
 from etude.schema.errors import MissingValue, UnknownName, suggest
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate
+from etude.utils.signatures import rollout
 
 MAX_TURNS = 3
 _DAY_MINUTES = 24 * 60

@@ -10,10 +10,11 @@ from statistics import fmean
 from etude.algorithms.grpo import rewards_of
 from etude.algorithms.rewriting import Ask, critique, edit, objection
 from etude.config.algorithm import AlgorithmSettings
-from etude.schema.records import Json, Rollout, Transcript
+from etude.schema.records import Json, Rollout
 from etude.schema.resources import PromptTemplate
 from etude.schema.rewards import extremes, failures_last
 from etude.schema.search import SearchStore
+from etude.schema.transcripts import Transcript
 
 log = logging.getLogger(__name__)
 

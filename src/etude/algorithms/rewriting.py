@@ -5,8 +5,8 @@ from collections.abc import Callable
 from string import Formatter
 
 from etude.schema.errors import InputError, TooLarge
-from etude.schema.records import Transcript
 from etude.schema.resources import PromptTemplate
+from etude.schema.transcripts import Transcript
 
 # Takes a question, and gives the reply and whether it is whole. Raises TooLong.
 Ask = Callable[[str], tuple[str, bool]]

@@ -1,9 +1,9 @@
 """`etude dev`"""
 
+from etude.api.dev import try_out
 from etude.config.compose import compose
 from etude.data.splits import draw
-from etude.pipeline.dev import try_out
-from etude.pipeline.tasks import splits_of
+from etude.pipeline.stages.tasks import splits_of
 from etude.schema.errors import CheckFailed
 from etude.schema.layout import Project
 

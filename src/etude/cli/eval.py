@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from etude.api.scoring import Scorer
 from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import AuxiliarySettings
-from etude.pipeline.gate.scoring import Scorer
 from etude.schema.errors import (
     CheckFailed,
     Conflict,

@@ -3,10 +3,10 @@
 import math
 from pathlib import Path
 
-from etude.pipeline.export.checkpoints import export_adapter, export_merged, export_prompt
-from etude.pipeline.export.conversations import export_preferences, export_sft
-from etude.pipeline.export.destination import check_is_new
-from etude.pipeline.finished import default_version, open_project
+from etude.export.checkpoints import export_adapter, export_merged, export_prompt
+from etude.export.conversations import export_preferences, export_sft
+from etude.export.destination import check_is_new
+from etude.history.lookup import default_version, open_project
 from etude.schema.errors import Conflict
 
 

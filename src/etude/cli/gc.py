@@ -1,7 +1,7 @@
 """`etude gc`"""
 
 from etude.config.compose import compose
-from etude.pipeline.driving.claim import claimed
+from etude.pipeline.claim import claimed
 from etude.pipeline.gc import collect_garbage
 from etude.schema.layout import Project
 

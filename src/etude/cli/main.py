@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from etude.pipeline.script import user_facing
+from etude.pipeline.surroundings import user_facing
 
 _HOST = "default: ETUDE_HOST, or 127.0.0.1. Any address but loopback needs ETUDE_TOKEN"
 _PROJECT = "the folder that holds runs/ (default: this one)"

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from etude.pipeline.storing.results import persist
 from etude.schema.layout import Project
+from etude.storage.results import persist
 
 
 def run(project: Path) -> None:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from etude.cli.champion import changing_champion
+from etude.gate.promotion import promote, standing
 from etude.history.backup import refuse_to_forget
 from etude.history.events import promotable, was_rolled_back
-from etude.pipeline.gate.by_hand import changing_champion
-from etude.pipeline.gate.promotion import promote, standing
 from etude.schema.layout import Project
 
 

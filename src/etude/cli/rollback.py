@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from etude.pipeline.gate.by_hand import changing_champion
-from etude.pipeline.gate.promotion import roll_back, standing
+from etude.cli.champion import changing_champion
+from etude.gate.promotion import roll_back, standing
 from etude.schema.layout import Project
 
 

@@ -1,7 +1,7 @@
 """`etude run`: `dvc repro`, with overrides and a number of versions."""
 
-from etude.pipeline.driving.overrides import read_overrides
-from etude.pipeline.driving.run import driven_run
+from etude.pipeline.executors.dvc.overrides import read_overrides
+from etude.pipeline.executors.dvc.run import driven_run
 from etude.schema.layout import Project
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from etude.config import environment
 from etude.config.compose import compose
 from etude.config.settings import RunnerSettings, TaskSettings
-from etude.pipeline.crew import agent_hash, load_crew
-from etude.pipeline.waiting import until_stopped
-from etude.rollouts.runner.api import poll
-from etude.rollouts.store.client import open_store
+from etude.runner.api import poll
+from etude.runner.spec import agent_hash, load_crew
 from etude.schema.display import printable
 from etude.schema.errors import Conflict, InvalidValue
+from etude.store.client import open_store
+from etude.utils.waiting import until_stopped
 
 log = logging.getLogger(__name__)
 

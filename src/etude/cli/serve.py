@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.config import environment
+from etude.config.plans import EvaluatePlan
+from etude.engines.loading import open_model
+from etude.engines.model import Model
+from etude.gateway.routes import add_serving_routes
 from etude.history.folder import History
-from etude.pipeline.checks import check_version
-from etude.pipeline.finished import default_version, find_held
-from etude.pipeline.gate.following import Follower, open_held
-from etude.pipeline.models import open_model
-from etude.pipeline.plans import EvaluatePlan
-from etude.pipeline.waiting import until_stopped, wait
-from etude.rollouts.gateway.model import Model
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
+from etude.history.lookup import check_version, default_version, find_held
 from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.memory import read_memory
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.version import Version
+from etude.serving.champion import Follower, open_held
+from etude.tracking.mirror import follow_alias
+from etude.utils.http import address_of, demand_token, listening, new_app, serving
+from etude.utils.waiting import until_stopped, wait
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def _serve_champion(project: Project, host: str, port: int) -> None:
         follower.loaded(),
         _answering(CHAMPION, follower.model, served, listener),
     ):
-        follower.follow()
+        follower.follow(follow_alias)
 
 
 def _serve_version(project: Project, version: str, host: str, port: int) -> None:

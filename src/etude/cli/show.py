@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from etude.cli.output import print_lines
-from etude.pipeline.transcripts import read_transcripts
 from etude.schema.errors import Ambiguous, NotFound, UnknownName, suggest
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, Project
 from etude.schema.records import Rollout
-from etude.schema.tables import ROLLOUTS
+from etude.schema.tables import ROLLOUTS, read_transcripts
 
 
 def run(name: str, project: Path) -> None:

@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from etude.config import environment
-from etude.pipeline.waiting import until_stopped, wait
-from etude.rollouts.http import address_of, demand_token, listening, new_app, serving
-from etude.rollouts.store.routes import add_store_routes
-from etude.rollouts.store.sqlite import SqliteStore
+from etude.store.routes import add_store_routes
+from etude.store.sqlite import SqliteStore
+from etude.utils.http import address_of, demand_token, listening, new_app, serving
+from etude.utils.waiting import until_stopped, wait
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ import httpx2
 from etude.config.environment import DEFAULT_HOST
 from etude.history.backup import catch_up
 from etude.history.folder import History
-from etude.pipeline.publishing.destination import Destination
-from etude.pipeline.publishing.mirror import sync
-from etude.pipeline.waiting import until_stopped
-from etude.rollouts.http import address_of, listening
 from etude.schema.errors import Conflict, NotFound, ProcessFailed
 from etude.schema.layout import Project
-from etude.schema.processes import child_process, how_it_ended
 from etude.tracking.connection import connect
+from etude.tracking.destination import Destination
 from etude.tracking.location import is_server, sqlite_file, without_password
+from etude.tracking.mirror import sync
+from etude.utils.http import address_of, listening
+from etude.utils.processes import child_process, how_it_ended
+from etude.utils.waiting import until_stopped
 
 
 def run(project: Path, port: int) -> None:

@@ -1,6 +1,8 @@
 """Composes conf/ and params.yaml into typed settings for the run and for each version."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -15,7 +17,7 @@ from etude.config.presets import Expanded, expand
 from etude.config.referring import Untraceable
 from etude.config.secrets import concealed
 from etude.config.settings import Settings, VersionSettings
-from etude.config.verl_section import (
+from etude.config.verl.section import (
     Translated,
     VerlKey,
     layers_of,
@@ -25,6 +27,7 @@ from etude.config.verl_section import (
 )
 from etude.schema.errors import (
     Conflict,
+    InputError,
     InvalidValue,
     MissingValue,
     UnknownName,
@@ -278,3 +281,12 @@ def _place(layers: list[Layer], key: tuple[str, ...]) -> str:
             if key[:size] in layer.lines:
                 return layer.place(*key[:size])
     return str(layers[-1].path)
+
+
+@contextmanager
+def blamed_on(config: Composed, *key: str) -> Iterator[None]:
+    """Starts an input error's message with the place of the setting behind it."""
+    try:
+        yield
+    except InputError as error:
+        raise error.reworded(f"{config.place(*key)}: {error}") from error

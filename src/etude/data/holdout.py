@@ -7,9 +7,9 @@ from functools import cached_property
 
 from etude.config.settings import DataSettings
 from etude.data.catalog import Batch, Catalog
-from etude.data.design import Design, SliceTasks
 from etude.data.fields import family
 from etude.data.slices import ARRIVAL, Slice, Slices
+from etude.schema.design import Design, SliceTasks
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 

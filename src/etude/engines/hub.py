@@ -9,7 +9,6 @@ from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_ba
 
 from etude.config.settings import ModelSettings
 from etude.schema.errors import (
-    Inaccessible,
     Malformed,
     NotFound,
     Outage,
@@ -79,17 +78,6 @@ def config_folder(model: ModelSettings, root: Path) -> Path:
     return _local_folder(model, root) or _hub_config(model).parent
 
 
-def end_tokens(folder: Path) -> list[int | None]:
-    """Those of the generation settings, which Transformers takes from the model's if need be."""
-    path = folder / "generation_config.json"
-    path = path if path.is_file() else folder / "config.json"
-    try:
-        ends = json.loads(path.read_bytes()).get("eos_token_id")
-    except (OSError, ValueError) as error:
-        raise Inaccessible(f"{path} cannot be read: {error}") from error
-    return ends if isinstance(ends, list) else [ends]
-
-
 def _local_folder(model: ModelSettings, root: Path) -> Path | None:
     folder = root / Path(model.path).expanduser()
     return folder if folder.is_dir() else None
@@ -118,10 +106,3 @@ def _may_pass(error: BaseException | None) -> bool:
         return bool(status == 429 or status >= 500)
     is_lost = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     return is_lost or _may_pass(error.__cause__)
-
-
-def why_unloadable(error: Exception) -> str:
-    """Transformers advises an argument that Etude does not have."""
-    if "trust_remote_code" in str(error):
-        return "it needs custom code, which is never run. Use an architecture of Transformers."
-    return str(error)

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from etude.chat.template import why_unloadable
 from etude.config.settings import ModelSettings
-from etude.engines.hub import model_folder, why_unloadable
+from etude.engines.hub import model_folder
 from etude.schema.errors import Unloadable
 from etude.schema.memory import Memory
 

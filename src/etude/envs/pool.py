@@ -13,8 +13,8 @@ from typing import Any
 
 from etude.envs import worker
 from etude.schema.errors import InputError, PolicyFailure, error_of
-from etude.schema.processes import child_process, how_it_ended, kill_group
 from etude.schema.records import Json
+from etude.utils.processes import child_process, how_it_ended, kill_group
 
 _CLOSE_SECONDS = 2
 

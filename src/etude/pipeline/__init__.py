@@ -1,5 +1,5 @@
 """The stages, as functions. `run_stage` is all that a project's own scripts call."""
 
-from etude.pipeline.script import run_stage
+from etude.pipeline.executors.dvc.script import run_stage
 
 __all__ = ["run_stage"]

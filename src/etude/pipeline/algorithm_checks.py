@@ -6,17 +6,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from etude.algorithms.grpo import estimator
+from etude.collection.sources.written import read_examples
 from etude.config.algorithm import ESTIMATORS, EXPERT
-from etude.config.compose import Config, VersionLine
+from etude.config.compose import Config, VersionLine, blamed_on
 from etude.config.references import passed, resolve_function
 from etude.config.settings import ModelSettings, Settings
 from etude.engines.hub import pin
-from etude.pipeline.checks import blamed_on
-from etude.pipeline.crew import code_hash
 from etude.pipeline.engine_checks import training_lines
-from etude.pipeline.sharing import NO_LAG, gpus_left
-from etude.pipeline.written import read_examples
-from etude.rollouts.agent.signatures import wanted_arguments
+from etude.runner.spec import code_hash
 from etude.schema.errors import (
     Conflict,
     InvalidCode,
@@ -30,6 +27,8 @@ from etude.schema.errors import (
     suggest,
 )
 from etude.schema.identity import digest
+from etude.training.placement import NO_LAG, gpus_left
+from etude.utils.signatures import wanted_arguments
 
 ROLES = ("teacher", "critic", "editor")
 

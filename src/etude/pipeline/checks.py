@@ -4,52 +4,40 @@ import importlib.util
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 from etude.config import environment
-from etude.config.compose import Composed, Config
+from etude.config.compose import Config, blamed_on
 from etude.config.references import resolve_function
 from etude.config.secrets import reveal, secret_variables
 from etude.config.settings import ModelSettings, RunnerSettings
 from etude.data.storage import check_reachable, is_url
 from etude.data.templates import read_template
 from etude.engines.hub import pin
-from etude.pipeline.crew import load_agent, load_hooks
-from etude.pipeline.gate.notices import webhook_url
-from etude.pipeline.start import find_start
-from etude.rollouts.agent.program import Program
-from etude.rollouts.agent.signatures import wanted_arguments
-from etude.rollouts.http import demand_token
-from etude.rollouts.store.client import check_url
+from etude.gate.notices import webhook_url
+from etude.history.lookup import check_same_kind_of_weights
+from etude.history.start import find_start
+from etude.runner.agent.program import Program
+from etude.runner.spec import load_agent, load_hooks
 from etude.schema.errors import (
     Conflict,
-    InputError,
     Insecure,
     Mismatch,
     MissingValue,
     NotFound,
     NotInstalled,
-    UnknownName,
     WouldOverwrite,
-    suggest,
 )
-from etude.schema.layout import START, Project
+from etude.schema.layout import Project
 from etude.schema.resources import PromptTemplate, ReferringTemplate, saved_form
 from etude.schema.variables import reference_to
-from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
+from etude.schema.version import VERSION_FILE, Version
+from etude.store.client import check_url
+from etude.utils.http import demand_token
+from etude.utils.signatures import wanted_arguments
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def blamed_on(config: Composed, *key: str) -> Iterator[None]:
-    """Starts an input error's message with the place of the setting behind it."""
-    try:
-        yield
-    except InputError as error:
-        raise error.reworded(f"{config.place(*key)}: {error}") from error
 
 
 def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
@@ -171,35 +159,5 @@ def check_start(config: Config, model: ModelSettings, project: Project) -> Path 
                 f"{start} was trained from {version.base_model} at {version.base_revision}, but "
                 f"the model is {model.path} at {model.revision}. Make them the same."
             )
-        _check_same_kind_of_weights(checkpoint, model)
+        check_same_kind_of_weights(checkpoint, model)
     return checkpoint
-
-
-def check_version(project: Project, version: str, model: ModelSettings) -> Path:
-    """The checkpoint of one of the project's own versions."""
-    trained = [name for name in project.versions() if project.checkpoint(name).is_dir()]
-    if version not in trained:
-        raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
-    checkpoint = project.checkpoint(version)
-    if (found := Version.read(checkpoint)).base_revision != model.revision:
-        raise Mismatch(
-            f"{version} was trained from {found.base_model}, but the model is now {model.path} at "
-            f"{model.revision}. Undo that edit, or train again."
-        )
-    if version != START and not project.plan("train", version).exists():
-        log.warning("Warning: %s is left from an earlier run, and is no part of this one.", version)
-    _check_same_kind_of_weights(checkpoint, model)
-    return checkpoint
-
-
-def _check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:
-    adapter = checkpoint / ADAPTER_FOLDER / "adapter_config.json"
-    if adapter.is_file():
-        config = json.loads(adapter.read_bytes())
-        rank, alpha = config["r"], config["lora_alpha"]
-        if model.lora is None or (model.lora.rank, model.lora.alpha) != (rank, alpha):
-            raise Mismatch(
-                f"{checkpoint} is an adapter. Set model.lora to {{rank: {rank}, alpha: {alpha}}}."
-            )
-    elif model.lora is not None and (checkpoint / MODEL_FOLDER).is_dir():
-        raise Mismatch(f"{checkpoint} holds full weights. Set model.lora to null.")

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from etude.config.compose import Composed, Config, VersionLine
+from etude.config.compose import Composed, Config, VersionLine, blamed_on
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.config.verl_keys import RULES, is_unlisted, mend_for
-from etude.config.verl_section import report
+from etude.config.verl.keys import RULES, is_unlisted, mend_for
+from etude.config.verl.schema import Schema
+from etude.config.verl.section import report
 from etude.engines.interpreters import interpreter, package_folder
 from etude.engines.vllm.checks import check_settings
 from etude.engines.vllm.completions import HIGHEST_TEMPERATURE
 from etude.engines.vllm.devices import first_gpu, visible_gpus
-from etude.pipeline.checks import blamed_on
-from etude.pipeline.verl_schema import Schema
 from etude.schema.errors import InputError, NotEnoughHardware, TooLarge, UnknownName, Unsupported
 from etude.schema.layout import START
 

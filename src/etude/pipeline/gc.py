@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from etude.config.plans import ReportPlan
 from etude.history.events import reigns
 from etude.history.folder import History
-from etude.pipeline.plans import ReportPlan
 from etude.schema.files import read_json, remove, size_of
 from etude.schema.layout import Project
 from etude.schema.version import OPTIMIZER_FILE, VERSION_FILE, Version
@@ -22,7 +22,7 @@ def collect_garbage(project: Project, keep: int, *, dry_run: bool = False) -> No
     uses_dvc = not project.results and (project.root / ".dvc").is_dir()
     old = _old_versions(project, keep, history.protected())
     if uses_dvc:
-        from etude.pipeline.driving import dvc_cache
+        from etude.pipeline.executors.dvc import cache as dvc_cache
 
         old = dvc_cache.up_to_date(project, old)
     states = [project.checkpoint(name) / OPTIMIZER_FILE for name in old]

@@ -2,9 +2,8 @@
 
 import logging
 
-from etude.pipeline.evaluate import evaluation_key, recipe
-from etude.pipeline.plans import ReportPlan
-from etude.pipeline.publishing.track_plan import TrackPlan
+from etude.config.plans import ReportPlan, TrackPlan
+from etude.pipeline.stages.evaluate import evaluation_key, recipe
 from etude.schema.files import read_json
 from etude.schema.layout import START, Project
 from etude.schema.version import VERSION_FILE, Version

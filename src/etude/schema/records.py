@@ -139,20 +139,6 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Transcript:
-    """A rollout with all that its last attempt recorded. Printing it shows the conversation."""
-
-    rollout: Rollout
-    calls: list[Call]
-    spans: list[Span]
-
-    def __str__(self) -> str:
-        from etude.schema.display import transcript_text
-
-        return transcript_text(self)
-
-
-@dataclass(frozen=True)
 class Sample:
     """A token sequence to train on. In every list, entry i describes `input_ids[i]`.
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from etude.schema.records import Json, Rollout, Transcript
+from etude.schema.records import Json, Rollout
 from etude.schema.resources import Resource
+from etude.schema.transcripts import Transcript
 
 
 class SearchStore(Protocol):

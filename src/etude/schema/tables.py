@@ -17,6 +17,10 @@ from etude.schema.records import Call, Rollout, Sample, Span, Status, Task
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+from collections.abc import Collection
+
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
+from etude.schema.transcripts import Transcript
 
 Record = TypeVar("Record")
 
@@ -203,3 +207,18 @@ SAMPLES = Table(
         "off_policy": pa.bool_(),
     },
 )
+
+
+def read_transcripts(folder: Path, only: Collection[str] | None = None) -> list[Transcript]:
+    found = {
+        rollout.rollout_id: Transcript(rollout, [], [])
+        for rollout in ROLLOUTS.read(folder / ROLLOUTS_FILE)
+        if only is None or rollout.rollout_id in only
+    }
+    for call in CALLS.read(folder / CALLS_FILE):
+        if call.rollout_id in found:
+            found[call.rollout_id].calls.append(call)
+    for span in SPANS.read(folder / SPANS_FILE):
+        if span.rollout_id in found:
+            found[span.rollout_id].spans.append(span)
+    return list(found.values())

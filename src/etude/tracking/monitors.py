@@ -15,8 +15,8 @@ from tempfile import TemporaryFile
 from etude.schema.errors import ServiceFailed
 from etude.schema.files import remove
 from etude.schema.identity import digest
-from etude.schema.processes import child_process, how_it_ended
 from etude.tracking.record import RunRecord, label
+from etude.utils.processes import child_process, how_it_ended
 
 _SECONDS = 120
 # A finished folder is marked and not renamed, since the libraries' files hold absolute paths.

@@ -6,7 +6,7 @@ import subprocess
 import torch
 import yaml
 
-from etude.pipeline.plans import TrainPlan
+from etude.config.plans import TrainPlan
 from etude.schema.files import read_jsonl
 from etude.schema.tables import CALLS
 from tests.support.projects import REPOSITORY

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from etude.config.settings import LoraSettings, SamplerSettings
+from etude.engines.loading import open_model
 from etude.engines.vllm.adapters import Adapter, unload
 from etude.engines.vllm.checks import check_server
 from etude.engines.vllm.command import arguments
 from etude.engines.vllm.server import Server, ServerError
-from etude.pipeline.models import open_model
 from etude.schema.errors import Inaccessible, UnknownName, WrongServer
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding

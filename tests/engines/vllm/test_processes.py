@@ -12,13 +12,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from etude.cluster.connection import Site
+from etude.cluster.replica import Charge, ReplicaActor
 from etude.config.settings import SamplerSettings
 from etude.engines.vllm import launch
 from etude.engines.vllm.devices import fitting_here
 from etude.engines.vllm.policy import VllmEngine
 from etude.engines.vllm.server import ServerError
-from etude.pipeline.cluster.connection import Site
-from etude.pipeline.cluster.replica import Charge, ReplicaActor
 from etude.schema.errors import EtudeError
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding

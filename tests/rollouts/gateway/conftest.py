@@ -10,14 +10,14 @@ import openai
 import pytest
 
 from etude.config.settings import EndpointSettings
-from etude.rollouts.gateway.endpoint_model import EndpointModel
-from etude.rollouts.gateway.recording import Gateway
-from etude.rollouts.gateway.routes import add_serving_routes
-from etude.rollouts.http import address_of, listening, new_app, serving
-from etude.rollouts.store.client import open_store
-from etude.rollouts.store.types import Outcome, Rules
+from etude.engines.openai.model import EndpointModel
+from etude.gateway.recording import Gateway
+from etude.gateway.routes import add_serving_routes
 from etude.schema.records import Status
 from etude.schema.resources import LLM
+from etude.store.client import open_store
+from etude.store.types import Outcome, Rules
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.calls import HELLO
 from tests.support.records import make_rollout
 from tests.support.scripted import PATIENCE

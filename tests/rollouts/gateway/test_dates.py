@@ -6,7 +6,7 @@ from datetime import date
 import pytest
 
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.pipeline.models import open_loader
+from etude.engines.loading import open_loader
 from etude.schema.sampling import Decoding
 from tests.support.stage import embedded
 

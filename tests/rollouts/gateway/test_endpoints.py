@@ -9,11 +9,11 @@ import pytest
 import torch
 from fastapi import Response
 
-from etude.adapt.samples import prefix_breaks
-from etude.rollouts.http import new_app
 from etude.schema.errors import EtudeError
 from etude.schema.records import Status
 from etude.schema.sampling import Decoding
+from etude.training.samples import prefix_breaks
+from etude.utils.http import new_app
 from tests.support.calls import HELLO, TOOLS, hermes, uses
 from tests.support.chat_templates import stock_ids
 from tests.support.reference import reply_logprobs, stock_model

@@ -8,9 +8,9 @@ from fastapi.responses import JSONResponse
 
 from etude.config.decoding import CollectSettings, DecodingSettings, EvaluateSettings
 from etude.config.endpoint import EndpointSettings
-from etude.pipeline.probe import probe
-from etude.rollouts.http import new_app
+from etude.engines.openai.probe import probe
 from etude.schema.errors import WrongServer
+from etude.utils.http import new_app
 from tests.support.calls import HELLO, TOOLS, WEATHER
 
 SIGNED = {"extra_content": {"google": {"thought_signature": "c2lnbg=="}}}

@@ -163,7 +163,7 @@ def test_the_policy_does_not_stand_in_for_a_second_model(site, first, second):
 @pytest.fixture
 def queued(site, monkeypatch):
     """An attempt whose first call is left waiting before its first token."""
-    monkeypatch.setattr("etude.rollouts.gateway.exchange._WAIT_SECONDS", 0)
+    monkeypatch.setattr("etude.gateway.exchange._WAIT_SECONDS", 0)
     noted, add_fault, pause = threading.Event(), site.store.add_fault, Pause()
     monkeypatch.setattr(site.store, "add_fault", lambda *given: (add_fault(*given), noted.set()))
     attempt = site.attempt(scripted([pause, "Hi"], "Hi"))
@@ -191,7 +191,7 @@ def test_a_wait_is_made_up_for_by_an_answer_to_the_same_request(queued):
 
 
 def test_a_refusal_after_a_wait_is_no_outage(site, monkeypatch):
-    monkeypatch.setattr("etude.rollouts.gateway.exchange._WAIT_SECONDS", 0)
+    monkeypatch.setattr("etude.gateway.exchange._WAIT_SECONDS", 0)
     attempt = site.attempt(scripted("Hi"))
     refusal = attempt.post("completions", json={"prompt": [10**9]})
     assert (refusal.status_code, attempt.finish().reward) == (400, 1.0)

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from etude.adapt.samples import prefix_breaks
+from etude.training.samples import prefix_breaks
 from tests.support.calls import HELLO, TOOLS, hermes
 from tests.support.scripted import Pause, scripted
 

@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from etude.cli.serve import _answering, _Served
-from etude.rollouts.http import address_of, listening
 from etude.schema.resources import PromptTemplate, write_resources
+from etude.utils.http import address_of, listening
 from tests.support.calls import HELLO, TOOLS, hermes, used
 from tests.support.scripted import scripted
 

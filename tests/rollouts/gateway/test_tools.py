@@ -2,8 +2,8 @@
 
 import pytest
 
-from etude.adapt.samples import merge_calls, prefix_breaks
 from etude.schema.records import Lesson
+from etude.training.samples import merge_calls, prefix_breaks
 from tests.support.calls import HELLO, TOOLS, hermes, llama, uses
 from tests.support.chat_templates import stock_ids
 from tests.support.scripted import scripted

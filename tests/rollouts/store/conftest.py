@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from etude.rollouts.store import sqlite, states
-from etude.rollouts.store.client import open_store
+from etude.store import sqlite, states
+from etude.store.client import open_store
 from tests.rollouts.store.support import TOKEN, served
 
 

@@ -1,9 +1,9 @@
 from contextlib import contextmanager
 
-from etude.rollouts.http import address_of, listening, new_app, serving
-from etude.rollouts.store.routes import add_store_routes
-from etude.rollouts.store.types import Outcome
 from etude.schema.records import Span
+from etude.store.routes import add_store_routes
+from etude.store.types import Outcome
+from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.records import make_call
 
 TOKEN = "a-token-for-tests-0123"

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from etude import Outcome, Rules
-from etude.rollouts.store.types import StaleAttempt
 from etude.schema.errors import Conflict, InvalidValue
+from etude.store.types import StaleAttempt
 from tests.rollouts.store.support import CRASHED, WON, begin, now, record_call, span, transcript
 from tests.support.records import make_call
 

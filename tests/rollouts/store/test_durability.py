@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import etude
-from etude.rollouts.store.types import StaleAttempt
+from etude.store.types import StaleAttempt
 from tests.rollouts.store.support import WON, begin, record_call, span, transcript
 
 WORKER = """

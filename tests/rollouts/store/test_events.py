@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from etude import Outcome, Rules
-from etude.rollouts.store.events import reward_span
 from etude.schema.errors import InvalidValue
+from etude.store.events import reward_span
 from tests.rollouts.store.support import WON, begin, record_call, span, transcript
 from tests.support.records import make_call
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import etude
-from etude.rollouts.store import interface
-from etude.rollouts.store.interface import PAGE_SIZE, new_key
 from etude.schema.errors import NotFound
+from etude.store import interface
+from etude.store.interface import PAGE_SIZE, new_key
 from tests.rollouts.store.support import CRASHED, WON, begin, now
 from tests.support.records import make_rollout
 

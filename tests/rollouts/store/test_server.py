@@ -10,11 +10,11 @@ import httpx2
 import pytest
 
 from etude import open_store
-from etude.rollouts import http
-from etude.rollouts.store import client
-from etude.rollouts.store.interface import OPERATIONS
-from etude.rollouts.store.types import StoreUnavailable
 from etude.schema.errors import Inaccessible, InputError, InvalidValue, WrongServer
+from etude.store import client
+from etude.store.interface import OPERATIONS
+from etude.store.types import StoreUnavailable
+from etude.utils import http
 from tests.rollouts.store.support import TOKEN, WON, begin, record_call, served, transcript
 
 KEY = {"authorization": f"Bearer {TOKEN}"}

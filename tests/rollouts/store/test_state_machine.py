@@ -6,8 +6,8 @@ from itertools import count
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.rollouts.store.client import open_store
-from etude.rollouts.store.types import Outcome, Rules, StaleAttempt
+from etude.store.client import open_store
+from etude.store.types import Outcome, Rules, StaleAttempt
 
 MAX_ATTEMPTS, SILENCE, TIMEOUT = 2, 10, 12
 ACTIONS = ["add", "take", "take", "win", "fail", "crash", "release", "beat", "cancel", "requeue"]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
+from etude.chat.template import why_unloadable
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import Weights, with_new_adapter
-from etude.engines.hub import why_unloadable
 from etude.schema.errors import Unloadable
 
 _SMALL = {

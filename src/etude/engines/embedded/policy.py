@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from etude.chat.stopping import stop_ids
+from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.engines.chat import ChatTemplate
 from etude.engines.embedded.exchange import Exchangeable
 from etude.engines.embedded.sampler import EmbeddedSampler
 from etude.engines.embedded.weights import load_weights
-from etude.engines.stopping import stop_ids
 
 
 class EmbeddedEngine:

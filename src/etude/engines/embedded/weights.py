@@ -10,13 +10,14 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 
+from etude.chat.stopping import save_stop_ids, stop_ids
+from etude.chat.template import why_unloadable
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.layers import speed_up_llama_layers
 from etude.engines.embedded.linear import speed_up_adapter, speed_up_linear_layers
 from etude.engines.embedded.memory import LOADING, naming_limits
-from etude.engines.hub import model_folder, why_unloadable
+from etude.engines.hub import model_folder
 from etude.engines.runtime import keep_freed_memory
-from etude.engines.stopping import save_stop_ids, stop_ids
 from etude.schema.errors import (
     InvalidValue,
     NotEnoughHardware,

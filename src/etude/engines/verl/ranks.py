@@ -22,7 +22,7 @@ from etude.schema.errors import (
     ProcessFailed,
     error_of,
 )
-from etude.schema.processes import child_process
+from etude.utils.processes import child_process
 
 _LOG_LINES = 25
 _EXIT_SECONDS = 30

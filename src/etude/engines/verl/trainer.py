@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from etude.algorithms.dpo import linearize
+from etude.chat.stopping import save_stop_ids, stop_ids
 from etude.engines.interpreters import interpreter
-from etude.engines.stopping import save_stop_ids, stop_ids
 from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import LOOPBACK, Ranks, started
 from etude.engines.verl.shares import deal

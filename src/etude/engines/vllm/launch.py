@@ -17,7 +17,7 @@ from etude.engines.vllm.command import HOST, SERVED_NAME, environment
 from etude.engines.vllm.logs import explain, read_log
 from etude.engines.vllm.server import Server, ServerError
 from etude.schema.errors import Killed, ProcessFailed
-from etude.schema.processes import child_process, how_it_ended
+from etude.utils.processes import child_process, how_it_ended
 
 log = logging.getLogger(__name__)
 

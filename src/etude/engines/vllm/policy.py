@@ -5,11 +5,12 @@ from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from etude.chat.stopping import end_tokens
+from etude.chat.template import ChatTemplate
 from etude.config.environment import home
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.engines.chat import ChatTemplate
 from etude.engines.devices import free_devices
-from etude.engines.hub import end_tokens, model_folder
+from etude.engines.hub import model_folder
 from etude.engines.interpreters import interpreter
 from etude.engines.vllm.adapters import Adapter, sweep, unload
 from etude.engines.vllm.checks import cannot_load, check_sampling, check_settings

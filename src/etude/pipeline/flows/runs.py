@@ -13,13 +13,13 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from etude.config.secrets import concealed
-from etude.evaluate.decision import Decision
+from etude.gate.decision import Decision
+from etude.gate.promotion import standing
 from etude.history.folder import History
-from etude.pipeline.driving.regression import ChampionCheck
-from etude.pipeline.driving.run import Run, driven_run
+from etude.pipeline.executors.dvc.regression import ChampionCheck
+from etude.pipeline.executors.dvc.run import Run, driven_run
 from etude.pipeline.flows.tasks import Tasks, logging_to_prefect
-from etude.pipeline.gate.promotion import standing
-from etude.pipeline.script import surroundings
+from etude.pipeline.surroundings import surroundings
 from etude.schema.display import printable
 from etude.schema.errors import EtudeError, ProjectBusy
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project

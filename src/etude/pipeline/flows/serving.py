@@ -18,7 +18,6 @@ from pydantic import BaseModel, ValidationError
 
 from etude.config.environment import DEFAULT_HOST, origin
 from etude.config.layers import read_layer
-from etude.pipeline.waiting import until_stopped
 from etude.schema.display import printable
 from etude.schema.errors import (
     EtudeError,
@@ -27,8 +26,9 @@ from etude.schema.errors import (
     MissingValue,
     ProcessFailed,
 )
-from etude.schema.processes import child_process, how_it_ended
 from etude.schema.records import Json
+from etude.utils.processes import child_process, how_it_ended
+from etude.utils.waiting import until_stopped
 
 _SERVED_KEYS = ("name", "entrypoint", "schedules", "parameters", "description", "tags", "paused")
 _SCHEDULES: dict[str, type[BaseModel]] = {"interval": IntervalSchedule, "rrule": RRuleSchedule}

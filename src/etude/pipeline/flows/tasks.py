@@ -12,7 +12,7 @@ from prefect.exceptions import MissingContextError
 from prefect.states import Completed, Failed
 
 from etude.config.secrets import concealed
-from etude.pipeline.driving.run import Result
+from etude.pipeline.executors.dvc.run import Result
 from etude.schema.display import printable
 from etude.schema.errors import EtudeError, PassingFault
 

@@ -1,1 +1,0 @@
-"""Pure functions between messages, a model's text, recorded calls and token samples."""

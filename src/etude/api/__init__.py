@@ -1,0 +1,1 @@
+"""The Python API: `tune`, `dev` and `load`."""

@@ -1,0 +1,228 @@
+"""`etude.tune`: the whole pipeline from Python, without DVC."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from etude.api.arguments import Algorithm, Arguments, Model, Overrides
+from etude.config import environment
+from etude.config.settings import EvaluateSettings, Settings
+from etude.data.catalog import Catalog
+from etude.data.dataset import Source
+from etude.data.fields import to_task
+from etude.data.rows import Row
+from etude.history.lookup import none_to_ship, version_to_ship
+from etude.pipeline.claim import claimed
+from etude.pipeline.executors.local import drive
+from etude.pipeline.gc import collect_garbage
+from etude.pipeline.stages.plan import plan
+from etude.pipeline.stages.tasks import splits_of
+from etude.pipeline.surroundings import announcing_failure, surroundings
+from etude.runner.api import poll
+from etude.runner.spec import agent_hash, load_crew
+from etude.schema.errors import (
+    Conflict,
+    InvalidValue,
+    NotFound,
+    UnknownName,
+    WouldOverwrite,
+    suggest,
+)
+from etude.schema.files import read_json, write_text
+from etude.schema.layout import METRICS_FILE, START, SUMMARY_FILE, Project
+from etude.schema.records import Json
+from etude.schema.resources import PromptTemplate
+from etude.store.client import open_store
+from etude.utils.waiting import until_stopped
+from etude.utils.work import exclusive
+
+_DEFAULT_STEPS = 2
+_MLFLOW_FILES = ("mlflow.db", "mlartifacts")
+_HELD_OUT_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`best` is chosen on validation, and `report` compares it with its rival on the test tasks."""
+
+    best: str
+    report: Json
+    folder: Path
+    summary: str = field(repr=False)
+    _to_ship: Path | str = field(repr=False)  # or why there is none
+
+    @property
+    def checkpoint(self) -> Path:
+        """The champion's; or while there is none, that of a version that passed the gate."""
+        if isinstance(self._to_ship, str):
+            raise NotFound(self._to_ship)
+        return self._to_ship
+
+    def checkpoint_of(self, version: str) -> Path:
+        """Any version's, proven or not. A later call with other settings replaces it."""
+        project = Project(results=self.folder)
+        if version not in (trained := project.versions()):
+            raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
+        return project.checkpoint(version)
+
+
+def tune(
+    agent: object,
+    *,
+    train: Source,
+    val: Source | None = None,
+    test: Source | None = None,
+    judge: Callable[..., Any] | None = None,
+    model: Model | None = None,
+    auxiliary_models: Mapping[str, Model] | None = None,
+    resources: Mapping[str, PromptTemplate] | None = None,
+    hooks: Iterable[object] = (),
+    algorithm: Algorithm | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    save_every: int | None = None,
+    evaluate_every: int | None = None,
+    project: str | os.PathLike[str] = "experiments",
+    experiment: str = "default",
+    monitor: Literal["mlflow", "tensorboard", "wandb", "swanlab", "none"] | None = None,
+    config: Overrides | None = None,
+) -> Tuned:
+    """Trains the agent, and keeps the run in `project/experiment`. The same call resumes it.
+
+    A step collects rollouts on `collect.tasks` tasks and learns from them. `config` takes anything
+    that params.yaml does. docs/python.md explains the rest.
+    """
+    with surroundings():
+        files = _project(Path(project), experiment)
+        arguments = Arguments("tune()", config)
+        arguments.set_algorithm(algorithm)
+        arguments.set_agent(agent, judge, hooks, resources)
+        arguments.set_models(model, auxiliary_models)
+        tracking = arguments.section("tracking")
+        tracking.setdefault("experiment", experiment)
+        if monitor is not None:
+            tracking["monitors"] = [] if monitor == "none" else [monitor]
+        has_versions = "versions" in arguments.values
+        if has_versions and (steps, epochs, save_every, evaluate_every) != (None,) * 4:
+            raise Conflict("config has `versions`, which leaves no steps or intervals to set.")
+        arguments.values.setdefault("versions", {"v1": {"from": START}})
+        if environment.role() == "runner":
+            _serve_as_runner(arguments)
+        _set_splits(arguments, train, val, test)
+        with arguments.in_force():
+            evaluated = [START, *arguments.values["versions"]]
+            if not has_versions:
+                settings = arguments.compose().settings
+                total = _count_steps(files, settings, steps, epochs)
+                interval = settings.train.online_steps if save_every is None else save_every
+                arguments.values["versions"], evaluated = _schedule(total, interval, evaluate_every)
+            composed = arguments.compose()
+            _keep_out_of_git(files.report.parent)
+            with (
+                claimed(files, "etude.tune"),
+                exclusive(files),
+                announcing_failure(files, lambda: composed.settings.gate),
+            ):
+                plan(files, composed)
+                drive(files, {name: v.parent for name, v in composed.versions.items()}, evaluated)
+                if keep := composed.settings.keep:
+                    collect_garbage(files, keep)
+    report = read_json(files.report / METRICS_FILE)
+    summary = (files.report / SUMMARY_FILE).read_text(encoding="utf-8")
+    held = version_to_ship(files)
+    to_ship = held.checkpoint if held else none_to_ship(files, '`result.checkpoint_of("{}")`')
+    return Tuned(report["best"], report, files.report.parent, summary, to_ship)
+
+
+def _project(folder: Path, experiment: str) -> Project:
+    if not experiment.strip(". ") or "/" in experiment or experiment in _MLFLOW_FILES:
+        raise InvalidValue(
+            f"'{experiment}' cannot name an experiment's folder. Choose another name."
+        )
+    results = folder.expanduser().resolve() / experiment
+    if (results / "dvc.yaml").exists():
+        raise WouldOverwrite(f"{results} is a DVC project, whose runs this would overwrite.")
+    if any(path.is_file() for path in (results, *results.parents)):
+        raise WouldOverwrite(f"{results} cannot be a folder, since a file is in its way.")
+    return Project(Path.cwd(), results)
+
+
+def _keep_out_of_git(results: Path) -> None:
+    """It holds tasks and transcripts. A folder that was there already is the user's to ignore."""
+    for folder in (results.parent, results):
+        if not folder.exists():
+            write_text(folder / ".gitignore", "*\n")
+            return
+
+
+def _set_splits(
+    arguments: Arguments, train: Source, val: Source | None, test: Source | None
+) -> None:
+    """A split that is given is used whole. One that is not takes a share of `train`."""
+    rows = arguments.set_tasks("path", "train", train)
+    sizes, defaults = arguments.section("evaluate"), EvaluateSettings()
+    share = int(_HELD_OUT_SHARE * _count_distinct(rows, arguments))
+    for split, source in (("val", val), ("test", test)):
+        if source is None:
+            size = min(share, getattr(defaults, f"{split}_tasks"))
+        else:
+            size = len(arguments.set_tasks(f"{split}_path", split, source))
+        sizes.setdefault(f"{split}_tasks", max(size, 2))
+
+
+def _count_distinct(rows: list[Row], arguments: Arguments) -> int:
+    """Repeats count once."""
+    with arguments.in_force():
+        run = arguments.compose().settings
+    tasks = [to_task(row, run.data.fields, run.task.reads) for row in rows]
+    return len(set(map(Catalog(tasks, run.task.reads).question, tasks)))
+
+
+def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float | None) -> int:
+    if epochs is None:
+        return _DEFAULT_STEPS if steps is None else steps
+    if steps is not None:
+        raise Conflict("give either steps or epochs.")
+    if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
+        raise InvalidValue(f"epochs must be a number above 0, not {epochs!r}.")
+    if run.algorithm.file:
+        return math.ceil(epochs)
+    pool = splits_of(files, run).tasks["train"]
+    return math.ceil(epochs * len(pool) / run.collect.tasks)
+
+
+def _schedule(steps: int, save_every: int, evaluate_every: int | None) -> tuple[Json, list[str]]:
+    """The lines of `versions`, and the versions to evaluate, which include the first and last."""
+    evaluate_every = save_every if evaluate_every is None else evaluate_every
+    counts = {"steps": steps, "save_every": save_every, "evaluate_every": evaluate_every}
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise InvalidValue(f"{name} must be a whole number above 0, not {count!r}.")
+    if evaluate_every % save_every:
+        raise Conflict("evaluate_every must be a multiple of save_every, to have a checkpoint.")
+    lines, evaluated = {}, [START]
+    for number, done in enumerate(range(0, steps, save_every), 1):
+        rounds = min(save_every, steps - done)
+        lines[f"v{number}"] = {"from": f"v{number - 1}", "train": {"online_steps": rounds}}
+        if (done + rounds) % evaluate_every == 0 or done + rounds == steps:
+            evaluated.append(f"v{number}")
+    return lines, evaluated
+
+
+def _serve_as_runner(arguments: Arguments) -> NoReturn:
+    with arguments.in_force():
+        run, root = arguments.compose().settings, Path.cwd()
+        crew = load_crew(run.task, run.runners, root, agent_hash(run.task, root))
+        with (
+            until_stopped(),
+            open_store(environment.store_url(run.runners.store)) as store,
+            closing(poll(crew, store, None, idle_seconds=None)) as rollouts,
+        ):
+            for _ in rollouts:
+                pass
+    # The rest of the script is the trainer's.
+    raise SystemExit(0)

@@ -1,0 +1,129 @@
+"""The one place where a model's chat template is applied."""
+
+import json
+import re
+import string
+from datetime import datetime
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from etude.schema.errors import (
+    Unloadable,
+    Unsupported,
+)
+from etude.schema.records import Json
+
+# Some tokenizers count these as control tokens, but they are part of what the model says.
+_MARKERS = {"<tool_call>", "</tool_call>", "<think>", "</think>"}
+_RESULT_TAGS = {"<tool_response>", "</tool_response>"}
+# Unicode keeps it for a program's own use. `encode` ends a token there, and leaves it out.
+_BREAK = "\ufdd0"
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise Unloadable(
+                f"{folder}: the model's tokenizer cannot be loaded: {why_unloadable(error)}"
+            ) from error
+        if not (template := self.tokenizer.chat_template):
+            raise Unsupported(
+                f"{folder}: the model has no chat template. Choose an instruction-tuned model."
+            )
+        self.source = template if isinstance(template, str) else "".join(template.values())
+        self.vocabulary_size = len(self.tokenizer)
+        self._backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if self._backend:
+            # A tokenizer's file may ask for either.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        self._control_ids = {
+            token_id
+            for token_id, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in _MARKERS
+        }
+
+    def render(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None = None,
+        now: datetime | None = None,
+        **flags: bool,
+    ) -> str:
+        given = [messages, tools]
+        messages, tools = marked = self.as_text(given)
+        try:
+            source = self.tokenizer.get_chat_template(tools=tools)
+            if now and "strftime_now" in source:
+                source = _stopped_clock(now) + source
+            text = str(
+                self.tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools,
+                    chat_template=source,
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    **flags,
+                )
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ValueError(f"The model's chat template refuses the messages: {error}") from error
+        # Half a character, which a call's arguments held as an escape, is that escape again.
+        text = text.encode(errors="backslashreplace").decode()
+        # A template that prints an object as Python does has escaped the breaks in it.
+        return text if marked == given else text.replace(ascii(_BREAK)[1:-1], _BREAK)
+
+    def as_text(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control_text.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        return [self.as_text(item) for item in value] if isinstance(value, list) else value
+
+    @cached_property
+    def _control_text(self) -> re.Pattern[str]:
+        """Some tokenizers, such as DeepSeek's, do not call the tokens of their roles special."""
+        texts = {
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special or (token.content.strip() and token.content in self.source)
+        }
+        longest_first = sorted(texts - _MARKERS - _RESULT_TAGS, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
+        if _BREAK in text and not is_raw:
+            return [token for part in text.split(_BREAK) if part for token in self.encode(part)]
+        if self._backend and not is_raw:
+            # Faster, since it finds no offsets and skips Transformers' own layers.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self.tokenizer.encode(text, add_special_tokens=is_raw, verbose=False))
+
+    def decode(self, token_ids: list[int]) -> str:
+        spoken = [token for token in token_ids if token not in self._control_ids]
+        return str(self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+
+
+@cache
+def _stopped_clock(now: datetime) -> str:
+    """A macro that hides Transformers' own function, since a template can be passed only data."""
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+    values = json.dumps([[code, now.strftime(code)] for code in codes])
+    return (
+        "{% macro strftime_now(format) %}{% set told = namespace(text=format) %}"
+        f"{{% for code, value in {values} if code in format %}}"
+        "{% set told.text = told.text | replace(code, value) %}"
+        "{% endfor %}{{ told.text }}{% endmacro %}\n"
+    )
+
+
+def why_unloadable(error: Exception) -> str:
+    """Transformers advises an argument that Etude does not have."""
+    if "trust_remote_code" in str(error):
+        return "it needs custom code, which is never run. Use an architecture of Transformers."
+    return str(error)

@@ -1,0 +1,34 @@
+"""What surrounds a change of champion that a person asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from etude.gate.notices import announce, deploy, gate_settings
+from etude.history.backup import catch_up
+from etude.history.folder import History
+from etude.report.write import write_page
+from etude.schema.errors import InputError, NotFound
+from etude.schema.layout import Project
+from etude.tracking import mirror
+
+
+@contextmanager
+def changing_champion(project: Project) -> Iterator[History]:
+    history = History.of(project)
+    catch_up(history, project.history_backup)
+    if not history.events():
+        raise NotFound(
+            f"the gate has decided nothing in {project.root.resolve()}. Train first, or give "
+            "--project."
+        )
+    gate = gate_settings(project)
+    mirror.follow_alias(project)
+    yield history
+    # So that the next run brings the backup up to date.
+    history.outdate_track()
+    # A later run may have replaced the files that the page is made from.
+    with suppress(InputError):
+        write_page(project)
+    mirror.sync(project)
+    announce(project, gate)
+    deploy(project, gate)

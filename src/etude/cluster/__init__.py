@@ -1,0 +1,1 @@
+"""Runners, samplers and trainers on a Ray cluster."""

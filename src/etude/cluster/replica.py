@@ -1,0 +1,97 @@
+"""A sampler's replica as a Ray actor, with the chat template and the tokenizer beside it."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from etude.cluster.checkpoints import Parcel, unpack
+from etude.cluster.connection import Site
+from etude.config.settings import ModelSettings, SamplerSettings
+from etude.engines.loading import Loader, open_loader
+from etude.engines.model import Model
+from etude.engines.token_model import TokenModel
+from etude.schema.errors import EtudeError
+from etude.schema.queries import Query, Reply
+from etude.schema.sampling import Decoding
+from etude.utils.http import ApiError
+
+log = logging.getLogger(__name__)
+
+# After so many, the cause is the work itself, and its calls fail.
+_LOSSES_MENDED = 3
+
+
+@dataclass(frozen=True)
+class Charge:
+    site: Site
+    model: ModelSettings
+    sampler: SamplerSettings
+    defaults: Decoding
+    lasts: bool
+    threads: int
+
+
+class ReplicaActor:
+    """Errors are returned, so that they arrive as themselves."""
+
+    def __init__(self, charge: Charge) -> None:
+        charge.site.enter(charge.threads)
+        self._charge, self._stack = charge, ExitStack()
+        self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
+        self._engine = self._stack.enter_context(ExitStack())
+        self._losses = 0
+        self._load: Loader | None = None
+        self._model: Model | None = None
+        self._loading = asyncio.Lock()
+
+    async def take(self, weights_id: str, parcel: Parcel | None) -> EtudeError | None:
+        async with self._loading:
+            try:
+                if not self._model or self._model.weights_id != weights_id:
+                    self._model = None
+                    self._model = await asyncio.to_thread(self._take, parcel)
+            except EtudeError as error:
+                return error
+        return None
+
+    def _take(self, parcel: Parcel | None) -> Model:
+        charge = self._charge
+        if not self._load:
+            try:
+                self._engine.close()
+            except EtudeError as cause:
+                log.warning("Warning: %s", cause)
+            what = (
+                charge.model,
+                charge.sampler,
+                charge.defaults,
+                charge.site.root_of(charge.model),
+            )
+            self._load = self._engine.enter_context(open_loader(*what, lasts=charge.lasts))
+        return self._load(unpack(parcel, self._folder / "checkpoint") if parcel else None)
+
+    async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:
+        """None if it lacks those weights, as when it or its engine has been lost."""
+        if not (model := self._model) or model.weights_id != weights_id:
+            return None
+        try:
+            answer = model.begin(query, seed, None)
+            return await answer.reply
+        except asyncio.CancelledError:
+            answer.break_off()
+            raise
+        except ApiError as error:
+            is_lost = isinstance(model, TokenModel) and model.sampler.is_lost
+            if is_lost and model is self._model and self._losses < _LOSSES_MENDED:
+                self._model, self._load, self._losses = None, None, self._losses + 1
+            return error if model is self._model else None
+
+    async def leave(self) -> EtudeError | None:
+        try:
+            await asyncio.to_thread(self._stack.close)
+        except EtudeError as error:
+            return error
+        return None

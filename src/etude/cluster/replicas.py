@@ -1,0 +1,202 @@
+"""A sampler's replicas, spread over a Ray cluster. Each group of rollouts keeps to one."""
+
+import asyncio
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from etude.cluster.checkpoints import Parcel, pack
+from etude.cluster.connection import (
+    A_LITTLE,
+    connected,
+    gpus_by_node,
+    nodes_with,
+    site_of,
+    threads_for,
+)
+from etude.cluster.replica import Charge, ReplicaActor
+from etude.config.plans import AgentPlan
+from etude.engines.interpreters import interpreter
+from etude.engines.loading import Loader, weights_id
+from etude.engines.model import Answer, Deferred, Model, Ready
+from etude.schema.errors import (
+    EtudeError,
+    NotEnoughHardware,
+    Outage,
+    ProcessFailed,
+)
+from etude.schema.queries import Query
+from etude.schema.sampling import Decoding
+from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE
+from etude.utils.http import ApiError
+
+log = logging.getLogger(__name__)
+
+_GROUPS_REMEMBERED = 100_000
+_STRAGGLER_SECONDS = 10
+_LEAVE_SECONDS = 150
+
+
+@dataclass(eq=False)
+class _Replica:
+    number: int
+    actor: Any
+    taking: Future[EtudeError | None] = field(default_factory=Future)
+    was_sent_weights: bool = False
+    running: int = 0
+    groups: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.taking.done() and not self.taking.exception() and not self.taking.result()
+
+
+class Replicas:
+    """A model for the gateway. Ray starts a lost replica again, and its calls go to the others."""
+
+    def __init__(self, ray: Any, actors: list[Any], name: str, start_seconds: float) -> None:
+        self.name, self.weights_id = name, ""
+        self._ray, self._start_seconds = ray, start_seconds
+        self._replicas = [_Replica(*numbered) for numbered in enumerate(actors)]
+        self._parcel: Parcel | None = None
+        self._homes: OrderedDict[str, _Replica] = OrderedDict()
+
+    def load(self, checkpoint: Path | None) -> Model:
+        is_first = not self.weights_id
+        expected = [replica for replica in self._replicas if is_first or replica.is_ready]
+        self.weights_id = weights_id(checkpoint)
+        parts = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER)
+        self._parcel = pack(checkpoint, *parts) if checkpoint else None
+        for replica in self._replicas:
+            self._send_weights(replica)
+        wait([r.taking for r in self._replicas], self._start_seconds, FIRST_COMPLETED)
+        self._raise_failures()
+        if any(replica.is_ready for replica in self._replicas):
+            # One that is later still joins in when it can.
+            patience = self._start_seconds if is_first else _STRAGGLER_SECONDS
+            wait([replica.taking for replica in expected], patience)
+            self._raise_failures()
+            return self
+        raise Outage(
+            f"no replica of the sampler was ready within sampler.start_seconds "
+            f"({self._start_seconds:g}). `ray status` shows whether the cluster has room."
+        )
+
+    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
+        return Deferred(lambda: self._answer(query, seed))
+
+    async def close(self) -> None:
+        pass
+
+    def dismiss(self) -> None:
+        """Raises what a replica's engine has to say of its end."""
+        leaving = [replica.actor.leave.remote().future() for replica in self._ready()]
+        for left in wait(leaving, _LEAVE_SECONDS).done:
+            if not left.exception() and (error := left.result()):
+                raise error
+
+    async def _answer(self, query: Query, seed: int) -> Answer:
+        while True:
+            replica = await self._replica_for(query.group or "")
+            taking, reply = replica.taking, None
+            asked = replica.actor.answer.remote(self.weights_id, query, seed)
+            replica.running += 1
+            try:
+                with suppress(self._ray.exceptions.RayActorError):
+                    reply = await asked
+            except asyncio.CancelledError:
+                self._ray.cancel(asked)
+                raise
+            finally:
+                replica.running -= 1
+            if isinstance(reply, ApiError):
+                raise reply
+            if reply:
+                return Ready(replace(reply, sampling=reply.sampling | {"replica": replica.number}))
+            if replica.taking is taking:
+                log.warning("Warning: the sampler's replica %d was lost.", replica.number)
+                self._send_weights(replica)
+
+    async def _replica_for(self, group: str) -> _Replica:
+        if not (home := self._homes.get(group)) or not home.is_ready:
+            while not (ready := self._ready()):
+                self._raise_failures()
+                await asyncio.sleep(0.1)
+            if (home := self._homes.get(group)) not in ready:
+                home = min(ready, key=lambda replica: (replica.running, replica.groups))
+                home.groups += 1
+        assert home
+        self._homes[group] = home
+        self._homes.move_to_end(group)
+        if len(self._homes) > _GROUPS_REMEMBERED:
+            self._homes.popitem(last=False)
+        return home
+
+    def _ready(self) -> list[_Replica]:
+        return [replica for replica in self._replicas if replica.is_ready]
+
+    def _send_weights(self, replica: _Replica) -> None:
+        # One that waits for room would hold every round's. It gets the newest at its first call.
+        if replica.was_sent_weights and not replica.taking.done():
+            return
+        replica.was_sent_weights = True
+        take = replica.actor.take.options(max_task_retries=-1)
+        replica.taking = take.remote(self.weights_id, self._parcel).future()
+
+    def _raise_failures(self) -> None:
+        for replica in self._replicas:
+            if replica.taking.done() and (fault := replica.taking.exception()):
+                raise ProcessFailed(f"the sampler's replica {replica.number} failed. {fault}")
+            if replica.taking.done() and (error := replica.taking.result()):
+                raise error
+
+
+@contextmanager
+def open_replicas(plan: AgentPlan, defaults: Decoding, root: Path, lasts: bool) -> Iterator[Loader]:
+    sampler = plan.sampler
+    with connected(root) as ray:
+        gpus = gpus_by_node(ray, plan.model)
+        each = sampler.tensor_parallel if sampler.name == "vllm" else 1
+        room = sum(count // each for count in gpus) if gpus else sampler.replicas
+        if not room:
+            raise NotEnoughHardware(
+                f"no node has the {each} GPUs of sampler.tensor_parallel. Lower it."
+            )
+        if room < sampler.replicas:
+            log.warning("Warning: the cluster has room for only %d of sampler.replicas.", room)
+            sampler = sampler.model_copy(update={"replicas": room})
+        alone: dict[str, object] = {"replicas": 1}
+        if sampler.name == "vllm":
+            alone["python"] = str(interpreter("vllm", sampler.python, root).absolute())
+        charge = Charge(
+            site_of(root, plan.runners),
+            plan.model.model_copy(update={"device": "cuda" if gpus else "cpu"}),
+            sampler.model_copy(update=alone),
+            defaults,
+            lasts,
+            threads_for(ray, math.ceil(sampler.replicas / max(len(nodes_with(ray, "CPU")), 1))),
+        )
+        kind = ray.remote(
+            num_cpus=0,
+            num_gpus=each * bool(gpus),
+            max_restarts=-1,
+            scheduling_strategy="SPREAD",
+            **A_LITTLE,
+        )(ReplicaActor)
+        log.info("Starting %d replicas of the sampler on Ray.", sampler.replicas)
+        actors = [kind.remote(charge) for _ in range(sampler.replicas)]
+        replicas = Replicas(ray, actors, plan.model.path, sampler.start_seconds)
+        try:
+            yield replicas.load
+        finally:
+            try:
+                replicas.dismiss()
+            finally:
+                for actor in actors:
+                    ray.kill(actor)

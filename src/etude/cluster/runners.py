@@ -1,0 +1,99 @@
+"""A stage's runners, spread over a Ray cluster. Ray places them, and replaces those it loses."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from etude.cluster.actor import Orders, RunnerActor
+from etude.cluster.connection import connected, nodes_with, site_of
+from etude.config import environment
+from etude.config.plans import AgentPlan
+from etude.config.references import passed
+from etude.schema.errors import (
+    Conflict,
+    InputError,
+    Killed,
+    ProcessFailed,
+)
+from etude.utils.http import is_loopback
+
+log = logging.getLogger(__name__)
+
+_LEAVE_SECONDS = 30
+# Or one that crashes as it imports the agent would be started for ever.
+_RESTARTS = 20
+
+
+class Fleet:
+    def __init__(self, ray: Any, orders: Orders, size: int) -> None:
+        self._ray = ray
+        kind = ray.remote(
+            num_cpus=1,
+            max_concurrency=2,  # one to work, and one to be told to leave
+            max_restarts=_RESTARTS,
+            max_task_retries=-1,
+            scheduling_strategy="SPREAD",
+        )(RunnerActor)
+        self._actors = [kind.remote() for _ in range(size)]
+        self._works = [actor.work.remote(orders) for actor in self._actors]
+        self.at_once = size * orders.runners.concurrency
+
+    def check(self) -> None:
+        """Raises what ended a runner for good, if anything did."""
+        for work in self._ray.wait(self._works, timeout=0)[0]:
+            try:
+                error = self._ray.get(work)
+            except self._ray.exceptions.RayActorError as fault:
+                raise Killed(f"a Ray runner was lost for good. {fault}") from None
+            except self._ray.exceptions.RayError as fault:
+                raise ProcessFailed(f"a Ray runner failed. {fault}") from None
+            kind = error.reworded if isinstance(error, InputError) else ProcessFailed
+            raise kind(f"a Ray runner stopped: {error}")
+
+    def dismiss(self) -> None:
+        """Those at work run their hooks and close their agents."""
+        asked = [actor.leave.remote() for actor in self._actors]
+        # One that is still waiting for a CPU has nothing to finish.
+        answered, _ = self._ray.wait(asked, num_returns=len(asked), timeout=2)
+        if works := [work for work, one in zip(self._works, asked, strict=True) if one in answered]:
+            self._ray.wait(works, num_returns=len(works), timeout=_LEAVE_SECONDS)
+        for actor in self._actors:
+            self._ray.kill(actor)
+
+
+@contextmanager
+def fleet(plan: AgentPlan, root: Path, store: str, queue: str, token: str) -> Iterator[Fleet]:
+    task, runners = plan.task, plan.runners
+    references = filter(None, [task.agent, task.judge, *task.hooks])
+    objects = {name: found for name in references if (found := passed(name)) is not None}
+    orders = Orders(
+        task,
+        runners,
+        store,
+        queue,
+        site_of(root, runners),
+        # An object is sent whole, and is the stage's for certain.
+        agent_hash=None if objects else plan.hashes.get("agent"),
+        objects=objects,
+        token=token,
+    )
+    with connected(root) as ray:
+        nodes = nodes_with(ray, "CPU")
+        is_wide = any(node["NodeManagerHostname"] != socket.gethostname() for node in nodes)
+        if is_wide and is_loopback(environment.host(runners.host)):
+            raise Conflict(
+                "the cluster has other machines, which cannot reach a stage on loopback. Set "
+                "runners.host or ETUDE_HOST to this machine's address."
+            )
+        size = runners.actors or max(len(nodes), 1)
+        log.info("Starting %d Ray runners on %d nodes.", size, len(nodes))
+        if size > (free := ray.available_resources().get("CPU", 0)):
+            log.warning("Warning: the cluster has %g CPUs free, so some runners must wait.", free)
+        started = Fleet(ray, orders, size)
+        try:
+            yield started
+        finally:
+            started.dismiss()

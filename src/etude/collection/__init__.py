@@ -1,0 +1,1 @@
+"""Rollout collection: runs an agent on tasks, through the store, runners and the gateway."""

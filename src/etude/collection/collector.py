@@ -1,0 +1,133 @@
+"""A stage's queue, with the model and the runners that serve it once there is work for them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from etude.collection.budget import Budget
+from etude.collection.hosting import stage_store
+from etude.collection.services import Policy, Staff, staffed
+from etude.config.plans import AgentPlan
+from etude.schema.errors import TooManyErrors
+from etude.schema.records import Rollout, Status
+from etude.store.interface import POLL_SECONDS, Store
+from etude.utils.progress import progress
+
+_ERRORS_SHOWN = 3
+
+
+@contextmanager
+def open_workplace(
+    plan: AgentPlan,
+    store_path: Path,
+    budget: Budget | None,
+    *,
+    lasts: bool = False,
+    taken: Collection[str] = (),
+) -> Iterator["Workplace"]:
+    """The staff of one that `lasts` stays between rounds. `taken` are earlier rounds' groups."""
+    with stage_store(plan.runners, store_path) as (store, queue), ExitStack() as stack:
+        yield Workplace(plan, store, queue, budget, stack, lasts, taken)
+
+
+class Workplace:
+    def __init__(
+        self,
+        plan: AgentPlan,
+        store: Store,
+        queue: str,
+        budget: Budget | None,
+        stack: ExitStack,
+        lasts: bool,
+        taken: Collection[str],
+    ) -> None:
+        self.store, self.queue = store, queue
+        self._plan, self._budget, self._stack = plan, budget, stack
+        self._lasts, self._taken = lasts, taken
+        self._staff: Staff | None = None
+        self._cursor = 0
+        # By id and in order, all that was requested and has not been taken; and those that ended.
+        self.requested = {r.rollout_id: r for r in take_back(store, queue, taken)}
+        self.ended: dict[str, Rollout] = {}
+
+    def staff(self, policy: Policy) -> Staff:
+        if self._staff:
+            self._staff.hand_over(policy)
+        else:
+            where = (self.store, self.queue, self._budget)
+            staff = staffed(self._plan, policy, *where, lasts=self._lasts)
+            self._staff = self._stack.enter_context(staff)
+        return self._staff
+
+    def request(self, rollouts: list[Rollout], policy: Policy) -> None:
+        """From now on `policy` answers these, and all others that have not ended."""
+        rollouts = [rollout for rollout in rollouts if rollout.group_id not in self._taken]
+        self.requested |= {rollout.rollout_id: rollout for rollout in rollouts}
+        self._catch_up()
+        if len(self.ended) < len(self.requested):
+            self.staff(policy)
+            resources = self.store.publish(policy.resources) if policy.resources else 0
+            self.store.add_all(self.queue, rollouts, resources)
+
+    def wait(self, label: str, total: int, count: Callable[[], int]) -> None:
+        """Until `count` reaches `total`."""
+        self._catch_up()
+        if (done := count()) >= total:
+            return
+        assert self._staff
+        with progress(label, total, done, self._staff.at_once) as advance:
+            while done < total:
+                time.sleep(POLL_SECONDS)
+                self._staff.check()
+                self._catch_up()
+                for _ in range(done, done := min(count(), total)):
+                    advance()
+                if self._budget and done < total:
+                    self._budget.check()
+
+    def take(self, rollout_ids: list[str]) -> list[Rollout]:
+        """Gives these ended rollouts to a round."""
+        self._check_errors([self.ended[name] for name in rollout_ids], len(rollout_ids))
+        if not self._lasts:
+            # Which also records the calls that an agent left unanswered.
+            self._stack.close()
+            self._staff = None
+        for name in rollout_ids:
+            del self.requested[name]
+        return [self.ended.pop(name) for name in rollout_ids]
+
+    def _catch_up(self) -> None:
+        while (page := self.store.ended(self.queue, self._cursor)).rollouts:
+            self._cursor = page.cursor
+            self.ended |= {r.rollout_id: r for r in page.rollouts if r.rollout_id in self.requested}
+        self._check_errors(self.ended.values(), len(self.requested))
+
+    def _check_errors(self, ended: Collection[Rollout], requested: int) -> None:
+        unscored = [rollout for rollout in ended if rollout.reward is None]
+        if len(unscored) > (limit := self._plan.task.max_error_rate) * requested:
+            # So that the next run, once the cause is mended, tries them again.
+            self.store.requeue([rollout.rollout_id for rollout in unscored], self.queue)
+            raise too_many_errors(unscored, requested, limit)
+
+
+def take_back(store: Store, queue: str, taken: Collection[str] = ()) -> list[Rollout]:
+    """Readies a queue that an interrupted stage left, and gives its rollouts but the `taken`."""
+    store.release_running(queue)
+    stored = [rollout for rollout in store.query(queue=queue) if rollout.group_id not in taken]
+    # Whatever stopped the last run may have been the cause of these too.
+    unscored = [r for r in stored if r.reward is None and r.status is not Status.CANCELLED]
+    store.requeue([rollout.rollout_id for rollout in unscored if rollout.status.is_final], queue)
+    return stored
+
+
+def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> TooManyErrors:
+    causes = Counter(r.error or "the agent returned None as its reward" for r in unscored)
+    lines = [f"  {count} x {cause}" for cause, count in list(causes.items())[:_ERRORS_SHOWN]]
+    return TooManyErrors(
+        f"{len(unscored)} of {requested} rollouts ended without a reward, which is past "
+        f"task.max_error_rate ({limit:g}). The first causes:\n" + "\n".join(lines) + "\n"
+        "Mend the cause and run the same command. Where the model's reply is to blame, have the "
+        "agent return a low reward or raise etude.PolicyFailure."
+    )

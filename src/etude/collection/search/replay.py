@@ -1,0 +1,131 @@
+"""A store in which the same requests get the same rollouts, so that a search can resume."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from etude.runner.agent.calling import Stopped
+from etude.schema.errors import InvalidValue
+from etude.schema.identity import derive_seed, digest
+from etude.schema.records import Json, Rollout, Task
+from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
+from etude.schema.rewards import extremes, failures_last
+from etude.schema.transcripts import Transcript
+from etude.store import checks
+from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store
+
+
+class ReplayingStore:
+    """Each rollout is a copy of `pattern`, whose id and seed are those of the whole search."""
+
+    def __init__(
+        self,
+        store: Store,
+        queue: str,
+        start: Mapping[str, Resource],
+        pattern: Rollout,
+        known: Sequence[Task] = (),
+        *,
+        takes_models: bool = True,
+    ) -> None:
+        self._store, self._queue, self._start, self._pattern = store, queue, dict(start), pattern
+        self._task_ids = {digest(task.fields): task.task_id for task in known}
+        self._takes_models = takes_models
+        self._draws: Counter[tuple[str, str]] = Counter()
+        self._earned: list[float] = []
+        self._lock, self.stopped = threading.Lock(), threading.Event()
+        # The content id of the starting resources, and of those of each rollout so far.
+        self.start_id, self.resources_of = digest(to_json(start)), dict[str, str]()
+        self.publish({})
+
+    def publish(self, resources: Mapping[str, Resource]) -> int:
+        self._go_on()
+        kinds = (PromptTemplate, LLM) if self._takes_models else (PromptTemplate,)
+        if not isinstance(resources, Mapping) or not all(
+            isinstance(name, str) and isinstance(value, kinds) for name, value in resources.items()
+        ):
+            raise InvalidValue(
+                "publish() takes templates by name, as in {'prompt': etude.PromptTemplate(text)}."
+            )
+        with self._lock:
+            self._newest = self._store.publish(self._start | dict(resources))
+            return self._newest
+
+    def resources(self, version: int | None = None) -> dict[str, Resource]:
+        return self._store.resources(self._newest if version is None else version)
+
+    def enqueue(
+        self, tasks: Iterable[Json], *, group_size: int = 1, resources: int | None = None
+    ) -> list[str]:
+        """All resources meet a task with the same seeds, which pairs their results."""
+        self._go_on()
+        checks.check_list("tasks", tasks)
+        checks.check_count("group_size", group_size)
+        version = self._newest if resources is None else resources
+        given = self.resources(version)
+        rollouts = [r for task in tasks for r in self._group(task, to_json(given), group_size)]
+        self._store.add_all(self._queue, rollouts, version)
+        ids = [rollout.rollout_id for rollout in rollouts]
+        self.resources_of.update(dict.fromkeys(ids, digest(to_json(given))))
+        return ids
+
+    def _group(self, task: Json, resources: Json, size: int) -> list[Rollout]:
+        checks.check_task(task)
+        task_id = self._task_ids.get(content := digest(task), content)
+        with self._lock:
+            draw = self._draws[key := (digest(resources), task_id)]
+            self._draws[key] += 1
+        group_id = digest(self._pattern.rollout_id, key, draw)
+        return [
+            replace(
+                self._pattern,
+                rollout_id=f"{group_id}-{member}",
+                task_id=task_id,
+                group_id=group_id,
+                seed=derive_seed(self._pattern.seed, task_id, draw, member),
+                task=task,
+            )
+            for member in range(size)
+        ]
+
+    def wait(self, rollout_ids: Iterable[str], *, timeout: float | None = None) -> list[Rollout]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        rollouts: list[Rollout] = []
+        for page in self._pages(rollout_ids):
+            while True:
+                self._go_on()
+                found = self._store.get(page, self._queue)
+                if all(r.status.is_final for r in found) or time.monotonic() >= deadline:
+                    break
+                self.stopped.wait(4 * POLL_SECONDS)
+            rollouts += found
+        return self._with_failures_last(rollouts)
+
+    def transcripts(self, rollout_ids: Iterable[str]) -> list[Transcript]:
+        pages = self._pages(rollout_ids)
+        found = [one for page in pages for one in self._store.transcripts(page, self._queue)]
+        rollouts = self._with_failures_last([transcript.rollout for transcript in found])
+        return [replace(t, rollout=rollout) for t, rollout in zip(found, rollouts, strict=True)]
+
+    def _with_failures_last(self, rollouts: list[Rollout]) -> list[Rollout]:
+        with self._lock:
+            self._earned = extremes(rollouts, self._earned)
+            return failures_last(rollouts, self._earned)
+
+    def cancel(self, rollout_ids: Iterable[str]) -> None:
+        for page in self._pages(rollout_ids):
+            self._store.cancel(page, self._queue)
+
+    def _pages(self, rollout_ids: Iterable[str]) -> list[list[str]]:
+        self._go_on()
+        checks.check_list("rollout_ids", rollout_ids)
+        ids = list(rollout_ids)
+        if not all(isinstance(name, str) for name in ids):
+            raise InvalidValue("give the rollouts' ids, as enqueue() returned them.")
+        return [ids[at : at + PAGE_SIZE] for at in range(0, len(ids), PAGE_SIZE)]
+
+    def _go_on(self) -> None:
+        if self.stopped.is_set():
+            raise Stopped

@@ -1,0 +1,164 @@
+"""Puts the model, the gateway and the runners to work on a store's queue."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from fastapi import FastAPI
+
+from etude.cluster.replicas import open_replicas
+from etude.cluster.runners import Fleet, fleet
+from etude.collection.budget import Budget
+from etude.collection.hosting import hosted
+from etude.config.algorithm import EXPERT
+from etude.config.plans import AgentPlan
+from etude.engines.expert import DictatedModel
+from etude.engines.loading import Loader, advised, auxiliary_models, open_loader
+from etude.engines.model import Model
+from etude.gateway.recording import Gateway
+from etude.gateway.relay import Relay
+from etude.runner.loop import Shift
+from etude.runner.spec import load_crew
+from etude.schema.memory import Memory
+from etude.schema.resources import Resource
+from etude.schema.sampling import Decoding
+from etude.store.interface import Store
+from etude.store.types import Rules
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the agent runs with."""
+
+    root: Path
+    checkpoint: Path | None  # None is the base model
+    decoding: Decoding
+    resources: dict[str, Resource]
+    for_training: bool = False
+    trained_agents: str | None = None
+    teacher: str | None = None  # who answers in the model's place
+    memory: Memory | None = None  # whose tips the model is shown
+
+
+@dataclass
+class Staff:
+    shift: Shift | Fleet | None
+    address: str  # the gateway's
+    at_once: int
+    model: Relay
+    _policy: Policy
+    _load: Loader
+    _renewal: Future[None]
+
+    @property
+    def host(self) -> str:
+        return str(urlsplit(self.address).hostname)
+
+    def check(self) -> None:
+        """Raises what stopped the runners or the store, if anything did."""
+        if self._renewal.done():
+            self._renewal.result()
+        if self.shift:
+            self.shift.check()
+
+    def hand_over(self, policy: Policy) -> None:
+        """To the next round's weights and tips. All else must be the same."""
+        if policy != self._policy and not policy.teacher:
+            self.model.hand_over(lambda: _model_of(policy, self._load))
+            self._policy = policy
+
+
+@contextmanager
+def staffed(
+    plan: AgentPlan,
+    policy: Policy,
+    store: Store,
+    queue: str,
+    budget: Budget | None,
+    add_routes: Callable[[FastAPI, Gateway], None] | None = None,
+    *,
+    lasts: bool = False,
+) -> Iterator[Staff]:
+    runners = plan.runners
+    crew = load_crew(plan.task, runners, policy.root) if runners.name == "local" else None
+    ray_token = secrets.token_urlsafe() if runners.name == "ray" else None
+    helpers = auxiliary_models(plan.auxiliary_models)
+    with ExitStack() as stack:
+        if crew:
+            stack.callback(crew.program.close)
+        if budget:
+            budget.check()
+            helpers = budget.metered(helpers)
+            stack.callback(budget.save)
+        load = stack.enter_context(_loader(plan, policy, lasts))
+        model = _model_of(policy, load)
+        if budget and policy.teacher:
+            model = budget.metered({policy.teacher: model})[policy.teacher]
+        gateway = Gateway(store, queue, relay := Relay(model), helpers, policy.trained_agents)
+        address = stack.enter_context(hosted(gateway, runners, add_routes, ray_token))
+        rules = Rules(
+            runners.timeout_seconds,
+            runners.unresponsive_seconds,
+            runners.max_attempts,
+            plan.task.failure_reward,
+            gateway=address if crew or store.url else "",
+            # A call that names an auxiliary model is not the policy's.
+            model=f"{model.name}-as-policy" if model.name in helpers else model.name,
+            auxiliary_models=tuple(helpers),
+            agent_hash=plan.hashes.get("agent"),
+        )
+        renewal = stack.enter_context(_kept_open(store, queue, rules))
+        shift: Shift | Fleet | None = None
+        at_once = 1
+        if crew:
+            shift, at_once = stack.enter_context(Shift(crew, store, queue)), crew.at_once
+        elif ray_token:
+            actors = stack.enter_context(fleet(plan, policy.root, address, queue, ray_token))
+            shift, at_once = actors, actors.at_once
+        yield Staff(shift, address, at_once, relay, policy, load, renewal)
+
+
+@contextmanager
+def _loader(plan: AgentPlan, policy: Policy, lasts: bool) -> Iterator[Loader]:
+    if policy.teacher == EXPERT:
+        yield lambda _: DictatedModel()
+        return
+    where = (policy.decoding, policy.root)
+    if plan.runners.places(plan.sampler):
+        opening = open_replicas(plan, *where, lasts)
+    else:
+        what = (plan.model, plan.sampler, *where)
+        opening = open_loader(*what, for_training=policy.for_training, lasts=lasts)
+    with opening as load:
+        yield load
+
+
+def _model_of(policy: Policy, load: Loader) -> Model:
+    return advised(load(policy.checkpoint), policy.memory, policy.root)
+
+
+@contextmanager
+def _kept_open(store: Store, queue: str, rules: Rules) -> Iterator[Future[None]]:
+    """From a thread, since the stage's own may be training. The future has what ended it."""
+    done, outcome = threading.Event(), Future[None]()
+
+    def renew() -> None:
+        try:
+            while not done.wait(rules.unresponsive_seconds / 4):
+                store.configure(rules, queue)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    store.configure(rules, queue)
+    (thread := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield outcome
+    finally:
+        done.set()
+        # A store that is down would hold it for minutes.
+        thread.join(1)

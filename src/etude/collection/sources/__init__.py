@@ -1,0 +1,1 @@
+"""Rollout sources: who answers in a round."""

@@ -1,0 +1,1 @@
+"""The `verl:` section, which takes verl's own keys."""

@@ -1,0 +1,182 @@
+"""Translates the keys of verl's that are not simply another name for a setting."""
+
+import math
+from typing import Any
+
+from etude.config.verl.rules import Context, Engine, NoEffect, Only, Outcome, Refusal
+
+ACTOR = "actor_rollout_ref.actor"
+MODEL = "actor_rollout_ref.model"
+REF = "actor_rollout_ref.ref"
+ROLLOUT = "actor_rollout_ref.rollout"
+CORRECTION = "algorithm.rollout_correction"
+FLOAT32 = ("fp32", "float32")
+BFLOAT16 = ("bf16", "bfloat16")
+
+# verl's defaults, for a switch that is turned on without its number.
+_KL_COEFFICIENT = 0.001
+_IMPORTANCE_CAP = 2.0
+
+
+def prompt_length(value: Any, context: Context) -> Outcome:
+    written, settings = context.written, context.settings
+    if written.get(f"{ROLLOUT}.max_model_len"):
+        return NoEffect("rollout.max_model_len is set")
+    reply = written.get("data.max_response_length")
+    if type(reply) is not int:
+        reply = max(settings.collect.max_tokens, settings.evaluate.max_tokens)
+    return {"model.max_model_len": _count(value) + reply}
+
+
+def response_length(value: Any, _: Context) -> Outcome:
+    return {"collect.max_tokens": _count(value), "evaluate.max_tokens": value}
+
+
+def mini_batch_size(value: Any, context: Context) -> Outcome:
+    """verl counts the tasks in a step, and Etude the steps in a pass."""
+    return {"train.minibatches": math.ceil(context.settings.collect.tasks / _count(value))}
+
+
+def micro_batch_size(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{ACTOR}.use_dynamic_bsz"):
+        return NoEffect("use_dynamic_bsz is true")
+    return {"trainer.batch_rows": value}
+
+
+def dynamic_batches(value: Any, context: Context) -> Outcome:
+    if _switch(value):
+        return {"trainer.batch_rows": None}
+    rows = context.written.get(f"{ACTOR}.ppo_micro_batch_size_per_gpu")
+    if (rows := rows or context.settings.trainer.batch_rows) is None:
+        raise Refusal("Set ppo_micro_batch_size_per_gpu too, or remove it.")
+    return {"trainer.batch_rows": rows}
+
+
+def clip_ratio(value: Any, context: Context) -> Outcome:
+    sides = [s for s in ("low", "high") if context.written.get(f"{ACTOR}.clip_ratio_{s}") is None]
+    return {f"algorithm.clip_{side}": value for side in sides} or NoEffect("both sides are set")
+
+
+def advantage(value: Any, context: Context) -> Outcome:
+    Only(("grpo", "rloo"), "the verl trainer has no critic here, and so no PPO").check(value)
+    is_divided = context.written.get("algorithm.norm_adv_by_std_in_grpo", True)
+    return {"algorithm.advantage": "grpo_no_std" if value == "grpo" and not is_divided else value}
+
+
+def deviation_switch(value: Any, context: Context) -> Outcome:
+    is_divided = _switch(value)
+    if context.written.get("algorithm.adv_estimator", "grpo") != "grpo":
+        return NoEffect("adv_estimator is not grpo")
+    return {"algorithm.advantage": "grpo" if is_divided else "grpo_no_std"}
+
+
+def weighting(value: Any, _: Context) -> Outcome:
+    Only(("token-mean", "seq-mean-token-mean"), "the loss is a weighted mean").check(value)
+    return {"algorithm.weighting": "token" if value == "token-mean" else "rollout"}
+
+
+def kl_switch(value: Any, context: Context) -> Outcome:
+    usual = context.settings.algorithm.kl or _KL_COEFFICIENT
+    weight = context.written.get(f"{ACTOR}.kl_loss_coef", usual)
+    return {"algorithm.kl": weight if _switch(value) else 0.0}
+
+
+def kl_weight(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{ACTOR}.use_kl_loss", context.settings.algorithm.kl):
+        return {"algorithm.kl": value}
+    return NoEffect("use_kl_loss is not true")
+
+
+def importance_switch(value: Any, context: Context) -> Outcome:
+    Only(("token", None), "Etude weighs each token alone").check(value)
+    usual = context.settings.algorithm.importance_cap or _IMPORTANCE_CAP
+    cap = context.written.get(f"{CORRECTION}.rollout_is_threshold", usual)
+    return {"algorithm.importance_cap": cap if value else None}
+
+
+def importance_cap(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{CORRECTION}.rollout_is", context.settings.algorithm.importance_cap):
+        return {"algorithm.importance_cap": value}
+    return NoEffect("rollout_is is not token")
+
+
+def warmup_steps(value: Any, _: Context) -> Outcome:
+    return {"train.warmup_steps": 0 if value == -1 else value}
+
+
+def model_path(value: Any, context: Context) -> Outcome:
+    is_same = value == context.settings.model.path
+    # A preset's commit belongs to the preset's model.
+    return {"model.path": value} | ({} if is_same else {"model.revision": None})
+
+
+def lora_rank(value: Any, _: Context) -> Outcome:
+    return {"model.lora": None} if value == 0 else {"model.lora.rank": value}
+
+
+def lora_option(name: str, value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora):
+        return {f"model.lora.{name}": value}
+    return NoEffect("the run trains full weights")
+
+
+def compute_dtype(value: Any, _: Context) -> Outcome:
+    Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16").check(value)
+    return {"model.dtype": "float32" if value in FLOAT32 else "auto"}
+
+
+def stored_dtype(section: str, value: Any, context: Context) -> Outcome:
+    Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16").check(value)
+    has_adapter = context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora)
+    if value in BFLOAT16 and section == "fsdp_config" and not has_adapter:
+        raise Refusal("bfloat16 rounds small updates away. Use fp32, or set lora_rank.")
+    return Engine(f"{section}.model_dtype", str)
+
+
+def sampler_name(value: Any, _: Context) -> Outcome:
+    Only(("vllm",), "Etude has no other of verl's samplers").check(value)
+    return {"sampler.name": value}
+
+
+def greedy_validation(value: Any, _: Context) -> Outcome:
+    if _switch(value):
+        return NoEffect("val_kwargs.temperature decides")
+    return {"evaluate.temperature": 0.0}
+
+
+def validation_temperature(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{ROLLOUT}.val_kwargs.do_sample") is False:
+        return NoEffect("val_kwargs.do_sample is false")
+    return {"evaluate.temperature": value}
+
+
+def gpus(value: Any, context: Context) -> Outcome:
+    """As in verl, the sampler's servers share out the same GPUs."""
+    count, sampler = _count(value), context.settings.sampler
+    is_vllm = context.written.get(f"{ROLLOUT}.name", sampler.name) == "vllm"
+    if not is_vllm or sampler.base_url:
+        return {"trainer.devices": count}
+    if count % sampler.tensor_parallel:
+        raise Refusal(f"Make it a multiple of the {sampler.tensor_parallel} GPUs of one server.")
+    nodes = context.settings.trainer.nnodes if context.settings.runners.name == "ray" else 1
+    replicas = nodes * count // sampler.tensor_parallel
+    return {"trainer.devices": count, "sampler.replicas": replicas}
+
+
+def task_file(setting: str, value: Any, _: Context) -> Outcome:
+    files = value if isinstance(value, list) else [value]
+    if len(files) != 1:
+        raise Refusal("Give one file.")
+    return {setting: files[0]}
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise Refusal("It must be a whole number above 0.")
+    return value
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Refusal("It must be true or false.")
+    return value

@@ -1,0 +1,1 @@
+"""Files of conversations and preferences, as other trainers and servers write them."""

@@ -1,0 +1,77 @@
+"""Tells whether an example from a file holds a validation or test task."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from etude.data.examples.reading import Example, to_example
+from etude.data.questions import plain_text
+from etude.data.rows import Row
+from etude.schema.errors import InputError
+from etude.schema.identity import digest
+from etude.schema.records import Task
+
+# A shorter text, such as a label, may be inside anyone's sentence.
+_SHORTEST_TELLING_TEXT = 20
+_LONGEST_CLAUSE = 80
+_CLAUSE_END = re.compile(r"(?<=[\n?!\u3002\uff01\uff1a\uff1f\"<>\u201c\u201d])|(?=<)|(?<=[.:]\s)")
+
+
+class HeldOut:
+    """Their very prompts, and their texts that no training task has."""
+
+    def __init__(self, held_out: list[Task], training: list[Task]) -> None:
+        shared = {plain_text(text) for task in training for text in _texts(task.fields)}
+        texts = {text: plain_text(text) for task in held_out for text in _texts(task.fields)}
+        own = {text: plain for text, plain in texts.items() if plain and plain not in shared}
+        self._texts = set(own.values())
+        self._long = {
+            _tidy(t): plain for t, plain in own.items() if len(t) >= _SHORTEST_TELLING_TEXT
+        }
+        self._prompts: set[str] = set()
+        for task in held_out:
+            with suppress(InputError):
+                example = to_example(Row("a task", task.fields), is_task=True)
+                self._prompts.add(digest(example.question.messages))
+
+    def __contains__(self, example: Example) -> bool:
+        if any(digest(turn.messages) in self._prompts for turn in example.chosen):
+            return True
+        asked = [str(m["content"]) for m in example.chosen[-1].messages if m["role"] == "user"]
+        if any(not self._texts.isdisjoint(_clauses(message)) for message in asked):
+            return True
+        tidy, plain = _tidy(said := " ".join(asked)), plain_text(said)
+        return any(text in tidy or _holds(plain, bare) for text, bare in self._long.items())
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _clauses(message: str) -> Iterator[str]:
+    """The message, and each short run of its lines and sentences that is more than a number."""
+    yield plain_text(message)
+    parts = _CLAUSE_END.split(message)
+    for start in range(len(parts)):
+        clause = ""
+        for at in range(start, min(len(parts), start + _SHORTEST_TELLING_TEXT)):
+            if len(clause := clause + parts[at]) > _LONGEST_CLAUSE:
+                break
+            if not (plain := plain_text(clause)).isdigit():
+                yield plain
+
+
+def _holds(text: str, part: str) -> bool:
+    """Not as a piece of a longer number: 2 + 2 is not in 2 + 25."""
+    if part not in text:
+        return False
+    before, after = (r"(?<!\d)" * part[0].isdigit(), r"(?!\d)" * part[-1].isdigit())
+    return bool(re.search(before + re.escape(part) + after, text))
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,247 @@
+"""Messages as OpenAI, ShareGPT, Anthropic, Gemini, Bedrock and vLLM write them."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.chat.messages import Message
+from etude.data.examples.fields import (
+    Fields,
+    as_fields,
+    as_list,
+    is_blank,
+    listed,
+    parsed,
+    problem,
+    snake_case,
+)
+from etude.data.examples.tools import read_call
+from etude.schema.records import Json
+
+REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+WEIGHTS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
+
+_CALL = "call"  # a message that is nothing but an assistant's tool call
+_SPELLINGS = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "model", "ai", "bot", "chatbot"),
+    "tool": (
+        *("tool", "function", "observation", "ipython"),
+        *("tool_response", "function_response", "function_call_output"),
+    ),
+    _CALL: ("function_call", "tool_call"),
+}
+_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_OPENING = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|parts|tool_calls)["']\s*:""")
+_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""")
+_BODY = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""")
+_TEXT_KINDS = (None, "text", "input_text", "output_text", "refusal")
+
+
+@dataclass
+class _Body:
+    """What a message's content holds, by kind."""
+
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    results: list[Json] = field(default_factory=list)  # tools', as messages of their own
+
+
+def holds_messages(value: object) -> bool:
+    """Not so a text that merely is JSON, such as `[{"role": "admin"}]`."""
+    if isinstance(value, str):
+        return bool(_OPENING.match(value) and _ROLE.search(value) and _BODY.search(value))
+    return isinstance(value, list | dict)
+
+
+def read_messages(given: Any, name: str) -> list[Json]:
+    """In the gateway's form, and with `weight: 0` on a reply that is only context."""
+    messages: list[Json] = []
+    for number, item in enumerate(as_list(given, name), 1):
+        where = f"message {number} of `{name}`"
+        if not isinstance(item := parsed(item), dict):
+            raise ValueError(f'{where} must be an object like {{"role": ..., "content": ...}}')
+        try:
+            _add(messages, Fields(item))
+        except ValueError as error:
+            raise ValueError(f"{where}: {problem(error)}") from None
+    return messages
+
+
+def read_text(given: Any, name: str) -> str:
+    """A text, or parts that are all text, perhaps in a message."""
+    try:
+        if isinstance(given, dict) and (name_of_parts := Fields(given).find("parts", "content")):
+            given = given[name_of_parts]
+        return _only_text(given)
+    except ValueError as error:
+        raise ValueError(f"`{name}`: {problem(error)}") from None
+
+
+def _add(messages: list[Json], fields: Fields) -> None:
+    spelling = fields.take("role", "from", "speaker") or fields.take("type")
+    if (role := _ROLES.get(snake_case(str(spelling)))) is None:
+        raise ValueError(f"role should be system, user, assistant or tool, not {spelling!r}")
+    is_context = _is_context(fields) and role in ("assistant", _CALL)
+    fields.take("status")
+    if role == _CALL:
+        made = [_plain("assistant", _Body(calls=_calls_of_message(fields)))]
+    elif role == "tool":
+        made = [_result(fields)]
+    else:
+        made = _spoken(role, fields)
+    fields.finish(allow_bookkeeping=True)
+    made[-1] |= {"weight": 0} if is_context else {}
+    last = messages[-1] if messages else {}
+    if role == _CALL and last.get("role") == "assistant" and ("weight" in last) == is_context:
+        # The calls of one turn, and the words before them, are listed one by one.
+        calls = [*last.get("tool_calls", []), *made[0]["tool_calls"]]
+        last |= {"content": last["content"] or None, "tool_calls": calls}
+    else:
+        messages += made
+
+
+def _is_context(fields: Fields) -> bool:
+    if (name := fields.find(*WEIGHTS)) is None:
+        return False
+    if (weight := fields.take(*WEIGHTS)) not in (0, 1):
+        raise ValueError(f"`{name}` is {weight!r:.40}, but can only be 0 or 1")
+    return not weight
+
+
+def _spoken(role: str, fields: Fields) -> list[Json]:
+    names = ("content", "value", "text", "parts", "refusal")
+    body = _body(fields.take(*names))
+    if not body.texts:
+        body.texts = [v for k, v in fields.given.items() if k in names[:3] and _is_blank_text(v)]
+    if role == "assistant":
+        if (reasoning := fields.take(*REASONING)) and reasoning not in body.thoughts:
+            body.thoughts.append(_only_text(reasoning))
+        if name := fields.find("tool_calls", "function_call"):
+            body.calls += _calls(fields.left.pop(name), name)
+    elif body.thoughts or body.calls:
+        raise ValueError("only an assistant's message can have reasoning or tool calls")
+    if not (body.texts or body.thoughts or body.calls):
+        fields.finish(allow_bookkeeping=True)
+        if not body.results:
+            raise ValueError(f"a message of the {role} needs its content")
+        return body.results
+    if body.results and role == "assistant":
+        raise ValueError("a tool's result must follow the assistant's message, not be in it")
+    return [*body.results, _plain(role, body, name=fields.take("name"))]
+
+
+def _calls_of_message(fields: Fields) -> list[Json]:
+    if name := fields.find("content", "value", "tool_calls"):
+        return _calls(fields.left.pop(name), name)
+    call, fields.left = read_call(fields.left), {}
+    return [call]
+
+
+def _calls(given: Any, name: str) -> list[Json]:
+    try:
+        return [read_call(call) for call in as_list(given, name)]
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _result(fields: Fields) -> Json:
+    """A tool's message, from one or from a part."""
+    names = ("content", "value", "output", "response", "text", "parts")
+    if (content := fields.take(*names)) is None:
+        content = next((v for k, v in fields.given.items() if k in names and v is not None), None)
+    if content is None:
+        fields.finish()
+        raise ValueError("a tool's message needs its content")
+    if fields.take("is_error") or fields.take("status") == "error":
+        raise ValueError("a result's `is_error` or `status` would be lost. Say it in the text")
+    call_id = fields.take("tool_call_id", "tool_use_id", "call_id", "id")
+    if isinstance(content, list) and content and all(map(_is_part, content)):
+        body = _body(content)
+        if len(body.results) == len(content) == 1:
+            return body.results[0]
+        content = _only_text(content)
+    elif not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False)
+    return _plain("tool", _Body([content]), name=fields.take("name"), tool_call_id=call_id)
+
+
+def _is_part(item: object) -> bool:
+    """As against an item of a result that is a JSON list."""
+    if not isinstance(item, dict):
+        return False
+    names = {snake_case(name) for name, value in item.items() if value is not None}
+    is_typed = item.get("type") in (*_TEXT_KINDS[1:], "image", "image_url", "document")
+    return is_typed or names in ({"text"}, {"json"}, {"image"}, {"function_response"})
+
+
+def _body(content: Any) -> _Body:
+    if content is None:
+        return _Body()
+    if isinstance(content, bool):
+        raise ValueError(f"its content is {content}, and no text")
+    if not isinstance(content, list | dict):
+        return _Body([str(content)])
+    body = _Body()
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, str):
+            body.texts.append(part)
+        else:
+            _add_part(body, as_fields(part, '{"type": "text", "text": ...}'))
+    return body
+
+
+def _add_part(body: _Body, part: Fields) -> None:
+    kind = part.take("type")
+    if kind in ("tool_use", "tool_call"):
+        body.calls.append(read_call(part.left))
+        return
+    if kind == "tool_result":
+        body.results.append(_result(part))
+    elif call := part.take("tool_use", "function_call"):
+        body.calls.append(read_call(call))
+    elif result := part.take("tool_result", "function_response"):
+        body.results.append(_result(inner := as_fields(result, '{"content": ...}')))
+        inner.finish()
+    elif kind in ("thinking", "reasoning") or part.take("thought"):
+        body.thoughts.append(_only_text(part.take("thinking", "reasoning", "text")))
+    elif thought := part.take("reasoning_content"):
+        match thought:
+            case {"reasoningText": {"text": str(reasoning)}}:
+                body.thoughts.append(reasoning)
+            case _:
+                raise ValueError("its `reasoningContent` holds no text")
+    elif kind not in _TEXT_KINDS:
+        raise ValueError(f"it has a part of the type {kind}, and only text can be trained on")
+    elif (value := part.take("json")) is not None:
+        body.texts.append(json.dumps(value, ensure_ascii=False))
+    elif (text := part.take("text", "refusal", "content", "value")) is not None:
+        body.texts.append(_only_text(text))
+    elif part.left:
+        raise ValueError(f"it has a part with {listed([*part.left])}, and no text")
+    elif _is_blank_text(text := part.given.get("text")):
+        body.texts.append(str(text))
+    part.finish()
+
+
+def _only_text(content: Any) -> str:
+    body = _body(content)
+    if body.thoughts or body.calls or body.results:
+        raise ValueError("it has reasoning, a call or a result where only text can stand")
+    return "\n".join(body.texts)
+
+
+def _is_blank_text(value: object) -> bool:
+    return isinstance(value, str) and is_blank(value)
+
+
+def _plain(role: str, body: _Body, **others: Any) -> Json:
+    texts = {"content": "\n".join(body.texts), "reasoning_content": "\n".join(body.thoughts)}
+    names = {key: str(value) for key, value in others.items() if value is not None}
+    return Message.model_validate(
+        {"role": role, "tool_calls": body.calls, **texts, **names}
+    ).plain()

@@ -1,0 +1,1 @@
+"""The sampler for any OpenAI-compatible endpoint, whose weights Etude cannot change."""

@@ -1,0 +1,185 @@
+"""A model that is asked in token ids, so that what it sampled is known exactly."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import datetime
+from functools import partial
+
+from etude.chat.messages import TEMPLATE_OPTIONS
+from etude.chat.parser import ReplyReader
+from etude.chat.tips import with_tips
+from etude.config.settings import ModelSettings
+from etude.engines.prompt_encoder import PromptEncoder
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+from etude.schema.sampling import ChatFormat, Decoding, Sampler, Token
+from etude.utils.http import ApiError, unsupported
+
+# The prompt's ids, those without its tips if it has any, how to sample, and how to read the reply.
+_Prepared = tuple[list[int], list[int], Decoding, ReplyReader]
+
+
+class TokenModel:
+    """`now` is the present for its chat template, and None is the clock's."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        weights_id: str,
+        chat: ChatFormat,
+        sampler: Sampler,
+        defaults: Decoding,
+        lowest_temperature: float = 0,
+        now: datetime | None = None,
+    ) -> None:
+        self.name, self.weights_id = settings.path, weights_id
+        self.chat, self.sampler = chat, sampler
+        self._encoder = PromptEncoder(settings, chat, sampler.max_model_len, now)
+        self._defaults, self._lowest_temperature = defaults, lowest_temperature
+        # Off the server's loop. Only one, so that calls reach the sampler in the order they came.
+        self._thread = ThreadPoolExecutor(1, "etude-tokenizer")
+
+    def begin(
+        self, query: Query, seed: int, on_progress: Callable[[], object] | None
+    ) -> "_Generation":
+        for name in query.others:
+            if name.startswith(f"{TEMPLATE_OPTIONS}."):
+                message = f"Of {TEMPLATE_OPTIONS}, this model takes only enable_thinking."
+                raise ApiError(400, "invalid_value", message, name)
+            raise unsupported(name)
+        loop, query = asyncio.get_running_loop(), query.greedy_if_cold()
+        prepare = partial(loop.run_in_executor, self._thread, self._prepare, query, seed)
+        return _Generation(self, query, prepare, on_progress)
+
+    async def close(self) -> None:
+        pass
+
+    def _prepare(self, query: Query, seed: int) -> _Prepared:
+        limit, defaults, dialect = self.sampler.max_model_len, self._defaults, self._encoder.dialect
+        prompt_ids, opening = self._encoder.encode(query)
+        wanted, without_tips = query.max_tokens or defaults.max_tokens, []
+        if query.tips:
+            # Tips must not be what cuts a reply short, or has a call refused.
+            with suppress(ApiError):
+                advised = replace(query, messages=with_tips(query.messages, query.tips))
+                if len(longer := self._encoder.encode(advised)[0]) + wanted <= limit:
+                    prompt_ids, without_tips = longer, prompt_ids
+        temperature = defaults.temperature if query.temperature is None else query.temperature
+        decoding = Decoding(
+            # Raised here and not by the sampler, so that the record has what was used.
+            temperature=temperature and max(temperature, self._lowest_temperature),
+            top_p=query.top_p or defaults.top_p,
+            max_tokens=min(wanted, limit - len(prompt_ids)),
+            seed=seed,
+            top_logprobs=query.top_logprobs or 0,
+        )
+        reasons = dialect.reasons and query.prompt is None
+        reader = ReplyReader(query, dialect.tool_format, reasons, opening)
+        return prompt_ids, without_tips, decoding, reader
+
+
+class _Generation:
+    def __init__(
+        self,
+        model: TokenModel,
+        query: Query,
+        prepare: Callable[[], Awaitable[_Prepared]],
+        on_progress: Callable[[], object] | None,
+    ) -> None:
+        self._chat, self._query = model.chat, query
+        self._on_progress, self._weights_id = on_progress, model.weights_id
+        self._tokens: list[Token] = []
+        self._is_broken_off = False
+        # Enough tokens to hold any stop text, so that the sampler's thread seldom decodes them all.
+        self._window = max((len(marker.encode()) for marker in query.stop), default=0) + 1
+        work = self._complete(model.sampler, prepare)
+        self.reply: asyncio.Future[Reply] = asyncio.ensure_future(work)
+
+    def so_far(self) -> Speech:
+        tokens = self._tokens[:]
+        return self._reader.unfinished(self._text(tokens)) if tokens else Speech()
+
+    def break_off(self) -> Reply | None:
+        self._is_broken_off = True
+        self.reply.cancel()
+        tokens = self._tokens[:]
+        return self._reply(tokens, "disconnected") if tokens else None
+
+    def _hear(self, token: Token) -> bool:
+        self._tokens.append(token)
+        if self._is_broken_off:
+            return True
+        if self._on_progress:
+            self._on_progress()
+        return bool(self._query.stop) and self._has_stop_text()
+
+    def _has_stop_text(self) -> bool:
+        text = self._text(self._tokens[-self._window :])
+        # A window that starts inside a character spoils, in some tokenizers, the bytes after it.
+        if "\ufffd" in text:
+            text = self._text(self._tokens)
+        return any(marker in text for marker in self._query.stop)
+
+    async def _complete(
+        self, sampler: Sampler, prepare: Callable[[], Awaitable[_Prepared]]
+    ) -> Reply:
+        self._prompt_ids, self._without_tips, self._decoding, self._reader = await prepare()
+        try:
+            sampled = sampler.submit(self._prompt_ids, self._decoding, self._hear)
+            completion = await asyncio.wrap_future(sampled)
+        except Exception as error:
+            message = f"The sampler failed: {type(error).__name__}: {error}"
+            raise ApiError(500, "sampler_error", message) from error
+        return self._reply(self._tokens, completion.finish_reason)
+
+    def _reply(self, tokens: list[Token], finish_reason: str) -> Reply:
+        # A client may send one seed in every turn, and its calls' ids must still differ.
+        turn_seed = self._decoding.seed + len(self._prompt_ids)
+        speech = self._reader.finished(self._text(tokens), turn_seed)
+        sampling = asdict(self._decoding) | {"stop": self._query.stop}
+        del sampling["top_logprobs"], sampling["left_open"]
+        return Reply(
+            speech,
+            "tool_calls" if speech.tool_calls and finish_reason == "stop" else finish_reason,
+            sampling,
+            prompt_tokens=len(self._prompt_ids),
+            completion_tokens=len(tokens),
+            prompt_ids=self._prompt_ids,
+            completion_ids=[token.id for token in tokens],
+            logprobs=[token.logprob for token in tokens],
+            token_details=None if self._query.top_logprobs is None else self._details(tokens),
+            tips=(self._query.tips or []) if self._without_tips else [],
+            prompt_ids_without_tips=self._without_tips,
+            weights_id=self._weights_id,
+        )
+
+    def _text(self, tokens: list[Token]) -> str:
+        return self._after_prompt([token.id for token in tokens if not token.is_end])
+
+    def _after_prompt(self, ids: list[int]) -> str:
+        if self._query.prompt is None:
+            return self._chat.decode(ids)
+        return self._continuing(self._prompt_ids[-1], ids)
+
+    def _continuing(self, previous: int, ids: list[int]) -> str:
+        """Some tokenizers drop the space that a text starts with, unless a token comes before."""
+        before, both = self._chat.decode([previous]), self._chat.decode([previous, *ids])
+        return both.removeprefix(before) if both.startswith(before) else self._chat.decode(ids)
+
+    def _details(self, tokens: list[Token]) -> list[Json]:
+        """With the ids, these cover the end token too; OpenAI's own leave it out."""
+
+        def describe(previous: int, token_id: int, logprob: float) -> Json:
+            text = self._continuing(previous, [token_id])
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+        previous_ids = [self._prompt_ids[-1], *(token.id for token in tokens)]
+        return [
+            describe(previous, token.id, token.logprob)
+            | {"top_logprobs": [describe(previous, *other) for other in token.likeliest]}
+            for previous, token in zip(previous_ids, tokens, strict=False)
+            if self._query.wants_ids or not token.is_end
+        ]

@@ -1,0 +1,132 @@
+"""What a finished version's files say, for the report and for MLflow."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from etude.algorithms.grpo import advantages
+from etude.config.plans import EvaluatePlan
+from etude.data.fields import family
+from etude.evaluation.scores import pass_rates, reward_with_interval, summarize
+from etude.schema import layout
+from etude.schema.files import read_json, read_jsonl
+from etude.schema.layout import START, Project
+from etude.schema.records import Json, Rollout, Task
+from etude.schema.rewards import extremes
+from etude.schema.tables import ROLLOUTS, read_columns
+from etude.schema.version import Version
+
+
+@dataclass(frozen=True)
+class VersionResult:
+    version: Version
+    validation: Json  # empty for a version that was not evaluated
+    steps: list[Json]
+    # Of the rollouts that it learned from, which its parent sampled: reward, reward_low,
+    # reward_high, pass_at_<k> and tied_groups. Empty for v0, and if none has a reward.
+    train: dict[str, float]
+    requested: int
+    trained: int
+    left_out: Counter[str]
+    # prompt, completion and auxiliary while collecting; trained; and all kinds in evaluate.
+    tokens: dict[str, int]
+    # collect, train and evaluate: the time at work, without loading and interruptions.
+    seconds: dict[str, float]
+    earned: list[float]  # the lowest and highest reward of a success, in training or validation
+
+    @property
+    def train_reward(self) -> float | None:
+        return self.train.get("reward")
+
+
+def read_results(project: Project, names: Iterable[str]) -> dict[str, VersionResult]:
+    """On one scale: a version's failures score under the successes of the others too."""
+    results = {name: read_result(project, name) for name in names}
+    plan, earned = EvaluatePlan.read(project.plan("evaluate")), earned_in(results.values())
+    for name, result in results.items():
+        if result.validation:
+            found = _rollouts([project.evaluation(name)])
+            metrics = summarize(
+                found, plan.task.failure_reward, plan.pass_reward, plan.split_by, earned
+            )
+            results[name] = replace(result, validation=metrics)
+    return results
+
+
+def earned_in(results: Iterable[VersionResult]) -> list[float]:
+    return extremes([], [reward for result in results for reward in result.earned])
+
+
+def read_result(project: Project, name: str) -> VersionResult:
+    rounds = [] if name == START else project.round_folders(name)
+    ledgers = [read_json(folder / "samples" / layout.LEDGER_FILE) for folder in rounds]
+    steps = read_jsonl(project.rounds(name) / layout.STEPS_FILE) if rounds else []
+    metrics = project.evaluation(name) / layout.METRICS_FILE
+    collected = [folder / "rollouts" for folder in rounds]
+    evaluated = [metrics.parent] if metrics.exists() else []
+    rollouts, validated = _rollouts(collected), _rollouts(evaluated)
+    return VersionResult(
+        version=Version.read(project.checkpoint(name)),
+        validation=read_json(metrics) if evaluated else {},
+        steps=steps,
+        train=_training_scores(rollouts, EvaluatePlan.read(project.plan("evaluate"))),
+        requested=sum(ledger["requested"] for ledger in ledgers),
+        trained=sum(ledger["trained"] for ledger in ledgers),
+        left_out=sum((Counter(ledger["left_out"]) for ledger in ledgers), Counter()),
+        tokens={
+            **_tokens(collected),
+            "trained": int(sum(step["tokens"] for step in steps)),
+            "evaluate": sum(_tokens(evaluated).values()),
+        },
+        seconds={
+            "collect": _busy_seconds(rollouts),
+            "train": math.fsum(step["seconds"] for step in steps),
+            "evaluate": _busy_seconds(validated),
+        },
+        earned=extremes(rollouts + validated),
+    )
+
+
+def _rollouts(folders: list[Path]) -> list[Rollout]:
+    return [r for folder in folders for r in ROLLOUTS.read(folder / layout.ROLLOUTS_FILE)]
+
+
+def _training_scores(rollouts: list[Rollout], plan: EvaluatePlan) -> dict[str, float]:
+    """A missing reward is left out of the mean, as it is left out of training."""
+    families, groups, signal = defaultdict(list), defaultdict(list), advantages(rollouts)
+    for rollout in rollouts:
+        if rollout.reward is not None:
+            task = Task(rollout.task_id, rollout.task)
+            families[family(task, plan.split_by)].append(rollout.reward)
+            groups[rollout.group_id].append(signal[rollout.rollout_id])
+    if not groups:
+        return {}
+    return {
+        **reward_with_interval(list(families.values())),
+        **pass_rates(rollouts, plan.pass_reward),
+        "tied_groups": sum(not any(group) for group in groups.values()) / len(groups),
+    }
+
+
+def _tokens(folders: list[Path]) -> dict[str, int]:
+    counts = {"prompt": 0, "completion": 0, "auxiliary": 0}
+    for folder in folders:
+        columns = ("auxiliary", "prompt_tokens", "completion_tokens")
+        for call in read_columns(folder / layout.CALLS_FILE, *columns).to_pylist():
+            for kind in ("prompt", "completion"):
+                counts["auxiliary" if call["auxiliary"] else kind] += call[f"{kind}_tokens"]
+        if (questions := folder / layout.QUESTIONS_FILE).exists():
+            counts["auxiliary"] += sum(question["tokens"] for question in read_jsonl(questions))
+    return counts
+
+
+def _busy_seconds(rollouts: list[Rollout]) -> float:
+    """The time in which at least one of them ran."""
+    total, reached = 0.0, -math.inf
+    times = [(r.started_at, r.ended_at) for r in rollouts if r.started_at and r.ended_at]
+    for start, end in sorted(times):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

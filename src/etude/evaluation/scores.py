@@ -1,0 +1,144 @@
+"""Scores whose denominator is the tasks asked, whatever became of their rollouts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from math import comb
+from statistics import fmean
+
+from etude.data.fields import family
+from etude.evaluation.intervals import Clusters, estimate_mean, mean_of
+from etude.schema.design import Design
+from etude.schema.records import Json, Rollout, Status, Task
+from etude.schema.rewards import failures_last
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Each task's score on the two sides."""
+
+    before: dict[str, float]
+    after: dict[str, float]
+
+    @property
+    def gains(self) -> dict[str, float]:
+        return {task_id: self.after[task_id] - score for task_id, score in self.before.items()}
+
+
+def task_scores(rollouts: list[Rollout], unscored: float) -> dict[str, float]:
+    """Each task's mean reward, with `unscored` standing in for a missing one."""
+    rewards = defaultdict(list)
+    for rollout in rollouts:
+        rewards[rollout.task_id].append(unscored if rollout.reward is None else rollout.reward)
+    return {task_id: fmean(values) for task_id, values in rewards.items()}
+
+
+def summarize(
+    rollouts: list[Rollout],
+    failure_reward: float,
+    pass_reward: float,
+    split_by: str | None,
+    earned: Sequence[float] = (),
+) -> Json:
+    """One version's metrics. A rollout with no reward counts as the worst, here or in `earned`."""
+    rollouts = failures_last(rollouts, earned)
+    scores = task_scores(rollouts, min(rewards_seen(rollouts, failure_reward, earned)))
+    return {
+        **reward_with_interval(clustered(scores, rollouts, split_by)),
+        **pass_rates(rollouts, pass_reward),
+        "tasks": len(scores),
+        "unscored": sum(rollout.reward is None for rollout in rollouts),
+        "statuses": dict(sorted(Counter(rollout.status.value for rollout in rollouts).items())),
+        "metrics": reported_metrics(rollouts),
+    }
+
+
+def reward_with_interval(clusters: Clusters) -> dict[str, float]:
+    if len(clusters) < 2:
+        return {"reward": mean_of(clusters)}
+    reward = estimate_mean(clusters)
+    return {"reward": reward.mean, "reward_low": reward.low, "reward_high": reward.high}
+
+
+def pass_rates(rollouts: list[Rollout], pass_reward: float) -> dict[str, float]:
+    """The chance that any of k rollouts of a task passes, for powers of 2 and the groups' size."""
+    failures: dict[str, list[bool]] = defaultdict(list)
+    for rollout in rollouts:
+        failures[rollout.group_id].append(rollout.reward is None or rollout.reward < pass_reward)
+    size = min(map(len, failures.values()))
+    return {
+        f"pass_at_{k}": fmean(1 - comb(sum(f), k) / comb(len(f), k) for f in failures.values())
+        for k in sorted({*(2**power for power in range(size.bit_length())), size})
+    }
+
+
+def reported_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    """The mean of each of the agent's own metrics, over the rollouts that have it.
+
+    One that failed has none, but it was no success, neither overall nor in its task's kind.
+    """
+    reported = defaultdict(list)
+    for rollout in rollouts:
+        for name, value in rollout.metrics.items():
+            reported[name].append(value)
+    for rollout in rollouts:
+        if rollout.status is not Status.SUCCEEDED:
+            kinds = (f"success_{kind}" for kind in rollout.task.values() if isinstance(kind, str))
+            for name in ({"success", *kinds} & reported.keys()) - rollout.metrics.keys():
+                reported[name].append(0.0)
+    return {name: fmean(values) for name, values in sorted(reported.items())}
+
+
+def pair(
+    baseline: list[Rollout],
+    candidate: list[Rollout],
+    failure_reward: float,
+    earned: Sequence[float] = (),
+) -> Paired:
+    """A missing reward counts against the candidate on either side: its own as the worst reward
+    seen, the baseline's as the best. A version compared with itself gains nothing.
+    """
+    both = failures_last(baseline + candidate, earned)
+    seen = rewards_seen(both, failure_reward, earned)
+    after = task_scores(both[len(baseline) :], min(seen))
+    before = after if baseline is candidate else task_scores(both[: len(baseline)], max(seen))
+    if before.keys() != after.keys():
+        raise ValueError("a paired comparison needs the same tasks on both sides")
+    return Paired(before, after)
+
+
+def clustered(values: dict[str, float], rollouts: list[Rollout], split_by: str | None) -> Clusters:
+    """From a value for each task, by its id."""
+    clusters = defaultdict(list)
+    for task_id, fields in {rollout.task_id: rollout.task for rollout in rollouts}.items():
+        clusters[family(Task(task_id, fields), split_by)].append(values[task_id])
+    return list(clusters.values())
+
+
+def rewards_seen(
+    rollouts: list[Rollout], failure_reward: float, earned: Sequence[float] = ()
+) -> list[float]:
+    return [failure_reward, *earned, *(r.reward for r in rollouts if r.reward is not None)]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One contender's rollouts on held-out tasks."""
+
+    name: str
+    rollouts: list[Rollout]
+    reply_tokens: Mapping[str, int]  # the policy's, by rollout id
+    cut_off: Set[str] = frozenset()  # tasks on which a reply met a limit that nobody chose
+
+    def only(self, design: Design) -> "Evaluation":
+        """Those of the even sample."""
+        extras = set(design.extras)
+        return replace(self, rollouts=[r for r in self.rollouts if r.task_id not in extras])
+
+    @property
+    def measures(self) -> dict[str, float]:
+        errors = sum(r.status is not Status.SUCCEEDED or r.reward is None for r in self.rollouts)
+        count = len(self.rollouts)
+        tokens = sum(self.reply_tokens.get(rollout.rollout_id, 0) for rollout in self.rollouts)
+        own = {"error_rate": errors / count, "length": tokens / count}
+        return reported_metrics(self.rollouts) | own

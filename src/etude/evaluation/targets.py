@@ -1,0 +1,155 @@
+"""Whatever can be scored on held-out tasks: a version, the champion or an endpoint."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from etude.collection.budget import Budget
+from etude.collection.collector import open_workplace
+from etude.collection.record import record
+from etude.collection.services import Policy
+from etude.config.plans import EvaluatePlan
+from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
+from etude.engines.hub import pin
+from etude.evaluation.scores import Evaluation, summarize
+from etude.history.card import Held
+from etude.schema.errors import Mismatch
+from etude.schema.identity import derive_seed, digest
+from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
+from etude.schema.memory import Memory, read_memory
+from etude.schema.records import Json, Rollout, Split, Task
+from etude.schema.resources import Resource, read_resources, to_json
+from etude.schema.tables import CALLS, ROLLOUTS, read_columns
+from etude.schema.version import Version
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    plan: EvaluatePlan
+    checkpoint: Path | None  # None is the plan's model as it comes
+    resources: dict[str, Resource]
+
+    @property
+    def weights_id(self) -> str:
+        if self.checkpoint:
+            return Version.read(self.checkpoint).weights_id
+        return str(self.plan.model.revision)
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        return read_memory(self.checkpoint) if self.plan.with_tips else None
+
+    @cached_property
+    def policy_id(self) -> str:
+        """Versions that differ only in how far they have trained answer alike."""
+        tips = (
+            [asdict(self.memory.retrieval), *map(asdict, self.memory.tips)] if self.memory else []
+        )
+        return digest(self.weights_id, to_json(self.resources), *tips)
+
+    def answers_as(self, other: "Contender") -> bool:
+        return (self.policy_id, self.plan.decoding) == (other.policy_id, other.plan.decoding)
+
+    def run(
+        self,
+        tasks: list[Task],
+        split: Split,
+        root: Path,
+        *,
+        work: Path,
+        out: Path,
+        budget: Budget | None = None,
+    ) -> list[Rollout]:
+        """Every contender meets a task with the same seeds, which pairs their results."""
+        policy_id = self.policy_id
+        requested = [
+            Rollout(
+                rollout_id=f"{digest(policy_id, task.task_id)}-{sample}",
+                task_id=task.task_id,
+                group_id=digest(policy_id, task.task_id),
+                version=self.name,
+                split=split,
+                round=0,
+                seed=derive_seed(self.plan.seed, task.task_id, sample),
+                task=task.fields,
+            )
+            for task in tasks
+            for sample in range(self.plan.samples)
+        ]
+        policy = Policy(
+            root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
+        )
+        store_path = work / f"{self.name}-{split}-{policy_id}.db"
+        with open_workplace(self.plan, store_path, budget) as place:
+            return record(place, requested, policy, out)
+
+
+def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> Contender:
+    return Contender(name, plan, checkpoint, read_resources(checkpoint))
+
+
+def of_champion(
+    champion: Held, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
+) -> Contender:
+    """As it is served, with today's agent. `resources` fill in those that it lacks."""
+    card = champion.card
+    is_same_base = card.model.revision == plan.model.revision
+    is_alike = is_same_base and (card.model.lora is None) == (plan.model.lora is None)
+    own = {
+        "model": runnable_model(champion, root).model_copy(update={"device": plan.model.device}),
+        # The run's sampler may be a server that has another model.
+        "sampler": plan.sampler if is_alike else card.sampler,
+        "decoding": card.decoding,
+        "with_tips": card.with_tips,
+    }
+    checkpoint = champion.verified()
+    resources = resources | read_resources(checkpoint)
+    return Contender(CHAMPION, plan.model_copy(update=own), checkpoint, resources)
+
+
+def runnable_model(held: Held, root: Path) -> ModelSettings:
+    model = held.card.model
+    if held.card.sampler.name != "openai" and pin(model, root).revision != model.revision:
+        raise Mismatch(
+            f"{held.label} was trained from {model.path}, whose files have changed since. Put "
+            "them back, and keep the new model in another folder."
+        )
+    return model
+
+
+def of_endpoint(
+    endpoint: AuxiliarySettings, plan: EvaluatePlan, resources: dict[str, Resource]
+) -> Contender:
+    sampler = SamplerSettings(name="openai", **endpoint.model_dump())
+    own = {"model": sampler.as_model(), "sampler": sampler}
+    return Contender(ENDPOINT, plan.model_copy(update=own), None, resources)
+
+
+def cut_off_by_default(contender: Contender, folder: Path) -> set[str]:
+    """The tasks on which a reply was ended by a `max_tokens` that nobody has set."""
+    decoding = contender.plan.decoding
+    if "max_tokens" not in decoding.left_open:
+        return set()
+    cut = {
+        call.rollout_id
+        for call in CALLS.read(folder / CALLS_FILE)
+        if call.finish_reason == "length"
+        and not call.auxiliary
+        and call.sampling.get("max_tokens") == decoding.max_tokens
+    }
+    return {r.task_id for r in ROLLOUTS.read(folder / ROLLOUTS_FILE) if r.rollout_id in cut}
+
+
+def read_evaluation(name: str, folder: Path) -> Evaluation:
+    calls = read_columns(folder / CALLS_FILE, "rollout_id", "auxiliary", "completion_tokens")
+    tokens: Counter[str] = Counter()
+    for call in calls.to_pylist():
+        tokens[call["rollout_id"]] += 0 if call["auxiliary"] else call["completion_tokens"]
+    return Evaluation(name, list(ROLLOUTS.read(folder / ROLLOUTS_FILE)), tokens)
+
+
+def metrics_of(rollouts: list[Rollout], plan: EvaluatePlan, earned: Sequence[float] = ()) -> Json:
+    return summarize(rollouts, plan.task.failure_reward, plan.pass_reward, plan.split_by, earned)

@@ -1,0 +1,1 @@
+"""Exports of a version's weights, prompt or conversations, for other software."""

@@ -1,0 +1,133 @@
+"""A chat template that writes, by itself, the prompts that Etude gave the model."""
+
+import json
+
+from jinja2 import TemplateError
+
+from etude.chat.renderer import Dialect, Refused, parsed_arguments
+from etude.chat.template import ChatTemplate
+from etude.config.settings import ModelSettings
+from etude.schema.queries import Query, tool_call
+from etude.schema.records import Json
+
+TEMPLATE_FILE = "chat_template.jinja"
+
+# What `Dialect` does for a template that knows no tools, put in front of that template.
+_TOOLS = r"""
+{%- if tools or messages | selectattr('tool_calls') | list %}
+  {%- set etude = namespace(given=messages | list, turns=[], text='', was_moved=false) %}
+  {%- if tools %}
+    {%- set etude.text = 'You can use these tools:\n' %}
+    {%- for tool in tools %}
+      {%- set shown = dict(tool.function.items() | rejectattr(0, 'eq', 'strict')) %}
+      {%- set etude.text = etude.text + shown | tojson + '\n' %}
+    {%- endfor %}
+    {%- set guide = etude.text + 'To use one, reply in this form:\n' + etude_form.example %}
+    {%- set has_system = messages[0].role in ('system', 'developer') %}
+    {%- set guide = messages[0].content + '\n\n' + guide if has_system else guide %}
+    {%- set etude.given = [{'role': 'system', 'content': guide}] + etude.given[has_system | int:] %}
+  {%- endif %}
+  {%- for given in etude.given %}
+    {%- set etude.text = given.content or '' %}
+    {%- for call in given.tool_calls or [] %}
+      {%- set asked = call.function %}
+      {%- set use = {'name': asked.name, etude_form.arguments_key: asked.arguments} %}
+      {%- set gap = ('\n' if etude.text else '') if loop.first else etude_form.separator %}
+      {%- set written = etude_form.opener + '\n' + use | tojson + '\n' + etude_form.closer %}
+      {%- set etude.text = etude.text + gap + written | trim %}
+    {%- endfor %}
+    {%- if given.role == 'tool' %}
+      {%- set etude.text = '<tool_response>\n' + etude.text + '\n</tool_response>' %}
+    {%- endif %}
+    {%- set role = {'tool': 'user', 'system': etude_system}.get(given.role, given.role) %}
+    {%- set is_moved = role != given.role %}
+    {%- if etude.turns and etude.turns[-1].role == role and (is_moved or etude.was_moved) %}
+      {%- set text = etude.turns[-1].content + ('\n' if given.role == 'tool' else '\n\n') %}
+      {%- set etude.turns = etude.turns[:-1] + [{'role': role, 'content': text + etude.text}] %}
+    {%- else %}
+      {%- set rest = given.items() | rejectattr(0, 'eq', 'tool_calls') %}
+      {%- set etude.turns = etude.turns + [dict(rest, role=role, content=etude.text)] %}
+      {%- set etude.was_moved = is_moved %}
+    {%- endif %}
+  {%- endfor %}
+  {%- set messages = etude.turns %}
+  {%- set tools = none %}
+{%- endif %}"""
+
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
+_PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": "<é>", "parameters": _PARAMETERS},
+    }
+    for name in ("rain", "wind")
+]
+
+
+def as_trained(chat: ChatTemplate, model: ModelSettings) -> str | None:
+    """None unless it is seen to write what `Dialect` does."""
+    dialect = Dialect(chat, model.tool_format)
+    flags = "".join(
+        f"{{%- if {name} is undefined %}}{{%- set {name} = {json.dumps(value)} %}}{{%- endif %}}"
+        for name, value in dialect.thinking_flags(model.enable_thinking).items()
+    )
+    if dialect.has_native_tools and not flags:
+        return chat.source
+    if not isinstance(chat.tokenizer.chat_template, str):
+        return None
+    form = json.dumps(vars(dialect.tool_format))
+    preludes = [
+        f"{{%- set etude_form = {form} %}}{{%- set etude_system = '{role}' %}}{_TOOLS}"
+        for role in ("system", "user")
+    ]
+    for prelude in [""] if dialect.has_native_tools else preludes:
+        # The empty value keeps Jinja from trimming a line break that the template begins with.
+        template = f"{flags}{prelude}{{{{- '' }}}}{chat.source}"
+        if all(_agrees(chat, template, dialect, model, probe) for probe in _probes()):
+            return template
+    return None
+
+
+def _probes() -> list[Query]:
+    rule, question = _says("system", "Be brief."), _says("user", "Rain in Zürich?")
+    calls = [tool_call(f"probe000{n}", "rain", '{"city": "Zürich"}') for n in range(2)]
+    results = [_says("tool", "None.") | {"tool_call_id": call["id"]} for call in calls]
+    one = [question, _says("assistant", "") | {"tool_calls": calls[:1]}, results[0]]
+    two = [question, _says("assistant", "I'll look.") | {"tool_calls": calls}, *results]
+    later = [rule, *two, _says("assistant", "No."), question]
+    talks = ([question], [rule, question], one, later, [*one, question])
+    return [Query([question]), *(Query(talk, tools=_PROBE_TOOLS) for talk in talks)]
+
+
+def _agrees(
+    chat: ChatTemplate, template: str, dialect: Dialect, model: ModelSettings, query: Query
+) -> bool:
+    try:
+        return dialect.prompt(query, model.enable_thinking).text == str(
+            chat.tokenizer.apply_chat_template(
+                list(map(_with_objects, query.messages)),
+                tools=query.tools or None,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=True,
+            )
+        )
+    except (Refused, TemplateError, TypeError, LookupError):
+        return False
+
+
+def _with_objects(message: Json) -> Json:
+    """Servers hand a template each call's arguments as an object."""
+    calls = [
+        call
+        | {
+            "function": (use := call["function"])
+            | {"arguments": parsed_arguments(use["arguments"])}
+        }
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _says(role: str, content: str) -> Json:
+    return {"role": role, "content": content}

@@ -1,0 +1,32 @@
+"""What the gate decided about a run, as report/decision.json holds it."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from etude.gate.rule import Trial
+from etude.history.card import Lineage
+from etude.schema.files import read_json, write_json
+from etude.schema.layout import DECISION_FILE
+
+
+class Decision(BaseModel, frozen=True):
+    key: str  # the same for the same evidence and rules
+    outcome: Literal["passed", "refused", "kept"]  # kept: the candidate is the champion already
+    reason: str
+    candidate: str  # its name in the run
+    version_id: str
+    champion_id: str | None  # when this was decided
+    lineage: Lineage
+    validation: dict[str, float]  # the rewards of the run's versions and of the rivals, by name
+    try_key: str | None = None  # these three are empty if it was not tried on the test tasks
+    try_number: int | None = None
+    trials: list[Trial] = []  # one for each rival
+
+    @classmethod
+    def read(cls, report: Path) -> Self:
+        return cls.model_validate(read_json(report / DECISION_FILE))
+
+    def write(self, report: Path) -> None:
+        write_json(report / DECISION_FILE, self.model_dump())

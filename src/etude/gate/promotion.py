@@ -1,0 +1,132 @@
+"""Acts on the gate's decisions: keeps what passed, promotes it, and undoes that."""
+
+import os
+
+from etude.config.plans import ReportPlan
+from etude.config.settings import GateSettings
+from etude.gate.decision import Decision
+from etude.history.card import Card, Held, content_of
+from etude.history.events import Event, champion_id, promotable, reigns, was_rolled_back
+from etude.history.folder import History
+from etude.history.splits import remember_provenance
+from etude.schema.errors import NotFound
+from etude.schema.files import unreadable
+from etude.schema.layout import START, Project
+from etude.schema.tables import TASKS, are_whole
+from etude.schema.version import Version, check_intact
+
+
+def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
+    """Doing it again changes nothing. DVC may have taken the decision from its cache."""
+    history, plan = History.of(project), ReportPlan.read(project.plan("report"))
+    with history.locked():
+        if decision.try_key:
+            tasks = plan.design.counted(TASKS.read(project.tasks("test")))
+            history.count_try(decision.try_key, decision.version_id, tasks, anew=False)
+        earlier = [event for event in history.events() if event.version == decision.version_id]
+        keys = [event.key for event in earlier if event.kind in ("passed", "refused")]
+        if decision.outcome != "kept" and keys[-1:] != [decision.key]:
+            origin = _hold(project, history, decision) if decision.outcome == "passed" else None
+            detail = decision.model_dump(include={"candidate", "reason", "champion_id", "try_key"})
+            history.add(
+                decision.outcome,
+                decision.version_id,
+                decision.key,
+                **detail,
+                run=plan.run,
+                origin=origin,
+            )
+        is_open = (waiting := promotable(history.events())) and waiting.key == decision.key
+        if is_open and gate.promote == "auto" and not was_rolled_back(earlier, decision.version_id):
+            if "DVC_EXP_BASELINE_REV" in os.environ:
+                # An experiment ships nothing. A plain `dvc repro` of the same settings does.
+                history.outdate_track()
+            else:
+                promote(history)
+
+
+def _hold(project: Project, history: History, decision: Decision) -> str | None:
+    """Copies the candidate. A first one brings v0 along to fall back on, whose id is returned."""
+    plan = ReportPlan.read(project.plan("report"))
+
+    def hold(name: str) -> str:
+        version = Version.read(checkpoint := project.checkpoint(name))
+        check_intact(checkpoint)
+        if not are_whole(project.test(name)):
+            raise unreadable(project.test(name), "a file in it is cut short")
+        card = Card(
+            id=version.id,
+            name=name,
+            run=plan.run,
+            lineage=decision.lineage.model_copy(update={"parent": version.parent}),
+            model=plan.evaluation.model,
+            sampler=plan.evaluation.sampler,
+            decoding=plan.evaluation.decoding.by_value(),
+            with_tips=plan.evaluation.with_tips,
+            content=content_of(checkpoint),
+        )
+        history.hold(card, checkpoint, project.test(name))
+        return version.id
+
+    hold(decision.candidate)
+    remember_provenance(history, project.checkpoint(decision.candidate))
+    return hold(START) if decision.champion_id is None and plan.baseline is None else None
+
+
+def promote(history: History) -> Held:
+    with history.locked():
+        if (passed := promotable(history.events())) is None:
+            raise NotFound(f"no version waits for promotion. {_why_none(history)}")
+        (held := history.held(passed.version)).verified()
+        detail = {key: passed.detail[key] for key in ("candidate", "reason", "run", "origin")}
+        history.add("promoted", passed.version, passed.key, **detail)
+    return held
+
+
+def _why_none(history: History) -> str:
+    last = next((e for e in reversed(history.events()) if e.kind != "tried"), None)
+    if last is None:
+        return "The gate has decided nothing yet. Run `dvc repro`."
+    if last.kind == "refused":
+        return str(last.detail["reason"])
+    return f"{standing(history)} A version must pass the gate against it."
+
+
+def roll_back(history: History) -> Event:
+    with history.locked():
+        if not (standing_promotions := reigns(history.events())):
+            raise NotFound("this project has no champion, so there is nothing to roll back.")
+        *earlier, last = standing_promotions
+        to = earlier[-1].version if earlier else last.detail["origin"]
+        if to:
+            history.held(to).verified()
+        return history.add("rolled_back", last.version, candidate=last.detail["candidate"], to=to)
+
+
+def adopt(history: History, version_id: str) -> bool:
+    """Follows an alias that was moved by hand, if it is on a version that passed the gate."""
+    with history.locked():
+        events = history.events()
+        passed = [e for e in events if e.kind == "passed" and e.version == version_id]
+        if not (passed and history.holds(version_id)):
+            return False
+        if champion_id(events) != version_id:
+            reason = "Its alias was set by hand in MLflow."
+            detail = {key: passed[-1].detail[key] for key in ("candidate", "origin")}
+            history.add("promoted", version_id, **detail, reason=reason, run=None)
+        return True
+
+
+def standing(history: History, decision: Decision | None = None) -> str:
+    """A sentence on who the champion is, and on what became of `decision`."""
+    champion, waiting = history.champion, promotable(history.events())
+    if decision and champion and champion.card.id == decision.version_id:
+        return f"{decision.candidate} is the champion."
+    present = f"The champion is {champion.label}." if champion else "There is no champion."
+    if decision and waiting and waiting.key == decision.key:
+        return f"{decision.candidate} waits for `etude promote`. {present}"
+    if decision and decision.outcome == "kept":
+        return f"The champion has changed since. {present}"
+    if decision and decision.outcome == "passed":
+        return f"The champion has changed since, so {decision.candidate} is not promoted. {present}"
+    return present

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server that records every call with the model's own token ids."""

@@ -1,0 +1,176 @@
+"""What the gateway's three APIs share: reading a request, and the form of writing its replies."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import Field, ValidationError, model_validator
+
+from etude.chat.messages import TEMPLATE_OPTIONS, Many, Part
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+from etude.utils.http import ApiError
+
+MAX_CHOICES = 128
+_MAX_ITEMS = 50_000
+
+Tokens = Annotated[int, Field(ge=1)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+# Parameters that change no result, and the values at which the others change none.
+HARMLESS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+}
+_NEUTRAL: Json = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "verbosity": "medium",
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+}
+
+
+Parsed = TypeVar("Parsed", bound=Part)
+
+
+def parse(kind: type[Parsed], content: object) -> Parsed:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        # Of the ways in which a value failed a union, the deepest is the one that was meant.
+        # A wrong `type` explains the faults beside it.
+        problem = max(error.errors(), key=lambda p: (len(p["loc"]), "type" in p["loc"]))
+        path = [str(p) for p in problem["loc"] if str(p).replace("_", "").isalnum()]
+        param = ".".join(p for p in path if p != "str" and not p[0].isupper()) or None
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise ApiError(400, "invalid_value", f"{param or 'The body'}: {reason}.", param) from None
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+
+
+class TemplateOptions(Part):
+    enable_thinking: bool | None = None
+
+
+class ApiRequest(Part, ABC):
+    neutral: ClassVar[Json] = {}
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    stop: str | Annotated[Many[str], Field(max_length=64)] = []
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    return_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_no_context_holds(cls, values: Any) -> Any:
+        for name in ("messages", "input", "tools") if isinstance(values, dict) else ():
+            if _count(values.get(name)) > _MAX_ITEMS:
+                message = f"'{name}' may have {_MAX_ITEMS:,} items, with their calls and parts."
+                raise ApiError(400, "context_length_exceeded", message, name)
+        return values
+
+    @abstractmethod
+    def queries(self) -> list[Query]:
+        """One for each choice."""
+
+    @abstractmethod
+    def writer(self, model: str) -> "Writer": ...
+
+    @property
+    def others(self) -> Json:
+        """The parameters that would change the reply, and that only an endpoint can honour."""
+        neutral, options = _NEUTRAL | self.neutral, self.chat_template_kwargs.extras
+        return {f"{TEMPLATE_OPTIONS}.{name}": value for name, value in options.items()} | {
+            name: value
+            for name, value in self.extras.items()
+            if name not in HARMLESS and not _is_neutral(value, neutral.get(name))
+        }
+
+    def _query(self, passed_on: Json, **own: Any) -> Query:
+        thinking, options = self.enable_thinking, self.chat_template_kwargs
+        templating = self.model_dump(include={"enable_thinking"}, exclude_none=True)
+        if options.extras:
+            templating[TEMPLATE_OPTIONS] = options.extras
+        return Query(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
+            enable_thinking=options.enable_thinking if thinking is None else thinking,
+            wants_ids=self.return_token_ids,
+            others=self.others,
+            passed_on=passed_on | templating,
+            **own,
+        )
+
+
+def _count(items: object) -> int:
+    if not isinstance(items, list):
+        return 0
+    objects = [item for item in items[:_MAX_ITEMS] if isinstance(item, dict)]
+    return len(items) + sum(len(v) for item in objects for v in item.values() if type(v) is list)
+
+
+def _is_neutral(value: object, neutral: object) -> bool:
+    """Frameworks send whole objects of options, in which those that are not set are null."""
+    if isinstance(value, dict):
+        inner = neutral if isinstance(neutral, dict) else {}
+        return all(_is_neutral(item, inner.get(name)) for name, item in value.items())
+    return value in (None, [], neutral)
+
+
+class Writer(ABC):
+    """Writes one request's replies, whole or as server-sent events."""
+
+    def __init__(self, id_prefix: str, model: str) -> None:
+        self.id = id_prefix + secrets.token_hex(12)
+        self.model = model
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self, replies: list[Reply]) -> Json: ...
+
+    def begin(self) -> Iterator[str]:
+        yield from ()
+
+    @abstractmethod
+    def more(self, choice: int, new: Speech) -> Iterator[str]:
+        """More reasoning or content. Tool calls come whole, at the end."""
+
+    @abstractmethod
+    def end(self, replies: list[Reply]) -> Iterator[str]: ...
+
+    def fail(self, error: ApiError) -> Iterator[str]:
+        yield event(error.body)
+
+
+def event(data: Json) -> str:
+    # ASCII, since some clients split lines at characters such as U+2028.
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def usage(replies: list[Reply], choices_per_prompt: int) -> Json:
+    read = sum(reply.prompt_tokens for reply in replies[::choices_per_prompt])
+    written = sum(reply.completion_tokens for reply in replies)
+    counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    # An endpoint's own counts are those of one choice.
+    return counts | ({} if replies[1:] else replies[0].extras.get("usage", {}))

@@ -1,0 +1,128 @@
+"""/v1/chat/completions"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from etude.chat.messages import (
+    Function,
+    Many,
+    Message,
+    Named,
+    Part,
+    tool_settings,
+)
+from etude.gateway.apis import base
+from etude.schema.queries import Query, Reply, Speech
+from etude.schema.records import Json
+from etude.utils.http import ApiError
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+class ToolChoice(Part):
+    type: Literal["function"]
+    function: Named
+
+
+class ChatRequest(base.ApiRequest):
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    n: Annotated[int, Field(ge=1, le=base.MAX_CHOICES)] = 1
+    max_tokens: base.Tokens | None = None
+    max_completion_tokens: base.Tokens | None = None
+    logprobs: bool = False
+    top_logprobs: base.Alternatives = 0
+    tools: Many[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def queries(self) -> list[Query]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "invalid_value", "top_logprobs needs logprobs.", "top_logprobs")
+        choice = (
+            self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function
+        )
+        passed_on = self.extras | {"messages": [message.whole() for message in self.messages]}
+        if self.tools:
+            passed_on["tools"] = [tool.function.whole_tool() | tool.extras for tool in self.tools]
+        if self.max_completion_tokens:
+            passed_on["max_completion_tokens"] = self.max_completion_tokens
+        query = self._query(
+            passed_on,
+            messages=[message.plain() for message in self.messages],
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            **tool_settings(
+                [tool.function for tool in self.tools], choice, self.parallel_tool_calls
+            ),
+        )
+        return [query] * self.n
+
+    def writer(self, model: str) -> base.Writer:
+        return _Writer(self, model)
+
+
+class _Writer(base.Writer):
+    def __init__(self, request: ChatRequest, model: str) -> None:
+        super().__init__("chatcmpl-", model)
+        self._request = request
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [
+            {"index": at, "message": _message(reply), **self._ending(reply)}
+            for at, reply in enumerate(replies)
+        ]
+        usage = base.usage(replies, len(replies))
+        return self._head("chat.completion", choices, usage=usage) | self._about_all(replies)
+
+    def begin(self) -> Iterator[str]:
+        for choice in range(self._request.n):
+            yield self._chunk(choice, {"role": "assistant", "content": ""})
+
+    def more(self, choice: int, new: Speech) -> Iterator[str]:
+        if new.reasoning:
+            yield self._chunk(choice, {"reasoning_content": new.reasoning})
+        if new.content:
+            yield self._chunk(choice, {"content": new.content})
+
+    def end(self, replies: list[Reply]) -> Iterator[str]:
+        for choice, reply in enumerate(replies):
+            if extras := reply.extras.get("message"):
+                yield self._chunk(choice, extras)
+            for at, call in enumerate(reply.tool_calls):
+                yield self._chunk(choice, {"tool_calls": [{"index": at, **call}]})
+            ending = {"index": choice, "delta": {}, **self._ending(reply)}
+            yield base.event(
+                self._head("chat.completion.chunk", [ending]) | self._about_all(replies)
+            )
+        if self._request.stream_options.include_usage:
+            usage = base.usage(replies, len(replies))
+            yield base.event(self._head("chat.completion.chunk", [], usage=usage))
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, index: int, delta: Json) -> str:
+        choice = {"index": index, "delta": delta, "finish_reason": None}
+        return base.event(self._head("chat.completion.chunk", [choice]))
+
+    def _head(self, kind: str, choices: list[Json], **others: object) -> Json:
+        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return {**head, "choices": choices, **others}
+
+    def _ending(self, reply: Reply) -> Json:
+        details = None if reply.token_details is None else {"content": reply.token_details}
+        ids = {"token_ids": reply.completion_ids} if self._request.return_token_ids else {}
+        extras = reply.extras.get("choice", {})
+        return {"logprobs": details, "finish_reason": reply.finish_reason, **ids, **extras}
+
+    def _about_all(self, replies: list[Reply]) -> Json:
+        ids = {"prompt_token_ids": replies[0].prompt_ids} if self._request.return_token_ids else {}
+        return {**ids, **replies[0].extras.get("response", {})}
+
+
+def _message(reply: Reply) -> Json:
+    calls = {"tool_calls": reply.tool_calls} if reply.speech.tool_calls else {}
+    return {**reply.speech.message, **calls, **reply.extras.get("message", {})}

@@ -1,0 +1,155 @@
+"""Answers one request, plain or streamed, and has it recorded before the client can act on it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from etude.engines.model import Answer, Model
+from etude.gateway.apis.base import ApiRequest
+from etude.schema.errors import EtudeError
+from etude.schema.queries import Query, Reply, Speech
+from etude.utils.http import ApiError
+
+log = logging.getLogger(__name__)
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_RETRY_SECONDS = 0.5
+# A client that leaves sooner than this has changed its mind, and has not timed out.
+_WAIT_SECONDS = 0.5
+
+
+class Witness(Protocol):
+    """Whoever keeps the record of one request."""
+
+    async def seeds(self, queries: list[Query]) -> list[int]: ...
+
+    async def waiting(self) -> None:
+        """The model has said nothing for a while."""
+
+    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None: ...
+
+    async def failed(self, error: ApiError) -> None: ...
+
+
+class Exchange(Response):
+    def __init__(
+        self, request: ApiRequest, model: Model, witness: Witness, group: str | None = None
+    ) -> None:
+        super().__init__()
+        self._model, self._witness = model, witness
+        self._queries = [replace(query, group=group) for query in request.queries()]
+        self._writer = request.writer(model.name)
+        self._streams = request.stream
+        self._answers: list[Answer] = []
+        self._sent = [Speech()] * len(self._queries)
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        # The body has been read, so the next message can only be a disconnect.
+        gone = asyncio.ensure_future(receive())
+        try:
+            if replies := await self._wait(gone):
+                await self._witness.answered([*replies], was_heard=True)
+                if not self._streams:
+                    return await JSONResponse(self._writer.whole(replies))(scope, receive, send)
+                await self._catch_up([reply.speech for reply in replies])
+                await self._emit(self._writer.end(replies), is_last=True)
+            else:
+                partial = [answer.break_off() for answer in self._answers]
+                await self._witness.answered(partial, was_heard=self._has_begun)
+        except Exception as problem:
+            error = problem if isinstance(problem, ApiError) else _unforeseen(problem)
+            await self._note(error, gone)
+            if not self._has_begun:
+                return await error.response()(scope, receive, send)
+            await self._emit(self._writer.fail(error), is_last=True)
+        finally:
+            gone.cancel()
+            for answer in self._answers:
+                if not answer.reply.done():
+                    answer.break_off()
+                elif not answer.reply.cancelled():
+                    answer.reply.exception()  # or asyncio would log each choice's own failure
+
+    async def _note(self, error: ApiError, gone: asyncio.Future[Any]) -> None:
+        """The client waits for a store that is failing, or it could hide the error and score."""
+        while True:
+            with contextlib.suppress(EtudeError):
+                return await self._witness.failed(error)
+            if (await asyncio.wait([gone], timeout=_RETRY_SECONDS))[0]:
+                return None
+
+    async def _wait(self, gone: asyncio.Future[Any]) -> list[Reply] | None:
+        """The replies, or None if the client leaves first. A stream is fed meanwhile."""
+        changed, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def on_progress() -> None:
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(changed.set)
+
+        for query, seed in zip(
+            self._queries, await self._witness.seeds(self._queries), strict=True
+        ):
+            self._answers.append(
+                self._model.begin(query, seed, on_progress if self._streams else None)
+            )
+        for future in (gone, *(answer.reply for answer in self._answers)):
+            future.add_done_callback(lambda _: changed.set())
+        await self._note_silence(changed)
+        while True:
+            await changed.wait()
+            changed.clear()
+            if gone.done():
+                return None
+            if any(answer.reply.cancelled() for answer in self._answers):
+                raise ApiError(503, "stopping", "The server is stopping.")
+            replies = [answer.reply.result() for answer in self._answers if answer.reply.done()]
+            if len(replies) == len(self._answers):
+                return replies
+            if self._streams:
+                await self._catch_up([answer.so_far() for answer in self._answers])
+
+    async def _note_silence(self, changed: asyncio.Event) -> None:
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                await changed.wait()
+        except TimeoutError:
+            if all(answer.so_far() == Speech() for answer in self._answers):
+                await self._witness.waiting()
+
+    async def _catch_up(self, speeches: list[Speech]) -> None:
+        for choice, (sent, speech) in enumerate(zip(self._sent, speeches, strict=True)):
+            new = Speech(
+                speech.content[len(sent.content) :], speech.reasoning[len(sent.reasoning) :]
+            )
+            if new.content or new.reasoning:
+                self._sent[choice] = Speech(
+                    sent.content + new.content, sent.reasoning + new.reasoning
+                )
+                await self._emit(self._writer.more(choice, new))
+
+    async def _emit(self, events: Iterable[str], is_last: bool = False) -> None:
+        """The stream begins as late as it can, so that an early failure has its own status."""
+        opening = ""
+        if not self._has_begun:
+            self._has_begun, opening = True, "".join(self._writer.begin())
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self._send(start)
+        body = (opening + "".join(events)).encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+def _unforeseen(problem: Exception) -> ApiError:
+    """It must be noted as a fault like any other, or an agent that hides it would be scored."""
+    if isinstance(problem, EtudeError):
+        return ApiError(500, "gateway_error", f"The gateway failed: {problem}")
+    log.error("The gateway failed.", exc_info=problem)
+    return ApiError(500, "gateway_error", f"The gateway failed: {problem!r:.300}")

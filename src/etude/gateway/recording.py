@@ -1,0 +1,254 @@
+"""The gateway of a stage: every attempt has an address of its own, and all of it is recorded."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from etude.config.secrets import Redactor
+from etude.engines.model import Model
+from etude.gateway.apis.base import ApiRequest, parse
+from etude.gateway.exchange import Exchange
+from etude.gateway.otlp import read_spans
+from etude.gateway.routes import add_api_routes, read_json
+from etude.schema.errors import InputError
+from etude.schema.identity import derive_seed, digest
+from etude.schema.queries import Query, Reply
+from etude.schema.records import PROMPT_ROLE, Call, Span, Status
+from etude.schema.resources import AGENT_NAME, is_trained_agent
+from etude.store.client import ask
+from etude.store.events import reward_span
+from etude.store.interface import Store
+from etude.store.types import Lease, Outcome, StaleAttempt
+from etude.utils.http import ApiError, bearer_key, from_body, read_body
+
+_ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
+_AGENT_HEADER = "x-etude-agent"
+STATE_HEADER = "x-etude-state"
+_SECOND_MODEL = "second_model"
+
+
+@dataclass(frozen=True)
+class Gateway:
+    store: Store
+    queue: str
+    policy: Model
+    auxiliary: Mapping[str, Model] = field(default_factory=dict)
+    trained_agents: str | None = None  # a pattern
+    redact: Redactor = field(default_factory=Redactor)
+
+    def add_routes(self, app: FastAPI) -> None:
+        for prefix in (_ATTEMPT, _ATTEMPT + "/agents/{agent}"):
+            names = [self.policy.name, *self.auxiliary]
+            add_api_routes(app, prefix, self._answer, self._authorize, names)
+            app.add_route(f"{prefix}/v1/rewards", self._step_reward, ["POST"])
+            app.add_route(f"{prefix}/v1/traces", self._traces, ["POST"])
+
+    async def close(self) -> None:
+        for model in (self.policy, *self.auxiliary.values()):
+            await model.close()
+
+    def _lease(self, request: Request) -> Lease:
+        place = request.path_params
+        return Lease(self.queue, place["rollout_id"], place["attempt"], bearer_key(request))
+
+    async def _authorize(self, request: Request) -> Lease:
+        lease = self._lease(request)
+        if lease.attempt <= sys.maxsize and await ask(self.store.is_running, lease):
+            return lease
+        raise _wrong_key()
+
+    async def _answer(self, kind: type[ApiRequest], request: Request) -> Response:
+        lease = await self._authorize(request)
+        return await from_body(request, partial(self._exchange, kind, request, lease))
+
+    def _exchange(
+        self, kind: type[ApiRequest], request: Request, lease: Lease, body: bytes
+    ) -> Exchange:
+        # Masked before the model reads it, since the prompt's ids are saved too.
+        redact = self.redact.also(lease.key)
+        content = redact(read_json(body))
+        parsed = parse(kind, content)
+        agent = redact(_agent_name(request))
+        helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
+        model = self.auxiliary[helper] if helper else self.policy
+        is_chosen = is_trained_agent(agent, self.trained_agents)
+        state = redact(request.headers.get(STATE_HEADER))
+        names = [] if helper else _names_for_policy(lease.key, agent)
+        if parsed.model and parsed.model not in names:
+            names.append(parsed.model)
+        refusal = _second_model(names, self.auxiliary) if names[1:] else None
+        caller = _Caller(agent or helper, bool(helper), is_chosen and not helper, state, refusal)
+        recorder = _Recorder(self.store, lease, model, caller, digest(content))
+        # Etude names a rollout by its group and a number, which saves asking the store.
+        return Exchange(parsed, model, recorder, group=lease.rollout_id.rsplit("-", 1)[0])
+
+    async def _step_reward(self, request: Request) -> Response:
+        lease, content = await self._authorize(request), await from_body(request, read_json)
+        match content:
+            case {"reward": int(reward) | float(reward), **others} if (
+                not others and abs(reward) <= sys.float_info.max
+            ):
+                await self._add_spans(lease, [reward_span("step", float(reward))])
+                return JSONResponse({})
+        raise ApiError(400, "invalid_value", 'The body must be {"reward": number}.', "reward")
+
+    async def _traces(self, request: Request) -> Response:
+        lease = await self._authorize(request)
+        is_json = "json" in (media_type := request.headers.get("content-type", ""))
+        is_packed = request.headers.get("content-encoding") == "gzip"
+        redact = self.redact.also(lease.key)
+
+        def read(body: bytes) -> list[Span]:
+            return [Span(**redact(vars(span))) for span in read_spans(body, is_json, is_packed)]
+
+        # Whatever its size, since it may be packed.
+        await self._add_spans(lease, await asyncio.to_thread(read, await read_body(request)))
+        return Response(b"{}" if is_json else b"", media_type=media_type)
+
+    async def _add_spans(self, lease: Lease, spans: list[Span]) -> None:
+        try:
+            await ask(self.store.add_spans, lease, spans)
+        except StaleAttempt:
+            raise _wrong_key() from None
+        except InputError as error:
+            raise ApiError(400, "invalid_value", str(error)) from None
+
+
+@dataclass(frozen=True)
+class _Caller:
+    agent: str | None
+    auxiliary: bool
+    trained: bool
+    state: str | None
+    refusal: ApiError | None
+
+
+class _Recorder:
+    def __init__(
+        self, store: Store, lease: Lease, model: Model, caller: _Caller, request_id: str
+    ) -> None:
+        self._store, self._lease, self._model = store, lease, model
+        self._caller, self._request_id = caller, request_id
+        self._started_at = time.time()
+        self._asked: list[tuple[int, Query]] = []
+        self._has_waited = False
+
+    async def seeds(self, queries: list[Query]) -> list[int]:
+        if self._caller.refusal:
+            raise self._caller.refusal
+        try:
+            seed, first = await ask(self._store.begin_calls, self._lease, len(queries))
+        except StaleAttempt:
+            raise _wrong_key() from None
+        self._asked = list(enumerate(queries, first))
+        if self._caller.auxiliary:
+            # A judge with a seed should treat all the rollouts of a group alike.
+            return [(query.seed or 0) + choice for choice, query in enumerate(queries)]
+        # A seed fixed in the agent must not make every rollout of a group the same.
+        return [derive_seed(seed, index, query.seed) for index, query in self._asked]
+
+    async def waiting(self) -> None:
+        """Noted ahead, since an agent that gives up may be scored before that is heard here."""
+        self._has_waited = True
+        message = (
+            f"the agent gave up on a call that {self._model.name} had not begun to answer. Raise "
+            "its client's timeout, or lower runners.concurrency."
+        )
+        await self._add_fault(Outcome(Status.TIMED_OUT, error=message))
+
+    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
+        calls = [
+            self._call(index, query, reply)
+            for (index, query), reply in zip(self._asked, replies, strict=True)
+            if reply
+        ]
+        if not was_heard:
+            # A reply that the client never saw had no part in the reward.
+            calls = [replace(call, trainable=False) for call in calls]
+        # Only an answer that arrives makes up for an earlier failure of the same request.
+        request_id = self._request_id if was_heard else ""
+        try:
+            await ask(self._store.add_calls, self._lease, calls, request_id)
+        except StaleAttempt:
+            raise _wrong_key() from None
+
+    async def failed(self, error: ApiError) -> None:
+        is_full = error.code == "context_length_exceeded" and not self._caller.auxiliary
+        if is_full or error.status >= 500 or error.code == _SECOND_MODEL:
+            status = Status.CONTEXT_EXCEEDED if is_full else Status.ERRORED
+            await self._add_fault(Outcome(status, error=str(error)))
+        elif self._has_waited:
+            # A refusal ends the wait too.
+            with contextlib.suppress(StaleAttempt):
+                await ask(self._store.add_calls, self._lease, [], self._request_id)
+
+    async def _add_fault(self, fault: Outcome) -> None:
+        with contextlib.suppress(StaleAttempt):
+            await ask(self._store.add_fault, self._lease, fault, self._request_id)
+
+    def _call(self, index: int, query: Query, reply: Reply) -> Call:
+        temperature = reply.sampling.get("temperature", 1.0)
+        is_exact = bool(reply.prompt_ids and reply.logprobs)
+        return Call(
+            rollout_id=self._lease.rollout_id,
+            attempt=self._lease.attempt,
+            index=index,
+            agent=self._caller.agent,
+            state_key=self._caller.state,
+            model=self._model.name,
+            weights_id=reply.weights_id or self._model.weights_id,
+            auxiliary=self._caller.auxiliary,
+            # A greedy choice has no policy gradient.
+            trainable=self._caller.trained and is_exact and temperature > 0,
+            messages=query.messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
+            tools=query.tools or None,
+            response=reply.speech.message,
+            prompt_ids=reply.prompt_ids,
+            completion_ids=reply.completion_ids,
+            logprobs=reply.logprobs,
+            prompt_tokens=reply.prompt_tokens,
+            completion_tokens=reply.completion_tokens,
+            tips=reply.tips,
+            prompt_ids_without_tips=reply.prompt_ids_without_tips,
+            temperature=temperature,
+            sampling=reply.sampling,
+            finish_reason=reply.finish_reason,
+            started_at=self._started_at,
+            ended_at=time.time(),
+        )
+
+
+def _agent_name(request: Request) -> str | None:
+    name = request.path_params.get("agent") or request.headers.get(_AGENT_HEADER) or None
+    if name and not AGENT_NAME.fullmatch(name):
+        message = "An agent's name is at most 100 letters, digits, _, - and dots."
+        raise ApiError(400, "invalid_value", message)
+    return name
+
+
+@lru_cache(2**16)
+def _names_for_policy(attempt_key: str, agent: str | None) -> list[str]:
+    """The caller adds to it. A gateway is not told when an attempt ends, so old ones drop out."""
+    return []
+
+
+def _second_model(names: list[str], auxiliary: Iterable[str]) -> ApiError:
+    """A grader or a simulated user that the policy played would be trained to please itself."""
+    message = (
+        f"The agent calls two models, {names[0]!r:.100} and {names[1]!r:.100}, and the model that "
+        "is being trained would answer both. Give the other one a name under `auxiliary_models` "
+        f"(now: {', '.join(auxiliary) or 'none'}), and call it by that name. If both are to be "
+        "trained, call them by one name."
+    )
+    return ApiError(400, _SECOND_MODEL, message, "model")
+
+
+def _wrong_key() -> ApiError:
+    return ApiError(401, "invalid_api_key", "The key is wrong, or its attempt has ended.")

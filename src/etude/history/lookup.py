@@ -1,0 +1,110 @@
+"""Finds a run's versions for the commands that read them afterwards."""
+
+import json
+import logging
+from pathlib import Path
+
+from etude.config.settings import ModelSettings
+from etude.history.backup import catch_up
+from etude.history.card import Held
+from etude.history.events import to_hand_over
+from etude.history.folder import History
+from etude.history.start import champion_of
+from etude.schema.errors import (
+    Mismatch,
+    NotFound,
+    UnknownName,
+    suggest,
+)
+from etude.schema.files import read_json
+from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
+from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
+
+log = logging.getLogger(__name__)
+
+
+def open_project(folder: Path) -> Project:
+    """The paths in a `tune` folder's settings start where `tune` was called, not in it."""
+    project = Project(folder) if (folder / "params.yaml").exists() else Project(Path(), folder)
+    if not (project.plans.is_dir() or History.of(project).folder.is_dir()):
+        raise NotFound(f"{folder.resolve()} has no run. Train first, or give --project.")
+    return project
+
+
+def version_to_ship(project: Project) -> Held | None:
+    """The champion; or while there is none, a version that passed the gate."""
+    catch_up(history := History.of(project), project.history_backup)
+    version_id = to_hand_over(history.events())
+    return history.held(version_id) if version_id else None
+
+
+def default_version(project: Project) -> str:
+    """What a command takes when it is given no --version."""
+    if (held := version_to_ship(project)) is None:
+        raise NotFound(none_to_ship(project, "`--version {}`"))
+    return CHAMPION if History.of(project).champion else held.card.id
+
+
+def none_to_ship(project: Project, naming: str) -> str:
+    """`naming` is how a version is named, with {} in its place."""
+    report, events = project.report / METRICS_FILE, History.of(project).events()
+    best = read_json(report)["best"] if report.exists() else START
+    was_undone = any(event.kind == "rolled_back" for event in events)
+    why = "what passed the gate was rolled back" if was_undone else "no version has passed the gate"
+    return (
+        f"there is no champion, and {why}. To take one that is not proven better, name it, as in "
+        f"{naming.format(best)}."
+    )
+
+
+def find_champion(project: Project) -> Held:
+    """In a new clone too, where only the history's backup has it."""
+    catch_up(History.of(project), project.history_backup)
+    return champion_of(project)
+
+
+def find_held(project: Project, name: str) -> Held | None:
+    """The history's copy, if the name is `champion` or the id of a version that passed."""
+    if name == CHAMPION:
+        return find_champion(project)
+    history = History.of(project)
+    return history.held(name) if name.isalnum() and history.holds(name) else None
+
+
+def name_in_run(project: Project, held: Held) -> str | None:
+    """None once a later run has replaced the version that it is a copy of."""
+    for name in (held.card.name, *project.versions()):
+        checkpoint = project.checkpoint(name)
+        if (checkpoint / VERSION_FILE).exists() and Version.read(checkpoint).id == held.card.id:
+            return name
+    return None
+
+
+def check_version(project: Project, version: str, model: ModelSettings) -> Path:
+    """The checkpoint of one of the project's own versions."""
+    trained = [name for name in project.versions() if project.checkpoint(name).is_dir()]
+    if version not in trained:
+        raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
+    checkpoint = project.checkpoint(version)
+    if (found := Version.read(checkpoint)).base_revision != model.revision:
+        raise Mismatch(
+            f"{version} was trained from {found.base_model}, but the model is now {model.path} at "
+            f"{model.revision}. Undo that edit, or train again."
+        )
+    if version != START and not project.plan("train", version).exists():
+        log.warning("Warning: %s is left from an earlier run, and is no part of this one.", version)
+    check_same_kind_of_weights(checkpoint, model)
+    return checkpoint
+
+
+def check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:
+    adapter = checkpoint / ADAPTER_FOLDER / "adapter_config.json"
+    if adapter.is_file():
+        config = json.loads(adapter.read_bytes())
+        rank, alpha = config["r"], config["lora_alpha"]
+        if model.lora is None or (model.lora.rank, model.lora.alpha) != (rank, alpha):
+            raise Mismatch(
+                f"{checkpoint} is an adapter. Set model.lora to {{rank: {rank}, alpha: {alpha}}}."
+            )
+    elif model.lora is not None and (checkpoint / MODEL_FOLDER).is_dir():
+        raise Mismatch(f"{checkpoint} holds full weights. Set model.lora to null.")

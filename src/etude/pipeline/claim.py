@@ -1,0 +1,116 @@
+"""One run at a time in a project, whoever starts it.
+
+A driver holds a lock for its whole run. A plain `dvc repro` holds nothing between its stages, so
+each of them notes the dvc process, which has the project for as long as it lives.
+"""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from etude.schema.errors import InputError, ProjectBusy
+from etude.schema.files import read_json, write_json
+from etude.schema.layout import Project
+from etude.schema.records import Json
+from etude.utils.work import exclusive
+
+_TOKEN_VARIABLE = "ETUDE_CLAIM"
+
+
+@contextmanager
+def claimed(project: Project, name: str) -> Iterator[dict[str, str]]:
+    """Keeps other runs out. Yields the variables that let a child process in."""
+    if is_driven(project):
+        yield {}
+        return
+    token = secrets.token_hex(8)
+    with ExitStack() as stack:
+        with _deciding(project):
+            stack.enter_context(_free(project))
+            _note(project, name, psutil.Process(), token)
+        # Killing dvc leaves its stage running.
+        with exclusive(project):
+            pass
+        yield {_TOKEN_VARIABLE: token}
+
+
+def claim_for_dvc(project: Project) -> None:
+    """What a stage does that no driver started."""
+    dvc = next(filter(_is_dvc, psutil.Process().parents()), None)
+    with _deciding(project), _free(project, dvc), suppress(psutil.NoSuchProcess):
+        if dvc and _holder(project).get("process") != _identity(dvc):
+            _note(project, "dvc", dvc, None)
+
+
+def is_driven(project: Project) -> bool:
+    token = os.environ.get(_TOKEN_VARIABLE)
+    return bool(token) and token == _holder(project).get("token")
+
+
+def _deciding(project: Project) -> FileLock:
+    """Without it, one who only tries the drivers' lock would look like its holder."""
+    project.work.mkdir(parents=True, exist_ok=True)
+    return FileLock(project.work / "claim.turn")
+
+
+@contextmanager
+def _free(project: Project, own: psutil.Process | None = None) -> Iterator[None]:
+    holder, lock = _holder(project), FileLock(project.work / "claim.lock")
+    if holder and not holder["token"] and _living(holder["process"]) not in (None, own):
+        raise _busy(holder)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise _busy(holder) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _busy(holder: Json) -> ProjectBusy:
+    who = "another run"
+    if holder:
+        since = time.strftime("%Y-%m-%d %H:%M", time.localtime(holder["since"]))
+        who = f"{holder['name']} (process {holder['process'][0]}, since {since})"
+    return ProjectBusy(f"this project is in use by {who}. Wait for that to end, or stop it.")
+
+
+def _note(project: Project, name: str, process: psutil.Process, token: str | None) -> None:
+    holder = {"name": name, "process": _identity(process), "since": time.time(), "token": token}
+    write_json(project.work / "claim.json", holder)
+
+
+def _holder(project: Project) -> Json:
+    try:
+        return read_json(project.work / "claim.json")
+    except InputError:
+        return {}
+
+
+def _identity(process: psutil.Process) -> list[int]:
+    """Ids are reused. The start counts from the boot, so that setting the clock leaves it alone."""
+    return [process.pid, round(100 * (process.create_time() - psutil.boot_time()))]
+
+
+def _living(identity: list[int]) -> psutil.Process | None:
+    with suppress(psutil.Error):
+        process = psutil.Process(identity[0])
+        if _identity(process) == identity and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
+
+
+def _is_dvc(process: psutil.Process) -> bool:
+    """As a program, as a script of Python's, or as `python -m dvc`."""
+    try:
+        words = [Path(word).name for word in process.cmdline()[:3]]
+    except psutil.Error:
+        return False
+    return "dvc" in (words if words and words[0].lower().startswith("python") else words[:1])

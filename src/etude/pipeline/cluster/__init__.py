@@ -1,1 +1,0 @@
-"""Running parts of a stage on a Ray cluster."""

@@ -1,1 +1,0 @@
-"""Two versions' answers to the same validation tasks, side by side."""

@@ -1,1 +1,0 @@
-"""Checks a configuration against this machine, with no weights and no training."""

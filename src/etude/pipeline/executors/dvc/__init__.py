@@ -1,0 +1,1 @@
+"""The DVC executor, for `etude run` and the flows."""

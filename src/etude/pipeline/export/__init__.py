@@ -1,1 +1,0 @@
-"""A version's weights, prompt or conversations, in forms that other software reads."""

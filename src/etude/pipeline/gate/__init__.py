@@ -1,1 +1,0 @@
-"""The gate at work: the contest of a run, and what becomes of the champion."""

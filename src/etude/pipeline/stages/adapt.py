@@ -1,0 +1,10 @@
+"""The `adapt` stage: turns a version's first rollouts into samples."""
+
+from etude.config.plans import AdaptPlan
+from etude.schema.layout import Project
+from etude.training.adapt import adapt_round
+
+
+def adapt(project: Project, version: str) -> None:
+    plan = AdaptPlan.read(project.plan("adapt", version))
+    adapt_round(project.rollouts(version), project.samples(version), plan.algorithm, project.root)

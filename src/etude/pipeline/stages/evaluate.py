@@ -1,0 +1,48 @@
+"""Scores a version on the validation tasks."""
+
+import logging
+
+from etude.collection.budget import Budget
+from etude.config.plans import EvaluatePlan
+from etude.evaluation.targets import metrics_of, of_checkpoint
+from etude.schema.files import write_json, write_text
+from etude.schema.identity import digest, file_digest
+from etude.schema.layout import METRICS_FILE, Project
+from etude.schema.tables import TASKS
+from etude.schema.version import Version
+from etude.tracking.mirror import show_version
+from etude.utils.work import work_folder
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(project: Project, version: str) -> None:
+    plan = EvaluatePlan.read(project.plan("evaluate"))
+    checkpoint, out = project.checkpoint(version), project.evaluation(version)
+    key, version_id = evaluation_key(project, plan, version), Version.read(checkpoint).id
+    tasks = list(TASKS.read(project.tasks("val")))
+    with work_folder(project, f"evaluate@{version}", key) as work:
+        rollouts = of_checkpoint(version, plan, checkpoint).run(
+            tasks, "val", project.root, work=work, out=out, budget=Budget(project, stops=False)
+        )
+        metrics = metrics_of(rollouts, plan)
+        write_json(out / METRICS_FILE, metrics)
+        write_json(
+            project.score(version),
+            {"key": key, "recipe": recipe(project, version), "reward": metrics["reward"]},
+        )
+        # The next collect depends on this: it waits for the evaluation, but not on its result.
+        write_text(out / "version_id.txt", version_id + "\n")
+    log.info("%s scores %.3f on %d validation tasks.", version, metrics["reward"], metrics["tasks"])
+    show_version(project, version)
+
+
+def evaluation_key(project: Project, plan: EvaluatePlan, version: str) -> str:
+    version_id = Version.read(project.checkpoint(version)).id
+    return digest(plan.key, file_digest(project.tasks("val")), version_id)
+
+
+def recipe(project: Project, version: str) -> str:
+    """What the present plan makes the version from, beside its parent."""
+    plans = [project.plan(stage, version) for stage in ("collect", "adapt", "train")]
+    return digest([file_digest(path) for path in (*plans, project.tasks("train")) if path.exists()])

@@ -1,0 +1,75 @@
+"""Writes the training, validation and test tasks."""
+
+import logging
+from dataclasses import replace
+
+from etude.config.plans import TasksPlan
+from etude.config.settings import DataSettings, Settings, TaskSettings
+from etude.data.catalog import Batch, Catalog
+from etude.data.holdout import Past, Splits
+from etude.data.splits import make_splits
+from etude.history.folder import History
+from etude.history.splits import add_batch, batches_of, recall
+from etude.history.start import find_start
+from etude.schema.layout import CHAMPION, Project
+from etude.schema.tables import TASKS, are_whole
+from etude.schema.version import VERSION_FILE
+
+log = logging.getLogger(__name__)
+
+
+def tasks(project: Project) -> None:
+    plan = TasksPlan.read(project.plan("tasks"))
+    past, sizes = (
+        _past(project, plan.task, plan.data, plan.start),
+        (plan.val_tasks, plan.test_tasks),
+    )
+    splits = make_splits(plan.task, plan.data, *sizes, project.root, past, plan.slices)
+    for split, members in splits.tasks.items():
+        TASKS.write(project.tasks(split), members)
+    counts = ", ".join(f"{len(members)} {split}" for split, members in splits.tasks.items())
+    log.info("Tasks: %s. Duplicates dropped: %d.", counts, splits.duplicates)
+    for sentence in splits.repeats:
+        log.warning("Warning: %s", sentence)
+    if design := splits.design.slices:
+        log.info(
+            "Slices: %d, by %s. Test tasks added to fill them: %d.",
+            *(len(design), ", ".join(sorted({s.field for s in design})), len(splits.design.extras)),
+        )
+    if splits.unused:
+        log.info("Unused, since they must be held out and their split is full: %d.", splits.unused)
+
+
+def splits_of(project: Project, run: Settings) -> Splits:
+    past, evaluate = _past(project, run.task, run.data, start_path(run)), run.evaluate
+    sizes = evaluate.val_tasks, evaluate.test_tasks
+    return make_splits(run.task, run.data, *sizes, project.root, past, evaluate.slices)
+
+
+def start_path(run: Settings) -> str | None:
+    """What a champion was trained on is in the history already."""
+    return None if run.start in ("base", CHAMPION) else run.start
+
+
+def _past(project: Project, task: TaskSettings, data: DataSettings, start: str | None) -> Past:
+    checkpoint = find_start(start, project) if start else None
+    # `plan` says what is wrong with one that is no checkpoint.
+    is_checkpoint = checkpoint and (checkpoint / VERSION_FILE).is_file()
+    past = recall(History.of(project), data, checkpoint if is_checkpoint else None)
+    return past if past.batches else replace(past, batches=_last_runs_batch(project, task))
+
+
+def catalog_last_run(project: Project, task: TaskSettings) -> None:
+    """A history of format 1 may have only the ids of its tasks. The last run has the tasks."""
+    if not batches_of(history := History.of(project)):
+        for batch in _last_runs_batch(project, task):
+            add_batch(history, batch)
+
+
+def _last_runs_batch(project: Project, task: TaskSettings) -> list[Batch]:
+    folder = project.tasks("train").parent
+    if not (folder.is_dir() and are_whole(folder)):
+        return []
+    found = [member for file in sorted(folder.glob("*.parquet")) for member in TASKS.read(file)]
+    has_all = all(member.fields.keys() >= task.reads.keys() for member in found)
+    return [Catalog(found, task.reads if has_all else ()).new] if found else []

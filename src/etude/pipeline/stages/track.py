@@ -1,0 +1,36 @@
+"""Acts on the gate's decision, and publishes the run: its page, the trackers and the notices."""
+
+from etude.collection.budget import end_budget
+from etude.config.plans import TrackPlan
+from etude.gate.decision import Decision
+from etude.gate.notices import announce, deploy
+from etude.gate.promotion import act_on, standing
+from etude.history.backup import back_up
+from etude.history.folder import History
+from etude.report.write import write_page
+from etude.schema.display import printable
+from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
+from etude.storage.results import persist, store_checkpoints
+from etude.tracking import mirror
+from etude.utils.work import discard_finished
+
+
+def track(project: Project) -> None:
+    discard_finished(project)
+    end_budget(project)
+    gate = TrackPlan.read(project.plan("track")).gate
+    history, decision = History.of(project), Decision.read(project.report)
+    # Before a promotion, after which `start: champion` would begin another run.
+    mirror.save_record(project)
+    mirror.follow_alias(project)
+    act_on(project, decision, gate)
+    back_up(history, project.history_backup)
+    write_page(project)
+    summary = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
+    print(printable(f"\n{summary}{standing(history, decision)}"))
+    print(f"\nThe report is {project.report / PAGE_FILE}.", flush=True)
+    mirror.sync(project)
+    announce(project, gate)
+    deploy(project, gate)
+    store_checkpoints(project)
+    persist(project, is_finished=True)

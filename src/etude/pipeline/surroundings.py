@@ -1,0 +1,90 @@
+"""What surrounds a command: its environment, its log, and how its failures are shown."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etude.config.environment import load_env_file
+from etude.config.secrets import concealed
+from etude.runner.agent.exits import no_early_success
+from etude.schema.disk import naming_full_disk
+from etude.schema.display import printable
+from etude.schema.errors import EtudeError, OutOfBudget
+from etude.schema.layout import Project
+
+if TYPE_CHECKING:
+    from etude.config.settings import GateSettings
+
+
+log = logging.getLogger(__name__)
+
+INTERRUPTED = 130
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+class _Printable(logging.Formatter):
+    """A message may quote a task, a reply or an agent's error."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(concealed(super().format(record)))
+
+
+@contextmanager
+def announcing_failure(
+    project: Project, gate: Callable[[], "GateSettings | None"] = lambda: None
+) -> Iterator[None]:
+    """Tells the webhook. Ctrl-C, a cancelled flow and a used-up budget are no failures."""
+    try:
+        yield
+    except OutOfBudget:
+        raise
+    except Exception as error:
+        from etude.gate.notices import announce_failure
+
+        kind = "" if isinstance(error, EtudeError) else f"{type(error).__name__}: "
+        announce_failure(project, f"{kind}{error}", gate())
+        raise
+
+
+@contextmanager
+def user_facing() -> Iterator[None]:
+    """Exits on a known failure with one message."""
+    try:
+        with naming_full_disk(), surroundings():
+            yield
+    except EtudeError as error:
+        print(printable(concealed(f"etude: {error}")), file=sys.stderr)
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        print("\netude: interrupted. The same command continues from here.", file=sys.stderr)
+        raise SystemExit(INTERRUPTED) from None
+
+
+@contextmanager
+def surroundings() -> Iterator[None]:
+    """Loads .env, turns telemetry off, shows Etude's log, and makes an early exit a failure."""
+    load_env_file(Path())
+    for name, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+    log = logging.getLogger("etude")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    # Where the program has set logging up, each line would appear twice.
+    if not logging.root.handlers:
+        log.addHandler(handler)
+    log.setLevel(log.level or logging.INFO)
+    try:
+        with no_early_success():
+            yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,135 @@
+"""The tasks that were won and lost, with a few of their transcripts side by side."""
+
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+from pathlib import Path
+
+from etude.config.settings import TaskSettings
+from etude.evaluation.scores import rewards_seen, task_scores
+from etude.report.turns import Excerpt, Turn, abridged, excerpt, turns_of
+from etude.schema.layout import ROLLOUTS_FILE, START, Project
+from etude.schema.records import Json, Rollout
+from etude.schema.rewards import extremes, failures_last
+from etude.schema.tables import ROLLOUTS, read_transcripts
+from etude.schema.transcripts import Transcript
+
+_EXAMPLES = 4  # of each kind
+_FIELDS = 8
+_REFERENCES = ("chosen", "rejected", "completion")
+_TIE = 1e-9
+
+
+@dataclass(frozen=True)
+class Side:
+    rollout: Rollout
+    turns: list[Turn]
+    error: Excerpt | None
+
+
+@dataclass(frozen=True)
+class Example:
+    title: Excerpt
+    fields: dict[str, Excerpt]
+    scores: list[float]  # the task's, over all its samples
+    prompt: list[Turn]  # what both sides were told before their first replies
+    sides: list[Side]
+
+
+@dataclass(frozen=True)
+class Changes:
+    names: list[str]  # before and after; one, if the run has nothing to compare it with
+    counts: dict[str, int]  # of tasks won, lost and unchanged
+    examples: dict[str, list[Example]]
+
+
+def changes(
+    project: Project, task: TaskSettings, metrics: Json, candidate: str, evaluated: list[str]
+) -> Changes:
+    """On validation tasks: test tasks would stop being a test of an agent mended to suit them."""
+    rival, after = metrics["baseline"], evaluated[-1] if candidate == START else candidate
+    if rival not in evaluated and (folder := project.rival_evaluation(rival)).exists():
+        folders = {rival: folder, after: project.evaluation(after)}
+    else:
+        before = rival if rival in evaluated and rival != after else START
+        folders = {name: project.evaluation(name) for name in (before, after)}
+    sides = _Sides(list(folders.values()), task.failure_reward)
+    largest_first = sorted(sides.gains, key=lambda task_id: (-abs(sides.gains[task_id]), task_id))
+    kinds = {
+        "won": [task_id for task_id in largest_first if sides.gains[task_id] > _TIE],
+        "lost": [task_id for task_id in largest_first if sides.gains[task_id] < -_TIE],
+        "unchanged": [task_id for task_id in largest_first if abs(sides.gains[task_id]) <= _TIE],
+    }
+    shown = ("won", "lost") if kinds["won"] or kinds["lost"] else ("unchanged",)
+    chosen = {kind: kinds[kind][:_EXAMPLES] for kind in shown}
+    pairs = sides.transcripts([task_id for task_ids in chosen.values() for task_id in task_ids])
+    examples = {
+        kind: [_example(pairs[t], [scores[t] for scores in sides.scores], task) for t in task_ids]
+        for kind, task_ids in chosen.items()
+    }
+    return Changes([*folders], {k: len(ids) for k, ids in kinds.items()}, examples)
+
+
+class _Sides:
+    """As at the gate, a missing reward on either side counts against the later one."""
+
+    def __init__(self, folders: list[Path], failure_reward: float) -> None:
+        self._folders = folders
+        sides = [list(ROLLOUTS.read(folder / ROLLOUTS_FILE)) for folder in folders]
+        earned = extremes(rollout for side in sides for rollout in side)
+        self._rollouts = [failures_last(side, earned) for side in sides]
+        seen = rewards_seen([r for side in self._rollouts for r in side], failure_reward)
+        self._unscored = [max(seen), min(seen)][-len(folders) :]
+        self.scores = list(map(task_scores, self._rollouts, self._unscored))
+        before, after = self.scores[0], self.scores[-1]
+        self.gains = {
+            task_id: after[task_id] - before[task_id] for task_id in before.keys() & after
+        }
+
+    def transcripts(self, task_ids: list[str]) -> dict[str, list[Transcript]]:
+        pairs = {task_id: self._typical_pair(task_id) for task_id in task_ids}
+        found: dict[str, list[Transcript]] = {task_id: [] for task_id in task_ids}
+        for side, folder in enumerate(self._folders):
+            for read in read_transcripts(folder, {p[side].rollout_id for p in pairs.values()}):
+                found[read.rollout.task_id].append(read)
+        return found
+
+    def _typical_pair(self, task_id: str) -> tuple[Rollout, ...]:
+        """Of the task's samples, the two with one seed whose change is most like the task's."""
+
+        def unlikeness(pair: tuple[Rollout, ...]) -> tuple[bool, float]:
+            rewards = [
+                unscored if rollout.reward is None else rollout.reward
+                for rollout, unscored in zip(pair, self._unscored, strict=True)
+            ]
+            gain = rewards[-1] - rewards[0]
+            return gain * self.gains[task_id] <= 0, abs(gain - self.gains[task_id])
+
+        samples = [
+            sorted((r for r in side if r.task_id == task_id), key=lambda r: r.seed)
+            for side in self._rollouts
+        ]
+        return min(zip(*samples, strict=False), key=unlikeness)
+
+
+def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) -> Example:
+    turns = [turns_of(transcript) for transcript in pair]
+    alike = [both[0] for both in takewhile(lambda b: b[0] == b[-1], zip(*turns, strict=False))]
+    shared = len(list(takewhile(lambda turn: turn.kind == "prompt", alike)))
+    for own in turns:
+        if len(own) > len(alike):
+            own[len(alike)] = replace(own[len(alike)], is_first_difference=True)
+    fields = dict(pair[-1].rollout.task)
+    texts = [key for key in (*task.reads, *fields) if isinstance(fields.get(key), str)]
+    # A file's conversation has its question among its messages, and a reference is no title.
+    title = next((key for key in texts if key not in _REFERENCES), None)
+    asked = [turn.text for turn in turns[0][:shared] if turn.label == "user"]
+    return Example(
+        title=excerpt(fields.pop(title) if title else asked[-1] if asked else fields, 300),
+        fields={key[:60]: excerpt(value, 150) for key, value in islice(fields.items(), _FIELDS)},
+        scores=scores,
+        prompt=abridged(turns[0][:shared]),
+        sides=[
+            Side(t.rollout, abridged(own[shared:]), excerpt(e) if (e := t.rollout.error) else None)
+            for t, own in zip(pair, turns, strict=True)
+        ],
+    )

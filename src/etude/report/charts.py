@@ -1,0 +1,123 @@
+"""Places the charts' marks. Positions are percentages, so a chart fits any width of screen."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from etude.gate.rule import Trial
+from etude.schema.records import Json
+
+_TICKS = 8  # at most
+_LABELS = 12
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+
+    @staticmethod
+    def around(values: Collection[float]) -> "Axis":
+        low, high = min(values), max(values)
+        if math.isclose(low, high, abs_tol=1e-9):
+            low, high = min(low, 0), max(high, 1)
+        room = (high - low) / 10
+        return Axis(low - room, high + room)
+
+    @property
+    def ticks(self) -> list[float]:
+        """At round numbers."""
+        least = (self.high - self.low) / _TICKS
+        unit = 10 ** math.floor(math.log10(least))
+        step = next(unit * size for size in (1, 2, 5, 10) if unit * size >= least)
+        first, last = math.ceil(self.low / step), math.floor(self.high / step)
+        return [step * number for number in range(first, last + 1)]
+
+    def along(self, value: float) -> float:
+        return 100 * (value - self.low) / (self.high - self.low)
+
+    def down(self, value: float) -> float:
+        return 100 - self.along(value)
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    x: float
+    value: float
+    interval: tuple[float, float] | None
+    parent: "Point | None"
+
+
+@dataclass(frozen=True)
+class Curve:
+    axis: Axis
+    points: list[Point]
+    levels: dict[str, float]
+
+    @property
+    def labelled(self) -> list[Point]:
+        return self.points[:: math.ceil(len(self.points) / _LABELS)]
+
+
+def learning_curve(
+    scores: Mapping[str, Json], parents: Mapping[str, str], levels: dict[str, float]
+) -> Curve:
+    rewards = {name: score["reward"] for name, score in scores.items()}
+    intervals = {
+        name: (score["reward_low"], score["reward_high"])
+        for name, score in scores.items()
+        if "reward_low" in score
+    }
+    ends = [end for interval in intervals.values() for end in interval]
+    axis = Axis.around([*rewards.values(), *ends, *levels.values()])
+    return Curve(axis, _points(rewards, intervals, parents), levels)
+
+
+def length_curve(lengths: Mapping[str, float], parents: Mapping[str, str]) -> Curve:
+    return Curve(Axis(0, 1.15 * max(1, *lengths.values())), _points(lengths, {}, parents), {})
+
+
+def _points(
+    values: Mapping[str, float],
+    intervals: Mapping[str, tuple[float, float]],
+    parents: Mapping[str, str],
+) -> list[Point]:
+    """Each version has a column of its own, since two branches may be at the same step."""
+    points: dict[str, Point] = {}
+    for column, (name, value) in enumerate(values.items()):
+        ancestor = name
+        # `tune` may leave versions unevaluated.
+        while ancestor in parents and ancestor not in points:
+            ancestor = parents[ancestor]
+        x = 100 * (column + 0.5) / len(values)
+        points[name] = Point(name, x, value, intervals.get(name), points.get(ancestor))
+    return list(points.values())
+
+
+@dataclass(frozen=True)
+class Gain:
+    rival: str
+    mean: float
+    interval: tuple[float, float] | None
+    trial: Trial | None  # None if the gate had nothing to try
+
+
+@dataclass(frozen=True)
+class GainChart:
+    axis: Axis
+    gains: list[Gain]
+
+
+def gain_chart(metrics: Json, trials: list[Trial], margin: float) -> GainChart | None:
+    """The rival that decided it comes first."""
+    if metrics["gain"] is None or metrics["best"] == metrics["baseline"]:
+        return None
+    others = {trial.rival: trial for trial in trials}
+    interval = metrics["gain_low"], metrics["gain_high"]
+    first = Gain(
+        metrics["baseline"], metrics["gain"], interval, others.pop(metrics["baseline"], None)
+    )
+    gains = [first, *(Gain(trial.rival, trial.gain, None, trial) for trial in others.values())]
+    marks = [0, margin, *interval, *(mark for t in trials for mark in (t.gain, t.lower_bound))]
+    return GainChart(Axis.around(marks), gains)

@@ -1,0 +1,104 @@
+"""The report for people: a short table, and the data behind `dvc plots show`."""
+
+import csv
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from etude.config.plans import ReportPlan
+from etude.evaluation.results import VersionResult
+from etude.gate.contest import title
+from etude.gate.decision import Decision
+from etude.schema.display import printable
+from etude.schema.files import atomic, write_text
+from etude.schema.layout import SUMMARY_FILE
+from etude.schema.records import Json
+
+_WIDTH = 100
+_SLICES_SHOWN = 10
+_STEP_COLUMNS = ["version", "step", "loss", "entropy", "clip_fraction", "grad_norm"]
+
+
+def write_summary(
+    folder: Path,
+    results: dict[str, VersionResult],
+    plan: ReportPlan,
+    verdict: Json,
+    decision: Decision,
+) -> None:
+    sentences = filter(None, [plan.stopped, scores_sentence(verdict), decision.reason])
+    text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
+    parts = [_table(results, plan.parents), _slices(decision, verdict["baseline"]), text]
+    write_text(folder / SUMMARY_FILE, "\n\n".join(filter(None, parts)) + "\n")
+    curve = [
+        {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
+        for name, result in results.items()
+        if result.validation
+    ]
+    steps = [{"version": name, **step} for name, r in results.items() for step in r.steps]
+    _write_csv(folder / "versions.csv", list(curve[0]), curve)
+    _write_csv(folder / "steps.csv", _STEP_COLUMNS, steps)
+
+
+def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
+    rows = [("version", "from", "step", "trained on", "train reward", "val reward")]
+    rows += [
+        (
+            name,
+            parents.get(name, "-"),
+            str(result.version.step),
+            f"{result.trained}/{result.requested}" if result.requested else "-",
+            "-" if result.train_reward is None else f"{result.train_reward:.3f}",
+            f"{result.validation['reward']:.3f}" if result.validation else "-",
+        )
+        for name, result in results.items()
+    ]
+    return _aligned(rows)
+
+
+def _slices(decision: Decision, rival: str) -> str:
+    """Those that gained least."""
+    checks = [c for trial in decision.trials if trial.rival == rival for c in trial.slices]
+    checks = [check for check in checks if check.tasks]
+    checks.sort(key=lambda c: (not c.has_fallen, (c.candidate or 0) - (c.baseline or 0)))
+    rows = [
+        (printable(c.name), str(c.tasks), f"{c.baseline:.3f}", f"{c.candidate:.3f}")
+        for c in checks[:_SLICES_SHOWN]
+    ]
+    more = f"\nThe report has all {len(checks)} slices." * (len(checks) > len(rows))
+    return (
+        _aligned([("slice", "test tasks", rival, decision.candidate), *rows]) + more if rows else ""
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def scores_sentence(verdict: Json) -> str:
+    """From report/metrics.json."""
+    if verdict["best"] == verdict["baseline"]:
+        sentence = (
+            "No version beat {best} on validation. It scores {best_reward:.3f} on {test_tasks} "
+            "test tasks."
+        )
+    elif verdict["best_reward"] is None:
+        sentence = (
+            "{best} is this run's best on validation. On {test_tasks} test tasks {rival} scores "
+            "{baseline_reward:.3f}."
+        )
+    else:
+        sentence = (
+            "{best} is best on validation. On {test_tasks} test tasks it scores {best_reward:.3f} "
+            "against {baseline_reward:.3f} for {rival}: a gain of {gain:+.3f} (95% interval "
+            "{gain_low:+.3f} to {gain_high:+.3f})."
+        )
+    return sentence.format(**verdict, rival=title(verdict["baseline"]))
+
+
+def _write_csv(path: Path, columns: list[str], rows: list[Json]) -> None:
+    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)

@@ -1,1 +1,0 @@
-"""Running an agent and recording it: the agent, its runners, the gateway and the store."""

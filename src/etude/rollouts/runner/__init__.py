@@ -1,1 +1,0 @@
-"""Runners: they lease rollouts from a store, and run the agent on them."""

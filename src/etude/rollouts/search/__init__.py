@@ -1,1 +1,0 @@
-"""Algorithms that ask for their own rollouts, and change resources."""

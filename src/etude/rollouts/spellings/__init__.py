@@ -1,1 +1,0 @@
-"""The ways in which other trainers and servers write a conversation, brought to the gateway's."""

@@ -1,0 +1,111 @@
+"""An agent in any language: a shell command that reads its task and prints its result."""
+
+import json
+import os
+import re
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from etude.config.environment import TOKEN_VARIABLE
+from etude.runner.agent.children import child
+from etude.schema.errors import InvalidValue, Malformed, NotFound
+from etude.schema.records import Json
+from etude.schema.resources import LLM, Resource
+from etude.utils.processes import how_it_ended
+
+_OUTPUT_BYTES = 2**20
+_ERROR_LINES = 12
+_PATH = re.compile(r"[\w ./-]{1,255}")
+SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go", ".php", ".jar")
+_OWN_SECRET = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY")
+
+
+class CommandFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+    folder: Path
+
+    def __post_init__(self) -> None:
+        if not self.line.strip() or re.fullmatch(r"[\w./-]+:\w+", self.line):
+            raise InvalidValue(
+                f"'{self.line}' is no shell command. In Python, give the function itself."
+            )
+
+    def files(self) -> list[Path]:
+        """The project's scripts and programs that the line names."""
+        try:
+            words = shlex.split(self.line)
+        except ValueError as error:
+            raise Malformed(f"the command cannot be read: {error}.") from None
+        folder = self.folder.resolve()
+        paths = [folder / word for word in words if _PATH.fullmatch(word)]
+        if len(words) == len(paths) == 2 and paths[1].suffix in SCRIPTS and not paths[1].exists():
+            raise NotFound(f"{words[1]} does not exist. The command runs in {folder}.")
+        # Not the link to an interpreter in an environment, which differs from machine to machine.
+        return [
+            path
+            for path in paths
+            if path.is_relative_to(folder)
+            and path.is_file()
+            and (path.suffix in SCRIPTS or (os.access(path, os.X_OK) and not path.is_symlink()))
+        ]
+
+    async def run(self, task: Json, llm: LLM, resources: dict[str, Resource]) -> str:
+        """What it printed."""
+        # Files, since a pipe would block on a child that the command left running.
+        with TemporaryFile() as given, TemporaryFile() as printed, TemporaryFile() as errors:
+            given.write(json.dumps(task).encode() + b"\n")
+            given.seek(0)
+            streams = {"stdin": given, "stdout": printed, "stderr": errors}
+            variables = _environment(llm, resources)
+            async with child(
+                "/bin/sh", "-c", self.line, cwd=self.folder, env=variables, **streams
+            ) as process:
+                status = await process.wait()
+            if status:
+                last_lines = "\n    ".join(_end_of(errors).splitlines()[-_ERROR_LINES:])
+                raise CommandFailed(f"the command {how_it_ended(status)}: {last_lines}")
+            return _end_of(printed)
+
+
+def read_output(printed: str, is_judged: bool) -> object:
+    """The last line, as JSON. For a judge, all the text unless that line holds a "response"."""
+    last_line = printed.rpartition("\n")[2]
+    try:
+        result = json.loads(last_line or "null")
+    except ValueError:
+        result = last_line
+    if is_judged and not (isinstance(result, dict) and "response" in result):
+        return printed
+    if isinstance(result, str):
+        raise CommandFailed(f"the command's last line must be its reward, not {last_line!r}")
+    return result
+
+
+def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
+    variables = {
+        name: value for name, value in os.environ.items() if not _OWN_SECRET.fullmatch(name)
+    }
+    if not any(name.startswith("OTEL_EXPORTER_OTLP") for name in variables):
+        variables["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{llm.base_url}/traces"
+        variables["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{llm.api_key}"
+    return variables | {
+        "OPENAI_BASE_URL": llm.base_url,
+        # The older name, which some libraries prefer.
+        "OPENAI_API_BASE": llm.base_url,
+        "OPENAI_API_KEY": llm.api_key,
+        "OPENAI_MODEL": llm.model,
+        "ETUDE_RESOURCES": json.dumps({name: asdict(found) for name, found in resources.items()}),
+    }
+
+
+def _end_of(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
+    return file.read().decode(errors="replace").strip()

@@ -1,0 +1,102 @@
+"""The runner that users hold."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from etude.config import environment
+from etude.runner.agent.command import Command
+from etude.runner.agent.exits import no_early_success
+from etude.runner.agent.hooks import Hooks
+from etude.runner.agent.program import Program
+from etude.runner.loop import Shift
+from etude.runner.spec import Crew
+from etude.schema.errors import InvalidValue
+from etude.schema.records import Json, Rollout, Split
+from etude.schema.resources import Resource
+from etude.schema.transcripts import Transcript
+from etude.store.client import open_store
+from etude.store.interface import POLL_SECONDS, Store
+from etude.store.types import Rules
+
+
+class Runner:
+    """Runs an agent: a function, a class, an instance of one, or a shell command.
+
+    `store` is a store, or its file or URL; by default it is the one that the environment names.
+    With `processes`, each rollout has a worker process to itself.
+    """
+
+    def __init__(
+        self,
+        agent: object,
+        store: Store | str | os.PathLike[str] | None = None,
+        *,
+        judge: Callable[..., Any] | None = None,
+        hooks: Iterable[object] = (),
+        concurrency: int = 32,
+        processes: int = 0,
+    ) -> None:
+        if concurrency < 1 or processes < 0:
+            raise InvalidValue("concurrency must be at least 1, and processes at least 0.")
+        environment.load_env_file(Path())
+        program = Program(Command(agent, Path.cwd()) if isinstance(agent, str) else agent, judge)
+        program.check(None)
+        self._crew = Crew(program, Hooks(hooks), concurrency, processes)
+        self._store = store
+
+    def step(
+        self,
+        task: Json,
+        *,
+        resources: Mapping[str, Resource] | None = None,
+        split: Split = "train",
+    ) -> Transcript:
+        """Runs one attempt here and now, and leaves nothing in the runner's store.
+
+        The resource "llm" is the model. Without `resources`, the store's newest are used.
+        """
+        if resources is None and self._store is not None:
+            with self._open() as store:
+                resources = store.resources()
+        self._crew.program.check(resources or ())
+        with TemporaryDirectory() as folder, open_store(Path(folder) / "store.db") as scratch:
+            scratch.configure(Rules(max_attempts=1))
+            scratch.publish(dict(resources or {}))
+            ids = scratch.enqueue([task], split=split)
+            list(poll(replace(self._crew, concurrency=1), scratch, None, idle_seconds=0))
+            return scratch.transcripts(ids)[0]
+
+    def iter(
+        self, *, queue: str | None = None, idle_seconds: float | None = None
+    ) -> Generator[Rollout, None, None]:
+        """Works on one queue or on all, and yields each rollout that it ends.
+
+        It stops after `idle_seconds` without work, or when closed. What is running is handed back.
+        """
+        with self._open() as store:
+            yield from poll(self._crew, store, queue, idle_seconds)
+
+    def _open(self) -> AbstractContextManager[Store]:
+        if isinstance(self._store, Store):
+            return nullcontext(self._store)
+        return open_store(self._store or environment.store_url())
+
+
+def poll(
+    crew: Crew, store: Store, queue: str | None, idle_seconds: float | None
+) -> Generator[Rollout, None, None]:
+    ended: SimpleQueue[Rollout] = SimpleQueue()
+    with no_early_success(), Shift(crew, store, queue, ended.put) as shift:
+        while idle_seconds is None or shift.idle_seconds <= idle_seconds or not ended.empty():
+            shift.check()
+            try:
+                yield ended.get(timeout=POLL_SECONDS)
+            except Empty:
+                continue
+        shift.check()

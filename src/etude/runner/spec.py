@@ -1,0 +1,89 @@
+"""The user's code that the settings name, loaded for a runner, and its identity."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from etude.config.layers import leaves
+from etude.config.references import module_name, passed, resolve, resolve_function
+from etude.config.settings import RunnerSettings, TaskSettings
+from etude.runner.agent.command import Command
+from etude.runner.agent.hooks import Hooks
+from etude.runner.agent.program import Program, WithOptions
+from etude.runner.command_code import command_code
+from etude.runner.object_fingerprint import describe_object
+from etude.schema.errors import Conflict
+from etude.schema.identity import digest, path_digest
+from etude.utils.fingerprint import Fingerprints
+
+# Each is a process, so `concurrency` of them could take all the memory.
+_COMMANDS_AT_ONCE = 16
+_REFERENCE = re.compile(r"(\./)?\w[\w-]*([./][\w-]+)*:[\w-]+")
+
+
+@dataclass(frozen=True)
+class Crew:
+    """What a runner runs, and how many at once."""
+
+    program: Program
+    hooks: Hooks = field(default_factory=Hooks)
+    concurrency: int = 1
+    processes: int = 0
+    agent_hash: str | None = None
+
+    @property
+    def at_once(self) -> int:
+        processes = self.processes or (_COMMANDS_AT_ONCE if self.program.command else 0)
+        return min(self.concurrency, processes or self.program.capacity or self.concurrency)
+
+
+def load_agent(task: TaskSettings, root: Path) -> object:
+    agent = (
+        Command(task.command, root.resolve()) if task.command else resolve(str(task.agent), root)
+    )
+    if task.options and not isinstance(agent, type):
+        raise Conflict("task.options are the keywords of a class, and the agent is no class.")
+    return WithOptions(agent, task.options) if isinstance(agent, type) else agent
+
+
+def load_hooks(task: TaskSettings, root: Path) -> Hooks:
+    return Hooks(resolve(reference, root) for reference in task.hooks)
+
+
+def load_crew(
+    task: TaskSettings, runners: RunnerSettings, root: Path, own_hash: str | None = None
+) -> Crew:
+    judge = resolve_function(task.judge, root) if task.judge else None
+    program = Program(load_agent(task, root), judge)
+    return Crew(program, load_hooks(task, root), runners.concurrency, runners.processes, own_hash)
+
+
+def agent_hash(task: TaskSettings, root: Path) -> str:
+    """Of the agent, its options, judge and hooks, with all that they import from the project."""
+    files = [root / dependency for dependency in task.deps]
+    if task.command:
+        files += command_code(Command(task.command, root.resolve()))
+    code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
+    # An option may name code too, such as an environment's. Only the project's own is found.
+    named = [v for _, v in leaves(task.options) if isinstance(v, str) and _REFERENCE.fullmatch(v)]
+    # With references and their slow fingerprints, since this hash is saved, and quick to guess at.
+    options = task.model_dump(include={"options"})
+    return digest(code, *options.values(), *(Fingerprints(root).of(module_name(v)) for v in named))
+
+
+def code_hash(references: list[str], files: list[Path], root: Path) -> str:
+    modules: set[str] = set()
+    objects = []
+    for reference in references:
+        if (given := passed(reference)) is None:
+            resolve(reference, root)  # which puts the project where its modules are looked for
+            modules.add(module_name(reference))
+        else:
+            objects.append(describe_object(given))
+    code = Fingerprints(root, modules | {description.home for description in objects})
+    reached = modules.union(*(description.modules for description in objects))
+    return digest(
+        [code.of(module) for module in sorted(reached)],
+        [description.digest for description in objects],
+        [path_digest(file) for file in files],
+    )

@@ -1,0 +1,1 @@
+"""A run's checkpoints, logs and results on object storage."""

@@ -1,0 +1,51 @@
+"""Sends a run's checkpoints to `paths.root`, and its logs and results to `paths.persist_root`."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from etude.config.plans import ReportPlan, TrackPlan
+from etude.data.storage import is_url, storage
+from etude.schema.files import read_json
+from etude.schema.layout import METRICS_FILE, START, Project
+from etude.storage.checkpoints import upload
+
+log = logging.getLogger(__name__)
+
+
+def store_checkpoints(project: Project) -> None:
+    if root := TrackPlan.read(project.plan("track")).paths.root:
+        for name in _versions(project):
+            url = upload(project.checkpoint(name), f"{root.rstrip('/')}/checkpoints")
+            log.info("%s is at %s.", name, url)
+
+
+def persist(project: Project, *, is_finished: bool) -> str | None:
+    """Gives the run's folder there. An unfinished run sends only its logs and its settings."""
+    plan = TrackPlan.read(project.plan("track"))
+    if not (root := plan.paths.persist_root):
+        return None
+    root = root if is_url(root) else str(project.root.resolve() / Path(root).expanduser())
+    url = f"{root.rstrip('/')}/{plan.run_name}"
+    if is_finished:
+        best = read_json(project.report / METRICS_FILE)["best"]
+        upload(project.checkpoint(best), f"{url}/checkpoints")
+    with storage(url) as (files, path):
+        for source, name in _sent(project, is_finished):
+            for file in filter(Path.is_file, [source, *sorted(source.rglob("*"))]):
+                files.put_file(str(file), f"{path}/{Path(name, file.relative_to(source))}")
+    log.info("The run's logs%s are at %s.", " and results" * is_finished, url)
+    return url
+
+
+def _sent(project: Project, is_finished: bool) -> Iterator[tuple[Path, str]]:
+    yield project.logs, "logs"
+    yield project.root / "params.yaml", "params.yaml"
+    if is_finished:
+        yield from ((project.evaluation(name), f"eval/{name}") for name in _versions(project))
+        yield project.test(START).parent, "test"
+        yield project.report, "report"
+
+
+def _versions(project: Project) -> list[str]:
+    return [START, *ReportPlan.read(project.plan("report")).parents]

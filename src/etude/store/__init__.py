@@ -1,0 +1,1 @@
+"""The rollout store: durable queues with leases, in process or over HTTP."""

@@ -1,0 +1,198 @@
+"""What a store does. Every operation is safe to repeat, so a client may retry it blindly."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Self, get_args
+
+from etude.schema.identity import derive_seed, digest
+from etude.schema.records import Call, Json, Rollout, Span, Split, Status
+from etude.schema.resources import Resource
+from etude.schema.transcripts import Transcript
+from etude.store import checks
+from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, Page, Rules
+
+PAGE_SIZE = 64
+POLL_SECONDS = 0.05
+
+
+class Store(ABC):
+    """The abstract methods are the operations, which are also the server's routes."""
+
+    url: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:  # noqa: B027
+        """Frees the file or the connections."""
+
+    # For whoever wants rollouts.
+
+    def enqueue(
+        self,
+        tasks: Iterable[Json],
+        *,
+        group_size: int = 1,
+        split: Split = "train",
+        queue: str = DEFAULT_QUEUE,
+        resources: int | None = None,
+    ) -> list[str]:
+        """Asks for `group_size` new rollouts of each task, and returns their ids.
+
+        They run with that version of the resources, or with the one that is newest now.
+        """
+        checks.check_list("tasks", tasks)
+        checks.check_count("group_size", group_size)
+        checks.check_choice("split", split, get_args(Split))
+        rollouts = []
+        for task in tasks:
+            checks.check_task(task)
+            group, task_id = secrets.token_hex(8), digest(task)
+            rollouts += [
+                Rollout(f"{group}-{n}", task_id, group, "", split, 0, derive_seed(group, n), task)
+                for n in range(group_size)
+            ]
+        self.add_all(queue, rollouts, resources)
+        return [rollout.rollout_id for rollout in rollouts]
+
+    def add_all(self, queue: str, rollouts: Iterable[Rollout], resources: int | None) -> None:
+        remaining = iter(rollouts)
+        while page := list(islice(remaining, PAGE_SIZE)):
+            self.add(queue, page, resources)
+
+    def query(
+        self, *, status: Status | str | None = None, queue: str = DEFAULT_QUEUE
+    ) -> Iterator[Rollout]:
+        """The queue's rollouts in the order that they were added, a page in memory at a time."""
+        return self._pages(queue, None if status is None else checks.to_status(status))
+
+    def _pages(self, queue: str, status: Status | None) -> Iterator[Rollout]:
+        page = Page([], 0)
+        while (page := self.page(queue, page.cursor, status)).rollouts:
+            yield from page.rollouts
+
+    def wait(
+        self,
+        rollout_ids: Iterable[str],
+        *,
+        timeout: float | None = None,
+        queue: str = DEFAULT_QUEUE,
+    ) -> list[Rollout]:
+        """The rollouts once all have ended, or as they are after `timeout` seconds."""
+        checks.check_list("rollout_ids", rollout_ids)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        wanted, rollouts = list(rollout_ids), []
+        for start in range(0, len(wanted), PAGE_SIZE):
+            while True:
+                page = self.get(wanted[start : start + PAGE_SIZE], queue)
+                if all(r.status.is_final for r in page) or time.monotonic() >= deadline:
+                    break
+                time.sleep(POLL_SECONDS)
+            rollouts += page
+        return rollouts
+
+    @abstractmethod
+    def configure(self, rules: Rules, queue: str = DEFAULT_QUEUE) -> None:
+        """Sets a queue's rules. One with a gateway pauses when this is not repeated in time."""
+
+    @abstractmethod
+    def add(self, queue: str, rollouts: list[Rollout], resources: int | None) -> None:
+        """Queues those whose ids the queue has not seen."""
+
+    @abstractmethod
+    def get(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Rollout]: ...
+
+    @abstractmethod
+    def page(self, queue: str, after: int, status: Status | None) -> Page: ...
+
+    @abstractmethod
+    def ended(self, queue: str, after: int) -> Page:
+        """Rollouts in the order that they reached a final status."""
+
+    @abstractmethod
+    def transcripts(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Transcript]:
+        """Each rollout with the calls and spans of its last attempt, in order."""
+
+    @abstractmethod
+    def cancel(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> None:
+        """Ends those that have not ended. A runner learns of it at its next heartbeat."""
+
+    @abstractmethod
+    def requeue(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> None:
+        """Gives rollouts that ended without a reward a fresh set of attempts."""
+
+    @abstractmethod
+    def release_running(self, queue: str) -> None:
+        """Takes back every lease. An interruption uses up none of a rollout's attempts."""
+
+    @abstractmethod
+    def publish(self, resources: dict[str, Resource]) -> int:
+        """Makes these the newest resources, and returns their version."""
+
+    @abstractmethod
+    def resources(self, version: int | None = None) -> dict[str, Resource]:
+        """Those of a version, or the newest."""
+
+    # For runners. Whatever takes a lease raises StaleAttempt once its attempt has ended.
+
+    def dequeue(self, queue: str | None = None) -> Attempt | None:
+        """Begins an attempt at the oldest waiting rollout, of one queue or of any."""
+        attempts = self.lease([new_key()], queue)
+        return attempts[0] if attempts else None
+
+    @abstractmethod
+    def lease(self, keys: list[str], queue: str | None) -> list[Attempt]:
+        """Begins up to one attempt for each key. A key that is in use gets its attempt again."""
+
+    @abstractmethod
+    def heartbeat(self, leases: list[Lease]) -> list[bool]:
+        """Keeps attempts alive, and says which of them still count."""
+
+    @abstractmethod
+    def add_spans(self, lease: Lease, spans: list[Span]) -> None:
+        """Numbers them in order of arrival. A reward goes to the policy's last answered call."""
+
+    @abstractmethod
+    def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
+        """Ends the attempt. After an infrastructure failure the rollout is queued again.
+
+        The same outcome again is no error, since the first answer may have been lost.
+        """
+
+    @abstractmethod
+    def release(self, lease: Lease) -> None:
+        """Hands the rollout back, which uses up none of its attempts."""
+
+    # For the gateway.
+
+    @abstractmethod
+    def is_running(self, lease: Lease) -> bool: ...
+
+    @abstractmethod
+    def begin_calls(self, lease: Lease, count: int) -> tuple[int, int]:
+        """The rollout's seed, and the first of `count` new call indexes."""
+
+    @abstractmethod
+    def add_calls(self, lease: Lease, calls: list[Call], request_id: str) -> None:
+        """Records a request's replies, and forgets any fault of the same request."""
+
+    @abstractmethod
+    def add_fault(self, lease: Lease, fault: Outcome, request_id: str) -> None:
+        """Notes why a request failed, which the agent's own error handling may hide."""
+
+    @abstractmethod
+    def failed_by_model(self, rollout_ids: list[str], queue: str) -> list[str]:
+        """Those of the rollouts whose last attempt errored because a call to a model failed."""
+
+
+OPERATIONS = sorted(Store.__abstractmethods__)
+
+
+def new_key() -> str:
+    return "etude-" + secrets.token_hex(20)

@@ -1,0 +1,252 @@
+"""The store in this process. Each operation is one transaction, so a kill leaves none half done."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from sqlite3 import Connection, Row
+
+from etude.schema.errors import Conflict, InvalidValue, NotFound, TooLarge
+from etude.schema.identity import digest
+from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
+from etude.schema.records import Call, Rollout, Span, Status
+from etude.schema.resources import Resource, from_json, to_json
+from etude.schema.transcripts import Transcript
+from etude.store import events, states, wire
+from etude.store.database import Database
+from etude.store.interface import PAGE_SIZE, Store
+from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, Page, Rules
+
+_DEFAULT_RULES = wire.to_text(Rules())
+_OLDEST_WAITING = """
+SELECT * FROM rollouts WHERE position = (
+    SELECT min((SELECT min(position) FROM rollouts WHERE queue = name AND status = 'queued'))
+    FROM queues WHERE open_until > :now AND (:queue IS NULL OR name = :queue)
+)
+"""
+
+
+@wire.with_checks
+class SqliteStore(Store):
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def forgive_silence(self) -> None:
+        """For a server that starts again: no runner could be heard while it was down."""
+        with self._database.transaction() as db:
+            for row in db.execute("SELECT * FROM rollouts WHERE status = 'running'").fetchall():
+                states.renew(db, row)
+
+    def configure(self, rules: Rules, queue: str = DEFAULT_QUEUE) -> None:
+        until = math.inf if rules.gateway is None else time.time() + rules.unresponsive_seconds
+        with self._transaction() as db:
+            db.execute("REPLACE INTO queues VALUES (?, ?, ?)", (queue, wire.to_text(rules), until))
+
+    def add(self, queue: str, rollouts: list[Rollout], resources: int | None) -> None:
+        with self._transaction() as db:
+            version, _ = _resources(db, resources)
+            db.execute(
+                "INSERT OR IGNORE INTO queues VALUES (?, ?, ?)", (queue, _DEFAULT_RULES, math.inf)
+            )
+            for rollout in rollouts:
+                added = db.execute(
+                    "INSERT INTO rollouts (queue, rollout_id, seed, resources) "
+                    "VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                    (queue, rollout.rollout_id, rollout.seed, version),
+                )
+                if added.rowcount:
+                    db.execute(
+                        "INSERT INTO requests VALUES (?, ?)",
+                        (added.lastrowid, wire.to_text(rollout)),
+                    )
+
+    def get(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Rollout]:
+        with self._transaction() as db:
+            return [states.to_rollout(db, row) for row in _rows(db, queue, rollout_ids)]
+
+    def page(self, queue: str, after: int, status: Status | None) -> Page:
+        return self._page(
+            "SELECT position AS cursor, * FROM rollouts WHERE queue = :queue AND position > :after "
+            "AND (:status IS NULL OR status = :status) ORDER BY position",
+            after,
+            queue=queue,
+            status=status,
+        )
+
+    def ended(self, queue: str, after: int) -> Page:
+        return self._page(
+            "SELECT number AS cursor, rollouts.* FROM endings CROSS JOIN rollouts USING (position) "
+            "WHERE endings.queue = :queue AND number > :after ORDER BY number",
+            after,
+            queue=queue,
+        )
+
+    def transcripts(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Transcript]:
+        with self._transaction() as db:
+            return [
+                Transcript(states.to_rollout(db, row), events.calls(db, row), events.spans(db, row))
+                for row in _rows(db, queue, rollout_ids)
+            ]
+
+    def cancel(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> None:
+        with self._transaction() as db:
+            for row in _rows(db, queue, rollout_ids):
+                if not Status(row["status"]).is_final:
+                    states.end(db, row, Outcome(Status.CANCELLED, error="it was cancelled"))
+
+    def requeue(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> None:
+        with self._transaction() as db:
+            for row in _rows(db, queue, rollout_ids):
+                if states.to_rollout(db, row).reward is not None:
+                    raise Conflict(f"{row['rollout_id']} has a reward, and cannot run again.")
+                if Status(row["status"]).is_final:
+                    states.put_back(db, row, afresh=True)
+
+    def release_running(self, queue: str) -> None:
+        # With no look at the clock: the leases of a stage that was killed have all run out.
+        with self._database.transaction() as db:
+            query = "SELECT * FROM rollouts WHERE status = 'running' AND +queue = ?"
+            for row in db.execute(query, (queue,)).fetchall():
+                states.put_back(db, row)
+
+    def publish(self, resources: dict[str, Resource]) -> int:
+        with self._transaction() as db:
+            version, newest = _resources(db, None)
+            if not version or newest != resources:
+                version += 1
+                content = wire.to_text(to_json(resources))
+                db.execute("INSERT INTO resources VALUES (?, ?)", (version, content))
+            return version
+
+    def resources(self, version: int | None = None) -> dict[str, Resource]:
+        with self._transaction() as db:
+            return _resources(db, version)[1]
+
+    def lease(self, keys: list[str], queue: str | None) -> list[Attempt]:
+        if not all(keys) or len(set(keys)) < len(keys):
+            raise InvalidValue("each attempt needs a key of its own, and none may be empty.")
+        attempts = []
+        with self._transaction() as db:
+            for key in keys:
+                query = "SELECT * FROM rollouts WHERE status = 'running' AND key_hash = ?"
+                if not (row := db.execute(query, (states.key_hash(key),)).fetchone()):
+                    wanted = {"now": time.time(), "queue": queue}
+                    if not (row := db.execute(_OLDEST_WAITING, wanted).fetchone()):
+                        continue  # a later key may be in use
+                    row = states.start(db, row, key)
+                lease = Lease(row["queue"], row["rollout_id"], row["attempt"], key)
+                rules = states.rules_of(db, lease.queue)
+                _, given = _resources(db, row["resources"])
+                attempts.append(Attempt(states.to_rollout(db, row), lease, rules, given))
+        return attempts
+
+    def heartbeat(self, leases: list[Lease]) -> list[bool]:
+        with self._transaction() as db:
+            rows = [states.running(db, lease) for lease in leases]
+            for row in filter(None, rows):
+                states.renew(db, row)
+        return [row is not None for row in rows]
+
+    def add_spans(self, lease: Lease, spans: list[Span]) -> None:
+        with self._transaction() as db:
+            row = states.leased(db, lease)
+            for span in spans[: MAX_SPANS + 1]:
+                events.add_span(db, row, span, events.step_reward_in(span))
+            # Counted afterwards, since a span that is sent again is not added again.
+            if len(spans) > MAX_SPANS or events.count_spans(db, row) > MAX_SPANS:
+                raise TooLarge(f"{TOO_MANY_SPANS}.")
+
+    def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
+        if not outcome.status.is_final or outcome.status in (Status.UNRESPONSIVE, Status.CANCELLED):
+            raise InvalidValue(f"a runner cannot end an attempt as {outcome.status}.")
+        receipt = digest(lease.key, vars(outcome))
+        with self._transaction() as db:
+            if row := states.finished(db, lease, receipt):
+                return states.to_rollout(db, row)
+            row = states.leased(db, lease)
+            faults = [
+                Outcome(Status(status), error=error)
+                for status, error in json.loads(row["faults"]).values()
+            ]
+            steps, rules = events.step_rewards(db, row), states.rules_of(db, lease.queue)
+            outcome = states.settle(outcome, faults, steps, rules)
+            if outcome.reward is not None:
+                events.add_span(db, row, events.reward_span("final", outcome.reward))
+            return states.to_rollout(db, states.end(db, row, outcome, receipt))
+
+    def release(self, lease: Lease) -> None:
+        with self._transaction() as db:
+            states.put_back(db, states.leased(db, lease))
+
+    def is_running(self, lease: Lease) -> bool:
+        # Asked before every model call, so the usual answer takes no write lock.
+        with self._database.transaction(is_one_read=True) as db:
+            if (row := states.running(db, lease)) and row["expires_at"] >= time.time():
+                return True
+        with self._transaction() as db:
+            return states.running(db, lease) is not None
+
+    def begin_calls(self, lease: Lease, count: int) -> tuple[int, int]:
+        with self._transaction() as db:
+            row = states.leased(db, lease)
+            # A full context is to blame only if the agent goes no further.
+            faults = json.loads(row["faults"]).items()
+            kept = {request: fault for request, fault in faults if Status(fault[0]).is_retried}
+            states.change(db, row, calls_begun=row["calls_begun"] + count, faults=json.dumps(kept))
+            return row["seed"], row["calls_begun"]
+
+    def add_calls(self, lease: Lease, calls: list[Call], request_id: str) -> None:
+        with self._transaction() as db:
+            row = states.leased(db, lease, or_scored=True)
+            for call in calls:
+                events.add_call(db, row, call)
+            if (faults := json.loads(row["faults"])).pop(request_id, None):
+                states.change(db, row, faults=json.dumps(faults))
+
+    def add_fault(self, lease: Lease, fault: Outcome, request_id: str) -> None:
+        with self._transaction() as db:
+            row = states.leased(db, lease)
+            faults = json.loads(row["faults"]) | {request_id: [fault.status, fault.error]}
+            states.change(db, row, faults=json.dumps(faults))
+
+    def failed_by_model(self, rollout_ids: list[str], queue: str) -> list[str]:
+        with self._transaction() as db:
+            rows = _rows(db, queue, rollout_ids)
+            return [row["rollout_id"] for row in rows if states.has_model_failed(row)]
+
+    def _page(self, query: str, after: int, **others: object) -> Page:
+        with self._transaction() as db:
+            rows = db.execute(f"{query} LIMIT {PAGE_SIZE}", {"after": after, **others}).fetchall()
+            cursor = rows[-1]["cursor"] if rows else after
+            return Page([states.to_rollout(db, row) for row in rows], cursor)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        """Overdue attempts end as the next operation begins, so the store needs no timer."""
+        with self._database.transaction() as db:
+            if states.end_expired(db):
+                # They stay ended even if the operation is refused.
+                db.commit()
+                db.execute("BEGIN IMMEDIATE")
+            yield db
+
+
+def _rows(db: Connection, queue: str, rollout_ids: list[str]) -> Iterator[Row]:
+    return (states.find(db, queue, rollout_id) for rollout_id in rollout_ids)
+
+
+def _resources(db: Connection, version: int | None) -> tuple[int, dict[str, Resource]]:
+    """Version 0 is no resources at all."""
+    if version is None:
+        [(version,)] = db.execute("SELECT coalesce(max(version), 0) FROM resources")
+    if not version:
+        return 0, {}
+    row = db.execute("SELECT content FROM resources WHERE version = ?", (version,)).fetchone()
+    if row is None:
+        raise NotFound(f"the store has no resources of version {version}.")
+    return version, from_json(json.loads(row["content"]))

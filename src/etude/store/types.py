@@ -1,0 +1,88 @@
+"""What the store's operations take and give."""
+
+from dataclasses import dataclass, field
+
+from etude.schema.errors import EtudeError, InvalidValue, Outage
+from etude.schema.records import Rollout, Status
+from etude.schema.resources import Resource
+from etude.store.checks import check_count, to_finite, to_status
+
+DEFAULT_QUEUE = "default"
+RUNNER_FAULT = "runner"  # in place of a request's id, for a fault that no model had a part in
+
+
+class StaleAttempt(EtudeError, code="stale_attempt"):
+    """The attempt has ended or been replaced, or the key is not its own."""
+
+
+class StoreUnavailable(Outage):
+    """The store's server does not answer."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a queue's rollouts are run."""
+
+    timeout_seconds: float = 1800
+    unresponsive_seconds: float = 60
+    max_attempts: int = 3
+    failure_reward: float = 0.0
+    # The origin of the gateway that serves the attempts; "" if the store's own server does.
+    gateway: str | None = None
+    model: str = ""
+    auxiliary_models: tuple[str, ...] = ()
+    # Identifies the agent's code, so that a runner with other code can refuse the work.
+    agent_hash: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("timeout_seconds", "unresponsive_seconds"):
+            if to_finite(name, seconds := getattr(self, name)) <= 0:
+                raise InvalidValue(f"{name} must be above 0, not {seconds}.")
+        check_count("max_attempts", self.max_attempts)
+        to_finite("failure_reward", self.failure_reward)
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to record for one attempt, until it ends."""
+
+    queue: str
+    rollout_id: str
+    attempt: int
+    key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    rollout: Rollout
+    lease: Lease
+    rules: Rules
+    resources: dict[str, Resource]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A success with neither a reward nor an error scores the sum of its step rewards."""
+
+    status: Status
+    reward: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        """Takes a status by its name too, and numbers of any kind, such as numpy's."""
+        if not isinstance(self.metrics, dict) or not isinstance(self.error, str | None):
+            raise InvalidValue("an outcome's metrics must be a dict, and its error text.")
+        vars(self).update(
+            status=to_status(self.status),
+            reward=None if self.reward is None else to_finite("a reward", self.reward),
+            metrics={str(k): to_finite(f"the metric '{k}'", v) for k, v in self.metrics.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Page:
+    """Pass `cursor` as `after` for the rollouts that follow."""
+
+    rollouts: list[Rollout]
+    cursor: int

@@ -1,0 +1,89 @@
+"""Where a project's runs are tracked."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from etude.config.compose import compose
+from etude.config.environment import home
+from etude.config.plans import TrackPlan
+from etude.config.settings import TrackingSettings
+from etude.history.folder import History
+from etude.schema.errors import EtudeError
+from etude.schema.layout import Project
+from etude.tracking.location import sqlite_file, tracking_uri, without_password
+from etude.tracking.model_name import SHARED_NAMES, name_on_shared_store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Destination:
+    settings: TrackingSettings
+    folder: Path  # of the default store
+    history: History
+
+    @staticmethod
+    def of(project: Project) -> "Destination":
+        """As the last run was planned, which may have had overrides, or as params.yaml says."""
+        history, plan = History.of(project), project.plan("track")
+        has_params = not project.results and (project.root / "params.yaml").exists()
+        if plan.exists():
+            settings = TrackPlan.read(plan).tracking
+        else:
+            settings = compose(project.root).settings.tracking if has_params else TrackingSettings()
+        # `tune`'s experiments lie side by side, and share one store.
+        is_experiment = project.results or (not has_params and plan.exists())
+        folder = history.folder.parent
+        return Destination(settings, home(folder.parent) if is_experiment else folder, history)
+
+    @property
+    def has_mlflow(self) -> bool:
+        return "mlflow" in self.settings.monitors
+
+    @property
+    def uri(self) -> str:
+        return tracking_uri(self.settings, self.folder)
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / "mlartifacts"
+
+    @property
+    def model_name(self) -> str:
+        return self.in_registry(self.settings.registered_name)
+
+    def in_registry(self, name: str) -> str:
+        """A name that nobody chose is every project's, so it serves only in its own store."""
+        file = sqlite_file(self.uri)
+        is_own_store = file is not None and file.resolve().is_relative_to(self.folder.resolve())
+        if is_own_store or name not in SHARED_NAMES or name == self.settings.model_name:
+            return name
+        return name_on_shared_store(name, self.uri, self.history)
+
+    @contextmanager
+    def writing(self, patience: float = -1) -> Iterator[None]:
+        """MLflow has no get-or-create. The history's own lock must not wait for a server."""
+        self.history.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.history.folder / "trackers.lock", timeout=patience):
+            yield
+
+    def warn(self, monitor: str, error: Exception) -> None:
+        cause: BaseException = error
+        # MLflow's message wraps the system's in several others.
+        while not isinstance(cause, EtudeError) and (
+            deeper := cause.__cause__ or cause.__context__
+        ):
+            cause = deeper
+        where = f"MLflow at {self.uri}" if monitor == "mlflow" else monitor
+        problem = without_password(str(cause), self.uri).partition("\n")[0].rstrip(".")
+        log.warning(
+            "Warning: %s was not updated: %.300s. Nothing is lost, and the next `dvc repro` "
+            "catches up.",
+            without_password(where, self.uri),
+            problem or type(cause).__name__,
+        )

@@ -1,0 +1,198 @@
+"""Builds a run's record from its files, because a DVC cache hit runs no code."""
+
+import math
+import re
+import time
+from collections.abc import Iterator
+
+from etude.config.plans import TrackPlan
+from etude.evaluation.results import VersionResult, read_results
+from etude.gate.decision import Decision
+from etude.schema.files import read_json
+from etude.schema.identity import digest, path_digest
+from etude.schema.layout import (
+    DECISION_FILE,
+    METRICS_FILE,
+    START,
+    SUMMARY_FILE,
+    Project,
+)
+from etude.schema.records import Json
+from etude.schema.version import Version
+from etude.tracking.record import (
+    Axis,
+    Candidate,
+    Heading,
+    Metrics,
+    RunRecord,
+    Series,
+    VersionRecord,
+)
+from etude.tracking.trace_sample import sample_traces
+
+_SPENT = ("prompt", "completion", "auxiliary")
+_LONGEST_TAG = 5000
+_REWARD = ("reward", "reward_low", "reward_high")
+
+
+def run_heading(plan: TrackPlan) -> Heading:
+    """Each line of `versions` is a param too, or runs that differ only there would look alike."""
+    lines = {}
+    for number, (name, params) in enumerate(list(plan.version_params.items())[1:], 1):
+        own = [f"{k}={v}" for k, v in params.items() if k != "from" and plan.params.get(k) != v]
+        lines[f"versions.{number}"] = ", ".join([f"{name} from {params['from']}", *own])
+    return Heading(key=plan.run_key, name=plan.run_name, params=plan.params | lines)
+
+
+def unfinished_version(
+    project: Project, plan: TrackPlan, name: str, steps: list[Json]
+) -> VersionRecord:
+    params = plan.version_params[name]
+    return VersionRecord(
+        heading=Heading(
+            key=digest(name, params, _inputs(project, name, params)), name=name, params=params
+        ),
+        is_on_trunk=name in _trunk(plan),
+        metrics=_step_metrics(steps),
+    )
+
+
+def finished_version(
+    project: Project, plan: TrackPlan, name: str, result: VersionResult, spent: int | None = None
+) -> VersionRecord:
+    """`spent` is the tokens that the run has collected to get this far."""
+    values: Json = {"val": result.validation, "tokens": result.tokens, "seconds": result.seconds}
+    if name != START:
+        ledger = {"requested": result.requested, "trained": result.trained}
+        values |= {"train": result.train, "rollouts": ledger | {"left_out": result.left_out}}
+    record = unfinished_version(project, plan, name, result.steps)
+    number = list(plan.version_params).index(name)
+    metrics = record.metrics | _at("version", number, values)
+    if spent is not None:
+        metrics |= _at("version", number, {"tokens": {"spent": spent}})
+        metrics |= _at(
+            "tokens", spent, {"by_tokens": {k: result.validation.get(k) for k in _REWARD}}
+        )
+    seconds = sum(result.seconds.values())
+    return record.model_copy(
+        update={"version_id": result.version.id, "metrics": metrics, "seconds": seconds}
+    )
+
+
+def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
+    decision, verdict = Decision.read(project.report), read_json(project.report / METRICS_FILE)
+    traces = sample_traces(project, list(plan.version_params), decision.candidate)
+    versions: list[VersionRecord] = []
+    spent: dict[str | None, int] = {None: 0}
+    for name, result in read_results(project, plan.version_params).items():
+        params = plan.version_params[name]
+        spent[name] = spent[params.get("from")] + sum(result.tokens[kind] for kind in _SPENT)
+        version = finished_version(project, plan, name, result, spent[name])
+        versions.append(version.model_copy(update={"traces": traces[name]}))
+    candidate = _candidate(decision)
+    bounds = [trial.lower_bound for trial in decision.trials]
+    fallen = sorted({check.name for trial in decision.trials for check in trial.fallen})
+    figures = {
+        "val": {"best_reward": verdict.pop("val_reward")},
+        "test": verdict,
+        "gate": {"try": decision.try_number, "lower_bound": min(bounds, default=None)},
+        "slices": _slice_figures(decision, verdict["baseline"]),
+    }
+    return RunRecord(
+        experiment=plan.tracking.experiment,
+        model_name=plan.tracking.registered_name,
+        heading=run_heading(plan),
+        versions=versions,
+        verdict=_at("version", 0, figures),
+        tags={
+            **candidate.gate,
+            "gate.fallen_slices": ", ".join(fallen)[:_LONGEST_TAG] or "none",
+            "gate.candidate": decision.candidate,
+            "etude.best": verdict["best"],
+            "mlflow.note.content": decision.reason,
+        },
+        files={
+            name: (project.report / name).read_text(encoding="utf-8")
+            for name in (METRICS_FILE, DECISION_FILE, SUMMARY_FILE)
+        },
+        candidate=candidate,
+        ended_at=time.time(),
+    )
+
+
+def _slice_figures(decision: Decision, rival: str) -> Json:
+    checks = [c for trial in decision.trials if trial.rival == rival for c in trial.slices]
+    figures: Json = {}
+    for number, check in enumerate(checks):
+        if check.baseline is not None and check.candidate is not None:
+            values, name = figures.setdefault(_safe(check.field)[:50], {}), _safe(check.value)[:50]
+            values[f"{name}_{number}" if name in values else name] = {
+                "reward": check.candidate,
+                "baseline_reward": check.baseline,
+                "gain": check.candidate - check.baseline,
+                "tasks": check.tasks,
+            }
+    return figures
+
+
+def _candidate(decision: Decision) -> Candidate:
+    lineage = decision.lineage
+    return Candidate(
+        name=decision.candidate,
+        version_id=decision.version_id,
+        was_champion=decision.version_id == decision.champion_id,
+        lineage={
+            "parent": lineage.parent or "none",
+            "data_hash": lineage.data_hash,
+            "git_commit": lineage.git_commit or "none",
+            "git_dirty": str(lineage.git_dirty).lower(),
+        },
+        gate={
+            "gate.outcome": decision.outcome,
+            "gate.reason": decision.reason,
+            "gate.try": str(decision.try_number or "none"),
+        },
+    )
+
+
+def _inputs(project: Project, name: str, params: dict[str, str]) -> list[str]:
+    """What the version is made from, which is known before its training ends."""
+    if name == START:
+        return [Version.read(project.checkpoint(START)).id]
+    parent = Version.read(project.checkpoint(params["from"]))
+    return [parent.id, path_digest(project.samples(name))]
+
+
+def _trunk(plan: TrackPlan) -> list[str]:
+    """v0, its first child, that one's first child, and so on."""
+    names = [START]
+    for name, params in plan.version_params.items():
+        if params.get("from") == names[-1]:
+            names.append(name)
+    return names
+
+
+def _step_metrics(steps: list[Json]) -> Metrics:
+    points: dict[str, dict[int, float]] = {}
+    for step in steps:
+        for name, value in _numbers({"train": step | {"step": None, "round": None}}):
+            points.setdefault(name, {})[step["step"]] = value
+    return {name: Series(axis="step", values=values) for name, values in points.items()}
+
+
+def _at(axis: Axis, step: int, values: Json) -> Metrics:
+    return {name: Series(axis=axis, values={step: value}) for name, value in _numbers(values)}
+
+
+def _safe(name: str) -> str:
+    """Users name metrics and slices, and the trackers limit a name's characters and length."""
+    return re.sub(r"[^\w-]", "_", name)[:100] or "_"
+
+
+def _numbers(values: Json, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in values.items():
+        name = prefix + _safe(key)
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{name}/")
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield name, float(value)

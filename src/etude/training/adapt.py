@@ -1,0 +1,81 @@
+"""Turns a round's rollouts into messages, token samples and the ledger."""
+
+import json
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TextIO
+
+from etude.algorithms.choice import choose, compares_groups
+from etude.chat.conversations import to_conversations
+from etude.config.algorithm import AlgorithmSettings
+from etude.schema import layout
+from etude.schema.files import atomic, write_json
+from etude.schema.memory import read_memory, write_memory
+from etude.schema.records import Call, Choices, Ledger, Rollout, Sample
+from etude.schema.resources import read_resources, write_resources
+from etude.schema.tables import ROLLOUTS, SAMPLES
+from etude.training.portions import portions, with_trainable_calls
+from etude.training.samples import to_samples, trainable_calls
+
+log = logging.getLogger(__name__)
+
+_ADVICE = {
+    "tied_rewards": "rollouts of the same task all scored the same. Try other tasks, a finer "
+    "reward, or a higher collect.temperature or collect.group_size",
+    "no_trainable_calls": "the agent did not call llm.base_url, or asked for temperature 0, or "
+    "collect.trained_agents matches none of its names; or a teacher's conversations are longer "
+    "than model.max_model_len",
+    "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
+    "from a teacher or a file",
+    "too_long": "the examples are longer than model.max_model_len",
+    "too_old": "they took longer than train.max_staleness rounds. Raise it",
+    "held_out": "the examples are validation or test tasks",
+}
+
+
+def adapt_round(
+    source: Path, out: Path, algorithm: AlgorithmSettings, root: Path, too_old: Collection[str] = ()
+) -> None:
+    memory, ledger = read_memory(source), Ledger(0, 0, {}, 0)
+
+    def chosen(rollouts: list[Rollout], calls: Mapping[str, list[Call]]) -> Choices:
+        # They are no part of their groups' baselines either.
+        fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
+        old: Choices = {r.rollout_id: "too_old" for r in rollouts if r.rollout_id in too_old}
+        return old | choose(fresh, calls, algorithm, root, memory)
+
+    def samples(messages: TextIO) -> Iterator[Sample]:
+        nonlocal ledger
+        of_round = None
+        if compares_groups(algorithm):
+            bare = [replace(r, task={}) for r in ROLLOUTS.read(source / layout.ROLLOUTS_FILE)]
+            of_round = chosen(bare, {name: [] for name in with_trainable_calls(source)})
+        for rollouts, calls in portions(source):
+            trainable = trainable_calls(calls)
+            choices = of_round or chosen(rollouts, trainable)
+            made, counted = to_samples(rollouts, trainable, choices, algorithm.weighting)
+            ledger += counted
+            for of_rollout in calls.values():
+                messages.writelines(json.dumps(c) + "\n" for c in to_conversations(of_rollout))
+            yield from made
+
+    with atomic(out / layout.MESSAGES_FILE) as partial, partial.open("w", encoding="utf-8") as file:
+        SAMPLES.write(out / layout.SAMPLES_FILE, samples(file))
+    # What the round found, beside its samples.
+    write_resources(out, read_resources(source))
+    write_memory(out, memory)
+    write_json(out / layout.LEDGER_FILE, asdict(ledger))
+    if algorithm.searches:
+        return
+    left_out = ", ".join(f"{count} {reason}" for reason, count in ledger.left_out.items())
+    log.info(
+        "Training on %d of %d rollouts. Left out: %s.",
+        ledger.trained,
+        ledger.requested,
+        left_out or "none",
+    )
+    if not ledger.trained and algorithm.trains_weights:
+        reason = max(ledger.left_out, key=ledger.left_out.__getitem__)
+        log.warning("Warning: nothing to learn from: %s.", _ADVICE.get(reason, reason))

@@ -1,0 +1,73 @@
+"""Whether a version's sampler and trainer can stay up together, and on which devices."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from etude.cluster.connection import connected, gpus_by_node
+from etude.config.plans import TrainPlan
+from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings
+from etude.engines.vllm.devices import first_gpu, share_gpus, visible_gpus
+from etude.schema.errors import NotEnoughHardware
+
+log = logging.getLogger(__name__)
+
+_NO_ROOM = (
+    "the sampler's replicas and the trainer do not have GPUs of their own. Lower sampler.replicas "
+    "or trainer.devices, and on Ray use both `runners: ray` and `trainer: verl`"
+)
+NO_LAG = f"train.max_staleness samples during training, but {_NO_ROOM}."
+
+
+@contextmanager
+def side_by_side(plan: TrainPlan, root: Path) -> Iterator[TrainPlan | None]:
+    """The plan with its trainer clear of the sampler, or None if they take turns."""
+    if (later := plan.later_rounds) is None:
+        yield None
+        return
+    sampler, placed = later.sampler, plan
+    with ExitStack() as stack:
+        if later.runners.name == "ray":
+            gpus = gpus_by_node(stack.enter_context(connected(root)), plan.model)
+            is_contested = gpus and later.runners.places(sampler)
+            own = _left_on_cluster(sampler, plan.trainer, gpus) if is_contested else None
+        else:
+            own = gpus_left(plan.model, sampler, plan.trainer)
+        if own:
+            model = plan.model.model_copy(update={"device": f"cuda:{own[0]}"})
+            trainer = plan.trainer.model_copy(update={"devices": len(own)})
+            placed = plan.model_copy(update={"model": model, "trainer": trainer})
+        elif own is not None and plan.train.max_staleness:
+            raise NotEnoughHardware(NO_LAG)
+        elif own is not None:
+            log.warning("Warning: both models are loaded for every round, since %s.", _NO_ROOM)
+        yield None if own == [] else placed
+
+
+def gpus_left(
+    model: ModelSettings, sampler: SamplerSettings, trainer: TrainerSettings
+) -> list[int] | None:
+    """Those after vLLM's that the trainer takes: [] if too few are left, None if vLLM has none."""
+    if sampler.name != "vllm" or sampler.base_url:
+        return None
+    if not (used := sum(map(len, share_gpus(model, sampler)))):
+        return None
+    left = [*range(first_gpu(model.device) + used, len(visible_gpus()))]
+    wanted = (trainer.devices or len(left)) if trainer.name == "verl" else 1
+    # Ray, which places several nodes, knows nothing of servers that it did not start.
+    return left[:wanted] if wanted <= len(left) and trainer.nnodes == 1 else []
+
+
+def _left_on_cluster(
+    sampler: SamplerSettings, trainer: TrainerSettings, gpus: list[int]
+) -> list[int]:
+    """As many as the trainer takes on each of its nodes. Ray says which they are."""
+    # Ray knows nothing of the GPU that the embedded trainer takes.
+    if trainer.name != "verl":
+        return []
+    for each in [trainer.devices] if trainer.devices else range(min(gpus), 0, -1):
+        left = [n - each * (at < trainer.nnodes) for at, n in enumerate(sorted(gpus)[::-1])]
+        if sum(max(n, 0) // sampler.tensor_parallel for n in left) >= sampler.replicas:
+            return [*range(each)]
+    return []

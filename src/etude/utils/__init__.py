@@ -1,0 +1,1 @@
+"""Plumbing: HTTP servers, processes, locks, progress and code fingerprints."""
