@@ -2,11 +2,11 @@ PYTHON ?= python3
 READY := .venv/.ready
 EXAMPLES_READY := .venv/agentscope/.ready examples/node_modules/.ready
 PYTEST := .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
-UNATTENDED := tests/flows tests/gate tests/install tests/page tests/tracking \
-	tests/evaluate/test_bounds.py tests/pipeline/test_external.py
-ALGORITHMS := tests/pipeline/test_algorithms.py tests/pipeline/test_learning.py \
-	tests/pipeline/test_search.py tests/pipeline/test_empo2.py \
-	tests/cli/test_export.py tests/cli/test_compare.py
+UNATTENDED := tests/pipeline/flows tests/gate tests/install tests/report tests/tracking \
+	tests/collection/test_external.py
+ALGORITHMS := tests/algorithms/test_probes.py tests/algorithms/test_learning.py \
+	tests/algorithms/test_search.py tests/algorithms/test_empo2_stages.py \
+	tests/export/test_export.py tests/cli/test_compare.py
 TRL_VERSIONS := 1.13.0 1.20.0
 TRL_PYTHONS := $(TRL_VERSIONS:%=benchmarks/.envs/trl-%/bin/python)
 

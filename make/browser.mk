@@ -1,6 +1,6 @@
 .PHONY: browser
 
-# tests/page drives the machine's own browser, and looks for the same names.
+# tests/report drives the machine's own browser, and looks for the same names.
 browser:
 	@for name in chromium chromium-browser google-chrome; do command -v $$name > /dev/null && exit 0; done; \
 		echo "The report's test needs chromium, chromium-browser or google-chrome on the PATH."; \

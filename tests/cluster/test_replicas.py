@@ -6,7 +6,7 @@ import sys
 import torch
 
 import etude
-from tests.pipeline.test_learning import state
+from tests.algorithms.test_learning import state
 
 # The first rollout of round 2 kills the replica on its own node.
 AGENT = """

@@ -18,8 +18,8 @@ from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Diverged, Killed
 from etude.schema.records import Lesson
 from etude.training.samples import merge_calls
+from tests.algorithms.test_losses import round_from, with_reference
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
-from tests.engines.test_losses import round_from, with_reference
 from tests.support.processes import is_gone
 from tests.support.reference import reply_logprobs, stock_model
 

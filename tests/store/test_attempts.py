@@ -6,7 +6,7 @@ import pytest
 from etude import Outcome, Rules
 from etude.schema.errors import Conflict, InvalidValue
 from etude.store.types import StaleAttempt
-from tests.rollouts.store.support import CRASHED, WON, begin, now, record_call, span, transcript
+from tests.store.support import CRASHED, WON, begin, now, record_call, span, transcript
 from tests.support.records import make_call
 
 

@@ -8,7 +8,7 @@ import etude
 from etude.schema.errors import NotFound
 from etude.store import interface
 from etude.store.interface import PAGE_SIZE, new_key
-from tests.rollouts.store.support import CRASHED, WON, begin, now
+from tests.store.support import CRASHED, WON, begin, now
 from tests.support.records import make_rollout
 
 ODD_TASKS = [

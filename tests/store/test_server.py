@@ -15,7 +15,7 @@ from etude.store import client
 from etude.store.interface import OPERATIONS
 from etude.store.types import StoreUnavailable
 from etude.utils import http
-from tests.rollouts.store.support import TOKEN, WON, begin, record_call, served, transcript
+from tests.store.support import TOKEN, WON, begin, record_call, served, transcript
 
 KEY = {"authorization": f"Bearer {TOKEN}"}
 

@@ -5,7 +5,7 @@ import pytest
 
 from etude.store import sqlite, states
 from etude.store.client import open_store
-from tests.rollouts.store.support import TOKEN, served
+from tests.store.support import TOKEN, served
 
 
 class Switch:

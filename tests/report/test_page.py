@@ -13,7 +13,7 @@ from etude.history.folder import History
 from etude.report.write import write_page
 from etude.schema.errors import Mismatch
 from etude.schema.files import write_json
-from tests.page.awkward_agent import MARKUP, METRIC
+from tests.report.awkward_agent import MARKUP, METRIC
 
 PHONE = {"viewport": {"width": 360, "height": 740}}
 

@@ -5,7 +5,7 @@ import pytest
 from etude import Outcome, Rules
 from etude.schema.errors import InvalidValue
 from etude.store.events import reward_span
-from tests.rollouts.store.support import WON, begin, record_call, span, transcript
+from tests.store.support import WON, begin, record_call, span, transcript
 from tests.support.records import make_call
 
 DOWN = Outcome("errored", error="the model is down")

@@ -11,7 +11,7 @@ from etude.schema.files import write_jsonl
 from etude.schema.layout import Project
 from etude.schema.resources import PromptTemplate, write_resources
 from etude.utils.http import address_of, listening, new_app, serving
-from tests.page.test_page import PHONE, fits_the_screen, text
+from tests.report.test_page import PHONE, fits_the_screen, text
 from tests.support.projects import ProbeProject
 from tests.support.scripted import scripted
 

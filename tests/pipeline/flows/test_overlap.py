@@ -11,7 +11,7 @@ import etude
 from etude.pipeline.claim import claimed
 from etude.schema.errors import NotFound, ProjectBusy
 from etude.schema.layout import Project
-from tests.flows.projects import PATIENCE, OrderedProject, stages_run
+from tests.pipeline.flows.projects import PATIENCE, OrderedProject, stages_run
 from tests.support.processes import is_gone, wait_until
 
 WAIT = "echo $$ > runs/hanging; while test -e runs/order; do sleep 0.1; done"

@@ -10,7 +10,7 @@ import pytest
 import etude
 from etude.gateway.routes import add_serving_routes
 from etude.utils.http import address_of, listening, new_app, serving
-from tests.flows.projects import OrderedProject, stages_run
+from tests.pipeline.flows.projects import OrderedProject, stages_run
 from tests.support.stage import embedded
 
 # Enough for v1's 8 rollouts, and for a small part of v2's 400.

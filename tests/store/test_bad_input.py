@@ -17,7 +17,7 @@ from etude.schema.errors import (
     UnknownName,
 )
 from etude.schema.files import FORMAT_VERSION
-from tests.rollouts.store.support import WON, begin, span
+from tests.store.support import WON, begin, span
 
 NAN = float("nan")
 LOOP = {}

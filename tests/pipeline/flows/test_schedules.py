@@ -12,7 +12,7 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from tests.flows.projects import PATIENCE, OrderedProject, stages_run
+from tests.pipeline.flows.projects import PATIENCE, OrderedProject, stages_run
 from tests.support.processes import free_port, is_gone, wait_until
 
 SERVER = "etude.pipeline.flows.server"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import etude
 from etude.store.types import StaleAttempt
-from tests.rollouts.store.support import WON, begin, record_call, span, transcript
+from tests.store.support import WON, begin, record_call, span, transcript
 
 WORKER = """
 import sys
@@ -29,7 +29,7 @@ def start_workers(stack, locations):
     workers = []
     for location in locations:
         command = [sys.executable, "-c", WORKER, str(location)]
-        worker = subprocess.Popen(command, cwd=Path(__file__).parents[3], **pipes)
+        worker = subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes)
         stack.enter_context(worker)
         stack.callback(worker.kill)
         workers.append(worker)

@@ -7,7 +7,7 @@ from etude.config.settings import GateSettings
 from etude.gate.rule import explain, try_against
 from etude.gate.slices import chance_of_such_a_fall
 from etude.schema.design import Design, SliceTasks
-from tests.evaluate.test_gate import scored, wins
+from tests.gate.test_rule import scored, wins
 
 
 @pytest.mark.parametrize(("lost", "won"), [(7, 0), (12, 2), (30, 25), (1100, 1000)])
