@@ -18,8 +18,8 @@ from etude.cluster.replicas import Replicas
 from etude.gateway.recording import Gateway
 from etude.gateway.relay import Relay
 from etude.runner.agent.program import Program
-from etude.runner.loop import Shift
-from etude.runner.spec import Crew
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import RunnerSpec
 from etude.store.routes import add_store_routes
 from etude.store.types import DEFAULT_QUEUE
 from etude.utils.http import address_of, listening, new_app, serving
@@ -28,7 +28,7 @@ ROLLOUTS, WARM_UP, AT_ONCE = 3000, 200, 32
 
 
 class InstantReplica:
-    async def take(self, weights_id, parcel):
+    async def take(self, weights_id, refs):
         self._model = instant_model()
 
     async def answer(self, weights_id, query, seed):
@@ -36,8 +36,8 @@ class InstantReplica:
 
 
 def run_agents(address):
-    crew = Crew(Program(LightAgent()), concurrency=AT_ONCE)
-    with etude.open_store(address) as store, Shift(crew, store, DEFAULT_QUEUE):
+    spec = RunnerSpec(Program(LightAgent()), concurrency=AT_ONCE)
+    with etude.open_store(address) as store, RunnerLoop(spec, store, DEFAULT_QUEUE):
         threading.Event().wait()
 
 

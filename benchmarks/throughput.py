@@ -25,8 +25,8 @@ from etude.config.settings import ModelSettings
 from etude.engines.token_model import TokenModel
 from etude.gateway.recording import Gateway
 from etude.runner.agent.program import Program
-from etude.runner.loop import Shift
-from etude.runner.spec import Crew
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import RunnerSpec
 from etude.schema.sampling import Completion, Decoding, Token
 from etude.store.types import DEFAULT_QUEUE
 from etude.utils.http import address_of, listening, new_app, serving
@@ -114,11 +114,13 @@ def measure(label: str, agent: Agent, model: TokenModel, count: int) -> float:
             store.configure(etude.Rules(gateway=address_of(listener), model=model.name, **rules))
             started, cpu_started = time.perf_counter(), time.process_time()
             ids = store.enqueue(tasks)
-            with Shift(Crew(Program(agent), concurrency=AT_ONCE), store, DEFAULT_QUEUE) as shift:
+            with RunnerLoop(
+                RunnerSpec(Program(agent), concurrency=AT_ONCE), store, DEFAULT_QUEUE
+            ) as runner_loop:
                 ended = cursor = 0
                 while ended < count:
                     time.sleep(0.05)
-                    shift.check()
+                    runner_loop.check()
                     while (page := store.ended(DEFAULT_QUEUE, cursor)).rollouts:
                         ended, cursor = ended + len(page.rollouts), page.cursor
                 rate = count / (time.perf_counter() - started)

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from etude.api.scoring import Scorer
+from etude.api.scoring import Evaluator
 from etude.config.compose import compose
 from etude.config.layers import read_layer
 from etude.evaluation.intervals import estimate_mean
@@ -29,7 +29,7 @@ def tested(project, config, version, spare):
     """The gate has scored the best version and v0 already."""
     found = [f for f in (project.test(version), spare) if (f / ROLLOUTS_FILE).exists()]
     if not found:
-        Scorer(project, config, spare).score(version, "test")
+        Evaluator(project, config, spare).score(version, "test")
     return list(ROLLOUTS.read((found[0] if found else spare) / ROLLOUTS_FILE))
 
 

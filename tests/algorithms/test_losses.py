@@ -155,7 +155,7 @@ def test_ppo_trains_the_policy_and_its_value_head(make_trainer, architecture, bu
     # Stale by enough that some values are clipped.
     first = {
         sample.sample_id: [value + 0.4 * torch.randn(()).item() for value in values]
-        for sample, values in zip(samples, trainer.survey(samples)["values"], strict=True)
+        for sample, values in zip(samples, trainer.compute_logprobs(samples)["values"], strict=True)
     }
     samples, terms = with_advantages(samples, first, AlgorithmSettings(name="ppo")), []
     for sample in samples:

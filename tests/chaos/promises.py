@@ -12,8 +12,8 @@ from etude.collection.budget import Budget
 from etude.config.plans import TrainPlan
 from etude.history.folder import History
 from etude.history.provenance import PROVENANCE_FILE
-from etude.training.checkpointer import Saves
-from etude.training.lazy_trainer import OnCall
+from etude.training.checkpointer import Checkpointer
+from etude.training.lazy_trainer import LazyTrainer
 from etude.training.stream import lags_in
 from etude.training.update import update
 from tests.chaos.world import GROUP_SIZE, TASKS, TEST_TASKS, VAL_TASKS
@@ -63,8 +63,10 @@ def check_weights(world):
     files = world.project.files
     for version in ("v1", "v2"):
         plan = TrainPlan.read(files.plan("train", version))
-        saves = Saves(world.folder / f"again-{version}/saves", files.checkpoint(plan.parent), 0)
-        with OnCall(plan, files.root, lasts=False) as trainer:
+        saves = Checkpointer(
+            world.folder / f"again-{version}/saves", files.checkpoint(plan.parent), 0
+        )
+        with LazyTrainer(plan, files.root, persistent=False) as trainer:
             for folder in files.round_folders(version):
                 is_streamed = plan.train.max_staleness
                 lags = lags_in(folder / "rollouts", saves.weights) if is_streamed else {}

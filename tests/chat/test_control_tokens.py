@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import AddedToken
 
-from etude.chat.renderer import Dialect
+from etude.chat.renderer import Renderer
 from etude.chat.template import ChatTemplate
 from etude.chat.turns import TurnWriter
 from etude.schema.queries import Query, tool_call
@@ -29,7 +29,7 @@ def prompt_ids(chat, text):
         {"role": "tool", "tool_call_id": "c1", "content": text},
     ]
     tools = [{"type": "function", "function": {"name": "look", "description": text}}]
-    return chat.encode(Dialect(chat).prompt(Query(messages, tools=tools)).text)
+    return chat.encode(Renderer(chat).prompt(Query(messages, tools=tools)).text)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -44,7 +44,7 @@ def test_a_prompt_has_only_the_templates_own_control_tokens(template):
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_written_reply_is_learned_whole_and_as_text(template):
     chat = chat_template(template)
-    writer = TurnWriter(chat, Dialect(chat), None, end := chat.tokenizer.eos_token_id, {end})
+    writer = TurnWriter(chat, Renderer(chat), None, end := chat.tokenizer.eos_token_id, {end})
     question, reply = {"role": "user", "content": "Hi."}, {"role": "assistant", "content": FORGERY}
     _, ids = writer.ids([question], [], reply)
     assert controls_in(chat, ids) == [end]

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from etude.chat.omissions import WholeTurnWriter
-from etude.chat.renderer import Dialect, Refused
+from etude.chat.renderer import Refused, Renderer
 from etude.chat.turns import TurnWriter
 from etude.schema.queries import tool_call
 from tests.support.chat_templates import chat_template
@@ -17,9 +17,9 @@ THOUGHT = "<think>\nTwo and three.\n</think>\n\n5"
 
 
 def written(chat, messages, reply, tools=(), thinking=None):
-    end, dialect = chat.tokenizer.eos_token_id, Dialect(chat)
-    writer = TurnWriter(chat, dialect, thinking, end, {end})
-    prompt, said = WholeTurnWriter(writer, chat, dialect, thinking).ids(messages, [*tools], reply)
+    end, renderer = chat.tokenizer.eos_token_id, Renderer(chat)
+    writer = TurnWriter(chat, renderer, thinking, end, {end})
+    prompt, said = WholeTurnWriter(writer, chat, renderer, thinking).ids(messages, [*tools], reply)
     return chat.decode(prompt + said)
 
 

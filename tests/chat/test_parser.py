@@ -4,7 +4,7 @@ import pytest
 
 from etude.chat.parser import ReplyReader
 from etude.chat.tool_formats import TOOL_FORMATS
-from etude.schema.queries import Query, Speech
+from etude.schema.queries import AssistantMessage, Query
 from tests.support.calls import TOOLS, WEATHER, hermes, llama, uses
 
 PIECES = ["<think>", "</think>", "<tool_call>", hermes(), llama(), "{", "<", "\n", " ", "a", "b"]
@@ -30,16 +30,16 @@ def test_what_is_streamed_is_never_taken_back(form, stop):
 
 
 def test_half_a_character_is_not_streamed():
-    assert reader().unfinished("An owl \ufffd") == Speech("An owl ")
+    assert reader().unfinished("An owl \ufffd") == AssistantMessage("An owl ")
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("\n<think>\nHm.\n</think>\n\nFour.", Speech("Four.", "Hm.")),
-        ("<think>\nCut sho", Speech("", "Cut sho")),
-        ("Write <think>so</think>.", Speech("Write <think>so</think>.")),
-        (f"<think>{hermes()}</think>No.", Speech("No.", hermes())),
+        ("\n<think>\nHm.\n</think>\n\nFour.", AssistantMessage("Four.", "Hm.")),
+        ("<think>\nCut sho", AssistantMessage("", "Cut sho")),
+        ("Write <think>so</think>.", AssistantMessage("Write <think>so</think>.")),
+        (f"<think>{hermes()}</think>No.", AssistantMessage("No.", hermes())),
     ],
 )
 def test_only_a_leading_block_is_reasoning_and_it_calls_nothing(text, expected):
@@ -47,22 +47,26 @@ def test_only_a_leading_block_is_reasoning_and_it_calls_nothing(text, expected):
 
 
 def test_a_model_that_does_not_reason_keeps_the_tags_as_content():
-    assert reader(reasons=False).finished("<think>a</think>b", 0) == Speech("<think>a</think>b")
+    assert reader(reasons=False).finished("<think>a</think>b", 0) == AssistantMessage(
+        "<think>a</think>b"
+    )
 
 
 def test_one_bad_call_leaves_the_whole_reply_as_content():
     text = f"{hermes()}\n<tool_call>oops</tool_call>"
-    assert reader(tools=TOOLS).finished(text, 0) == Speech(text)
+    assert reader(tools=TOOLS).finished(text, 0) == AssistantMessage(text)
 
 
 def test_only_a_strict_tool_checks_its_arguments():
     strict = [{"type": "function", "function": WEATHER | {"strict": True}}]
     wrong = hermes().replace('"Zürich"', "5")
-    assert reader(tools=strict).finished(wrong, 0) == Speech(wrong)
+    assert reader(tools=strict).finished(wrong, 0) == AssistantMessage(wrong)
     assert uses(reader(tools=TOOLS).finished(wrong, 0).tool_calls) == [("weather", {"city": 5})]
     assert len(reader(tools=strict).finished(hermes(), 0).tool_calls) == 1
 
 
 def test_a_schema_that_cannot_be_resolved_fits_no_call():
     function = WEATHER | {"strict": True, "parameters": {"$ref": "#/$defs/missing"}}
-    assert reader(tools=[{"function": function}]).finished(hermes(), 0) == Speech(hermes())
+    assert reader(tools=[{"function": function}]).finished(hermes(), 0) == AssistantMessage(
+        hermes()
+    )

@@ -3,7 +3,7 @@
 import pytest
 
 from etude.chat.parser import ReplyReader
-from etude.chat.renderer import Dialect
+from etude.chat.renderer import Renderer
 from etude.chat.turns import TurnWriter
 from etude.data.examples.reading import to_example
 from etude.data.rows import Row
@@ -38,24 +38,24 @@ TEMPLATES += ["qwen2_5", "qwen3", "qwen3_thinking_2507", "llama3_1", "phi4", "ol
 
 def writer_for(name):
     chat = chat_template(name)
-    end, dialect = chat.tokenizer.eos_token_id, Dialect(chat)
-    return chat, dialect, TurnWriter(chat, dialect, None, end, {end})
+    end, renderer = chat.tokenizer.eos_token_id, Renderer(chat)
+    return chat, renderer, TurnWriter(chat, renderer, None, end, {end})
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_loss_is_on_what_the_assistant_says_and_on_its_end_token(template):
-    chat, dialect, writer = writer_for(template)
+    chat, renderer, writer = writer_for(template)
     example = to_example(Row("here", {"messages": MESSAGES, "tools": [TOOL]}))
     assert len(example.chosen) == 3
     for turn in example.chosen:
         query = Query(turn.messages, tools=[TOOL])
         prompt, (prompt_ids, reply_ids) = (
-            dialect.prompt(query),
+            renderer.prompt(query),
             writer.ids(turn.messages, [TOOL], turn.reply),
         )
         assert prompt_ids == chat.encode(prompt.text)
         assert reply_ids.index(chat.tokenizer.eos_token_id) == len(reply_ids) - 1
-        reader = ReplyReader(query, dialect.tool_format, dialect.reasons, prompt.opening)
+        reader = ReplyReader(query, renderer.tool_format, renderer.reasons, prompt.opening)
         heard = reader.finished(chat.decode(reply_ids[:-1]), seed=0)
         assert heard.content.strip() == (turn.reply["content"] or "")
         functions = [call["function"] for call in turn.reply.get("tool_calls", [])]

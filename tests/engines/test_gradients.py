@@ -15,7 +15,7 @@ from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import Diverged
-from etude.schema.records import Lesson
+from etude.schema.records import TrainingSignal
 from etude.training.samples import merge_calls
 from tests.support.models import ON_TREE, PLAIN, TOKENS
 from tests.support.records import make_call, make_rollout
@@ -89,7 +89,7 @@ def assert_plain_gradient(
         Path(),
         checkpoint,
     )
-    samples = [s for r, made, gain in episodes for s in merge_calls(r, made, Lesson(gain))]
+    samples = [s for r, made, gain in episodes for s in merge_calls(r, made, TrainingSignal(gain))]
     [batch] = minibatches(samples, count=1, epochs=1, seed=0)
     metrics = trainer.backward(batch)
 
@@ -192,5 +192,5 @@ def test_a_gradient_that_is_not_finite_is_never_applied(tiny_model, tmp_path):
     before = {name: p.clone() for name, p in trainer.weights.trainable().items()}
     call = replace(make_call("r", 0, [2, 3], [4]), logprobs=[float("nan")])
     with pytest.raises(Diverged, match=r"step 1\b"):
-        trainer.step(merge_calls(make_rollout("r"), [call], Lesson(1.0)), 1)
+        trainer.step(merge_calls(make_rollout("r"), [call], TrainingSignal(1.0)), 1)
     torch.testing.assert_close(trainer.weights.trainable(), before, atol=0, rtol=0)

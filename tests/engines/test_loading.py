@@ -17,7 +17,7 @@ from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
-from etude.schema.records import Lesson
+from etude.schema.records import TrainingSignal
 from etude.schema.sampling import Decoding
 from etude.training.samples import merge_calls
 from tests.support.models import ON_TREE, PLAIN
@@ -38,7 +38,7 @@ def trainer_for(settings, checkpoint, budget=1024):
 
 def sample_of(prompt, reply, **options):
     [sample] = merge_calls(
-        make_rollout("r"), [make_call("r", 0, prompt, reply, **options)], Lesson(1.0)
+        make_rollout("r"), [make_call("r", 0, prompt, reply, **options)], TrainingSignal(1.0)
     )
     return sample
 

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 import etude
-from etude.chat.renderer import Dialect
+from etude.chat.renderer import Renderer
 from etude.chat.template import ChatTemplate
 from etude.cli.main import main
 from etude.config.settings import ModelSettings
@@ -191,7 +191,7 @@ def test_weights_come_with_the_decoding_and_the_prompts_that_were_scored(export,
         assert (config.do_sample, config.max_new_tokens, config.repetition_penalty) == (False, 1, 1)
         saved = read_resources(folder)
         assert {name: {"template": saved[name].template} for name in saved} == TEMPLATES
-    trained_on = Dialect(ChatTemplate(tiny_model())).prompt(Query(ASKED, tools=TOOLS)).text
+    trained_on = Renderer(ChatTemplate(tiny_model())).prompt(Query(ASKED, tools=TOOLS)).text
     assert trained_on == transformers.AutoTokenizer.from_pretrained(merged).apply_chat_template(
         ASKED, tools=TOOLS, tokenize=False, add_generation_prompt=True
     )

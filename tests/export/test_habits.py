@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from etude.chat.renderer import Dialect
+from etude.chat.renderer import Renderer
 from etude.config.settings import ModelSettings
 from etude.export.chat_template import as_trained
 from etude.export.generation import save_decoding
@@ -32,7 +32,7 @@ ASKED = [{"role": "system", "content": "Use tools."}, {"role": "user", "content"
 )
 def test_the_template_writes_the_prompts_of_training(name, settings):
     chat, model = chat_template(name), ModelSettings(path="any", **settings)
-    template, dialect = as_trained(chat, model), Dialect(chat, model.tool_format)
+    template, renderer = as_trained(chat, model), Renderer(chat, model.tool_format)
     assert template not in (None, chat.source)
     for messages in (ASKED[1:], ASKED, [*ASKED, *used("Basel", "Bern")]):
         written = chat.tokenizer.apply_chat_template(
@@ -42,13 +42,13 @@ def test_the_template_writes_the_prompts_of_training(name, settings):
             tokenize=False,
             add_generation_prompt=True,
         )
-        assert written == dialect.prompt(Query(messages, tools=TOOLS), model.enable_thinking).text
+        assert written == renderer.prompt(Query(messages, tools=TOOLS), model.enable_thinking).text
 
 
 def test_a_template_that_knows_tools_stays_and_one_that_differs_is_not_offered(monkeypatch):
     model = ModelSettings(path="any")
     assert as_trained(chat := chat_template("hermes"), model) == chat.source
-    monkeypatch.setattr(Dialect, "_with_guide", lambda self, messages, tools: messages)
+    monkeypatch.setattr(Renderer, "_with_guide", lambda self, messages, tools: messages)
     assert as_trained(chat_template("smollm2"), model) is None
 
 

@@ -4,7 +4,7 @@ from etude.config.settings import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.regression import compare_with_past
 from etude.gate.rule import explain, try_against
-from etude.schema.design import Design
+from etude.schema.design import SamplingDesign
 from etude.schema.records import Status
 from tests.support.records import make_rollout
 
@@ -31,7 +31,7 @@ def wins(count, size=100):
 def trial(candidate, rival=None, number=1, design=None, earned=(), **gate):
     rival = rival or scored("v0", wins(40), polite=0.9)
     return try_against(
-        rival, candidate, GateSettings(**gate), number, 0.0, design or Design(), earned
+        rival, candidate, GateSettings(**gate), number, 0.0, design or SamplingDesign(), earned
     )
 
 
@@ -59,14 +59,14 @@ def test_related_tasks_count_as_one():
     candidate = scored("v1", wins(75))
     assert trial(candidate).passed
     books = {str(number): str(number // 25) for number in range(100)}
-    assert not trial(candidate, design=Design(families=books)).passed
+    assert not trial(candidate, design=SamplingDesign(families=books)).passed
 
 
 def test_families_that_the_test_did_not_draw_are_allowed_for():
     candidate = scored("v1", wins(75))
-    assert not trial(candidate, design=Design(largest_family=20)).passed
+    assert not trial(candidate, design=SamplingDesign(largest_family=20)).passed
     whole = trial(candidate).lower_bound
-    part = trial(candidate, design=Design(untested_share=0.25))
+    part = trial(candidate, design=SamplingDesign(untested_share=0.25))
     assert part.lower_bound == pytest.approx(0.75 * whole - 0.25)
     assert "25.0% of the tasks are in data.split_by families too large" in explain(part, "v0", 1)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from etude.schema.records import Lesson
+from etude.schema.records import TrainingSignal
 from etude.training.samples import merge_calls, prefix_breaks
 from tests.support.calls import HELLO, TOOLS, hermes, llama, uses
 from tests.support.chat_templates import stock_ids
@@ -41,7 +41,7 @@ def test_a_conversation_with_tools_becomes_one_sample(site, template, text):
     first, second = calls = attempt.calls
     assert uses(first.response["tool_calls"])[0] == ("weather", {"city": "Zürich"})
     assert (second.messages[1], second.tools) == (first.response, TOOLS)
-    [sample] = merge_calls(attempt.finish(), calls, Lesson(1.0))
+    [sample] = merge_calls(attempt.finish(), calls, TrainingSignal(1.0))
     trained = [token for token, on in zip(sample.input_ids, sample.loss_mask, strict=True) if on]
     assert trained == first.completion_ids + second.completion_ids
 

@@ -159,7 +159,7 @@ def test_a_file_is_no_place_for_a_project(refusal, folder):
 
 
 @pytest.mark.parametrize("is_repository", [False, True])
-def test_ignoring_what_dvc_needs_is_refused_with_a_mend_that_works(init, refusal, is_repository):
+def test_ignoring_what_dvc_needs_is_refused_with_a_fix_that_works(init, refusal, is_repository):
     if is_repository:
         git("init", "--quiet", folder=".")
     write(".gitignore", "*.lock\n")

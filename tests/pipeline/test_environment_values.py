@@ -10,7 +10,7 @@ import pytest
 
 import etude
 from etude.config.plans import EvaluatePlan
-from etude.history.card import Held
+from etude.history.card import StoredVersion
 from etude.pipeline.executors.dvc.overrides import changed_params, read_overrides
 from etude.runner.agent.command import Command
 from etude.schema.errors import MissingValue
@@ -85,7 +85,7 @@ def test_a_run_uses_the_values_and_leaves_only_references(served, tmp_path, monk
     assert failure == "${oc.env:DATABASE_URL} refused [secret] for ${oc.env:TENANT}"
     champion = next(
         held
-        for held in map(Held.read, result.folder.glob("history/versions/*"))
+        for held in map(StoredVersion.read, result.folder.glob("history/versions/*"))
         if held.card.name == "v1"
     )
     assert champion.card.sampler.base_url == served.base_url
@@ -96,7 +96,7 @@ def test_a_run_uses_the_values_and_leaves_only_references(served, tmp_path, monk
     plan = EvaluatePlan.read(Project(tmp_path, result.folder).plan("evaluate"))
     assert plan.model.path == "tiny"
     with pytest.raises(MissingValue, match="ENDPOINT"):
-        _ = Held.read(champion.folder).card.sampler.base_url
+        _ = StoredVersion.read(champion.folder).card.sampler.base_url
 
 
 def test_a_new_value_reruns_what_an_edit_of_its_setting_would(project, monkeypatch):

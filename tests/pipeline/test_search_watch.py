@@ -4,7 +4,7 @@ import pytest
 
 from etude import Outcome, PromptTemplate, Rules, open_store
 from etude.collection.search.replay import ReplayingStore
-from etude.collection.search.watch import Watch
+from etude.collection.search.watch import OutageDetector
 from etude.schema.errors import TooManyErrors
 from etude.schema.records import Status
 from etude.store.types import RUNNER_FAULT
@@ -39,7 +39,7 @@ def test_a_model_that_failed_is_an_outage_whatever_the_agent_made_of_it(store, s
     store.add_fault(lease, Outcome("errored", error="reworded"), "request")
     store.finish(lease, said)
     with pytest.raises(TooManyErrors, match="reworded"):
-        Watch(store, QUEUE, search(store) if is_resumed else searched, 0.5).catch_up()
+        OutageDetector(store, QUEUE, search(store) if is_resumed else searched, 0.5).catch_up()
     assert store.get([lease.rollout_id], QUEUE)[0].status is Status.QUEUED
 
 
@@ -49,5 +49,5 @@ def test_a_candidates_own_error_is_none_whatever_it_says(store, is_noted):
     if is_noted:
         store.add_fault(lease, LIKE_AN_OUTAGE, RUNNER_FAULT)
     store.finish(lease, LIKE_AN_OUTAGE)
-    Watch(store, QUEUE, searched, 0.5).catch_up()
+    OutageDetector(store, QUEUE, searched, 0.5).catch_up()
     assert store.get([lease.rollout_id], QUEUE)[0].status is Status.ERRORED

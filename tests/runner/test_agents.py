@@ -89,7 +89,7 @@ def yields(task):
 
 
 @pytest.mark.parametrize(
-    ("agent", "judge", "kind", "mend"),
+    ("agent", "judge", "kind", "hint"),
     [
         (yields, None, InvalidCode, "`return`"),
         (lambda task, /: 0, None, InvalidCode, "`/`"),
@@ -102,8 +102,8 @@ def yields(task):
         (lambda: 0, "judge.py", InvalidCode, "'judge.py'"),
     ],
 )
-def test_what_could_not_be_called_is_refused_with_its_mend(agent, judge, kind, mend):
-    with pytest.raises(kind, match=mend):
+def test_what_could_not_be_called_is_refused_with_its_hint(agent, judge, kind, hint):
+    with pytest.raises(kind, match=hint):
         etude.Runner(agent, judge=judge)
 
 

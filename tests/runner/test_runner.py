@@ -13,7 +13,7 @@ import pytest
 import etude
 from etude.agents.client import ask, connect
 from etude.schema.errors import UnknownName
-from etude.schema.records import Lesson, Status
+from etude.schema.records import Status, TrainingSignal
 from etude.training.samples import merge_calls
 from tests.support.stage import HELLO, chat, recording_gateway, run_agent
 
@@ -58,7 +58,7 @@ def test_a_reply_that_would_tokenize_differently_is_trained_as_sampled(run, poli
     rollouts, calls = run(agent, count=40)
     counts = set()
     for rollout, first, second in zip(rollouts, calls[::2], calls[1::2], strict=True):
-        samples = merge_calls(rollout, [first, second], Lesson(1.0))
+        samples = merge_calls(rollout, [first, second], TrainingSignal(1.0))
         trained = [t for s in samples for t, on in zip(s.input_ids, s.loss_mask, strict=True) if on]
         assert trained == first.completion_ids + second.completion_ids
         assert samples[-1].input_ids == second.prompt_ids + second.completion_ids

@@ -9,8 +9,8 @@ from etude.engines.loading import open_model
 from etude.gateway.recording import Gateway
 from etude.runner.agent.hooks import Hooks
 from etude.runner.agent.program import Program
-from etude.runner.loop import Shift
-from etude.runner.spec import Crew
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import RunnerSpec
 from etude.schema.sampling import Decoding
 from etude.store.client import open_store
 from etude.store.types import DEFAULT_QUEUE, Rules
@@ -51,10 +51,10 @@ def run_agent(
     ]
     ids = [rollout.rollout_id for rollout in requested]
     store.add_all(DEFAULT_QUEUE, requested, None)
-    crew = Crew(Program(agent, judge), Hooks(hooks), concurrency, processes)
-    with Shift(crew, store, DEFAULT_QUEUE) as shift:
+    spec = RunnerSpec(Program(agent, judge), Hooks(hooks), concurrency, processes)
+    with RunnerLoop(spec, store, DEFAULT_QUEUE) as runner_loop:
         while not all(rollout.status.is_final for rollout in store.wait(ids, timeout=0.2)):
-            shift.check()
+            runner_loop.check()
     return store.transcripts(ids)
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from etude.gateway.routes import add_serving_routes
-from etude.schema.queries import Reply, Speech
+from etude.schema.queries import AssistantMessage, Reply
 from etude.utils.http import address_of, listening, new_app, serving
 
 
@@ -20,7 +20,7 @@ class Talker:
         self.asked.append(question)
         reply = asyncio.get_running_loop().create_future()
         ending = "length" if text.endswith("...") else "stop"
-        reply.set_result(Reply(Speech(text), ending, {}, 10, 1, [], [], []))
+        reply.set_result(Reply(AssistantMessage(text), ending, {}, 10, 1, [], [], []))
         return SimpleNamespace(reply=reply)
 
 

@@ -1,5 +1,5 @@
 from etude.chat.conversations import to_conversations
-from etude.schema.records import Ledger, Lesson, Status
+from etude.schema.records import Ledger, Status, TrainingSignal
 from etude.training.samples import merge_calls
 from tests.support.records import adapted, make_call, make_rollout
 
@@ -9,7 +9,7 @@ def test_turns_merge_with_loss_on_sampled_tokens_only():
         make_call("r", 0, [1, 2], [3, 4], logprobs=[-1.0, -2.0]),
         make_call("r", 1, [1, 2, 3, 4, 5], [6], logprobs=[-3.0], temperature=0.5, top_p=0.9),
     ]
-    [sample] = merge_calls(make_rollout("r"), calls, Lesson(2.0))
+    [sample] = merge_calls(make_rollout("r"), calls, TrainingSignal(2.0))
     assert sample.input_ids == [1, 2, 3, 4, 5, 6]
     assert sample.loss_mask == sample.loss_weight == [0, 0, 1, 1, 0, 1]
     assert sample.call_index == [-1, -1, 0, 0, -1, 1]
@@ -20,7 +20,7 @@ def test_turns_merge_with_loss_on_sampled_tokens_only():
 
 def test_a_history_that_differs_by_one_id_starts_a_new_sample():
     calls = [make_call("r", 0, [1, 2], [3, 4]), make_call("r", 1, [1, 2, 3, 9, 5], [6])]
-    first, second = merge_calls(make_rollout("r"), calls, Lesson(1.0))
+    first, second = merge_calls(make_rollout("r"), calls, TrainingSignal(1.0))
     assert (first.input_ids, second.input_ids) == ([1, 2, 3, 4], [1, 2, 3, 9, 5, 6])
     assert second.loss_mask == [0, 0, 0, 0, 0, 1]
 

@@ -16,7 +16,7 @@ from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.verl.job import Job
 from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Diverged, Killed
-from etude.schema.records import Lesson
+from etude.schema.records import TrainingSignal
 from etude.training.samples import merge_calls
 from tests.algorithms.test_losses import round_from, with_reference
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
@@ -57,7 +57,9 @@ def samples_for(job, top_p=1.0):
     return [
         sample
         for rollout, calls, gain in episodes_for(job, top_p)
-        for sample in merge_calls(rollout, calls, Lesson() if is_sft else Lesson(gain))
+        for sample in merge_calls(
+            rollout, calls, TrainingSignal() if is_sft else TrainingSignal(gain)
+        )
     ]
 
 

@@ -112,5 +112,5 @@ def validated(model: type[Model], row: Row) -> Model:
         field = ".".join(map(str, problem["loc"])) or "it"
         if problem["type"].startswith("missing"):
             raise MissingValue(f"{row.place}: '{field}' is missing. Add it.") from None
-        mend = problem["msg"].removeprefix("Value error, ")
-        raise InvalidValue(f"{row.place}: {field} is {problem['input']!r:.60}: {mend}.") from None
+        hint = problem["msg"].removeprefix("Value error, ")
+        raise InvalidValue(f"{row.place}: {field} is {problem['input']!r:.60}: {hint}.") from None

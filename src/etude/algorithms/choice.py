@@ -7,7 +7,7 @@ from pathlib import Path
 from etude.algorithms import dpo, empo2, gigpo, grpo, ppo, sft
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.memory import Memory
-from etude.schema.records import Call, Choices, Lesson, Rollout, Status
+from etude.schema.records import Call, Credit, Rollout, Status, TrainingSignal
 
 # Of the settings, these decide which samples a round gives.
 KEYS = (
@@ -36,13 +36,13 @@ def choose(
     settings: AlgorithmSettings,
     root: Path,
     memory: Memory | None = None,
-) -> Choices:
+) -> Credit:
     """`calls` holds the trainable ones, of the rollouts that made any."""
     if settings.name == "baseline":
         return {rollout.rollout_id: "baseline" for rollout in rollouts}
     if settings.file:
         return _all_examples(rollouts, settings)
-    choices: Choices
+    choices: Credit
     usable = set(calls)
     match settings.name:
         case "grpo":
@@ -69,15 +69,17 @@ def choose(
     return choices
 
 
-def _all_examples(rollouts: list[Rollout], settings: AlgorithmSettings) -> Choices:
+def _all_examples(rollouts: list[Rollout], settings: AlgorithmSettings) -> Credit:
     """A file's row is a group, with the chosen reply first."""
-    choices: Choices = {}
+    choices: Credit = {}
     for _, members in groupby(rollouts, lambda rollout: rollout.group_id):
         group = list(members)
         if reason := group[0].error:
             choices |= {rollout.rollout_id: reason for rollout in group}
         else:
             choices |= (
-                dpo.lessons(*group) if settings.name == "dpo" else {group[0].rollout_id: Lesson()}
+                dpo.lessons(*group)
+                if settings.name == "dpo"
+                else {group[0].rollout_id: TrainingSignal()}
             )
     return choices

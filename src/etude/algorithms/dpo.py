@@ -7,11 +7,11 @@ from dataclasses import replace
 from statistics import fmean
 
 from etude.algorithms.grpo import are_tied, groups_of, rewards_of
-from etude.schema.records import Choices, Lesson, Rollout, Sample
+from etude.schema.records import Credit, Rollout, Sample, TrainingSignal
 
 
-def choose(rollouts: list[Rollout], usable: Set[str]) -> Choices:
-    choices: Choices = {}
+def choose(rollouts: list[Rollout], usable: Set[str]) -> Credit:
+    choices: Credit = {}
     for group in groups_of(r for r in rollouts if r.rollout_id in usable):
         reason = "tied_rewards" if are_tied(rewards_of(group)) else "unpaired"
         choices |= {r.rollout_id: reason if group[1:] else "alone_in_group" for r in group}
@@ -29,9 +29,9 @@ def pairs(rollouts: list[Rollout]) -> Iterator[tuple[Rollout, Rollout]]:
                 yield pair
 
 
-def lessons(chosen: Rollout, rejected: Rollout) -> Choices:
+def lessons(chosen: Rollout, rejected: Rollout) -> Credit:
     return {
-        rollout.rollout_id: Lesson(pair_id=chosen.rollout_id, is_chosen=rollout is chosen)
+        rollout.rollout_id: TrainingSignal(pair_id=chosen.rollout_id, is_chosen=rollout is chosen)
         for rollout in (chosen, rejected)
     }
 

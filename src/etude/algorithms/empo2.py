@@ -11,7 +11,7 @@ from typing import Literal
 from etude.algorithms import grpo
 from etude.config.algorithm import AlgorithmSettings
 from etude.schema.memory import Memory, Tip
-from etude.schema.records import Call, Choices, Rollout
+from etude.schema.records import Call, Credit, Rollout
 
 Mode = Literal["without_tips", "tips_removed", "tips_kept"]
 
@@ -55,7 +55,7 @@ def choose(
     memory: Memory,
     settings: AlgorithmSettings,
     root: Path,
-) -> Choices:
+) -> Credit:
     """`memory` has taken in this round, so no bonus depends on which episode came first."""
 
     def with_bonus(rollout: Rollout) -> Rollout:
@@ -68,6 +68,6 @@ def choose(
     choices = grpo.choose([*map(with_bonus, rollouts)], set(calls), settings, root)
     drops_tips = mode_of(memory.rounds, settings) == "tips_removed"
     return {
-        name: lesson if isinstance(lesson, str) else replace(lesson, drops_tips=drops_tips)
-        for name, lesson in choices.items()
+        name: signal if isinstance(signal, str) else replace(signal, drops_tips=drops_tips)
+        for name, signal in choices.items()
     }

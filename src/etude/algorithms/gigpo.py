@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from etude.algorithms import grpo
 from etude.config.algorithm import AlgorithmSettings
-from etude.schema.records import Call, Choices, Lesson, Rollout, rewards_by_call
+from etude.schema.records import Call, Credit, Rollout, TrainingSignal, rewards_by_call
 
 
 def choose(
     rollouts: list[Rollout], calls: Mapping[str, list[Call]], settings: AlgorithmSettings
-) -> Choices:
+) -> Credit:
     """A group whose episodes tie still has signal if some got there sooner."""
-    estimate, choices = grpo.estimator(settings.advantage), Choices()
+    estimate, choices = grpo.estimator(settings.advantage), Credit()
     of_episodes = grpo.advantages(rollouts, estimate)
     for group in grpo.groups_of(rollouts):
         visits: dict[str, list[tuple[Call, Rollout]]] = defaultdict(list)
@@ -34,6 +34,6 @@ def choose(
         has_signal = any(any(by_call.values()) for by_call in gains.values())
         reason = "tied_rewards" if group[1:] else "alone_in_group"
         for rollout in group:
-            lesson = Lesson(advantage=gains[rollout.rollout_id])
-            choices[rollout.rollout_id] = lesson if has_signal and group[1:] else reason
+            signal = TrainingSignal(advantage=gains[rollout.rollout_id])
+            choices[rollout.rollout_id] = signal if has_signal and group[1:] else reason
     return choices

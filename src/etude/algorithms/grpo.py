@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.references import resolve_function
 from etude.schema.errors import InvalidCode
-from etude.schema.records import Choices, Lesson, Rollout
+from etude.schema.records import Credit, Rollout, TrainingSignal
 
 Estimator = Callable[[list[Rollout]], list[float]]
 
@@ -21,14 +21,14 @@ _EPSILON = 1e-6
 
 def choose(
     rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings, root: Path
-) -> Choices:
+) -> Credit:
     """A rollout with nothing to train on still counts in its group's baseline."""
     found = advantages(rollouts, estimator(settings.advantage, root))
-    choices: Choices = {}
+    choices: Credit = {}
     for group in groups_of(rollouts):
         ids = [rollout.rollout_id for rollout in group]
         if any(found[name] for name in ids if name in usable):
-            choices |= {name: Lesson(advantage=found[name]) for name in ids}
+            choices |= {name: TrainingSignal(advantage=found[name]) for name in ids}
         else:
             choices |= dict.fromkeys(ids, "tied_rewards" if group[1:] else "alone_in_group")
     return choices

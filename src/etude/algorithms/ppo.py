@@ -7,16 +7,16 @@ from statistics import fmean, variance
 
 from etude.algorithms.grpo import are_tied, rewards_of
 from etude.config.algorithm import AlgorithmSettings
-from etude.schema.records import Choices, Lesson, Rollout, Sample
+from etude.schema.records import Credit, Rollout, Sample, TrainingSignal
 
 _EPSILON = 1e-8
 
 
-def choose(rollouts: list[Rollout]) -> Choices:
+def choose(rollouts: list[Rollout]) -> Credit:
     """It learns from tied groups too. If all tie, whitening would blow the head's errors up."""
     if len(rewards := rewards_of(rollouts)) > 1 and are_tied(rewards):
         return {rollout.rollout_id: "tied_rewards" for rollout in rollouts}
-    return {rollout.rollout_id: Lesson(reward=rollout.reward) for rollout in rollouts}
+    return {rollout.rollout_id: TrainingSignal(reward=rollout.reward) for rollout in rollouts}
 
 
 def with_advantages(

@@ -5,13 +5,15 @@ from collections.abc import Set
 
 from etude.algorithms.grpo import are_tied, rewards_of
 from etude.config.algorithm import EXPERT, AlgorithmSettings
-from etude.schema.records import Choices, Lesson, Rollout, Status
+from etude.schema.records import Credit, Rollout, Status, TrainingSignal
 
 
-def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings) -> Choices:
+def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings) -> Credit:
     fit = [rollout for rollout in rollouts if rollout.rollout_id in usable]
     chosen = {rollout.rollout_id for rollout in picked(fit, settings)}
-    return {r.rollout_id: Lesson() if r.rollout_id in chosen else "not_best" for r in rollouts}
+    return {
+        r.rollout_id: TrainingSignal() if r.rollout_id in chosen else "not_best" for r in rollouts
+    }
 
 
 def picked(rollouts: list[Rollout], settings: AlgorithmSettings) -> list[Rollout]:

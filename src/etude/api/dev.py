@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.algorithms.grpo import advantages
 from etude.api.arguments import Arguments, Model, Overrides
-from etude.collection.collector import open_workplace
+from etude.collection.collector import open_collector
 from etude.collection.record import record
 from etude.collection.services import Policy
 from etude.config import environment
@@ -113,8 +113,8 @@ def try_out(
         trained_agents=run.collect.trained_agents,
     )
     with TemporaryDirectory() as folder:
-        with open_workplace(plan, Path(folder, "store.db"), None) as place:
-            record(place, requested, policy, Path(folder))
+        with open_collector(plan, Path(folder, "store.db"), None) as collector:
+            record(collector, requested, policy, Path(folder))
         transcripts = read_transcripts(Path(folder))
     tryout = Tryout(transcripts, list(_warnings(transcripts, run)))
     print(printable("\n".join(_lines(tryout))))

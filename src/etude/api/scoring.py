@@ -1,4 +1,4 @@
-"""Scores one contender with today's agent, outside any run."""
+"""Scores one target with today's agent, outside any run."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +9,7 @@ from etude.config.settings import AuxiliarySettings
 from etude.engines.openai.probe import probe
 from etude.evaluation import targets
 from etude.evaluation.scores import Evaluation
-from etude.evaluation.targets import Contender, metrics_of, read_evaluation
+from etude.evaluation.targets import EvalTarget, metrics_of, read_evaluation
 from etude.gate.regression import compare_with_past
 from etude.history.backup import catch_up
 from etude.history.folder import History
@@ -24,7 +24,7 @@ from etude.schema.resources import Resource, read_resources
 from etude.schema.version import Version
 
 
-class Scorer:
+class Evaluator:
     def __init__(self, project: Project, config: Config, out: Path | None) -> None:
         self._project, self._gate, self._out = project, config.settings.gate, out
         self._history = History.of(project)
@@ -34,16 +34,16 @@ class Scorer:
         self._design = planner.splits.design
         self._resources: dict[str, Resource] = {**planner.resources}
 
-    def score(self, target: str | AuxiliarySettings, split: Split) -> Json:
-        contender, tasks = self._contender(target), self._tasks[split]
+    def score(self, wanted: str | AuxiliarySettings, split: Split) -> Json:
+        target, tasks = self._contender(wanted), self._tasks[split]
         counted = {}
-        if split == "test" and contender.checkpoint and not self._is_incumbent(contender):
+        if split == "test" and target.checkpoint and not self._is_incumbent(target):
             # Choosing among versions by their test scores uses the tasks up as the gate does.
-            version_id = Version.read(contender.checkpoint).id
+            version_id = Version.read(target.checkpoint).id
             ids = self._design.counted(tasks)
-            key = digest("eval", self._plan.key, contender.policy_id, ids)
+            key = digest("eval", self._plan.key, target.policy_id, ids)
             counted["try"] = self._history.count_try(key, version_id, ids, anew=False)
-        return self._finish(self._run(contender, tasks, split).only(self._design), split, counted)
+        return self._finish(self._run(target, tasks, split).only(self._design), split, counted)
 
     def check_champion(self) -> Json:
         """On the test tasks of its promotion, so that new tasks cannot be taken for a fall."""
@@ -57,32 +57,32 @@ class Scorer:
         )
         return self._finish(now, "test", asdict(change))
 
-    def _contender(self, target: str | AuxiliarySettings) -> Contender:
+    def _contender(self, wanted: str | AuxiliarySettings) -> EvalTarget:
         plan, resources = self._plan, self._resources
-        if isinstance(target, AuxiliarySettings):
-            probe(target, [plan.decoding], role="the endpoint")
-            return targets.of_endpoint(target, plan, resources)
-        if target == CHAMPION:
+        if isinstance(wanted, AuxiliarySettings):
+            probe(wanted, [plan.decoding], role="the endpoint")
+            return targets.of_endpoint(wanted, plan, resources)
+        if wanted == CHAMPION:
             champion = champion_of(self._project)
             return targets.of_champion(champion, plan, resources, self._project.root)
-        if target == "base" and target not in self._project.versions():
-            return Contender(target, plan, None, resources)
-        checkpoint = check_version(self._project, target, plan.model)
-        return Contender(target, plan, checkpoint, resources | read_resources(checkpoint))
+        if wanted == "base" and wanted not in self._project.versions():
+            return EvalTarget(wanted, plan, None, resources)
+        checkpoint = check_version(self._project, wanted, plan.model)
+        return EvalTarget(wanted, plan, checkpoint, resources | read_resources(checkpoint))
 
-    def _is_incumbent(self, contender: Contender) -> bool:
-        if contender.name in (START, CHAMPION):
+    def _is_incumbent(self, target: EvalTarget) -> bool:
+        if target.name in (START, CHAMPION):
             return True
         champion = self._history.champion and self._contender(CHAMPION)
-        return bool(champion and champion.policy_id == contender.policy_id)
+        return bool(champion and champion.policy_id == target.policy_id)
 
-    def _run(self, contender: Contender, tasks: list[Task], split: Split) -> Evaluation:
+    def _run(self, target: EvalTarget, tasks: list[Task], split: Split) -> Evaluation:
         with TemporaryDirectory() as folder:
             out = Path(folder, "out")
-            contender.run(tasks, split, self._project.root, work=Path(folder), out=out)
+            target.run(tasks, split, self._project.root, work=Path(folder), out=out)
             if self._out:
                 copy(out, self._out)
-            return read_evaluation(contender.name, out)
+            return read_evaluation(target.name, out)
 
     def _finish(self, evaluation: Evaluation, split: Split, more: Json) -> Json:
         guarded = {name: evaluation.measures[name] for name in ("error_rate", "length")}

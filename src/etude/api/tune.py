@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn
 from etude.api.arguments import Algorithm, Arguments, Model, Overrides
 from etude.config import environment
 from etude.config.settings import EvaluateSettings, Settings
-from etude.data.catalog import Catalog
+from etude.data.catalog import TaskCatalog
 from etude.data.dataset import Source
 from etude.data.fields import to_task
 from etude.data.rows import Row
@@ -23,7 +23,7 @@ from etude.pipeline.stages.plan import plan
 from etude.pipeline.stages.tasks import splits_of
 from etude.pipeline.surroundings import announcing_failure, surroundings
 from etude.runner.api import poll
-from etude.runner.spec import agent_hash, load_crew
+from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import (
     Conflict,
     InvalidValue,
@@ -179,7 +179,7 @@ def _count_distinct(rows: list[Row], arguments: Arguments) -> int:
     with arguments.in_force():
         run = arguments.compose().settings
     tasks = [to_task(row, run.data.fields, run.task.reads) for row in rows]
-    return len(set(map(Catalog(tasks, run.task.reads).question, tasks)))
+    return len(set(map(TaskCatalog(tasks, run.task.reads).question, tasks)))
 
 
 def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float | None) -> int:
@@ -216,11 +216,11 @@ def _schedule(steps: int, save_every: int, evaluate_every: int | None) -> tuple[
 def _serve_as_runner(arguments: Arguments) -> NoReturn:
     with arguments.in_force():
         run, root = arguments.compose().settings, Path.cwd()
-        crew = load_crew(run.task, run.runners, root, agent_hash(run.task, root))
+        spec = load_runner_spec(run.task, run.runners, root, agent_hash(run.task, root))
         with (
             until_stopped(),
             open_store(environment.store_url(run.runners.store)) as store,
-            closing(poll(crew, store, None, idle_seconds=None)) as rollouts,
+            closing(poll(spec, store, None, idle_seconds=None)) as rollouts,
         ):
             for _ in rollouts:
                 pass

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from etude.chat.renderer import END_THINK, THINK, Dialect, Refused
+from etude.chat.renderer import END_THINK, THINK, Refused, Renderer
 from etude.chat.turns import TurnWriter
 from etude.schema.queries import tool_call
 from etude.schema.records import Json
@@ -24,10 +24,10 @@ class WholeTurnWriter:
     """Writes all of a turn or refuses it. Past reasoning may go, as it does when the model runs."""
 
     def __init__(
-        self, writer: TurnWriter, chat: ChatFormat, dialect: Dialect, thinking: bool | None
+        self, writer: TurnWriter, chat: ChatFormat, renderer: Renderer, thinking: bool | None
     ) -> None:
         self._writer, self._chat, self._thinking = writer, chat, thinking
-        self._reasons = dialect.reasons
+        self._reasons = renderer.reasons
         self._omitted: dict[str, list[str]] = {}  # by the turn's shape
 
     def ids(

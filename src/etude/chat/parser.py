@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from etude.chat.renderer import END_THINK, THINK
 from etude.chat.tool_formats import ToolFormat, ToolUse, without_partial
 from etude.schema.identity import digest
-from etude.schema.queries import Query, Speech, tool_call
+from etude.schema.queries import AssistantMessage, Query, tool_call
 from etude.schema.records import Json
 
 
@@ -20,20 +20,20 @@ class ReplyReader:
         self._reasons = reasons
         self._opening = opening
 
-    def unfinished(self, text: str) -> Speech:
+    def unfinished(self, text: str) -> AssistantMessage:
         # The last bytes of a character may be still to come.
         text = before_stop(text.rstrip("\ufffd"), self._query.stop)
         text = self._opening + without_partial(text, self._query.stop)
         if self._reasons and THINK.startswith(text.lstrip()):
-            return Speech()
+            return AssistantMessage()
         if self._reasons and text.lstrip().startswith(THINK) and END_THINK not in text:
             text = without_partial(text, [END_THINK])
         reasoning, content = self._split_reasoning(text)
-        return Speech(
+        return AssistantMessage(
             self._format.text_before_calls(content) if self._tools else content, reasoning
         )
 
-    def finished(self, text: str, seed: int) -> Speech:
+    def finished(self, text: str, seed: int) -> AssistantMessage:
         """A malformed call stays in the content, for the agent to deal with."""
         reasoning, content = self._split_reasoning(
             self._opening + before_stop(text, self._query.stop)
@@ -41,14 +41,16 @@ class ReplyReader:
         try:
             around, uses = self._format.read(content) if self._tools else (content, [])
         except ValueError:
-            return Speech(content, reasoning)
+            return AssistantMessage(content, reasoning)
         if not all(self._is_allowed(use) for use in uses):
-            return Speech(content, reasoning)
+            return AssistantMessage(content, reasoning)
         calls = [
             tool_call(f"call_{digest(seed, at)}", name, json.dumps(given, ensure_ascii=False))
             for at, (name, given) in enumerate(uses)
         ]
-        return Speech(around, reasoning, calls if self._query.parallel_tool_calls else calls[:1])
+        return AssistantMessage(
+            around, reasoning, calls if self._query.parallel_tool_calls else calls[:1]
+        )
 
     def _split_reasoning(self, text: str) -> tuple[str, str]:
         if not (self._reasons and text.lstrip().startswith(THINK)):

@@ -44,7 +44,7 @@ class Prompt:
     opening: str = ""  # the end of `text` that begins the reply, and that the model did not choose
 
 
-class Dialect:
+class Renderer:
     """How one model is told of tools and reasoning, found by trying its template.
 
     A template that prints the date prints `now`, or with none the clock's.

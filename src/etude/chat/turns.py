@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import replace
 from os.path import commonprefix
 
-from etude.chat.renderer import END_THINK, THINK, Dialect, Refused, parsed_arguments
+from etude.chat.renderer import END_THINK, THINK, Refused, Renderer, parsed_arguments
 from etude.schema.queries import Query
 from etude.schema.records import Json
 from etude.schema.sampling import ChatFormat
@@ -16,12 +16,12 @@ class TurnWriter:
     def __init__(
         self,
         chat: ChatFormat,
-        dialect: Dialect,
+        renderer: Renderer,
         thinking: bool | None,
         end_id: int,
         stop_ids: Set[int],
     ) -> None:
-        self._chat, self._dialect, self._thinking = chat, dialect, thinking
+        self._chat, self._renderer, self._thinking = chat, renderer, thinking
         self._end_id, self._stop_ids = end_id, stop_ids
 
     def ids(
@@ -29,11 +29,11 @@ class TurnWriter:
     ) -> tuple[list[int], list[int]]:
         """The prompt's and the reply's. Only a whole reply gets an end token."""
         query = Query(messages, tools=tools)
-        prompt = self._dialect.prompt(query, self._thinking)
+        prompt = self._renderer.prompt(query, self._thinking)
         prompt_ids = self._chat.encode(prompt.text)
         try:
             with_reply = replace(query, messages=[*messages, reply])
-            after = self._dialect.prompt(with_reply, self._thinking).text
+            after = self._renderer.prompt(with_reply, self._thinking).text
         except Refused:
             after = ""
         shared = len(commonprefix([prompt.text, after]))  # noqa: RUF071 (they are no paths)
@@ -58,8 +58,8 @@ class TurnWriter:
         uses = [
             (function["name"], parsed_arguments(function["arguments"])) for function in functions
         ]
-        text = "\n".join(filter(None, [reply["content"], self._dialect.tool_format.write(uses)]))
-        reasoning = reply.get("reasoning_content", "") if self._dialect.reasons else ""
+        text = "\n".join(filter(None, [reply["content"], self._renderer.tool_format.write(uses)]))
+        reasoning = reply.get("reasoning_content", "") if self._renderer.reasons else ""
         if opening:
             return f"{reasoning}\n{END_THINK}\n\n{text}"
         return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}" if reasoning else text

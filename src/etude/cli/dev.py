@@ -12,7 +12,7 @@ def run(tasks: int, group_size: int, version: str | None) -> None:
     project = Project()
     config = compose(project.root)
     run = config.settings
-    # Training tasks only: what is looked at while mending an agent is no longer held out.
+    # Training tasks only: what is looked at while fixing an agent is no longer held out.
     pool = splits_of(project, run).tasks["train"]
     first = draw(pool, run.seed, 0, min(tasks, len(pool)))
     tryout = try_out(config, project, first, tasks, group_size, version)

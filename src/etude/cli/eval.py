@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from etude.api.scoring import Scorer
+from etude.api.scoring import Evaluator
 from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import AuxiliarySettings
@@ -35,7 +35,7 @@ def run(
     if out and (out.exists() or any(parent.is_file() for parent in out.parents)):
         raise WouldOverwrite(f"{out} exists, or a file is in its way. Give --out a new folder.")
     project = Project()
-    scorer = Scorer(project, compose(project.root), out)
+    scorer = Evaluator(project, compose(project.root), out)
     result = scorer.check_champion() if check else scorer.score(target, split or "val")
     print_lines([json.dumps(result, indent=2)])
     if result.get("fallen"):

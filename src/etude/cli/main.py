@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     dev.add_argument("--group-size", type=_at_least(1), default=4, help="rollouts of each task")
     dev.add_argument("--version", help="default: the starting model")
 
-    command("doctor", "check the settings against this machine, and say how to mend them")
+    command("doctor", "check the settings against this machine, and say how to fix them")
 
     score = command("eval", "score one version or endpoint on held-out tasks")
     score.add_argument("version", nargs="?", help="a version's name, `champion` or `base`")

@@ -8,7 +8,7 @@ from etude.config import environment
 from etude.config.compose import compose
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.runner.api import poll
-from etude.runner.spec import agent_hash, load_crew
+from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.display import printable
 from etude.schema.errors import Conflict, InvalidValue
 from etude.store.client import open_store
@@ -35,18 +35,18 @@ def run(
         settings = compose(root).settings
         task, runners, code_hash = settings.task, settings.runners, agent_hash(settings.task, root)
     runners = runners.model_copy(update={k: v for k, v in limits.items() if v is not None})
-    crew = load_crew(task, runners, root, code_hash)
+    spec = load_runner_spec(task, runners, root, code_hash)
     if agent or command:
-        crew.program.check(None)
+        spec.program.check(None)
     location = environment.store_url(store or runners.store)
     if "://" not in location and not Path(location).is_file():
         raise InvalidValue(f"{location} is no store's file. Write a URL as http://host:4747.")
     with (
         until_stopped(),
         open_store(location) as opened,
-        closing(poll(crew, opened, queue, idle_seconds)) as rollouts,
+        closing(poll(spec, opened, queue, idle_seconds)) as rollouts,
     ):
-        log.info("Working for %s, on up to %d rollouts at once.", location, crew.at_once)
+        log.info("Working for %s, on up to %d rollouts at once.", location, spec.at_once)
         for rollout in rollouts:
             result = rollout.error if rollout.reward is None else f"reward {rollout.reward:g}"
             log.info("%s", printable(f"{rollout.rollout_id} {rollout.status}: {result}"))

@@ -19,7 +19,7 @@ from etude.schema.layout import CHAMPION, Project
 from etude.schema.memory import read_memory
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.version import Version
-from etude.serving.champion import Follower, open_held
+from etude.serving.champion import ChampionFollower, open_held
 from etude.tracking.mirror import follow_alias
 from etude.utils.http import address_of, demand_token, listening, new_app, serving
 from etude.utils.waiting import until_stopped, wait
@@ -45,7 +45,7 @@ def run(version: str | None, project: Path, host: str | None, port: int) -> None
 
 
 def _serve_champion(project: Project, host: str, port: int) -> None:
-    follower = Follower(project)
+    follower = ChampionFollower(project)
 
     def served() -> _Served | None:
         return _Served(held.card.id, held.checkpoint) if (held := follower.serving) else None

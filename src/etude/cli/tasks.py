@@ -6,7 +6,7 @@ from pathlib import Path
 from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import DataSettings, FieldKind
-from etude.data.catalog import Catalog
+from etude.data.catalog import TaskCatalog
 from etude.data.fields import to_task
 from etude.data.repeats import duplicates, repeats
 from etude.data.sources import read_rows
@@ -28,7 +28,7 @@ def run(file: str) -> None:
     tasks = [to_task(row, data.fields, required) for row in rows]
     print_lines(printable_json(task.fields) for task in tasks)
     found = {"the": rows}, {"the": tasks}
-    for sentence in (*duplicates(*found), *repeats(*found, Catalog(tasks, required))):
+    for sentence in (*duplicates(*found), *repeats(*found, TaskCatalog(tasks, required))):
         log.warning("Warning: %s", sentence)
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from etude.cluster.connection import Site
 from etude.config.references import standing_for
 from etude.config.settings import RunnerSettings, TaskSettings
-from etude.runner.loop import Shift
-from etude.runner.spec import agent_hash, load_crew
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import EtudeError, Mismatch
 from etude.store.client import open_store
 from etude.store.interface import POLL_SECONDS
 
 
 @dataclass(frozen=True)
-class Orders:
+class RunnerActorConfig:
     task: TaskSettings
     runners: RunnerSettings
     store: str
@@ -30,23 +30,23 @@ class RunnerActor:
     def __init__(self) -> None:
         self._leave = threading.Event()
 
-    def work(self, orders: Orders) -> EtudeError | None:
+    def work(self, config: RunnerActorConfig) -> EtudeError | None:
         """Until it is told to leave. An error is returned, so that it arrives as itself."""
-        root = orders.site.enter()
+        root = config.site.enter()
         try:
             with ExitStack() as stack:
-                stack.enter_context(standing_for(orders.objects))
-                if orders.agent_hash not in (None, agent_hash(orders.task, root)):
+                stack.enter_context(standing_for(config.objects))
+                if config.agent_hash not in (None, agent_hash(config.task, root)):
                     raise Mismatch(
                         "its agent is not the stage's. Install the same Etude on every node, and "
                         "see that .gitignore keeps back none of the agent's files or task.deps."
                     )
-                crew = load_crew(orders.task, orders.runners, root)
-                stack.callback(crew.program.close)
-                store = stack.enter_context(open_store(orders.store, token=orders.token))
-                shift = stack.enter_context(Shift(crew, store, orders.queue))
+                spec = load_runner_spec(config.task, config.runners, root)
+                stack.callback(spec.program.close)
+                store = stack.enter_context(open_store(config.store, token=config.token))
+                runner_loop = stack.enter_context(RunnerLoop(spec, store, config.queue))
                 while not self._leave.wait(POLL_SECONDS):
-                    shift.check()
+                    runner_loop.check()
         except EtudeError as error:
             return error
         return None

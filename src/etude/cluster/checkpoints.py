@@ -8,28 +8,30 @@ from etude.schema.files import atomic
 
 _PIECE_BYTES = 2**26
 
-Parcel = dict[str, list[Any]]  # by a file's path in the folder, Ray's references to its pieces
+CheckpointRefs = dict[
+    str, list[Any]
+]  # by a file's path in the folder, Ray's references to its pieces
 
 
-def pack(folder: Path, *parts: str) -> Parcel:
+def pack(folder: Path, *parts: str) -> CheckpointRefs:
     """The whole folder, or only these of its files and folders."""
     import ray
 
-    parcel = {}
+    refs = {}
     for path in filter(Path.is_file, folder.rglob("*")):
         if not parts or path.relative_to(folder).parts[0] in parts:
             with path.open("rb") as file:
                 pieces = iter(partial(file.read, _PIECE_BYTES), b"")
-                parcel[path.relative_to(folder).as_posix()] = [*map(ray.put, pieces)]
-    return parcel
+                refs[path.relative_to(folder).as_posix()] = [*map(ray.put, pieces)]
+    return refs
 
 
-def unpack(parcel: Parcel, folder: Path) -> Path:
+def unpack(refs: CheckpointRefs, folder: Path) -> Path:
     import ray
 
     with atomic(folder) as unfinished:
         unfinished.mkdir()
-        for name, pieces in parcel.items():
+        for name, pieces in refs.items():
             (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
             with (unfinished / name).open("wb") as file:
                 file.writelines(map(ray.get, pieces))

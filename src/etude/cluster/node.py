@@ -8,10 +8,10 @@ from typing import Any
 
 import psutil
 
-from etude.cluster.checkpoints import Parcel, pack, unpack
+from etude.cluster.checkpoints import CheckpointRefs, pack, unpack
 from etude.cluster.connection import Site
 from etude.engines.hub import model_folder
-from etude.engines.verl.job import Job, Meeting
+from etude.engines.verl.job import Job, Rendezvous
 from etude.engines.verl.trainer import launched
 from etude.schema.errors import EtudeError
 from etude.schema.files import remove
@@ -29,12 +29,12 @@ class NodeActor:
         except EtudeError as error:
             return error
 
-    def _launch(self, job: Job, parcel: Parcel) -> None:
+    def _launch(self, job: Job, refs: CheckpointRefs) -> None:
         import ray
 
         own = {
             "base": model_folder(job.model, self._site.root_of(job.model)).resolve(),
-            "checkpoint": unpack(parcel, self._folder / "start"),
+            "checkpoint": unpack(refs, self._folder / "start"),
             "root": self._root,
         }
         self._job, self._host = job.model_copy(update=own), ray.util.get_node_ip_address()
@@ -45,7 +45,7 @@ class NodeActor:
     def _listen(self) -> tuple[str, int]:
         return self._host, self._ranks.ask("listen", [(self._host,)] * len(self._ranks))[0]
 
-    def _start(self, meeting: Meeting) -> list[str]:
+    def _start(self, meeting: Rendezvous) -> list[str]:
         warnings = self._ranks.start(self._job, meeting)
         # At once, since an actor that is killed cleans nothing up.
         remove(self._job.checkpoint)
@@ -54,12 +54,12 @@ class NodeActor:
     def _ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self._ranks.ask(command, arguments)
 
-    def _save(self) -> Parcel:
+    def _save(self) -> CheckpointRefs:
         """Empty on all nodes but the first."""
         self._ranks.save(folder := self._folder / "saved")
-        parcel = pack(folder)
+        refs = pack(folder)
         remove(folder)
-        return parcel
+        return refs
 
     def _leave(self) -> None:
         self._stack.close()

@@ -18,15 +18,15 @@ from etude.cluster.connection import (
 from etude.cluster.node import NodeActor
 from etude.config.settings import RunnerSettings
 from etude.engines.interpreters import interpreter
-from etude.engines.verl.job import Job, Meeting
+from etude.engines.verl.job import Job, Rendezvous
 from etude.engines.verl.trainer import VerlTrainer
 from etude.schema.errors import (
     EtudeError,
     Killed,
     NotEnoughHardware,
     Outage,
-    PassingFault,
     ProcessFailed,
+    TransientError,
 )
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _ROOM_SECONDS = 900
 _LEAVE_SECONDS = 40
 
 
-class Nodes:
+class RayRankGroup:
     def __init__(self, ray: Any, actors: list[Any], ranks_on_each: int) -> None:
         self._ray, self._actors, self._each = ray, actors, ranks_on_each
         self._is_busy = False
@@ -48,7 +48,7 @@ class Nodes:
         count = len(self._actors)
         self._do("launch", [(job, pack(job.checkpoint))] * count)
         [(host, port)] = self._do("listen", [()])
-        meetings = [(Meeting(host, port, at * self._each, len(self)),) for at in range(count)]
+        meetings = [(Rendezvous(host, port, at * self._each, len(self)),) for at in range(count)]
         return list(self._do("start", meetings)[0])
 
     def ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -93,7 +93,7 @@ class Nodes:
         lost = self._ray.exceptions.RayActorError
         return any(isinstance(one.future().exception(), lost) for one in done)
 
-    def _lost(self) -> PassingFault:
+    def _lost(self) -> TransientError:
         return Killed(
             "a node of the trainer was lost. The same command continues from the last save."
         )
@@ -124,7 +124,7 @@ def open_verl_on_ray(job: Job, root: Path, runners: RunnerSettings) -> Iterator[
             node.options(scheduling_strategy=strategy(group, at)).remote(*arguments)
             for at in range(count)
         ]
-        stack.callback((nodes := Nodes(ray, actors, each)).dismiss)
+        stack.callback((nodes := RayRankGroup(ray, actors, each)).dismiss)
         log.info("Starting verl on %d nodes, with %d ranks on each.", count, each)
         python = str(interpreter("verl", job.trainer.python, root).absolute())
         on_a_node = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from etude.cluster.checkpoints import Parcel, unpack
+from etude.cluster.checkpoints import CheckpointRefs, unpack
 from etude.cluster.connection import Site
 from etude.config.settings import ModelSettings, SamplerSettings
 from etude.engines.loading import Loader, open_loader
@@ -21,25 +21,25 @@ from etude.utils.http import ApiError
 log = logging.getLogger(__name__)
 
 # After so many, the cause is the work itself, and its calls fail.
-_LOSSES_MENDED = 3
+_MAX_RESTARTS = 3
 
 
 @dataclass(frozen=True)
-class Charge:
+class ReplicaConfig:
     site: Site
     model: ModelSettings
     sampler: SamplerSettings
     defaults: Decoding
-    lasts: bool
+    persistent: bool
     threads: int
 
 
 class ReplicaActor:
     """Errors are returned, so that they arrive as themselves."""
 
-    def __init__(self, charge: Charge) -> None:
-        charge.site.enter(charge.threads)
-        self._charge, self._stack = charge, ExitStack()
+    def __init__(self, config: ReplicaConfig) -> None:
+        config.site.enter(config.threads)
+        self._config, self._stack = config, ExitStack()
         self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
         self._engine = self._stack.enter_context(ExitStack())
         self._losses = 0
@@ -47,31 +47,33 @@ class ReplicaActor:
         self._model: Model | None = None
         self._loading = asyncio.Lock()
 
-    async def take(self, weights_id: str, parcel: Parcel | None) -> EtudeError | None:
+    async def take(self, weights_id: str, refs: CheckpointRefs | None) -> EtudeError | None:
         async with self._loading:
             try:
                 if not self._model or self._model.weights_id != weights_id:
                     self._model = None
-                    self._model = await asyncio.to_thread(self._take, parcel)
+                    self._model = await asyncio.to_thread(self._take, refs)
             except EtudeError as error:
                 return error
         return None
 
-    def _take(self, parcel: Parcel | None) -> Model:
-        charge = self._charge
+    def _take(self, refs: CheckpointRefs | None) -> Model:
+        config = self._config
         if not self._load:
             try:
                 self._engine.close()
             except EtudeError as cause:
                 log.warning("Warning: %s", cause)
             what = (
-                charge.model,
-                charge.sampler,
-                charge.defaults,
-                charge.site.root_of(charge.model),
+                config.model,
+                config.sampler,
+                config.defaults,
+                config.site.root_of(config.model),
             )
-            self._load = self._engine.enter_context(open_loader(*what, lasts=charge.lasts))
-        return self._load(unpack(parcel, self._folder / "checkpoint") if parcel else None)
+            self._load = self._engine.enter_context(
+                open_loader(*what, persistent=config.persistent)
+            )
+        return self._load(unpack(refs, self._folder / "checkpoint") if refs else None)
 
     async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:
         """None if it lacks those weights, as when it or its engine has been lost."""
@@ -85,7 +87,7 @@ class ReplicaActor:
             raise
         except ApiError as error:
             is_lost = isinstance(model, TokenModel) and model.sampler.is_lost
-            if is_lost and model is self._model and self._losses < _LOSSES_MENDED:
+            if is_lost and model is self._model and self._losses < _MAX_RESTARTS:
                 self._model, self._load, self._losses = None, None, self._losses + 1
             return error if model is self._model else None
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from etude.cluster.checkpoints import Parcel, pack
+from etude.cluster.checkpoints import CheckpointRefs, pack
 from etude.cluster.connection import (
     A_LITTLE,
     connected,
@@ -20,7 +20,7 @@ from etude.cluster.connection import (
     site_of,
     threads_for,
 )
-from etude.cluster.replica import Charge, ReplicaActor
+from etude.cluster.replica import ReplicaActor, ReplicaConfig
 from etude.config.plans import AgentPlan
 from etude.engines.interpreters import interpreter
 from etude.engines.loading import Loader, weights_id
@@ -64,7 +64,7 @@ class Replicas:
         self.name, self.weights_id = name, ""
         self._ray, self._start_seconds = ray, start_seconds
         self._replicas = [_Replica(*numbered) for numbered in enumerate(actors)]
-        self._parcel: Parcel | None = None
+        self._refs: CheckpointRefs | None = None
         self._homes: OrderedDict[str, _Replica] = OrderedDict()
 
     def load(self, checkpoint: Path | None) -> Model:
@@ -72,7 +72,7 @@ class Replicas:
         expected = [replica for replica in self._replicas if is_first or replica.is_ready]
         self.weights_id = weights_id(checkpoint)
         parts = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER)
-        self._parcel = pack(checkpoint, *parts) if checkpoint else None
+        self._refs = pack(checkpoint, *parts) if checkpoint else None
         for replica in self._replicas:
             self._send_weights(replica)
         wait([r.taking for r in self._replicas], self._start_seconds, FIRST_COMPLETED)
@@ -147,7 +147,7 @@ class Replicas:
             return
         replica.was_sent_weights = True
         take = replica.actor.take.options(max_task_retries=-1)
-        replica.taking = take.remote(self.weights_id, self._parcel).future()
+        replica.taking = take.remote(self.weights_id, self._refs).future()
 
     def _raise_failures(self) -> None:
         for replica in self._replicas:
@@ -158,7 +158,9 @@ class Replicas:
 
 
 @contextmanager
-def open_replicas(plan: AgentPlan, defaults: Decoding, root: Path, lasts: bool) -> Iterator[Loader]:
+def open_replicas(
+    plan: AgentPlan, defaults: Decoding, root: Path, persistent: bool
+) -> Iterator[Loader]:
     sampler = plan.sampler
     with connected(root) as ray:
         gpus = gpus_by_node(ray, plan.model)
@@ -174,12 +176,12 @@ def open_replicas(plan: AgentPlan, defaults: Decoding, root: Path, lasts: bool) 
         alone: dict[str, object] = {"replicas": 1}
         if sampler.name == "vllm":
             alone["python"] = str(interpreter("vllm", sampler.python, root).absolute())
-        charge = Charge(
+        config = ReplicaConfig(
             site_of(root, plan.runners),
             plan.model.model_copy(update={"device": "cuda" if gpus else "cpu"}),
             sampler.model_copy(update=alone),
             defaults,
-            lasts,
+            persistent,
             threads_for(ray, math.ceil(sampler.replicas / max(len(nodes_with(ray, "CPU")), 1))),
         )
         kind = ray.remote(
@@ -190,7 +192,7 @@ def open_replicas(plan: AgentPlan, defaults: Decoding, root: Path, lasts: bool) 
             **A_LITTLE,
         )(ReplicaActor)
         log.info("Starting %d replicas of the sampler on Ray.", sampler.replicas)
-        actors = [kind.remote(charge) for _ in range(sampler.replicas)]
+        actors = [kind.remote(config) for _ in range(sampler.replicas)]
         replicas = Replicas(ray, actors, plan.model.path, sampler.start_seconds)
         try:
             yield replicas.load

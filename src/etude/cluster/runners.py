@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from etude.cluster.actor import Orders, RunnerActor
+from etude.cluster.actor import RunnerActor, RunnerActorConfig
 from etude.cluster.connection import connected, nodes_with, site_of
 from etude.config import environment
 from etude.config.plans import AgentPlan
@@ -27,8 +27,8 @@ _LEAVE_SECONDS = 30
 _RESTARTS = 20
 
 
-class Fleet:
-    def __init__(self, ray: Any, orders: Orders, size: int) -> None:
+class RayRunnerPool:
+    def __init__(self, ray: Any, config: RunnerActorConfig, size: int) -> None:
         self._ray = ray
         kind = ray.remote(
             num_cpus=1,
@@ -38,8 +38,8 @@ class Fleet:
             scheduling_strategy="SPREAD",
         )(RunnerActor)
         self._actors = [kind.remote() for _ in range(size)]
-        self._works = [actor.work.remote(orders) for actor in self._actors]
-        self.at_once = size * orders.runners.concurrency
+        self._works = [actor.work.remote(config) for actor in self._actors]
+        self.at_once = size * config.runners.concurrency
 
     def check(self) -> None:
         """Raises what ended a runner for good, if anything did."""
@@ -65,11 +65,13 @@ class Fleet:
 
 
 @contextmanager
-def fleet(plan: AgentPlan, root: Path, store: str, queue: str, token: str) -> Iterator[Fleet]:
+def open_runner_pool(
+    plan: AgentPlan, root: Path, store: str, queue: str, token: str
+) -> Iterator[RayRunnerPool]:
     task, runners = plan.task, plan.runners
     references = filter(None, [task.agent, task.judge, *task.hooks])
     objects = {name: found for name in references if (found := passed(name)) is not None}
-    orders = Orders(
+    config = RunnerActorConfig(
         task,
         runners,
         store,
@@ -92,7 +94,7 @@ def fleet(plan: AgentPlan, root: Path, store: str, queue: str, token: str) -> It
         log.info("Starting %d Ray runners on %d nodes.", size, len(nodes))
         if size > (free := ray.available_resources().get("CPU", 0)):
             log.warning("Warning: the cluster has %g CPUs free, so some runners must wait.", free)
-        started = Fleet(ray, orders, size)
+        started = RayRunnerPool(ray, config, size)
         try:
             yield started
         finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from etude.collection.budget import Budget
 from etude.collection.hosting import stage_store
-from etude.collection.services import Policy, Staff, staffed
+from etude.collection.services import Policy, RolloutServices, start_services
 from etude.config.plans import AgentPlan
 from etude.schema.errors import TooManyErrors
 from etude.schema.records import Rollout, Status
@@ -19,20 +19,20 @@ _ERRORS_SHOWN = 3
 
 
 @contextmanager
-def open_workplace(
+def open_collector(
     plan: AgentPlan,
     store_path: Path,
     budget: Budget | None,
     *,
-    lasts: bool = False,
+    persistent: bool = False,
     taken: Collection[str] = (),
-) -> Iterator["Workplace"]:
-    """The staff of one that `lasts` stays between rounds. `taken` are earlier rounds' groups."""
+) -> Iterator["RolloutCollector"]:
+    """A `persistent` one keeps its services between rounds. `taken` are earlier rounds' groups."""
     with stage_store(plan.runners, store_path) as (store, queue), ExitStack() as stack:
-        yield Workplace(plan, store, queue, budget, stack, lasts, taken)
+        yield RolloutCollector(plan, store, queue, budget, stack, persistent, taken)
 
 
-class Workplace:
+class RolloutCollector:
     def __init__(
         self,
         plan: AgentPlan,
@@ -40,25 +40,25 @@ class Workplace:
         queue: str,
         budget: Budget | None,
         stack: ExitStack,
-        lasts: bool,
+        persistent: bool,
         taken: Collection[str],
     ) -> None:
         self.store, self.queue = store, queue
         self._plan, self._budget, self._stack = plan, budget, stack
-        self._lasts, self._taken = lasts, taken
-        self._staff: Staff | None = None
+        self._persistent, self._taken = persistent, taken
+        self._staff: RolloutServices | None = None
         self._cursor = 0
         # By id and in order, all that was requested and has not been taken; and those that ended.
         self.requested = {r.rollout_id: r for r in take_back(store, queue, taken)}
         self.ended: dict[str, Rollout] = {}
 
-    def staff(self, policy: Policy) -> Staff:
+    def services(self, policy: Policy) -> RolloutServices:
         if self._staff:
             self._staff.hand_over(policy)
         else:
             where = (self.store, self.queue, self._budget)
-            staff = staffed(self._plan, policy, *where, lasts=self._lasts)
-            self._staff = self._stack.enter_context(staff)
+            services = start_services(self._plan, policy, *where, persistent=self._persistent)
+            self._staff = self._stack.enter_context(services)
         return self._staff
 
     def request(self, rollouts: list[Rollout], policy: Policy) -> None:
@@ -67,7 +67,7 @@ class Workplace:
         self.requested |= {rollout.rollout_id: rollout for rollout in rollouts}
         self._catch_up()
         if len(self.ended) < len(self.requested):
-            self.staff(policy)
+            self.services(policy)
             resources = self.store.publish(policy.resources) if policy.resources else 0
             self.store.add_all(self.queue, rollouts, resources)
 
@@ -90,7 +90,7 @@ class Workplace:
     def take(self, rollout_ids: list[str]) -> list[Rollout]:
         """Gives these ended rollouts to a round."""
         self._check_errors([self.ended[name] for name in rollout_ids], len(rollout_ids))
-        if not self._lasts:
+        if not self._persistent:
             # Which also records the calls that an agent left unanswered.
             self._stack.close()
             self._staff = None
@@ -107,7 +107,7 @@ class Workplace:
     def _check_errors(self, ended: Collection[Rollout], requested: int) -> None:
         unscored = [rollout for rollout in ended if rollout.reward is None]
         if len(unscored) > (limit := self._plan.task.max_error_rate) * requested:
-            # So that the next run, once the cause is mended, tries them again.
+            # So that the next run, once the cause is fixed, tries them again.
             self.store.requeue([rollout.rollout_id for rollout in unscored], self.queue)
             raise too_many_errors(unscored, requested, limit)
 
@@ -128,6 +128,6 @@ def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> To
     return TooManyErrors(
         f"{len(unscored)} of {requested} rollouts ended without a reward, which is past "
         f"task.max_error_rate ({limit:g}). The first causes:\n" + "\n".join(lines) + "\n"
-        "Mend the cause and run the same command. Where the model's reply is to blame, have the "
+        "Fix the cause and run the same command. Where the model's reply is to blame, have the "
         "agent return a low reward or raise etude.PolicyFailure."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from etude.collection.collector import Workplace
+from etude.collection.collector import RolloutCollector
 from etude.collection.services import Policy
 from etude.engines.model import Model
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
@@ -17,7 +17,7 @@ More = Callable[[list[Rollout]], list[Rollout]]
 
 
 def record(
-    place: Workplace,
+    collector: RolloutCollector,
     requested: list[Rollout],
     policy: Policy,
     out: Path,
@@ -32,14 +32,16 @@ def record(
     """
     label = f"{requested[0].version} on {requested[0].split} tasks"
     while True:
-        place.request(requested, policy)
-        place.wait(label, len(place.requested), lambda: len(place.ended))
-        ended = [place.ended[name] for name in place.requested]
+        collector.request(requested, policy)
+        collector.wait(label, len(collector.requested), lambda: len(collector.ended))
+        ended = [collector.ended[name] for name in collector.requested]
         if not more or len(requested := more(ended)) <= len(ended):
             break
     if debrief:
-        debrief(place.staff(policy).model, _transcripts(place.store, place.queue, ended))
-    write_rollouts(place.store, place.queue, place.take([*place.requested]), out)
+        debrief(
+            collector.services(policy).model, _transcripts(collector.store, collector.queue, ended)
+        )
+    write_rollouts(collector.store, collector.queue, collector.take([*collector.requested]), out)
     return failures_last(ended)
 
 

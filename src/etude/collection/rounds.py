@@ -10,11 +10,11 @@ from statistics import fmean
 
 from etude.algorithms import grpo
 from etude.collection.budget import Budget
-from etude.collection.collector import Workplace, open_workplace
+from etude.collection.collector import RolloutCollector, open_collector
 from etude.collection.record import record
 from etude.collection.services import Policy
 from etude.collection.sources.search import search
-from etude.collection.sources.tips import Debriefing
+from etude.collection.sources.tips import TipGenerator
 from etude.collection.sources.written import record_file, retell
 from etude.config.plans import CollectPlan
 from etude.config.references import resolve_function
@@ -40,7 +40,7 @@ def collect_round(
     round_number: int,
     work: Path,
     out: Path,
-    place: Workplace | None = None,
+    collector: RolloutCollector | None = None,
 ) -> None:
     """The tasks and the seeds follow from the checkpoint's cursor, never from a name."""
     algorithm, cursor = plan.algorithm, Version.read(checkpoint).cursor
@@ -48,7 +48,7 @@ def collect_round(
     if algorithm.file and plan.data:
         record_file(project, algorithm.file, plan.data, algorithm.name, plan.model, pattern, out)
         return
-    debrief = Debriefing(plan, checkpoint, out) if algorithm.name == "empo2" else None
+    debrief = TipGenerator(plan, checkpoint, out) if algorithm.name == "empo2" else None
     policy = policy_of(plan, project.root, checkpoint, debrief.shown if debrief else None)
     pool, store_path = list(TASKS.read(project.tasks("train"))), work / f"round-{round_number}.db"
     if algorithm.searches:
@@ -65,7 +65,11 @@ def collect_round(
         return requests_of(plan, pool, pattern, range(cursor, cursor + draws * plan.collect.tasks))
 
     more = _until_signal(plan, requests, project.root) if algorithm.groups_with_signal else None
-    with nullcontext(place) if place else open_workplace(plan, store_path, Budget(project)) as at:
+    with (
+        nullcontext(collector)
+        if collector
+        else open_collector(plan, store_path, Budget(project)) as at
+    ):
         rollouts = record(at, requests(1), policy, out, more=more, debrief=debrief)
     if algorithm.teacher:
         retell(out, plan.model, plan.collect.trained_agents, project.root)

@@ -12,18 +12,18 @@ from urllib.parse import urlsplit
 from fastapi import FastAPI
 
 from etude.cluster.replicas import open_replicas
-from etude.cluster.runners import Fleet, fleet
+from etude.cluster.runners import RayRunnerPool, open_runner_pool
 from etude.collection.budget import Budget
 from etude.collection.hosting import hosted
 from etude.config.algorithm import EXPERT
 from etude.config.plans import AgentPlan
-from etude.engines.expert import DictatedModel
+from etude.engines.expert import ExpertModel
 from etude.engines.loading import Loader, advised, auxiliary_models, open_loader
 from etude.engines.model import Model
 from etude.gateway.recording import Gateway
 from etude.gateway.relay import Relay
-from etude.runner.loop import Shift
-from etude.runner.spec import load_crew
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import load_runner_spec
 from etude.schema.memory import Memory
 from etude.schema.resources import Resource
 from etude.schema.sampling import Decoding
@@ -46,8 +46,8 @@ class Policy:
 
 
 @dataclass
-class Staff:
-    shift: Shift | Fleet | None
+class RolloutServices:
+    runner_loop: RunnerLoop | RayRunnerPool | None
     address: str  # the gateway's
     at_once: int
     model: Relay
@@ -63,8 +63,8 @@ class Staff:
         """Raises what stopped the runners or the store, if anything did."""
         if self._renewal.done():
             self._renewal.result()
-        if self.shift:
-            self.shift.check()
+        if self.runner_loop:
+            self.runner_loop.check()
 
     def hand_over(self, policy: Policy) -> None:
         """To the next round's weights and tips. All else must be the same."""
@@ -74,7 +74,7 @@ class Staff:
 
 
 @contextmanager
-def staffed(
+def start_services(
     plan: AgentPlan,
     policy: Policy,
     store: Store,
@@ -82,20 +82,20 @@ def staffed(
     budget: Budget | None,
     add_routes: Callable[[FastAPI, Gateway], None] | None = None,
     *,
-    lasts: bool = False,
-) -> Iterator[Staff]:
+    persistent: bool = False,
+) -> Iterator[RolloutServices]:
     runners = plan.runners
-    crew = load_crew(plan.task, runners, policy.root) if runners.name == "local" else None
+    spec = load_runner_spec(plan.task, runners, policy.root) if runners.name == "local" else None
     ray_token = secrets.token_urlsafe() if runners.name == "ray" else None
     helpers = auxiliary_models(plan.auxiliary_models)
     with ExitStack() as stack:
-        if crew:
-            stack.callback(crew.program.close)
+        if spec:
+            stack.callback(spec.program.close)
         if budget:
             budget.check()
             helpers = budget.metered(helpers)
             stack.callback(budget.save)
-        load = stack.enter_context(_loader(plan, policy, lasts))
+        load = stack.enter_context(_loader(plan, policy, persistent))
         model = _model_of(policy, load)
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
@@ -106,34 +106,36 @@ def staffed(
             runners.unresponsive_seconds,
             runners.max_attempts,
             plan.task.failure_reward,
-            gateway=address if crew or store.url else "",
+            gateway=address if spec or store.url else "",
             # A call that names an auxiliary model is not the policy's.
             model=f"{model.name}-as-policy" if model.name in helpers else model.name,
             auxiliary_models=tuple(helpers),
             agent_hash=plan.hashes.get("agent"),
         )
         renewal = stack.enter_context(_kept_open(store, queue, rules))
-        shift: Shift | Fleet | None = None
+        runner_loop: RunnerLoop | RayRunnerPool | None = None
         at_once = 1
-        if crew:
-            shift, at_once = stack.enter_context(Shift(crew, store, queue)), crew.at_once
+        if spec:
+            runner_loop, at_once = stack.enter_context(RunnerLoop(spec, store, queue)), spec.at_once
         elif ray_token:
-            actors = stack.enter_context(fleet(plan, policy.root, address, queue, ray_token))
-            shift, at_once = actors, actors.at_once
-        yield Staff(shift, address, at_once, relay, policy, load, renewal)
+            actors = stack.enter_context(
+                open_runner_pool(plan, policy.root, address, queue, ray_token)
+            )
+            runner_loop, at_once = actors, actors.at_once
+        yield RolloutServices(runner_loop, address, at_once, relay, policy, load, renewal)
 
 
 @contextmanager
-def _loader(plan: AgentPlan, policy: Policy, lasts: bool) -> Iterator[Loader]:
+def _loader(plan: AgentPlan, policy: Policy, persistent: bool) -> Iterator[Loader]:
     if policy.teacher == EXPERT:
-        yield lambda _: DictatedModel()
+        yield lambda _: ExpertModel()
         return
     where = (policy.decoding, policy.root)
     if plan.runners.places(plan.sampler):
-        opening = open_replicas(plan, *where, lasts)
+        opening = open_replicas(plan, *where, persistent)
     else:
         what = (plan.model, plan.sampler, *where)
-        opening = open_loader(*what, for_training=policy.for_training, lasts=lasts)
+        opening = open_loader(*what, for_training=policy.for_training, persistent=persistent)
     with opening as load:
         yield load
 

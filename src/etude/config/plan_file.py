@@ -9,7 +9,7 @@ from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest
 
 # Settings for how the work gets done. A stage reads them from a file that is no dependency, so
-# that mending a timeout or a memory limit in the ninth version does not redo the first eight.
+# that fixing a timeout or a memory limit in the ninth version does not redo the first eight.
 _CONNECTION = {"api_key", "max_retries", "timeout_seconds"}
 LIMITS: dict[str, Any] = {
     "task": {"max_error_rate"},

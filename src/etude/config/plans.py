@@ -21,7 +21,7 @@ from etude.config.settings import (
     TrainerSettings,
     TrainSettings,
 )
-from etude.schema.design import Design
+from etude.schema.design import SamplingDesign
 from etude.schema.resources import PromptTemplate
 
 
@@ -102,7 +102,7 @@ class ReportPlan(Plan):
     parents: dict[str, str]
     baseline: AuxiliarySettings | None
     gate: GateSettings
-    design: Design = Design()
+    design: SamplingDesign = SamplingDesign()
     stopped: str | None = None  # why some versions are left out
 
 

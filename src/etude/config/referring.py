@@ -124,7 +124,7 @@ class ReferringModel(BaseModel):
             section = cls._without(values, unread) if unread else validate(values)
         except ValidationError:
             problem = f"{' or '.join(references.values())} holds a value that does not fit"
-            unread = {name: f"{problem} its setting. Mend it." for name, *_ in references}
+            unread = {name: f"{problem} its setting. Fix it." for name, *_ in references}
             section = cls._without(values, unread)
         section._origins = _Origins(references, unread)
         return section

@@ -20,7 +20,7 @@ class Batch:
     kept_ids: dict[str, str] = field(default_factory=dict)
 
 
-class Catalog:
+class TaskCatalog:
     """The present tasks, with what each asks and what it was known as."""
 
     def __init__(

@@ -49,9 +49,9 @@ def to_checked_task(row: Row, task: TaskSettings, data: DataSettings) -> Task:
     made = to_task(row, data.fields, task.reads)
     if data.split_by is not None and made.fields.get(data.split_by) in (None, ""):
         is_absent = data.split_by not in made.fields
-        mend = suggest(data.split_by, made.fields) if is_absent else "Fill it in."
+        hint = suggest(data.split_by, made.fields) if is_absent else "Fill it in."
         raise MissingValue(
-            f"{row.place}: no value for '{data.split_by}', which data.split_by names. {mend}"
+            f"{row.place}: no value for '{data.split_by}', which data.split_by names. {hint}"
         )
     return made
 

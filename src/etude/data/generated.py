@@ -7,9 +7,9 @@ from pathlib import Path
 
 from etude.config.references import resolve_function
 from etude.config.settings import DataSettings, TaskSettings
-from etude.data.catalog import Catalog
+from etude.data.catalog import TaskCatalog
 from etude.data.fields import family, to_checked_task
-from etude.data.holdout import Holdout, Past, Splits
+from etude.data.holdout import Holdout, SplitHistory, Splits
 from etude.data.rows import to_row
 from etude.data.slices import slices_of
 from etude.schema.errors import Conflict, InputError, InvalidCode, MissingValue, NotEnoughData
@@ -25,7 +25,7 @@ def generate_splits(
     data: DataSettings,
     sizes: dict[Split, int],
     root: Path,
-    past: Past,
+    past: SplitHistory,
     named: Sequence[str],
 ) -> Splits:
     if task.generator is None:
@@ -38,7 +38,7 @@ def generate_splits(
         spare, used = {member.task_id: member for member in more}, {t.task_id for t in everything}
         spare = {task_id: member for task_id, member in spare.items() if task_id not in used}
     everything += spare.values()
-    catalog = Catalog(everything, task.reads, past.batches, past.foreign)
+    catalog = TaskCatalog(everything, task.reads, past.batches, past.foreign)
     everything = [*map(catalog.identified, everything)]
     holdout = Holdout(everything, catalog, slices_of(everything, named), data, past, sizes["test"])
     chosen: dict[Split, list[Task]] = {}
@@ -65,7 +65,7 @@ def generate_splits(
 
 
 def _fill(
-    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path, past: Past
+    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path, past: SplitHistory
 ) -> tuple[dict[Split, list[Task]], int, int]:
     """Each split's tasks, and how many were left out as duplicates and as relatives."""
     seen: set[str] = set()

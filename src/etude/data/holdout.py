@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from etude.config.settings import DataSettings
-from etude.data.catalog import Batch, Catalog
+from etude.data.catalog import Batch, TaskCatalog
 from etude.data.fields import family
 from etude.data.slices import ARRIVAL, Slice, Slices
-from etude.schema.design import Design, SliceTasks
+from etude.schema.design import SamplingDesign, SliceTasks
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
@@ -22,7 +22,7 @@ _UNSEEN_WEIGHT = 3.7
 
 
 @dataclass(frozen=True)
-class Past:
+class SplitHistory:
     """What earlier runs did with tasks, by their ids."""
 
     splits: Mapping[str, list[str]] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Splits:
     duplicates: int  # dropped
     unused: int  # related to a held-out task or in a held-out file, with no room in its split
     repeats: Sequence[str]  # a sentence on each kind of duplicate or repeat, with an example
-    design: Design
+    design: SamplingDesign
     new: Batch  # the tasks that no earlier run has met
 
 
@@ -48,10 +48,10 @@ class Holdout:
     def __init__(
         self,
         tasks: list[Task],
-        catalog: Catalog,
+        catalog: TaskCatalog,
         slices: Slices,
         data: DataSettings,
-        past: Past,
+        past: SplitHistory,
         test_size: int,
     ) -> None:
         self._tasks, self._catalog, self._data, self._past = tasks, catalog, data, past
@@ -201,11 +201,11 @@ class Holdout:
                 short |= {key: short[key] - 1 for key in helped}
         return extras
 
-    def design(self, even: list[Task], extras: list[Task]) -> Design:
+    def design(self, even: list[Task], extras: list[Task]) -> SamplingDesign:
         test = [*even, *extras]
         ids, tested = {task.task_id for task in test}, {self._family[t.task_id] for t in even}
         untested = [n for kin, n in self._sizes.items() if n > self._largest and kin not in tested]
-        return Design(
+        return SamplingDesign(
             [SliceTasks(*key, sorted(members & ids)) for key, members in self._slices.items()],
             [task.task_id for task in extras],
             self._clusters(even),

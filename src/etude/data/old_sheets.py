@@ -99,7 +99,7 @@ def read_dif(path: Path) -> Iterator[Row]:
         else:
             lines[-1].cells.append(word if word in ("TRUE", "FALSE") else number)
             if word not in ("V", "TRUE", "FALSE"):
-                lines[-1].fault = f"{lines[-1].place}: a cell holds an error. Mend its formula."
+                lines[-1].fault = f"{lines[-1].place}: a cell holds an error. Fix its formula."
     raise Malformed(f"{path}: not a whole DIF file. {SAVE_AGAIN}")
 
 
@@ -161,4 +161,4 @@ def _sylk_text(value: str, layout: str) -> str:
         number = float(value)
         return cell_text(from_excel(number) if is_date_format(layout) else number, layout)
     except (ValueError, OverflowError):
-        raise UnreadableCell(f"holds the error {value}. Mend its formula.") from None
+        raise UnreadableCell(f"holds the error {value}. Fix its formula.") from None

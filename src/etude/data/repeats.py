@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
-from etude.data.catalog import Catalog
+from etude.data.catalog import TaskCatalog
 from etude.data.rows import Row
 from etude.schema.records import Task
 
@@ -30,7 +30,7 @@ def duplicates(rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]])
 
 
 def repeats(
-    rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]], catalog: Catalog
+    rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]], catalog: TaskCatalog
 ) -> list[str]:
     """Of those that are no duplicates, but ask what an earlier one does."""
     first: dict[str, tuple[str, str]] = {}

@@ -44,7 +44,7 @@ def _plain(value: object, place: str, field: str) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, str) and _SURROGATE.search(value):
-        raise Malformed(f"{place}: field '{field}' holds half of a character. Mend its \\u escape.")
+        raise Malformed(f"{place}: field '{field}' holds half of a character. Fix its \\u escape.")
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):

@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import Path
 
 from etude.config.settings import DataSettings, TaskSettings
-from etude.data.catalog import Catalog
+from etude.data.catalog import TaskCatalog
 from etude.data.fields import respelled, to_checked_task
 from etude.data.generated import generate_splits
-from etude.data.holdout import Holdout, Past, Splits
+from etude.data.holdout import Holdout, SplitHistory, Splits
 from etude.data.repeats import duplicates, repeats
 from etude.data.slices import by_arrival, slices_of
 from etude.data.sources import read_rows
@@ -26,22 +26,22 @@ def make_splits(
     val_tasks: int,
     test_tasks: int,
     root: Path,
-    past: Past | None = None,
+    past: SplitHistory | None = None,
     slices: Sequence[str] = (),
 ) -> Splits:
     sizes: dict[Split, int] = {"test": test_tasks, "val": val_tasks}
     if data.path is not None:
-        splits = _divide(task, data, sizes, root, past or Past(), slices)
+        splits = _divide(task, data, sizes, root, past or SplitHistory(), slices)
     elif data.val_path or data.test_path:
         raise MissingValue("data.val_path and data.test_path need data.path too.")
     else:
         sizes["train"] = data.generated_tasks
-        splits = generate_splits(task, data, sizes, root, past or Past(), slices)
+        splits = generate_splits(task, data, sizes, root, past or SplitHistory(), slices)
     if len(splits.design.clusters({t.task_id: 0 for t in splits.tasks["test"]})) < 2:
-        mend = "Choose a data.split_by with more values, or raise evaluate.test_tasks."
+        hint = "Choose a data.split_by with more values, or raise evaluate.test_tasks."
         raise NotEnoughData(
             f"all the test tasks have the same {data.split_by or 'question'}, so no gain could be "
-            f"proved. {mend if data.split_by else 'Add others.'}"
+            f"proved. {hint if data.split_by else 'Add others.'}"
         )
     return splits
 
@@ -51,7 +51,7 @@ def _divide(
     data: DataSettings,
     sizes: dict[Split, int],
     root: Path,
-    past: Past,
+    past: SplitHistory,
     named: Sequence[str],
 ) -> Splits:
     paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
@@ -64,7 +64,7 @@ def _divide(
     }
     read = [member for listed in found.values() for member in listed]
     distinct = {member.task_id: member for member in reversed(read)}
-    catalog = Catalog([*distinct.values()], task.reads, past.batches, past.foreign)
+    catalog = TaskCatalog([*distinct.values()], task.reads, past.batches, past.foreign)
     everything = [catalog.identified(member) for _, member in sorted(distinct.items())]
     slices = slices_of(everything, named) | by_arrival(everything, catalog.arrival)
     holdout = Holdout(everything, catalog, slices, data, past, sizes["test"])
@@ -109,7 +109,7 @@ def _divide(
 def _too_few(
     pool: list[Task],
     holdout: Holdout,
-    catalog: Catalog,
+    catalog: TaskCatalog,
     data: DataSettings,
     carved: dict[Split, int],
     why: str,

@@ -143,7 +143,7 @@ def _text(cell: Any, written: Any) -> str:
     if cell.value is None and written.data_type == "f" and cell.data_type != "str":
         raise UnreadableCell("has a formula with no result. Open the file, and save it again.")
     if cell.value is not None and cell.data_type == "e":
-        raise UnreadableCell(f"holds the error {cell.value}. Mend its formula.")
+        raise UnreadableCell(f"holds the error {cell.value}. Fix its formula.")
     return cell_text(cell.value, cell.number_format)
 
 

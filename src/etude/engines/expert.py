@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from etude.config.algorithm import EXPERT
 from etude.engines.model import Ready
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.utils.http import ApiError
 
 DICTATION = "dictation"
 
 
-class DictatedModel:
+class ExpertModel:
     name, weights_id = EXPERT, ""
 
     def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Ready:
@@ -20,7 +20,7 @@ class DictatedModel:
                 "its request. This one did not."
             )
             raise ApiError(400, "invalid_value", message, DICTATION)
-        return Ready(Reply(Speech(text), "stop", {}, 0, 0, [], [], []))
+        return Ready(Reply(AssistantMessage(text), "stop", {}, 0, 0, [], [], []))
 
     async def close(self) -> None:
         pass

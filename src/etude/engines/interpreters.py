@@ -24,7 +24,7 @@ def interpreter(package: Package, setting: str | None, root: Path) -> Path:
     # Never resolved: an environment's Python is a link out of it.
     path = home(root) / Path(setting).expanduser() if "/" in setting else shutil.which(setting)
     if not path or not (os.access(path, os.X_OK) and Path(path).is_file()):
-        raise NotFound(f"{_SETTINGS[package]} is {setting}, which is no program. Mend the path.")
+        raise NotFound(f"{_SETTINGS[package]} is {setting}, which is no program. Fix the path.")
     return Path(path)
 
 

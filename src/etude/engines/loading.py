@@ -9,7 +9,7 @@ from etude.config.secrets import reveal
 from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
 from etude.engines.model import Model
 from etude.engines.openai.model import EndpointModel
-from etude.engines.tips import AdvisedModel
+from etude.engines.tips import TipAugmentedModel
 from etude.engines.token_model import TokenModel
 from etude.engines.vllm.devices import fitting_here
 from etude.schema.memory import Memory
@@ -43,10 +43,10 @@ def open_loader(
     root: Path,
     *,
     for_training: bool = False,
-    lasts: bool = False,
+    persistent: bool = False,
     now: datetime | None = FIXED_NOW,
 ) -> Iterator[Loader]:
-    """One that `lasts` is ready to load many checkpoints."""
+    """A `persistent` one is ready to load many checkpoints."""
     if sampler.name == "openai":
         key = reveal(sampler.api_key)
         yield lambda at: EndpointModel(sampler, key, defaults, weights_id(at), for_training)
@@ -62,7 +62,7 @@ def open_loader(
         else:
             from etude.engines.embedded.policy import EmbeddedEngine
 
-            engine = stack.enter_context(closing(EmbeddedEngine(model, sampler, root, lasts)))
+            engine = stack.enter_context(closing(EmbeddedEngine(model, sampler, root, persistent)))
             lowest = 0
 
         def load(checkpoint: Path | None) -> Model:
@@ -82,7 +82,7 @@ def advised(model: Model, memory: Memory | None, root: Path) -> Model:
         return model
     from etude.engines.retriever import Retriever
 
-    return AdvisedModel(model, Retriever(memory, root))
+    return TipAugmentedModel(model, Retriever(memory, root))
 
 
 def auxiliary_models(settings: dict[str, AuxiliarySettings]) -> dict[str, Model]:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 
 
 class Answer(Protocol):
@@ -14,7 +14,7 @@ class Answer(Protocol):
     def reply(self) -> asyncio.Future[Reply]:
         """Fails with an ApiError."""
 
-    def so_far(self) -> Speech:
+    def so_far(self) -> AssistantMessage:
         """The start of what the reply will say."""
 
     def break_off(self) -> Reply | None:
@@ -42,8 +42,8 @@ class Ready:
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self.reply.set_result(reply)
 
-    def so_far(self) -> Speech:
-        return Speech()
+    def so_far(self) -> AssistantMessage:
+        return AssistantMessage()
 
     def break_off(self) -> None:
         pass
@@ -61,8 +61,8 @@ class Deferred:
 
         self.reply: asyncio.Future[Reply] = asyncio.ensure_future(reply())
 
-    def so_far(self) -> Speech:
-        return self._answer.so_far() if self._answer else Speech()
+    def so_far(self) -> AssistantMessage:
+        return self._answer.so_far() if self._answer else AssistantMessage()
 
     def break_off(self) -> Reply | None:
         self.reply.cancel()

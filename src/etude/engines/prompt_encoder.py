@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from etude.chat.renderer import Dialect, Refused
+from etude.chat.renderer import Refused, Renderer
 from etude.config.settings import ModelSettings
 from etude.schema.queries import Query
 from etude.schema.records import Json
@@ -19,7 +19,7 @@ class PromptEncoder:
     def __init__(
         self, settings: ModelSettings, chat: ChatFormat, limit: int, now: datetime | None
     ) -> None:
-        self.dialect = Dialect(chat, settings.tool_format, now)
+        self.renderer = Renderer(chat, settings.tool_format, now)
         self._chat, self._limit, self._thinking = chat, limit, settings.enable_thinking
 
     def encode(self, query: Query) -> tuple[list[int], str]:
@@ -30,7 +30,7 @@ class PromptEncoder:
             if len(query.messages) + len(query.tools) >= self._limit:
                 raise self._too_long("more")
             try:
-                prompt = self.dialect.prompt(query, self._thinking)
+                prompt = self.renderer.prompt(query, self._thinking)
             except Refused as error:
                 raise ApiError(400, "invalid_value", str(error), error.param) from error
             ids, opening = self._ids(prompt.text, is_raw=False), prompt.opening

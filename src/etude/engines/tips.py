@@ -9,7 +9,7 @@ from etude.engines.model import Answer, Deferred, Model
 from etude.schema.queries import Query
 
 
-class AdvisedModel:
+class TipAugmentedModel:
     def __init__(self, model: Model, retrieve: Callable[[str], list[str]]) -> None:
         self.name, self.weights_id = model.name, model.weights_id
         self._model, self._retrieve = model, retrieve

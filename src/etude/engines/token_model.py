@@ -13,7 +13,7 @@ from etude.chat.parser import ReplyReader
 from etude.chat.tips import with_tips
 from etude.config.settings import ModelSettings
 from etude.engines.prompt_encoder import PromptEncoder
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.schema.records import Json
 from etude.schema.sampling import ChatFormat, Decoding, Sampler, Token
 from etude.utils.http import ApiError, unsupported
@@ -58,7 +58,11 @@ class TokenModel:
         pass
 
     def _prepare(self, query: Query, seed: int) -> _Prepared:
-        limit, defaults, dialect = self.sampler.max_model_len, self._defaults, self._encoder.dialect
+        limit, defaults, renderer = (
+            self.sampler.max_model_len,
+            self._defaults,
+            self._encoder.renderer,
+        )
         prompt_ids, opening = self._encoder.encode(query)
         wanted, without_tips = query.max_tokens or defaults.max_tokens, []
         if query.tips:
@@ -76,8 +80,8 @@ class TokenModel:
             seed=seed,
             top_logprobs=query.top_logprobs or 0,
         )
-        reasons = dialect.reasons and query.prompt is None
-        reader = ReplyReader(query, dialect.tool_format, reasons, opening)
+        reasons = renderer.reasons and query.prompt is None
+        reader = ReplyReader(query, renderer.tool_format, reasons, opening)
         return prompt_ids, without_tips, decoding, reader
 
 
@@ -98,9 +102,9 @@ class _Generation:
         work = self._complete(model.sampler, prepare)
         self.reply: asyncio.Future[Reply] = asyncio.ensure_future(work)
 
-    def so_far(self) -> Speech:
+    def so_far(self) -> AssistantMessage:
         tokens = self._tokens[:]
-        return self._reader.unfinished(self._text(tokens)) if tokens else Speech()
+        return self._reader.unfinished(self._text(tokens)) if tokens else AssistantMessage()
 
     def break_off(self) -> Reply | None:
         self._is_broken_off = True

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from etude.data.fields import family
 from etude.evaluation.intervals import Clusters, estimate_mean, mean_of
-from etude.schema.design import Design
+from etude.schema.design import SamplingDesign
 from etude.schema.records import Json, Rollout, Status, Task
 from etude.schema.rewards import failures_last
 
@@ -123,14 +123,14 @@ def rewards_seen(
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One contender's rollouts on held-out tasks."""
+    """One target's rollouts on held-out tasks."""
 
     name: str
     rollouts: list[Rollout]
     reply_tokens: Mapping[str, int]  # the policy's, by rollout id
     cut_off: Set[str] = frozenset()  # tasks on which a reply met a limit that nobody chose
 
-    def only(self, design: Design) -> "Evaluation":
+    def only(self, design: SamplingDesign) -> "Evaluation":
         """Those of the even sample."""
         extras = set(design.extras)
         return replace(self, rollouts=[r for r in self.rollouts if r.task_id not in extras])

@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 
 from etude.collection.budget import Budget
-from etude.collection.collector import open_workplace
+from etude.collection.collector import open_collector
 from etude.collection.record import record
 from etude.collection.services import Policy
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
 from etude.engines.hub import pin
 from etude.evaluation.scores import Evaluation, summarize
-from etude.history.card import Held
+from etude.history.card import StoredVersion
 from etude.schema.errors import Mismatch
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
@@ -26,7 +26,7 @@ from etude.schema.version import Version
 
 
 @dataclass(frozen=True)
-class Contender:
+class EvalTarget:
     name: str
     plan: EvaluatePlan
     checkpoint: Path | None  # None is the plan's model as it comes
@@ -50,7 +50,7 @@ class Contender:
         )
         return digest(self.weights_id, to_json(self.resources), *tips)
 
-    def answers_as(self, other: "Contender") -> bool:
+    def answers_as(self, other: "EvalTarget") -> bool:
         return (self.policy_id, self.plan.decoding) == (other.policy_id, other.plan.decoding)
 
     def run(
@@ -63,7 +63,7 @@ class Contender:
         out: Path,
         budget: Budget | None = None,
     ) -> list[Rollout]:
-        """Every contender meets a task with the same seeds, which pairs their results."""
+        """Every target meets a task with the same seeds, which pairs their results."""
         policy_id = self.policy_id
         requested = [
             Rollout(
@@ -83,17 +83,17 @@ class Contender:
             root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
         )
         store_path = work / f"{self.name}-{split}-{policy_id}.db"
-        with open_workplace(self.plan, store_path, budget) as place:
-            return record(place, requested, policy, out)
+        with open_collector(self.plan, store_path, budget) as collector:
+            return record(collector, requested, policy, out)
 
 
-def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> Contender:
-    return Contender(name, plan, checkpoint, read_resources(checkpoint))
+def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> EvalTarget:
+    return EvalTarget(name, plan, checkpoint, read_resources(checkpoint))
 
 
 def of_champion(
-    champion: Held, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
-) -> Contender:
+    champion: StoredVersion, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
+) -> EvalTarget:
     """As it is served, with today's agent. `resources` fill in those that it lacks."""
     card = champion.card
     is_same_base = card.model.revision == plan.model.revision
@@ -107,10 +107,10 @@ def of_champion(
     }
     checkpoint = champion.verified()
     resources = resources | read_resources(checkpoint)
-    return Contender(CHAMPION, plan.model_copy(update=own), checkpoint, resources)
+    return EvalTarget(CHAMPION, plan.model_copy(update=own), checkpoint, resources)
 
 
-def runnable_model(held: Held, root: Path) -> ModelSettings:
+def runnable_model(held: StoredVersion, root: Path) -> ModelSettings:
     model = held.card.model
     if held.card.sampler.name != "openai" and pin(model, root).revision != model.revision:
         raise Mismatch(
@@ -122,15 +122,15 @@ def runnable_model(held: Held, root: Path) -> ModelSettings:
 
 def of_endpoint(
     endpoint: AuxiliarySettings, plan: EvaluatePlan, resources: dict[str, Resource]
-) -> Contender:
+) -> EvalTarget:
     sampler = SamplerSettings(name="openai", **endpoint.model_dump())
     own = {"model": sampler.as_model(), "sampler": sampler}
-    return Contender(ENDPOINT, plan.model_copy(update=own), None, resources)
+    return EvalTarget(ENDPOINT, plan.model_copy(update=own), None, resources)
 
 
-def cut_off_by_default(contender: Contender, folder: Path) -> set[str]:
+def cut_off_by_default(target: EvalTarget, folder: Path) -> set[str]:
     """The tasks on which a reply was ended by a `max_tokens` that nobody has set."""
-    decoding = contender.plan.decoding
+    decoding = target.plan.decoding
     if "max_tokens" not in decoding.left_open:
         return set()
     cut = {

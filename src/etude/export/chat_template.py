@@ -4,7 +4,7 @@ import json
 
 from jinja2 import TemplateError
 
-from etude.chat.renderer import Dialect, Refused, parsed_arguments
+from etude.chat.renderer import Refused, Renderer, parsed_arguments
 from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
 from etude.schema.queries import Query, tool_call
@@ -12,7 +12,7 @@ from etude.schema.records import Json
 
 TEMPLATE_FILE = "chat_template.jinja"
 
-# What `Dialect` does for a template that knows no tools, put in front of that template.
+# What `Renderer` does for a template that knows no tools, put in front of that template.
 _TOOLS = r"""
 {%- if tools or messages | selectattr('tool_calls') | list %}
   {%- set etude = namespace(given=messages | list, turns=[], text='', was_moved=false) %}
@@ -65,25 +65,25 @@ _PROBE_TOOLS = [
 
 
 def as_trained(chat: ChatTemplate, model: ModelSettings) -> str | None:
-    """None unless it is seen to write what `Dialect` does."""
-    dialect = Dialect(chat, model.tool_format)
+    """None unless it is seen to write what `Renderer` does."""
+    renderer = Renderer(chat, model.tool_format)
     flags = "".join(
         f"{{%- if {name} is undefined %}}{{%- set {name} = {json.dumps(value)} %}}{{%- endif %}}"
-        for name, value in dialect.thinking_flags(model.enable_thinking).items()
+        for name, value in renderer.thinking_flags(model.enable_thinking).items()
     )
-    if dialect.has_native_tools and not flags:
+    if renderer.has_native_tools and not flags:
         return chat.source
     if not isinstance(chat.tokenizer.chat_template, str):
         return None
-    form = json.dumps(vars(dialect.tool_format))
+    form = json.dumps(vars(renderer.tool_format))
     preludes = [
         f"{{%- set etude_form = {form} %}}{{%- set etude_system = '{role}' %}}{_TOOLS}"
         for role in ("system", "user")
     ]
-    for prelude in [""] if dialect.has_native_tools else preludes:
+    for prelude in [""] if renderer.has_native_tools else preludes:
         # The empty value keeps Jinja from trimming a line break that the template begins with.
         template = f"{flags}{prelude}{{{{- '' }}}}{chat.source}"
-        if all(_agrees(chat, template, dialect, model, probe) for probe in _probes()):
+        if all(_agrees(chat, template, renderer, model, probe) for probe in _probes()):
             return template
     return None
 
@@ -100,10 +100,10 @@ def _probes() -> list[Query]:
 
 
 def _agrees(
-    chat: ChatTemplate, template: str, dialect: Dialect, model: ModelSettings, query: Query
+    chat: ChatTemplate, template: str, renderer: Renderer, model: ModelSettings, query: Query
 ) -> bool:
     try:
-        return dialect.prompt(query, model.enable_thinking).text == str(
+        return renderer.prompt(query, model.enable_thinking).text == str(
             chat.tokenizer.apply_chat_template(
                 list(map(_with_objects, query.messages)),
                 tools=query.tools or None,

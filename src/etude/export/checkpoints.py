@@ -13,7 +13,7 @@ from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder, pin
 from etude.export.destination import new
 from etude.export.generation import save_decoding
-from etude.history.card import Card
+from etude.history.card import VersionCard
 from etude.history.lookup import check_version, find_held
 from etude.schema.errors import (
     Ambiguous,
@@ -119,7 +119,7 @@ def export_prompt(project: Project, name: str, out: Path, resource: str | None) 
 
 
 def _find(project: Project, name: str) -> _Source:
-    scored: Card | EvaluatePlan
+    scored: VersionCard | EvaluatePlan
     if held := find_held(project, name):
         scored, checkpoint = held.card, held.verified()
     else:

@@ -6,11 +6,11 @@ from typing import Any
 
 from etude.collection.budget import Budget
 from etude.config.plans import ReportPlan
-from etude.evaluation.cache import Scoreboard
+from etude.evaluation.cache import EvalCache
 from etude.evaluation.results import VersionResult, earned_in
 from etude.evaluation.scores import Evaluation
 from etude.evaluation.targets import (
-    Contender,
+    EvalTarget,
     cut_off_by_default,
     metrics_of,
     of_champion,
@@ -52,12 +52,12 @@ class Contest:
         self._validated = {name: self._read(name, project.evaluation(name)) for name in names}
         self._validation: dict[str, float] = {}
         occasion = digest(plan.run, [version.policy_id for version in self._own.values()])
-        self._board = Scoreboard(project, work, plan.run, occasion)
+        self._cache = EvalCache(project, work, plan.run, occasion)
         self._champion = self._find_champion()
         resources = self._own[START].resources
         self._endpoint = plan.baseline and of_endpoint(plan.baseline, plan.evaluation, resources)
 
-    def _find_champion(self) -> Contender | None:
+    def _find_champion(self) -> EvalTarget | None:
         """What is shipped. It has its name in this run, if one of its versions answers alike."""
         if (held := self._history.shipped) is None:
             return None
@@ -89,13 +89,13 @@ class Contest:
         own_score = baseline if best is strongest else None
         return Outcome(decision, best.name, baseline, own_score, self._earned)
 
-    def _validate(self, rivals: list[Contender]) -> None:
+    def _validate(self, rivals: list[EvalTarget]) -> None:
         """Scores the rivals that this run has not, and then all on one scale."""
         self._rank()
         for rival in rivals:
             if rival.name not in self._own or self._leads_by_an_old_score(rival.name):
                 out = self._work / f"{rival.name}-val"
-                self._board.score({rival.name: out}, [rival], "val")
+                self._cache.score({rival.name: out}, [rival], "val")
                 self._validated[rival.name] = self._read(rival.name, out)
         self._rank()
 
@@ -120,11 +120,11 @@ class Contest:
         self._earned = self._history.widen_rewards(extremes(evaluation.rollouts))
         return evaluation
 
-    def _highest(self, contenders: list[Contender]) -> Contender:
+    def _highest(self, targets: list[EvalTarget]) -> EvalTarget:
         """A tie goes to the first."""
-        return max(contenders, key=lambda contender: self._validation[contender.name])
+        return max(targets, key=lambda target: self._validation[target.name])
 
-    def _objection(self, candidate: Contender, rival: Contender, taken: set[str]) -> str | None:
+    def _objection(self, candidate: EvalTarget, rival: EvalTarget, taken: set[str]) -> str | None:
         """Why the candidate is not worth one of the test tasks' tries."""
         if candidate.policy_id in taken:
             return f"No version differs from {self._title(rival)}, so there is nothing to try."
@@ -138,15 +138,15 @@ class Contest:
         check_intact(self._project.checkpoint(candidate.name))
         return None
 
-    def _try(self, candidate: Contender, rivals: list[Contender]) -> Outcome:
-        board, plan, everyone = self._board, self._plan, [*rivals, candidate]
-        key = board.key(everyone, "test")
+    def _try(self, candidate: EvalTarget, rivals: list[EvalTarget]) -> Outcome:
+        cache, plan, everyone = self._cache, self._plan, [*rivals, candidate]
+        key = cache.key(everyone, "test")
         # Counted before any result can be seen.
         number = self._history.count_try(
             key,
             Version.read(self._project.checkpoint(candidate.name)).id,
-            plan.design.counted(board.tasks["test"]),
-            anew=not board.has(everyone, "test"),
+            plan.design.counted(cache.tasks["test"]),
+            anew=not cache.has(everyone, "test"),
         )
         *baselines, tested = self._test(everyone)
         if rivals[0] is not self._champion:
@@ -168,19 +168,19 @@ class Contest:
         )
         return Outcome(decision, candidate.name, baselines[hardest], tested, self._earned)
 
-    def _test(self, contenders: list[Contender]) -> list[Evaluation]:
-        outs = {contender.name: self._project.test(contender.name) for contender in contenders}
-        self._board.score(outs, contenders, "test")
+    def _test(self, targets: list[EvalTarget]) -> list[Evaluation]:
+        outs = {target.name: self._project.test(target.name) for target in targets}
+        self._cache.score(outs, targets, "test")
         for name in outs.keys() - self._own.keys():
             copy(self._work / f"{name}-val", self._project.rival_evaluation(name))
         return [self._read(name, out) for name, out in outs.items()]
 
-    def _title(self, rival: Contender) -> str:
+    def _title(self, rival: EvalTarget) -> str:
         if rival is self._champion and rival.name != CHAMPION and self._history.champion:
             return f"{rival.name} (the champion)"
         return title(rival.name)
 
-    def _decision(self, candidate: Contender, outcome: Any, reason: str, **trial: Any) -> Decision:
+    def _decision(self, candidate: EvalTarget, outcome: Any, reason: str, **trial: Any) -> Decision:
         version = Version.read(self._project.checkpoint(candidate.name))
         champion_id = held.card.id if (held := self._history.champion) else None
         commit, is_dirty = git_state(self._project.root)

@@ -5,7 +5,7 @@ import os
 from etude.config.plans import ReportPlan
 from etude.config.settings import GateSettings
 from etude.gate.decision import Decision
-from etude.history.card import Card, Held, content_of
+from etude.history.card import StoredVersion, VersionCard, content_of
 from etude.history.events import Event, champion_id, promotable, reigns, was_rolled_back
 from etude.history.folder import History
 from etude.history.splits import remember_provenance
@@ -54,7 +54,7 @@ def _hold(project: Project, history: History, decision: Decision) -> str | None:
         check_intact(checkpoint)
         if not are_whole(project.test(name)):
             raise unreadable(project.test(name), "a file in it is cut short")
-        card = Card(
+        card = VersionCard(
             id=version.id,
             name=name,
             run=plan.run,
@@ -73,7 +73,7 @@ def _hold(project: Project, history: History, decision: Decision) -> str | None:
     return hold(START) if decision.champion_id is None and plan.baseline is None else None
 
 
-def promote(history: History) -> Held:
+def promote(history: History) -> StoredVersion:
     with history.locked():
         if (passed := promotable(history.events())) is None:
             raise NotFound(f"no version waits for promotion. {_why_none(history)}")

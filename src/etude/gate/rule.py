@@ -9,7 +9,7 @@ from etude.evaluation.scores import Evaluation, pair
 from etude.gate.bounds import lower_bound, values_needed
 from etude.gate.guards import GuardCheck, check_guards
 from etude.gate.slices import SliceCheck, check_slices
-from etude.schema.design import Design
+from etude.schema.design import SamplingDesign
 from etude.schema.rewards import extremes
 
 FALSE_PROMOTIONS = 0.05
@@ -53,7 +53,7 @@ def try_against(
     gate: GateSettings,
     try_number: int,
     failure_reward: float,
-    design: Design,
+    design: SamplingDesign,
     earned: Sequence[float] = (),
 ) -> Trial:
     """`earned` are rewards that the project has seen elsewhere, in training too."""
@@ -93,7 +93,7 @@ def _range_to_allow(stated: tuple[float, float], earned: Sequence[float]) -> tup
 
 
 def _allowances(
-    stated: tuple[float, float], earned: Sequence[float], design: Design, cut_off: int
+    stated: tuple[float, float], earned: Sequence[float], design: SamplingDesign, cut_off: int
 ) -> list[str]:
     sentences = []
     if cut_off:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from etude.engines.model import Answer, Model
 from etude.gateway.apis.base import ApiRequest
 from etude.schema.errors import EtudeError
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.utils.http import ApiError
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.5
 _WAIT_SECONDS = 0.5
 
 
-class Witness(Protocol):
+class CallRecorder(Protocol):
     """Whoever keeps the record of one request."""
 
     async def seeds(self, queries: list[Query]) -> list[int]: ...
@@ -40,15 +40,15 @@ class Witness(Protocol):
 
 class Exchange(Response):
     def __init__(
-        self, request: ApiRequest, model: Model, witness: Witness, group: str | None = None
+        self, request: ApiRequest, model: Model, recorder: CallRecorder, group: str | None = None
     ) -> None:
         super().__init__()
-        self._model, self._witness = model, witness
+        self._model, self._recorder = model, recorder
         self._queries = [replace(query, group=group) for query in request.queries()]
         self._writer = request.writer(model.name)
         self._streams = request.stream
         self._answers: list[Answer] = []
-        self._sent = [Speech()] * len(self._queries)
+        self._sent = [AssistantMessage()] * len(self._queries)
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,14 +57,14 @@ class Exchange(Response):
         gone = asyncio.ensure_future(receive())
         try:
             if replies := await self._wait(gone):
-                await self._witness.answered([*replies], was_heard=True)
+                await self._recorder.answered([*replies], was_heard=True)
                 if not self._streams:
                     return await JSONResponse(self._writer.whole(replies))(scope, receive, send)
                 await self._catch_up([reply.speech for reply in replies])
                 await self._emit(self._writer.end(replies), is_last=True)
             else:
                 partial = [answer.break_off() for answer in self._answers]
-                await self._witness.answered(partial, was_heard=self._has_begun)
+                await self._recorder.answered(partial, was_heard=self._has_begun)
         except Exception as problem:
             error = problem if isinstance(problem, ApiError) else _unforeseen(problem)
             await self._note(error, gone)
@@ -83,7 +83,7 @@ class Exchange(Response):
         """The client waits for a store that is failing, or it could hide the error and score."""
         while True:
             with contextlib.suppress(EtudeError):
-                return await self._witness.failed(error)
+                return await self._recorder.failed(error)
             if (await asyncio.wait([gone], timeout=_RETRY_SECONDS))[0]:
                 return None
 
@@ -96,7 +96,7 @@ class Exchange(Response):
                 loop.call_soon_threadsafe(changed.set)
 
         for query, seed in zip(
-            self._queries, await self._witness.seeds(self._queries), strict=True
+            self._queries, await self._recorder.seeds(self._queries), strict=True
         ):
             self._answers.append(
                 self._model.begin(query, seed, on_progress if self._streams else None)
@@ -122,16 +122,16 @@ class Exchange(Response):
             async with asyncio.timeout(_WAIT_SECONDS):
                 await changed.wait()
         except TimeoutError:
-            if all(answer.so_far() == Speech() for answer in self._answers):
-                await self._witness.waiting()
+            if all(answer.so_far() == AssistantMessage() for answer in self._answers):
+                await self._recorder.waiting()
 
-    async def _catch_up(self, speeches: list[Speech]) -> None:
+    async def _catch_up(self, speeches: list[AssistantMessage]) -> None:
         for choice, (sent, speech) in enumerate(zip(self._sent, speeches, strict=True)):
-            new = Speech(
+            new = AssistantMessage(
                 speech.content[len(sent.content) :], speech.reasoning[len(sent.reasoning) :]
             )
             if new.content or new.reasoning:
-                self._sent[choice] = Speech(
+                self._sent[choice] = AssistantMessage(
                     sent.content + new.content, sent.reasoning + new.reasoning
                 )
                 await self._emit(self._writer.more(choice, new))

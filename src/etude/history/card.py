@@ -26,7 +26,7 @@ class Lineage(Section):
     git_dirty: bool
 
 
-class Card(Section):
+class VersionCard(Section):
     id: str
     name: str  # in the run that made it
     run: str
@@ -39,13 +39,13 @@ class Card(Section):
 
 
 @dataclass(frozen=True)
-class Held:
+class StoredVersion:
     folder: Path
-    card: Card
+    card: VersionCard
 
     @staticmethod
-    def read(folder: Path) -> "Held":
-        return Held(folder, Card.model_validate(read_json(folder / CARD_FILE)))
+    def read(folder: Path) -> "StoredVersion":
+        return StoredVersion(folder, VersionCard.model_validate(read_json(folder / CARD_FILE)))
 
     @property
     def checkpoint(self) -> Path:

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from etude.config.environment import home
-from etude.history.card import CARD_FILE, Card, Held
+from etude.history.card import CARD_FILE, StoredVersion, VersionCard
 from etude.history.events import Event, Kind, champion_id, promotable, reigns, shipped_id
 from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, write_json
@@ -79,11 +79,11 @@ class History:
         return event
 
     @property
-    def champion(self) -> Held | None:
+    def champion(self) -> StoredVersion | None:
         return self._held_if_any(champion_id(self.events()))
 
     @property
-    def shipped(self) -> Held | None:
+    def shipped(self) -> StoredVersion | None:
         return self._held_if_any(shipped_id(self.events()))
 
     def protected(self) -> set[str]:
@@ -100,21 +100,21 @@ class History:
     def holds(self, version_id: str) -> bool:
         return (self.versions / version_id / CARD_FILE).exists()
 
-    def held(self, version_id: str) -> Held:
+    def held(self, version_id: str) -> StoredVersion:
         if not self.holds(version_id):
             raise Damaged(f"{self.versions / version_id} is missing. {_RESTORE}")
-        return Held.read(self.versions / version_id)
+        return StoredVersion.read(self.versions / version_id)
 
-    def _held_if_any(self, version_id: str | None) -> Held | None:
+    def _held_if_any(self, version_id: str | None) -> StoredVersion | None:
         return self.held(version_id) if version_id else None
 
-    def hold(self, card: Card, checkpoint: Path, evidence: Path | None) -> None:
+    def hold(self, card: VersionCard, checkpoint: Path, evidence: Path | None) -> None:
         """A copy that is already here is never written again."""
         with self.locked():
             if self.holds(card.id):
                 return
             with atomic(self.versions / card.id, durable=True) as partial:
-                held = Held(partial, card)
+                held = StoredVersion(partial, card)
                 copy(checkpoint, held.checkpoint)
                 if evidence:
                     copy(evidence, held.evidence)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from etude.config.settings import ModelSettings
 from etude.history.backup import catch_up
-from etude.history.card import Held
+from etude.history.card import StoredVersion
 from etude.history.events import to_hand_over
 from etude.history.folder import History
 from etude.history.start import champion_of
@@ -31,7 +31,7 @@ def open_project(folder: Path) -> Project:
     return project
 
 
-def version_to_ship(project: Project) -> Held | None:
+def version_to_ship(project: Project) -> StoredVersion | None:
     """The champion; or while there is none, a version that passed the gate."""
     catch_up(history := History.of(project), project.history_backup)
     version_id = to_hand_over(history.events())
@@ -57,13 +57,13 @@ def none_to_ship(project: Project, naming: str) -> str:
     )
 
 
-def find_champion(project: Project) -> Held:
+def find_champion(project: Project) -> StoredVersion:
     """In a new clone too, where only the history's backup has it."""
     catch_up(History.of(project), project.history_backup)
     return champion_of(project)
 
 
-def find_held(project: Project, name: str) -> Held | None:
+def find_held(project: Project, name: str) -> StoredVersion | None:
     """The history's copy, if the name is `champion` or the id of a version that passed."""
     if name == CHAMPION:
         return find_champion(project)
@@ -71,7 +71,7 @@ def find_held(project: Project, name: str) -> Held | None:
     return history.held(name) if name.isalnum() and history.holds(name) else None
 
 
-def name_in_run(project: Project, held: Held) -> str | None:
+def name_in_run(project: Project, held: StoredVersion) -> str | None:
     """None once a later run has replaced the version that it is a copy of."""
     for name in (held.card.name, *project.versions()):
         checkpoint = project.checkpoint(name)

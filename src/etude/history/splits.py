@@ -6,7 +6,7 @@ from pathlib import Path
 
 from etude.config.settings import DataSettings
 from etude.data.catalog import Batch
-from etude.data.holdout import Past, Splits
+from etude.data.holdout import SplitHistory, Splits
 from etude.data.splits import HELD_OUT
 from etude.history.folder import History
 from etude.history.provenance import Provenance
@@ -17,9 +17,9 @@ SPLITS_FILE = "splits.json"
 TASKS_FOLDER = "tasks"
 
 
-def recall(history: History, data: DataSettings, start: Path | None = None) -> Past:
+def recall(history: History, data: DataSettings, start: Path | None = None) -> SplitHistory:
     known, origin = history.read(SPLITS_FILE), provenance_of(history, start)
-    return Past(
+    return SplitHistory(
         splits=known.get(_key(data)) or _siblings_splits(history, data),
         trained={*known.get("trained", []), *_trained_ids(history, origin)},
         tried={name for each in (history, *history.siblings) for name in each.tries_by_task()},

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from etude.data.storage import is_url
-from etude.history.card import Held
+from etude.history.card import StoredVersion
 from etude.history.folder import History
 from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
 from etude.storage.checkpoints import download
 
 
-def champion_of(project: Project) -> Held:
+def champion_of(project: Project) -> StoredVersion:
     if (champion := History.of(project).champion) is None:
         raise NotFound(
             "this project has no champion. Train until a version passes the gate; or in a new "

@@ -115,10 +115,10 @@ class AlgorithmChecks:
         for role in ROLES:
             name = getattr(algorithm, role)
             if name and name not in helpers and (role, name) != ("teacher", EXPERT):
-                mend = suggest(name, helpers) if helpers else "Add its endpoint there."
+                hint = suggest(name, helpers) if helpers else "Add its endpoint there."
                 raise UnknownName(
                     f"{line.place('algorithm', role)}: algorithm.{role} is '{name}', which is not "
-                    f"under auxiliary_models. {mend}"
+                    f"under auxiliary_models. {hint}"
                 )
         with blamed_on(line, "algorithm", "resource"):
             if algorithm.name == "custom" and not algorithm.function:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from etude.config.compose import Composed, Config, VersionLine, blamed_on
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.config.verl.keys import RULES, is_unlisted, mend_for
+from etude.config.verl.keys import RULES, hint_for, is_unlisted
 from etude.config.verl.schema import Schema
 from etude.config.verl.section import report
 from etude.engines.interpreters import interpreter, package_folder
@@ -118,8 +118,8 @@ def check_verl_keys(config: Config, root: Path) -> None:
                 raise UnknownName(f"{place}: verl has no key '{name}'. {schema.hint(name)}")
             if item.outcome is None:
                 near = "" if schema else Schema(RULES).nearest(name)
-                mend = f"{mend_for(name)} {near}".strip()
-                raise Unsupported(f"{place}: Etude cannot apply verl's {name}. {mend}")
+                hint = f"{hint_for(name)} {near}".strip()
+                raise Unsupported(f"{place}: Etude cannot apply verl's {name}. {hint}")
 
 
 def _schema(setting: str | None, root: Path) -> Schema | None:

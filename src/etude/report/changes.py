@@ -45,7 +45,7 @@ class Changes:
 def changes(
     project: Project, task: TaskSettings, metrics: Json, candidate: str, evaluated: list[str]
 ) -> Changes:
-    """On validation tasks: test tasks would stop being a test of an agent mended to suit them."""
+    """On validation tasks: test tasks would stop being a test of an agent fixed to suit them."""
     rival, after = metrics["baseline"], evaluated[-1] if candidate == START else candidate
     if rival not in evaluated and (folder := project.rival_evaluation(rival)).exists():
         folders = {rival: folder, after: project.evaluation(after)}

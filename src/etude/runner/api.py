@@ -14,8 +14,8 @@ from etude.runner.agent.command import Command
 from etude.runner.agent.exits import no_early_success
 from etude.runner.agent.hooks import Hooks
 from etude.runner.agent.program import Program
-from etude.runner.loop import Shift
-from etude.runner.spec import Crew
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import RunnerSpec
 from etude.schema.errors import InvalidValue
 from etude.schema.records import Json, Rollout, Split
 from etude.schema.resources import Resource
@@ -47,7 +47,7 @@ class Runner:
         environment.load_env_file(Path())
         program = Program(Command(agent, Path.cwd()) if isinstance(agent, str) else agent, judge)
         program.check(None)
-        self._crew = Crew(program, Hooks(hooks), concurrency, processes)
+        self._crew = RunnerSpec(program, Hooks(hooks), concurrency, processes)
         self._store = store
 
     def step(
@@ -89,14 +89,14 @@ class Runner:
 
 
 def poll(
-    crew: Crew, store: Store, queue: str | None, idle_seconds: float | None
+    spec: RunnerSpec, store: Store, queue: str | None, idle_seconds: float | None
 ) -> Generator[Rollout, None, None]:
     ended: SimpleQueue[Rollout] = SimpleQueue()
-    with no_early_success(), Shift(crew, store, queue, ended.put) as shift:
-        while idle_seconds is None or shift.idle_seconds <= idle_seconds or not ended.empty():
-            shift.check()
+    with no_early_success(), RunnerLoop(spec, store, queue, ended.put) as runner_loop:
+        while idle_seconds is None or runner_loop.idle_seconds <= idle_seconds or not ended.empty():
+            runner_loop.check()
             try:
                 yield ended.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
-        shift.check()
+        runner_loop.check()

@@ -16,7 +16,7 @@ from etude.runner.gateways import Gateways
 from etude.runner.in_process import InProcess
 from etude.runner.outbox import Outbox
 from etude.runner.processes import Processes
-from etude.runner.spec import Crew
+from etude.runner.spec import RunnerSpec
 from etude.schema.errors import EtudeError, Mismatch
 from etude.schema.records import Rollout, Status
 from etude.store.client import ask
@@ -38,19 +38,19 @@ class _Held:
     is_running: bool = True
 
 
-class Shift:
+class RunnerLoop:
     """Works in a thread of its own, so that neither an agent nor its caller delays a heartbeat."""
 
     def __init__(
         self,
-        crew: Crew,
+        spec: RunnerSpec,
         store: Store,
         queue: str | None,
         on_ended: Callable[[Rollout], object] = lambda rollout: None,
     ) -> None:
-        self._crew, self._store, self._queue, self._on_ended = crew, store, queue, on_ended
-        has_workers = crew.processes and not crew.program.command
-        self._seats = Processes(crew.program) if has_workers else InProcess(crew.program)
+        self._crew, self._store, self._queue, self._on_ended = spec, store, queue, on_ended
+        has_workers = spec.processes and not spec.program.command
+        self._seats = Processes(spec.program) if has_workers else InProcess(spec.program)
         self._gateways, self._redact = Gateways(store), Redactor()
         self._held: dict[Lease, _Held] = {}
         self._attending: set[asyncio.Task[None]] = set()
@@ -71,7 +71,7 @@ class Shift:
         self._thread.join()
 
     def check(self) -> None:
-        """Raises what ended the shift early, if anything did."""
+        """Raises what ended the loop early, if anything did."""
         if self._failure:
             raise self._failure
 

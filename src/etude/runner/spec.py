@@ -22,7 +22,7 @@ _REFERENCE = re.compile(r"(\./)?\w[\w-]*([./][\w-]+)*:[\w-]+")
 
 
 @dataclass(frozen=True)
-class Crew:
+class RunnerSpec:
     """What a runner runs, and how many at once."""
 
     program: Program
@@ -50,12 +50,14 @@ def load_hooks(task: TaskSettings, root: Path) -> Hooks:
     return Hooks(resolve(reference, root) for reference in task.hooks)
 
 
-def load_crew(
+def load_runner_spec(
     task: TaskSettings, runners: RunnerSettings, root: Path, own_hash: str | None = None
-) -> Crew:
+) -> RunnerSpec:
     judge = resolve_function(task.judge, root) if task.judge else None
     program = Program(load_agent(task, root), judge)
-    return Crew(program, load_hooks(task, root), runners.concurrency, runners.processes, own_hash)
+    return RunnerSpec(
+        program, load_hooks(task, root), runners.concurrency, runners.processes, own_hash
+    )
 
 
 def agent_hash(task: TaskSettings, root: Path) -> str:

@@ -15,7 +15,7 @@ class SliceTasks:
 
 
 @dataclass(frozen=True)
-class Design:
+class SamplingDesign:
     """With nothing set, the tasks are an even sample, and no two are related."""
 
     slices: list[SliceTasks] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Etude's errors. An exit status says whose a failure is to mend, and a code says its cause."""
+"""Etude's errors. An exit status says whose a failure is to fix, and a code says its cause."""
 
 import difflib
 from collections.abc import Iterable
@@ -45,7 +45,7 @@ class ServiceFailed(EtudeError, code="service_failed"):
 
 
 class InputError(EtudeError, code="bad_input"):
-    """Bad settings or data. The message names the file, the place and the mend."""
+    """Bad settings or data. The message names the file, the place and the fix."""
 
     exit_status = 2
 
@@ -140,29 +140,29 @@ class OutOfBudget(EtudeError, code="out_of_budget"):
     exit_status = 3
 
 
-class PassingFault(EtudeError, code="transient"):
+class TransientError(EtudeError, code="transient"):
     """An outage or a kill: the same command may succeed later, so flows try it again."""
 
     exit_status = 4
 
 
-class DiskFull(PassingFault, code="disk_full"):
+class DiskFull(TransientError, code="disk_full"):
     """The disk or its quota is full."""
 
 
-class Killed(PassingFault, code="killed"):
+class Killed(TransientError, code="killed"):
     """A process or a node was killed or lost."""
 
 
-class Outage(PassingFault, code="outage"):
+class Outage(TransientError, code="outage"):
     """A server, a remote or a cluster does not answer, or is busy."""
 
 
-class Preempted(PassingFault, code="preempted"):
+class Preempted(TransientError, code="preempted"):
     """A cluster's scheduler wants the machine back. The stage's work so far is kept."""
 
 
-class TooManyErrors(PassingFault, code="too_many_errors"):
+class TooManyErrors(TransientError, code="too_many_errors"):
     """More rollouts ended without a reward than `task.max_error_rate` allows."""
 
 

@@ -96,13 +96,13 @@ def write_json(path: Path, content: Json, *, durable: bool = False) -> None:
     write_text(path, text + "\n", durable=durable)
 
 
-def read_json(path: Path, mend: str = _REMAKE) -> Json:
+def read_json(path: Path, hint: str = _REMAKE) -> Json:
     try:
         content: Json = json.loads(path.read_text(encoding="utf-8"))
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
     except (OSError, ValueError) as error:
-        raise unreadable(path, error, mend) from error
+        raise unreadable(path, error, hint) from error
     check_format(path, content.pop("format_version", FORMAT_VERSION))
     return content
 
@@ -120,6 +120,6 @@ def read_jsonl(path: Path) -> list[Json]:
         raise unreadable(path, error) from error
 
 
-def unreadable(path: Path, error: Exception | str, mend: str = _REMAKE) -> Damaged:
+def unreadable(path: Path, error: Exception | str, hint: str = _REMAKE) -> Damaged:
     problem = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
-    return Damaged(f"{path} {problem}. {mend}")
+    return Damaged(f"{path} {problem}. {hint}")

@@ -47,7 +47,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Speech:
+class AssistantMessage:
     """What a model said, in its parts."""
 
     content: str = ""
@@ -68,7 +68,7 @@ class Speech:
 class Reply:
     """The ids and `logprobs` are empty where an endpoint gave none."""
 
-    speech: Speech
+    speech: AssistantMessage
     finish_reason: str
     sampling: Json
     prompt_tokens: int

@@ -174,7 +174,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSignal:
     """What is to be learned from a rollout. With nothing set, it is to be imitated."""
 
     advantage: float | dict[int, float] | None = None  # for all its calls, or by index
@@ -184,8 +184,8 @@ class Lesson:
     drops_tips: bool = False
 
 
-# By rollout id: its lesson, or the ledger's reason to leave it out.
-Choices = dict[str, Lesson | str]
+# By rollout id: its training signal, or the ledger's reason to leave it out.
+Credit = dict[str, TrainingSignal | str]
 
 
 @dataclass(frozen=True)

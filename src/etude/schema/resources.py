@@ -149,15 +149,15 @@ def _variables(prompt: PromptTemplate) -> frozenset[str]:
 
 
 def _f_string_variables(template: str) -> frozenset[str]:
-    mend = "Write {{ and }} for literal braces, or use the engine `jinja`."
+    hint = "Write {{ and }} for literal braces, or use the engine `jinja`."
     try:
         places = [part[1:3] for part in Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
-        raise Malformed(f"the template is no f-string: {error}. {mend}") from None
+        raise Malformed(f"the template is no f-string: {error}. {hint}") from None
     for name, layout in places:
         # Attributes and indexes would reach from any value into the interpreter.
         if not str(name).isidentifier() or "{" in str(layout):
-            raise Malformed(f"the template's {{{name}}} is not a plain name. {mend}")
+            raise Malformed(f"the template's {{{name}}} is not a plain name. {hint}")
     return frozenset(str(name) for name, _ in places)
 
 

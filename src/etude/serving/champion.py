@@ -13,7 +13,7 @@ from etude.engines.model import Model
 from etude.evaluation.targets import runnable_model
 from etude.gateway.switch import Switch
 from etude.history.backup import catch_up
-from etude.history.card import Held
+from etude.history.card import StoredVersion
 from etude.history.events import shipped_id
 from etude.history.folder import History
 from etude.history.start import champion_of
@@ -28,13 +28,13 @@ _ALIAS_SECONDS = 5
 _RETRY_SECONDS = 60
 
 
-class Follower:
+class ChampionFollower:
     def __init__(self, project: Project) -> None:
         self._project, self._history = project, History.of(project)
         catch_up(self._history, project.history_backup)
         self._first = self._history.shipped or champion_of(project)
         self.model = Switch()
-        self.serving: Held | None = None
+        self.serving: StoredVersion | None = None
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
@@ -73,7 +73,7 @@ class Follower:
                     taken = events
             follow_alias(self._project)
 
-    def _load(self, held: Held | None) -> None:
+    def _load(self, held: StoredVersion | None) -> None:
         if held is None:
             self.serving = None
             self.model.unload()
@@ -86,7 +86,7 @@ class Follower:
         self.serving = held
 
 
-def open_held(held: Held, root: Path) -> AbstractContextManager[Model]:
+def open_held(held: StoredVersion, root: Path) -> AbstractContextManager[Model]:
     """As the gate scored it."""
     card, model, checkpoint = held.card, runnable_model(held, root), held.verified()
     memory = read_memory(checkpoint) if card.with_tips else None

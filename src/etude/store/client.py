@@ -100,7 +100,7 @@ class StoreClient(Store):
                 log.info("Waiting for the store at %s.", self.url)
             if time.monotonic() >= give_up_at:
                 raise StoreUnavailable(
-                    f"the store at {self.url} does not answer ({problem}). Start it, or mend "
+                    f"the store at {self.url} does not answer ({problem}). Start it, or fix "
                     "the URL."
                 )
             time.sleep(_RETRY_SECONDS)
@@ -113,9 +113,7 @@ class StoreClient(Store):
             message, cause = refusal["message"], refusal.get("cause", "")
         except (ValueError, KeyError, TypeError):
             if not response.is_server_error:
-                raise WrongServer(
-                    f"{self.url} answers, but not as a store. Mend the URL."
-                ) from None
+                raise WrongServer(f"{self.url} answers, but not as a store. Fix the URL.") from None
             message, cause = f"status {response.status_code}", ""
         if response.status_code == 409:
             raise StaleAttempt(message)

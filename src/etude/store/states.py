@@ -17,8 +17,8 @@ def find(db: Connection, queue: str, rollout_id: str) -> Row:
     if row := _row(db, queue, rollout_id):
         return row
     queues = [name for (name,) in db.execute("SELECT name FROM queues LIMIT 50")]
-    mend = "" if queue in queues else f" There is no such queue. {suggest(queue, queues)}"
-    raise NotFound(f"the queue '{queue}' has no rollout '{rollout_id}'.{mend}")
+    hint = "" if queue in queues else f" There is no such queue. {suggest(queue, queues)}"
+    raise NotFound(f"the queue '{queue}' has no rollout '{rollout_id}'.{hint}")
 
 
 def running(db: Connection, lease: Lease, *, or_scored: bool = False) -> Row | None:

@@ -13,7 +13,7 @@ from etude.config.algorithm import AlgorithmSettings
 from etude.schema import layout
 from etude.schema.files import atomic, write_json
 from etude.schema.memory import read_memory, write_memory
-from etude.schema.records import Call, Choices, Ledger, Rollout, Sample
+from etude.schema.records import Call, Credit, Ledger, Rollout, Sample
 from etude.schema.resources import read_resources, write_resources
 from etude.schema.tables import ROLLOUTS, SAMPLES
 from etude.training.portions import portions, with_trainable_calls
@@ -40,10 +40,10 @@ def adapt_round(
 ) -> None:
     memory, ledger = read_memory(source), Ledger(0, 0, {}, 0)
 
-    def chosen(rollouts: list[Rollout], calls: Mapping[str, list[Call]]) -> Choices:
+    def chosen(rollouts: list[Rollout], calls: Mapping[str, list[Call]]) -> Credit:
         # They are no part of their groups' baselines either.
         fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
-        old: Choices = {r.rollout_id: "too_old" for r in rollouts if r.rollout_id in too_old}
+        old: Credit = {r.rollout_id: "too_old" for r in rollouts if r.rollout_id in too_old}
         return old | choose(fresh, calls, algorithm, root, memory)
 
     def samples(messages: TextIO) -> Iterator[Sample]:

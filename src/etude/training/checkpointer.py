@@ -16,7 +16,7 @@ _POSITION_FILE = "position.json"
 
 
 @dataclass
-class Position:
+class TrainingProgress:
     round: int = 0  # rounds finished
     batch: int = 0  # steps taken in the round after those
     drawn: int = 0  # tasks, in the finished rounds
@@ -24,13 +24,13 @@ class Position:
     weights: list[str] = field(default_factory=list)  # their id after each finished round
 
 
-class Saves:
+class Checkpointer:
     def __init__(self, folder: Path, parent_checkpoint: Path, whole_rounds: int) -> None:
         """Resumes from the newest save that is intact, and learned from `whole_rounds` at most."""
         self._folder = folder
         self.parent = Version.read(parent_checkpoint)
         self.checkpoint = self._parent_checkpoint = parent_checkpoint
-        self.position = Position()
+        self.position = TrainingProgress()
         is_sound = True
         for save in sorted(folder.glob("[0-9]*")):
             # Later ones go too, since a save within a round needs that of the round's start.
@@ -40,7 +40,7 @@ class Saves:
                 remove(save)
         if newest := max(folder.glob("[0-9]*"), default=None):
             self.checkpoint = newest / "checkpoint"
-            self.position = Position(**read_json(newest / _POSITION_FILE))
+            self.position = TrainingProgress(**read_json(newest / _POSITION_FILE))
 
     @property
     def step(self) -> int:

@@ -15,7 +15,7 @@ from etude.schema.records import Sample
 
 
 class Trainer(Protocol):
-    def survey(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
+    def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         """The "logprobs" of each sample's sampled tokens, and with a value head their values."""
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]: ...
@@ -23,12 +23,12 @@ class Trainer(Protocol):
     def save(self, checkpoint: Path) -> None: ...
 
 
-class OnCall(ExitStack):
-    """Loads the trainer when it is needed. One that `lasts` stays for the next round."""
+class LazyTrainer(ExitStack):
+    """Loads the trainer when it is needed. A `persistent` one stays for the next round."""
 
-    def __init__(self, plan: TrainPlan, root: Path, lasts: bool) -> None:
+    def __init__(self, plan: TrainPlan, root: Path, persistent: bool) -> None:
         super().__init__()
-        self._plan, self._root, self._lasts = plan, root, lasts
+        self._plan, self._root, self._persistent = plan, root, persistent
         self._trainer: Trainer | None = None
 
     def at(self, checkpoint: Path) -> Trainer:
@@ -39,7 +39,7 @@ class OnCall(ExitStack):
         return self._trainer
 
     def end_round(self) -> None:
-        if not self._lasts:
+        if not self._persistent:
             self.close()
             self._trainer = None
             free_devices()

@@ -4,7 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from typing import Literal
 
-from etude.schema.records import Call, Choices, Ledger, Lesson, Rollout, Sample, rewards_by_call
+from etude.schema.records import (
+    Call,
+    Credit,
+    Ledger,
+    Rollout,
+    Sample,
+    TrainingSignal,
+    rewards_by_call,
+)
 
 Weighting = Literal["token", "call", "rollout"]
 
@@ -18,7 +26,7 @@ def trainable_calls(calls: dict[str, list[Call]]) -> dict[str, list[Call]]:
 def to_samples(
     rollouts: list[Rollout],
     calls: dict[str, list[Call]],
-    choices: Choices,
+    choices: Credit,
     weighting: Weighting = "token",
 ) -> tuple[list[Sample], Ledger]:
     """`calls` holds each rollout's trainable ones."""
@@ -26,12 +34,12 @@ def to_samples(
     left_out: Counter[str] = Counter()
     trained = breaks = 0
     for rollout in rollouts:
-        if isinstance(lesson := choices[rollout.rollout_id], str):
-            left_out[lesson] += 1
+        if isinstance(signal := choices[rollout.rollout_id], str):
+            left_out[signal] += 1
         else:
             made = calls[rollout.rollout_id]
-            made = [_without_tips(call) for call in made] if lesson.drops_tips else made
-            samples += merge_calls(rollout, made, lesson, weighting)
+            made = [_without_tips(call) for call in made] if signal.drops_tips else made
+            samples += merge_calls(rollout, made, signal, weighting)
             trained, breaks = trained + 1, breaks + prefix_breaks(made)
     _weigh_pairs_alike(samples)
     return samples, Ledger(len(rollouts), trained, dict(left_out), breaks)
@@ -43,22 +51,22 @@ def _without_tips(call: Call) -> Call:
 
 
 def merge_calls(
-    rollout: Rollout, calls: list[Call], lesson: Lesson, weighting: Weighting = "token"
+    rollout: Rollout, calls: list[Call], signal: TrainingSignal, weighting: Weighting = "token"
 ) -> list[Sample]:
     tokens, samples = sum(len(call.completion_ids) for call in calls), []
-    rewards = rewards_by_call(calls, lesson.reward)
+    rewards = rewards_by_call(calls, signal.reward)
     for number, chain in enumerate(_chains(calls)):
         sample = Sample(
             f"{rollout.rollout_id}.{number}",
             rollout.rollout_id,
             rollout.group_id,
-            pair_id=lesson.pair_id,
-            is_chosen=lesson.is_chosen,
-            off_policy=lesson.drops_tips and any(call.tips for call in chain),
+            pair_id=signal.pair_id,
+            is_chosen=signal.is_chosen,
+            off_policy=signal.drops_tips and any(call.tips for call in chain),
         )
         for call in chain:
             sharing = {"token": 1, "call": len(call.completion_ids), "rollout": tokens}[weighting]
-            gain = lesson.advantage
+            gain = signal.advantage
             advantage = gain[call.index] if isinstance(gain, dict) else gain
             _append(sample, call, 1 / sharing, advantage, rewards.get(call.index))
         samples.append(sample)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from etude.collection.collector import Workplace
+from etude.collection.collector import RolloutCollector
 from etude.collection.record import write_rollouts
 from etude.collection.rounds import comment_on, pattern_of, policy_of, requests_of
 from etude.config.plans import TrainPlan
@@ -13,15 +13,17 @@ from etude.schema.tables import TASKS, read_columns
 from etude.schema.version import Version
 
 
-class Stream:
+class AsyncRounds:
     """Tasks are requested `train.max_staleness` rounds ahead, and no further.
 
     A round is the first groups that are whole, so a slow one holds nothing up.
     """
 
-    def __init__(self, project: Project, plan: TrainPlan, name: str, place: Workplace) -> None:
+    def __init__(
+        self, project: Project, plan: TrainPlan, name: str, collector: RolloutCollector
+    ) -> None:
         assert plan.later_rounds
-        self._root, self._place = project.root, place
+        self._root, self._collector = project.root, collector
         self._plan, self._train = plan.later_rounds, plan.train
         parent = project.checkpoint(plan.parent)
         self._pool = list(TASKS.read(project.tasks("train")))
@@ -36,22 +38,26 @@ class Stream:
         for number in range(self._rounds_requested, rounds):
             first, pattern = self._cursor + number * size, replace(self._pattern, round=number)
             requested += requests_of(self._plan, self._pool, pattern, range(first, first + size))
-        self._place.request(requested, policy_of(self._plan, self._root, checkpoint))
+        self._collector.request(requested, policy_of(self._plan, self._root, checkpoint))
         self._rounds_requested = rounds
 
     def collect(self, number: int, out: Path) -> None:
-        place, size = self._place, self._plan.collect.tasks
-        place.wait(f"groups for round {number + 1}", size, lambda: len(self._whole_groups()))
-        taken = place.take([name for group in self._whole_groups()[:size] for name in group])
-        write_rollouts(place.store, place.queue, [replace(r, round=number) for r in taken], out)
+        collector, size = self._collector, self._plan.collect.tasks
+        collector.wait(f"groups for round {number + 1}", size, lambda: len(self._whole_groups()))
+        taken = collector.take([name for group in self._whole_groups()[:size] for name in group])
+        write_rollouts(
+            collector.store, collector.queue, [replace(r, round=number) for r in taken], out
+        )
         comment_on(taken)
 
     def _whole_groups(self) -> list[list[str]]:
         """The oldest first."""
         groups = defaultdict(list)
-        for name, rollout in self._place.requested.items():
+        for name, rollout in self._collector.requested.items():
             groups[rollout.group_id].append(name)
-        return [group for group in groups.values() if all(n in self._place.ended for n in group)]
+        return [
+            group for group in groups.values() if all(n in self._collector.ended for n in group)
+        ]
 
 
 def lags_in(rollouts: Path, weights: list[str]) -> dict[str, int]:

@@ -19,8 +19,8 @@ from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
 from etude.schema.records import Json, Sample
 from etude.schema.tables import SAMPLES, read_columns
-from etude.training.checkpointer import Saves
-from etude.training.lazy_trainer import OnCall, Trainer
+from etude.training.checkpointer import Checkpointer
+from etude.training.lazy_trainer import LazyTrainer, Trainer
 from etude.utils.progress import progress
 
 OnSave = Callable[[list[Json]], None]
@@ -36,8 +36,8 @@ class SamplerGap(CheckFailed):
 def update(
     plan: TrainPlan,
     folder: Path,
-    saves: Saves,
-    on_call: OnCall,
+    checkpointer: Checkpointer,
+    lazy_trainer: LazyTrainer,
     on_save: OnSave,
     budget: Budget,
     lags: Lags,
@@ -47,12 +47,22 @@ def update(
     drawn = len(groups_in(folder))
     if samples:
         budget.check()
-        _take_steps(plan, on_call.at(saves.checkpoint), samples, saves, on_save, budget, lags)
-        saves.end_round(on_call.at(saves.checkpoint).save, drawn, folder / "samples")
-        on_call.end_round()
+        _take_steps(
+            plan,
+            lazy_trainer.at(checkpointer.checkpoint),
+            samples,
+            checkpointer,
+            on_save,
+            budget,
+            lags,
+        )
+        checkpointer.end_round(
+            lazy_trainer.at(checkpointer.checkpoint).save, drawn, folder / "samples"
+        )
+        lazy_trainer.end_round()
     else:
-        saves.end_round(partial(copy, saves.checkpoint), drawn, folder / "samples")
-    on_save(saves.position.steps)
+        checkpointer.end_round(partial(copy, checkpointer.checkpoint), drawn, folder / "samples")
+    on_save(checkpointer.position.steps)
 
 
 def groups_in(folder: Path) -> set[str]:
@@ -63,24 +73,24 @@ def _take_steps(
     plan: TrainPlan,
     trainer: Trainer,
     samples: list[Sample],
-    saves: Saves,
+    checkpointer: Checkpointer,
     on_save: OnSave,
     budget: Budget,
     lags: Lags,
 ) -> None:
-    position, cap = saves.position, plan.algorithm.importance_cap
+    position, cap = checkpointer.position, plan.algorithm.importance_cap
     if any(lags.get(sample.rollout_id) for sample in samples):
         cap = cap or _CAP_FOR_LAG
     # Off-policy, the gap is what is to be learned, and no fault to check or make up for.
     is_on_policy = not any(sample.off_policy for sample in samples)
     scores: Scores = {}
     if is_on_policy:
-        samples, scores = _prepare(plan, trainer, samples, saves, bool(cap), lags)
-    batches = _batches(plan, samples, saves.cursor)
+        samples, scores = _prepare(plan, trainer, samples, checkpointer, bool(cap), lags)
+    batches = _batches(plan, samples, checkpointer.cursor)
     save_at = time.monotonic() + plan.trainer.save_seconds
     with progress("training steps", len(batches), position.batch) as advance:
         for batch in batches[position.batch :]:
-            began, step = time.monotonic(), saves.step + 1
+            began, step = time.monotonic(), checkpointer.step + 1
             weighed = [reweigh(s, scores, cap) for s in batch] if cap and scores else batch
             metrics = trainer.step(weighed, step)
             metrics["seconds"] = time.monotonic() - began
@@ -98,10 +108,10 @@ def _take_steps(
             try:
                 budget.check()
             except (OutOfBudget, Preempted):
-                saves.save(trainer.save)
+                checkpointer.save(trainer.save)
                 raise
             if (began := time.monotonic()) >= save_at:
-                saves.save(trainer.save)
+                checkpointer.save(trainer.save)
                 # Large models are slow to save; that must stay a small share of the time.
                 pause = 10 * (time.monotonic() - began) if plan.trainer.save_seconds else 0
                 save_at = time.monotonic() + max(plan.trainer.save_seconds, pause)
@@ -119,7 +129,7 @@ def _prepare(
     plan: TrainPlan,
     trainer: Trainer,
     samples: list[Sample],
-    saves: Saves,
+    checkpointer: Checkpointer,
     reweighs: bool,
     lags: Lags,
 ) -> tuple[list[Sample], Scores]:
@@ -130,11 +140,13 @@ def _prepare(
     if algorithm.name == "sft" or (algorithm.compares_rollouts and agrees):
         return samples, {}
     # Kept in a file, since a round that resumes no longer has its first weights.
-    if not saves.position.batch:
+    if not checkpointer.position.batch:
         ids = [sample.sample_id for sample in samples]
-        found = trainer.survey(samples).items()
-        write_json(saves.scores_file, {k: dict(zip(ids, rows, strict=True)) for k, rows in found})
-    first = read_json(saves.scores_file)
+        found = trainer.compute_logprobs(samples).items()
+        write_json(
+            checkpointer.scores_file, {k: dict(zip(ids, rows, strict=True)) for k, rows in found}
+        )
+    first = read_json(checkpointer.scores_file)
     scores: Scores = first["logprobs"]
     if algorithm.name == "dpo":
         return [replace(s, logprobs=s.spread(scores[s.sample_id])) for s in samples], {}
@@ -151,7 +163,7 @@ def _check_gap(plan: TrainPlan, gap: float) -> None:
             f"the sampler's log-probabilities are {gap:.3g} from the trainer's on average, which "
             f"is past train.max_logprob_gap ({plan.train.max_logprob_gap:g}) and more than "
             "rounding explains. Nothing was learned from them. The sampler probably has other "
-            "weights, or does not report log-probabilities after temperature and top-p. Mend "
+            "weights, or does not report log-probabilities after temperature and top-p. Fix "
             "that. A later round is then collected again by the same command, and a version's "
             "first by `dvc repro --force --single-item collect@VERSION`."
         )

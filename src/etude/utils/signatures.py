@@ -58,12 +58,12 @@ def wanted_arguments(
         elif parameter.default is parameter.empty and not (is_variadic or is_vouched):
             raise UnknownName(
                 f"{who} has a parameter '{name}' that Etude cannot fill. {suggest(name, offered)}"
-                + _other_mend(role, name, resources)
+                + _other_hint(role, name, resources)
             )
     return wanted
 
 
-def _other_mend(role: str, name: str, resources: Collection[str] | None) -> str:
+def _other_hint(role: str, name: str, resources: Collection[str] | None) -> str:
     if name == "self" and role != "algorithm":
         return " A method needs no decorator: pass its class, and name it training_rollout."
     if role == "hook":

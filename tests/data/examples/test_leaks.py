@@ -2,13 +2,13 @@
 
 import pytest
 
-from etude.data.examples.leaks import HeldOut
+from etude.data.examples.leaks import LeakDetector
 from etude.data.examples.reading import to_example
 from etude.data.rows import Row
 from etude.schema.records import Task
 
 QUESTIONS = ["What is 2 + 2?", "法国的首都是哪里\uff1f", "cat", "What is the value of 17 + 2?"]
-HELD_OUT = HeldOut(
+HELD_OUT = LeakDetector(
     [Task(q, {"question": q, "answer": "4", "check": "yes"}) for q in QUESTIONS],
     [Task("other", {"question": "What is 3 + 3?", "answer": "6", "check": "Yes"})],
 )

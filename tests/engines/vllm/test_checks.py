@@ -29,7 +29,7 @@ def settings(model=None, **sampler):
 
 
 @pytest.mark.parametrize(
-    ("model", "sampler", "kind", "mend"),
+    ("model", "sampler", "kind", "hint"),
     [
         ({}, {"args": ["--host", "0.0.0.0"]}, Conflict, "--host"),
         ({}, {"args": ["--api_key=hidden"]}, Conflict, "--api_key,"),
@@ -51,8 +51,8 @@ def settings(model=None, **sampler):
         ),
     ],
 )
-def test_settings_that_cannot_work_are_refused(model, sampler, kind, mend):
-    with pytest.raises(kind, match=mend):
+def test_settings_that_cannot_work_are_refused(model, sampler, kind, hint):
+    with pytest.raises(kind, match=hint):
         check_values(*settings(model, **sampler))
 
 

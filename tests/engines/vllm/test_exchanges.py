@@ -177,7 +177,7 @@ def test_a_fit_server_passes_and_is_left_as_it_was(model, attached, root):
 
 
 def test_a_server_that_does_not_fit_the_settings_is_refused(model, attached, root):
-    for model_changes, changes, kind, mend in [
+    for model_changes, changes, kind, hint in [
         ({"path": "other/model"}, {}, WrongServer, "base, .*other/model"),
         ({"max_model_len": 513}, {}, WrongServer, " 512 .*--max-model-len 513"),
         (
@@ -189,7 +189,7 @@ def test_a_server_that_does_not_fit_the_settings_is_refused(model, attached, roo
         ({}, {"model": "etud"}, UnknownName, "'etud'.*'etude'"),
         ({}, {"api_key": None}, Inaccessible, "status 401.*sampler.api_key"),
     ]:
-        with pytest.raises(kind, match=mend):
+        with pytest.raises(kind, match=hint):
             check_server(
                 model.model_copy(update=model_changes), attached.model_copy(update=changes), root
             )

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import pytest
 
 from etude.cluster.connection import Site
-from etude.cluster.replica import Charge, ReplicaActor
+from etude.cluster.replica import ReplicaActor, ReplicaConfig
 from etude.config.settings import SamplerSettings
 from etude.engines.vllm import launch
 from etude.engines.vllm.devices import fitting_here
@@ -149,16 +149,16 @@ def test_a_crash_shows_its_cause_and_ends_the_other_replicas(vllm, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("log", "mend"),
+    ("log", "hint"),
     [
         ("CUDA out of memory", "Lower sampler.gpu_memory_utilization"),
         ("is less than desired GPU memory utilization", "Lower sampler.gpu_memory_utilization"),
         ("No available memory for the cache blocks", "lower model.max_model_len"),
     ],
 )
-def test_a_lack_of_memory_names_the_settings(vllm, log, mend):
+def test_a_lack_of_memory_names_the_settings(vllm, log, hint):
     vllm.plan(status=1, log=log)
-    assert mend in vllm.fail().splitlines()[-1]
+    assert hint in vllm.fail().splitlines()[-1]
 
 
 def test_a_death_while_sampling_is_explained(vllm):
@@ -218,7 +218,7 @@ def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
 def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypatch):
     monkeypatch.setattr(Site, "enter", lambda *_: root)
     sampler = SamplerSettings(name="vllm", max_retries=0)
-    replica = ReplicaActor(Charge(Site(root, {}), model, sampler, ONE_TOKEN, True, 1))
+    replica = ReplicaActor(ReplicaConfig(Site(root, {}), model, sampler, ONE_TOKEN, True, 1))
 
     async def ask():
         assert await replica.take("base", None) is None

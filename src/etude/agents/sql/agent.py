@@ -84,7 +84,7 @@ class SqlAgent:
         if gold.error:
             raise InvalidValue(
                 f"the gold query for {task['question'][:60]!r} fails on {task['db_id']}: "
-                f"{gold.error}. Mend it, or raise the limit in task.options if it met one."
+                f"{gold.error}. Fix it, or raise the limit in task.options if it met one."
             )
         return Problem(database, show_schema(schema), gold, is_ordered(task["query"]))
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from etude.config.plans import EvaluatePlan
 from etude.engines.devices import free_devices
-from etude.evaluation.targets import Contender, of_champion, of_checkpoint
+from etude.evaluation.targets import EvalTarget, of_champion, of_checkpoint
 from etude.history.lookup import check_version, find_champion, name_in_run
 from etude.pipeline.stages.evaluate import evaluation_key
 from etude.schema.errors import NotFound
@@ -44,9 +44,9 @@ def answers(project: Project, names: list[str], count: int, seed: int) -> list[A
         lacking = " and ".join(n for n, folder in zip(names, records, strict=True) if not folder)
         _check_agent_is_at_hand(plan, lacking)
         once = plan.model_copy(update={"samples": 1})
-        contenders = [_contender(project, once, name) for name in names]
+        targets = [_contender(project, once, name) for name in names]
         log.info("This run has no validation rollouts of %s, so the agent runs now.", lacking)
-        sides = [_run(project, contender, tasks) for contender in contenders]
+        sides = [_run(project, target, tasks) for target in targets]
     return [Answers(task, [side[task.task_id] for side in sides]) for task in tasks]
 
 
@@ -71,18 +71,18 @@ def _check_agent_is_at_hand(plan: EvaluatePlan, lacking: str) -> None:
         )
 
 
-def _contender(project: Project, plan: EvaluatePlan, name: str) -> Contender:
+def _contender(project: Project, plan: EvaluatePlan, name: str) -> EvalTarget:
     if name == CHAMPION:
         resources = read_resources(project.checkpoint(START))
         return of_champion(find_champion(project), plan, resources, project.root)
     return of_checkpoint(name, plan, project.checkpoint(name))
 
 
-def _run(project: Project, contender: Contender, tasks: list[Task]) -> dict[str, Transcript]:
+def _run(project: Project, target: EvalTarget, tasks: list[Task]) -> dict[str, Transcript]:
     # What the agent prints is no part of the comparison.
     with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         out = Path(folder, "out")
-        contender.run(tasks, "val", project.root, work=Path(folder), out=out)
+        target.run(tasks, "val", project.root, work=Path(folder), out=out)
         free_devices()
         return _read(out, tasks)
 

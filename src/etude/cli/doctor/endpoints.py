@@ -10,7 +10,7 @@ from etude.config.settings import EndpointSettings, ModelSettings
 from etude.engines.openai.probe import probe
 from etude.engines.vllm.checks import check_server
 from etude.pipeline.engine_checks import distinct_samplers, training_endpoints
-from etude.schema.errors import Inaccessible, InputError, PassingFault, WrongServer
+from etude.schema.errors import Inaccessible, InputError, TransientError, WrongServer
 from etude.schema.queries import Reply
 
 # A person is waiting, so a server that is down is not tried again.
@@ -53,6 +53,6 @@ def _ask(settings: EndpointSettings, config: Config, section: str, *, for_traini
     decodings = sent_to(settings, sent_decodings(config))
     try:
         return probe(settings.model_copy(update=_ONCE), decodings, for_training=for_training)
-    except (InputError, PassingFault) as error:
+    except (InputError, TransientError) as error:
         problem = error.__cause__ or error
         raise Inaccessible(f"{problem} Check base_url, model and api_key in {section}.") from None

@@ -23,7 +23,7 @@ from etude.engines.vllm.devices import visible_gpus
 from etude.pipeline.engine_checks import distinct_samplers, training_lines
 from etude.schema.errors import NotEnoughHardware, NotInstalled, Unsupported
 
-_MENDS = {
+_HINTS = {
     "etude": "Set model.device to `auto` or `cpu`.",
     "verl": "Lower trainer.devices, or set model.device to `cpu` for a dry run.",
     "vllm": "Lower sampler.replicas or sampler.tensor_parallel, or use `sampler: embedded`.",
@@ -92,7 +92,7 @@ def check_engine(
     model, devices = use.settings.model, None
     with checking(f"{use.name} devices") as check:
         if found is None or found.problems:
-            check.say("mend its environment first.", "skip")
+            check.say("fix its environment first.", "skip")
         elif use.package == "vllm" and found.cuda and (model.device == "cpu" or not found.gpus):
             raise NotEnoughHardware(
                 "this build of vLLM needs a GPU. Give it one, or use `sampler: embedded`."
@@ -103,7 +103,7 @@ def check_engine(
                 "torch that suits the driver, or set model.device to `cpu` for a dry run."
             )
         else:
-            devices = check_devices(check, found, model.device, use.devices, _MENDS[use.package])
+            devices = check_devices(check, found, model.device, use.devices, _HINTS[use.package])
     yield check
     if found and devices:
         with checking(f"{use.name} loading") as check:

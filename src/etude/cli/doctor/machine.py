@@ -55,26 +55,26 @@ def take_inventory(package: str, python: Path) -> Inventory:
     try:
         ran = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ProcessFailed(f"{python} does not run: {error}. {_mend(package)}") from None
+        raise ProcessFailed(f"{python} does not run: {error}. {_hint(package)}") from None
     with suppress(ValueError, IndexError, TypeError):
         return Inventory(**json.loads(ran.stdout.splitlines()[-1]))
     said = ran.stderr.strip().rpartition("\n")[2] or "nothing"
     raise ProcessFailed(
-        f"{python} is no working Python 3.11 or later: it says {said}. {_mend(package)}"
+        f"{python} is no working Python 3.11 or later: it says {said}. {_hint(package)}"
     )
 
 
 def check_versions(check: Check, package: str, python: Path, found: Inventory) -> None:
     if found.problems:
-        raise NotInstalled(f"in {python}, {'; '.join(found.problems)}. {_mend(package)}")
+        raise NotInstalled(f"in {python}, {'; '.join(found.problems)}. {_hint(package)}")
     versions = ", ".join(f"{name} {found.versions[name] or '?'}" for name in _SHOWN[package])
     check.say(f"{python} has Python {found.python}, {versions}.")
     if package == "verl" and not (found.versions["verl"] or "").startswith(_VERL_SERIES):
-        check.say(f"Etude is tested with verl {_VERL_SERIES}x only. {_mend(package)}", "warn")
+        check.say(f"Etude is tested with verl {_VERL_SERIES}x only. {_hint(package)}", "warn")
 
 
 def check_devices(
-    check: Check, found: Inventory, device: str, wanted: int | None, mend: str
+    check: Check, found: Inventory, device: str, wanted: int | None, hint: str
 ) -> Devices:
     """With nothing `wanted`, every GPU is."""
     if device == "cpu" or (device == "auto" and not found.gpus):
@@ -87,7 +87,7 @@ def check_devices(
                 "warn",
             )
         elif device == "auto" and count > 1:
-            check.say(f"there is no GPU, so {processes} would share the CPU. {mend}", "warn")
+            check.say(f"there is no GPU, so {processes} would share the CPU. {hint}", "warn")
         else:
             check.say(f"the CPU, in {processes}.")
         return Devices(count, None)
@@ -96,7 +96,7 @@ def check_devices(
     if len(gpus) < count:
         raise NotEnoughHardware(
             f"it needs {count} GPU{'s' * (count > 1)}, and torch sees {len(gpus)} from "
-            f"model.device ({device}). {mend}"
+            f"model.device ({device}). {hint}"
         )
     kinds = Counter(f"{name} ({size / GIB:.0f} GiB)" for name, size in gpus[:count])
     check.say(", ".join(f"{number} x {kind}" for kind, number in kinds.items()) + ".")
@@ -111,7 +111,7 @@ def main_memory() -> int:
     return total
 
 
-def _mend(package: str) -> str:
+def _hint(package: str) -> str:
     if package == "etude":
         return "Install Etude again, with its `embedded` extra."
     setting = "trainer.python" if package == "verl" else "sampler.python"

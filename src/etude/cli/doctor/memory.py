@@ -38,7 +38,7 @@ class Estimate:
 
     fixed: dict[str, float]
     peak: dict[str, float]  # more, on the longest samples that the settings allow
-    mend: str
+    hint: str
     share: float = 1.0  # of a GPU that the engine may take
 
 
@@ -141,9 +141,9 @@ def check_memory(check: Check, estimate: Estimate, devices: Devices) -> None:
     where = "for each GPU" if devices.bytes_each else "of main memory"
     text = f"about {total / GIB:.1f} of {room / GIB:.1f} GiB {where} ({terms})."
     if copies * sum(estimate.fixed.values()) > room:
-        raise NotEnoughHardware(f"{text} {estimate.mend}")
+        raise NotEnoughHardware(f"{text} {estimate.hint}")
     if total > room:
-        check.say(f"{text} Only shorter samples fit. {estimate.mend}", "warn")
+        check.say(f"{text} Only shorter samples fit. {estimate.hint}", "warn")
     else:
         check.say(text)
 

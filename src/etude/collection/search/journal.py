@@ -10,7 +10,7 @@ from etude.config.secrets import concealed, restored
 from etude.engines.model import Answer, Model, Ready
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed, digest
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.schema.records import Json
 
 
@@ -37,7 +37,7 @@ class JournaledModel:
         self._asked[question] += 1
         if entry.exists():
             saved = restored(read_json(entry)["reply"])
-            fields: Json = saved | {"speech": Speech(**saved["speech"])}
+            fields: Json = saved | {"speech": AssistantMessage(**saved["speech"])}
             return Ready(Reply(**fields))
         if query.seed is None:
             seed = derive_seed(self.seed, entry.name)
@@ -70,7 +70,7 @@ def read_journal(folder: Path) -> list[Json]:
         {
             "model": entry["model"],
             "messages": entry["messages"],
-            "response": Speech(**entry["reply"]["speech"]).message,
+            "response": AssistantMessage(**entry["reply"]["speech"]).message,
             "tokens": entry["reply"]["prompt_tokens"] + entry["reply"]["completion_tokens"],
         }
         for entry in map(read_json, entries)

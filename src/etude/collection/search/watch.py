@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _REPORT_SECONDS = 30
 
 
-class Watch:
+class OutageDetector:
     """A failure is an outage if a model failed, or if its resources are known to work."""
 
     def __init__(self, store: Store, queue: str, searched: ReplayingStore, limit: float) -> None:
@@ -69,6 +69,6 @@ class Watch:
             self._fail(failed, count)
 
     def _fail(self, failed: list[Rollout], count: int) -> None:
-        # So that the next run, once the cause is mended, tries them again.
+        # So that the next run, once the cause is fixed, tries them again.
         self._store.requeue([rollout.rollout_id for rollout in self._unscored], self._queue)
         raise too_many_errors(failed, count, self._limit)

@@ -21,8 +21,8 @@ from etude.collection.record import write_rollouts
 from etude.collection.search.api import call_algorithm
 from etude.collection.search.journal import JournaledModel, read_journal
 from etude.collection.search.replay import ReplayingStore
-from etude.collection.search.watch import Watch
-from etude.collection.services import Policy, staffed
+from etude.collection.search.watch import OutageDetector
+from etude.collection.services import Policy, start_services
 from etude.config.plans import CollectPlan
 from etude.config.references import resolve_function
 from etude.config.secrets import concealed
@@ -65,16 +65,16 @@ def search(
         searched = ReplayingStore(
             store, queue, policy.resources, pattern, tasks, takes_models=False
         )
-        watch = Watch(store, queue, searched, plan.task.max_error_rate)
-        with staffed(plan, policy, store, queue, budget, add_routes) as staff:
-            bypass_proxies(staff.host)
+        watch = OutageDetector(store, queue, searched, plan.task.max_error_rate)
+        with start_services(plan, policy, store, queue, budget, add_routes) as services:
+            bypass_proxies(services.host)
             models = {
-                m.role: LLM(f"{staff.address}/search/{m.role}/v1", m.name, key) for m in served
+                m.role: LLM(f"{services.address}/search/{m.role}/v1", m.name, key) for m in served
             }
             done = _in_a_thread(_algorithm(plan, searched, tasks, models, policy.root))
             try:
                 while not done.done():
-                    staff.check()
+                    services.check()
                     watch.catch_up()
                     budget.check()
                     time.sleep(POLL_SECONDS)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _TIP_TOKENS = 48
 
 
-class Debriefing:
+class TipGenerator:
     def __init__(self, plan: CollectPlan, checkpoint: Path, out: Path) -> None:
         assert plan.embedder
         self._settings, self._out = plan.algorithm, out

@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 
 from etude.chat.omissions import WholeTurnWriter
-from etude.chat.renderer import Dialect, Refused
+from etude.chat.renderer import Refused, Renderer
 from etude.chat.stopping import stop_ids
 from etude.chat.turns import TurnWriter
 from etude.config.secrets import restored
 from etude.config.settings import DataSettings, ModelSettings
-from etude.data.examples.leaks import HeldOut
+from etude.data.examples.leaks import LeakDetector
 from etude.data.examples.reading import Example, Turn, to_example
 from etude.data.fields import to_task
 from etude.data.rows import Row
@@ -59,7 +59,7 @@ def record_file(
         found = read_examples(file, data, algorithm, project.root)
         rows = [(row.place, Task(digest(row.values), row.values)) for row in found]
     held_out = [task for split in ("val", "test") for task in TASKS.read(project.tasks(split))]
-    secret = HeldOut(held_out, training)
+    secret = LeakDetector(held_out, training)
     rollouts: list[Rollout] = []
 
     def calls() -> Iterator[Call]:
@@ -128,17 +128,17 @@ class _Voice:
         from etude.chat.template import ChatTemplate
 
         self._chat = ChatTemplate(folder := model_folder(model, root))
-        self._dialect = Dialect(self._chat, model.tool_format, FIXED_NOW)
+        self._renderer = Renderer(self._chat, model.tool_format, FIXED_NOW)
         self._ends, self._thinking = stop_ids(folder, self._chat.tokenizer), model.enable_thinking
         if not self._ends:
             raise Unsupported(f"{model.path} has no end token, so it could never learn to stop.")
 
     def writer(self, thinking: bool | None) -> TurnWriter:
-        return TurnWriter(self._chat, self._dialect, thinking, self._ends[0], {*self._ends})
+        return TurnWriter(self._chat, self._renderer, thinking, self._ends[0], {*self._ends})
 
     def whole_writer(self, thinking: bool | None) -> WholeTurnWriter:
         thinking = self._thinking if thinking is None else thinking
-        return WholeTurnWriter(self.writer(thinking), self._chat, self._dialect, thinking)
+        return WholeTurnWriter(self.writer(thinking), self._chat, self._renderer, thinking)
 
 
 def _call(
@@ -168,7 +168,7 @@ def _call(
     )
 
 
-def _objection(example: Example, calls: list[Call], secret: HeldOut, limit: int) -> str | None:
+def _objection(example: Example, calls: list[Call], secret: LeakDetector, limit: int) -> str | None:
     """The ledger's reason to leave it out."""
     if example in secret:
         return "held_out"

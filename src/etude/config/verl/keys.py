@@ -243,7 +243,7 @@ _UNLISTED = (
     "*.override_config.*",
     "*.engine_kwargs.*",
 )
-_MENDS = {
+_HINTS = {
     f"{ACTOR}.clip_ratio_c": "Etude's loss has no dual clip. Remove it.",
     f"{ROLLOUT}.multi_turn.*": "The agent runs its own turns and tools. Remove it.",
     f"{ROLLOUT}.*": "Remove it. vLLM's own options go in sampler.args.",
@@ -262,6 +262,6 @@ def is_unlisted(key: str) -> bool:
     return any(fnmatchcase(key, form) for form in _UNLISTED)
 
 
-def mend_for(key: str) -> str:
+def hint_for(key: str) -> str:
     """For a key that has no rule."""
-    return next((mend for form, mend in _MENDS.items() if fnmatchcase(key, form)), "Remove it.")
+    return next((hint for form, hint in _HINTS.items() if fnmatchcase(key, form)), "Remove it.")

@@ -9,7 +9,7 @@ from etude.config.settings import Settings
 
 
 class Refusal(Exception):
-    """Its message is the mend."""
+    """Its message is the fix."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Schema:
         return key in self.keys or key.startswith(self._open)
 
     def nearest(self, key: str) -> str:
-        """The same key in another section, or else the first part that is off, mended."""
+        """The same key in another section, or else the first part that is off, fixed."""
         *section, word = self._known_start(key)
         start, rest = "".join(f"{part}." for part in section), key.split(".")[len(section) + 1 :]
         name = key.rpartition(".")[2]

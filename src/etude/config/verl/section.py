@@ -114,9 +114,9 @@ def translate(
     for key in keys:
         try:
             translated.append(Translated(key, _outcome(key, context)))
-        except Refusal as mend:
+        except Refusal as hint:
             raise InvalidValue(
-                f"{key.place}: verl's {key.name} is {shown(key.value)}. {mend}"
+                f"{key.place}: verl's {key.name} is {shown(key.value)}. {hint}"
             ) from None
     _refuse_disagreement(translated)
     return translated

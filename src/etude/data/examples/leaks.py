@@ -17,7 +17,7 @@ _LONGEST_CLAUSE = 80
 _CLAUSE_END = re.compile(r"(?<=[\n?!\u3002\uff01\uff1a\uff1f\"<>\u201c\u201d])|(?=<)|(?<=[.:]\s)")
 
 
-class HeldOut:
+class LeakDetector:
     """Their very prompts, and their texts that no training task has."""
 
     def __init__(self, held_out: list[Task], training: list[Task]) -> None:

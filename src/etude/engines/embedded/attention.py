@@ -15,7 +15,7 @@ from etude.engines.embedded.block_attention import BlockAttention
 from etude.engines.embedded.blocks import Block, make_blocks
 from etude.engines.embedded.linear import is_cpu_float
 from etude.engines.embedded.lookups import Lookups, look_up, make_lookups
-from etude.engines.embedded.tree import Branch, Nodes
+from etude.engines.embedded.tree import Branch, RayRankGroup
 
 _IMPLEMENTATION = "etude_tree"
 
@@ -44,7 +44,7 @@ class NodeMemory:
 class _Pass:
     nodes: Tensor
     # The first rows are looked up, by these paths. The blocks have the others.
-    paths: list[Nodes]
+    paths: list[RayRankGroup]
     blocks: list[Block]
     memory: NodeMemory | None
     lookups: dict[object, Lookups] = field(default_factory=dict)

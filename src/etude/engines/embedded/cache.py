@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from etude.engines.embedded.tree import Branch, Nodes, TokenTree
+from etude.engines.embedded.tree import Branch, RayRankGroup, TokenTree
 
 
 class PrefixCache:
@@ -27,7 +27,7 @@ class PrefixCache:
         shared = np.count_nonzero(self._holders[self._tree.match(tokens)])
         return self.capacity - self._held - (len(tokens) - int(shared))
 
-    def hold(self, tokens: Sequence[int], path: Nodes | None = None) -> Branch:
+    def hold(self, tokens: Sequence[int], path: RayRankGroup | None = None) -> Branch:
         """Adds `tokens` below a held `path`, and keeps them until they are released."""
         cached = self._tree.match(tokens) if path is None else self._tree.match(tokens, path[-1])
         self._change_holders(cached, 1)
@@ -38,12 +38,12 @@ class PrefixCache:
         self._change_holders(new, 1)
         return branch
 
-    def release(self, path: Nodes) -> None:
+    def release(self, path: RayRankGroup) -> None:
         self._clock += 1
         self._released_at[path] = self._clock
         self._change_holders(path, -1)
 
-    def _change_holders(self, nodes: Nodes | list[int], change: int) -> None:
+    def _change_holders(self, nodes: RayRankGroup | list[int], change: int) -> None:
         before = self._holders[nodes]
         self._holders[nodes] = before + change
         self._held += int(np.count_nonzero(before + change) - np.count_nonzero(before))

@@ -12,7 +12,7 @@ from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 _PEFT_PREFIX = "base_model.model."
 
 
-class Exchangeable:
+class ReloadableWeights:
     def __init__(self, weights: Weights) -> None:
         self._settings, self._has_adapter = weights.settings, weights.adapter is not None
         # As the adapter's file names them.

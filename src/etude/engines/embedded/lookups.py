@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engines.embedded.tree import Nodes, shared_trunk
+from etude.engines.embedded.tree import RayRankGroup, shared_trunk
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
@@ -24,7 +24,9 @@ class Lookups:
     width: int
 
 
-def make_lookups(paths: Sequence[Nodes], keys: Tensor, heads: int, window: int | None) -> Lookups:
+def make_lookups(
+    paths: Sequence[RayRankGroup], keys: Tensor, heads: int, window: int | None
+) -> Lookups:
     capacity, key_heads, _ = keys.shape
     trunk = paths[0][:0] if window else shared_trunk(paths)
     tails = [np.sort(path[-window:] if window else path[len(trunk) :]) for path in paths]
@@ -44,7 +46,7 @@ def make_lookups(paths: Sequence[Nodes], keys: Tensor, heads: int, window: int |
     return Lookups(_as_slice_if_unbroken(trunk), pattern, places, width)
 
 
-def _as_slice_if_unbroken(nodes: Nodes) -> Tensor | slice:
+def _as_slice_if_unbroken(nodes: RayRankGroup) -> Tensor | slice:
     first = int(nodes[0]) if len(nodes) else 0
     is_unbroken = (np.diff(nodes) == 1).all()
     return slice(first, first + len(nodes)) if is_unbroken else torch.from_numpy(nodes)

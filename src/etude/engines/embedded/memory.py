@@ -22,11 +22,11 @@ _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "cannot
 
 
 @contextmanager
-def naming_limits(activity: str, mend: str) -> Iterator[None]:
+def naming_limits(activity: str, hint: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if not (is_typed or any(sign in str(error).lower() for sign in _SIGNS)):
             raise
-        raise OutOfMemory(f"{activity} ran out of memory. {mend}") from error
+        raise OutOfMemory(f"{activity} ran out of memory. {hint}") from error

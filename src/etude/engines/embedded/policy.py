@@ -6,19 +6,24 @@ from typing import Any
 from etude.chat.stopping import stop_ids
 from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.engines.embedded.exchange import Exchangeable
+from etude.engines.embedded.exchange import ReloadableWeights
 from etude.engines.embedded.sampler import EmbeddedSampler
 from etude.engines.embedded.weights import load_weights
 
 
 class EmbeddedEngine:
-    """One that `lasts` keeps its model, and puts each later checkpoint's weights into it."""
+    """A `persistent` one keeps its model, and puts each later checkpoint's weights into it."""
 
     def __init__(
-        self, model: ModelSettings, settings: SamplerSettings, root: Path, lasts: bool = False
+        self, model: ModelSettings, settings: SamplerSettings, root: Path, persistent: bool = False
     ) -> None:
-        self._model, self._settings, self._root, self._lasts = model, settings, root, lasts
-        self._kept: Exchangeable | None = None
+        self._model, self._settings, self._root, self._persistent = (
+            model,
+            settings,
+            root,
+            persistent,
+        )
+        self._kept: ReloadableWeights | None = None
         self._sampler: EmbeddedSampler | None = None
 
     def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, EmbeddedSampler]:
@@ -29,7 +34,7 @@ class EmbeddedEngine:
         weights = load_weights(self._model, self._root, checkpoint)
         self._chat: ChatTemplate = ChatTemplate(weights.folder)
         self._stop_ids = {*stop_ids(weights.folder, self._chat.tokenizer)}
-        self._kept = Exchangeable(weights) if self._lasts else None
+        self._kept = ReloadableWeights(weights) if self._persistent else None
         return self._chat, self._start(self._kept.model if self._kept else weights.for_sampling())
 
     def close(self) -> None:

@@ -72,7 +72,7 @@ class EmbeddedSampler:
     @torch.inference_mode()
     def _serve(self, decoder: TreeDecoder | PlainDecoder) -> None:
         waiting: deque[Request] = deque()
-        mend = SAMPLING if isinstance(decoder, TreeDecoder) else PLAIN_SAMPLING
+        hint = SAMPLING if isinstance(decoder, TreeDecoder) else PLAIN_SAMPLING
         while True:
             with self._changed:
                 self._changed.wait_for(
@@ -84,7 +84,7 @@ class EmbeddedSampler:
                     break
             turns.wait_to_sample(self)
             try:
-                with naming_limits("sampling", mend):
+                with naming_limits("sampling", hint):
                     decoder.step(waiting)
             except Exception as error:
                 # A step that fails leaves half-written nodes, so nothing more may be sampled.

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from etude.engines.embedded.attention import tree_hidden_states
 from etude.engines.embedded.distribution import score
 from etude.engines.embedded.frozen_head import is_frozen_head, score_frozen
-from etude.engines.embedded.tree import Nodes, TokenTree
+from etude.engines.embedded.tree import RayRankGroup, TokenTree
 from etude.schema.records import Sample
 
 _LOGITS_AT_ONCE = 2**24
@@ -56,18 +56,18 @@ def plain_scores(
     return TokenScores(*scores, hidden)
 
 
-def _choosing_nodes(samples: Sequence[Sample], paths: list[Nodes]) -> Nodes:
+def _choosing_nodes(samples: Sequence[Sample], paths: list[RayRankGroup]) -> RayRankGroup:
     return np.concatenate(
         [p[np.array(s.loss_mask[1:])] for s, p in zip(samples, paths, strict=True)]
     )
 
 
-def _rows(states: Tensor, nodes: Nodes) -> Tensor:
+def _rows(states: Tensor, nodes: RayRankGroup) -> Tensor:
     return states.index_select(0, torch.from_numpy(nodes).to(states.device))
 
 
 def _score(
-    samples: Sequence[Sample], nodes: Nodes, states: Tensor, head: Any, trains_entropy: bool
+    samples: Sequence[Sample], nodes: RayRankGroup, states: Tensor, head: Any, trains_entropy: bool
 ) -> tuple[Tensor, Tensor]:
     """Runs `head` only where there is a loss, once for each distinct node and setting."""
     wanted = [nodes, sampled(samples, "temperature"), sampled(samples, "top_p")]

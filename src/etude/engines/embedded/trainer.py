@@ -76,11 +76,11 @@ class EmbeddedTrainer:
 
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
         """The log-probabilities of each sample's sampled tokens, in the order given."""
-        return self.survey(samples)["logprobs"]
+        return self.compute_logprobs(samples)["logprobs"]
 
     @naming_limits("training", TRAINING)
     @torch.no_grad()
-    def survey(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
+    def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Nodes = NDArray[np.int64]
+RayRankGroup = NDArray[np.int64]
 ROOT = -1
 
 
@@ -14,7 +14,7 @@ ROOT = -1
 class Branch:
     """A sequence's nodes from the root, of which the last `len(tokens)` are yet to be computed."""
 
-    path: Nodes
+    path: RayRankGroup
     tokens: Sequence[int]
 
     @property
@@ -43,7 +43,7 @@ class TokenTree:
             nodes.append(parent := child)
         return nodes
 
-    def extend(self, tokens: Sequence[int], path: Nodes | None = None) -> Branch:
+    def extend(self, tokens: Sequence[int], path: RayRankGroup | None = None) -> Branch:
         """Adds `tokens` below the end of `path`, or below the root."""
         top = ROOT if path is None else int(path[-1])
         nodes = self.match(tokens, top)
@@ -63,7 +63,7 @@ class TokenTree:
             self._free.append(node)
 
 
-def shared_trunk(paths: Sequence[Nodes]) -> Nodes:
+def shared_trunk(paths: Sequence[RayRankGroup]) -> RayRankGroup:
     trunk = paths[0][: min(map(len, paths))]
     for path in paths[1:]:
         if len(differences := np.flatnonzero(path[: len(trunk)] != trunk)):

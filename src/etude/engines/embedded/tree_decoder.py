@@ -10,7 +10,7 @@ from etude.engines.embedded.attention import NodeMemory, tree_hidden_states
 from etude.engines.embedded.cache import PrefixCache
 from etude.engines.embedded.distribution import draw
 from etude.engines.embedded.request import Request
-from etude.engines.embedded.tree import Branch, Nodes, TokenTree
+from etude.engines.embedded.tree import Branch, RayRankGroup, TokenTree
 from etude.schema.errors import TooLarge
 
 _HEAD_ROWS = 64
@@ -23,7 +23,7 @@ class TreeDecoder:
         capacity = cache_capacity(model, settings, max_model_len)
         self._cache = PrefixCache(capacity)
         self._memory = NodeMemory(capacity)
-        self._paths: dict[Request, Nodes] = {}
+        self._paths: dict[Request, RayRankGroup] = {}
 
     @property
     def running(self) -> list[Request]:

@@ -14,7 +14,7 @@ import openai
 from etude.chat.messages import Message
 from etude.config.secrets import Redactor
 from etude.config.settings import EndpointSettings
-from etude.schema.queries import Query, Reply, Speech, merged
+from etude.schema.queries import AssistantMessage, Query, Reply, merged
 from etude.schema.records import Json
 from etude.schema.sampling import DECODING_KEYS, Decoding
 from etude.utils.http import ApiError, bypass_proxies, is_loopback
@@ -160,8 +160,8 @@ class _Call:
     def __init__(self, reply: asyncio.Future[Reply]) -> None:
         self.reply = reply
 
-    def so_far(self) -> Speech:
-        return Speech()
+    def so_far(self) -> AssistantMessage:
+        return AssistantMessage()
 
     def break_off(self) -> None:
         self.reply.cancel()
@@ -210,10 +210,10 @@ def _reply(query: Query, content: Json, sampling: Json) -> Reply:
         message, extras["tool_calls"] = parsed.plain(), [c.whole() for c in parsed.tool_calls]
         text = message["content"] or said.get("refusal") or ""
         reasoning = message.get("reasoning_content") or said.get("reasoning") or ""
-        speech = Speech(str(text), str(reasoning), message.get("tool_calls", []))
+        speech = AssistantMessage(str(text), str(reasoning), message.get("tool_calls", []))
         details = logprobs.get("content") or []
     else:
-        speech, details = Speech(str(choice["text"])), _rows(logprobs)
+        speech, details = AssistantMessage(str(choice["text"])), _rows(logprobs)
     for name, part in parts.items():
         extras[name] = {k: v for k, v in part.items() if v is not None and k not in _WRITTEN[name]}
     prompt_ids = content.get("prompt_token_ids") or choice.get("prompt_token_ids") or []

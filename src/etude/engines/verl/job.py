@@ -20,7 +20,7 @@ class Job(Section):
     overrides: dict[str, dict[str, Any]]
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where the ranks of several nodes find each other."""
 
     host: str

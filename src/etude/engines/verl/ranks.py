@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.config.secrets import Redactor
-from etude.engines.verl.job import Job, Meeting
+from etude.engines.verl.job import Job, Rendezvous
 from etude.schema.errors import (
     EtudeError,
     Killed,
@@ -76,7 +76,7 @@ class Ranks:
             raise self.ending() from None
         return [answers[connection] for connection in self.connections]
 
-    def start(self, job: Job, meeting: Meeting | None = None) -> list[str]:
+    def start(self, job: Job, meeting: Rendezvous | None = None) -> list[str]:
         """Gives verl's warnings."""
         return list(self.ask("start", [(job.model_dump_json(), meeting)] * len(self))[0])
 

@@ -23,7 +23,7 @@ from etude.schema.version import MODEL_FOLDER
 log = logging.getLogger(__name__)
 
 
-class Team(Protocol):
+class RankGroup(Protocol):
     """The ranks of one machine, or of several."""
 
     def __len__(self) -> int: ...
@@ -34,7 +34,7 @@ class Team(Protocol):
 
 
 class VerlTrainer:
-    def __init__(self, job: Job, ranks: Team) -> None:
+    def __init__(self, job: Job, ranks: RankGroup) -> None:
         self._job, self._ranks = job, ranks
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
@@ -60,7 +60,7 @@ class VerlTrainer:
         }
         return [found[index] for index in range(len(samples))]
 
-    def survey(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
+    def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         return {"logprobs": self.score(samples)}
 
     def save(self, checkpoint: Path) -> None:

@@ -42,8 +42,8 @@ def check_args(args: list[str]) -> None:
             raise InvalidValue(
                 f"sampler.args: write {flag.split()[0]} and its value as two items of the list."
             )
-        if mend := _RESERVED.get(flag.replace("_", "-").partition(".")[0]):
-            raise Conflict(f"sampler.args cannot hold {flag}, which Etude decides. {mend}")
+        if hint := _RESERVED.get(flag.replace("_", "-").partition(".")[0]):
+            raise Conflict(f"sampler.args cannot hold {flag}, which Etude decides. {hint}")
 
 
 def lora_capacity(rank: int) -> int:

@@ -12,7 +12,7 @@ _PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )*([A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] )?")
 _EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
 
 _SMALLER = "lower model.max_model_len, or raise sampler.tensor_parallel."
-_MENDS = {
+_HINTS = {
     r"is less than desired [GC]PU memory utilization": (
         "Another process holds some of the memory. Lower sampler.gpu_memory_utilization, or end it."
     ),
@@ -45,6 +45,6 @@ def explain(path: Path, key: str) -> str:
     earlier = [line for line in lines[:-_LINES_SHOWN] if _EXCEPTION.match(line)]
     causes = list(dict.fromkeys(earlier))[:3]
     shown = [*causes, *["..."] * bool(causes), *lines[-_LINES_SHOWN:]]
-    mends = [mend for pattern, mend in _MENDS.items() if re.search(pattern, text)]
+    fixes = [hint for pattern, hint in _HINTS.items() if re.search(pattern, text)]
     heading = f"From its log, {path}:" if lines else "Its log is empty."
-    return "\n".join([heading, *(f"  {line[:_LONGEST_LINE]}" for line in shown), *mends[:1]])
+    return "\n".join([heading, *(f"  {line[:_LONGEST_LINE]}" for line in shown), *fixes[:1]])

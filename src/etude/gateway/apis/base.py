@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import Field, ValidationError, model_validator
 
 from etude.chat.messages import TEMPLATE_OPTIONS, Many, Part
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
@@ -153,7 +153,7 @@ class Writer(ABC):
         yield from ()
 
     @abstractmethod
-    def more(self, choice: int, new: Speech) -> Iterator[str]:
+    def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
         """More reasoning or content. Tool calls come whole, at the end."""
 
     @abstractmethod

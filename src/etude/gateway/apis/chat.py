@@ -14,7 +14,7 @@ from etude.chat.messages import (
     tool_settings,
 )
 from etude.gateway.apis import base
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
@@ -83,7 +83,7 @@ class _Writer(base.Writer):
         for choice in range(self._request.n):
             yield self._chunk(choice, {"role": "assistant", "content": ""})
 
-    def more(self, choice: int, new: Speech) -> Iterator[str]:
+    def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
         if new.reasoning:
             yield self._chunk(choice, {"reasoning_content": new.reasoning})
         if new.content:

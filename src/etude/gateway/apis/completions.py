@@ -9,7 +9,7 @@ from pydantic import Field, StrictInt
 
 from etude.chat.messages import Many
 from etude.gateway.apis import base
-from etude.schema.queries import Query, Reply, Speech
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
@@ -49,7 +49,7 @@ class _Writer(base.Writer):
         usage = base.usage(replies, self._request.n)
         return {**self._head(choices, usage=usage), **replies[0].extras.get("response", {})}
 
-    def more(self, choice: int, new: Speech) -> Iterator[str]:
+    def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
         yield base.event(
             self._head([{"index": choice, "text": new.content, "finish_reason": None}])
         )

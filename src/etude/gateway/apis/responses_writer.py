@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from etude.gateway.apis import base
-from etude.schema.queries import Reply, Speech, merged
+from etude.schema.queries import AssistantMessage, Reply, merged
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
@@ -44,7 +44,7 @@ class ResponseWriter(base.Writer):
         yield self._event("created", response=self._response("in_progress"))
         yield self._event("in_progress", response=self._response("in_progress"))
 
-    def more(self, choice: int, new: Speech) -> Iterator[str]:
+    def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
         self._reasoning += new.reasoning
         for kind, text in (("reasoning", new.reasoning), ("message", new.content)):
             if text:

@@ -14,7 +14,7 @@ from prefect.states import Completed, Failed
 from etude.config.secrets import concealed
 from etude.pipeline.executors.dvc.run import Result
 from etude.schema.display import printable
-from etude.schema.errors import EtudeError, PassingFault
+from etude.schema.errors import EtudeError, TransientError
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Tasks:
             cache_policy=NO_CACHE,
             retries=len(self._retry_seconds),
             retry_delay_seconds=self._retry_seconds or 0,
-            retry_condition_fn=lambda *_: isinstance(outcomes[-1], PassingFault),
+            retry_condition_fn=lambda *_: isinstance(outcomes[-1], TransientError),
         )
         def attempt() -> State[Any]:
             outcomes.append("done")

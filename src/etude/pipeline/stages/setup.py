@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from etude.chat.renderer import Dialect, Refused
+from etude.chat.renderer import Refused, Renderer
 from etude.config.plans import SetupPlan
 from etude.config.sent import sent_to
 from etude.engines.hub import download
@@ -91,7 +91,7 @@ def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path
     folder = download(plan.model, root)
     chat = ChatTemplate(folder)
     try:
-        Dialect(chat, plan.model.tool_format).thinking_flags(plan.model.enable_thinking)
+        Renderer(chat, plan.model.tool_format).thinking_flags(plan.model.enable_thinking)
     except Refused as error:
         raise InvalidValue(f"model.enable_thinking: {error}") from None
     for endpoint in plan.training_endpoints:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from etude.config.plans import TasksPlan
 from etude.config.settings import DataSettings, Settings, TaskSettings
-from etude.data.catalog import Batch, Catalog
-from etude.data.holdout import Past, Splits
+from etude.data.catalog import Batch, TaskCatalog
+from etude.data.holdout import SplitHistory, Splits
 from etude.data.splits import make_splits
 from etude.history.folder import History
 from etude.history.splits import add_batch, batches_of, recall
@@ -51,7 +51,9 @@ def start_path(run: Settings) -> str | None:
     return None if run.start in ("base", CHAMPION) else run.start
 
 
-def _past(project: Project, task: TaskSettings, data: DataSettings, start: str | None) -> Past:
+def _past(
+    project: Project, task: TaskSettings, data: DataSettings, start: str | None
+) -> SplitHistory:
     checkpoint = find_start(start, project) if start else None
     # `plan` says what is wrong with one that is no checkpoint.
     is_checkpoint = checkpoint and (checkpoint / VERSION_FILE).is_file()
@@ -72,4 +74,4 @@ def _last_runs_batch(project: Project, task: TaskSettings) -> list[Batch]:
         return []
     found = [member for file in sorted(folder.glob("*.parquet")) for member in TASKS.read(file)]
     has_all = all(member.fields.keys() >= task.reads.keys() for member in found)
-    return [Catalog(found, task.reads if has_all else ()).new] if found else []
+    return [TaskCatalog(found, task.reads if has_all else ()).new] if found else []

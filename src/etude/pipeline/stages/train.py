@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from etude.collection.budget import Budget
-from etude.collection.collector import open_workplace
+from etude.collection.collector import open_collector
 from etude.collection.rounds import collect_round
 from etude.config.plans import TrainPlan
 from etude.history.provenance import Provenance
@@ -19,10 +19,10 @@ from etude.schema.tables import ROLLOUTS, TASKS, are_whole
 from etude.schema.version import Version, check_intact, has_lost_optimizer
 from etude.tracking.mirror import live_steps
 from etude.training.adapt import adapt_round
-from etude.training.checkpointer import Saves
-from etude.training.lazy_trainer import OnCall
+from etude.training.checkpointer import Checkpointer
+from etude.training.lazy_trainer import LazyTrainer
 from etude.training.placement import side_by_side
-from etude.training.stream import Stream, lags_in
+from etude.training.stream import AsyncRounds, lags_in
 from etude.training.update import SamplerGap, groups_in, update
 from etude.utils.work import work_folder
 
@@ -42,18 +42,23 @@ def train(project: Project, version: str) -> None:
     with work_folder(project, f"train@{version}", *inputs) as work:
         folders = [project.samples(version).parent]
         folders += [work / "rounds" / str(number) for number in range(1, plan.train.online_steps)]
-        saves = Saves(work / "saves", parent, 1 + len([*takewhile(_is_adapted, folders[1:])]))
+        checkpointer = Checkpointer(
+            work / "saves", parent, 1 + len([*takewhile(_is_adapted, folders[1:])])
+        )
         try:
-            if saves.position.round < plan.train.online_steps:
-                _train_rounds(project, plan, version, work, folders, saves)
+            if checkpointer.position.round < plan.train.online_steps:
+                _train_rounds(project, plan, version, work, folders, checkpointer)
         except SamplerGap:
-            for stale in (work / "rounds" / str(saves.position.round), *work.glob("later.*")):
+            for stale in (
+                work / "rounds" / str(checkpointer.position.round),
+                *work.glob("later.*"),
+            ):
                 remove(stale)
             raise
-        write_jsonl(work / "rounds" / STEPS_FILE, saves.position.steps)
+        write_jsonl(work / "rounds" / STEPS_FILE, checkpointer.position.steps)
         copy(work / "rounds", project.rounds(version))
         with atomic(project.checkpoint(version)) as checkpoint:
-            copy(saves.checkpoint, checkpoint)
+            copy(checkpointer.checkpoint, checkpoint)
             origin, met = Provenance.read(parent) or Provenance(), _tasks_met(project, folders)
             origin.after_training_on(met, are_examples=bool(plan.algorithm.file)).write(checkpoint)
 
@@ -71,37 +76,48 @@ def _tasks_met(project: Project, folders: list[Path]) -> Iterator[Task]:
 
 
 def _train_rounds(
-    project: Project, plan: TrainPlan, name: str, work: Path, folders: list[Path], saves: Saves
+    project: Project,
+    plan: TrainPlan,
+    name: str,
+    work: Path,
+    folders: list[Path],
+    checkpointer: Checkpointer,
 ) -> None:
     budget, show_steps = Budget(project), live_steps(project, name)
     later, staleness = plan.later_rounds, plan.train.max_staleness
     with ExitStack() as stack:
         placed = stack.enter_context(side_by_side(plan, project.root))
-        trainer = stack.enter_context(OnCall(placed or plan, project.root, lasts=bool(placed)))
+        trainer = stack.enter_context(
+            LazyTrainer(placed or plan, project.root, persistent=bool(placed))
+        )
         if placed and plan.algorithm.trains_weights:
             # Before the sampler, whose replicas fit in whatever room is left.
             budget.check()
-            trainer.at(saves.checkpoint)
-        place = stream = None
+            trainer.at(checkpointer.checkpoint)
+        collector = stream = None
         if later:
             taken = {group for f in folders[1:] if _is_adapted(f) for group in groups_in(f)}
-            place = stack.enter_context(
-                open_workplace(later, work / "later.db", budget, lasts=bool(placed), taken=taken)
+            collector = stack.enter_context(
+                open_collector(
+                    later, work / "later.db", budget, persistent=bool(placed), taken=taken
+                )
             )
-            stream = Stream(project, plan, name, place) if staleness else None
-        for number, folder in list(enumerate(folders))[saves.position.round :]:
+            stream = AsyncRounds(project, plan, name, collector) if staleness else None
+        for number, folder in list(enumerate(folders))[checkpointer.position.round :]:
             rollouts, is_new = folder / "rollouts", number > 0 and not _is_adapted(folder)
             if stream:
-                stream.sample_with(saves.round_start, number)
+                stream.sample_with(checkpointer.round_start, number)
                 if is_new:
                     stream.collect(number, rollouts)
-            elif is_new and later and place:
-                collect_round(project, later, saves.checkpoint, name, number, work, rollouts, place)
-            lags = lags_in(rollouts, saves.weights) if stream else {}
+            elif is_new and later and collector:
+                collect_round(
+                    project, later, checkpointer.checkpoint, name, number, work, rollouts, collector
+                )
+            lags = lags_in(rollouts, checkpointer.weights) if stream else {}
             if is_new:
                 too_old = {rollout for rollout, lag in lags.items() if lag > staleness}
                 adapt_round(rollouts, folder / "samples", plan.algorithm, project.root, too_old)
-            update(plan, folder, saves, trainer, show_steps, budget, lags)
+            update(plan, folder, checkpointer, trainer, show_steps, budget, lags)
 
 
 def _is_adapted(folder: Path) -> bool:

@@ -43,7 +43,7 @@ def instance_of(given: object) -> object:
         raise
     except Exception as error:
         raise InvalidCode(
-            f"{getattr(given, '__name__', '')}() failed with {describe(error)}. Mend that, or give "
+            f"{getattr(given, '__name__', '')}() failed with {describe(error)}. Fix that, or give "
             "an instance in place of the class."
         ) from error
 

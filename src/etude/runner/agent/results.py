@@ -13,8 +13,8 @@ def read_reward(result: object, role: str, metrics: Mapping[str, float] | None =
     own = {}
     if isinstance(result, Mapping):
         if "reward" not in result:
-            mend = " A response needs a judge." * (role == "agent" and "response" in result)
-            raise TypeError(f"the {role} returned a dict without 'reward': {result!r}.{mend}")
+            hint = " A response needs a judge." * (role == "agent" and "response" in result)
+            raise TypeError(f"the {role} returned a dict without 'reward': {result!r}.{hint}")
         own, result = _metrics(result, role), result["reward"]
     if isinstance(result, str) and role == "agent":
         raise TypeError(f"the agent returned {result!r}. Return a number, or add a judge.")

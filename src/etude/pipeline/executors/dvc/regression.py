@@ -14,8 +14,8 @@ from etude.schema.errors import (
     InputError,
     Killed,
     OutOfBudget,
-    PassingFault,
     ProjectBusy,
+    TransientError,
 )
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.records import Json
@@ -24,7 +24,7 @@ from etude.utils.processes import child_process, how_it_ended
 log = logging.getLogger(__name__)
 
 _ETUDE = (sys.executable, "-P", "-c", "from etude.cli.main import main; main()")
-_KINDS = (InputError, OutOfBudget, PassingFault, ProjectBusy)
+_KINDS = (InputError, OutOfBudget, TransientError, ProjectBusy)
 
 
 class ChampionCheck:

@@ -108,7 +108,7 @@ class Run:
         self._dvc.ask("command", "pull", "--allow-missing")
         if not self._project.history_backup.exists():
             raise Outage(
-                "`dvc pull` did not bring runs/_history, which holds the champion. Mend the "
+                "`dvc pull` did not bring runs/_history, which holds the champion. Fix the "
                 "remote, or run `dvc push` where dvc.lock was made. To begin anew, delete dvc.lock."
             )
         return "done"

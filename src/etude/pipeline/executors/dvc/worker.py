@@ -31,8 +31,8 @@ from etude.schema.errors import (
     Killed,
     NotFound,
     Outage,
-    PassingFault,
     ProcessFailed,
+    TransientError,
 )
 from etude.schema.layout import Project
 from etude.utils.processes import how_it_ended
@@ -105,8 +105,8 @@ def _unexplained(stage: Any, error: Exception) -> EtudeError:
     if status - 128 in signal.valid_signals():
         status = 128 - status
     # On a full disk our stages cannot leave their reason. A user's may mean anything by a status.
-    may_pass = status == PassingFault.exit_status and str(stage.cmd).startswith("python stages/")
-    kind = PassingFault if may_pass else Killed if -status in _KILLS else ProcessFailed
+    may_pass = status == TransientError.exit_status and str(stage.cmd).startswith("python stages/")
+    kind = TransientError if may_pass else Killed if -status in _KILLS else ProcessFailed
     return kind(f"the stage {stage.addressing} {how_it_ended(status)}.")
 
 
