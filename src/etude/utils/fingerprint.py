@@ -2,7 +2,11 @@
 
 import ast
 import importlib.util
+import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 from etude.schema.identity import digest, file_digest
@@ -18,6 +22,9 @@ _OBSERVERS = (
 # `import etude` offers these, but no agent's behaviour depends on all the stages behind them.
 _DRIVERS = ("etude.api.tune", "etude.api.dev", "etude.collection.search.api")
 
+# Parsing all of the library takes a second. It is formatted, so each import begins a line.
+_IMPORT = re.compile(rb"\n *((?:from [\w.]+ )?import (?:\([^)]*\)|.*))")
+
 
 class Fingerprints:
     """Follows imports, late ones too, through Etude, the agent's package and the project."""
@@ -26,6 +33,7 @@ class Fingerprints:
         self._root = root.resolve()
         self._agent_packages = {module.partition(".")[0] for module in agent_modules}
         self._read: dict[str, tuple[str, set[str]] | None] = {}
+        self._folders_holding = cache(self._find_folders)
 
     def of(self, module: str) -> str:
         hashes = {}
@@ -45,16 +53,14 @@ class Fingerprints:
         parts = name.split(".")
         parent = {".".join(parts[:-1])} if parts[0] != "etude" else set()
         for folder in self._folders_holding(parts[0]):
-            stem = folder.joinpath(*parts)
-            for path, package in [
-                (stem / "__init__.py", parts),
-                (stem.with_suffix(".py"), parts[:-1]),
-            ]:
-                if path.is_file():
-                    return file_digest(path), (_imports(path, package) | parent) - {""}
+            stem = os.path.join(folder, *parts)  # noqa: PTH118 (pathlib is slow here)
+            for file, package in [(f"{stem}/__init__.py", parts), (f"{stem}.py", parts[:-1])]:
+                if os.path.isfile(file):  # noqa: PTH113
+                    imports = _imports(Path(file).read_bytes(), *package)
+                    return file_digest(Path(file)), (imports | parent) - {""}
         return None
 
-    def _folders_holding(self, package: str) -> list[Path]:
+    def _find_folders(self, package: str) -> list[Path]:
         if package == "etude":
             return [_LIBRARY]
         try:
@@ -68,17 +74,25 @@ class Fingerprints:
         return [f for f in folders if f.is_relative_to(self._root) and f.name != "site-packages"]
 
 
-def _imports(path: Path, package: list[str]) -> set[str]:
+@lru_cache(maxsize=2048)
+def _imports(source: bytes, *package: str) -> set[str]:
+    """The names that a module of `package` imports. Cached by content, so never stale."""
+    if package[:1] == ("etude",):
+        with suppress(SyntaxError):
+            return _imported(ast.parse(b"\n".join(_IMPORT.findall(b"\n" + source))), package)
     try:
-        tree = ast.parse(path.read_bytes())
+        return _imported(ast.parse(source), package)
     except SyntaxError:
         return set()
+
+
+def _imported(tree: ast.AST, package: tuple[str, ...]) -> set[str]:
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else []
-            source = [*base, node.module] if node.module else base
-            names |= {".".join(source), *(".".join([*source, a.name]) for a in node.names)}
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            home = (*base, node.module) if node.module else base
+            names |= {".".join(home), *(".".join([*home, a.name]) for a in node.names)}
     return names
