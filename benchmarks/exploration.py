@@ -15,7 +15,7 @@ from doors import DOORS, ROOMS, question
 import etude
 from etude.agents.captions import RULES
 from etude.config.compose import compose
-from etude.evaluation.intervals import estimate_mean
+from etude.evaluation.scores import estimate_mean
 from etude.pipeline.executors.dvc.overrides import changed_params
 from etude.pipeline.stages.adapt import adapt
 from etude.pipeline.stages.collect import collect

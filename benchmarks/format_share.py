@@ -13,7 +13,7 @@ from statistics import fmean
 import etude
 from etude.agents.arithmetic import calculate
 from etude.agents.calculator import is_correct
-from etude.evaluation.intervals import estimate_mean
+from etude.evaluation.scores import estimate_mean
 
 EXPRESSION = re.compile(r"[(\d][\d.() ]*(?:[-+*/][\d.() ]+)+")
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")

@@ -14,8 +14,7 @@ from statistics import fmean
 from etude.api.scoring import Evaluator
 from etude.config.compose import compose
 from etude.config.layers import read_layer
-from etude.evaluation.intervals import estimate_mean
-from etude.evaluation.scores import pair
+from etude.evaluation.scores import estimate_mean, pair
 from etude.pipeline.executors.local import drive
 from etude.pipeline.stages.plan import plan
 from etude.pipeline.surroundings import surroundings

@@ -16,7 +16,7 @@ import pytest
 from wcwidth import wcswidth
 
 import etude
-from etude.cli.compare.answers import Answers
+from etude.cli.compare.answers import TaskTranscripts
 from etude.cli.compare.columns import wrap
 from etude.cli.compare.sheet import sheets
 from etude.cli.main import main
@@ -76,7 +76,7 @@ def sheet(fields, *sides, width=60):
         rollout = make_rollout("r", float(reward))
         failed = replace(rollout, reward=None, status=Status.ERRORED, error="no judge")
         transcripts.append(Transcript(rollout if calls else failed, calls, []))
-    [lines] = sheets([Answers(Task("t", fields), transcripts)], ["v0", "v1"], width)
+    [lines] = sheets([TaskTranscripts(Task("t", fields), transcripts)], ["v0", "v1"], width)
     return lines
 
 

@@ -8,7 +8,7 @@ from etude.config.settings import DataSettings, TaskSettings
 from etude.data.questions import plain_text
 from etude.data.splits import make_splits
 from etude.history.folder import History
-from etude.history.splits import recall, remember, remember_trained
+from etude.history.splits import read_split_history, record_splits, record_trained
 from etude.schema.errors import NotEnoughData, UnknownName
 
 
@@ -29,9 +29,11 @@ def night(tmp_path, history):
         )
 
         def make():
-            return make_splits(task, settings, *sizes, tmp_path, recall(history, settings), slices)
+            return make_splits(
+                task, settings, *sizes, tmp_path, read_split_history(history, settings), slices
+            )
 
-        remember(history, settings, splits := make())
+        record_splits(history, settings, splits := make())
         again = make()
         assert (again.tasks, again.design) == (splits.tasks, splits.design)
         return splits
@@ -134,13 +136,13 @@ def test_a_promotion_changes_no_split_though_families_share_questions(night, his
         {"shop": n // 5, "question": ask(n % 30) if n % 5 == 0 else f"Q {n}?"} for n in range(999)
     ]
     before = night(rows, split_by="shop")
-    remember_trained(history, [task.task_id for task in before.tasks["train"]])
+    record_trained(history, [task.task_id for task in before.tasks["train"]])
     assert night(rows, split_by="shop").tasks == before.tasks
 
 
 def test_a_row_that_is_reworded_is_known_by_its_id_unless_ids_are_reused(night, history):
     before = night(map(first, range(200)))
-    remember_trained(history, [task.task_id for task in before.tasks["train"]])
+    record_trained(history, [task.task_id for task in before.tasks["train"]])
     after = night(first(n) | {"question": "Re: " * (n % 2) + ask(n)} for n in range(200))
     assert not {*values(after, "test", "id")} & {*values(before, "train", "id")}
     other = night({"id": n, "question": f"Is box {n} sold?", "answer": "no"} for n in range(200))
@@ -228,7 +230,7 @@ def test_a_task_keeps_its_id_and_its_split_when_columns_change(night, edit):
 
 def test_under_new_ids_a_question_is_still_trained_on_and_tried(night, history):
     before = night(map(first, range(200)))
-    remember_trained(history, [task.task_id for task in before.tasks["train"]])
+    record_trained(history, [task.task_id for task in before.tasks["train"]])
     for number in (1, 2, 3):
         rows = [{"ticket": f"{number}-{n}", "Query": ask(n).upper()} for n in range(200)]
         # A new seed takes the questions that were neither.
@@ -249,7 +251,7 @@ def test_the_test_follows_a_growing_file_though_all_else_was_trained_on(night, h
         assert [sum(low <= n < high for n in even) for low, high in parts] == shares
         trained = history.read("splits.json").get("trained", [])
         assert not {task.task_id for task in splits.tasks["test"]} & {*trained}
-        remember_trained(history, [task.task_id for task in splits.tasks["train"]])
+        record_trained(history, [task.task_id for task in splits.tasks["train"]])
 
 
 def sizes_of(splits):

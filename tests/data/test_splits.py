@@ -7,7 +7,7 @@ from etude.data.fields import family, to_task
 from etude.data.rows import Row
 from etude.data.splits import draw, make_splits
 from etude.history.folder import History
-from etude.history.splits import recall, remember, remember_trained
+from etude.history.splits import read_split_history, record_splits, record_trained
 from etude.schema.errors import MissingValue, NotEnoughData
 from etude.schema.records import Task
 
@@ -23,10 +23,10 @@ def split_tasks(root, numbers, sizes=(10, 20), **data):
     """As `plan` does, with the folder's history."""
     write(root / "t.json", numbers)
     history, settings = History(root / "history"), DataSettings(path="t.json", **data)
-    splits = make_splits(TASK, settings, *sizes, root, recall(history, settings))
-    remember(history, settings, splits)
+    splits = make_splits(TASK, settings, *sizes, root, read_split_history(history, settings))
+    record_splits(history, settings, splits)
     # The `tasks` stage makes them again.
-    again = make_splits(TASK, settings, *sizes, root, recall(history, settings))
+    again = make_splits(TASK, settings, *sizes, root, read_split_history(history, settings))
     assert (again.tasks, again.design) == (splits.tasks, splits.design)
     return splits
 
@@ -127,7 +127,7 @@ def test_a_resized_split_leaves_the_other_alone_and_comes_back(tmp_path):
 
 def test_what_a_champion_was_trained_on_is_never_held_out(tmp_path):
     trained = {task.task_id for task in split_tasks(tmp_path, range(100)).tasks["train"][:50]}
-    remember_trained(History(tmp_path / "history"), trained)
+    record_trained(History(tmp_path / "history"), trained)
     write(tmp_path / "test.json", range(60))
     for edit in ({"seed": 1}, {"sizes": (10, 40)}, {"test_path": "test.json"}):
         tasks = split_tasks(tmp_path, range(100), **edit).tasks

@@ -5,8 +5,14 @@ from statistics import fmean
 import pytest
 from scipy.stats import ttest_rel
 
-from etude.evaluation.intervals import estimate_mean
-from etude.evaluation.scores import clustered, pair, pass_rates, reported_metrics, summarize
+from etude.evaluation.scores import (
+    clustered,
+    estimate_mean,
+    pair,
+    pass_rates,
+    reported_metrics,
+    summarize,
+)
 from etude.schema.records import Status
 from tests.support.records import make_rollout
 

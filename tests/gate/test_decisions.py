@@ -14,7 +14,7 @@ from etude.cli.main import main
 from etude.collection import budget
 from etude.engines.embedded import optimizer
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.gate.promotion import act_on
+from etude.gate.promotion import apply_decision
 from etude.schema.errors import Damaged, WrongServer
 from etude.schema.version import Version, seal
 from etude.tracking.connection import connect
@@ -181,7 +181,7 @@ def test_weights_that_changed_after_their_scoring_are_refused(waiting):
     shutil.rmtree(waiting.history.folder)
     damage(waiting.files.checkpoint("v1"), lambda tensor: tensor * 1.001)
     with pytest.raises(Damaged, match="changed after"):
-        act_on(waiting.files, passed, None)
+        apply_decision(waiting.files, passed, None)
     with pytest.raises(Damaged, match="changed after"):
         waiting.stage("report")
     assert waiting.champion is None

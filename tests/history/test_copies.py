@@ -6,7 +6,7 @@ import pytest
 from dvc.repo import Repo
 
 from etude.cli.main import main
-from etude.history.backup import back_up, catch_up, refuse_to_forget
+from etude.history.backup import back_up, check_up_to_date, merge_backup
 from etude.history.events import champion_id
 from etude.history.folder import History
 from etude.history.lock import dvc_hash
@@ -49,8 +49,8 @@ class Copy:
         self.check_out((other.root / "dvc.lock").read_text())
 
     def plan(self):
-        catch_up(self.history, self.files.history_backup)
-        refuse_to_forget(self.files)
+        merge_backup(self.history, self.files.history_backup)
+        check_up_to_date(self.files)
         return champion_id(self.history.events())
 
 

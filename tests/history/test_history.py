@@ -2,7 +2,7 @@ import multiprocessing
 
 import pytest
 
-from etude.history.backup import back_up, catch_up
+from etude.history.backup import back_up, merge_backup
 from etude.history.folder import History
 from etude.schema.errors import Damaged
 
@@ -45,13 +45,13 @@ def test_a_backup_moves_a_history_forward_and_never_back(history, tmp_path, capl
         back_up(history, tmp_path / key)
     clone = History(tmp_path / "clone")
     for key in "121":
-        catch_up(clone, tmp_path / key)
+        merge_backup(clone, tmp_path / key)
     assert clone.events() == history.events()
     assert "Warning" not in caplog.text
     assert count(clone, "the clone's") == 3
     count(history, "3")
     back_up(history, tmp_path / "3")
-    catch_up(clone, tmp_path / "3")
+    merge_backup(clone, tmp_path / "3")
     assert clone.events()[-1].key == "the clone's"
     assert clone.events()[:-1] == history.events()
 
@@ -62,7 +62,7 @@ def test_a_record_that_came_with_no_event_reaches_a_clone(history, tmp_path):
     for name in ("records/first.json", "records/second.json"):
         history.update(name, run=name)
         back_up(history, tmp_path / "backup")
-        catch_up(clone, tmp_path / "backup")
+        merge_backup(clone, tmp_path / "backup")
         assert clone.read(name) == {"run": name}
 
 
@@ -71,7 +71,7 @@ def test_half_a_backup_is_not_taken(history, tmp_path):
     back_up(history, tmp_path / "backup")
     next((tmp_path / "backup/test_sets").iterdir()).unlink()
     with pytest.raises(Damaged, match=r"backup .*`dvc pull --force`"):
-        catch_up(clone := History(tmp_path / "clone"), tmp_path / "backup")
+        merge_backup(clone := History(tmp_path / "clone"), tmp_path / "backup")
     assert not clone.events()
 
 

@@ -12,7 +12,7 @@ import yaml
 from dvc.repo import Repo
 
 from etude.cli.main import main
-from etude.cli.scaffold.writing import Writer
+from etude.cli.scaffold.writing import UndoableWriter
 from etude.schema.errors import Conflict, DiskFull, NotInstalled, WouldOverwrite
 from tests.support.projects import REPOSITORY
 
@@ -176,13 +176,13 @@ def test_without_git_it_says_so(refusal, monkeypatch, place):
 @pytest.mark.parametrize("folder", [".", "new/deeper"])
 def test_a_failure_half_way_is_undone(refusal, monkeypatch, folder):
     write(".gitignore")
-    add_lines = Writer.add_lines
+    add_lines = UndoableWriter.add_lines
 
     def fill_the_disk(writer, path, text):
         add_lines(writer, path, text)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(Writer, "add_lines", fill_the_disk)
+    monkeypatch.setattr(UndoableWriter, "add_lines", fill_the_disk)
     assert "No space left on device" in refusal(DiskFull, folder, status=4)
 
 

@@ -4,8 +4,9 @@ import sys
 import pytest
 
 from etude.schema.errors import (
+    Insecure,
     InvalidCode,
-    InvalidValue,
+    Malformed,
     Mismatch,
     MissingValue,
     NotEnoughData,
@@ -142,12 +143,8 @@ def test_editing_the_task_file_reruns_tasks(project):
         ({"start": "conf"}, NotFound, "conf .*version.json"),
         ({"start": "other"}, Mismatch, "another/model"),
         ({"versions": {"v2": {"from": "v3"}}}, UnknownName, "v2 .*'v3'"),
-        ({"tracking": {"uri": "http://[::1"}}, InvalidValue, "tracking.uri .*URI"),
-        (
-            {"tracking": {"uri": "http://me:secret@127.0.0.1"}},
-            InvalidValue,
-            "tracking.uri .*password",
-        ),
+        ({"tracking": {"uri": "http://[::1"}}, Malformed, "tracking.uri"),
+        ({"tracking": {"uri": "http://me:secret@127.0.0.1"}}, Insecure, "tracking.uri"),
     ],
 )
 def test_bad_input_stops_the_plan_before_it_writes(project, edit, kind, message):

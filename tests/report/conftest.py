@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from etude.gateway.routes import add_serving_routes
-from etude.report.write import write_page
+from etude.report.page import write_page
 from etude.utils.http import address_of, listening, new_app, serving
 from tests.report.awkward_agent import HELPER_SAYS, METRIC
 from tests.support.projects import ProbeProject

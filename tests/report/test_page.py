@@ -10,7 +10,7 @@ import etude
 from etude.config.plans import ReportPlan
 from etude.gate.promotion import promote, roll_back
 from etude.history.folder import History
-from etude.report.write import write_page
+from etude.report.page import write_page
 from etude.schema.errors import Mismatch
 from etude.schema.files import write_json
 from tests.report.awkward_agent import MARKUP, METRIC

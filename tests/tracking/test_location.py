@@ -2,7 +2,7 @@ import mlflow
 import pytest
 
 from etude.config.settings import TrackingSettings
-from etude.tracking.location import sqlite_file, tracking_uri
+from etude.tracking.connection import sqlite_file, tracking_uri
 
 
 @pytest.mark.parametrize("name", ["100%41", "why?"])

@@ -8,7 +8,7 @@ import pytest
 
 from etude.cli.main import main
 from etude.config.plans import TrackPlan
-from etude.schema.errors import InvalidValue
+from etude.schema.errors import InvalidValue, Malformed, MissingValue, UnknownName
 from etude.schema.layout import Project
 from etude.tracking import connection, mirror
 from etude.tracking.record import RunRecord, record_files
@@ -92,9 +92,7 @@ def test_synced_nights_are_not_read_again_until_the_store_is_lost(
     assert track_key() != key
     shutil.copy(empty_store, nights.root / "mlflow.db")
     # This process has the old file open.
-    nights.command(
-        "python", "-c", "from etude.pipeline.publishing import mirror as m; m.sync(m.Project())"
-    )
+    nights.command("python", "-c", "from etude.tracking import mirror as m; m.sync(m.Project())")
     assert len(Store(f"{nights.uri}?timeout=9").runs()) == 2
 
 
@@ -128,17 +126,18 @@ def test_ui_names_a_taken_port_and_a_folder_with_no_run(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("uri", "message"),
+    ("uri", "kind", "fact"),
     [
-        ("htp://127.0.0.1", "unknown scheme 'htp'"),
-        ("mlruns", "needs a scheme"),
-        ("http://", "no ser"),
+        ("htp://127.0.0.1", UnknownName, "'htp'"),
+        ("mlruns", InvalidValue, "sqlite:///"),
+        ("http://", MissingValue, ""),
+        ("http://[::1", Malformed, ""),
     ],
 )
-def test_a_uri_that_cannot_work_stops_the_plan(project, monkeypatch, uri, message):
+def test_a_uri_that_cannot_work_stops_the_plan(project, monkeypatch, uri, kind, fact):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    with pytest.raises(InvalidValue, match=f"^MLFLOW_TRACKING_URI .*{message}"):
+    with pytest.raises(kind, match=f"^MLFLOW_TRACKING_URI .*{fact}"):
         project.stage("plan")
     project.set(tracking={"uri": uri})
-    with pytest.raises(InvalidValue, match=f"params.yaml.*tracking.uri .*{message}"):
+    with pytest.raises(kind, match=f"params.yaml.*tracking.uri .*{fact}"):
         project.stage("plan")

@@ -7,11 +7,11 @@ from statistics import fmean
 import pytest
 
 import etude
+from etude.config.environment import home
 from etude.evaluation.results import read_result
 from etude.schema.errors import NotFound
 from etude.schema.files import read_jsonl, write_json
 from etude.tracking import mirror
-from etude.tracking.location import home
 from tests.tracking.nights import Store
 
 

@@ -2,9 +2,9 @@
 
 import shutil
 
-from etude.tracking.destination import Destination
 from etude.tracking.mirror import sync
 from etude.tracking.record import RunRecord, record_files
+from etude.tracking.target import TrackingTarget
 from tests.tracking.nights import Store
 
 
@@ -31,7 +31,7 @@ def test_each_project_has_its_own_champion_and_a_clone_finds_it(
         project.track_with(uri=uri)
     for project in (first, other):
         sync(project.files)
-    names = [Destination.of(project.files).model_name for project in (first, clone, other)]
+    names = [TrackingTarget.of(project.files).model_name for project in (first, clone, other)]
     store = Store(uri)
     assert "etude" == names[0] == names[1] != names[2]
     assert {model.name for model in store.client.search_registered_models()} == {*names}

@@ -11,10 +11,9 @@ from etude.evaluation import targets
 from etude.evaluation.scores import Evaluation
 from etude.evaluation.targets import EvalTarget, metrics_of, read_evaluation
 from etude.gate.regression import compare_with_past
-from etude.history.backup import catch_up
+from etude.history.backup import merge_backup
 from etude.history.folder import History
-from etude.history.lookup import check_version
-from etude.history.start import champion_of
+from etude.history.lookup import champion_of, check_version
 from etude.pipeline.stages.plan import Planner
 from etude.schema.files import copy, write_json
 from etude.schema.identity import digest
@@ -28,7 +27,7 @@ class Evaluator:
     def __init__(self, project: Project, config: Config, out: Path | None) -> None:
         self._project, self._gate, self._out = project, config.settings.gate, out
         self._history = History.of(project)
-        catch_up(self._history, project.history_backup)
+        merge_backup(self._history, project.history_backup)
         planner = Planner(project, config)
         self._plan, self._tasks = planner.evaluation(), planner.splits.tasks
         self._design = planner.splits.design

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from etude.gate.notices import announce, deploy, gate_settings
-from etude.history.backup import catch_up
+from etude.gate.notifications import announce, deploy, gate_settings
+from etude.history.backup import merge_backup
 from etude.history.folder import History
-from etude.report.write import write_page
+from etude.report.page import write_page
 from etude.schema.errors import InputError, NotFound
 from etude.schema.layout import Project
 from etude.tracking import mirror
@@ -15,7 +15,7 @@ from etude.tracking import mirror
 @contextmanager
 def changing_champion(project: Project) -> Iterator[History]:
     history = History.of(project)
-    catch_up(history, project.history_backup)
+    merge_backup(history, project.history_backup)
     if not history.events():
         raise NotFound(
             f"the gate has decided nothing in {project.root.resolve()}. Train first, or give "
@@ -25,7 +25,7 @@ def changing_champion(project: Project) -> Iterator[History]:
     mirror.follow_alias(project)
     yield history
     # So that the next run brings the backup up to date.
-    history.outdate_track()
+    history.invalidate_track()
     # A later run may have replaced the files that the page is made from.
     with suppress(InputError):
         write_page(project)

@@ -13,7 +13,7 @@ from etude.engines.loading import open_model
 from etude.engines.model import Model
 from etude.gateway.routes import add_serving_routes
 from etude.history.folder import History
-from etude.history.lookup import check_version, default_version, find_held
+from etude.history.lookup import check_version, default_version, find_stored
 from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.memory import read_memory
@@ -48,7 +48,7 @@ def _serve_champion(project: Project, host: str, port: int) -> None:
     follower = ChampionFollower(project)
 
     def served() -> _Served | None:
-        return _Served(held.card.id, held.checkpoint) if (held := follower.serving) else None
+        return _Served(stored.card.id, stored.checkpoint) if (stored := follower.serving) else None
 
     with (
         until_stopped(),
@@ -61,8 +61,11 @@ def _serve_champion(project: Project, host: str, port: int) -> None:
 
 def _serve_version(project: Project, version: str, host: str, port: int) -> None:
     """As it was evaluated, so that it behaves as its score says."""
-    if held := find_held(project, version):
-        served, opening = _Served(held.card.id, held.checkpoint), open_held(held, project.root)
+    if stored := find_stored(project, version):
+        served, opening = (
+            _Served(stored.card.id, stored.checkpoint),
+            open_held(stored, project.root),
+        )
     else:
         plan = EvaluatePlan.read(project.plan("evaluate"))
         checkpoint = check_version(project, version, plan.model)

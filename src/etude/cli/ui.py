@@ -11,26 +11,25 @@ from pathlib import Path
 import httpx2
 
 from etude.config.environment import DEFAULT_HOST
-from etude.history.backup import catch_up
+from etude.history.backup import merge_backup
 from etude.history.folder import History
 from etude.schema.errors import Conflict, NotFound, ProcessFailed
 from etude.schema.layout import Project
-from etude.tracking.connection import connect
-from etude.tracking.destination import Destination
-from etude.tracking.location import is_server, sqlite_file, without_password
+from etude.tracking.connection import connect, is_server, sqlite_file, without_password
 from etude.tracking.mirror import sync
+from etude.tracking.target import TrackingTarget
 from etude.utils.http import address_of, listening
 from etude.utils.processes import child_process, how_it_ended
 from etude.utils.waiting import until_stopped
 
 
 def run(project: Path, port: int) -> None:
-    destination = Destination.of(files := Project(project))
-    if not destination.has_mlflow:
+    target = TrackingTarget.of(files := Project(project))
+    if not target.has_mlflow:
         raise Conflict("tracking.monitors has no `mlflow`. Add it, and run `dvc repro`.")
-    if is_server(uri := destination.uri):
+    if is_server(uri := target.uri):
         _rebuild(files)
-        _announce(without_password(uri, uri) + _experiment_page(destination))
+        _announce(without_password(uri, uri) + _experiment_page(target))
         return
     with listening(DEFAULT_HOST, port) as reserved:
         address, port = address_of(reserved), reserved.getsockname()[1]
@@ -40,7 +39,7 @@ def run(project: Path, port: int) -> None:
             f"{project.resolve()} has no run to show. Train first, run `dvc pull` in a new clone, "
             "or give --project."
         )
-    _serve(destination, port, address)
+    _serve(target, port, address)
 
 
 def _rebuild(project: Project) -> None:
@@ -48,33 +47,33 @@ def _rebuild(project: Project) -> None:
     plans = sorted(project.root.glob("*/runs/plan/track.json"))
     has_params = (project.root / "params.yaml").exists()
     for each in [project, *(Project(plan.parents[2]) for plan in plans if not has_params)]:
-        catch_up(history := History.of(each), each.history_backup)
+        merge_backup(history := History.of(each), each.history_backup)
         if history.records.exists():
             sync(each)
 
 
-def _experiment_page(destination: Destination) -> str:
+def _experiment_page(target: TrackingTarget) -> str:
     """Or the front page, if it cannot be found."""
     with suppress(Exception):
-        client = connect(destination.uri)
-        if experiment := client.get_experiment_by_name(destination.settings.experiment):
+        client = connect(target.uri)
+        if experiment := client.get_experiment_by_name(target.settings.experiment):
             return f"/#/experiments/{experiment.experiment_id}/runs"
     return ""
 
 
-def _serve(destination: Destination, port: int, address: str) -> None:
+def _serve(target: TrackingTarget, port: int, address: str) -> None:
     command = [sys.executable, "-m", "mlflow", "server", f"--host={DEFAULT_HOST}", f"--port={port}"]
     command += ["--workers=1", "--uvicorn-opts=--log-level=warning"]
-    command += [f"--artifacts-destination={destination.artifacts}"]
+    command += [f"--artifacts-destination={target.artifacts}"]
     variables = {
         # In the environment, where a password is not shown to every user of the machine.
-        "MLFLOW_BACKEND_STORE_URI": destination.uri,
+        "MLFLOW_BACKEND_STORE_URI": target.uri,
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_LOGGING_LEVEL": "WARNING",
     }
     options = {"env": os.environ | variables, "stdin": subprocess.DEVNULL}
     with until_stopped(), child_process(command, **options) as server:
-        url = address + _experiment_page(destination)
+        url = address + _experiment_page(target)
         while server.poll() is None and not _is_up(address):
             time.sleep(0.2)
         if server.poll() is None:

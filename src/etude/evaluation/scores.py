@@ -1,20 +1,50 @@
 """Scores whose denominator is the tasks asked, whatever became of their rollouts."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from math import comb
 from statistics import fmean
 
+from scipy.special import stdtrit
+
 from etude.data.fields import family
-from etude.evaluation.intervals import Clusters, estimate_mean, mean_of
 from etude.schema.design import SamplingDesign
 from etude.schema.records import Json, Rollout, Status, Task
 from etude.schema.rewards import failures_last
 
+# Values that may depend on one another share an inner list. The lists are independent.
+Clusters = list[list[float]]
+
 
 @dataclass(frozen=True)
-class Paired:
+class MeanEstimate:
+    mean: float
+    low: float
+    high: float
+
+
+def mean_of(clusters: Clusters) -> float:
+    return math.fsum(map(math.fsum, clusters)) / sum(map(len, clusters))
+
+
+def standard_error(clusters: Clusters) -> float:
+    """From two or more clusters. With one value in each, it is the usual one."""
+    mean, count = mean_of(clusters), len(clusters)
+    squares = math.fsum((math.fsum(values) - mean * len(values)) ** 2 for values in clusters)
+    return math.sqrt(squares * count / (count - 1)) / sum(map(len, clusters))
+
+
+def estimate_mean(clusters: Clusters) -> MeanEstimate:
+    """Student's t interval."""
+    mean = mean_of(clusters)
+    margin = float(stdtrit(len(clusters) - 1, 0.975)) * standard_error(clusters)
+    return MeanEstimate(mean, mean - margin, mean + margin)
+
+
+@dataclass(frozen=True)
+class PairedScores:
     """Each task's score on the two sides."""
 
     before: dict[str, float]
@@ -94,7 +124,7 @@ def pair(
     candidate: list[Rollout],
     failure_reward: float,
     earned: Sequence[float] = (),
-) -> Paired:
+) -> PairedScores:
     """A missing reward counts against the candidate on either side: its own as the worst reward
     seen, the baseline's as the best. A version compared with itself gains nothing.
     """
@@ -104,7 +134,7 @@ def pair(
     before = after if baseline is candidate else task_scores(both[: len(baseline)], max(seen))
     if before.keys() != after.keys():
         raise ValueError("a paired comparison needs the same tasks on both sides")
-    return Paired(before, after)
+    return PairedScores(before, after)
 
 
 def clustered(values: dict[str, float], rollouts: list[Rollout], split_by: str | None) -> Clusters:

@@ -14,7 +14,7 @@ from etude.engines.hub import model_folder, pin
 from etude.export.destination import new
 from etude.export.generation import save_decoding
 from etude.history.card import VersionCard
-from etude.history.lookup import check_version, find_held
+from etude.history.lookup import check_version, find_stored
 from etude.schema.errors import (
     Ambiguous,
     EtudeError,
@@ -120,7 +120,7 @@ def export_prompt(project: Project, name: str, out: Path, resource: str | None) 
 
 def _find(project: Project, name: str) -> _Source:
     scored: VersionCard | EvaluatePlan
-    if held := find_held(project, name):
+    if held := find_stored(project, name):
         scored, checkpoint = held.card, held.verified()
     else:
         scored = EvaluatePlan.read(project.plan("evaluate"))

@@ -12,8 +12,8 @@ from etude.config.algorithm import AlgorithmSettings
 from etude.config.plans import AdaptPlan, CollectPlan
 from etude.export.destination import new
 from etude.export.rows import for_datasets, preference_rows, sft_rows
-from etude.gate.contest import title
-from etude.history.lookup import find_held, name_in_run
+from etude.gate.decision import title
+from etude.history.lookup import find_stored, name_in_run
 from etude.schema.errors import Conflict, NotEnoughData, NotFound, UnknownName, suggest
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
 from etude.schema.records import Call, Json, Rollout, Status
@@ -104,7 +104,7 @@ def _with_rollouts(project: Project, name: str) -> str:
     """The name that the version has in this run."""
     known = [v for v in project.versions() if (project.rollouts(v) / ROLLOUTS_FILE).exists()]
     choices = f"Give --version one of: {', '.join(known)}." if known else "Train first."
-    if held := find_held(project, name):
+    if held := find_stored(project, name):
         if (own := name_in_run(project, held)) is None:
             raise NotFound(f"{title(name)}'s training rollouts went with its run. {choices}")
         name = own

@@ -13,7 +13,7 @@ from scipy.interpolate import BSpline
 from scipy.optimize import brentq
 from scipy.special import ndtri
 
-from etude.evaluation.intervals import Clusters, mean_of, standard_error
+from etude.evaluation.scores import Clusters, mean_of, standard_error
 
 _POWER = 0.8
 

@@ -5,10 +5,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from etude.gate.rule import Trial
+from etude.gate.rule import Comparison
 from etude.history.card import Lineage
 from etude.schema.files import read_json, write_json
-from etude.schema.layout import DECISION_FILE
+from etude.schema.layout import CHAMPION, DECISION_FILE, ENDPOINT
 
 
 class Decision(BaseModel, frozen=True):
@@ -22,7 +22,7 @@ class Decision(BaseModel, frozen=True):
     validation: dict[str, float]  # the rewards of the run's versions and of the rivals, by name
     try_key: str | None = None  # these three are empty if it was not tried on the test tasks
     try_number: int | None = None
-    trials: list[Trial] = []  # one for each rival
+    trials: list[Comparison] = []  # one for each rival
 
     @classmethod
     def read(cls, report: Path) -> Self:
@@ -30,3 +30,7 @@ class Decision(BaseModel, frozen=True):
 
     def write(self, report: Path) -> None:
         write_json(report / DECISION_FILE, self.model_dump())
+
+
+def title(name: str) -> str:
+    return {CHAMPION: "the champion", ENDPOINT: "the baseline endpoint"}.get(name, name)

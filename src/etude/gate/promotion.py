@@ -6,9 +6,15 @@ from etude.config.plans import ReportPlan
 from etude.config.settings import GateSettings
 from etude.gate.decision import Decision
 from etude.history.card import StoredVersion, VersionCard, content_of
-from etude.history.events import Event, champion_id, promotable, reigns, was_rolled_back
+from etude.history.events import (
+    GateEvent,
+    champion_id,
+    promotable,
+    promotions,
+    was_rolled_back,
+)
 from etude.history.folder import History
-from etude.history.splits import remember_provenance
+from etude.history.splits import record_provenance
 from etude.schema.errors import NotFound
 from etude.schema.files import unreadable
 from etude.schema.layout import START, Project
@@ -16,7 +22,7 @@ from etude.schema.tables import TASKS, are_whole
 from etude.schema.version import Version, check_intact
 
 
-def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
+def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> None:
     """Doing it again changes nothing. DVC may have taken the decision from its cache."""
     history, plan = History.of(project), ReportPlan.read(project.plan("report"))
     with history.locked():
@@ -26,7 +32,7 @@ def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
         earlier = [event for event in history.events() if event.version == decision.version_id]
         keys = [event.key for event in earlier if event.kind in ("passed", "refused")]
         if decision.outcome != "kept" and keys[-1:] != [decision.key]:
-            origin = _hold(project, history, decision) if decision.outcome == "passed" else None
+            origin = _store(project, history, decision) if decision.outcome == "passed" else None
             detail = decision.model_dump(include={"candidate", "reason", "champion_id", "try_key"})
             history.add(
                 decision.outcome,
@@ -40,16 +46,16 @@ def act_on(project: Project, decision: Decision, gate: GateSettings) -> None:
         if is_open and gate.promote == "auto" and not was_rolled_back(earlier, decision.version_id):
             if "DVC_EXP_BASELINE_REV" in os.environ:
                 # An experiment ships nothing. A plain `dvc repro` of the same settings does.
-                history.outdate_track()
+                history.invalidate_track()
             else:
                 promote(history)
 
 
-def _hold(project: Project, history: History, decision: Decision) -> str | None:
+def _store(project: Project, history: History, decision: Decision) -> str | None:
     """Copies the candidate. A first one brings v0 along to fall back on, whose id is returned."""
     plan = ReportPlan.read(project.plan("report"))
 
-    def hold(name: str) -> str:
+    def store(name: str) -> str:
         version = Version.read(checkpoint := project.checkpoint(name))
         check_intact(checkpoint)
         if not are_whole(project.test(name)):
@@ -65,22 +71,22 @@ def _hold(project: Project, history: History, decision: Decision) -> str | None:
             with_tips=plan.evaluation.with_tips,
             content=content_of(checkpoint),
         )
-        history.hold(card, checkpoint, project.test(name))
+        history.store(card, checkpoint, project.test(name))
         return version.id
 
-    hold(decision.candidate)
-    remember_provenance(history, project.checkpoint(decision.candidate))
-    return hold(START) if decision.champion_id is None and plan.baseline is None else None
+    store(decision.candidate)
+    record_provenance(history, project.checkpoint(decision.candidate))
+    return store(START) if decision.champion_id is None and plan.baseline is None else None
 
 
 def promote(history: History) -> StoredVersion:
     with history.locked():
         if (passed := promotable(history.events())) is None:
             raise NotFound(f"no version waits for promotion. {_why_none(history)}")
-        (held := history.held(passed.version)).verified()
+        (stored := history.stored(passed.version)).verified()
         detail = {key: passed.detail[key] for key in ("candidate", "reason", "run", "origin")}
         history.add("promoted", passed.version, passed.key, **detail)
-    return held
+    return stored
 
 
 def _why_none(history: History) -> str:
@@ -89,17 +95,17 @@ def _why_none(history: History) -> str:
         return "The gate has decided nothing yet. Run `dvc repro`."
     if last.kind == "refused":
         return str(last.detail["reason"])
-    return f"{standing(history)} A version must pass the gate against it."
+    return f"{champion_status(history)} A version must pass the gate against it."
 
 
-def roll_back(history: History) -> Event:
+def roll_back(history: History) -> GateEvent:
     with history.locked():
-        if not (standing_promotions := reigns(history.events())):
+        if not (standing_promotions := promotions(history.events())):
             raise NotFound("this project has no champion, so there is nothing to roll back.")
         *earlier, last = standing_promotions
         to = earlier[-1].version if earlier else last.detail["origin"]
         if to:
-            history.held(to).verified()
+            history.stored(to).verified()
         return history.add("rolled_back", last.version, candidate=last.detail["candidate"], to=to)
 
 
@@ -108,7 +114,7 @@ def adopt(history: History, version_id: str) -> bool:
     with history.locked():
         events = history.events()
         passed = [e for e in events if e.kind == "passed" and e.version == version_id]
-        if not (passed and history.holds(version_id)):
+        if not (passed and history.has_version(version_id)):
             return False
         if champion_id(events) != version_id:
             reason = "Its alias was set by hand in MLflow."
@@ -117,7 +123,7 @@ def adopt(history: History, version_id: str) -> bool:
         return True
 
 
-def standing(history: History, decision: Decision | None = None) -> str:
+def champion_status(history: History, decision: Decision | None = None) -> str:
     """A sentence on who the champion is, and on what became of `decision`."""
     champion, waiting = history.champion, promotable(history.events())
     if decision and champion and champion.card.id == decision.version_id:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from etude.config.settings import GateSettings
-from etude.evaluation.intervals import estimate_mean
-from etude.evaluation.scores import Evaluation, clustered, rewards_seen, task_scores
+from etude.evaluation.scores import Evaluation, clustered, estimate_mean, rewards_seen, task_scores
 from etude.gate.guards import check_guards
 from etude.schema.rewards import failures_last
 
@@ -13,7 +12,7 @@ _NOT_RELATIVE = dict.fromkeys(("max_rise", "max_drop", "max_ratio"))
 
 
 @dataclass(frozen=True)
-class Change:
+class RegressionCheck:
     promoted_reward: float
     change: float
     change_low: float
@@ -27,7 +26,7 @@ def compare_with_past(
     gate: GateSettings,
     failure_reward: float,
     split_by: str | None,
-) -> Change:
+) -> RegressionCheck:
     """It has fallen if the whole 95% interval is more than the margin below 0, or a guard fails."""
     both, count = failures_last(past.rollouts + now.rollouts), len(past.rollouts)
     worst = min(rewards_seen(both, failure_reward))
@@ -48,4 +47,4 @@ def compare_with_past(
             f"its reward went from {was:.3f} to {was + change.mean:.3f} (95% interval of the "
             f"change {change.low:+.3f} to {change.high:+.3f})",
         )
-    return Change(was, change.mean, change.low, change.high, "; ".join(findings) or None)
+    return RegressionCheck(was, change.mean, change.low, change.high, "; ".join(findings) or None)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from etude.config.settings import GateSettings
-from etude.evaluation.intervals import estimate_mean
-from etude.evaluation.scores import Evaluation, pair
+from etude.evaluation.scores import Evaluation, estimate_mean, pair
 from etude.gate.bounds import lower_bound, values_needed
 from etude.gate.guards import GuardCheck, check_guards
 from etude.gate.slices import SliceCheck, check_slices
@@ -23,7 +22,7 @@ def alpha_at(try_number: int) -> float:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Comparison:
     rival: str
     gain: float
     lower_bound: float  # at this try's level
@@ -55,7 +54,7 @@ def try_against(
     failure_reward: float,
     design: SamplingDesign,
     earned: Sequence[float] = (),
-) -> Trial:
+) -> Comparison:
     """`earned` are rewards that the project has seen elsewhere, in training too."""
     paired = pair(rival.rollouts, candidate.rollouts, failure_reward, earned)
     earned = extremes(rival.rollouts + candidate.rollouts, earned)
@@ -71,7 +70,7 @@ def try_against(
     is_worse = gain.high <= gate.margin and not cut_off
     is_open = bound <= gate.margin and not is_worse and not gate.margin < gain.mean < to_clear
     needed = values_needed(gains, worst, to_clear, alpha_at(1), largest) if is_open else None
-    return Trial(
+    return Comparison(
         rival=rival.name,
         gain=gain.mean,
         lower_bound=bound,
@@ -115,7 +114,7 @@ def _allowances(
     return sentences
 
 
-def explain(trial: Trial, rival: str, try_number: int) -> str:
+def explain(trial: Comparison, rival: str, try_number: int) -> str:
     """`rival` is what to call it."""
     confidence = f"{100 * (1 - alpha_at(try_number)):.6g}"
     bound = (
@@ -132,7 +131,7 @@ def explain(trial: Trial, rival: str, try_number: int) -> str:
     return f"{reason}{f', and {vetoes}' * bool(vetoes)}. {' '.join(advice)}"
 
 
-def _vetoes(trial: Trial) -> list[str]:
+def _vetoes(trial: Comparison) -> list[str]:
     vetoes = [f"a guard failed: {'; '.join(trial.breaches)}"] if trial.breaches else []
     if falls := [f"the slice {check.fall}" for check in trial.fallen[:_FALLS_NAMED]]:
         more = len(trial.fallen) - len(falls)
@@ -140,7 +139,7 @@ def _vetoes(trial: Trial) -> list[str]:
     return vetoes
 
 
-def _what_would_settle(trial: Trial) -> str:
+def _what_would_settle(trial: Comparison) -> str:
     if trial.is_worse:
         return "These tasks settle it: it is not better by the margin."
     if trial.tasks_to_settle is None:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from etude.data.slices import ARRIVAL, is_called
-from etude.evaluation.scores import Paired
+from etude.evaluation.scores import PairedScores
 from etude.schema.design import SliceTasks
 
 FALSE_VETOES = 0.1  # at most, if no slice is worse
@@ -43,7 +43,7 @@ class SliceCheck:
 
 
 def check_slices(
-    slices: list[SliceTasks], paired: Paired, no_veto: Collection[str] = ()
+    slices: list[SliceTasks], paired: PairedScores, no_veto: Collection[str] = ()
 ) -> list[SliceCheck]:
     """`no_veto` names fields whose slices are only reported."""
     gains, scores = paired.gains, {}

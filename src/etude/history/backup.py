@@ -4,10 +4,10 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from etude.history.events import Event, shipped_id
+from etude.history.events import GateEvent, shipped_id
 from etude.history.folder import EVENTS_FILE, REWARDS_FILE, History
 from etude.history.lock import cached_events, dvc_hash, locked_hash
-from etude.history.splits import SPLITS_FILE, TASKS_FOLDER, remember_trained
+from etude.history.splits import SPLITS_FILE, TASKS_FOLDER, record_trained
 from etude.schema.errors import Damaged, InputError, Mismatch
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.layout import Project
@@ -24,21 +24,21 @@ def back_up(history: History, target: Path) -> None:
         # A damaged copy must not take the place of the last whole one.
         if shipped := history.shipped:
             shipped.verified()
-        held = sorted(name for name in history.protected() if history.held(name).is_whole)
-        write_json(partial / _CONTENTS_FILE, {"versions": held})
-        versions = [f"versions/{version_id}" for version_id in held]
+        stored = sorted(name for name in history.protected() if history.stored(name).is_whole)
+        write_json(partial / _CONTENTS_FILE, {"versions": stored})
+        versions = [f"versions/{version_id}" for version_id in stored]
         for name in (EVENTS_FILE, SPLITS_FILE, REWARDS_FILE, *_FOLDERS, *versions):
             if (history.folder / name).exists():
                 copy(history.folder / name, partial / name)
     _note_taken(history, dvc_hash(target))
 
 
-def catch_up(history: History, source: Path) -> None:
+def merge_backup(history: History, source: Path) -> None:
     """Takes in a backup's decisions, unless both copies have changed the champion since parting."""
     backup = History(source)
     theirs, ours = backup.events(), history.events()
     if theirs == ours and _copy_new(source / "records", history.records):
-        history.outdate_track()
+        history.invalidate_track()
     if not (news := _without(theirs, ours)):
         return
     own = _without(ours, theirs)
@@ -54,7 +54,7 @@ def catch_up(history: History, source: Path) -> None:
         for folder in (*_FOLDERS, "versions"):
             _copy_new(source / folder, history.folder / folder)
         splits = backup.read(SPLITS_FILE)
-        remember_trained(history, splits.pop("trained", []))
+        record_trained(history, splits.pop("trained", []))
         history.update(SPLITS_FILE, **splits)
         history.widen_rewards(backup.read(REWARDS_FILE).get("range", []))
         # The copy that made these decisions has announced and deployed them.
@@ -62,7 +62,7 @@ def catch_up(history: History, source: Path) -> None:
         history.note(announced=len(theirs) + len(own) - max(unannounced, 0))
         if not _changes_champion(own):
             history.note(deployed=shipped_id(theirs))
-        history.outdate_track()
+        history.invalidate_track()
         # Last, so that an interruption leaves the history as it was.
         own += _without(history.events(), ours + theirs)  # added while the backup was checked
         history.update(EVENTS_FILE, events=[*map(asdict, theirs + own)])
@@ -74,7 +74,7 @@ def is_in_dvc_lock(project: Project) -> bool:
     return lock.exists() and "path: runs/_history\n" in lock.read_text(encoding="utf-8")
 
 
-def refuse_to_forget(project: Project) -> None:
+def check_up_to_date(project: Project) -> None:
     """A copy that lacks decisions would ship over the real champion, and back up without them."""
     history, source = History.of(project), project.history_backup
     if _lacks(history, History(source).events()):
@@ -117,21 +117,21 @@ def _divergence(history: History, source: Path) -> str:
     )
 
 
-def _lacks(history: History, events: list[Event]) -> bool:
+def _lacks(history: History, events: list[GateEvent]) -> bool:
     return not all(map(_is_adoption, _without(events, history.events())))
 
 
-def _without(events: list[Event], others: list[Event]) -> list[Event]:
+def _without(events: list[GateEvent], others: list[GateEvent]) -> list[GateEvent]:
     known = {(event.kind, event.at, event.version) for event in others}
     return [event for event in events if (event.kind, event.at, event.version) not in known]
 
 
-def _is_adoption(event: Event) -> bool:
+def _is_adoption(event: GateEvent) -> bool:
     """Every copy adopts an alias that was moved by hand for itself, so that parts no two."""
     return event.kind == "promoted" and not event.key
 
 
-def _changes_champion(events: list[Event]) -> bool:
+def _changes_champion(events: list[GateEvent]) -> bool:
     return any(event.kind in ("promoted", "rolled_back") for event in events)
 
 
@@ -139,7 +139,7 @@ def _check_whole(backup: History) -> None:
     try:
         backup.tries_by_task()
         for version_id in read_json(backup.folder / _CONTENTS_FILE)["versions"]:
-            backup.held(version_id).verified()
+            backup.stored(version_id).verified()
     except InputError as error:
         raise Damaged(f"{backup.folder} is not whole. Run `dvc pull --force`.") from error
 

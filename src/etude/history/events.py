@@ -9,7 +9,7 @@ Kind = Literal["tried", "passed", "refused", "promoted", "rolled_back"]
 
 
 @dataclass(frozen=True)
-class Event:
+class GateEvent:
     kind: Kind
     at: float
     version: str  # a content id
@@ -17,7 +17,7 @@ class Event:
     detail: Json = field(default_factory=dict)
 
 
-def reigns(events: list[Event]) -> list[Event]:
+def promotions(events: list[GateEvent]) -> list[GateEvent]:
     """The promotions that were not rolled back. The last is the champion's."""
     standing = []
     for event in events:
@@ -28,28 +28,28 @@ def reigns(events: list[Event]) -> list[Event]:
     return standing
 
 
-def champion_id(events: list[Event]) -> str | None:
-    return standing[-1].version if (standing := reigns(events)) else None
+def champion_id(events: list[GateEvent]) -> str | None:
+    return standing[-1].version if (standing := promotions(events)) else None
 
 
-def shipped_id(events: list[Event]) -> str | None:
+def shipped_id(events: list[GateEvent]) -> str | None:
     """The champion; or once the first has been rolled back, the v0 that it was trained from."""
     undone = [event.detail["to"] for event in events if event.kind == "rolled_back"]
     return champion_id(events) or (undone[-1] if undone else None)
 
 
-def was_rolled_back(events: list[Event], version: str) -> bool:
+def was_rolled_back(events: list[GateEvent], version: str) -> bool:
     return any(event.kind == "rolled_back" and event.version == version for event in events)
 
 
-def to_hand_over(events: list[Event]) -> str | None:
+def id_to_ship(events: list[GateEvent]) -> str | None:
     """The champion; or else a version that passed, and that nobody has rolled back."""
     waiting = promotable(events)
     is_fit = waiting and not was_rolled_back(events, waiting.version)
     return champion_id(events) or (waiting.version if waiting and is_fit else None)
 
 
-def promotable(events: list[Event]) -> Event | None:
+def promotable(events: list[GateEvent]) -> GateEvent | None:
     """The newest decision that passed against the present champion."""
     champion = champion_id(events)
     withdrawn: set[str] = set()

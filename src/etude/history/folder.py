@@ -13,7 +13,14 @@ from filelock import FileLock
 
 from etude.config.environment import home
 from etude.history.card import CARD_FILE, StoredVersion, VersionCard
-from etude.history.events import Event, Kind, champion_id, promotable, reigns, shipped_id
+from etude.history.events import (
+    GateEvent,
+    Kind,
+    champion_id,
+    promotable,
+    promotions,
+    shipped_id,
+)
 from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.identity import digest
@@ -66,58 +73,58 @@ class History:
         with self.locked():
             write_json(self.folder / name, self.read(name) | values, durable=True)
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[GateEvent]:
         try:
-            return [Event(**event) for event in self.read(EVENTS_FILE).get("events", [])]
+            return [GateEvent(**event) for event in self.read(EVENTS_FILE).get("events", [])]
         except TypeError as error:
             raise Damaged(f"{self.folder / EVENTS_FILE} is damaged ({error}).") from None
 
-    def add(self, kind: Kind, version: str, key: str = "", /, **detail: Any) -> Event:
-        event = Event(kind, time.time(), version, key, detail)
+    def add(self, kind: Kind, version: str, key: str = "", /, **detail: Any) -> GateEvent:
+        event = GateEvent(kind, time.time(), version, key, detail)
         with self.locked():
             self.update(EVENTS_FILE, events=[*map(asdict, self.events()), asdict(event)])
         return event
 
     @property
     def champion(self) -> StoredVersion | None:
-        return self._held_if_any(champion_id(self.events()))
+        return self._stored_if_any(champion_id(self.events()))
 
     @property
     def shipped(self) -> StoredVersion | None:
-        return self._held_if_any(shipped_id(self.events()))
+        return self._stored_if_any(shipped_id(self.events()))
 
     def protected(self) -> set[str]:
         """The champion, the one before it, and any that waits for `etude promote`."""
         events = self.events()
-        standing, waiting = reigns(events), promotable(events)
+        standing, waiting = promotions(events), promotable(events)
         ids = {event.version for event in [*standing[-2:], *filter(None, [waiting])]}
         origins = [standing[0].detail["origin"]] if len(standing) == 1 else []
         origins += [waiting.detail["origin"]] if waiting else []
         # A clone was given only the newest, so after a rollback it may lack the one before.
         needed = set(filter(None, [shipped_id(events)]))
-        return needed | set(filter(self.holds, filter(None, [*ids, *origins])))
+        return needed | set(filter(self.has_version, filter(None, [*ids, *origins])))
 
-    def holds(self, version_id: str) -> bool:
+    def has_version(self, version_id: str) -> bool:
         return (self.versions / version_id / CARD_FILE).exists()
 
-    def held(self, version_id: str) -> StoredVersion:
-        if not self.holds(version_id):
+    def stored(self, version_id: str) -> StoredVersion:
+        if not self.has_version(version_id):
             raise Damaged(f"{self.versions / version_id} is missing. {_RESTORE}")
         return StoredVersion.read(self.versions / version_id)
 
-    def _held_if_any(self, version_id: str | None) -> StoredVersion | None:
-        return self.held(version_id) if version_id else None
+    def _stored_if_any(self, version_id: str | None) -> StoredVersion | None:
+        return self.stored(version_id) if version_id else None
 
-    def hold(self, card: VersionCard, checkpoint: Path, evidence: Path | None) -> None:
+    def store(self, card: VersionCard, checkpoint: Path, evidence: Path | None) -> None:
         """A copy that is already here is never written again."""
         with self.locked():
-            if self.holds(card.id):
+            if self.has_version(card.id):
                 return
             with atomic(self.versions / card.id, durable=True) as partial:
-                held = StoredVersion(partial, card)
-                copy(checkpoint, held.checkpoint)
+                stored = StoredVersion(partial, card)
+                copy(checkpoint, stored.checkpoint)
                 if evidence:
-                    copy(evidence, held.evidence)
+                    copy(evidence, stored.evidence)
                 write_json(partial / CARD_FILE, card.model_dump())
                 for file in filter(Path.is_file, partial.rglob("*")):
                     file.chmod(0o444)
@@ -173,6 +180,6 @@ class History:
     def note(self, **values: Any) -> None:
         self.update("local.json", **values)
 
-    def outdate_track(self) -> None:
+    def invalidate_track(self) -> None:
         """Has the next `dvc repro` run `track`, whose plan holds this token."""
         self.note(track=secrets.token_hex(8))

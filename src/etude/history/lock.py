@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from etude.history.events import Event
+from etude.history.events import GateEvent
 from etude.history.folder import EVENTS_FILE
 
 _ENTRY = re.compile(r"path: runs/_history\n(?: +\w+: .*\n)*? +md5: (\S+)")
@@ -23,7 +23,7 @@ def dvc_hash(folder: Path) -> str:
     return hashlib.md5(listing.encode(), usedforsecurity=False).hexdigest() + ".dir"
 
 
-def cached_events(root: Path, backup_hash: str) -> list[Event] | None:
+def cached_events(root: Path, backup_hash: str) -> list[GateEvent] | None:
     """A backup's events, if DVC's cache has them."""
     from dvc.exceptions import DvcException
     from dvc.repo import Repo
@@ -39,7 +39,7 @@ def cached_events(root: Path, backup_hash: str) -> list[Event] | None:
             events = json.loads(Path(place(files[EVENTS_FILE])).read_bytes())["events"]
     except (DvcException, OSError, ValueError):
         return None
-    return [Event(**event) for event in events]
+    return [GateEvent(**event) for event in events]
 
 
 def _file_md5(path: Path) -> str:

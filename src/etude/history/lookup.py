@@ -5,11 +5,11 @@ import logging
 from pathlib import Path
 
 from etude.config.settings import ModelSettings
-from etude.history.backup import catch_up
+from etude.data.storage import is_url
+from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
-from etude.history.events import to_hand_over
+from etude.history.events import id_to_ship
 from etude.history.folder import History
-from etude.history.start import champion_of
 from etude.schema.errors import (
     Mismatch,
     NotFound,
@@ -19,6 +19,7 @@ from etude.schema.errors import (
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
+from etude.storage.checkpoints import download
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +34,16 @@ def open_project(folder: Path) -> Project:
 
 def version_to_ship(project: Project) -> StoredVersion | None:
     """The champion; or while there is none, a version that passed the gate."""
-    catch_up(history := History.of(project), project.history_backup)
-    version_id = to_hand_over(history.events())
-    return history.held(version_id) if version_id else None
+    merge_backup(history := History.of(project), project.history_backup)
+    version_id = id_to_ship(history.events())
+    return history.stored(version_id) if version_id else None
 
 
 def default_version(project: Project) -> str:
     """What a command takes when it is given no --version."""
-    if (held := version_to_ship(project)) is None:
+    if (stored := version_to_ship(project)) is None:
         raise NotFound(none_to_ship(project, "`--version {}`"))
-    return CHAMPION if History.of(project).champion else held.card.id
+    return CHAMPION if History.of(project).champion else stored.card.id
 
 
 def none_to_ship(project: Project, naming: str) -> str:
@@ -59,23 +60,23 @@ def none_to_ship(project: Project, naming: str) -> str:
 
 def find_champion(project: Project) -> StoredVersion:
     """In a new clone too, where only the history's backup has it."""
-    catch_up(History.of(project), project.history_backup)
+    merge_backup(History.of(project), project.history_backup)
     return champion_of(project)
 
 
-def find_held(project: Project, name: str) -> StoredVersion | None:
+def find_stored(project: Project, name: str) -> StoredVersion | None:
     """The history's copy, if the name is `champion` or the id of a version that passed."""
     if name == CHAMPION:
         return find_champion(project)
     history = History.of(project)
-    return history.held(name) if name.isalnum() and history.holds(name) else None
+    return history.stored(name) if name.isalnum() and history.has_version(name) else None
 
 
-def name_in_run(project: Project, held: StoredVersion) -> str | None:
+def name_in_run(project: Project, stored: StoredVersion) -> str | None:
     """None once a later run has replaced the version that it is a copy of."""
-    for name in (held.card.name, *project.versions()):
+    for name in (stored.card.name, *project.versions()):
         checkpoint = project.checkpoint(name)
-        if (checkpoint / VERSION_FILE).exists() and Version.read(checkpoint).id == held.card.id:
+        if (checkpoint / VERSION_FILE).exists() and Version.read(checkpoint).id == stored.card.id:
             return name
     return None
 
@@ -108,3 +109,20 @@ def check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:
             )
     elif model.lora is not None and (checkpoint / MODEL_FOLDER).is_dir():
         raise Mismatch(f"{checkpoint} holds full weights. Set model.lora to null.")
+
+
+def champion_of(project: Project) -> StoredVersion:
+    if (champion := History.of(project).champion) is None:
+        raise NotFound(
+            "this project has no champion. Train until a version passes the gate; or in a new "
+            "clone, run `dvc pull` first."
+        )
+    return champion
+
+
+def find_start(start: str, project: Project) -> Path:
+    if start == CHAMPION:
+        return champion_of(project).verified()
+    if is_url(start):
+        return download(start, project.work / "start")
+    return project.root / Path(start).expanduser()

@@ -17,7 +17,9 @@ SPLITS_FILE = "splits.json"
 TASKS_FOLDER = "tasks"
 
 
-def recall(history: History, data: DataSettings, start: Path | None = None) -> SplitHistory:
+def read_split_history(
+    history: History, data: DataSettings, start: Path | None = None
+) -> SplitHistory:
     known, origin = history.read(SPLITS_FILE), provenance_of(history, start)
     return SplitHistory(
         splits=known.get(_key(data)) or _siblings_splits(history, data),
@@ -71,7 +73,7 @@ def add_batch(history: History, batch: Batch) -> None:
             history.update(f"{TASKS_FOLDER}/{len(batches):06}-{digest(content)}.json", **content)
 
 
-def remember(history: History, data: DataSettings, splits: Splits) -> None:
+def record_splits(history: History, data: DataSettings, splits: Splits) -> None:
     """Tasks that have left a held-out split stay listed, and so return to it if it has room."""
     add_batch(history, splits.new)
     if data.path is None:
@@ -86,14 +88,14 @@ def remember(history: History, data: DataSettings, splits: Splits) -> None:
         history.update(SPLITS_FILE, **{_key(data): now})
 
 
-def remember_provenance(history: History, checkpoint: Path) -> None:
+def record_provenance(history: History, checkpoint: Path) -> None:
     origin = provenance_of(history, checkpoint)
     for batch in origin.trained:
         add_batch(history, batch)
-    remember_trained(history, _trained_ids(history, origin))
+    record_trained(history, _trained_ids(history, origin))
 
 
-def remember_trained(history: History, task_ids: Iterable[str]) -> None:
+def record_trained(history: History, task_ids: Iterable[str]) -> None:
     with history.locked():
         known = history.read(SPLITS_FILE).get("trained", [])
         history.update(SPLITS_FILE, trained=sorted({*known, *task_ids}))

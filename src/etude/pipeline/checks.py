@@ -15,9 +15,8 @@ from etude.config.settings import ModelSettings, RunnerSettings
 from etude.data.storage import check_reachable, is_url
 from etude.data.templates import read_template
 from etude.engines.hub import pin
-from etude.gate.notices import webhook_url
-from etude.history.lookup import check_same_kind_of_weights
-from etude.history.start import find_start
+from etude.gate.notifications import webhook_url
+from etude.history.lookup import check_same_kind_of_weights, find_start
 from etude.runner.agent.program import Program
 from etude.runner.spec import load_agent, load_hooks
 from etude.schema.errors import (

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from tqdm import tqdm
+from rich.filesize import decimal
 
 from etude.config.plans import ReportPlan
-from etude.history.events import reigns
+from etude.history.events import promotions
 from etude.history.folder import History
 from etude.schema.files import read_json, remove, size_of
 from etude.schema.layout import Project
@@ -37,7 +37,7 @@ def collect_garbage(project: Project, keep: int, *, dry_run: bool = False) -> No
         if not dry_run:
             dvc_cache.accept_outputs(project, old)
         freed["DVC's cache"] = dvc_cache.free_unused(project, dry_run)
-    sizes = (f"{tqdm.format_sizeof(size, 'B')} of {kind}" for kind, size in freed.items() if size)
+    sizes = (f"{decimal(size)} of {kind}" for kind, size in freed.items() if size)
     log.info("%s %s.", "Would free" if dry_run else "Freed", ", ".join(sizes) or "nothing")
 
 
@@ -82,7 +82,7 @@ def _old_versions(project: Project, keep: int, protected: set[str]) -> list[str]
 
 
 def _old_champions_states(history: History, keep: int) -> Iterator[Path]:
-    kept = history.protected() | {event.version for event in reigns(history.events())[-keep:]}
+    kept = history.protected() | {event.version for event in promotions(history.events())[-keep:]}
     for state in history.versions.glob(f"[!.]*/checkpoint/{OPTIMIZER_FILE}"):
         if state.parents[1].name not in kept:
             yield state

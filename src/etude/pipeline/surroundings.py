@@ -49,7 +49,7 @@ def announcing_failure(
     except OutOfBudget:
         raise
     except Exception as error:
-        from etude.gate.notices import announce_failure
+        from etude.gate.notifications import announce_failure
 
         kind = "" if isinstance(error, EtudeError) else f"{type(error).__name__}: "
         announce_failure(project, f"{kind}{error}", gate())

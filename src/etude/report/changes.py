@@ -20,31 +20,31 @@ _TIE = 1e-9
 
 
 @dataclass(frozen=True)
-class Side:
+class ExampleSide:
     rollout: Rollout
     turns: list[Turn]
     error: Excerpt | None
 
 
 @dataclass(frozen=True)
-class Example:
+class TaskExample:
     title: Excerpt
     fields: dict[str, Excerpt]
     scores: list[float]  # the task's, over all its samples
     prompt: list[Turn]  # what both sides were told before their first replies
-    sides: list[Side]
+    sides: list[ExampleSide]
 
 
 @dataclass(frozen=True)
-class Changes:
+class TaskChanges:
     names: list[str]  # before and after; one, if the run has nothing to compare it with
     counts: dict[str, int]  # of tasks won, lost and unchanged
-    examples: dict[str, list[Example]]
+    examples: dict[str, list[TaskExample]]
 
 
 def changes(
     project: Project, task: TaskSettings, metrics: Json, candidate: str, evaluated: list[str]
-) -> Changes:
+) -> TaskChanges:
     """On validation tasks: test tasks would stop being a test of an agent fixed to suit them."""
     rival, after = metrics["baseline"], evaluated[-1] if candidate == START else candidate
     if rival not in evaluated and (folder := project.rival_evaluation(rival)).exists():
@@ -66,7 +66,7 @@ def changes(
         kind: [_example(pairs[t], [scores[t] for scores in sides.scores], task) for t in task_ids]
         for kind, task_ids in chosen.items()
     }
-    return Changes([*folders], {k: len(ids) for k, ids in kinds.items()}, examples)
+    return TaskChanges([*folders], {k: len(ids) for k, ids in kinds.items()}, examples)
 
 
 class _Sides:
@@ -111,7 +111,7 @@ class _Sides:
         return min(zip(*samples, strict=False), key=unlikeness)
 
 
-def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) -> Example:
+def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) -> TaskExample:
     turns = [turns_of(transcript) for transcript in pair]
     alike = [both[0] for both in takewhile(lambda b: b[0] == b[-1], zip(*turns, strict=False))]
     shared = len(list(takewhile(lambda turn: turn.kind == "prompt", alike)))
@@ -123,13 +123,15 @@ def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) ->
     # A file's conversation has its question among its messages, and a reference is no title.
     title = next((key for key in texts if key not in _REFERENCES), None)
     asked = [turn.text for turn in turns[0][:shared] if turn.label == "user"]
-    return Example(
+    return TaskExample(
         title=excerpt(fields.pop(title) if title else asked[-1] if asked else fields, 300),
         fields={key[:60]: excerpt(value, 150) for key, value in islice(fields.items(), _FIELDS)},
         scores=scores,
         prompt=abridged(turns[0][:shared]),
         sides=[
-            Side(t.rollout, abridged(own[shared:]), excerpt(e) if (e := t.rollout.error) else None)
+            ExampleSide(
+                t.rollout, abridged(own[shared:]), excerpt(e) if (e := t.rollout.error) else None
+            )
             for t, own in zip(pair, turns, strict=True)
         ],
     )

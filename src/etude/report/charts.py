@@ -1,14 +1,38 @@
 """Places the charts' marks. Positions are percentages, so a chart fits any width of screen."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from etude.gate.rule import Trial
+from etude.evaluation.results import VersionResult
+from etude.gate.rule import Comparison
 from etude.schema.records import Json
 
 _TICKS = 8  # at most
 _LABELS = 12
+_REASONS = {
+    "tied_rewards": "Its whole group had one reward",
+    "alone_in_group": "No other in its group had a reward",
+    "no_trainable_calls": "It made no trainable call",
+    "no_reward": "It returned no reward",
+    "errored": "It raised an error",
+    "timed_out": "It passed its deadline",
+    "unresponsive": "It lost its runner",
+    "cancelled": "It was cancelled",
+    "not_best": "It was not among the best",
+    "unpaired": "No other in its group was left to pair it with",
+    "too_long": "The example does not fit the model's context",
+    "held_out": "The example is a validation or test task",
+    "same_replies": "The pair's two replies are the same",
+    "searched": "A search read it, and changed no weights",
+    "baseline": "The algorithm trains nothing",
+}
+_ACTIVITIES = {
+    "collect": "Rollouts on training tasks",
+    "train": "Updates of the weights",
+    "evaluate": "Rollouts on validation tasks",
+}
 
 
 @dataclass(frozen=True)
@@ -41,22 +65,22 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     name: str
     x: float
     value: float
     interval: tuple[float, float] | None
-    parent: "Point | None"
+    parent: "CurvePoint | None"
 
 
 @dataclass(frozen=True)
 class Curve:
     axis: Axis
-    points: list[Point]
+    points: list[CurvePoint]
     levels: dict[str, float]
 
     @property
-    def labelled(self) -> list[Point]:
+    def labelled(self) -> list[CurvePoint]:
         return self.points[:: math.ceil(len(self.points) / _LABELS)]
 
 
@@ -82,42 +106,70 @@ def _points(
     values: Mapping[str, float],
     intervals: Mapping[str, tuple[float, float]],
     parents: Mapping[str, str],
-) -> list[Point]:
+) -> list[CurvePoint]:
     """Each version has a column of its own, since two branches may be at the same step."""
-    points: dict[str, Point] = {}
+    points: dict[str, CurvePoint] = {}
     for column, (name, value) in enumerate(values.items()):
         ancestor = name
         # `tune` may leave versions unevaluated.
         while ancestor in parents and ancestor not in points:
             ancestor = parents[ancestor]
         x = 100 * (column + 0.5) / len(values)
-        points[name] = Point(name, x, value, intervals.get(name), points.get(ancestor))
+        points[name] = CurvePoint(name, x, value, intervals.get(name), points.get(ancestor))
     return list(points.values())
 
 
 @dataclass(frozen=True)
-class Gain:
+class GainMark:
     rival: str
     mean: float
     interval: tuple[float, float] | None
-    trial: Trial | None  # None if the gate had nothing to try
+    trial: Comparison | None  # None if the gate had nothing to try
 
 
 @dataclass(frozen=True)
 class GainChart:
     axis: Axis
-    gains: list[Gain]
+    gains: list[GainMark]
 
 
-def gain_chart(metrics: Json, trials: list[Trial], margin: float) -> GainChart | None:
+def gain_chart(metrics: Json, trials: list[Comparison], margin: float) -> GainChart | None:
     """The rival that decided it comes first."""
     if metrics["gain"] is None or metrics["best"] == metrics["baseline"]:
         return None
     others = {trial.rival: trial for trial in trials}
     interval = metrics["gain_low"], metrics["gain_high"]
-    first = Gain(
+    first = GainMark(
         metrics["baseline"], metrics["gain"], interval, others.pop(metrics["baseline"], None)
     )
-    gains = [first, *(Gain(trial.rival, trial.gain, None, trial) for trial in others.values())]
+    gains = [first, *(GainMark(trial.rival, trial.gain, None, trial) for trial in others.values())]
     marks = [0, margin, *interval, *(mark for t in trials for mark in (t.gain, t.lower_bound))]
     return GainChart(Axis.around(marks), gains)
+
+
+@dataclass(frozen=True)
+class BarSegment:
+    key: str
+    meaning: str
+    amount: float
+    start: float  # these two are percentages
+    size: float
+
+
+def ledger(results: Collection[VersionResult]) -> list[BarSegment]:
+    left_out = sum((result.left_out for result in results), Counter[str]())
+    trained = sum(result.trained for result in results)
+    meanings = {"trained": "The model learned from it", **_REASONS}
+    return _shares({"trained": trained, **dict(left_out.most_common())}, meanings)
+
+
+def time_spent(results: Collection[VersionResult]) -> list[BarSegment]:
+    return _shares({key: sum(r.seconds[key] for r in results) for key in _ACTIVITIES}, _ACTIVITIES)
+
+
+def _shares(amounts: dict[str, float], meanings: dict[str, str]) -> list[BarSegment]:
+    total, start, shares = sum(amounts.values()) or 1, 0.0, []
+    for key, amount in amounts.items():
+        shares.append(BarSegment(key, meanings.get(key, ""), amount, start, 100 * amount / total))
+        start += shares[-1].size
+    return shares

@@ -24,58 +24,58 @@ Kind = Literal["same", "removed", "added"]
 
 
 @dataclass(frozen=True)
-class Piece:
+class DiffPiece:
     kind: Kind
     text: Excerpt
 
 
 @dataclass(frozen=True)
-class Diff:
+class PromptDiff:
     name: str
     rival: str
-    pieces: list[Piece]
+    pieces: list[DiffPiece]
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchRecord:
     version: str
     record: Json
 
 
-def diffs(project: Project, decision: Decision, rival: str) -> list[Diff]:
+def diffs(project: Project, decision: Decision, rival: str) -> list[PromptDiff]:
     """Each template is set against the rival's or, if that is the same, against v0's."""
     start, history = read_resources(project.checkpoint(START)), History.of(project)
     earlier = {START: start}
-    if rival == CHAMPION and decision.champion_id and history.holds(decision.champion_id):
-        held = history.held(decision.champion_id)
-        earlier = {rival: start | read_resources(held.checkpoint)} | earlier
+    if rival == CHAMPION and decision.champion_id and history.has_version(decision.champion_id):
+        stored = history.stored(decision.champion_id)
+        earlier = {rival: start | read_resources(stored.checkpoint)} | earlier
     elif rival not in (CHAMPION, ENDPOINT):
         earlier = {rival: read_resources(project.checkpoint(rival))} | earlier
     found = []
     for name, resource in read_resources(project.checkpoint(decision.candidate)).items():
         for other, resources in earlier.items():
             if (before := _text(resources.get(name))) != (after := _text(resource)):
-                found.append(Diff(name, other, pieces(before, after)))
+                found.append(PromptDiff(name, other, pieces(before, after)))
                 break
     return found
 
 
-def searches(project: Project, versions: Iterable[str]) -> list[Search]:
+def searches(project: Project, versions: Iterable[str]) -> list[SearchRecord]:
     return [
-        Search(name, read_json(path))
+        SearchRecord(name, read_json(path))
         for name in versions
         for folder in project.round_folders(name)
         if (path := folder / "rollouts" / SEARCH_FILE).exists()
     ]
 
 
-def pieces(before: str, after: str) -> list[Piece]:
+def pieces(before: str, after: str) -> list[DiffPiece]:
     """By lines, and by words within the lines that were edited."""
     parts: list[tuple[Kind, str]] = []
     for is_same, old, new in _blocks(before.splitlines(True), after.splitlines(True)):
         parts += [("same", old)] if is_same else _by_words(old, new)
     return [
-        Piece(kind, excerpt(text, _UNCHANGED if kind == "same" else _CHANGED))
+        DiffPiece(kind, excerpt(text, _UNCHANGED if kind == "same" else _CHANGED))
         for kind, text in parts
         if text
     ]

@@ -12,11 +12,11 @@ from etude.engines.loading import open_model
 from etude.engines.model import Model
 from etude.evaluation.targets import runnable_model
 from etude.gateway.switch import Switch
-from etude.history.backup import catch_up
+from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
 from etude.history.events import shipped_id
 from etude.history.folder import History
-from etude.history.start import champion_of
+from etude.history.lookup import champion_of
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
 from etude.schema.memory import read_memory
@@ -31,7 +31,7 @@ _RETRY_SECONDS = 60
 class ChampionFollower:
     def __init__(self, project: Project) -> None:
         self._project, self._history = project, History.of(project)
-        catch_up(self._history, project.history_backup)
+        merge_backup(self._history, project.history_backup)
         self._first = self._history.shipped or champion_of(project)
         self.model = Switch()
         self.serving: StoredVersion | None = None
@@ -69,7 +69,7 @@ class ChampionFollower:
             # A backup that is still arriving is looked at again.
             with suppress(EtudeError, OSError):
                 if (events := backup.events()) != taken:
-                    catch_up(self._history, backup.folder)
+                    merge_backup(self._history, backup.folder)
                     taken = events
             follow_alias(self._project)
 

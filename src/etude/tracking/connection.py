@@ -4,11 +4,26 @@ import logging
 import os
 import threading
 from concurrent.futures import Future
+from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from etude.schema.errors import ServiceFailed
-from etude.tracking.location import sqlite_file
+from etude.config.environment import home
+from etude.config.settings import TrackingSettings
+from etude.schema.errors import (
+    Insecure,
+    InvalidValue,
+    Malformed,
+    MissingValue,
+    ServiceFailed,
+    UnknownName,
+)
 
+URI_VARIABLE = "MLFLOW_TRACKING_URI"
+# Those that have a model registry.
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
+_SQLITE = "sqlite:///"
 _FIRST_ANSWER_SECONDS = 5
 _ENVIRONMENT = {
     # MLflow's own defaults wait for minutes on a server that is down.
@@ -20,6 +35,57 @@ _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
+
+
+def tracking_uri(settings: TrackingSettings, root: Path) -> str:
+    uri = settings.uri or os.environ.get(URI_VARIABLE) or default_uri(root)
+    if (file := sqlite_file(uri)) and not file.is_absolute():
+        return _sqlite_uri(home(root) / file) + "".join(uri.partition("?")[1:])
+    return uri
+
+
+def default_uri(root: Path) -> str:
+    return _sqlite_uri(home(root) / "mlflow.db")
+
+
+def _sqlite_uri(file: Path) -> str:
+    return _SQLITE + str(file).replace("%", "%25").replace("?", "%3F")
+
+
+def sqlite_file(uri: str) -> Path | None:
+    path = uri.removeprefix(_SQLITE).partition("?")[0]
+    return Path(unquote(path)) if uri.startswith(_SQLITE) else None
+
+
+def is_server(uri: str) -> bool:
+    """Whether it keeps the artifacts and has the UI, as a bare database does not."""
+    return urlsplit(uri).scheme in ("http", "https") or uri.startswith("databricks")
+
+
+def without_password(text: str, uri: str) -> str:
+    password = urlsplit(uri).password
+    return text.replace(f":{password}@", ":***@") if password else text
+
+
+def check_uri(uri: str, place: str, *, is_saved: bool) -> None:
+    """Refuses a URI that cannot work. No message shows it, since it may hold a secret."""
+    try:
+        parts = urlsplit(uri)
+    except ValueError as error:
+        raise Malformed(f"{place} is not a URI: {error}.") from None
+    if "://" not in uri and uri != "databricks":
+        raise InvalidValue(f"{place} needs a scheme, such as http:// or sqlite:///.")
+    scheme = parts.scheme.partition("+")[0] or uri
+    if scheme not in _SCHEMES and scheme not in entry_points(group="mlflow.tracking_store").names:
+        known = ", ".join(_SCHEMES)
+        raise UnknownName(f"{place} has the unknown scheme '{scheme}'. Use one of {known}.")
+    if scheme in ("http", "https") and not parts.hostname:
+        raise MissingValue(f"{place} names no server.")
+    if is_saved and parts.password:
+        raise Insecure(
+            f"{place} holds a password, which would be saved with the run. "
+            f"Remove it, and set {URI_VARIABLE} in the environment."
+        )
 
 
 def connect(uri: str) -> Any:

@@ -12,14 +12,14 @@ from etude.config.plans import TrackPlan
 from etude.config.settings import ModelSettings, TrackingSettings
 from etude.config.verl.section import engine_settings
 from etude.history.folder import History
-from etude.schema.errors import InvalidValue, NotInstalled
+from etude.schema.errors import NotInstalled
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import CHAMPION, START
 from etude.schema.records import Json
 from etude.schema.resources import PromptTemplate, saved_form
 from etude.schema.variables import FROM_ENVIRONMENT, fingerprint
 from etude.schema.version import Version
-from etude.tracking.location import URI_VARIABLE, sqlite_file, tracking_uri, why_unusable
+from etude.tracking.connection import URI_VARIABLE, check_uri, sqlite_file, tracking_uri
 
 _NO_PARAMS = ("tracking", "gate", "paths", "max_hours", "max_auxiliary_tokens", "keep")
 
@@ -51,7 +51,7 @@ def plan_track(
     key = digest(params, path_digest(start) if start else "base")
     origin = f"from-{start_id[:6]}" if start else Path(model.path).name
     if _has_lost_its_store(run.tracking, history):
-        history.outdate_track()
+        history.invalidate_track()
     given, token = os.environ.get(URI_VARIABLE), history.local.get("track", "")
     uri = fingerprint(URI_VARIABLE, given) if given else digest(None)
     return TrackPlan(
@@ -77,9 +77,9 @@ def check_tracking(config: Config) -> None:
     uri = tracking.uri or os.environ.get(URI_VARIABLE)
     written = tracking.reference("uri") or tracking.uri or ""
     is_saved = bool(re.search(r"://[^/@$]*:[^/@$]+@", written)) or written == uri
-    if uri and (problem := why_unusable(uri, is_saved=is_saved)):
+    if uri:
         place = f"{config.place('tracking', 'uri')}: tracking.uri" if tracking.uri else URI_VARIABLE
-        raise InvalidValue(f"{place} {problem}")
+        check_uri(uri, place, is_saved=is_saved)
     for monitor in tracking.monitors:
         # A folder of logs with the library's name is found too, but has no origin.
         if not ((found := importlib.util.find_spec(monitor)) and found.origin):

@@ -21,12 +21,12 @@ _MEND = "Restore it from runs/_history, or delete it."
 Axis = Literal["version", "step", "tokens"]
 
 
-class Series(BaseModel, frozen=True):
+class MetricSeries(BaseModel, frozen=True):
     axis: Axis
     values: dict[int, float]
 
 
-Metrics = dict[str, Series]
+Metrics = dict[str, MetricSeries]
 
 
 class TraceSpan(BaseModel, frozen=True):
@@ -47,7 +47,7 @@ class Trace(BaseModel, frozen=True):
     spans: list[TraceSpan]  # the first is the whole rollout
 
 
-class Heading(BaseModel, frozen=True):
+class RunHeader(BaseModel, frozen=True):
     """What is known of a run or a version before it has any result."""
 
     key: str
@@ -56,7 +56,7 @@ class Heading(BaseModel, frozen=True):
 
 
 class VersionRecord(BaseModel, frozen=True):
-    heading: Heading
+    heading: RunHeader
     version_id: str | None = None  # None while it is trained
     is_on_trunk: bool  # a side branch has the same steps as other versions
     metrics: Metrics
@@ -69,7 +69,7 @@ class VersionRecord(BaseModel, frozen=True):
         return {n: s for n, s in self.metrics.items() if self.is_on_trunk or s.axis == "version"}
 
 
-class Candidate(BaseModel, frozen=True):
+class CandidateRecord(BaseModel, frozen=True):
     name: str
     version_id: str
     was_champion: bool  # so this decision says nothing new about it
@@ -80,12 +80,12 @@ class Candidate(BaseModel, frozen=True):
 class RunRecord(BaseModel, frozen=True):
     experiment: str
     model_name: str
-    heading: Heading
+    heading: RunHeader
     versions: list[VersionRecord]
     verdict: Metrics
     tags: dict[str, str]
     files: dict[str, str]  # the report's, by name
-    candidate: Candidate
+    candidate: CandidateRecord
     ended_at: float
 
     @property
@@ -94,7 +94,9 @@ class RunRecord(BaseModel, frozen=True):
         for version in self.versions:
             for name, series in version.run_metrics.items():
                 points.setdefault((name, series.axis), {}).update(series.values)
-        curves = {name: Series(axis=axis, values=values) for (name, axis), values in points.items()}
+        curves = {
+            name: MetricSeries(axis=axis, values=values) for (name, axis), values in points.items()
+        }
         return curves | self.verdict
 
     @classmethod

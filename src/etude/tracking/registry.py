@@ -1,28 +1,36 @@
 """One model in MLflow's registry: the candidates, and the alias of the champion."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+from etude.gate.promotion import adopt
+from etude.history.events import GateEvent, champion_id
+from etude.history.folder import History
+from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION
 from etude.tracking.connection import is_missing
-from etude.tracking.record import Candidate
+from etude.tracking.record import CandidateRecord
 
 POSITION_TAG = "etude.position"
 _ID_TAG = "version_id"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Alias:
+class ChampionAlias:
     number: str | None = None  # of the registered version that has it
     version_id: str | None = None  # None too if that version is not Etude's
     position: str | None = None  # where the history stood when Etude last set it
 
 
-class Registry:
+class RegisteredModel:
     def __init__(self, client: Any, model_name: str) -> None:
         self._client, self.model_name = client, model_name
 
-    def register(self, candidate: Candidate, run_id: str) -> str:
+    def register(self, candidate: CandidateRecord, run_id: str) -> str:
         """Its number. A version is registered once, and a later decision replaces the gate's."""
         if number := self.number_of(candidate.version_id):
             if not candidate.was_champion:
@@ -44,7 +52,7 @@ class Registry:
         numbers = [int(version.version) for version in self._versions(version_id)]
         return str(min(numbers)) if numbers else None
 
-    def has(self, candidate: Candidate) -> bool:
+    def has(self, candidate: CandidateRecord) -> bool:
         """With its lineage, since two projects may start from the same weights."""
         versions = self._versions(candidate.version_id)
         return any(candidate.lineage.items() <= version.tags.items() for version in versions)
@@ -52,14 +60,14 @@ class Registry:
     def exists(self) -> bool:
         return self._model() is not None
 
-    def alias(self) -> Alias:
+    def alias(self) -> ChampionAlias:
         if (model := self._model()) is None:
-            return Alias()
+            return ChampionAlias()
         position = model.tags.get(POSITION_TAG)
         if (number := model.aliases.get(CHAMPION)) is None:
-            return Alias(position=position)
+            return ChampionAlias(position=position)
         version = self._client.get_model_version(self.model_name, str(number))
-        return Alias(str(number), version.tags.get(_ID_TAG), position)
+        return ChampionAlias(str(number), version.tags.get(_ID_TAG), position)
 
     def set_alias(self, number: str | None, position: str) -> None:
         """The position goes last: it vouches that the alias was set."""
@@ -83,3 +91,68 @@ class Registry:
             if is_missing(error):
                 return None
             raise
+
+
+def follow(history: History, alias: ChampionAlias) -> bool:
+    """Adopts a move by hand. False if there is one that cannot be adopted."""
+    with history.locked():
+        events = history.events()
+        if alias.position != _positions(events)[-1] or _is_on_champion(alias, events):
+            return True
+        if not (alias.version_id and adopt(history, alias.version_id)):
+            return False
+        # For the backup, the webhook and `on_promote`.
+        history.invalidate_track()
+    log.info("%s is the champion: its alias was set by hand in MLflow.", alias.version_id)
+    return True
+
+
+def settle(
+    history: History, registry: RegisteredModel, number_of: Callable[[str], str | None]
+) -> None:
+    """Leaves the alias on the champion, whose registered number `number_of` finds."""
+    if not follow(history, alias := registry.alias()):
+        log.warning(
+            "Warning: the alias `champion` of '%s' was %s, and is put back. It can only go to a "
+            "version that passed the gate and is still in %s. To undo a promotion, run "
+            "`etude rollback`.",
+            registry.model_name,
+            f"moved to version {alias.number}" if alias.number else "removed",
+            history.versions,
+        )
+    events = history.events()
+    positions, champion = _positions(events), champion_id(events)
+    if alias.number and not (alias.position or alias.version_id or champion):
+        return  # the model is older than this project, which has nothing to put in its place
+    if alias.position not in (None, *positions):
+        log.warning(
+            "Warning: the alias `champion` of '%s' stays where it is, since it follows decisions "
+            "that this copy lacks. Run `dvc pull`. If they are another project's, set "
+            "tracking.model_name; to overrule them, delete the model's tag %s.",
+            registry.model_name,
+            POSITION_TAG,
+        )
+    elif alias.position != positions[-1] or not _is_on_champion(alias, events):
+        number = number_of(champion) if champion else None
+        if champion and not number:
+            log.warning("Warning: the champion has no record in %s to register.", history.records)
+        else:
+            registry.set_alias(number, positions[-1])
+
+
+def _is_on_champion(alias: ChampionAlias, events: list[GateEvent]) -> bool:
+    champion = champion_id(events)
+    return alias.version_id == champion if champion else alias.number is None
+
+
+def _positions(events: list[GateEvent]) -> list[str]:
+    """One for each promotion and rollback so far.
+
+    An adopted move, which has no decision's key, adds none: so every copy adopts it for itself.
+    """
+    changes = [
+        (event.kind, event.version)
+        for event in events
+        if event.kind == "rolled_back" or (event.kind == "promoted" and event.key)
+    ]
+    return list(accumulate(changes, digest, initial="start"))

@@ -21,11 +21,11 @@ from etude.schema.records import Json
 from etude.schema.version import Version
 from etude.tracking.record import (
     Axis,
-    Candidate,
-    Heading,
+    CandidateRecord,
     Metrics,
+    MetricSeries,
+    RunHeader,
     RunRecord,
-    Series,
     VersionRecord,
 )
 from etude.tracking.trace_sample import sample_traces
@@ -35,13 +35,13 @@ _LONGEST_TAG = 5000
 _REWARD = ("reward", "reward_low", "reward_high")
 
 
-def run_heading(plan: TrackPlan) -> Heading:
+def run_heading(plan: TrackPlan) -> RunHeader:
     """Each line of `versions` is a param too, or runs that differ only there would look alike."""
     lines = {}
     for number, (name, params) in enumerate(list(plan.version_params.items())[1:], 1):
         own = [f"{k}={v}" for k, v in params.items() if k != "from" and plan.params.get(k) != v]
         lines[f"versions.{number}"] = ", ".join([f"{name} from {params['from']}", *own])
-    return Heading(key=plan.run_key, name=plan.run_name, params=plan.params | lines)
+    return RunHeader(key=plan.run_key, name=plan.run_name, params=plan.params | lines)
 
 
 def unfinished_version(
@@ -49,7 +49,7 @@ def unfinished_version(
 ) -> VersionRecord:
     params = plan.version_params[name]
     return VersionRecord(
-        heading=Heading(
+        heading=RunHeader(
             key=digest(name, params, _inputs(project, name, params)), name=name, params=params
         ),
         is_on_trunk=name in _trunk(plan),
@@ -135,9 +135,9 @@ def _slice_figures(decision: Decision, rival: str) -> Json:
     return figures
 
 
-def _candidate(decision: Decision) -> Candidate:
+def _candidate(decision: Decision) -> CandidateRecord:
     lineage = decision.lineage
-    return Candidate(
+    return CandidateRecord(
         name=decision.candidate,
         version_id=decision.version_id,
         was_champion=decision.version_id == decision.champion_id,
@@ -177,11 +177,11 @@ def _step_metrics(steps: list[Json]) -> Metrics:
     for step in steps:
         for name, value in _numbers({"train": step | {"step": None, "round": None}}):
             points.setdefault(name, {})[step["step"]] = value
-    return {name: Series(axis="step", values=values) for name, values in points.items()}
+    return {name: MetricSeries(axis="step", values=values) for name, values in points.items()}
 
 
 def _at(axis: Axis, step: int, values: Json) -> Metrics:
-    return {name: Series(axis=axis, values={step: value}) for name, value in _numbers(values)}
+    return {name: MetricSeries(axis=axis, values={step: value}) for name, value in _numbers(values)}
 
 
 def _safe(name: str) -> str:

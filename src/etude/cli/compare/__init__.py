@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from etude.cli import pager
+from etude.cli import output
 from etude.cli.compare.answers import answers
 from etude.cli.compare.sheet import sheets
 from etude.history.lookup import open_project
@@ -11,4 +11,4 @@ from etude.history.lookup import open_project
 def run(first: str, second: str, tasks: int, seed: int, project: Path) -> None:
     names = [first, second]
     found = answers(open_project(project), names, tasks, seed)
-    pager.show(sheets(found, names, pager.screen().columns))
+    output.show(sheets(found, names, output.screen().columns))

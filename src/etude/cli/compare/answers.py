@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Answers:
+class TaskTranscripts:
     task: Task
     transcripts: list[Transcript]  # one of each version, with the same seed
 
 
-def answers(project: Project, names: list[str], count: int, seed: int) -> list[Answers]:
+def answers(project: Project, names: list[str], count: int, seed: int) -> list[TaskTranscripts]:
     plan = EvaluatePlan.read(project.plan("evaluate"))
     pool = sorted(TASKS.read(project.tasks("val")), key=lambda task: task.task_id)
     # So that asking for more tasks keeps the first ones.
@@ -47,7 +47,7 @@ def answers(project: Project, names: list[str], count: int, seed: int) -> list[A
         targets = [_contender(project, once, name) for name in names]
         log.info("This run has no validation rollouts of %s, so the agent runs now.", lacking)
         sides = [_run(project, target, tasks) for target in targets]
-    return [Answers(task, [side[task.task_id] for side in sides]) for task in tasks]
+    return [TaskTranscripts(task, [side[task.task_id] for side in sides]) for task in tasks]
 
 
 def _record(project: Project, plan: EvaluatePlan, name: str) -> Path | None:

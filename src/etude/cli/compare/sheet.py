@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from statistics import fmean
 
-from etude.cli.compare.answers import Answers
+from etude.cli.compare.answers import TaskTranscripts
 from etude.cli.compare.columns import GUTTER, beside, wrap
 from etude.data.examples.fields import snake_case
 from etude.data.examples.messages import holds_messages
@@ -21,7 +21,7 @@ _SHORT = 300  # characters of a field or a span; replies are shown whole
 Column = tuple[str, list[Turn]]
 
 
-def sheets(found: list[Answers], names: list[str], width: int) -> Iterator[list[str]]:
+def sheets(found: list[TaskTranscripts], names: list[str], width: int) -> Iterator[list[str]]:
     """The lines of each task. The last one's end with the mean rewards."""
     before: list[Turn] = []
     for number, answers in enumerate(found, 1):
@@ -117,7 +117,7 @@ def _short(value: object) -> str:
     return f"{part.head} [{part.cut:,} characters cut] {part.tail}" if part.cut else part.head
 
 
-def _means(found: list[Answers], names: list[str]) -> str:
+def _means(found: list[TaskTranscripts], names: list[str]) -> str:
     means = []
     for side, name in enumerate(names):
         rewards = [answers.transcripts[side].rollout.reward for answers in found]

@@ -34,7 +34,7 @@ def _blocks_a_folder(path: Path) -> bool:
     return os.path.lexists(path) and not path.is_dir()
 
 
-class Writer:
+class UndoableWriter:
     def __init__(self) -> None:
         self._undoings: list[Callable[[], None]] = []
 
@@ -74,8 +74,8 @@ class Writer:
 
 
 @contextmanager
-def all_or_nothing() -> Iterator[Writer]:
-    writer = Writer()
+def all_or_nothing() -> Iterator[UndoableWriter]:
+    writer = UndoableWriter()
     try:
         yield writer
     except BaseException:

@@ -14,7 +14,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from etude.config.secrets import concealed
 from etude.gate.decision import Decision
-from etude.gate.promotion import standing
+from etude.gate.promotion import champion_status
 from etude.history.folder import History
 from etude.pipeline.executors.dvc.regression import ChampionCheck
 from etude.pipeline.executors.dvc.run import Run, driven_run
@@ -47,7 +47,7 @@ def run_pipeline(
             run.set_params({"start": CHAMPION, **(overrides or {})}, versions)
         has_changed = run.reproduce()
         project = Project()
-        verdict = standing(History.of(project), Decision.read(project.report))
+        verdict = champion_status(History.of(project), Decision.read(project.report))
         report = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
         summary.append(f"```text\n{report.rstrip()}\n```")
         run.push()

@@ -22,11 +22,11 @@ from etude.config.settings import (
 )
 from etude.config.verl.section import engine_settings
 from etude.evaluation.targets import runnable_model
-from etude.history.backup import catch_up, refuse_to_forget
-from etude.history.events import reigns
+from etude.history.backup import check_up_to_date, merge_backup
+from etude.history.events import promotions
 from etude.history.folder import History
-from etude.history.splits import remember
-from etude.history.start import find_start
+from etude.history.lookup import find_start
+from etude.history.splits import record_splits
 from etude.pipeline import checks, engine_checks
 from etude.pipeline.algorithm_checks import (
     ROLES,
@@ -53,8 +53,8 @@ _ACTIONS_UNSET = {"promote": "auto", "on_promote": None, "webhook": None}
 def plan(project: Project, config: Config | None = None) -> None:
     config = config or compose(project.root)
     history = History.of(project)
-    catch_up(history, project.history_backup)
-    refuse_to_forget(project)
+    merge_backup(history, project.history_backup)
+    check_up_to_date(project)
     planner = Planner(project, config)
     # All are made before any is written.
     files = planner.files()
@@ -62,7 +62,7 @@ def plan(project: Project, config: Config | None = None) -> None:
     for stale in set(project.plans.rglob("*.json")) - written:
         remove(stale)
     catalog_last_run(project, config.settings.task)
-    remember(history, config.settings.data, planner.splits)
+    record_splits(history, config.settings.data, planner.splits)
     set_remote(config.settings.paths, project.root)
     begin_budget(project, config.settings)
     for note in engine_checks.notes(config):
@@ -204,7 +204,7 @@ class Planner:
 
     def _report(self, run: str) -> plans.ReportPlan:
         # A new champion calls for a new decision, unless this very run made it.
-        rivals = [e.version for e in reigns(self._history.events()) if e.detail["run"] != run]
+        rivals = [e.version for e in promotions(self._history.events()) if e.detail["run"] != run]
         champion = rivals[-1] if rivals else "none"
         return plans.ReportPlan(
             hashes=self._hashes("report", data=self._data_hash, champion=champion),

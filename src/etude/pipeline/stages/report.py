@@ -4,10 +4,9 @@ from dataclasses import asdict
 from statistics import fmean
 
 from etude.config.plans import ReportPlan
-from etude.evaluation.intervals import estimate_mean
 from etude.evaluation.results import read_results
-from etude.evaluation.scores import pair
-from etude.gate.contest import Contest, Outcome
+from etude.evaluation.scores import estimate_mean, pair
+from etude.gate.evidence import GateResult, run_gate
 from etude.report.summary import write_summary
 from etude.schema.files import remove, write_json
 from etude.schema.identity import file_digest
@@ -22,14 +21,14 @@ def report(project: Project) -> None:
     inputs = (plan.key, file_digest(project.tasks("val")), file_digest(project.tasks("test")))
     with work_folder(project, "report", *inputs) as work:
         remove(project.test(START).parent)
-        outcome = Contest(project, plan, results, work).decide()
+        outcome = run_gate(project, plan, results, work)
         verdict = _verdict(outcome, plan)
         write_json(project.report / METRICS_FILE, verdict)
         outcome.decision.write(project.report)
         write_summary(project.report, results, plan, verdict, outcome.decision)
 
 
-def _verdict(outcome: Outcome, plan: ReportPlan) -> Json:
+def _verdict(outcome: GateResult, plan: ReportPlan) -> Json:
     baseline, tested, design = outcome.baseline, outcome.tested, plan.design
     sides = baseline.rollouts, (tested or baseline).rollouts
     paired = pair(*sides, plan.evaluation.task.failure_reward, outcome.earned)

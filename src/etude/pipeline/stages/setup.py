@@ -9,10 +9,10 @@ from etude.config.sent import sent_to
 from etude.engines.hub import download
 from etude.engines.openai.probe import probe, probe_for_training
 from etude.engines.vllm.checks import check_server
-from etude.history.events import reigns
+from etude.history.events import promotions
 from etude.history.folder import History
+from etude.history.lookup import find_start
 from etude.history.splits import provenance_of
-from etude.history.start import find_start
 from etude.schema.errors import Damaged, InvalidValue
 from etude.schema.files import atomic, copy, unreadable
 from etude.schema.identity import derive_seed, digest
@@ -74,9 +74,11 @@ def setup(project: Project) -> None:
 
 def _first_templates(history: History) -> dict[str, str]:
     """Those of the v0 that the first champion came from, for a start that does not say its own."""
-    origin = next((event.detail["origin"] for event in reigns(history.events())), None)
+    origin = next((event.detail["origin"] for event in promotions(history.events())), None)
     found = (
-        read_resources(history.held(origin).checkpoint) if origin and history.holds(origin) else {}
+        read_resources(history.stored(origin).checkpoint)
+        if origin and history.has_version(origin)
+        else {}
     )
     return {name: digest(saved_form(template)) for name, template in found.items()}
 

@@ -9,8 +9,8 @@ from etude.data.catalog import Batch, TaskCatalog
 from etude.data.holdout import SplitHistory, Splits
 from etude.data.splits import make_splits
 from etude.history.folder import History
-from etude.history.splits import add_batch, batches_of, recall
-from etude.history.start import find_start
+from etude.history.lookup import find_start
+from etude.history.splits import add_batch, batches_of, read_split_history
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.tables import TASKS, are_whole
 from etude.schema.version import VERSION_FILE
@@ -57,7 +57,7 @@ def _past(
     checkpoint = find_start(start, project) if start else None
     # `plan` says what is wrong with one that is no checkpoint.
     is_checkpoint = checkpoint and (checkpoint / VERSION_FILE).is_file()
-    past = recall(History.of(project), data, checkpoint if is_checkpoint else None)
+    past = read_split_history(History.of(project), data, checkpoint if is_checkpoint else None)
     return past if past.batches else replace(past, batches=_last_runs_batch(project, task))
 
 

@@ -3,11 +3,11 @@
 from etude.collection.budget import end_budget
 from etude.config.plans import TrackPlan
 from etude.gate.decision import Decision
-from etude.gate.notices import announce, deploy
-from etude.gate.promotion import act_on, standing
+from etude.gate.notifications import announce, deploy
+from etude.gate.promotion import apply_decision, champion_status
 from etude.history.backup import back_up
 from etude.history.folder import History
-from etude.report.write import write_page
+from etude.report.page import write_page
 from etude.schema.display import printable
 from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
 from etude.storage.results import persist, store_checkpoints
@@ -23,11 +23,11 @@ def track(project: Project) -> None:
     # Before a promotion, after which `start: champion` would begin another run.
     mirror.save_record(project)
     mirror.follow_alias(project)
-    act_on(project, decision, gate)
+    apply_decision(project, decision, gate)
     back_up(history, project.history_backup)
     write_page(project)
     summary = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
-    print(printable(f"\n{summary}{standing(history, decision)}"))
+    print(printable(f"\n{summary}{champion_status(history, decision)}"))
     print(f"\nThe report is {project.report / PAGE_FILE}.", flush=True)
     mirror.sync(project)
     announce(project, gate)

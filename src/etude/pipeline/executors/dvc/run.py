@@ -9,7 +9,7 @@ from etude.collection.budget import end_budget
 from etude.config.compose import compose
 from etude.config.layers import read_layer
 from etude.config.settings import Settings
-from etude.history.backup import catch_up, is_in_dvc_lock
+from etude.history.backup import is_in_dvc_lock, merge_backup
 from etude.history.folder import History
 from etude.pipeline.claim import claimed
 from etude.pipeline.executors.dvc.handover import leave_params
@@ -71,7 +71,7 @@ class Run:
         is_new = not (history.events() or project.history_backup.exists())
         if is_new and is_in_dvc_lock(project) and self._dvc.ask("has_remote"):
             self._perform("pull", self._pull)
-        catch_up(history, project.history_backup)
+        merge_backup(history, project.history_backup)
         return history.champion is not None
 
     def reproduce(self) -> bool:

@@ -12,7 +12,7 @@ from etude.runner.agent.exits import no_early_success
 from etude.schema.disk import naming_full_disk
 from etude.schema.errors import EtudeError, OutOfBudget
 from etude.schema.layout import Project
-from etude.storage.logs import logged
+from etude.storage.results import logged
 from etude.utils.work import exclusive
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from etude.config.environment import home
 from etude.config.plans import TrackPlan
 from etude.config.secrets import KEY_REFERENCE, Redactor, reveal
 from etude.config.settings import GateSettings
-from etude.history.events import Event, champion_id
+from etude.history.events import GateEvent, champion_id
 from etude.history.folder import History
 from etude.schema.errors import EtudeError, InputError, InvalidValue, ProcessFailed
 from etude.schema.layout import Project
@@ -50,7 +50,7 @@ def announce(project: Project, gate: GateSettings) -> None:
     for event in events[done:]:
         is_news = event.kind != "tried" and not (event.kind == "passed" and event.key in promoted)
         if gate.webhook and is_news and not _post(gate.webhook, project, _message(event)):
-            history.outdate_track()
+            history.invalidate_track()
             return
         history.note(announced=(done := done + 1))
 
@@ -62,7 +62,7 @@ def announce_failure(project: Project, message: str, gate: GateSettings | None =
             _post(webhook, project, {"event": "failed", "at": time.time(), "text": message})
 
 
-def _message(event: Event) -> Json:
+def _message(event: GateEvent) -> Json:
     name, reason = event.detail["candidate"], event.detail.get("reason")
     kind, text = {
         "passed": ("waiting", f"{reason} It waits for `etude promote`."),
@@ -132,7 +132,7 @@ def deploy(project: Project, gate: GateSettings) -> None:
         # A command that fails halfway leaves neither version deployed for sure.
         history.note(deployed="unknown")
         if problem := _run(gate.on_promote, home(project.root), variables):
-            history.outdate_track()
+            history.invalidate_track()
             raise ProcessFailed(
                 f"gate.on_promote {problem}. The champion has changed all the same, and the "
                 "command runs again at the next `dvc repro` or `etude promote`."

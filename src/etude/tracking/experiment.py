@@ -1,5 +1,6 @@
 """Writes runs to MLflow so that writing the same thing again changes nothing."""
 
+import json
 import math
 import time
 from collections.abc import Callable
@@ -9,9 +10,16 @@ from typing import Any
 from etude.schema.errors import ServiceFailed
 from etude.schema.identity import digest
 from etude.schema.version import OPTIMIZER_FILE
-from etude.tracking.location import is_server
-from etude.tracking.record import Heading, Metrics, RunRecord, Series, VersionRecord
-from etude.tracking.traces import log_traces
+from etude.tracking.connection import is_server
+from etude.tracking.record import (
+    Metrics,
+    MetricSeries,
+    RunHeader,
+    RunRecord,
+    Trace,
+    TraceSpan,
+    VersionRecord,
+)
 
 _KEY_TAG = "etude.key"
 _KIND_TAG = "etude.kind"
@@ -22,9 +30,10 @@ _CHANGES_IN_NAME = 2
 
 # From a version's name and id to its checkpoint, if that still exists.
 FindCheckpoint = Callable[[str, str], Path | None]
+_PREVIEW_LENGTH = 250
 
 
-class Tracker:
+class MlflowExperiment:
     """One experiment. A run is a parent in it, with a child for each version."""
 
     def __init__(self, client: Any, experiment: str, artifacts: Path) -> None:
@@ -40,7 +49,7 @@ class Tracker:
         # Another one when the store was emptied and made again.
         self.identity = digest(client.tracking_uri, found.experiment_id, found.creation_time)
 
-    def show(self, run: Heading, version: VersionRecord, find: FindCheckpoint) -> None:
+    def show(self, run: RunHeader, version: VersionRecord, find: FindCheckpoint) -> None:
         """One version of a run that is still going."""
         now = time.time()
         parent = self._parent(run, now)
@@ -56,7 +65,7 @@ class Tracker:
             clock += version.seconds
         # An earlier verdict's figure that this one lacks must not pass for its own.
         earlier = [name for name in self._latest(parent) if name.startswith(("test/", "gate/"))]
-        blanks = dict.fromkeys(earlier, Series(axis="version", values={0: math.nan}))
+        blanks = dict.fromkeys(earlier, MetricSeries(axis="version", values={0: math.nan}))
         self._log_metrics(parent, blanks | record.metrics)
         for name, value in record.tags.items():
             self._client.set_tag(parent, name, value)
@@ -80,7 +89,7 @@ class Tracker:
         found = reversed(self._search(_PARENT_TAG, run_id))
         return {run.info.run_name: run.info.run_id for run in found}
 
-    def _parent(self, heading: Heading, started_at: float) -> str:
+    def _parent(self, heading: RunHeader, started_at: float) -> str:
         """Lines added to `versions` or dropped from its end leave it the same run."""
         for run in reversed(self._search(_KEY_TAG, heading.key)):
             if not _changes(run.data.params, heading.params):
@@ -171,3 +180,74 @@ def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
         for key, value in after.items()
         if before.get(key, value) not in (value, value[:_PARAM_LENGTH])
     ]
+
+
+def log_traces(client: Any, experiment_id: str, run_id: str, traces: list[Trace]) -> None:
+    if not traces:
+        return
+    from mlflow.tracing.client import TracingClient
+
+    found = client.search_traces(locations=[experiment_id], run_id=run_id, include_spans=False)
+    known = {trace.info.trace_id for trace in found}
+    wanted = {f"tr-{digest(run_id)}{digest(trace.tags)}": trace for trace in traces}
+    new = {trace_id: trace for trace_id, trace in wanted.items() if trace_id not in known}
+    if not new:
+        return
+    tracing = TracingClient(client.tracking_uri)
+    spans = [
+        _span(trace_id, number, span)
+        for trace_id, trace in new.items()
+        for number, span in enumerate(trace.spans)
+    ]
+    try:
+        tracing.log_spans(experiment_id, spans)
+    except NotImplementedError:
+        return  # a server older than 3.4, which can still take all the rest
+    # This ties a trace to its run, so one that was cut short is not among the known.
+    for trace_id, trace in new.items():
+        tracing.start_trace(_info(trace_id, trace, experiment_id, run_id))
+
+
+def _span(trace_id: str, number: int, span: TraceSpan) -> Any:
+    from mlflow.entities import Span
+
+    attributes = span.attributes | {
+        "mlflow.traceRequestId": trace_id,
+        "mlflow.spanType": span.kind,
+        "mlflow.spanInputs": span.inputs,
+        "mlflow.spanOutputs": span.outputs,
+    }
+    return Span.from_dict(
+        {
+            "trace_id": trace_id,
+            "span_id": digest(trace_id, number),
+            "parent_span_id": None if span.parent is None else digest(trace_id, span.parent),
+            "name": span.name,
+            "start_time_unix_nano": int(span.started_at * 1e9),
+            "end_time_unix_nano": int(span.ended_at * 1e9),
+            "status": {"code": "ERROR" if span.error else "OK", "message": span.error or ""},
+            "attributes": {k: _text(value) for k, value in attributes.items() if value is not None},
+        }
+    )
+
+
+def _info(trace_id: str, trace: Trace, experiment_id: str, run_id: str) -> Any:
+    from mlflow.entities import Feedback, TraceInfo, TraceLocation, TraceState
+
+    whole = trace.spans[0]
+    return TraceInfo(
+        trace_id=trace_id,
+        trace_location=TraceLocation.from_experiment_id(experiment_id),
+        request_time=int(whole.started_at * 1000),
+        execution_duration=int((whole.ended_at - whole.started_at) * 1000),
+        state=TraceState.ERROR if whole.error else TraceState.OK,
+        request_preview=_text(whole.inputs)[:_PREVIEW_LENGTH],
+        response_preview=_text(whole.outputs)[:_PREVIEW_LENGTH],
+        trace_metadata={"mlflow.sourceRun": run_id, "mlflow.trace_schema.version": "3"},
+        tags=trace.tags | {"mlflow.traceName": whole.name},
+        assessments=[] if trace.reward is None else [Feedback("reward", trace.reward)],
+    )
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -14,21 +14,24 @@ from etude.config.plans import TrackPlan
 from etude.config.settings import TrackingSettings
 from etude.history.folder import History
 from etude.schema.errors import EtudeError
+from etude.schema.identity import digest
 from etude.schema.layout import Project
-from etude.tracking.location import sqlite_file, tracking_uri, without_password
-from etude.tracking.model_name import SHARED_NAMES, name_on_shared_store
+from etude.tracking.connection import connect, sqlite_file, tracking_uri, without_password
+from etude.tracking.record import read_records, record_files
+from etude.tracking.registry import RegisteredModel
 
 log = logging.getLogger(__name__)
+SHARED_NAMES = ("etude", "default")  # of the pipeline's experiment, and of `tune`'s
 
 
 @dataclass(frozen=True)
-class Destination:
+class TrackingTarget:
     settings: TrackingSettings
     folder: Path  # of the default store
     history: History
 
     @staticmethod
-    def of(project: Project) -> "Destination":
+    def of(project: Project) -> "TrackingTarget":
         """As the last run was planned, which may have had overrides, or as params.yaml says."""
         history, plan = History.of(project), project.plan("track")
         has_params = not project.results and (project.root / "params.yaml").exists()
@@ -39,7 +42,7 @@ class Destination:
         # `tune`'s experiments lie side by side, and share one store.
         is_experiment = project.results or (not has_params and plan.exists())
         folder = history.folder.parent
-        return Destination(settings, home(folder.parent) if is_experiment else folder, history)
+        return TrackingTarget(settings, home(folder.parent) if is_experiment else folder, history)
 
     @property
     def has_mlflow(self) -> bool:
@@ -87,3 +90,26 @@ class Destination:
             without_password(where, self.uri),
             problem or type(cause).__name__,
         )
+
+
+def name_on_shared_store(name: str, uri: str, history: History) -> str:
+    """The bare name unless it is another project's, and then one that all clones find."""
+    known, key = history.local.get("model_names", {}), digest(uri, name)
+    if key in known:
+        return str(known[key])
+    records = [record for _, record in read_records(record_files(history.records))]
+    if not records:
+        return name  # and nothing to register under it
+    client, own = connect(uri), f"{name}-{digest(records[0].ended_at)[:8]}"
+    bare = RegisteredModel(client, name)
+    is_ours = not bare.exists() or any(bare.has(record.candidate) for record in records)
+    if is_ours and not RegisteredModel(client, own).exists():
+        own = name
+    else:
+        log.warning(
+            "In MLflow's registry this project is '%s', since '%s' is another's there. Its "
+            "champion is models:/%s@champion. To choose a name, set tracking.model_name.",
+            *(own, name, own),
+        )
+    history.note(model_names=known | {key: own})
+    return own

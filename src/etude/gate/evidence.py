@@ -1,5 +1,6 @@
 """Sets a run's best version against its rivals: on validation, and only then on the test tasks."""
 
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,25 +19,30 @@ from etude.evaluation.targets import (
     of_endpoint,
     read_evaluation,
 )
-from etude.gate.decision import Decision
+from etude.gate.decision import Decision, title
 from etude.gate.rule import explain, try_against
-from etude.gate.source_control import git_state
 from etude.history.card import Lineage
 from etude.history.folder import History
 from etude.schema.files import copy
 from etude.schema.identity import digest
-from etude.schema.layout import CHAMPION, ENDPOINT, START, Project
+from etude.schema.layout import CHAMPION, START, Project
 from etude.schema.rewards import extremes
 from etude.schema.version import Version, check_intact
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GateResult:
     decision: Decision
     best: str  # of the run's versions, on validation
     baseline: Evaluation  # on the test tasks
     tested: Evaluation | None  # `best` on them, if it got that far
     earned: list[float]  # the lowest and the highest reward that the project has seen
+
+
+def run_gate(
+    project: Project, plan: ReportPlan, results: dict[str, VersionResult], work: Path
+) -> GateResult:
+    return Contest(project, plan, results, work).decide()
 
 
 class Contest:
@@ -59,15 +65,15 @@ class Contest:
 
     def _find_champion(self) -> EvalTarget | None:
         """What is shipped. It has its name in this run, if one of its versions answers alike."""
-        if (held := self._history.shipped) is None:
+        if (stored := self._history.shipped) is None:
             return None
-        if held.evidence.exists():
-            self._read(CHAMPION, held.evidence)
+        if stored.evidence.exists():
+            self._read(CHAMPION, stored.evidence)
         resources, root = self._own[START].resources, self._project.root
-        champion = of_champion(held, self._plan.evaluation, resources, root)
+        champion = of_champion(stored, self._plan.evaluation, resources, root)
         return next((v for v in self._own.values() if v.answers_as(champion)), champion)
 
-    def decide(self) -> Outcome:
+    def decide(self) -> GateResult:
         start = self._own[START]
         rivals = [rival for rival in (self._champion, self._endpoint) if rival] or [start]
         self._validate(rivals)
@@ -75,7 +81,7 @@ class Contest:
         if best is self._champion and best is not start:
             decision = self._decision(best, "kept", f"{best.name} is the champion already.")
             baseline, tested = self._test([self._endpoint or start, best])
-            return Outcome(decision, best.name, baseline, tested, self._earned)
+            return GateResult(decision, best.name, baseline, tested, self._earned)
         strongest = self._highest(rivals)
         taken = {rival.policy_id for rival in rivals}
         new = [version for version in self._own.values() if version.policy_id not in taken]
@@ -87,7 +93,7 @@ class Contest:
             self._decision(candidate, "refused", objection),
         )
         own_score = baseline if best is strongest else None
-        return Outcome(decision, best.name, baseline, own_score, self._earned)
+        return GateResult(decision, best.name, baseline, own_score, self._earned)
 
     def _validate(self, rivals: list[EvalTarget]) -> None:
         """Scores the rivals that this run has not, and then all on one scale."""
@@ -138,7 +144,7 @@ class Contest:
         check_intact(self._project.checkpoint(candidate.name))
         return None
 
-    def _try(self, candidate: EvalTarget, rivals: list[EvalTarget]) -> Outcome:
+    def _try(self, candidate: EvalTarget, rivals: list[EvalTarget]) -> GateResult:
         cache, plan, everyone = self._cache, self._plan, [*rivals, candidate]
         key = cache.key(everyone, "test")
         # Counted before any result can be seen.
@@ -166,7 +172,7 @@ class Contest:
             try_number=number,
             trials=trials,
         )
-        return Outcome(decision, candidate.name, baselines[hardest], tested, self._earned)
+        return GateResult(decision, candidate.name, baselines[hardest], tested, self._earned)
 
     def _test(self, targets: list[EvalTarget]) -> list[Evaluation]:
         outs = {target.name: self._project.test(target.name) for target in targets}
@@ -182,7 +188,7 @@ class Contest:
 
     def _decision(self, candidate: EvalTarget, outcome: Any, reason: str, **trial: Any) -> Decision:
         version = Version.read(self._project.checkpoint(candidate.name))
-        champion_id = held.card.id if (held := self._history.champion) else None
+        champion_id = stored.card.id if (stored := self._history.champion) else None
         commit, is_dirty = git_state(self._project.root)
         return Decision(
             key=digest(version.id, champion_id, reason, trial.get("try_key")),
@@ -202,5 +208,16 @@ class Contest:
         )
 
 
-def title(name: str) -> str:
-    return {CHAMPION: "the champion", ENDPOINT: "the baseline endpoint"}.get(name, name)
+def git_state(root: Path) -> tuple[str | None, bool]:
+    """The commit, if there is one, and whether tracked files other than dvc.lock differ from it."""
+    commit = _git(root, "rev-parse", "--verify", "--quiet", "HEAD")
+    status = ("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+    return commit or None, bool(commit and _git(root, *status, "--", ".", ":!dvc.lock"))
+
+
+def _git(root: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()

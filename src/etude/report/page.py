@@ -1,0 +1,113 @@
+"""Gathers what the page shows from the run's files."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from etude.config.plans import ReportPlan
+from etude.evaluation.results import read_results
+from etude.evaluation.targets import read_evaluation
+from etude.gate.decision import Decision, title
+from etude.gate.rule import alpha_at
+from etude.history.folder import History
+from etude.report.changes import changes
+from etude.report.charts import gain_chart, learning_curve, ledger, length_curve, time_spent
+from etude.report.prompts import diffs, searches
+from etude.report.summary import verdict
+from etude.schema.display import printable
+from etude.schema.errors import Mismatch
+from etude.schema.files import read_json, write_text
+from etude.schema.layout import METRICS_FILE, PAGE_FILE, START, Project
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def write_page(project: Project) -> None:
+    """Leaves the page as it is, with an InputError, if a later run has replaced its files."""
+    plan, decision = ReportPlan.read(project.plan("report")), Decision.read(project.report)
+    metrics = read_json(project.report / METRICS_FILE)
+    results = read_results(project, (START, *plan.parents))
+    candidate = results.get(decision.candidate)
+    if candidate is None or candidate.version.id != decision.version_id:
+        raise Mismatch(f"{project.report} is of an earlier run. `dvc repro` finishes this one.")
+    scores = {name: result.validation for name, result in results.items() if result.validation}
+    lengths = {
+        name: read_evaluation(name, project.evaluation(name)).measures["length"] for name in scores
+    }
+    rivals = {metrics["baseline"], *(trial.rival for trial in decision.trials)}
+    levels = {n: r for n, r in decision.validation.items() if n in rivals or n not in results}
+    page = render(
+        written=datetime.now().astimezone(),
+        plan=plan,
+        decision=decision,
+        metrics=metrics,
+        results=results,
+        lengths=lengths,
+        verdict=verdict(History.of(project), decision, metrics),
+        gains=gain_chart(metrics, decision.trials, plan.gate.margin),
+        curve=learning_curve(scores, plan.parents, levels),
+        length_curve=length_curve(lengths, plan.parents),
+        diffs=diffs(project, decision, metrics["baseline"]),
+        searches=searches(project, plan.parents),
+        ledger=ledger(results.values()),
+        time_spent=time_spent(results.values()),
+        changes=changes(project, plan.evaluation.task, metrics, decision.candidate, [*scores]),
+    )
+    write_text(project.report / PAGE_FILE, page)
+
+
+def render(**values: object) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "called": title,
+        "confidence": lambda try_number: f"{100 * (1 - alpha_at(try_number)):.6g}"[:6] + "%",
+        "count": "{:,}".format,
+        "duration": _duration,
+        "figure": lambda value: f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}",
+        "gain": _number("+.3f"),
+        "percent": "{:.2f}%".format,
+        "reward": _number(".3f"),
+        "tick": _number("g"),
+        "with_code": _with_code,
+    }
+    style = (_TEMPLATES / "style.css").read_text(encoding="utf-8")
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    page = environment.get_template("page.html")
+    return page.render(values, style=Markup(style), style_hash=style_hash)
+
+
+def _number(form: str) -> Callable[[float], str]:
+    return lambda value: format(value, form).replace("-", "\N{MINUS SIGN}")
+
+
+def _visible(value: object) -> object:
+    """A control character would be lost, and half a surrogate pair cannot be written at all."""
+    if not isinstance(value, str):
+        return value
+    return Markup(printable(value)) if isinstance(value, Markup) else printable(value)
+
+
+def _with_code(sentence: str) -> Markup:
+    """Etude's messages put commands between backticks."""
+    parts = enumerate(sentence.split("`"))
+    return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in parts)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    if (whole := round(seconds)) < 3600:
+        return "{} min {} s".format(*divmod(whole, 60))
+    return "{} h {} min".format(*divmod(round(seconds / 60), 60))
