@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -19,6 +20,9 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# As in a stage: imports make millions of lasting objects, and few cycles are garbage.
+gc.set_threshold(50_000)
+
 # The same examples in every run. `--hypothesis-profile fuzz` tries many new ones.
 _UNTIMED = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("fuzz", max_examples=5000, derandomize=False, **_UNTIMED)
@@ -39,6 +43,13 @@ SLOWEST_FILES = (
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that the workers end together."""
     items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Etude collects garbage whenever it closes a model. This spares it all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
