@@ -1,7 +1,10 @@
 PYTHON ?= python3
 READY := .venv/.ready
 EXAMPLES_READY := .venv/agentscope/.ready examples/node_modules/.ready
-PYTEST := .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+WORKERS := 2
+PYTEST = .venv/bin/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+# $(call install,ENVIRONMENT) is pip's command, or uv's if UV names that program.
+install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet
 UNATTENDED := tests/pipeline/flows tests/gate tests/install tests/report tests/tracking \
 	tests/collection/test_external.py
 ALGORITHMS := tests/algorithms/test_probes.py tests/algorithms/test_learning.py \
@@ -15,7 +18,7 @@ export DO_NOT_TRACK := 1
 # Many images set it, and each of the tests' hundreds of processes would compile its code anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-unattended test-algorithms test-envs test-gpu test-quantized lint env examples constraints
+.PHONY: run test test-slow test-unattended test-algorithms test-envs test-gpu test-quantized lint env examples constraints
 .PHONY: bench bench-reward
 
 run: $(READY)
@@ -23,6 +26,11 @@ run: $(READY)
 
 test: examples
 	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
+
+# The next three in one run. They often wait for a server, so a third worker keeps two cores busy.
+test-slow: WORKERS := 3
+test-slow: $(READY) browser
+	$(PYTEST) $(UNATTENDED) $(ALGORITHMS) tests/envs
 
 # The gate, the servers, the browser and installation.
 test-unattended: $(READY) browser
@@ -37,7 +45,7 @@ test-envs: $(READY)
 
 # bitsandbytes is off the path and offline, since importing it may fetch a kernel.
 test-quantized: $(READY)
-	test -d .venv/bitsandbytes || .venv/bin/python -m pip install --quiet --no-deps --target .venv/bitsandbytes bitsandbytes==0.50.2
+	test -d .venv/bitsandbytes || $(call install,.venv) --no-deps --target .venv/bitsandbytes bitsandbytes==0.50.2
 	ETUDE_TEST_QUANTIZED=1 HF_HUB_OFFLINE=1 PYTHONPATH=.venv/bitsandbytes .venv/bin/pytest tests/engines/test_loading.py -k quantized
 
 test-gpu: $(READY)
@@ -74,12 +82,12 @@ constraints:
 
 $(READY): pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(call install,.venv) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 .venv/agentscope/.ready: tests/examples/agentscope.txt | $(READY)
 	rm -rf $(@D)
-	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(call install,.venv) --no-deps --target $(@D) --requirement $<
 	touch $@
 
 # No lock file: the one package has an exact version and no dependencies.

@@ -1,10 +1,16 @@
 MINIO := .venv/minio/bin/minio
 ISOLATED := tests/support/isolated
 
-.PHONY: test-cluster test-slurm
+.PHONY: minio test-isolated test-cluster test-slurm
+
+minio: $(if $(shell command -v minio),,$(MINIO))
+
+# test-cluster and test-verl in one run.
+test-isolated: $(READY) minio env-verl
+	$(ISOLATED) $(PYTEST) tests/chaos tests/cluster tests/verl
 
 # Ray, online rounds, object storage, and a few faults.
-test-cluster: $(READY) $(if $(shell command -v minio),,$(MINIO))
+test-cluster: $(READY) minio
 	$(ISOLATED) $(PYTEST) tests/chaos tests/cluster
 
 test-slurm: $(READY)

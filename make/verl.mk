@@ -9,5 +9,5 @@ test-verl: $(READY) $(VERL_READY)
 
 $(VERL_READY): requirements/verl.txt
 	test -x .venv-verl/bin/python || $(PYTHON) -m venv .venv-verl
-	.venv-verl/bin/python -m pip install --quiet --requirement $<
+	$(call install,.venv-verl) --requirement $<
 	touch $@

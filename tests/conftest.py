@@ -30,19 +30,16 @@ settings.register_profile("seeded", max_examples=50, derandomize=True, **_UNTIME
 settings.load_profile("seeded")
 
 SLOWEST_FILES = (
-    "test_schedules.py",
-    "test_installed.py",
-    "test_dvc.py",
-    "test_real_model.py",
-    "test_learning.py",
-    "test_external.py",
-    "test_tune.py",
+    *("test_schedules.py", "test_installed.py", "test_budgets.py", "test_decisions.py"),
+    *("test_dvc.py", "test_real_model.py", "test_learning.py", "test_external.py", "test_tune.py"),
+    *("test_chaos.py", "test_trainer.py", "test_runners.py", "test_pipeline.py", "test_ray.py"),
 )
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+    places = {name: place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -21,8 +21,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-          cache: pip
-          cache-dependency-path: constraints.txt
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/uv
+          key: uv-${{ matrix.python }}-${{ hashFiles('constraints.txt', 'requirements/verl.txt') }}
       - uses: actions/setup-node@v4
         with:
           node-version: 22
