@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
-from etude.engines.embedded.outline import save_new_adapter
 from etude.engines.embedded.trainer import EmbeddedTrainer
+from etude.engines.embedded.weights import save_new_adapter
 from etude.engines.hub import model_folder, pin
 from etude.schema.records import Sample
 

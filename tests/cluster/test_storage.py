@@ -14,7 +14,7 @@ import fsspec
 import pytest
 
 from etude.config.settings import DataSettings
-from etude.data.sources import read_rows
+from etude.data.dataset import read_rows
 from etude.schema.errors import (
     Damaged,
     Inaccessible,

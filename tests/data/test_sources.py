@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from etude.config.settings import DataSettings
+from etude.data.dataset import read_rows
 from etude.data.fields import to_task
 from etude.data.rows import Row
-from etude.data.sources import read_rows
 from etude.schema.errors import (
     Ambiguous,
     InvalidValue,

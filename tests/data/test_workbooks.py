@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from etude.config.settings import DataSettings
-from etude.data.sources import read_rows
+from etude.data.dataset import read_rows
 from etude.schema.errors import Ambiguous, Malformed, UnknownName
 
 

@@ -9,8 +9,7 @@ import pytest
 
 from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.outline import save_new_adapter
-from etude.engines.embedded.weights import load_weights
+from etude.engines.embedded.weights import load_weights, save_new_adapter
 from etude.engines.retriever import Retriever
 from etude.schema.errors import Damaged, Unloadable
 from etude.schema.memory import Memory, Retrieval

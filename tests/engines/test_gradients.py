@@ -10,8 +10,8 @@ import torch
 from etude.algorithms.batches import minibatches
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
-from etude.engines.embedded import block_attention, blocks, layers, linear, scoring
-from etude.engines.embedded.support import why_no_tree
+from etude.engines.embedded import block_attention, kernels, scoring
+from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import Diverged
@@ -120,8 +120,8 @@ def test_gradient_is_that_of_one_call_at_a_time(
 def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
     tiny_model, tmp_path, monkeypatch, architecture, seed
 ):
-    monkeypatch.setattr(blocks, "_ROWS", 7)
-    monkeypatch.setattr(blocks, "_BRANCHES", 2)
+    monkeypatch.setattr(block_attention, "_ROWS", 7)
+    monkeypatch.setattr(block_attention, "_BRANCHES", 2)
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 5 * len(TOKENS))
     assert_plain_gradient(tiny_model(architecture), tmp_path, seed, lora=None, budget=1000)
 
@@ -141,7 +141,7 @@ def test_attending_again_as_on_a_gpu_changes_nothing(
     tiny_model, tmp_path, monkeypatch, architecture
 ):
     monkeypatch.setattr(block_attention, "is_cpu_float", lambda _: False)
-    monkeypatch.setattr(blocks, "_ROWS", 7)
+    monkeypatch.setattr(block_attention, "_ROWS", 7)
     assert_plain_gradient(tiny_model(architecture), tmp_path, 3, lora=None, budget=1000)
 
 
@@ -152,7 +152,7 @@ def test_either_matrix_library_serves_a_model_that_edits_outputs_in_place(
 ):
     if on_onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("torch was built without oneDNN")
-    monkeypatch.setattr(linear, "_PREFERS_ONEDNN", on_onednn)
+    monkeypatch.setattr(kernels, "_PREFERS_ONEDNN", on_onednn)
     assert_plain_gradient(tiny_model("olmo"), tmp_path, 1, lora=lora, budget=40)
 
 
@@ -161,9 +161,9 @@ def test_the_fused_layers_still_fit_transformers_and_peft(tiny_model, tmp_path, 
     settings = ModelSettings(path=str(tiny_model(architecture)), device="cpu")
     moved_checkpoint(settings, tmp_path)
     block = load_weights(settings, Path(), tmp_path).model.model.layers[0]
-    assert block.input_layernorm.forward.func is layers._norm
-    assert block.mlp.forward.func is layers._gated
-    assert block.mlp.up_proj.forward.func is linear._adapted_forward
+    assert block.input_layernorm.forward.func is kernels._norm
+    assert block.mlp.forward.func is kernels._gated
+    assert block.mlp.up_proj.forward.func is kernels._adapted_forward
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -179,7 +179,7 @@ def test_gradient_on_cuda(tiny_model, tmp_path, architecture):
 
 @pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
 def test_only_what_a_tree_cannot_express_takes_the_plain_path(tiny_model, architecture):
-    reason = why_no_tree(stock_model(tiny_model(architecture)))
+    reason = why_tree_unsupported(stock_model(tiny_model(architecture)))
     expected = {"lfm2": "conv layers", "granite": "log-probabilities on a tree are off"}
     assert expected[architecture] in reason if architecture in PLAIN else reason is None
 

@@ -10,11 +10,10 @@ import torch
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings, TrainSettings
 from etude.engines.embedded import scoring, tree_decoder
-from etude.engines.embedded.outline import save_new_adapter
+from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.policy import EmbeddedEngine
-from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.engines.embedded.weights import load_weights, with_new_adapter
+from etude.engines.embedded.weights import load_weights, save_new_adapter, with_new_adapter
 from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
 from etude.schema.records import TrainingSignal
@@ -68,7 +67,7 @@ def test_scores_come_in_the_order_given(tiny_model, tmp_path, architecture):
 def test_dtype_and_attention_reach_the_model_and_the_tree_still_serves(tiny_model, attention):
     settings = settings_for(tiny_model(), attention=attention, dtype="bfloat16")
     model = load_weights(settings, Path()).model
-    assert why_no_tree(model) is None
+    assert why_tree_unsupported(model) is None
     assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, attention)
 
 

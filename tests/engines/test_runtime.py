@@ -16,7 +16,7 @@ def test_each_function_that_is_asked_for_exists(monkeypatch):
     runtime.keep_freed_memory()
     runtime.return_freed_memory()
     if torch.backends.openmp.is_available():
-        runtime.dismiss_helper_threads()
+        runtime.release_openmp_threads()
         runtime._stop_spinning()
     assert {name for name in names if hasattr(ctypes.CDLL(None), name)} == set(names) != set()
 

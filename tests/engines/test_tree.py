@@ -5,9 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.engines.embedded.blocks import make_blocks
-from etude.engines.embedded.cache import PrefixCache
-from etude.engines.embedded.tree import TokenTree, pack, pack_whole
+from etude.engines.embedded.block_attention import make_blocks
+from etude.engines.embedded.tree import PrefixCache, TokenTree, pack, pack_whole
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=9)
 

@@ -143,14 +143,14 @@ def test_an_attempt_that_was_refused_as_overdue_stays_ended(store, local, clock)
     clock.now += 61
     with pytest.raises(StaleAttempt):
         store.begin_calls(lease, 1)
-    local.forgive_silence()
+    local.renew_leases()
     assert not store.is_running(lease)
 
 
 def test_a_server_that_was_down_does_not_blame_its_runners(local, clock):
     lease = begin(local)
     clock.now += 600
-    local.forgive_silence()
+    local.renew_leases()
     assert local.finish(lease, WON).attempts == 1
 
 

@@ -63,7 +63,7 @@ def test_a_client_takes_its_token_from_the_environment(remote, monkeypatch):
 def test_a_token_that_http_cannot_carry_is_refused_without_being_shown(remote, token):
     for use in (
         lambda: open_store(remote.url, token=token),
-        lambda: http.demand_token("::1", token),
+        lambda: http.require_token("::1", token),
     ):
         with pytest.raises(InvalidValue, match=r"ETUDE_TOKEN.*ASCII") as refusal:
             use()
@@ -81,7 +81,7 @@ def test_a_token_that_http_cannot_carry_is_refused_without_being_shown(remote, t
 )
 def test_only_loopback_may_go_without_a_token(host, token, is_refused):
     try:
-        http.demand_token(host, token)
+        http.require_token(host, token)
         message = ""
     except InputError as error:
         message = str(error)

@@ -21,7 +21,7 @@ from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.version import Version
 from etude.serving.champion import ChampionFollower, open_held
 from etude.tracking.mirror import follow_alias
-from etude.utils.http import address_of, demand_token, listening, new_app, serving
+from etude.utils.http import address_of, listening, new_app, require_token, serving
 from etude.utils.waiting import until_stopped, wait
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class _Served(NamedTuple):
 
 
 def run(version: str | None, project: Path, host: str | None, port: int) -> None:
-    demand_token(host := environment.host(host), environment.token())
+    require_token(host := environment.host(host), environment.token())
     files = Project(project)
     if version != CHAMPION and not (files.plans.is_dir() or History.of(files).events()):
         raise NotFound(f"{project.resolve()} has no run. Train first, or give --project.")

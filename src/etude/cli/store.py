@@ -6,7 +6,7 @@ from pathlib import Path
 from etude.config import environment
 from etude.store.routes import add_store_routes
 from etude.store.sqlite import SqliteStore
-from etude.utils.http import address_of, demand_token, listening, new_app, serving
+from etude.utils.http import address_of, listening, new_app, require_token, serving
 from etude.utils.waiting import until_stopped, wait
 
 log = logging.getLogger(__name__)
@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 
 def run(file: Path, host: str | None, port: int | None) -> None:
     host, token = environment.host(host), environment.token()
-    demand_token(host, token)
+    require_token(host, token)
     with (
         until_stopped(),
         listening(host, environment.store_port(port)) as listener,
         SqliteStore(file) as store,
     ):
-        store.forgive_silence()
+        store.renew_leases()
         add_store_routes(app := new_app(), store, token)
         with serving(app, listener):
             log.info("The store %s is at %s", file, address_of(listener))

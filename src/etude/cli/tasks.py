@@ -7,9 +7,9 @@ from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import DataSettings, FieldKind
 from etude.data.catalog import TaskCatalog
+from etude.data.dataset import read_rows
 from etude.data.fields import to_task
-from etude.data.repeats import duplicates, repeats
-from etude.data.sources import read_rows
+from etude.data.splits import duplicates, repeats
 from etude.schema.display import printable_json
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from etude.store.client import open_store
 from etude.store.interface import Store
 from etude.store.routes import add_store_routes
 from etude.store.types import DEFAULT_QUEUE
-from etude.utils.http import address_of, demand_token, listening, new_app, serving
+from etude.utils.http import address_of, listening, new_app, require_token, serving
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def hosted(
     if runners.are_external:
         host = environment.host(runners.host)
         port = environment.store_port(runners.port) if serves_store else runners.port or 0
-        demand_token(host, environment.token())
+        require_token(host, environment.token())
     if serves_store:
         add_store_routes(app, store, environment.token())
     elif ray_token:

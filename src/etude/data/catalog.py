@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from etude.data.questions import FEW_VALUES, Marks, marks_of, question_fields, question_of
+from etude.data.questions import FEW_VALUES, FieldHashes, field_hashes, question_fields, question_of
 from etude.schema.records import Task
 
 Renames = dict[str, str]  # the fields that old and new tasks share, from the old name to the new
 
 
 @dataclass(frozen=True)
-class Batch:
+class TaskCohort:
     """Tasks that a run was the first to meet."""
 
     question: list[str]  # the fields that said what they ask
-    marks: dict[str, Marks]  # by task id
+    marks: dict[str, FieldHashes]  # by task id
     # By a task's content id, the id that it keeps from before its columns changed.
     kept_ids: dict[str, str] = field(default_factory=dict)
 
@@ -27,19 +27,19 @@ class TaskCatalog:
         self,
         tasks: Sequence[Task],
         reads: Collection[str],
-        own: Sequence[Batch] = (),
-        others: Sequence[Batch] = (),
+        own: Sequence[TaskCohort] = (),
+        others: Sequence[TaskCohort] = (),
     ) -> None:
         """`own` are the project's batches in order, and `others` a checkpoint's or a sibling's."""
-        marks = {task.task_id: marks_of(task.fields) for task in tasks}
+        marks = {task.task_id: field_hashes(task.fields) for task in tasks}
         self.fields = question_fields(tasks, marks.values(), reads)
-        now, known = Batch(self.fields, marks), _merged([*own, *others])
+        now, known = TaskCohort(self.fields, marks), _merged([*own, *others])
         self._kept = {new: old for batch in own for new, old in batch.kept_ids.items()}
         first_met = {name: n for n, batch in reversed([*enumerate(own)]) for name in batch.marks}
         unmet = [name for name in marks if name not in first_met and name not in self._kept]
         self._keep_ids(now, unmet, _merged(own))
         self.marks = {self._kept.get(name, name): found for name, found in marks.items()}
-        self.new = Batch(
+        self.new = TaskCohort(
             self.fields,
             {self._kept.get(name, name): marks[name] for name in sorted(unmet)},
             {name: self._kept[name] for name in unmet if name in self._kept},
@@ -49,7 +49,7 @@ class TaskCatalog:
         for name, question in self._question.items():
             self._ids[question].add(name)
         for old in known:
-            self._add_former_ids(old, Batch(self.fields, self.marks))
+            self._add_former_ids(old, TaskCohort(self.fields, self.marks))
         self._add_edited([*own, *others])
         self._arrival = {
             question: min(first_met.get(name, len(own)) for name in ids)
@@ -76,7 +76,7 @@ class TaskCatalog:
         wanted = set(task_ids)
         return {question for question, ids in self._ids.items() if not ids.isdisjoint(wanted)}
 
-    def _keep_ids(self, now: Batch, unmet: list[str], known: list[Batch]) -> None:
+    def _keep_ids(self, now: TaskCohort, unmet: list[str], known: list[TaskCohort]) -> None:
         taken = {self._kept.get(name, name) for name in now.marks}
         for old in known if unmet else []:
             renames = _renames(old, now)
@@ -89,7 +89,7 @@ class TaskCatalog:
                     self._kept[name] = former
                     taken.add(former)
 
-    def _add_former_ids(self, old: Batch, now: Batch) -> None:
+    def _add_former_ids(self, old: TaskCohort, now: TaskCohort) -> None:
         for then, fields in set(_ways_to_compare(old, now)):
             former = defaultdict(list)
             for name, marks in old.marks.items():
@@ -98,7 +98,7 @@ class TaskCatalog:
             for question, asked in pairs:
                 self._ids[question].update(former.get(asked, ()) if asked else ())
 
-    def _add_edited(self, batches: list[Batch]) -> None:
+    def _add_edited(self, batches: list[TaskCohort]) -> None:
         """A field such as a row's id finds a reworded task, if it also finds unchanged ones."""
         owners: dict[str, dict[str, str]] = defaultdict(dict)
         for name, marks in self.marks.items():
@@ -115,16 +115,18 @@ class TaskCatalog:
             self._ids[question].add(name)
 
 
-def _merged(batches: Sequence[Batch]) -> list[Batch]:
+def _merged(batches: Sequence[TaskCohort]) -> list[TaskCohort]:
     """Those with the same fields as one, since a year of nights leaves hundreds."""
-    kinds: dict[object, Batch] = {}
+    kinds: dict[object, TaskCohort] = {}
     for batch in batches:
         key = (tuple(batch.question), frozenset(_columns(batch)))
-        kinds.setdefault(key, Batch(batch.question, {})).marks.update(batch.marks)
+        kinds.setdefault(key, TaskCohort(batch.question, {})).marks.update(batch.marks)
     return list(kinds.values())
 
 
-def _ways_to_compare(old: Batch, now: Batch) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+def _ways_to_compare(
+    old: TaskCohort, now: TaskCohort
+) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
     """Old fields and new ones, such that tasks which agree in them ask the same."""
     yield tuple(old.question), tuple(now.question)
     renames = _renames(old, now)
@@ -137,7 +139,7 @@ def _ways_to_compare(old: Batch, now: Batch) -> Iterator[tuple[tuple[str, ...], 
             yield tuple(then), tuple(fields)
 
 
-def _renames(old: Batch, now: Batch) -> Renames:
+def _renames(old: TaskCohort, now: TaskCohort) -> Renames:
     before, after = _columns(old), _columns(now)
     renames = {name: name for name in sorted(before.keys() & after.keys())}
     for name in sorted(before.keys() - after.keys()):
@@ -149,7 +151,7 @@ def _renames(old: Batch, now: Batch) -> Renames:
     return renames
 
 
-def _columns(batch: Batch) -> Mapping[str, set[str]]:
+def _columns(batch: TaskCohort) -> Mapping[str, set[str]]:
     columns = defaultdict(set)
     for marks in batch.marks.values():
         for name, mark in marks.items():
@@ -157,7 +159,7 @@ def _columns(batch: Batch) -> Mapping[str, set[str]]:
     return dict(columns)
 
 
-def _tells_apart(batch: Batch, fields: list[str]) -> bool:
+def _tells_apart(batch: TaskCohort, fields: list[str]) -> bool:
     """Whether these fields, unlike a label, are enough to know most of its questions by."""
 
     def distinct(names: list[str]) -> int:

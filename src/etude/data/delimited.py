@@ -8,9 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from etude.data.grids import grid_rows
-from etude.data.layout.headers import LINES_TRIED, find_header
-from etude.data.layout.lines import Line, without_blanks
+from etude.data.layout.cells import RawRow, without_blanks
+from etude.data.layout.table import LINES_TRIED, find_header, table_rows
 from etude.data.rows import Row
 from etude.schema.errors import Ambiguous, InputError, Malformed, TooLarge
 from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE
@@ -35,7 +34,7 @@ def read_delimited(path: Path, usual: str) -> Iterator[Row]:
             lines = _tabbed_lines(path, file)
         else:
             lines = list(_lines(path, file, separator, _is_spaced(path, file, separator)))
-    return grid_rows(lines)
+    return table_rows(lines)
 
 
 def _choose_separator(path: Path, file: TextIO, usual: str) -> str:
@@ -49,7 +48,7 @@ def _choose_separator(path: Path, file: TextIO, usual: str) -> str:
     return best
 
 
-def _fit(lines: list[Line]) -> tuple[int, float, int, int]:
+def _fit(lines: list[RawRow]) -> tuple[int, float, int, int]:
     """More is better: a header of several columns, and lines that agree with it."""
     titles = find_header(lines).at if lines else 0
     if not lines or (width := lines[titles].width) < 2:
@@ -67,9 +66,9 @@ def _is_spaced(path: Path, file: TextIO, separator: str) -> bool:
     return not doubt and lines[at].is_spaced
 
 
-def _start(path: Path, file: TextIO, separator: str) -> list[Line]:
+def _start(path: Path, file: TextIO, separator: str) -> list[RawRow]:
     """The first lines, as far as they can be read."""
-    lines: list[Line] = []
+    lines: list[RawRow] = []
     with suppress(InputError):
         lines.extend(islice(_lines(path, file, separator), 4 * LINES_TRIED))
         return without_blanks(lines)
@@ -79,7 +78,7 @@ def _start(path: Path, file: TextIO, separator: str) -> list[Line]:
     return without_blanks(lines)
 
 
-def _tabbed_lines(path: Path, file: TextIO) -> list[Line]:
+def _tabbed_lines(path: Path, file: TextIO) -> list[RawRow]:
     """Excel quotes values between tabs as in CSV. To most other programs a quote is only text."""
     is_spaced = _is_spaced(path, file, "\t")
     try:
@@ -105,7 +104,7 @@ def _holds_rows(cell: str, width: int) -> bool:
 
 def _lines(
     path: Path, file: TextIO, separator: str, is_spaced: bool = False, *, has_quotes: bool = True
-) -> Iterator[Line]:
+) -> Iterator[RawRow]:
     number, size = 1, 0
 
     def texts() -> Iterator[str]:
@@ -129,7 +128,7 @@ def _lines(
     )
     try:
         for cells in reader:
-            yield Line(f"{path}, line {number}", cells)
+            yield RawRow(f"{path}, line {number}", cells)
             number, size = reader.line_num + 1, 0
     except csv.Error as error:
         problem = f"not valid CSV: {error}. Check the quotes."

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from etude.data.delimited import read_delimited
 from etude.data.json_rows import read_json_rows
-from etude.data.old_sheets import SAVE_AGAIN, read_dif, read_formatted_text, read_sylk
+from etude.data.legacy_sheets import SAVE_AGAIN, read_dif, read_formatted_text, read_sylk
 from etude.data.rows import Row, to_row
 from etude.data.workbooks import read_workbook
 from etude.schema.errors import (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from etude.config.settings import DataSettings
-from etude.data.catalog import Batch, TaskCatalog
+from etude.data.catalog import TaskCatalog, TaskCohort
 from etude.data.fields import family
 from etude.data.slices import ARRIVAL, Slice, Slices
 from etude.schema.design import SamplingDesign, SliceTasks
@@ -28,8 +28,8 @@ class SplitHistory:
     splits: Mapping[str, list[str]] = field(default_factory=dict)
     trained: Set[str] = frozenset()  # by `start`, or by a version that passed the gate
     tried: Set[str] = frozenset()  # by the gate
-    batches: Sequence[Batch] = ()
-    foreign: Sequence[Batch] = ()  # those of `start`, and of other experiments
+    batches: Sequence[TaskCohort] = ()
+    foreign: Sequence[TaskCohort] = ()  # those of `start`, and of other experiments
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Splits:
     unused: int  # related to a held-out task or in a held-out file, with no room in its split
     repeats: Sequence[str]  # a sentence on each kind of duplicate or repeat, with an example
     design: SamplingDesign
-    new: Batch  # the tasks that no earlier run has met
+    new: TaskCohort  # the tasks that no earlier run has met
 
 
 class Holdout:

@@ -9,7 +9,7 @@ from hashlib import blake2b
 from etude.data.fields import flattened
 from etude.schema.records import Json, Task
 
-Marks = dict[str, str]  # by field, a hash of its value that ignores case and punctuation
+FieldHashes = dict[str, str]  # by field, a hash of its value that ignores case and punctuation
 
 FEW_VALUES = 32
 
@@ -43,7 +43,7 @@ _MOST_TEMPLATES = 100
 _MOST_REPEATS = 10  # on average; more suggests a label or a template
 
 
-def marks_of(fields: Json) -> Marks:
+def field_hashes(fields: Json) -> FieldHashes:
     texts = {name: _plain(value) for name, value in (fields | flattened(fields)).items()}
     return {
         name: blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
@@ -52,13 +52,13 @@ def marks_of(fields: Json) -> Marks:
     }
 
 
-def question_of(marks: Marks, fields: Iterable[str]) -> str:
+def question_of(marks: FieldHashes, fields: Iterable[str]) -> str:
     """The same for repeats, and empty if the task has none of these fields."""
     return "".join(marks.get(name, "") for name in fields)
 
 
 def question_fields(
-    tasks: Sequence[Task], marks: Collection[Marks], reads: Collection[str]
+    tasks: Sequence[Task], marks: Collection[FieldHashes], reads: Collection[str]
 ) -> list[str]:
     """The fields in which two tasks agree if one repeats the other."""
 

@@ -1,23 +1,30 @@
 """Disjoint training, validation and test tasks, and the order in which training draws them."""
 
+import inspect
 import random
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
+from etude.config.references import resolve_function
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.catalog import TaskCatalog
-from etude.data.fields import respelled, to_checked_task
-from etude.data.generated import generate_splits
+from etude.data.dataset import read_rows
+from etude.data.fields import family, respelled, to_checked_task
 from etude.data.holdout import Holdout, SplitHistory, Splits
-from etude.data.repeats import duplicates, repeats
+from etude.data.rows import Row, to_row
 from etude.data.slices import by_arrival, slices_of
-from etude.data.sources import read_rows
-from etude.schema.errors import InputError, MissingValue, NotEnoughData
+from etude.schema.errors import Conflict, InputError, InvalidCode, MissingValue, NotEnoughData
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
 HELD_OUT: tuple[Split, Split] = ("test", "val")
+# A generator makes up to so many times the test's size, to fill small slices from.
+_SPARE_TEST_TASKS = 5
+Name = TypeVar("Name", bound=str)
 
 
 def make_splits(
@@ -137,3 +144,137 @@ def draw(tasks: list[Task], seed: int, cursor: int, count: int) -> list[Task]:
         return random.Random(derive_seed(seed, "order", epoch)).sample(tasks, len(tasks))
 
     return [shuffled(at // len(tasks))[at % len(tasks)] for at in range(cursor, cursor + count)]
+
+
+def generate_splits(
+    task: TaskSettings,
+    data: DataSettings,
+    sizes: dict[Split, int],
+    root: Path,
+    past: SplitHistory,
+    named: Sequence[str],
+) -> Splits:
+    if task.generator is None:
+        raise MissingValue("params.yaml: there are no tasks. Set data.path, or task.generator.")
+    made, dropped, unused = _fill(task, data, sizes, root, past)
+    everything = [member for listed in made.values() for member in listed]
+    spare: dict[str, Task] = {}
+    if slices_of(everything, named):
+        more = islice(_generated(task, data, root, "test"), _SPARE_TEST_TASKS * sizes["test"])
+        spare, used = {member.task_id: member for member in more}, {t.task_id for t in everything}
+        spare = {task_id: member for task_id, member in spare.items() if task_id not in used}
+    everything += spare.values()
+    catalog = TaskCatalog(everything, task.reads, past.batches, past.foreign)
+    everything = [*map(catalog.identified, everything)]
+    holdout = Holdout(everything, catalog, slices_of(everything, named), data, past, sizes["test"])
+    chosen: dict[Split, list[Task]] = {}
+    claimed: list[Task] = []
+    for split, listed in made.items():
+        own = [*map(catalog.identified, listed)]
+        chosen[split] = holdout.unrelated(
+            own if split == "train" else holdout.unspoiled(own), claimed
+        )
+        claimed += chosen[split]
+        unused += len(listed) - len(chosen[split])
+        if not chosen[split]:
+            raise Conflict(
+                f"each {split} task of {task.generator} has the {' and '.join(catalog.fields)} of "
+                "one in another split. If other fields tell them apart, name all that the agent "
+                "reads in task.reads."
+            )
+    fit = holdout.unspoiled(map(catalog.identified, spare.values()))
+    fit = holdout.unrelated(fit, [*chosen["val"], *chosen["train"]])
+    extras = holdout.extras(fit, chosen["test"], is_shared=False)
+    design = holdout.design(chosen["test"], extras)
+    chosen["test"] += extras
+    return Splits(chosen, dropped, unused, [], design, catalog.new)
+
+
+def _fill(
+    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path, past: SplitHistory
+) -> tuple[dict[Split, list[Task]], int, int]:
+    """Each split's tasks, and how many were left out as duplicates and as relatives."""
+    seen: set[str] = set()
+    owners: dict[str, Split] = {}
+    tasks: dict[Split, list[Task]] = {split: [] for split in sizes}
+    dropped = unused = 0
+    for split, size in sizes.items():
+        for number, made in enumerate(_generated(task, data, root, split), 1):
+            is_spoiled = split != "train" and made.task_id in past.trained
+            if made.task_id in seen:
+                dropped += 1
+            elif is_spoiled or owners.setdefault(family(made, data.split_by), split) != split:
+                unused += 1
+            else:
+                seen.add(made.task_id)
+                tasks[split].append(made)
+            if len(tasks[split]) == size or number > 100 * size:
+                break
+        else:
+            # One that runs out, such as an official split, is used whole.
+            size = min(size, 2)
+        if len(tasks[split]) < size:
+            related = f" whose {data.split_by} is in no other split" * bool(data.split_by)
+            raise NotEnoughData(
+                f"{task.generator} gave only {len(tasks[split])} distinct {split} tasks{related}, "
+                f"of {size}. Lower data.generated_tasks, evaluate.val_tasks or evaluate.test_tasks."
+            )
+    return tasks, dropped, unused
+
+
+def _generated(task: TaskSettings, data: DataSettings, root: Path, split: Split) -> Iterator[Task]:
+    for number, record in enumerate(_records(task, root, split, derive_seed(data.seed, split)), 1):
+        yield to_checked_task(
+            to_row(f"{task.generator}, {split} task {number}", record), task, data
+        )
+
+
+def _records(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterator[object]:
+    generator = resolve_function(reference := str(task.generator), root)
+    takes_options = "options" in inspect.signature(generator).parameters
+    try:
+        yield from generator(split, seed, **{"options": task.options} if takes_options else {})
+    except InputError:
+        raise
+    except Exception as error:
+        raise InvalidCode(
+            f"{reference} must take (split, seed) and yield tasks, but failed with "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def duplicates(rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]]) -> list[str]:
+    """Both go by split, with the one that keeps a shared task first."""
+    first: dict[str, tuple[str, str]] = {}
+    found = defaultdict(list)
+    for split in rows:
+        for row, task in zip(rows[split], tasks[split], strict=True):
+            if task.task_id in first:
+                owner, place = first[task.task_id]
+                found[split, owner].append(f"{row.place}, which is the same as {place}")
+            else:
+                first[task.task_id] = split, row.place
+    return [
+        f"{split} tasks that {'are duplicates' if split == owner else f'are {owner} tasks too'}, "
+        f"and are dropped: {len(places)}. The first is {places[0]}."
+        for (split, owner), places in found.items()
+    ]
+
+
+def repeats(
+    rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]], catalog: TaskCatalog
+) -> list[str]:
+    """Of those that are no duplicates, but ask what an earlier one does."""
+    first: dict[str, tuple[str, str]] = {}
+    found: dict[str, str] = {}
+    for split in rows:
+        for row, task in zip(rows[split], tasks[split], strict=True):
+            question = catalog.question(catalog.identified(task))
+            task_id, place = first.setdefault(question, (task.task_id, row.place))
+            if task_id != task.task_id:
+                found.setdefault(task.task_id, f"{row.place}, which repeats {place}")
+    return [
+        f"tasks that repeat the {' and '.join(catalog.fields)} of another, and so never go to "
+        f"another split than it: {len(found)}. The first is {example}."
+        for example in list(found.values())[:1]
+    ]

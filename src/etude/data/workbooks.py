@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
 
-from etude.data.grids import grid_rows
-from etude.data.layout.headers import LINES_TRIED
-from etude.data.layout.lines import Line, kind
+from etude.data.layout.cells import RawRow, kind
+from etude.data.layout.table import LINES_TRIED, table_rows
 from etude.data.rows import Row
 from etude.schema.errors import Ambiguous, Malformed, UnknownName, suggest
 from etude.schema.text import check_size
@@ -49,7 +48,7 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
             closing(load_workbook(path, read_only=True)) as formulas,
         ):
             name = _choose_sheet(path, results, sheet)
-            yield from grid_rows(_lines(path, results[name], formulas[name]), is_padded=True)
+            yield from table_rows(_lines(path, results[name], formulas[name]), is_padded=True)
     except _DAMAGE as error:
         raise Malformed(
             f"{path}: not a whole .xlsx file, or one with a password: {error}. Save it again."
@@ -78,12 +77,12 @@ def _choose_sheet(path: Path, workbook: Any, wanted: str | None) -> str:
     return str((tables or names)[0])
 
 
-def _start(sheet: Any) -> list[Line]:
+def _start(sheet: Any) -> list[RawRow]:
     rows = ([str(cell.value) for cell in row if cell.value is not None] for row in _cells(sheet))
-    return [Line("", cells) for cells in islice(filter(None, rows), LINES_TRIED)]
+    return [RawRow("", cells) for cells in islice(filter(None, rows), LINES_TRIED)]
 
 
-def _is_notes(name: str, start: list[Line]) -> bool:
+def _is_notes(name: str, start: list[RawRow]) -> bool:
     """By its name, or as a few lines of text, with no column's name and no question."""
     if any(line.usual_names for line in start):
         return False
@@ -97,10 +96,10 @@ def _cells(sheet: Any) -> Any:
     return sheet.iter_rows()
 
 
-def _lines(path: Path, results: Any, formulas: Any) -> list[Line]:
+def _lines(path: Path, results: Any, formulas: Any) -> list[RawRow]:
     lines = []
     for number, (row, written) in enumerate(zip(_cells(results), _cells(formulas), strict=True), 1):
-        lines.append(line := Line(f"{path}, row {number}", []))
+        lines.append(line := RawRow(f"{path}, row {number}", []))
         for cell, source in zip(row, written, strict=True):
             try:
                 line.cells.append(_text(cell, source))
@@ -119,7 +118,7 @@ def _adds_up(cell: Any) -> bool:
     return bool(re.match(formula, str(cell.value), re.I))
 
 
-def _mark_merges(lines: list[Line], sheet: Any) -> None:
+def _mark_merges(lines: list[RawRow], sheet: Any) -> None:
     from openpyxl.utils import range_boundaries
 
     width = max((line.width for line in lines), default=0)

@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -15,6 +16,11 @@ _LARGEST_HEAP_BLOCK = 2**25
 _SOFT_PAUSE = 1
 _WATCH_SECONDS = 0.25
 _CROWDED = 0.2  # the seconds that all threads together wait for a core, in each second
+# Agents wait for replies, so samplers go first, but not for so long that training stands still.
+_PATIENCE_SECONDS = 5.0
+_changed = threading.Condition()
+_samplers: set[object] = set()
+_trainers: set[object] = set()
 
 
 def keep_freed_memory() -> None:
@@ -27,7 +33,7 @@ def return_freed_memory() -> None:
     _call("malloc_trim", 0)
 
 
-def dismiss_helper_threads() -> None:
+def release_openmp_threads() -> None:
     """Ends the calling thread's OpenMP team, which starts again when it is next needed.
 
     With more threads than cores, even idle ones, every team sleeps between two operations.
@@ -53,7 +59,7 @@ def _watch_cores() -> NoReturn:
         if _is_crowded(before, waits):
             _stop_spinning()
         else:
-            dismiss_helper_threads()
+            release_openmp_threads()
         time.sleep(_WATCH_SECONDS)
 
 
@@ -80,3 +86,29 @@ def _nanoseconds_waited() -> dict[Path, int]:
 def _call(name: str, *arguments: object) -> None:
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
         function(*arguments)
+
+
+def begin_sampling(sampler: object) -> None:
+    with _changed:
+        _samplers.add(sampler)
+        _changed.wait_for(lambda: not _trainers)
+
+
+def end_sampling(sampler: object) -> None:
+    with _changed:
+        _samplers.discard(sampler)
+        _changed.notify_all()
+
+
+@contextmanager
+def training_lock() -> Iterator[None]:
+    trainer = object()
+    try:
+        with _changed:
+            _changed.wait_for(lambda: not _samplers, _PATIENCE_SECONDS)
+            _trainers.add(trainer)
+        yield
+    finally:
+        with _changed:
+            _trainers.discard(trainer)
+            _changed.notify_all()

@@ -6,8 +6,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from etude.data.catalog import Batch
-from etude.data.questions import marks_of, question_fields
+from etude.data.catalog import TaskCohort
+from etude.data.questions import field_hashes, question_fields
 from etude.schema.files import read_json, write_json
 from etude.schema.records import Task
 
@@ -15,7 +15,7 @@ PROVENANCE_FILE = "provenance.json"
 
 
 class Provenance(BaseModel, frozen=True):
-    trained: list[Batch] = []
+    trained: list[TaskCohort] = []
     is_whole: bool = True  # not if an ancestor has no such file, and never passed the gate here
     # By name, a hash of each template as the settings gave it, before any search rewrote it.
     templates: dict[str, str] = {}
@@ -35,10 +35,10 @@ class Provenance(BaseModel, frozen=True):
     def after_training_on(self, tasks: Iterable[Task], *, are_examples: bool) -> Self:
         known = self.task_ids
         new = {task.task_id: task for task in tasks if task.task_id not in known}
-        marks = {task_id: marks_of(new[task_id].fields) for task_id in sorted(new)}
+        marks = {task_id: field_hashes(new[task_id].fields) for task_id in sorted(new)}
         # Tasks will be compared by the fields that then say what they ask. Examples have others.
         fields = sorted({name for found in marks.values() for name in found})
         if are_examples:
             fields = question_fields([*new.values()], marks.values(), ())
-        batches = [Batch(fields, marks)] if new else []
+        batches = [TaskCohort(fields, marks)] if new else []
         return self.model_copy(update={"trained": [*self.trained, *batches]})

@@ -33,7 +33,7 @@ from etude.schema.resources import PromptTemplate, ReferringTemplate, saved_form
 from etude.schema.variables import reference_to
 from etude.schema.version import VERSION_FILE, Version
 from etude.store.client import check_url
-from etude.utils.http import demand_token
+from etude.utils.http import require_token
 from etude.utils.signatures import wanted_arguments
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def check_runners(config: Config) -> None:
     for scope in config.everywhere:
         if (runners := with_role(scope.settings.runners)).are_external:
             with blamed_on(scope, "runners"):
-                demand_token(environment.host(runners.host), environment.token())
+                require_token(environment.host(runners.host), environment.token())
                 environment.store_port(runners.port)
                 if url := environment.separate_store(runners.store):
                     check_url(url)

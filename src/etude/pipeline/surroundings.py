@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 from etude.config.environment import load_env_file
 from etude.config.secrets import concealed
 from etude.runner.agent.exits import no_early_success
-from etude.schema.disk import naming_full_disk
 from etude.schema.display import printable
-from etude.schema.errors import EtudeError, OutOfBudget
+from etude.schema.errors import EtudeError, OutOfBudget, explain_full_disk
 from etude.schema.layout import Project
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def announcing_failure(
 def user_facing() -> Iterator[None]:
     """Exits on a known failure with one message."""
     try:
-        with naming_full_disk(), surroundings():
+        with explain_full_disk(), surroundings():
             yield
     except EtudeError as error:
         print(printable(concealed(f"etude: {error}")), file=sys.stderr)

@@ -1,9 +1,17 @@
 """Etude's errors. An exit status says whose a failure is to fix, and a code says its cause."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _KINDS: dict[str, type["EtudeError"]] = {}
+# Each library reports these in a form of its own, and another process only as text.
+OUT_OF_MEMORY = re.compile(
+    r"MemoryError|(?i:out of memory|not enough memory|can(?:'t|not) allocate memory)"
+)
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|database or disk is full")
+_DISK_HINT = "the disk is full. Free some space, and the same command continues from here."
 
 
 class EtudeError(Exception):
@@ -190,3 +198,30 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), by_lowercase, n=1):
         return f"Did you mean '{by_lowercase[near[0]]}'?"
     return f"Choose from: {', '.join(sorted(by_lowercase.values())) or '(nothing)'}."
+
+
+@contextmanager
+def explain_full_disk() -> Iterator[None]:
+    """Raises `DiskFull` in place of any library's error for a full disk."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not _DISK_FULL.search(str(cause)):
+            cause = cause.__cause__ or cause.__context__
+        if not cause or isinstance(error, DiskFull):
+            raise
+        # Another process's failure comes with its traceback, which adds nothing here.
+        said = [line for line in str(cause).splitlines() if _DISK_FULL.search(line)][-1]
+        raise DiskFull(f"{_DISK_HINT} It said: {said.strip()}") from None
+
+
+@contextmanager
+def explain_out_of_memory(activity: str, hint: str) -> Iterator[None]:
+    """Raises `OutOfMemory`, with a hint at what to lower, in place of torch's or Python's error."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(f"{type(error)}: {error}"):
+            raise OutOfMemory(f"{activity} ran out of memory. {hint}") from error
+        raise

@@ -26,7 +26,7 @@ from etude.store import wire
 from etude.store.interface import OPERATIONS, Store
 from etude.store.sqlite import SqliteStore
 from etude.store.types import StaleAttempt, StoreUnavailable
-from etude.utils.http import tidy_token
+from etude.utils.http import clean_token
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -65,7 +65,7 @@ def check_url(url: str) -> None:
 class StoreClient(Store):
     def __init__(self, url: str, token: str | None, patience: float) -> None:
         check_url(url)
-        token = tidy_token(token)
+        token = clean_token(token)
         self.url = url.rstrip("/")
         self._patience = patience
         self._is_down = False

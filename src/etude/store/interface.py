@@ -12,7 +12,7 @@ from etude.schema.records import Call, Json, Rollout, Span, Split, Status
 from etude.schema.resources import Resource
 from etude.schema.transcripts import Transcript
 from etude.store import checks
-from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, Page, Rules
+from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, RolloutPage, Rules
 
 PAGE_SIZE = 64
 POLL_SECONDS = 0.05
@@ -73,7 +73,7 @@ class Store(ABC):
         return self._pages(queue, None if status is None else checks.to_status(status))
 
     def _pages(self, queue: str, status: Status | None) -> Iterator[Rollout]:
-        page = Page([], 0)
+        page = RolloutPage([], 0)
         while (page := self.page(queue, page.cursor, status)).rollouts:
             yield from page.rollouts
 
@@ -109,10 +109,10 @@ class Store(ABC):
     def get(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Rollout]: ...
 
     @abstractmethod
-    def page(self, queue: str, after: int, status: Status | None) -> Page: ...
+    def page(self, queue: str, after: int, status: Status | None) -> RolloutPage: ...
 
     @abstractmethod
-    def ended(self, queue: str, after: int) -> Page:
+    def ended(self, queue: str, after: int) -> RolloutPage:
         """Rollouts in the order that they reached a final status."""
 
     @abstractmethod

@@ -17,7 +17,7 @@ from etude.schema.transcripts import Transcript
 from etude.store import events, states, wire
 from etude.store.database import Database
 from etude.store.interface import PAGE_SIZE, Store
-from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, Page, Rules
+from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, RolloutPage, Rules
 
 _DEFAULT_RULES = wire.to_text(Rules())
 _OLDEST_WAITING = """
@@ -36,7 +36,7 @@ class SqliteStore(Store):
     def close(self) -> None:
         self._database.close()
 
-    def forgive_silence(self) -> None:
+    def renew_leases(self) -> None:
         """For a server that starts again: no runner could be heard while it was down."""
         with self._database.transaction() as db:
             for row in db.execute("SELECT * FROM rollouts WHERE status = 'running'").fetchall():
@@ -69,7 +69,7 @@ class SqliteStore(Store):
         with self._transaction() as db:
             return [states.to_rollout(db, row) for row in _rows(db, queue, rollout_ids)]
 
-    def page(self, queue: str, after: int, status: Status | None) -> Page:
+    def page(self, queue: str, after: int, status: Status | None) -> RolloutPage:
         return self._page(
             "SELECT position AS cursor, * FROM rollouts WHERE queue = :queue AND position > :after "
             "AND (:status IS NULL OR status = :status) ORDER BY position",
@@ -78,7 +78,7 @@ class SqliteStore(Store):
             status=status,
         )
 
-    def ended(self, queue: str, after: int) -> Page:
+    def ended(self, queue: str, after: int) -> RolloutPage:
         return self._page(
             "SELECT number AS cursor, rollouts.* FROM endings CROSS JOIN rollouts USING (position) "
             "WHERE endings.queue = :queue AND number > :after ORDER BY number",
@@ -219,11 +219,11 @@ class SqliteStore(Store):
             rows = _rows(db, queue, rollout_ids)
             return [row["rollout_id"] for row in rows if states.has_model_failed(row)]
 
-    def _page(self, query: str, after: int, **others: object) -> Page:
+    def _page(self, query: str, after: int, **others: object) -> RolloutPage:
         with self._transaction() as db:
             rows = db.execute(f"{query} LIMIT {PAGE_SIZE}", {"after": after, **others}).fetchall()
             cursor = rows[-1]["cursor"] if rows else after
-            return Page([states.to_rollout(db, row) for row in rows], cursor)
+            return RolloutPage([states.to_rollout(db, row) for row in rows], cursor)
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:

@@ -81,7 +81,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Page:
+class RolloutPage:
     """Pass `cursor` as `after` for the rollouts that follow."""
 
     rollouts: list[Rollout]

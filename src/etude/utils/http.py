@@ -103,7 +103,7 @@ def bearer_key(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
-def tidy_token(token: str | None) -> str:
+def clean_token(token: str | None) -> str:
     """Without the space around it, which HTTP drops. No message may show it."""
     if not ((token := (token or "").strip()).isascii() and token.isprintable()):
         raise InvalidValue(f"a token ({TOKEN_VARIABLE}) takes only printable ASCII characters.")
@@ -128,8 +128,8 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def demand_token(host: str, token: str | None) -> None:
-    if not tidy_token(token) and not is_loopback(host):
+def require_token(host: str, token: str | None) -> None:
+    if not clean_token(token) and not is_loopback(host):
         raise Insecure(
             f"other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE} to a long "
             "random text, here and on those machines."

@@ -8,10 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from etude.config.settings import DataSettings
-from etude.data.dataset import rows_of
+from etude.data.dataset import read_rows, rows_of
 from etude.data.examples.reading import to_example
 from etude.data.rows import to_row
-from etude.data.sources import read_rows
 
 
 def row(name, arguments, **schema):

@@ -82,12 +82,12 @@ def _check_as_plan_does(config: Config, root: Path) -> Iterator[Check]:
 
 
 def _check_tree(check: Check, model: ModelSettings, root: Path) -> bool:
-    from etude.engines.embedded.outline import miniature, read_config
-    from etude.engines.embedded.support import why_no_tree
+    from etude.engines.embedded.attention import why_tree_unsupported
+    from etude.engines.embedded.weights import read_config, tiny_random_model
 
     config = read_config(config_folder(model, root))
     try:
-        reason = why_no_tree(miniature(config))
+        reason = why_tree_unsupported(tiny_random_model(config))
     except Exception as error:
         # Not every architecture can be shrunk.
         check.say(

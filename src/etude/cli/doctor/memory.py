@@ -43,10 +43,9 @@ class Estimate:
 
 
 def read_shape(model: ModelSettings, folder: Path) -> Shape:
-    from etude.engines.embedded.outline import outline
-    from etude.engines.embedded.weights import with_new_adapter
+    from etude.engines.embedded.weights import meta_weights, with_new_adapter
 
-    weights = outline(model, folder)
+    weights = meta_weights(model, folder)
     network, config = weights.model, weights.model.config.get_text_config()
     parameters = sum(parameter.numel() for parameter in network.parameters())
     ends = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}

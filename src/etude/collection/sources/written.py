@@ -12,11 +12,11 @@ from etude.chat.stopping import stop_ids
 from etude.chat.turns import TurnWriter
 from etude.config.secrets import restored
 from etude.config.settings import DataSettings, ModelSettings
+from etude.data.dataset import read_rows
 from etude.data.examples.leaks import LeakDetector
 from etude.data.examples.reading import Example, Turn, to_example
 from etude.data.fields import to_task
 from etude.data.rows import Row
-from etude.data.sources import read_rows
 from etude.engines.hub import model_folder
 from etude.schema.errors import MissingValue, Unsupported
 from etude.schema.identity import digest

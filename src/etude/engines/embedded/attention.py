@@ -1,5 +1,7 @@
 """Attention in which a token sees only its ancestors, as a Transformers attention function."""
 
+import random
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,16 +13,83 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from etude.engines.embedded.block_attention import BlockAttention
-from etude.engines.embedded.blocks import Block, make_blocks
-from etude.engines.embedded.linear import is_cpu_float
-from etude.engines.embedded.lookups import Lookups, look_up, make_lookups
-from etude.engines.embedded.tree import Branch, RayRankGroup
+from etude.engines.embedded.block_attention import AttentionBlock, BlockAttention, make_blocks
+from etude.engines.embedded.kernels import is_cpu_float
+from etude.engines.embedded.tree import Branch, NodeIds, TokenTree, shared_trunk
 
 _IMPLEMENTATION = "etude_tree"
+_TREE_LAYERS = {"full_attention", "sliding_attention"}
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
 
-class NodeMemory:
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+
+
+@dataclass(frozen=True)
+class DecodeIndex:
+    """The nodes that all rows see, and for each row and head the others that it sees."""
+
+    trunk: Tensor | slice
+    # A sparse matrix of (row, head) by (node, key head), and its entries' places in a padded one.
+    pattern: Tensor
+    places: Tensor
+    width: int
+
+
+def _decode_index(
+    paths: Sequence[NodeIds], keys: Tensor, heads: int, window: int | None
+) -> DecodeIndex:
+    capacity, key_heads, _ = keys.shape
+    trunk = paths[0][:0] if window else shared_trunk(paths)
+    tails = [np.sort(path[-window:] if window else path[len(trunk) :]) for path in paths]
+    key_head = np.arange(heads)[:, None] // (heads // key_heads)
+    columns = np.concatenate([(tail * key_heads + key_head).ravel() for tail in tails])
+    lengths = np.repeat([len(tail) for tail in tails], heads)
+    starts, width = np.concatenate([[0], lengths.cumsum()]), len(trunk) + int(lengths.max())
+    shifts = np.arange(len(lengths)) * width + len(trunk) - starts[:-1]
+    pattern = torch.sparse_csr_tensor(
+        torch.from_numpy(starts),
+        torch.from_numpy(columns),
+        torch.zeros(len(columns)),
+        (len(lengths), capacity * key_heads),
+        check_invariants=False,
+    )
+    places = torch.from_numpy(np.arange(len(columns)) + np.repeat(shifts, lengths))
+    return DecodeIndex(_as_slice_if_unbroken(trunk), pattern, places, width)
+
+
+def _as_slice_if_unbroken(nodes: NodeIds) -> Tensor | slice:
+    first = int(nodes[0]) if len(nodes) else 0
+    is_unbroken = (np.diff(nodes) == 1).all()
+    return slice(first, first + len(nodes)) if is_unbroken else torch.from_numpy(nodes)
+
+
+def _decode_attention(
+    indexes: DecodeIndex, query: Tensor, keys: Tensor, values: Tensor, scale: float
+) -> Tensor:
+    """All are [rows or nodes, heads, size]."""
+    (rows, heads, size), key_heads, pattern = query.shape, keys.shape[1], indexes.pattern
+    query = (query * scale).contiguous()
+    scores = query.new_full((rows, key_heads, heads // key_heads, indexes.width), -torch.inf)
+    own = torch.sparse.sampled_addmm(pattern, query.view(-1, size), keys.view(-1, size).T, beta=0)
+    scores.view(-1).index_copy_(0, indexes.places, own.values())
+    trunk_keys, trunk_values = keys[indexes.trunk], values[indexes.trunk]
+    grouped, shared = query.view(rows, key_heads, -1, size), len(trunk_keys)
+    scores[..., :shared] = torch.einsum("rkgs,nks->rkgn", grouped, trunk_keys)
+    weights = scores.softmax(-1)
+    output = torch.nn.functional.embedding_bag(
+        pattern.col_indices(),
+        values.flatten(0, 1),
+        pattern.crow_indices(),
+        mode="sum",
+        per_sample_weights=weights.view(-1).index_select(0, indexes.places),
+        include_last_offset=True,
+    ).view(rows, key_heads, heads // key_heads, -1)
+    output += torch.einsum("rkgn,nks->rkgs", weights[..., :shared], trunk_values)
+    return output.flatten(1, 2)
+
+
+class KVCache:
     """What each node computed, in rows that are allocated once and written in place."""
 
     def __init__(self, capacity: int) -> None:
@@ -44,14 +113,14 @@ class NodeMemory:
 class _Pass:
     nodes: Tensor
     # The first rows are looked up, by these paths. The blocks have the others.
-    paths: list[RayRankGroup]
-    blocks: list[Block]
-    memory: NodeMemory | None
-    lookups: dict[object, Lookups] = field(default_factory=dict)
+    paths: list[NodeIds]
+    blocks: list[AttentionBlock]
+    memory: KVCache | None
+    indexes: dict[object, DecodeIndex] = field(default_factory=dict)
 
 
 def tree_hidden_states(
-    model: Any, branches: Sequence[Branch], memory: NodeMemory | None = None
+    model: Any, branches: Sequence[Branch], memory: KVCache | None = None
 ) -> Tensor:
     """The last hidden state of each of the branches' new tokens, in one forward pass.
 
@@ -62,8 +131,8 @@ def tree_hidden_states(
     tokens = torch.tensor([token for branch in branches for token in branch.tokens], device=device)
     nodes = torch.from_numpy(np.concatenate([b.path[b.start :] for b in branches])).to(device)
     positions = np.concatenate([np.arange(b.start, len(b.path)) for b in branches])
-    looks_up = memory is not None and is_cpu_float(model)
-    paths = [b.path for b in takewhile(lambda b: looks_up and len(b.tokens) == 1, branches)]
+    is_decoding = memory is not None and is_cpu_float(model)
+    paths = [b.path for b in takewhile(lambda b: is_decoding and len(b.tokens) == 1, branches)]
     blocks = make_blocks(branches[len(paths) :], device)
     with _tree_attention_in(model):
         hidden: Tensor = model.base_model(
@@ -111,9 +180,11 @@ def _tree_attention(
     window, paths, parts = options.get("sliding_window"), tree_pass.paths, []
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     if paths:
-        if (kind := (query.shape[1], key.shape[1], window)) not in tree_pass.lookups:
-            tree_pass.lookups[kind] = make_lookups(paths, key, query.shape[1], window)
-        parts.append(look_up(tree_pass.lookups[kind], query[: len(paths)], key, value, scaling))
+        if (kind := (query.shape[1], key.shape[1], window)) not in tree_pass.indexes:
+            tree_pass.indexes[kind] = _decode_index(paths, key, query.shape[1], window)
+        parts.append(
+            _decode_attention(tree_pass.indexes[kind], query[: len(paths)], key, value, scaling)
+        )
         query = query[len(paths) :]
     if tree_pass.blocks:
         parts.append(BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window))
@@ -121,3 +192,39 @@ def _tree_attention(
 
 
 AttentionInterface.register(_IMPLEMENTATION, _tree_attention)
+
+
+def why_tree_unsupported(model: Any) -> str | None:
+    """None if the tree gives the log-probabilities of a plain forward pass."""
+    config = model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or []) - _TREE_LAYERS:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its position encoding depends on the length of the batch"
+    try:
+        gap = _probe(model, config.vocab_size)
+    except NotImplementedError as error:
+        return str(error)
+    except (TypeError, AttributeError) as error:
+        return f"it does not take a tree's inputs ({error})"
+    if not gap <= _TOLERANCE[model.dtype]:
+        return f"its log-probabilities on a tree are off by {gap:.2g}"
+    return None
+
+
+@torch.no_grad()
+def _probe(model: Any, vocabulary: int) -> float:
+    """The largest gap on the second of two branches, which must not see the first.
+
+    Its last token is computed as in decoding.
+    """
+    tokens = random.Random(0).choices(range(vocabulary), k=12)
+    first, second = tokens[:8], tokens[:4] + tokens[8:]
+    tree, memory = TokenTree(), KVCache(len(tokens))
+    tree_hidden_states(model, [tree.extend(first), tree.extend(second[:-1])], memory)
+    tree_hidden_states(model, [last := tree.extend(second)], memory)
+    on_tree = model.get_output_embeddings()(memory["hidden"][last.path]).float().log_softmax(-1)
+    plain = model(torch.tensor([second], device=model.device), use_cache=False).logits[0]
+    return float((on_tree - plain.float().log_softmax(-1)).abs().max())

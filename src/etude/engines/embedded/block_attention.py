@@ -3,17 +3,93 @@
 No block's keys or scores are kept for the backward pass, so memory grows only with the nodes.
 """
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engines.embedded.blocks import Block
-from etude.engines.embedded.linear import is_cpu_float
+from etude.engines.embedded.kernels import is_cpu_float
+from etude.engines.embedded.tree import Branch, shared_trunk
 
+_ROWS = 128
+# Unrelated branches in one block each pay for the others' keys, so a block holds few of them.
+_BRANCHES = 16
 # What `scaled_dot_product_attention` calls on a CPU. Its two halves spare attending again.
 _CPU_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _CPU_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    """Consecutive new tokens, and the nodes that any of them attends to."""
+
+    rows: slice
+    positions: Tensor
+    keys: Tensor
+    key_positions: Tensor
+    # Which of the last keys each row sees. Those before them are ancestors of every row.
+    tail_mask: Tensor
+
+    def mask(self, window: int | None) -> Tensor:
+        common = len(self.keys) - self.tail_mask.shape[1]
+        mask = torch.nn.functional.pad(self.tail_mask, (common, 0), value=True)
+        if window is not None:
+            mask = mask & (self.key_positions > self.positions[:, None] - window)
+        return mask
+
+    def bias(self, window: int | None) -> Tensor:
+        return torch.where(self.mask(window), 0.0, -torch.inf)
+
+
+def make_blocks(branches: Sequence[Branch], device: torch.device) -> list[AttentionBlock]:
+    """Rows are the branches' new tokens, in order."""
+    blocks: list[AttentionBlock] = []
+    for pieces in _cut(branches):
+        blocks.append(_block(pieces, blocks[-1].rows.stop if blocks else 0, device))
+    return blocks
+
+
+def _cut(branches: Sequence[Branch]) -> Iterator[list[Branch]]:
+    pieces: list[Branch] = []
+    room = _ROWS
+    for branch in branches:
+        done = 0
+        while tokens := branch.tokens[done : done + room]:
+            done, room = done + len(tokens), room - len(tokens)
+            pieces.append(Branch(branch.path[: branch.start + done], tokens))
+            if room == 0 or len(pieces) == _BRANCHES:
+                yield pieces
+                pieces, room = [], _ROWS
+    if pieces:
+        yield pieces
+
+
+def _block(pieces: list[Branch], first_row: int, device: torch.device) -> AttentionBlock:
+    trunk = shared_trunk([piece.path[: piece.start] for piece in pieces])
+    tails = [piece.path[len(trunk) :] for piece in pieces]
+    tail_keys = np.unique(np.concatenate(tails))
+    positions = np.concatenate([np.arange(piece.start, len(piece.path)) for piece in pieces])
+    tail_positions = np.empty(len(tail_keys), dtype=np.int64)
+    mask = np.zeros((len(positions), len(tail_keys)), dtype=bool)
+    row = 0
+    for piece, tail in zip(pieces, tails, strict=True):
+        rows = slice(row, row + len(piece.tokens))
+        columns, depths = np.searchsorted(tail_keys, tail), np.arange(len(trunk), len(piece.path))
+        tail_positions[columns] = depths
+        mask[rows, columns] = depths <= positions[rows, None]
+        row = rows.stop
+    arrays = (
+        positions,
+        np.concatenate([trunk, tail_keys]),
+        np.concatenate([np.arange(len(trunk)), tail_positions]),
+        mask,
+    )
+    return AttentionBlock(
+        slice(first_row, first_row + row), *(torch.from_numpy(a).to(device) for a in arrays)
+    )
 
 
 class BlockAttention(torch.autograd.Function):
@@ -23,7 +99,7 @@ class BlockAttention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        blocks: list[Block],
+        blocks: list[AttentionBlock],
         scale: float,
         window: int | None,
     ) -> Tensor:
@@ -60,7 +136,7 @@ class BlockAttention(torch.autograd.Function):
         return for_query, *(total.to(gradient.dtype) for total in sums), None, None, None
 
 
-def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+def _gather(block: AttentionBlock, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     seen = (states.index_select(0, block.keys) for states in (key, value))
     return tuple(_by_head(states) for states in (query[block.rows], *seen))
 

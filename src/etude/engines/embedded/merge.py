@@ -26,14 +26,16 @@ _NOISE = 1e-4
 
 
 @dataclass(frozen=True)
-class Gaps:
+class LogprobDistances:
     """How far the saved model's log-probabilities are from others', on average."""
 
     from_checkpoint: float
     from_base: float
 
 
-def save_merged(settings: ModelSettings, root: Path, checkpoint: Path, out: Path) -> Gaps:
+def save_merged(
+    settings: ModelSettings, root: Path, checkpoint: Path, out: Path
+) -> LogprobDistances:
     """In float32, since bfloat16 would round a young adapter away. It holds one model at a time."""
     if settings.quantization:
         raise _quantized(settings)
@@ -56,7 +58,7 @@ def save_merged(settings: ModelSettings, root: Path, checkpoint: Path, out: Path
         out, dtype=torch.float32, trust_remote_code=False, use_kernels=False
     )
     found = _logprobs(saved.eval(), tokens)
-    gaps, learned = Gaps(_gap(found, wanted), _gap(found, base)), _gap(wanted, base)
+    gaps, learned = LogprobDistances(_gap(found, wanted), _gap(found, base)), _gap(wanted, base)
     # PEFT only warns of an adapter whose tensors match no layer, and leaves them out.
     is_lost = learned == 0 and _has_trained_adapter(checkpoint)
     if is_lost or (learned > _NOISE and gaps.from_base < gaps.from_checkpoint):

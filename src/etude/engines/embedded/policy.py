@@ -6,9 +6,8 @@ from typing import Any
 from etude.chat.stopping import stop_ids
 from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings, SamplerSettings
-from etude.engines.embedded.exchange import ReloadableWeights
 from etude.engines.embedded.sampler import EmbeddedSampler
-from etude.engines.embedded.weights import load_weights
+from etude.engines.embedded.weights import ReloadableWeights, load_weights
 
 
 class EmbeddedEngine:
@@ -29,7 +28,7 @@ class EmbeddedEngine:
     def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, EmbeddedSampler]:
         self._close_sampler()
         if self._kept and checkpoint:
-            self._kept.take(checkpoint)
+            self._kept.reload(checkpoint)
             return self._chat, self._start(self._kept.model)
         weights = load_weights(self._model, self._root, checkpoint)
         self._chat: ChatTemplate = ChatTemplate(weights.folder)

@@ -7,22 +7,70 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import GenerationConfig
 
 from etude.config.settings import SamplerSettings
-from etude.engines.embedded import turns
-from etude.engines.embedded.memory import PLAIN_SAMPLING, SAMPLING, naming_limits
-from etude.engines.embedded.plain_decoder import PlainDecoder
+from etude.engines.embedded.attention import why_tree_unsupported
+from etude.engines.embedded.distribution import draw
 from etude.engines.embedded.request import Request
-from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.tree_decoder import TreeDecoder
-from etude.engines.runtime import dismiss_helper_threads, share_cores
+from etude.engines.runtime import begin_sampling, end_sampling, release_openmp_threads, share_cores
+from etude.schema.errors import explain_out_of_memory
 from etude.schema.sampling import Completion, Decoding, Listener
+
+_TREE_HINT = "Lower sampler.cache_mb or sampler.batch_tokens, or else model.max_model_len."
+_PLAIN_HINT = "Lower runners.concurrency or model.max_model_len."
+_BATCH_SIZE = 32
+
+
+class PlainDecoder:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # The model's own defaults, such as a repetition penalty, would change the distribution.
+        model.generation_config = GenerationConfig(do_sample=False)
+        self.running: list[Request] = []
+
+    def step(self, waiting: deque[Request]) -> None:
+        """Completes one batch. Its prompts are equally long: padding leaks into recurrent state."""
+        length = len(waiting[0].prompt_ids)
+        self.running = [request for request in waiting if len(request.prompt_ids) == length]
+        del self.running[_BATCH_SIZE:]
+        for request in self.running:
+            waiting.remove(request)
+        prompts = torch.tensor([r.prompt_ids for r in self.running], device=self._model.device)
+        self._model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=max(request.tokens_left for request in self.running),
+            logits_processor=[self._force_drawn_tokens],
+            stopping_criteria=[self._finished],
+        )
+        self.running = []
+
+    def _force_drawn_tokens(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+        tokens, logprobs = draw(
+            logits,
+            settings=[request.settings for request in self.running],
+            rows=range(len(self.running)),
+            uniforms=[request.next_uniform() for request in self.running],
+        )
+        for request, token, logprob, row in zip(
+            self.running, tokens, logprobs, logits, strict=True
+        ):
+            if not request.future.done():
+                request.append(token, logprob, row)
+        chosen = torch.tensor(tokens, device=logits.device)[:, None]
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
+
+    def _finished(self, input_ids: Tensor, scores: Tensor, **_: object) -> Tensor:
+        return torch.tensor([r.future.done() for r in self.running], device=input_ids.device)
 
 
 class EmbeddedSampler:
     """Serves one set of weights for its whole life, so its cache cannot outlive an update."""
 
-    @naming_limits("sampling", SAMPLING)
+    @explain_out_of_memory("sampling", _TREE_HINT)
     def __init__(
         self, model: Any, settings: SamplerSettings, max_model_len: int, stop_ids: Collection[int]
     ) -> None:
@@ -31,10 +79,10 @@ class EmbeddedSampler:
         share_cores()
         decoder = (
             PlainDecoder(model)
-            if why_no_tree(model)
+            if why_tree_unsupported(model)
             else TreeDecoder(model, settings, max_model_len)
         )
-        dismiss_helper_threads()
+        release_openmp_threads()
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
         self._stopped_by: Exception | None = None
@@ -72,7 +120,7 @@ class EmbeddedSampler:
     @torch.inference_mode()
     def _serve(self, decoder: TreeDecoder | PlainDecoder) -> None:
         waiting: deque[Request] = deque()
-        hint = SAMPLING if isinstance(decoder, TreeDecoder) else PLAIN_SAMPLING
+        hint = _TREE_HINT if isinstance(decoder, TreeDecoder) else _PLAIN_HINT
         while True:
             with self._changed:
                 self._changed.wait_for(
@@ -82,16 +130,16 @@ class EmbeddedSampler:
                 self._arrived.clear()
                 if self._stopped_by:
                     break
-            turns.wait_to_sample(self)
+            begin_sampling(self)
             try:
-                with naming_limits("sampling", hint):
+                with explain_out_of_memory("sampling", hint):
                     decoder.step(waiting)
             except Exception as error:
                 # A step that fails leaves half-written nodes, so nothing more may be sampled.
                 self._stop(error)
             if not (waiting or decoder.running):
-                turns.rest(self)
-        turns.rest(self)
+                end_sampling(self)
+        end_sampling(self)
         for request in [*waiting, *decoder.running]:
             if not request.future.done():
                 request.future.set_exception(self._stopped_by)

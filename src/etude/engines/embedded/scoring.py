@@ -10,11 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.engines.embedded.attention import tree_hidden_states
 from etude.engines.embedded.distribution import score
-from etude.engines.embedded.frozen_head import is_frozen_head, score_frozen
-from etude.engines.embedded.tree import RayRankGroup, TokenTree
+from etude.engines.embedded.kernels import product
+from etude.engines.embedded.tree import NodeIds, TokenTree
 from etude.schema.records import Sample
 
 _LOGITS_AT_ONCE = 2**24
+# Further down probabilities would be denormal numbers, which processors multiply slowly.
+_LOWEST_LOGIT = -60.0
 
 
 def sampled(samples: Sequence[Sample], column: str) -> Any:
@@ -56,18 +58,18 @@ def plain_scores(
     return TokenScores(*scores, hidden)
 
 
-def _choosing_nodes(samples: Sequence[Sample], paths: list[RayRankGroup]) -> RayRankGroup:
+def _choosing_nodes(samples: Sequence[Sample], paths: list[NodeIds]) -> NodeIds:
     return np.concatenate(
         [p[np.array(s.loss_mask[1:])] for s, p in zip(samples, paths, strict=True)]
     )
 
 
-def _rows(states: Tensor, nodes: RayRankGroup) -> Tensor:
+def _rows(states: Tensor, nodes: NodeIds) -> Tensor:
     return states.index_select(0, torch.from_numpy(nodes).to(states.device))
 
 
 def _score(
-    samples: Sequence[Sample], nodes: RayRankGroup, states: Tensor, head: Any, trains_entropy: bool
+    samples: Sequence[Sample], nodes: NodeIds, states: Tensor, head: Any, trains_entropy: bool
 ) -> tuple[Tensor, Tensor]:
     """Runs `head` only where there is a loss, once for each distinct node and setting."""
     wanted = [nodes, sampled(samples, "temperature"), sampled(samples, "top_p")]
@@ -99,3 +101,33 @@ def _score(
         torch.cat(parts).index_select(0, order) for parts in zip(*results, strict=True)
     )
     return logprobs, entropy
+
+
+def is_frozen_head(head: Any) -> bool:
+    if type(head) is not torch.nn.Linear or head.bias is not None:
+        return False
+    return head.weight.dtype == torch.float32 and not head.weight.requires_grad
+
+
+def score_frozen(
+    weight: Tensor, hidden: Tensor, temperature: Tensor, rows: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `score` with no top-p, but the entropy has no gradient, and is 0 if nothing has one.
+
+    A log-probability's slope is its token's row of the head less the row that is expected, so the
+    forward pass can give it at once.
+    """
+    scaled = hidden / temperature[:, None]
+    with torch.no_grad():
+        logits = product(scaled, weight)
+        highest = logits.amax(-1, keepdim=True)
+        chosen = logits.sub_(highest)[rows, tokens]
+        total = logits.clamp_(min=_LOWEST_LOGIT).exp_().sum(-1, keepdim=True)
+        logprobs = chosen - total.log()[rows, 0]
+        if not scaled.requires_grad:
+            return logprobs, torch.zeros_like(logprobs)
+        expected = product(logits, weight.T).div_(total)
+        entropy = (highest + total.log())[:, 0] - (expected * scaled).sum(-1)
+        slope = weight[tokens] - expected[rows]
+    change = (scaled - scaled.detach()).index_select(0, rows)
+    return logprobs + (slope * change).sum(-1), entropy[rows].clamp(min=0)

@@ -11,21 +11,25 @@ from torch import Tensor
 from etude.algorithms.losses import LossOutputs, gather_inputs, loss_of
 from etude.config.algorithm import AlgorithmSettings
 from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
-from etude.engines.embedded.memory import TRAINING, naming_limits
+from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.optimizer import Optimizer
 from etude.engines.embedded.scoring import plain_scores, sampled, tree_scores
-from etude.engines.embedded.support import why_no_tree
 from etude.engines.embedded.tree import pack, pack_whole
-from etude.engines.embedded.turns import training_turn
 from etude.engines.embedded.value_head import ValueHead
 from etude.engines.embedded.weights import load_weights
-from etude.engines.runtime import share_cores
+from etude.engines.runtime import share_cores, training_lock
+from etude.schema.errors import explain_out_of_memory
 from etude.schema.records import Sample
 from etude.schema.version import OPTIMIZER_FILE
 
+_MEMORY_HINT = (
+    "Lower trainer.batch_tokens, which leaves the gradient the same. A longer sample goes alone, "
+    "so next lower model.max_model_len, set model.lora, or use `trainer: verl`."
+)
+
 
 class EmbeddedTrainer:
-    @naming_limits("training", TRAINING)
+    @explain_out_of_memory("training", _MEMORY_HINT)
     def __init__(
         self,
         model: ModelSettings,
@@ -39,7 +43,7 @@ class EmbeddedTrainer:
         share_cores()
         self._algorithm = algorithm
         self._budget = settings.batch_tokens
-        self._on_tree = why_no_tree(self.weights.model) is None
+        self._on_tree = why_tree_unsupported(self.weights.model) is None
         self._scores = tree_scores if self._on_tree else plain_scores
         needs_copy = algorithm.kl > 0 and self.weights.adapter is None
         self._base = load_weights(model, root).model if needs_copy else self.weights.model
@@ -53,7 +57,7 @@ class EmbeddedTrainer:
             own_rate = train.model_copy(update={"lr": algorithm.value_lr})
             self.critic = ValueHead(head.in_features, head.weight.device, own_rate, checkpoint)
 
-    @naming_limits("training", TRAINING)
+    @explain_out_of_memory("training", _MEMORY_HINT)
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
         metrics = self.backward(samples) | self._optimizer.step(global_step)
         if self.critic:
@@ -66,7 +70,7 @@ class EmbeddedTrainer:
         means: dict[str, float] = defaultdict(float)
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
-            with training_turn():
+            with training_lock():
                 outputs = self._token_losses(batch)
                 shares = outputs.loss.new_tensor(sampled(batch, "loss_weight") / all_weights.sum())
                 (shares @ outputs.loss).backward()
@@ -78,13 +82,13 @@ class EmbeddedTrainer:
         """The log-probabilities of each sample's sampled tokens, in the order given."""
         return self.compute_logprobs(samples)["logprobs"]
 
-    @naming_limits("training", TRAINING)
+    @explain_out_of_memory("training", _MEMORY_HINT)
     @torch.no_grad()
     def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
-            with training_turn():
+            with training_lock():
                 logprobs, _, hidden = self._scores(self.weights.model, batch, bool(self.critic))
             columns = {"logprobs": logprobs}
             if self.critic and hidden is not None:

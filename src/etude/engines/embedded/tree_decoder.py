@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from etude.config.settings import SamplerSettings
-from etude.engines.embedded.attention import NodeMemory, tree_hidden_states
-from etude.engines.embedded.cache import PrefixCache
+from etude.engines.embedded.attention import KVCache, tree_hidden_states
 from etude.engines.embedded.distribution import draw
 from etude.engines.embedded.request import Request
-from etude.engines.embedded.tree import Branch, RayRankGroup, TokenTree
+from etude.engines.embedded.tree import Branch, NodeIds, PrefixCache, TokenTree
 from etude.schema.errors import TooLarge
 
 _HEAD_ROWS = 64
@@ -22,8 +21,8 @@ class TreeDecoder:
         self._batch_tokens = settings.batch_tokens
         capacity = cache_capacity(model, settings, max_model_len)
         self._cache = PrefixCache(capacity)
-        self._memory = NodeMemory(capacity)
-        self._paths: dict[Request, RayRankGroup] = {}
+        self._memory = KVCache(capacity)
+        self._paths: dict[Request, NodeIds] = {}
 
     @property
     def running(self) -> list[Request]:
@@ -82,7 +81,7 @@ class TreeDecoder:
 
 @torch.inference_mode()
 def cache_capacity(model: Any, settings: SamplerSettings, max_model_len: int) -> int:
-    one_node = NodeMemory(1)
+    one_node = KVCache(1)
     tree_hidden_states(model, [TokenTree().extend([0])], one_node)
     megabytes = one_node.bytes_per_node / 2**20
     capacity = int(settings.cache_mb / megabytes)

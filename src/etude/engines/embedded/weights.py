@@ -1,5 +1,6 @@
 """Loads a base model with a checkpoint's weights, and saves them as stock PEFT or Transformers."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,18 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from etude.chat.stopping import save_stop_ids, stop_ids
 from etude.chat.template import why_unloadable
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.layers import speed_up_llama_layers
-from etude.engines.embedded.linear import speed_up_adapter, speed_up_linear_layers
-from etude.engines.embedded.memory import LOADING, naming_limits
+from etude.engines.embedded.kernels import (
+    speed_up_adapter,
+    speed_up_linear_layers,
+    speed_up_llama_layers,
+)
 from etude.engines.hub import model_folder
 from etude.engines.runtime import keep_freed_memory
 from etude.schema.errors import (
@@ -24,12 +29,26 @@ from etude.schema.errors import (
     UnknownName,
     Unloadable,
     Unsupported,
+    explain_out_of_memory,
     suggest,
 )
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
+_PEFT_PREFIX = "base_model.model."
+_SMALL = {
+    "vocab_size": 256,
+    "num_hidden_layers": 2,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 64,
+}
+
+
 transformers.logging.disable_progress_bar()
+
+LOADING_HINT = (
+    "Choose a smaller model, or with LoRA set model.dtype to bfloat16 or set model.quantization."
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +91,7 @@ class Weights:
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
-@naming_limits("loading the model", LOADING)
+@explain_out_of_memory("loading the model", LOADING_HINT)
 def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = None) -> Weights:
     """The checkpoint's weights or the base model's, with dropout off."""
     folder = model_folder(settings, root)
@@ -177,3 +196,85 @@ def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
         )
         return torch.bfloat16 if is_half else torch.float32
     return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
+
+
+class ReloadableWeights:
+    def __init__(self, weights: Weights) -> None:
+        self._settings, self._has_adapter = weights.settings, weights.adapter is not None
+        # As the adapter's file names them.
+        self._parameters = {
+            _PEFT_PREFIX + name.replace(".default", ""): parameter
+            for name, parameter in weights.trainable().items()
+        }
+        # Copies, since taking a merged adapter out again would leave its rounding behind.
+        self._unmerged = {
+            layer: layer.get_base_layer().weight.detach().clone()
+            for layer in weights.model.modules()
+            if weights.merges and isinstance(layer, LoraLayer)
+        }
+        self.model = weights.for_sampling()
+
+    @torch.no_grad()
+    def reload(self, checkpoint: Path) -> None:
+        if not self._has_adapter:
+            # Through Transformers, whose files may name and stack tensors in another way.
+            on_cpu = self._settings.model_copy(update={"device": "cpu"})
+            self.model.load_state_dict(load_model(on_cpu, checkpoint / MODEL_FOLDER).state_dict())
+            return
+        saved = load_file(checkpoint / ADAPTER_FOLDER / "adapter_model.safetensors")
+        for name, parameter in self._parameters.items():
+            parameter.copy_(saved[name])
+        for layer, weight in self._unmerged.items():
+            layer.get_base_layer().weight.copy_(weight)
+        for layer in self._unmerged:
+            layer.merged_adapters.clear()
+            layer.merge()
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise Unloadable(
+            f"{folder} cannot be loaded as a language model: {why_unloadable(error)}"
+        ) from error
+
+
+def meta_weights(settings: ModelSettings, folder: Path) -> Weights:
+    """On the meta device, where it takes no memory."""
+    with torch.device("meta"):
+        return Weights(settings, folder, _build(read_config(folder)))
+
+
+def save_new_adapter(settings: ModelSettings, folder: Path, seed: int, checkpoint: Path) -> None:
+    """The same bytes for any device, dtype and engine, so that adding an engine keeps v0."""
+    base = meta_weights(settings, folder)
+    # PEFT puts an adapter beside its layer's weight, which it never reads: one number will do.
+    for layer in base.model.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            setattr(layer, name, torch.nn.Parameter(torch.zeros(()).expand(weight.shape)))
+    with_new_adapter(base, seed).save(checkpoint)
+
+
+def tiny_random_model(config: Any) -> Any:
+    """The same architecture with two thin layers of random weights."""
+    small = copy.deepcopy(config)
+    text = small.get_text_config()
+    for name, size in _SMALL.items():
+        if isinstance(given := getattr(text, name, None), int):
+            setattr(text, name, min(given, size))
+    if kinds := getattr(text, "layer_types", None):
+        text.layer_types = [*dict.fromkeys(kinds), *kinds][: text.num_hidden_layers]
+    text.pad_token_id = None
+    torch.manual_seed(0)
+    return _build(small).eval()
+
+
+def _build(config: Any) -> Any:
+    try:
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
+    except ValueError as error:
+        problem = str(error).splitlines()[0]
+        raise Unloadable(f"{config.name_or_path} is not a language model: {problem}") from error

@@ -14,7 +14,7 @@ from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 
-class Engine(FSDPEngineWithLMHead):  # type: ignore[misc]
+class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     """Hands the loss the logits before each sampled token.
 
     verl's own log-probabilities allow one temperature for a row and no top-p.
@@ -48,7 +48,7 @@ class Engine(FSDPEngineWithLMHead):  # type: ignore[misc]
         super().to(device, model, optimizer, grad)
 
 
-def build_engine(job: Job, *, is_reference: bool = False) -> Engine:
+def build_engine(job: Job, *, is_reference: bool = False) -> FsdpEngine:
     """The checkpoint's weights, or for the reference the base model's."""
     on_gpu = torch.cuda.is_available()
     has_model = not is_reference and (job.checkpoint / MODEL_FOLDER).is_dir()
@@ -78,7 +78,7 @@ def build_engine(job: Job, *, is_reference: bool = False) -> Engine:
         "clip_grad": job.train.max_grad_norm,
         **job.overrides.get("optim", {}),
     }
-    engine = Engine(
+    engine = FsdpEngine(
         HFModelConfig(**_model_keywords(job, folder, on_gpu and is_half)),
         FSDPEngineConfig(**sharding),
         FSDPOptimizerConfig(**optimizer),

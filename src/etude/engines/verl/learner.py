@@ -16,7 +16,7 @@ from etude.algorithms.losses import gather_inputs, loss_of
 from etude.algorithms.schedule import learning_rate, not_finite
 from etude.engines.embedded.distribution import score
 from etude.engines.verl import state
-from etude.engines.verl.engine import Engine, build_engine
+from etude.engines.verl.engine import FsdpEngine, build_engine
 from etude.engines.verl.job import Job
 from etude.schema.records import Sample
 from etude.schema.version import OPTIMIZER_FILE
@@ -50,7 +50,7 @@ class Learner:
     def score(self, rows: Rows) -> list[list[float]]:
         return self._score(self._engine, _filled(rows))
 
-    def _score(self, engine: Engine, samples: list[Sample]) -> list[list[float]]:
+    def _score(self, engine: FsdpEngine, samples: list[Sample]) -> list[list[float]]:
         found: dict[int, list[float]] = {}
 
         def keep(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ class Learner:
         with nullcontext() if self._reference else self._engine.disable_adapter():
             return self._score(self._reference or self._engine, samples)
 
-    def _run(self, engine: Engine, samples: list[Sample], use: Use, forward_only: bool) -> None:
+    def _run(self, engine: FsdpEngine, samples: list[Sample], use: Use, forward_only: bool) -> None:
         def loss_function(data: Any, **_: object) -> tuple[Tensor, dict[str, float]]:
             numbers = data["number"].tolist()
             logits = engine.sampled_logits

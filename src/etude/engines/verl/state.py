@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from etude.engines.verl.engine import Engine
+from etude.engines.verl.engine import FsdpEngine
 from etude.engines.verl.job import Job
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, OPTIMIZER_FILE
@@ -25,7 +25,7 @@ def read_adapter_config(job: Job) -> bytes | None:
     return (job.checkpoint / ADAPTER_FOLDER / _CONFIG).read_bytes() if job.model.lora else None
 
 
-def save(engine: Engine, base: Path, adapter_config: bytes | None, checkpoint: Path) -> None:
+def save(engine: FsdpEngine, base: Path, adapter_config: bytes | None, checkpoint: Path) -> None:
     """Every rank helps to gather what is trained, and nothing else. The first one writes."""
     trained = _trained(engine)
     moments = {
@@ -44,7 +44,7 @@ def save(engine: Engine, base: Path, adapter_config: bytes | None, checkpoint: P
         _save_model(engine, whole, base, checkpoint / MODEL_FOLDER)
 
 
-def load_optimizer(engine: Engine, path: Path) -> None:
+def load_optimizer(engine: FsdpEngine, path: Path) -> None:
     """The file holds whole tensors, so any number of ranks can take it up."""
     trained = _trained(engine)
     try:
@@ -63,7 +63,7 @@ def load_optimizer(engine: Engine, path: Path) -> None:
         raise unreadable(path, error) from error
 
 
-def _trained(engine: Engine) -> dict[str, Any]:
+def _trained(engine: FsdpEngine) -> dict[str, Any]:
     # After a forward pass the outermost module holds whole copies in place of its shards.
     engine.module.reshard()
     parameters = engine.module.named_parameters()
@@ -82,7 +82,9 @@ def _gather(tensors: dict[str, Any]) -> dict[str, Tensor] | None:
     return gathered if is_first else None
 
 
-def _save_adapter(engine: Engine, weights: dict[str, Tensor], config: bytes, folder: Path) -> None:
+def _save_adapter(
+    engine: FsdpEngine, weights: dict[str, Tensor], config: bytes, folder: Path
+) -> None:
     named = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
     adapter = get_peft_model_state_dict(engine.module, named, save_embedding_layers=False)
     folder.mkdir()
@@ -90,7 +92,7 @@ def _save_adapter(engine: Engine, weights: dict[str, Tensor], config: bytes, fol
     (folder / _CONFIG).write_bytes(config)
 
 
-def _save_model(engine: Engine, weights: dict[str, Tensor], base: Path, folder: Path) -> None:
+def _save_model(engine: FsdpEngine, weights: dict[str, Tensor], base: Path, folder: Path) -> None:
     # A stock model writes them, since FSDP renames the class and verl edits the config.
     config = AutoConfig.from_pretrained(base, trust_remote_code=False)
     with torch.device("meta"):

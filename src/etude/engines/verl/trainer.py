@@ -1,6 +1,7 @@
 """Takes optimizer steps through verl's ranks."""
 
 import logging
+import math
 import os
 import subprocess
 from collections import Counter
@@ -14,7 +15,6 @@ from etude.chat.stopping import save_stop_ids, stop_ids
 from etude.engines.interpreters import interpreter
 from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import LOOPBACK, Ranks, started
-from etude.engines.verl.shares import deal
 from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.schema.errors import NotEnoughHardware, NotInstalled
 from etude.schema.records import Sample
@@ -74,7 +74,7 @@ class VerlTrainer:
 
     def _deal(self, samples: Sequence[Sample]) -> list[list[int | None]]:
         lengths = [len(sample.input_ids) for sample in samples]
-        return deal(lengths, len(self._ranks), self._job.trainer.batch_rows or 1)
+        return balance_batch(lengths, len(self._ranks), self._job.trainer.batch_rows or 1)
 
 
 def _pick(samples: Sequence[Sample], share: list[int | None]) -> list[Sample | None]:
@@ -125,3 +125,18 @@ def _gpus(job: Job, python: Path) -> list[str]:
             "`cpu` for a dry run."
         )
     return names[first : first + wanted]
+
+
+def balance_batch(lengths: Sequence[int], ranks: int, multiple: int = 1) -> list[list[int | None]]:
+    """Each rank's samples, by index, with about as many tokens as any other's.
+
+    Every rank must make as many passes as the others, so None stands for a row with no weight.
+    """
+    rows = math.ceil(len(lengths) / (ranks * multiple)) * multiple
+    shares: list[list[int | None]] = [[] for _ in range(ranks)]
+    tokens = [0] * ranks
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        rank = min((r for r in range(ranks) if len(shares[r]) < rows), key=tokens.__getitem__)
+        shares[rank].append(index)
+        tokens[rank] += lengths[index]
+    return [share + [None] * (rows - len(share)) for share in shares]

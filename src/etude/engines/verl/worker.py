@@ -10,7 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from etude.schema.errors import EtudeError, ProcessFailed
+from etude.schema.errors import OUT_OF_MEMORY, EtudeError, ProcessFailed
 
 
 def main(folder: Path) -> None:
@@ -73,7 +73,7 @@ def _report(error: Exception) -> tuple[str, str]:
     if isinstance(error, EtudeError):
         return error.code, str(error)
     text = f"{type(error).__name__}: {error}"
-    if "MemoryError" in text or "out of memory" in text or "can't allocate memory" in text:
+    if OUT_OF_MEMORY.search(text):
         return "memory", text.splitlines()[0]
     trace = "".join(traceback.format_exception(error, limit=-6))
     return ProcessFailed.code, f"verl failed:\n{trace}"

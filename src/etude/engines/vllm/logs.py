@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from etude.config.secrets import Redactor
+from etude.schema.errors import OUT_OF_MEMORY
 
 _LINES_SHOWN = 25
 _LONGEST_LINE = 400
@@ -20,7 +21,7 @@ _HINTS = {
         "The weights leave too little memory for the cache. Raise sampler.gpu_memory_utilization, "
         + _SMALLER
     ),
-    r"out of memory|OutOfMemoryError|can't allocate memory": (
+    OUT_OF_MEMORY.pattern: (
         "It ran out of memory. Lower sampler.gpu_memory_utilization, give a low --max-num-seqs in "
         "sampler.args, " + _SMALLER
     ),

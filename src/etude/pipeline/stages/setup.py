@@ -13,7 +13,7 @@ from etude.history.events import promotions
 from etude.history.folder import History
 from etude.history.lookup import find_start
 from etude.history.splits import provenance_of
-from etude.schema.errors import Damaged, InvalidValue
+from etude.schema.errors import Damaged, InvalidValue, explain_out_of_memory
 from etude.schema.files import atomic, copy, unreadable
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import START, Project
@@ -86,7 +86,7 @@ def _first_templates(history: History) -> dict[str, str]:
 def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path) -> None:
     """Leaves a new adapter in `checkpoint`, if the run needs one."""
     from etude.chat.template import ChatTemplate
-    from etude.engines.embedded.outline import save_new_adapter
+    from etude.engines.embedded.weights import save_new_adapter
 
     for server in plan.vllm_servers:
         check_server(plan.model, server, root)
@@ -105,16 +105,15 @@ def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path
 
 
 def _try_embedded_engine(plan: SetupPlan, root: Path, start: Path | None) -> None:
-    from etude.engines.embedded.memory import LOADING, naming_limits
-    from etude.engines.embedded.support import why_no_tree
+    from etude.engines.embedded.attention import why_tree_unsupported
     from etude.engines.embedded.tree_decoder import cache_capacity
-    from etude.engines.embedded.weights import load_weights
+    from etude.engines.embedded.weights import LOADING_HINT, load_weights
 
     model = load_weights(plan.model, root, start).model
     if start and not all(weight.isfinite().all() for weight in model.parameters()):
         raise Damaged(f"{plan.start} is damaged: some of its weights are NaN or infinite.")
-    with naming_limits("trying the model", LOADING):
-        if reason := why_no_tree(model):
+    with explain_out_of_memory("trying the model", LOADING_HINT):
+        if reason := why_tree_unsupported(model):
             log.warning("This model takes the slower plain path, because %s.", reason)
         elif plan.embedded_sampler:
             capacity = cache_capacity(model, plan.embedded_sampler, plan.model.max_model_len)

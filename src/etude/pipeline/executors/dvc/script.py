@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from etude.pipeline.claim import claim_for_dvc, is_driven
 from etude.runner.agent.exits import no_early_success
-from etude.schema.disk import naming_full_disk
-from etude.schema.errors import EtudeError, OutOfBudget
+from etude.schema.errors import EtudeError, OutOfBudget, explain_full_disk
 from etude.schema.layout import Project
 from etude.storage.results import logged
 from etude.utils.work import exclusive
@@ -47,7 +46,7 @@ def _run_for_driver(project: Project, stage: str, *arguments: str) -> None:
     from etude.pipeline.executors.dvc.handover import leave_failure, take_params
 
     try:
-        with naming_full_disk(), exclusive(project):
+        with explain_full_disk(), exclusive(project):
             config = [compose(project.root, take_params(project))] if stage == "plan" else []
             _call_within_budget(project, stage, *arguments, *config)
     except EtudeError as error:

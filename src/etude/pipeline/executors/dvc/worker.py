@@ -25,7 +25,6 @@ from dvc.repo.reproduce import get_active_graph
 from dvc.stage.exceptions import StageCmdFailedError
 
 from etude.pipeline.executors.dvc.handover import params_for_dvc, take_failure
-from etude.schema.disk import naming_full_disk
 from etude.schema.errors import (
     EtudeError,
     Killed,
@@ -33,6 +32,7 @@ from etude.schema.errors import (
     Outage,
     ProcessFailed,
     TransientError,
+    explain_full_disk,
 )
 from etude.schema.layout import Project
 from etude.utils.processes import how_it_ended
@@ -112,7 +112,7 @@ def _unexplained(stage: Any, error: Exception) -> EtudeError:
 
 def _answer(worker: _Worker, request: str, arguments: tuple[str, ...]) -> object:
     try:
-        with naming_full_disk():
+        with explain_full_disk():
             return getattr(worker, request)(*arguments)
     except EtudeError as error:
         return error

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etude.data.layout.lines import PROSE, Line, column_kinds, kind, tell_left_out, used_columns
+from etude.data.layout.cells import PROSE, RawRow, column_kinds, kind, tell_left_out, used_columns
 from etude.schema.errors import Ambiguous, InputError
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ _NOTE_START = re.compile(
 _UNIT = re.compile(r"\((?!\d).{1,20}\)|\[(?!\d).{1,20}\]|[-=_:+ ]{3,}")
 
 
-def tasks_among(lines: Sequence[Line], columns: set[int]) -> list[Line]:
+def tasks_among(lines: Sequence[RawRow], columns: set[int]) -> list[RawRow]:
     """With merged cells filled in. Each line left out is told of, and a doubtful one refused."""
     table = _Table(lines, columns)
     foot = len(lines)
     while foot and not table.is_ordinary(lines[foot - 1]):
         foot -= 1
-    tasks: list[Line] = []
-    asides: dict[str, list[Line]] = defaultdict(list)
+    tasks: list[RawRow] = []
+    asides: dict[str, list[RawRow]] = defaultdict(list)
     aside = None
     for at, line in enumerate(lines):
         if (line.is_apart or aside) and line.is_names and line.usual_names > 1:
@@ -78,7 +78,7 @@ def tasks_among(lines: Sequence[Line], columns: set[int]) -> list[Line]:
 class _Table:
     """What a table's tasks are like, and the sums of those read so far."""
 
-    def __init__(self, lines: Sequence[Line], columns: set[int]) -> None:
+    def __init__(self, lines: Sequence[RawRow], columns: set[int]) -> None:
         self._columns = columns
         sample = [self.unmerged(line) for line in lines[:_LINES_SAMPLED]]
         if plain := [line for line in sample if not self._is_marked(line)]:
@@ -89,7 +89,7 @@ class _Table:
         # Where whole tasks are often a few words too, such words alone are no sign of a heading.
         short = Counter(at for row in rows for at, v in row.filled.items() if kind(v) == "label")
         self._terse = {column for column, count in short.items() if count > max(1, len(rows) / 20)}
-        self.lone: list[Line] = []  # tasks of one value that the user should look at
+        self.lone: list[RawRow] = []  # tasks of one value that the user should look at
         gap = next((at for at, line in enumerate(sample) if at and line.is_apart), len(sample))
         # Whether tasks often have one value only.
         self._is_sparse = not rows or sum(map(self._is_short, sample[:gap])) > max(1, gap / 5)
@@ -98,20 +98,20 @@ class _Table:
         self._sums: dict[int, float] = defaultdict(float)
         self.section: dict[int, float] = defaultdict(float)  # since the last line left out
 
-    def unmerged(self, line: Line) -> Line:
+    def unmerged(self, line: RawRow) -> RawRow:
         if not line.merged:
             return line
         covered = {at: text for at, text in line.merged.items() if at in self._columns}
         return replace(line, cells=[covered.get(at, cell) for at, cell in enumerate(line.cells)])
 
-    def add(self, task: Line) -> None:
+    def add(self, task: RawRow) -> None:
         self._count += 1
         for column, cell in enumerate(task.cells):
             if self._kinds.get(column) == "number" and (amount := _amount(cell)):
                 self._sums[column] += amount
                 self.section[column] += amount
 
-    def is_ordinary(self, line: Line) -> bool:
+    def is_ordinary(self, line: RawRow) -> bool:
         """Whether it is a task, wherever it stands."""
         if self._is_banner(line) or line.adds_up:
             return False
@@ -124,7 +124,7 @@ class _Table:
         is_cut = line.is_spaced and self._misfits(line)  # a sentence, at its commas
         return not (is_bare or is_cut or self._is_marked(line) or self._is_odd(line))
 
-    def is_units(self, line: Line) -> bool:
+    def is_units(self, line: RawRow) -> bool:
         filled = line.filled
         lacks = bool(self._required - set(filled))
         is_beside = lacks and min(filled) > min(self._columns)
@@ -137,7 +137,7 @@ class _Table:
             for at, text in filled.items()
         ) and (is_beside or len(filled) > 1 or filled[min(filled)][0] in "-=")
 
-    def is_totals(self, line: Line, is_foot: bool, is_apart: bool) -> bool:
+    def is_totals(self, line: RawRow, is_foot: bool, is_apart: bool) -> bool:
         label = _label(line)
         is_named, is_like = _TOTAL.fullmatch(label), _LIKE_A_TOTAL.fullmatch(label)
         if not (is_named or is_like or is_foot) or _asks(line):
@@ -170,7 +170,7 @@ class _Table:
             raise _doubt(line, _TOTALS)
         return False
 
-    def is_note(self, line: Line, is_foot: bool, is_apart: bool) -> bool:
+    def is_note(self, line: RawRow, is_foot: bool, is_apart: bool) -> bool:
         if self._is_banner(line):
             return True
         line = self.unmerged(line)
@@ -190,7 +190,7 @@ class _Table:
             raise _doubt(line, _NOTE)
         return False
 
-    def _is_lone_note(self, line: Line, is_foot: bool, is_apart: bool) -> bool:
+    def _is_lone_note(self, line: RawRow, is_foot: bool, is_apart: bool) -> bool:
         """Of a line with one value, which may also be a task that lacks the others."""
         [(column, text)] = line.filled.items()
         is_marked, is_odd = bool(_NOTE_START.match(text)), self._is_odd(line)
@@ -211,29 +211,29 @@ class _Table:
             self.lone.append(line)
         return False
 
-    def _is_lone(self, line: Line) -> bool:
+    def _is_lone(self, line: RawRow) -> bool:
         return len(self._columns) > 1 and len(line.filled) == 1
 
-    def _is_short(self, line: Line) -> bool:
+    def _is_short(self, line: RawRow) -> bool:
         """Whether it is more like a task with one value than like a heading."""
         if not self._is_lone(line) or self._is_odd(line):
             return False
         [(column, text)] = line.filled.items()
         return kind(text) in PROSE or (column in self._required and len(self._required) <= 2)
 
-    def _is_banner(self, line: Line) -> bool:
+    def _is_banner(self, line: RawRow) -> bool:
         """One cell, merged across the table."""
         if len(self._columns & set(line.merged)) < max(1, len(self._columns) // 2):
             return False
         return len(line.filled) == 1 and {*line.merged.values()} <= {*line.filled.values()}
 
-    def _is_marked(self, line: Line) -> bool:
+    def _is_marked(self, line: RawRow) -> bool:
         label = _label(line)
         return not _asks(line) and bool(
             _TOTAL.fullmatch(label) or _LIKE_A_TOTAL.fullmatch(label) or _NOTE_START.match(label)
         )
 
-    def _is_odd(self, line: Line) -> bool:
+    def _is_odd(self, line: RawRow) -> bool:
         """Whether its first words stand among numbers, or are a label among sentences."""
         for column, text in line.filled.items():
             if (its := kind(text)) != "number":
@@ -241,13 +241,13 @@ class _Table:
                 return usual == "number" or (usual in PROSE and its == "label")
         return False
 
-    def _misfits(self, line: Line) -> bool:
+    def _misfits(self, line: RawRow) -> bool:
         filled = line.filled
         return not self._required <= set(filled) <= self._columns or any(
             self._kinds.get(column) == "number" != kind(text) for column, text in filled.items()
         )
 
-    def _is_sum(self, line: Line) -> bool:
+    def _is_sum(self, line: RawRow) -> bool:
         return self._count > 1 and any(
             math.isclose(amount, sums.get(column, 0), abs_tol=0.011)
             for column, text in line.filled.items()
@@ -256,13 +256,13 @@ class _Table:
         )
 
 
-def _label(line: Line) -> str:
+def _label(line: RawRow) -> str:
     """The first value that is no number."""
     texts = filter(None, map(str.strip, line.cells))
     return next((text for text in texts if kind(text) != "number"), "")
 
 
-def _asks(line: Line) -> bool:
+def _asks(line: RawRow) -> bool:
     return any(kind(text) == "question" for text in line.filled.values())
 
 
@@ -282,7 +282,7 @@ def _amount(text: str) -> float | None:
         return None
 
 
-def _doubt(line: Line, what: str) -> InputError:
+def _doubt(line: RawRow, what: str) -> InputError:
     return Ambiguous(
         f"{line.place} may be a task, or {what}. Remove it if it is no task. Else fill in all its "
         "values, and move it up among the other tasks."

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from etude.data.grids import grid_rows
-from etude.data.layout.headers import LINES_TRIED, find_header
-from etude.data.layout.lines import Line, without_blanks
+from etude.data.layout.cells import RawRow, without_blanks
+from etude.data.layout.table import LINES_TRIED, find_header, table_rows
 from etude.data.rows import Row
 from etude.data.workbooks import UnreadableCell, cell_text
 from etude.schema.errors import Ambiguous, Malformed
@@ -24,12 +23,12 @@ _SYLK_FIELD = re.compile(r";([A-Z])((?:[^;]|;;)*)")
 def read_formatted_text(path: Path) -> Iterator[Row]:
     """Columns of fixed widths, each of which starts where its name does."""
     texts = read_text(path).removesuffix("\x1a").split("\n")
-    lines = [Line(f"{path}, line {n}", [text.strip()]) for n, text in enumerate(texts, 1)]
+    lines = [RawRow(f"{path}, line {n}", [text.strip()]) for n, text in enumerate(texts, 1)]
     if (top := _header_at(texts)) is None:
         values = [line.cells[0] for line in lines if line.filled]
         if any("  " in value for value in values) or all(" " in value for value in values):
             raise Ambiguous(f"{path}: its columns cannot be told apart. {SAVE_AGAIN}")
-        return grid_rows(lines)
+        return table_rows(lines)
     starts = _column_starts(texts[top], list(takewhile(str.strip, texts[top + 1 :])))
     is_apart = False
     for line, text in zip(lines[top:], texts[top:], strict=True):
@@ -44,14 +43,14 @@ def read_formatted_text(path: Path) -> Iterator[Row]:
         line.cells = [text[a:b].strip() for a, b in pairwise([0, *starts[1:], len(text)])]
         if any("   " in cell for cell in line.cells):
             raise Ambiguous(f"{line.place}: its columns cannot be told apart. {SAVE_AGAIN}")
-    return grid_rows(lines, is_padded=True)
+    return table_rows(lines, is_padded=True)
 
 
 def _header_at(texts: list[str]) -> int | None:
     """Of a table of several columns."""
-    lines = [Line("", re.split("  +", text.strip())) for text in texts[:LINES_TRIED]]
+    lines = [RawRow("", re.split("  +", text.strip())) for text in texts[:LINES_TRIED]]
     for line in lines:
-        if (words := Line("", line.cells[0].split())).usual_names == len(words.cells):
+        if (words := RawRow("", line.cells[0].split())).usual_names == len(words.cells):
             line.cells[:1] = words.cells
     if not (filled := without_blanks(lines)):
         return None
@@ -88,12 +87,12 @@ def read_dif(path: Path) -> Iterator[Row]:
     """Each cell is two lines: its type with its number, and then its text."""
     _, _, data = read_text(path).partition('\nDATA\n0,0\n""\n')
     cells = re.finditer(r'(-1|0|1),(.*)\n(?:"((?s:.*?))"|(.*))(?:\n(?=(?:-1|0|1),)|\s*\Z)', data)
-    lines: list[Line] = []
+    lines: list[RawRow] = []
     for kind, number, text, word in (cell.groups() for cell in cells):
         if kind == "-1" and word == "EOD":
-            return grid_rows(lines, is_padded=True)
+            return table_rows(lines, is_padded=True)
         if kind == "-1" or not lines:
-            lines.append(Line(f"{path}, row {len(lines) + 1}", []))
+            lines.append(RawRow(f"{path}, row {len(lines) + 1}", []))
         elif kind == "1":
             lines[-1].cells.append(word if text is None else text.replace('""', '"'))
         else:
@@ -128,11 +127,11 @@ def read_sylk(path: Path) -> Iterator[Row]:
                     layout_of[whole if any(whole) else (row, column)] = layouts[int(fields["P"])]
     except (ValueError, IndexError):
         raise Malformed(f"{path}: not a whole SYLK file. {SAVE_AGAIN}") from None
-    lines: list[Line] = []
+    lines: list[RawRow] = []
     for row, given in sorted(values.items()):
         if row - 1 not in values:
-            lines.append(Line("", []))
-        lines.append(line := Line(f"{path}, row {row}", [""] * max(given)))
+            lines.append(RawRow("", []))
+        lines.append(line := RawRow(f"{path}, row {row}", [""] * max(given)))
         for column, value in given.items():
             places = ((row, column), (row, 0), (0, column))
             layout = next((layout_of[at] for at in places if at in layout_of), "General")
@@ -141,7 +140,7 @@ def read_sylk(path: Path) -> Iterator[Row]:
             except UnreadableCell as problem:
                 line.cells[column - 1] = "0"
                 line.fault = f"{line.place}: the cell in column {column} {problem}"
-    return grid_rows(lines, is_padded=True)
+    return table_rows(lines, is_padded=True)
 
 
 def _sylk_text(value: str, layout: str) -> str:

@@ -29,7 +29,7 @@ _MOST_WORDS = 5  # of a label
 
 
 @dataclass(slots=True)
-class Line:
+class RawRow:
     place: str
     cells: list[str]
     # What only a workbook knows.
@@ -69,9 +69,9 @@ class Line:
         return sum(0 < len(each) <= 2 and each[-1] in _USUAL_NAMES for each in words)
 
 
-def without_blanks(given: Iterable[Line]) -> list[Line]:
+def without_blanks(given: Iterable[RawRow]) -> list[RawRow]:
     """The lines that hold something, each marked if it stands apart from the one above."""
-    lines: list[Line] = []
+    lines: list[RawRow] = []
     is_apart = False
     for line in given:
         if any(map(str.strip, line.cells)):
@@ -97,7 +97,7 @@ def kind(text: str) -> Kind:
     return "sentence" if has_stop or words > _MOST_WORDS or len(text) > 40 else "label"
 
 
-def column_kinds(lines: Sequence[Line], share: float = 0.6) -> dict[int, Kind]:
+def column_kinds(lines: Sequence[RawRow], share: float = 0.6) -> dict[int, Kind]:
     """For each column in which this share of the values is of one kind, that kind."""
     counts: dict[int, Counter[Kind]] = {}
     for line in lines:
@@ -113,13 +113,13 @@ def column_kinds(lines: Sequence[Line], share: float = 0.6) -> dict[int, Kind]:
     return kinds
 
 
-def used_columns(lines: Sequence[Line], share: float) -> set[int]:
+def used_columns(lines: Sequence[RawRow], share: float) -> set[int]:
     """The columns that more than this share of the lines fill."""
     counts = Counter(at for line in lines for at, cell in enumerate(line.cells) if cell.strip())
     return {column for column, count in counts.items() if count > share * len(lines)}
 
 
-def tell_left_out(lines: Sequence[Line], what: str) -> None:
+def tell_left_out(lines: Sequence[RawRow], what: str) -> None:
     """One warning for them all, with the numbers of the first few."""
     if lines:
         others = [line.place.rpartition(" ")[2] for line in lines[1:]]

@@ -1,16 +1,29 @@
 """Finds a table's header under its titles, and names the columns."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Literal, NamedTuple
 
-from etude.data.layout.lines import PROSE, Line, column_kinds, kind, used_columns
-from etude.data.rows import plain_name
-from etude.schema.errors import Ambiguous
+from etude.data.layout.body import tasks_among
+from etude.data.layout.cells import (
+    PROSE,
+    RawRow,
+    column_kinds,
+    kind,
+    tell_left_out,
+    used_columns,
+    without_blanks,
+)
+from etude.data.rows import Row, plain_name, to_row
+from etude.schema.errors import Ambiguous, Malformed
 
+log = logging.getLogger(__name__)
+
+_GROUP_NAMES = ("topic", "category", "group", "section", "subject")
 LINES_TRIED = 60
 _MOST_TITLES = 30
 _YEAR = re.compile(r"\b20\d\d$")
@@ -18,12 +31,70 @@ _YEAR = re.compile(r"\b20\d\d$")
 _Verdict = Literal["yes", "no", "maybe"]
 
 
+def table_rows(given: Iterable[RawRow], *, is_padded: bool = False) -> Iterator[Row]:
+    """`is_padded` where a line may leave out its last cells because they are empty."""
+    if not (lines := without_blanks(given)):
+        return
+    if is_padded:
+        width = max(line.width for line in lines[:LINES_TRIED])
+        for line in lines:
+            line.cells += [""] * (width - len(line.cells))
+    at, doubt = find_header(lines)
+    if doubt:
+        raise Ambiguous(doubt)
+    header, body = lines[at], lines[at + 1 :]
+    is_plain = all(len(line.filled) == 1 for line in lines[:at])
+    tell_left_out(lines[:at], "a title" if is_plain else "a title or a row of group names")
+    if len(header.filled) > 1:
+        # Files that were joined repeat their header, and its titles.
+        repeated = [line.cells for line in lines[: at + 1]]
+        body = [line for line in body if line.cells not in repeated]
+    tasks = tasks_among(body, set(name_columns(lines, at, used_columns(body, share=0.5))))
+    names = name_columns(lines, at, used_columns(tasks, share=0))
+    for line in (header, *tasks):
+        _check(line, max(names) + 1)
+    _tell_of_lost_merges(header, tasks, names)
+    for line in tasks:
+        yield to_row(line.place, {name: line.cells[column] for column, name in names.items()})
+
+
+def _check(line: RawRow, width: int) -> None:
+    if line.fault:
+        raise Malformed(line.fault)
+    if len(line.cells) < width or any(map(str.strip, line.cells[width:])):
+        count = min(len(line.cells), max(width, line.width))
+        raise Malformed(
+            f"{line.place}: {count} values under a header of {width}. The header must name every "
+            "column, and a value that holds the separator must be in quotes. Remove any title or "
+            "note that is no part of the table."
+        )
+
+
+def _tell_of_lost_merges(header: RawRow, tasks: Sequence[RawRow], names: dict[int, str]) -> None:
+    """Saved as text, a merged cell leaves its value in its first row, and cannot be told."""
+    is_leading = True
+    for column, name in names.items():
+        values = [text for task in tasks if (text := task.cells[column].strip())]
+        is_leading = is_leading and len(values) < len(tasks)
+        if (
+            (is_leading or name in _GROUP_NAMES)
+            and 0 < len(values) < len(tasks)
+            and tasks[0].cells[column].strip()
+            and all(one != other for one, other in pairwise(values))
+        ):
+            log.warning(
+                "Warning: %s: '%s' is empty in %d of %d tasks. If its cells were merged, repeat "
+                "the value in each row, or give the .xlsx file that has them merged.",
+                *(header.place, name, len(tasks) - len(values), len(tasks)),
+            )
+
+
 class Header(NamedTuple):
     at: int  # how many lines stand above it
     doubt: str = ""  # why it cannot be relied on
 
 
-def find_header(lines: Sequence[Line]) -> Header:
+def find_header(lines: Sequence[RawRow]) -> Header:
     """The first line, unless a later one is clearly the header. `lines` has no blank ones."""
     lines, header = list(lines[:LINES_TRIED]), Header(0)
     for at in range(1, min(len(lines), _MOST_TITLES + 1)):
@@ -46,7 +117,7 @@ def find_header(lines: Sequence[Line]) -> Header:
     return header
 
 
-def name_columns(lines: Sequence[Line], at: int, used: set[int]) -> dict[int, str]:
+def name_columns(lines: Sequence[RawRow], at: int, used: set[int]) -> dict[int, str]:
     """By position. A margin, which has neither a name nor values, is no column."""
     header = _with_upper_row(lines[at - 1], lines[at], used) if at else lines[at]
     names = {column: plain_name(text) for column, text in header.filled.items()}
@@ -73,7 +144,7 @@ def name_columns(lines: Sequence[Line], at: int, used: set[int]) -> dict[int, st
     return dict(sorted(names.items()))
 
 
-def _with_upper_row(upper: Line, lower: Line, used: set[int]) -> Line:
+def _with_upper_row(upper: RawRow, lower: RawRow, used: set[int]) -> RawRow:
     """A name that is merged over both rows of a header stands in the upper one."""
     if len(upper.filled) == 1 or lower.is_apart:
         return lower
@@ -82,7 +153,7 @@ def _with_upper_row(upper: Line, lower: Line, used: set[int]) -> Line:
     return replace(lower, cells=cells[: max(len(lower.cells), max(used, default=0) + 1)])
 
 
-def _doubt(top: Line) -> str:
+def _doubt(top: RawRow) -> str:
     if len(top.filled) == 1:
         return (
             f"{top.place} may be a title, or the name of the only column. Remove a title. Else "
@@ -95,7 +166,7 @@ def _doubt(top: Line) -> str:
     )
 
 
-def _follows_titles(above: Sequence[Line], line: Line, below: Sequence[Line]) -> _Verdict:
+def _follows_titles(above: Sequence[RawRow], line: RawRow, below: Sequence[RawRow]) -> _Verdict:
     """Whether a line of several values, under lines of one, is the header.
 
     If not, the table has one column, and this is a value with a separator in it.
@@ -119,7 +190,7 @@ def _follows_titles(above: Sequence[Line], line: Line, below: Sequence[Line]) ->
     return "yes" if is_names or stands_out or is_padded else "no"
 
 
-def _outranks(above: Sequence[Line], line: Line, below: Sequence[Line]) -> _Verdict:
+def _outranks(above: Sequence[RawRow], line: RawRow, below: Sequence[RawRow]) -> _Verdict:
     """Whether `line` is the header, and the lines from the one so far taken for it are titles."""
     top, is_next = above[0], len(above) == 1
     if is_next and line.merged.items() & top.filled.items():
@@ -170,13 +241,13 @@ def _outranks(above: Sequence[Line], line: Line, below: Sequence[Line]) -> _Verd
     return "maybe" if is_odd and rows else "no"
 
 
-def _recurs(line: Line, rows: Sequence[Line]) -> bool:
+def _recurs(line: RawRow, rows: Sequence[RawRow]) -> bool:
     """Whether a value of it stands again in its column, as a label does and a name does not."""
     values = line.filled.items()
     return any(values & row.filled.items() for row in rows if row.cells != line.cells)
 
 
-def _is_title(line: Line, header: Line, needed: set[int]) -> bool:
+def _is_title(line: RawRow, header: RawRow, needed: set[int]) -> bool:
     """Whether it has a sign of one, such as leaving a needed column with no name."""
     texts = list(line.filled.values())
     return (
@@ -189,7 +260,7 @@ def _is_title(line: Line, header: Line, needed: set[int]) -> bool:
     )
 
 
-def _is_cut_title(line: Line, following: Line) -> bool:
+def _is_cut_title(line: RawRow, following: RawRow) -> bool:
     """Whether it may be a title with commas, such as `Tasks, March 2026`."""
     if not line.is_spaced or following.is_spaced or line.usual_names:
         return False
@@ -197,7 +268,7 @@ def _is_cut_title(line: Line, following: Line) -> bool:
     return has_digit or "number" not in map(kind, following.filled.values())
 
 
-def _completes(upper: Line, lower: Line, used: set[int]) -> bool:
+def _completes(upper: RawRow, lower: RawRow, used: set[int]) -> bool:
     """Whether they are the two rows of a header, which fill each other's gaps."""
     if len(upper.filled) == 1 or upper.is_spaced or lower.is_apart:
         return False
@@ -205,7 +276,7 @@ def _completes(upper: Line, lower: Line, used: set[int]) -> bool:
     return all(gaps) and not set.intersection(*gaps)
 
 
-def _contrasts(line: Line, rows: Sequence[Line], share: float = 0.6) -> set[int]:
+def _contrasts(line: RawRow, rows: Sequence[RawRow], share: float = 0.6) -> set[int]:
     """The columns in which it has a word above numbers, or a label above sentences."""
     kinds = column_kinds(rows, share)
     return {
@@ -216,7 +287,7 @@ def _contrasts(line: Line, rows: Sequence[Line], share: float = 0.6) -> set[int]
     }
 
 
-def _is_task(line: Line, rows: Sequence[Line]) -> bool:
+def _is_task(line: RawRow, rows: Sequence[RawRow]) -> bool:
     """Whether it holds a sentence, and is in every way like the lines under it."""
     if line.usual_names or _contrasts(line, rows):
         return False
