@@ -13,7 +13,7 @@ import numpy as np
 from etude.config.settings import DataSettings, GateSettings, TaskSettings
 from etude.data.splits import make_splits
 from etude.evaluation.scores import Evaluation
-from etude.gate.rule import try_against
+from etude.gate.rule import Gate
 from etude.schema.records import Rollout, Status
 
 SPLITS = 50
@@ -77,7 +77,7 @@ def is_promoted(rng, splits, draw):
     trained = rewards(splits.tasks["train"][:TRAINING_ROLLOUTS])
     earned = [min(val.min(), trained.min()), max(val.max(), trained.max())]
     sides = evaluation("v0", tasks, test[0]), evaluation("v1", tasks, test[1])
-    trial = try_against(*sides, GateSettings(), 1, 0.0, splits.design, earned)
+    trial = Gate(GateSettings(), splits.design).compare(*sides, 1, earned)
     return val[1].mean() > val[0].mean() and trial.passed
 
 

@@ -1,10 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 
 from etude.config.settings import GateSettings
 from etude.evaluation.scores import Evaluation
+from etude.gate.decision import title
 from etude.gate.regression import compare_with_past
-from etude.gate.rule import explain, try_against
+from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
+from etude.history.card import Lineage
 from etude.schema.design import SamplingDesign
+from etude.schema.layout import CHAMPION, ENDPOINT
 from etude.schema.records import Status
 from tests.support.records import make_rollout
 
@@ -30,15 +35,57 @@ def wins(count, size=100):
 
 def trial(candidate, rival=None, number=1, design=None, earned=(), **gate):
     rival = rival or scored("v0", wins(40), polite=0.9)
-    return try_against(
-        rival, candidate, GateSettings(**gate), number, 0.0, design or SamplingDesign(), earned
+    return Gate(GateSettings(**gate), design or SamplingDesign()).compare(
+        rival, candidate, number, earned
     )
+
+
+def validated(rewards, rivals, shipped=None, alike=()):
+    """Evidence on v0, v1 and v2, of which those in `alike` answer as v0 does."""
+    versions = {
+        name: SimpleNamespace(id=f"id-{name}", parent="id-v0") for name in ("v0", "v1", "v2")
+    }
+    ids = {name: "v0" if name in alike else name for name in rewards}
+    lineage = Lineage(parent=None, data_hash="data", git_commit=None, git_dirty=False)
+    return ValidationEvidence(rewards, ids, versions, rivals, shipped, shipped and "old", lineage)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "shipped", "alike", "selected"),
+    [
+        ((0.1, 0.5, 0.5), None, (), ("v1", "v1", None)),
+        ((0.5, 0.4, 0.5), None, (), ("v0", "v2", "refused")),
+        ((0.1, 0.5, 0.4), None, ("v1",), ("v1", "v2", None)),
+        ((0.1, 0.5, 0.4), None, ("v1", "v2"), ("v1", "v1", "refused")),
+        ((0.1, 0.5, 0.4), "v1", (), ("v1", "v1", "kept")),
+        ((0.1, 0.5, 0.6), "v1", (), ("v2", "v2", None)),
+        ((0.5, 0.1, 0.2), "v0", (), ("v0", "v2", "refused")),
+    ],
+)
+def test_only_a_new_version_that_leads_on_validation_is_tried(rewards, shipped, alike, selected):
+    rewards = dict(zip(("v0", "v1", "v2"), rewards, strict=True))
+    selection = Gate(GateSettings()).select(validated(rewards, [shipped or "v0"], shipped, alike))
+    assert (selection.best, selection.candidate, selection.outcome) == selected
+
+
+@pytest.mark.parametrize(("endpoint_wins", "outcome"), [(50, "passed"), (79, "refused")])
+def test_a_candidate_must_beat_every_rival_in_a_try(endpoint_wins, outcome):
+    rewards = {"v0": 0.1, "v1": 0.8, "v2": 0.7, CHAMPION: 0.4, ENDPOINT: 0.5}
+    gate, validation = Gate(GateSettings()), validated(rewards, [CHAMPION, ENDPOINT], CHAMPION)
+    rivals = [scored(CHAMPION, wins(40)), scored(ENDPOINT, wins(endpoint_wins))]
+    decision = gate.decide(validation, TryEvidence("key", 2, rivals, scored("v1", wins(80))))
+    assert (decision.outcome, decision.version_id, decision.try_number) == (outcome, "id-v1", 2)
+    assert (decision.champion_id, decision.lineage.parent) == ("old", "id-v0")
+    assert [trial.passed for trial in decision.trials] == [True, outcome == "passed"]
+    assert title(ENDPOINT) in decision.reason
+    with pytest.raises(ValueError):
+        gate.decide(validation)
 
 
 def test_the_same_evidence_passes_a_first_try_and_not_a_thirtieth():
     first, late = (trial(scored("v1", wins(52)), number=number) for number in (1, 30))
     assert (first.passed, first.tasks_to_settle, late.passed) == (True, None, False)
-    reason = explain(late, "v0", 30)
+    reason = Gate.explain(late, "v0", 30)
     assert "at try 30" in reason
     assert f"about {late.tasks_to_settle} fresh test tasks would prove it" in reason
 
@@ -52,7 +99,7 @@ def test_the_bound_must_clear_the_margin():
 def test_a_worse_candidate_is_not_sent_for_more_tasks():
     worse = trial(scored("v1", wins(20)))
     assert (worse.passed, worse.tasks_to_settle) == (False, None)
-    assert "These tasks settle it" in explain(worse, "v0", 1)
+    assert "These tasks settle it" in Gate.explain(worse, "v0", 1)
 
 
 def test_related_tasks_count_as_one():
@@ -68,7 +115,9 @@ def test_families_that_the_test_did_not_draw_are_allowed_for():
     whole = trial(candidate).lower_bound
     part = trial(candidate, design=SamplingDesign(untested_share=0.25))
     assert part.lower_bound == pytest.approx(0.75 * whole - 0.25)
-    assert "25.0% of the tasks are in data.split_by families too large" in explain(part, "v0", 1)
+    assert "25.0% of the tasks are in data.split_by families too large" in Gate.explain(
+        part, "v0", 1
+    )
 
 
 def test_rewards_seen_elsewhere_overrule_the_stated_range():
@@ -107,7 +156,7 @@ def test_a_guard_stops_any_gain(candidate, guards, breach):
     result = trial(scored("v1", wins(90), **candidate), guards=guards)
     assert result.lower_bound > 0.3
     assert result.passed == (breach is None)
-    assert (breach or "every guard holds") in explain(result, "v0", 1)
+    assert (breach or "every guard holds") in Gate.explain(result, "v0", 1)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from math import comb
 from statistics import fmean
 
-from scipy.special import stdtrit
-
 from etude.data.fields import family
 from etude.schema.design import SamplingDesign
 from etude.schema.records import Json, Rollout, Status, Task
@@ -37,7 +35,9 @@ def standard_error(clusters: Clusters) -> float:
 
 
 def estimate_mean(clusters: Clusters) -> MeanEstimate:
-    """Student's t interval."""
+    """The mean, with Student's t interval."""
+    from scipy.special import stdtrit  # late, since most stages import this file and need none
+
     mean = mean_of(clusters)
     margin = float(stdtrit(len(clusters) - 1, 0.975)) * standard_error(clusters)
     return MeanEstimate(mean, mean - margin, mean + margin)

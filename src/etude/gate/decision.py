@@ -1,19 +1,52 @@
 """What the gate decided about a run, as report/decision.json holds it."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from etude.gate.rule import Comparison
+from etude.gate.guards import GuardCheck
+from etude.gate.slices import SliceCheck
 from etude.history.card import Lineage
 from etude.schema.files import read_json, write_json
 from etude.schema.layout import CHAMPION, DECISION_FILE, ENDPOINT
 
+Outcome = Literal["passed", "refused", "kept"]  # kept: the candidate is the champion already
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The candidate against one rival, on the test tasks."""
+
+    rival: str
+    gain: float
+    lower_bound: float  # at this try's level
+    margin: float
+    guards: list[GuardCheck]
+    tasks_to_settle: int | None  # fresh ones; None if it is settled, or if no number would do
+    is_worse: bool  # even the top of the 95% interval is not above the margin
+    slices: list[SliceCheck] = field(default_factory=list)
+    allowances: list[str] = field(default_factory=list)  # for what the test tasks cannot show
+
+    @property
+    def breaches(self) -> list[str]:
+        return [guard.breach for guard in self.guards if guard.breach]
+
+    @property
+    def fallen(self) -> list[SliceCheck]:
+        return [check for check in self.slices if check.has_fallen]
+
+    @property
+    def passed(self) -> bool:
+        return self.lower_bound > self.margin and not self.breaches and not self.fallen
+
 
 class Decision(BaseModel, frozen=True):
+    """Whether a run's candidate may be promoted, why, and on what figures."""
+
     key: str  # the same for the same evidence and rules
-    outcome: Literal["passed", "refused", "kept"]  # kept: the candidate is the champion already
+    outcome: Outcome
     reason: str
     candidate: str  # its name in the run
     version_id: str
@@ -24,6 +57,11 @@ class Decision(BaseModel, frozen=True):
     try_number: int | None = None
     trials: list[Comparison] = []  # one for each rival
 
+    @property
+    def tested_slices(self) -> list[SliceCheck]:
+        """The slices, against the rival that decided it."""
+        return hardest(self.trials).slices if self.trials else []
+
     @classmethod
     def read(cls, report: Path) -> Self:
         return cls.model_validate(read_json(report / DECISION_FILE))
@@ -32,5 +70,11 @@ class Decision(BaseModel, frozen=True):
         write_json(report / DECISION_FILE, self.model_dump())
 
 
+def hardest(comparisons: list[Comparison]) -> Comparison:
+    """The comparison that decides: one that failed, or else the one with the lowest bound."""
+    return min(comparisons, key=lambda each: (each.passed, each.lower_bound))
+
+
 def title(name: str) -> str:
+    """What a sentence calls a version or a rival."""
     return {CHAMPION: "the champion", ENDPOINT: "the baseline endpoint"}.get(name, name)

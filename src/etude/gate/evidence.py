@@ -1,9 +1,8 @@
-"""Sets a run's best version against its rivals: on validation, and only then on the test tasks."""
+"""Gathers the gate's evidence: scores on validation, and only then on the test tasks."""
 
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from etude.collection.budget import Budget
 from etude.config.plans import ReportPlan
@@ -11,7 +10,6 @@ from etude.evaluation.cache import EvalCache
 from etude.evaluation.results import VersionResult, earned_in
 from etude.evaluation.scores import Evaluation
 from etude.evaluation.targets import (
-    EvalTarget,
     cut_off_by_default,
     metrics_of,
     of_champion,
@@ -19,19 +17,22 @@ from etude.evaluation.targets import (
     of_endpoint,
     read_evaluation,
 )
-from etude.gate.decision import Decision, title
-from etude.gate.rule import explain, try_against
+from etude.gate.decision import Decision, hardest
+from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
 from etude.history.card import Lineage
+from etude.history.events import champion_id
 from etude.history.folder import History
 from etude.schema.files import copy
 from etude.schema.identity import digest
-from etude.schema.layout import CHAMPION, START, Project
+from etude.schema.layout import CHAMPION, ENDPOINT, START, Project
 from etude.schema.rewards import extremes
-from etude.schema.version import Version, check_intact
+from etude.schema.version import check_intact
 
 
 @dataclass(frozen=True)
 class GateResult:
+    """The gate's decision, with the test rollouts that the report shows."""
+
     decision: Decision
     best: str  # of the run's versions, on validation
     baseline: Evaluation  # on the test tasks
@@ -42,177 +43,133 @@ class GateResult:
 def run_gate(
     project: Project, plan: ReportPlan, results: dict[str, VersionResult], work: Path
 ) -> GateResult:
-    return Contest(project, plan, results, work).decide()
+    """Has the gate decide about a run, whose versions' `results` go from the earliest on."""
+    gate = Gate(plan.gate, plan.design, plan.evaluation.task.failure_reward)
+    gatherer = EvidenceGatherer(project, plan, results, work)
+    selection = gate.select(validation := gatherer.validate())
+    if selection.outcome is None:
+        tried = gatherer.run_try(selection.candidate)
+        decision = gate.decide(validation, tried)
+        baseline = next(r for r in tried.rivals if r.name == hardest(decision.trials).rival)
+        return GateResult(decision, decision.candidate, baseline, tried.candidate, gatherer.earned)
+    # The gate needs no test scores now, but the report shows some.
+    if selection.outcome == "kept":
+        names = [ENDPOINT if plan.baseline else START, selection.best]
+    else:
+        names = [selection.rival]
+    tests = gatherer.test(names)
+    tested = tests[-1] if names[-1] == selection.best else None
+    return GateResult(gate.decide(validation), selection.best, tests[0], tested, gatherer.earned)
 
 
-class Contest:
+class EvidenceGatherer:
+    """Does the gate's I/O: it scores versions and rivals, counts tries and notes the rewards."""
+
     def __init__(
         self, project: Project, plan: ReportPlan, results: dict[str, VersionResult], work: Path
     ) -> None:
-        """`results` are those of the run's versions, from the earliest on."""
         self._project, self._plan, self._work = project, plan, work
         self._history = History.of(project)
-        self._earned = self._history.widen_rewards(earned_in(results.values()))
-        names = [name for name, result in results.items() if result.validation]
-        self._own = {n: of_checkpoint(n, plan.evaluation, project.checkpoint(n)) for n in names}
-        self._validated = {name: self._read(name, project.evaluation(name)) for name in names}
-        self._validation: dict[str, float] = {}
-        occasion = digest(plan.run, [version.policy_id for version in self._own.values()])
+        self.earned = self._history.widen_rewards(earned_in(results.values()))
+        self._versions = {name: r.version for name, r in results.items() if r.validation}
+        self._targets = {
+            name: of_checkpoint(name, plan.evaluation, project.checkpoint(name))
+            for name in self._versions
+        }
+        occasion = digest(plan.run, [target.policy_id for target in self._targets.values()])
         self._cache = EvalCache(project, work, plan.run, occasion)
-        self._champion = self._find_champion()
-        resources = self._own[START].resources
-        self._endpoint = plan.baseline and of_endpoint(plan.baseline, plan.evaluation, resources)
+        self._champion_id, self._shipped = champion_id(self._history.events()), self._add_shipped()
+        if plan.baseline:
+            resources = self._targets[START].resources
+            self._targets[ENDPOINT] = of_endpoint(plan.baseline, plan.evaluation, resources)
+        self._rivals = [n for n in (self._shipped, plan.baseline and ENDPOINT) if n] or [START]
 
-    def _find_champion(self) -> EvalTarget | None:
-        """What is shipped. It has its name in this run, if one of its versions answers alike."""
+    def _add_shipped(self) -> str | None:
+        """Gives the name of what is shipped: that of a version which answers alike, if one does."""
         if (stored := self._history.shipped) is None:
             return None
         if stored.evidence.exists():
-            self._read(CHAMPION, stored.evidence)
-        resources, root = self._own[START].resources, self._project.root
+            self._note_rewards(read_evaluation(CHAMPION, stored.evidence))
+        resources, root = self._targets[START].resources, self._project.root
         champion = of_champion(stored, self._plan.evaluation, resources, root)
-        return next((v for v in self._own.values() if v.answers_as(champion)), champion)
+        target = next((t for t in self._targets.values() if t.answers_as(champion)), champion)
+        self._targets[target.name] = target
+        return target.name
 
-    def decide(self) -> GateResult:
-        start = self._own[START]
-        rivals = [rival for rival in (self._champion, self._endpoint) if rival] or [start]
-        self._validate(rivals)
-        best = self._highest(list(self._own.values()))
-        if best is self._champion and best is not start:
-            decision = self._decision(best, "kept", f"{best.name} is the champion already.")
-            baseline, tested = self._test([self._endpoint or start, best])
-            return GateResult(decision, best.name, baseline, tested, self._earned)
-        strongest = self._highest(rivals)
-        taken = {rival.policy_id for rival in rivals}
-        new = [version for version in self._own.values() if version.policy_id not in taken]
-        candidate = self._highest(new or [best])
-        if not (objection := self._objection(candidate, strongest, taken)):
-            return self._try(candidate, rivals)
-        [baseline], decision = (
-            self._test([strongest]),
-            self._decision(candidate, "refused", objection),
-        )
-        own_score = baseline if best is strongest else None
-        return GateResult(decision, best.name, baseline, own_score, self._earned)
-
-    def _validate(self, rivals: list[EvalTarget]) -> None:
+    def validate(self) -> ValidationEvidence:
         """Scores the rivals that this run has not, and then all on one scale."""
-        self._rank()
-        for rival in rivals:
-            if rival.name not in self._own or self._leads_by_an_old_score(rival.name):
-                out = self._work / f"{rival.name}-val"
-                self._cache.score({rival.name: out}, [rival], "val")
-                self._validated[rival.name] = self._read(rival.name, out)
-        self._rank()
+        scored = {n: read_evaluation(n, self._project.evaluation(n)) for n in self._versions}
+        for rival in self._rivals:
+            if rival not in self._versions or self._leads_by_an_old_score(rival, scored):
+                out = self._work / f"{rival}-val"
+                self._cache.score({rival: out}, [self._targets[rival]], "val")
+                scored[rival] = read_evaluation(rival, out)
+                self._note_rewards(scored[rival])
+        return ValidationEvidence(
+            rewards=self._rewards(scored),
+            policy_ids={name: target.policy_id for name, target in self._targets.items()},
+            versions=self._versions,
+            rivals=self._rivals,
+            shipped=self._shipped,
+            champion_id=self._champion_id,
+            lineage=_lineage(self._project.root, self._plan.hashes["data"]),
+        )
 
-    def _rank(self) -> None:
-        for name, evaluation in self._validated.items():
-            metrics = metrics_of(evaluation.rollouts, self._plan.evaluation, self._earned)
-            self._validation[name] = metrics["reward"]
-
-    def _leads_by_an_old_score(self, name: str) -> bool:
-        """Then a world that has grown harder since would keep every new version from its try."""
-        began_at = Budget(self._project).began_at
-        newer = [
-            other
-            for other in self._own
-            if any((r.ended_at or 0) >= began_at for r in self._validated[other].rollouts)
-        ]
-        is_old = bool(newer) and name not in newer
-        return is_old and all(self._validation[name] >= self._validation[n] for n in self._own)
-
-    def _read(self, name: str, folder: Path) -> Evaluation:
-        evaluation = read_evaluation(name, folder)
-        self._earned = self._history.widen_rewards(extremes(evaluation.rollouts))
-        return evaluation
-
-    def _highest(self, targets: list[EvalTarget]) -> EvalTarget:
-        """A tie goes to the first."""
-        return max(targets, key=lambda target: self._validation[target.name])
-
-    def _objection(self, candidate: EvalTarget, rival: EvalTarget, taken: set[str]) -> str | None:
-        """Why the candidate is not worth one of the test tasks' tries."""
-        if candidate.policy_id in taken:
-            return f"No version differs from {self._title(rival)}, so there is nothing to try."
-        reward, to_beat = self._validation[candidate.name], self._validation[rival.name]
-        if reward <= to_beat:
-            return (
-                f"{candidate.name} is refused: on validation it scores {reward:.3f} against "
-                f"{to_beat:.3f} for {self._title(rival)}, so it was not tried on the test tasks."
-            )
-        # Not a refusal, which would stand after the file has been restored.
-        check_intact(self._project.checkpoint(candidate.name))
-        return None
-
-    def _try(self, candidate: EvalTarget, rivals: list[EvalTarget]) -> GateResult:
-        cache, plan, everyone = self._cache, self._plan, [*rivals, candidate]
-        key = cache.key(everyone, "test")
+    def run_try(self, candidate: str) -> TryEvidence:
+        """Spends one of the test tasks' tries on the candidate and its rivals."""
+        # An error and not a refusal, which would stand after the file has been restored.
+        check_intact(self._project.checkpoint(candidate))
+        cache, names = self._cache, [*self._rivals, candidate]
+        targets = [self._targets[name] for name in names]
+        key, tasks = cache.key(targets, "test"), self._plan.design.counted(cache.tasks["test"])
         # Counted before any result can be seen.
         number = self._history.count_try(
-            key,
-            Version.read(self._project.checkpoint(candidate.name)).id,
-            plan.design.counted(cache.tasks["test"]),
-            anew=not cache.has(everyone, "test"),
+            key, self._versions[candidate].id, tasks, anew=not cache.has(targets, "test")
         )
-        *baselines, tested = self._test(everyone)
-        if rivals[0] is not self._champion:
+        *rivals, tested = self.test(names)
+        if names[0] != self._shipped:
             # Where it has run so far, it may have had room to finish. A champion is served so.
-            cut_off = cut_off_by_default(rivals[0], self._project.test(rivals[0].name))
-            baselines[0] = replace(baselines[0], cut_off=cut_off)
-        rules = (plan.gate, number, plan.evaluation.task.failure_reward, plan.design, self._earned)
-        trials = [try_against(baseline, tested, *rules) for baseline in baselines]
-        hardest = min(range(len(trials)), key=lambda n: (trials[n].passed, trials[n].lower_bound))
-        passed = trials[hardest].passed
-        reason = explain(trials[hardest], self._title(rivals[hardest]), number)
-        decision = self._decision(
-            candidate,
-            "passed" if passed else "refused",
-            f"{candidate.name} {'passes the gate' if passed else 'is refused'}: {reason}",
-            try_key=key,
-            try_number=number,
-            trials=trials,
-        )
-        return GateResult(decision, candidate.name, baselines[hardest], tested, self._earned)
+            cut_off = cut_off_by_default(targets[0], self._project.test(names[0]))
+            rivals[0] = replace(rivals[0], cut_off=cut_off)
+        return TryEvidence(key, number, rivals, tested, self.earned)
 
-    def _test(self, targets: list[EvalTarget]) -> list[Evaluation]:
-        outs = {target.name: self._project.test(target.name) for target in targets}
-        self._cache.score(outs, targets, "test")
-        for name in outs.keys() - self._own.keys():
+    def test(self, names: list[str]) -> list[Evaluation]:
+        """Scores these on the test tasks, together."""
+        outs = {name: self._project.test(name) for name in names}
+        self._cache.score(outs, [self._targets[name] for name in names], "test")
+        for name in outs.keys() - self._versions.keys():
             copy(self._work / f"{name}-val", self._project.rival_evaluation(name))
-        return [self._read(name, out) for name, out in outs.items()]
+        evaluations = [read_evaluation(name, out) for name, out in outs.items()]
+        self._note_rewards(*evaluations)
+        return evaluations
 
-    def _title(self, rival: EvalTarget) -> str:
-        if rival is self._champion and rival.name != CHAMPION and self._history.champion:
-            return f"{rival.name} (the champion)"
-        return title(rival.name)
+    def _note_rewards(self, *evaluations: Evaluation) -> None:
+        """Widens the range of rewards that the project has seen, which the bound allows for."""
+        rollouts = (rollout for evaluation in evaluations for rollout in evaluation.rollouts)
+        self.earned = self._history.widen_rewards(extremes(rollouts))
 
-    def _decision(self, candidate: EvalTarget, outcome: Any, reason: str, **trial: Any) -> Decision:
-        version = Version.read(self._project.checkpoint(candidate.name))
-        champion_id = stored.card.id if (stored := self._history.champion) else None
-        commit, is_dirty = git_state(self._project.root)
-        return Decision(
-            key=digest(version.id, champion_id, reason, trial.get("try_key")),
-            outcome=outcome,
-            reason=reason,
-            candidate=candidate.name,
-            version_id=version.id,
-            champion_id=champion_id,
-            lineage=Lineage(
-                parent=version.parent,
-                data_hash=self._plan.hashes["data"],
-                git_commit=commit,
-                git_dirty=is_dirty,
-            ),
-            validation=self._validation,
-            **trial,
-        )
+    def _rewards(self, scored: dict[str, Evaluation]) -> dict[str, float]:
+        plan = self._plan.evaluation
+        return {n: metrics_of(e.rollouts, plan, self.earned)["reward"] for n, e in scored.items()}
+
+    def _leads_by_an_old_score(self, name: str, scored: dict[str, Evaluation]) -> bool:
+        # Then a world that has grown harder since would keep every new version from its try.
+        began_at, rewards = Budget(self._project).began_at, self._rewards(scored)
+        newer = [
+            other
+            for other in self._versions
+            if any((r.ended_at or 0) >= began_at for r in scored[other].rollouts)
+        ]
+        is_old = bool(newer) and name not in newer
+        return is_old and all(rewards[name] >= rewards[other] for other in self._versions)
 
 
-def git_state(root: Path) -> tuple[str | None, bool]:
-    """The commit, if there is one, and whether tracked files other than dvc.lock differ from it."""
+def _lineage(root: Path, data_hash: str) -> Lineage:
+    """The run's data and commit. It is dirty if tracked files other than dvc.lock differ."""
     commit = _git(root, "rev-parse", "--verify", "--quiet", "HEAD")
     status = ("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
-    return commit or None, bool(commit and _git(root, *status, "--", ".", ":!dvc.lock"))
+    is_dirty = bool(commit and _git(root, *status, "--", ".", ":!dvc.lock"))
+    return Lineage(parent=None, data_hash=data_hash, git_commit=commit or None, git_dirty=is_dirty)
 
 
 def _git(root: Path, *arguments: str) -> str:

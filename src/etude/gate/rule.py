@@ -1,4 +1,4 @@
-"""Whether a candidate's test rollouts prove it better than a rival's."""
+"""The gate's rule: evidence in, decision out. It reads no file and runs nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,10 +6,15 @@ from dataclasses import dataclass, field
 from etude.config.settings import GateSettings
 from etude.evaluation.scores import Evaluation, estimate_mean, pair
 from etude.gate.bounds import lower_bound, values_needed
-from etude.gate.guards import GuardCheck, check_guards
-from etude.gate.slices import SliceCheck, check_slices
+from etude.gate.decision import Comparison, Decision, Outcome, hardest, title
+from etude.gate.guards import check_guards
+from etude.gate.slices import check_slices
+from etude.history.card import Lineage
 from etude.schema.design import SamplingDesign
+from etude.schema.identity import digest
+from etude.schema.layout import CHAMPION, START
 from etude.schema.rewards import extremes
+from etude.schema.version import Version
 
 FALSE_PROMOTIONS = 0.05
 
@@ -17,76 +22,172 @@ _FALLS_NAMED = 3
 
 
 def alpha_at(try_number: int) -> float:
-    """These add up to `FALSE_PROMOTIONS` over any number of tries."""
+    """A try's error rate. These add up to `FALSE_PROMOTIONS` over any number of tries."""
     return FALSE_PROMOTIONS / (try_number * (try_number + 1))
 
 
+def confidence_at(try_number: int) -> str:
+    return f"{100 * (1 - alpha_at(try_number)):.6g}"[:6] + "%"
+
+
 @dataclass(frozen=True)
-class Comparison:
-    rival: str
-    gain: float
-    lower_bound: float  # at this try's level
-    margin: float
-    guards: list[GuardCheck]
-    tasks_to_settle: int | None  # fresh ones; None if it is settled, or if no number would do
-    is_worse: bool  # even the top of the 95% interval is not above the margin
-    slices: list[SliceCheck] = field(default_factory=list)
-    allowances: list[str] = field(default_factory=list)  # for what the test tasks cannot show
+class ValidationEvidence:
+    """What is known of a run's versions and their rivals before any test task is run."""
 
-    @property
-    def breaches(self) -> list[str]:
-        return [guard.breach for guard in self.guards if guard.breach]
+    rewards: dict[str, float]  # of both, by name
+    policy_ids: dict[str, str]  # likewise; equal for those that answer alike
+    versions: dict[str, Version]  # from the earliest on
+    rivals: list[str]
+    shipped: str | None  # the rival that is served now
+    champion_id: str | None
+    lineage: Lineage  # the run's, with no parent
 
-    @property
-    def fallen(self) -> list[SliceCheck]:
-        return [check for check in self.slices if check.has_fallen]
+    def highest(self, names: Sequence[str]) -> str:
+        """The name with the highest reward. A tie goes to the first."""
+        return max(names, key=self.rewards.__getitem__)
 
-    @property
-    def passed(self) -> bool:
-        return self.lower_bound > self.margin and not self.breaches and not self.fallen
+    def title(self, rival: str) -> str:
+        is_champion = self.champion_id and rival == self.shipped and rival != CHAMPION
+        return f"{rival} (the champion)" if is_champion else title(rival)
 
 
-def try_against(
-    rival: Evaluation,
-    candidate: Evaluation,
-    gate: GateSettings,
-    try_number: int,
-    failure_reward: float,
-    design: SamplingDesign,
-    earned: Sequence[float] = (),
-) -> Comparison:
-    """`earned` are rewards that the project has seen elsewhere, in training too."""
-    paired = pair(rival.rollouts, candidate.rollouts, failure_reward, earned)
-    earned = extremes(rival.rollouts + candidate.rollouts, earned)
-    allowed = [*_range_to_allow(gate.reward_range, earned), failure_reward]
-    allowed += [*paired.before.values(), *paired.after.values()]
-    cut_off = {
-        name: 0.0 for name, gain in paired.gains.items() if gain > 0 and name in rival.cut_off
-    }
-    worst, gains = min(allowed) - max(allowed), design.clusters(paired.gains | cut_off)
-    lost, largest = design.untested_share, max(design.largest_family, *map(len, gains))
-    bound = (1 - lost) * lower_bound(gains, worst, alpha_at(try_number), largest) + lost * worst
-    gain, to_clear = estimate_mean(gains), (gate.margin - lost * worst) / (1 - lost)
-    is_worse = gain.high <= gate.margin and not cut_off
-    is_open = bound <= gate.margin and not is_worse and not gate.margin < gain.mean < to_clear
-    needed = values_needed(gains, worst, to_clear, alpha_at(1), largest) if is_open else None
-    return Comparison(
-        rival=rival.name,
-        gain=gain.mean,
-        lower_bound=bound,
-        margin=gate.margin,
-        guards=check_guards(gate.guards, rival.only(design), candidate.only(design)),
-        tasks_to_settle=needed,
-        is_worse=is_worse,
-        slices=check_slices(design.slices, paired, gate.no_veto),
-        allowances=_allowances(gate.reward_range, earned, design, len(cut_off)),
-    )
+@dataclass(frozen=True)
+class TryEvidence:
+    """The rollouts of one try on the test tasks."""
+
+    key: str
+    number: int  # one more than any of its tasks has had
+    rivals: list[Evaluation]
+    candidate: Evaluation
+    earned: Sequence[float] = ()  # rewards that the project has seen elsewhere, in training too
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What validation says: who the candidate is, and an outcome if it is not worth a try."""
+
+    best: str
+    candidate: str  # the best that differs from the rivals
+    rival: str  # the strongest
+    outcome: Outcome | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Decides whether the evidence proves a run's candidate better than each of its rivals."""
+
+    settings: GateSettings
+    design: SamplingDesign = field(default_factory=SamplingDesign)
+    failure_reward: float = 0.0
+
+    def select(self, validation: ValidationEvidence) -> Selection:
+        """Picks the candidate, and says whether `decide` will need a try."""
+        rewards, ids = validation.rewards, validation.policy_ids
+        best, rival = map(validation.highest, ([*validation.versions], validation.rivals))
+        if best == validation.shipped and best != START:
+            return Selection(best, best, rival, "kept", f"{best} is the champion already.")
+        taken = {ids[name] for name in validation.rivals}
+        new = [name for name in validation.versions if ids[name] not in taken]
+        candidate, called, objection = (
+            validation.highest(new or [best]),
+            validation.title(rival),
+            "",
+        )
+        if not new:
+            objection = f"No version differs from {called}, so there is nothing to try."
+        elif rewards[candidate] <= rewards[rival]:
+            objection = (
+                f"{candidate} is refused: on validation it scores {rewards[candidate]:.3f} against "
+                f"{rewards[rival]:.3f} for {called}, so it was not tried on the test tasks."
+            )
+        return Selection(best, candidate, rival, "refused" if objection else None, objection)
+
+    def decide(self, validation: ValidationEvidence, tried: TryEvidence | None = None) -> Decision:
+        """The decision. `tried` is given just when `select` leaves the outcome open."""
+        selection = self.select(validation)
+        name, outcome, reason, trials = selection.candidate, selection.outcome, selection.reason, []
+        if (outcome is None) != (tried is not None):
+            raise ValueError("a try is needed if validation does not decide, and only then")
+        if tried:
+            trials = [
+                self.compare(rival, tried.candidate, tried.number, tried.earned)
+                for rival in tried.rivals
+            ]
+            decisive = hardest(trials)
+            outcome = "passed" if decisive.passed else "refused"
+            why = self.explain(decisive, validation.title(decisive.rival), tried.number)
+            reason = f"{name} {'passes the gate' if decisive.passed else 'is refused'}: {why}"
+        assert outcome
+        version, try_key = validation.versions[name], tried.key if tried else None
+        return Decision(
+            key=digest(version.id, validation.champion_id, reason, try_key),
+            outcome=outcome,
+            reason=reason,
+            candidate=name,
+            version_id=version.id,
+            champion_id=validation.champion_id,
+            lineage=validation.lineage.model_copy(update={"parent": version.parent}),
+            validation=validation.rewards,
+            try_key=try_key,
+            try_number=tried.number if tried else None,
+            trials=trials,
+        )
+
+    def compare(
+        self,
+        rival: Evaluation,
+        candidate: Evaluation,
+        try_number: int,
+        earned: Sequence[float] = (),
+    ) -> Comparison:
+        """Bounds the candidate's gain over one rival, and checks the guards and the slices."""
+        settings, design, margin = self.settings, self.design, self.settings.margin
+        paired = pair(rival.rollouts, candidate.rollouts, self.failure_reward, earned)
+        earned = extremes(rival.rollouts + candidate.rollouts, earned)
+        allowed = [*_range_to_allow(settings.reward_range, earned), self.failure_reward]
+        allowed += [*paired.before.values(), *paired.after.values()]
+        cut_off = {
+            name: 0.0 for name, gain in paired.gains.items() if gain > 0 and name in rival.cut_off
+        }
+        worst, gains = min(allowed) - max(allowed), design.clusters(paired.gains | cut_off)
+        lost, largest = design.untested_share, max(design.largest_family, *map(len, gains))
+        bound = (1 - lost) * lower_bound(gains, worst, alpha_at(try_number), largest) + lost * worst
+        gain, to_clear = estimate_mean(gains), (margin - lost * worst) / (1 - lost)
+        is_worse = gain.high <= margin and not cut_off
+        is_open = bound <= margin and not is_worse and not margin < gain.mean < to_clear
+        needed = values_needed(gains, worst, to_clear, alpha_at(1), largest) if is_open else None
+        return Comparison(
+            rival=rival.name,
+            gain=gain.mean,
+            lower_bound=bound,
+            margin=margin,
+            guards=check_guards(settings.guards, rival.only(design), candidate.only(design)),
+            tasks_to_settle=needed,
+            is_worse=is_worse,
+            slices=check_slices(design.slices, paired, settings.no_veto),
+            allowances=_allowances(settings.reward_range, earned, design, len(cut_off)),
+        )
+
+    @staticmethod
+    def explain(trial: Comparison, rival: str, try_number: int) -> str:
+        """Why a comparison came out as it did, in words. `rival` is what to call it."""
+        bound = (
+            f"at try {try_number} on these test tasks its gain over {rival} is at least "
+            f"{trial.lower_bound:+.3f} with {confidence_at(try_number)} confidence"
+        )
+        vetoes = " and ".join(_vetoes(trial))
+        if trial.lower_bound > trial.margin:
+            holds = "and every guard holds" + ", with no veto from a slice" * bool(trial.slices)
+            ending = f"but {vetoes}" if vetoes else holds
+            return f"{bound}, which is above the margin of {trial.margin:g}, {ending}."
+        reason = f"{bound}, which is not above the margin of {trial.margin:g}"
+        advice = [_what_would_settle(trial), *trial.allowances]
+        return f"{reason}{f', and {vetoes}' * bool(vetoes)}. {' '.join(advice)}"
 
 
 def _range_to_allow(stated: tuple[float, float], earned: Sequence[float]) -> tuple[float, float]:
-    """An end that rewards have passed is no limit, and nor is the furthest of them. So the range
-    goes as far again.
-    """
+    # An end that rewards have passed is no limit, nor is the furthest of them: go as far again.
     low, high = min([stated[0], *earned]), max([stated[1], *earned])
     return 2 * low - stated[0], 2 * high - stated[1]
 
@@ -112,23 +213,6 @@ def _allowances(
             "test, and count as lost."
         )
     return sentences
-
-
-def explain(trial: Comparison, rival: str, try_number: int) -> str:
-    """`rival` is what to call it."""
-    confidence = f"{100 * (1 - alpha_at(try_number)):.6g}"
-    bound = (
-        f"at try {try_number} on these test tasks its gain over {rival} is at least "
-        f"{trial.lower_bound:+.3f} with {confidence[:6]}% confidence"
-    )
-    vetoes = " and ".join(_vetoes(trial))
-    if trial.lower_bound > trial.margin:
-        holds = "and every guard holds" + ", with no veto from a slice" * bool(trial.slices)
-        ending = f"but {vetoes}" if vetoes else holds
-        return f"{bound}, which is above the margin of {trial.margin:g}, {ending}."
-    reason = f"{bound}, which is not above the margin of {trial.margin:g}"
-    advice = [_what_would_settle(trial), *trial.allowances]
-    return f"{reason}{f', and {vetoes}' * bool(vetoes)}. {' '.join(advice)}"
 
 
 def _vetoes(trial: Comparison) -> list[str]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-from scipy.special import gammaln
 
 from etude.data.slices import ARRIVAL, is_called
 from etude.evaluation.scores import PairedScores
@@ -75,6 +74,8 @@ def chance_of_such_a_fall(gains: Iterable[float]) -> float:
     On wins and losses it is the sign test. Unlike that, it weighs a few large losses above many
     slight gains.
     """
+    from scipy.special import gammaln  # late, since all that read a decision import this file
+
     changes = np.array([gain for gain in gains if abs(gain) > _TIE])
     if changes.sum() >= 0:
         return 1.0

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from etude.evaluation.results import VersionResult
-from etude.gate.rule import Comparison
+from etude.gate.decision import Comparison
 from etude.schema.records import Json
 
 _TICKS = 8  # at most

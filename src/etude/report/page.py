@@ -13,7 +13,7 @@ from etude.config.plans import ReportPlan
 from etude.evaluation.results import read_results
 from etude.evaluation.targets import read_evaluation
 from etude.gate.decision import Decision, title
-from etude.gate.rule import alpha_at
+from etude.gate.rule import confidence_at
 from etude.history.folder import History
 from etude.report.changes import changes
 from etude.report.charts import gain_chart, learning_curve, ledger, length_curve, time_spent
@@ -72,7 +72,7 @@ def render(**values: object) -> str:
     )
     environment.filters |= {
         "called": title,
-        "confidence": lambda try_number: f"{100 * (1 - alpha_at(try_number)):.6g}"[:6] + "%",
+        "confidence": confidence_at,
         "count": "{:,}".format,
         "duration": _duration,
         "figure": lambda value: f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}",

@@ -9,7 +9,7 @@ from typing import Literal
 
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import VersionResult
-from etude.gate.decision import Decision, title
+from etude.gate.decision import Decision, hardest, title
 from etude.gate.promotion import champion_status
 from etude.history.events import champion_id, promotable
 from etude.history.folder import History
@@ -63,8 +63,7 @@ def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
 
 def _slices(decision: Decision, rival: str) -> str:
     """Those that gained least."""
-    checks = [c for trial in decision.trials if trial.rival == rival for c in trial.slices]
-    checks = [check for check in checks if check.tasks]
+    checks = [check for check in decision.tested_slices if check.tasks]
     checks.sort(key=lambda c: (not c.has_fallen, (c.candidate or 0) - (c.baseline or 0)))
     rows = [
         (printable(c.name), str(c.tasks), f"{c.baseline:.3f}", f"{c.candidate:.3f}")
@@ -145,7 +144,7 @@ def _refusal(decision: Decision, metrics: Json) -> str:
         if decision.validation[name] > decision.validation[metrics["baseline"]]:
             return f"{name} led on validation, but was not fit to be tested."
         return f"No new version beat {rival} on the validation tasks."
-    trial = next(trial for trial in decision.trials if trial.rival == metrics["baseline"])
+    trial = hardest(decision.trials)
     if trial.lower_bound > trial.margin and trial.fallen:
         others = f", and on {len(trial.fallen) - 1} more" * bool(trial.fallen[1:])
         worse = f"is worse on the slice '{trial.fallen[0].name}'{others}"

@@ -96,7 +96,7 @@ def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
         "val": {"best_reward": verdict.pop("val_reward")},
         "test": verdict,
         "gate": {"try": decision.try_number, "lower_bound": min(bounds, default=None)},
-        "slices": _slice_figures(decision, verdict["baseline"]),
+        "slices": _slice_figures(decision),
     }
     return RunRecord(
         experiment=plan.tracking.experiment,
@@ -120,10 +120,9 @@ def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
     )
 
 
-def _slice_figures(decision: Decision, rival: str) -> Json:
-    checks = [c for trial in decision.trials if trial.rival == rival for c in trial.slices]
+def _slice_figures(decision: Decision) -> Json:
     figures: Json = {}
-    for number, check in enumerate(checks):
+    for number, check in enumerate(decision.tested_slices):
         if check.baseline is not None and check.candidate is not None:
             values, name = figures.setdefault(_safe(check.field)[:50], {}), _safe(check.value)[:50]
             values[f"{name}_{number}" if name in values else name] = {
