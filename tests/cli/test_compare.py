@@ -17,13 +17,13 @@ from wcwidth import wcswidth
 
 import etude
 from etude.cli.compare.answers import TaskTranscripts
-from etude.cli.compare.columns import wrap
 from etude.cli.compare.sheet import sheets
 from etude.cli.main import main
 from etude.config.plans import EvaluatePlan
 from etude.schema.records import Status, Task
 from etude.schema.tables import CALLS
 from etude.schema.transcripts import Transcript
+from etude.utils.columns import wrap
 from tests.support.calls import HELLO, TOOLS, used
 from tests.support.processes import words_in
 from tests.support.projects import ProbeProject

@@ -2,7 +2,6 @@
 
 import csv
 import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,10 +12,10 @@ from etude.gate.decision import Decision, hardest, title
 from etude.gate.promotion import champion_status
 from etude.history.events import champion_id, promotable
 from etude.history.folder import History
-from etude.schema.display import printable
 from etude.schema.files import atomic, write_text
 from etude.schema.layout import SUMMARY_FILE
 from etude.schema.records import Json
+from etude.utils.columns import table
 
 _WIDTH = 100
 _SLICES_SHOWN = 10
@@ -33,7 +32,7 @@ def write_summary(
 ) -> None:
     sentences = filter(None, [plan.stopped, scores_sentence(verdict), decision.reason])
     text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
-    parts = [_table(results, plan.parents), _slices(decision, verdict["baseline"]), text]
+    parts = [_versions(results, plan.parents), _slices(decision, verdict["baseline"]), text]
     write_text(folder / SUMMARY_FILE, "\n\n".join(filter(None, parts)) + "\n")
     curve = [
         {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
@@ -45,7 +44,7 @@ def write_summary(
     _write_csv(folder / "steps.csv", _STEP_COLUMNS, steps)
 
 
-def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
+def _versions(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
     rows = [("version", "from", "step", "trained on", "train reward", "val reward")]
     rows += [
         (
@@ -58,26 +57,19 @@ def _table(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
         )
         for name, result in results.items()
     ]
-    return _aligned(rows)
+    return table(rows)
 
 
 def _slices(decision: Decision, rival: str) -> str:
-    """Those that gained least."""
+    """A table of the slices that gained least."""
     checks = [check for check in decision.tested_slices if check.tasks]
     checks.sort(key=lambda c: (not c.has_fallen, (c.candidate or 0) - (c.baseline or 0)))
     rows = [
-        (printable(c.name), str(c.tasks), f"{c.baseline:.3f}", f"{c.candidate:.3f}")
+        (c.name, str(c.tasks), f"{c.baseline:.3f}", f"{c.candidate:.3f}")
         for c in checks[:_SLICES_SHOWN]
     ]
     more = f"\nThe report has all {len(checks)} slices." * (len(checks) > len(rows))
-    return (
-        _aligned([("slice", "test tasks", rival, decision.candidate), *rows]) + more if rows else ""
-    )
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return table([("slice", "test tasks", rival, decision.candidate), *rows]) + more if rows else ""
 
 
 def scores_sentence(verdict: Json) -> str:

@@ -5,7 +5,6 @@ from itertools import takewhile
 from statistics import fmean
 
 from etude.cli.compare.answers import TaskTranscripts
-from etude.cli.compare.columns import GUTTER, beside, wrap
 from etude.data.examples.fields import snake_case
 from etude.data.examples.messages import holds_messages
 from etude.data.examples.reading import PROMPT, to_example
@@ -14,6 +13,7 @@ from etude.report.turns import Turn, excerpt, message_turns, turns_of
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 from etude.schema.transcripts import Transcript
+from etude.utils.columns import GUTTER, beside, wrap
 
 _NARROWEST_COLUMN = 24
 _SHORT = 300  # characters of a field or a span; replies are shown whole
