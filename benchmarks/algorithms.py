@@ -10,11 +10,10 @@ from pathlib import Path
 
 import etude
 from etude.config.compose import compose
+from etude.config.overrides import changed_params
 from etude.evaluation.results import read_result
-from etude.pipeline.executors.dvc.overrides import changed_params
-from etude.pipeline.executors.local import drive
-from etude.pipeline.stages.plan import plan
-from etude.pipeline.surroundings import surroundings
+from etude.pipeline.entrypoint import entrypoint
+from etude.pipeline.executors.local import LocalExecutor
 from etude.schema.files import read_json
 from etude.schema.layout import Project
 
@@ -30,10 +29,7 @@ def row(folder, algorithm):
     project, began = Project(REPOSITORY, folder), time.monotonic()
     overrides = {"algorithm": algorithm, "tracking.monitors": []}
     config = compose(REPOSITORY, changed_params(REPOSITORY, overrides, None))
-    plan(project, config)
-    drive(
-        project, {name: v.parent for name, v in config.versions.items()}, ["v0", *config.versions]
-    )
+    LocalExecutor(project, config).run()
     report = read_json(project.report / "metrics.json")
     results = [read_result(project, name) for name in config.versions]
     return [
@@ -48,7 +44,7 @@ def row(folder, algorithm):
 
 if __name__ == "__main__":
     folder, *names = sys.argv[1:]
-    with surroundings():
+    with entrypoint():
         rows = [
             row(Path(folder, name).resolve(), name)
             for name in names or ["grpo", "sft", "dpo", "ppo"]

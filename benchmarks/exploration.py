@@ -15,8 +15,9 @@ from doors import DOORS, ROOMS, question
 import etude
 from etude.agents.captions import RULES
 from etude.config.compose import compose
+from etude.config.overrides import changed_params
 from etude.evaluation.scores import estimate_mean
-from etude.pipeline.executors.dvc.overrides import changed_params
+from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.stages.adapt import adapt
 from etude.pipeline.stages.collect import collect
 from etude.pipeline.stages.evaluate import evaluate
@@ -24,7 +25,6 @@ from etude.pipeline.stages.plan import plan
 from etude.pipeline.stages.setup import setup
 from etude.pipeline.stages.tasks import tasks
 from etude.pipeline.stages.train import train
-from etude.pipeline.surroundings import surroundings
 from etude.schema.files import write_jsonl
 from etude.schema.layout import Project
 
@@ -90,7 +90,7 @@ def row(folder, start, algorithm):
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     os.chdir(REPOSITORY)
-    with surroundings():
+    with entrypoint():
         start = guesser(folder)
         rows = [row(folder, start, algorithm) for algorithm in ALGORITHMS]
     print("Algorithm | First round with a win | Success at the end | Doors passed (95% interval)")

@@ -14,13 +14,13 @@ import yaml
 
 import etude
 from etude.agents import calculator
+from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.stages.adapt import adapt
 from etude.pipeline.stages.collect import collect
 from etude.pipeline.stages.plan import plan
 from etude.pipeline.stages.setup import setup
 from etude.pipeline.stages.tasks import tasks
 from etude.pipeline.stages.train import train
-from etude.pipeline.surroundings import surroundings
 from etude.schema.files import read_json
 from etude.schema.layout import Project
 
@@ -74,7 +74,7 @@ if __name__ == "__main__":
     online = {"online_steps": ROUNDS, "minibatches": 2}
     lines = {"one": line(1, 1, 4), "many": line(64, 24)}
     lines |= {f"lag{lag}": line(256, 8, **online, max_staleness=lag) for lag in (0, 1)}
-    with TemporaryDirectory() as folder, surroundings():
+    with TemporaryDirectory() as folder, entrypoint():
         project = prepared(Path(folder), lines)
         rates = {
             "together": [collected_an_hour(project, name) for name in ("one", "many")],

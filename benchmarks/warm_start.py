@@ -15,9 +15,8 @@ from etude.api.scoring import Evaluator
 from etude.config.compose import compose
 from etude.config.layers import read_layer
 from etude.evaluation.scores import estimate_mean, pair
-from etude.pipeline.executors.local import drive
-from etude.pipeline.stages.plan import plan
-from etude.pipeline.surroundings import surroundings
+from etude.pipeline.entrypoint import entrypoint
+from etude.pipeline.executors.local import LocalExecutor
 from etude.schema.layout import ROLLOUTS_FILE, Project
 from etude.schema.tables import ROLLOUTS
 
@@ -46,11 +45,10 @@ def change(before, after):
 if __name__ == "__main__":
     folder, began = Path(sys.argv[1]).resolve(), time.monotonic()
     project = Project(REPOSITORY, folder)
-    with surroundings():
+    with entrypoint():
         config = compose(REPOSITORY, read_layer(REPOSITORY / "examples/scienceworld.yaml"))
         parents = {name: line.parent for name, line in config.versions.items()}
-        plan(project, config)
-        drive(project, parents, ["v0", *parents])
+        LocalExecutor(project, config).run()
         print(f"The run took {(time.monotonic() - began) / 60:.1f} minutes.")
         tests = {v: tested(project, config, v, folder / f"test-{v}") for v in ("v0", *parents)}
     print("Step | Success | Gain (95% interval) | Score / 100 | Gain (95% interval)")

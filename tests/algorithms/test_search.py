@@ -9,7 +9,7 @@ import pytest
 
 import etude
 from etude.algorithms.rewriting import objection
-from etude.pipeline.executors.local import drive
+from etude.pipeline.executors.local import LocalExecutor
 from etude.schema.errors import InvalidValue, Outage, TooManyErrors
 from etude.schema.files import read_jsonl
 from etude.schema.resources import read_resources
@@ -100,8 +100,8 @@ def prompt_of(project, version="v1"):
 
 def test_apo_improves_a_hosted_models_prompt_without_torch(hosted):
     script = (
-        "import sys; from etude.pipeline import driver, plan; from etude.schema.layout import *\n"
-        "plan.plan(Project()); driver.drive(Project(), {'v1': 'v0'}, ['v0', 'v1'])\n"
+        "import sys; from etude.pipeline.executors.local import LocalExecutor, Project\n"
+        "LocalExecutor(Project()).run()\n"
         "assert not {'torch', 'transformers'} & {*sys.modules}"
     )
     assert "v1 is the champion" in hosted.command(sys.executable, "-c", script)
@@ -245,13 +245,12 @@ def test_the_users_own_algorithm_gets_resume_caching_and_the_gate(hosted, monkey
     hosted.set(
         algorithm={"held_out_tasks": 3, "options": {"mark": "!"}}, tracking={"monitors": ["mlflow"]}
     )
-    hosted.stage("plan")
     monkeypatch.setenv("PROBE_STOP", "4")
     with pytest.raises(KeyboardInterrupt):
-        drive(hosted.files, {"v1": "v0"}, ["v0", "v1"])
+        LocalExecutor(hosted.files).run()
     monkeypatch.delenv("PROBE_STOP")
     for _ in range(2):
-        drive(hosted.files, {"v1": "v0"}, ["v0", "v1"])
+        LocalExecutor(hosted.files).run()
     assert prompt_of(hosted) == "Say {question}!!!!"
     assert sum("train" in question or question == "!" for question in hosted.model.asked) == 18 + 1
     assert hosted.json("report/decision.json")["outcome"] == "passed"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from etude.config.compose import compose
 from etude.config.environment import load_env_file
 from etude.config.layers import read_layer
-from etude.pipeline.executors.dvc.overrides import read_overrides
+from etude.config.overrides import read_overrides
 from etude.schema.errors import Conflict, InputError, Malformed
 
 VERSIONS = "versions: {v1: {from: v0}}\n"

@@ -6,7 +6,7 @@ import pytest
 
 from etude.gate.decision import Decision
 from etude.history.folder import History
-from etude.pipeline.executors.local import drive
+from etude.pipeline.executors.local import LocalExecutor
 from tests.support.listener import listening_for_posts
 from tests.support.projects import ProbeProject
 
@@ -51,9 +51,7 @@ class GatedProject(ProbeProject):
 
     def run(self):
         """The gate's decision."""
-        self.stage("plan")
-        parents = {name: line["from"] for name, line in self.params["versions"].items()}
-        drive(self.files, parents, ["v0", *parents])
+        LocalExecutor(self.files).run()
         return Decision.read(self.files.report)
 
     def prefer(self, characters):

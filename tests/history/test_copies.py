@@ -6,10 +6,10 @@ import pytest
 from dvc.repo import Repo
 
 from etude.cli.main import main
-from etude.history.backup import back_up, check_up_to_date, merge_backup
+from etude.history.backup import back_up, dvc_hash
 from etude.history.events import champion_id
 from etude.history.folder import History
-from etude.history.lock import dvc_hash
+from etude.pipeline.executors.dvc.repo import check_history
 from etude.schema.errors import Mismatch
 from etude.schema.layout import Project
 
@@ -49,8 +49,7 @@ class Copy:
         self.check_out((other.root / "dvc.lock").read_text())
 
     def plan(self):
-        merge_backup(self.history, self.files.history_backup)
-        check_up_to_date(self.files)
+        check_history(self.files)
         return champion_id(self.history.events())
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import etude
+from etude.config.overrides import changed_params, read_overrides
 from etude.config.plans import EvaluatePlan
 from etude.history.card import StoredVersion
-from etude.pipeline.executors.dvc.overrides import changed_params, read_overrides
 from etude.runner.agent.command import Command
 from etude.schema.errors import MissingValue
 from etude.schema.layout import Project

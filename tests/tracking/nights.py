@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from etude.config.plans import TrackPlan
 from etude.history.folder import History
-from etude.pipeline.executors.local import drive
+from etude.pipeline.executors.local import LocalExecutor
 from tests.support.projects import ProbeProject
 
 AGENT = """
@@ -47,9 +47,7 @@ class NightlyProject(ProbeProject):
         self.__exit__()
 
     def run(self):
-        self.stage("plan")
-        parents = {name: line["from"] for name, line in self.params["versions"].items()}
-        drive(self.files, parents, ["v0", *parents])
+        LocalExecutor(self.files).run()
 
     def track_with(self, **tracking):
         """Changes the last run's plan: planning again would begin the next night."""

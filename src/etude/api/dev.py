@@ -21,7 +21,7 @@ from etude.data.fields import to_task
 from etude.engines.vllm.devices import fitting_here
 from etude.history.lookup import check_version
 from etude.pipeline import checks, engine_checks
-from etude.pipeline.surroundings import surroundings
+from etude.pipeline.entrypoint import entrypoint
 from etude.schema.display import printable
 from etude.schema.errors import InvalidValue
 from etude.schema.identity import derive_seed
@@ -53,7 +53,7 @@ def dev(
     config: Overrides | None = None,
 ) -> Tryout:
     """Runs the agent on the first `n` tasks as `tune` would, and prints what happened."""
-    with surroundings():
+    with entrypoint():
         if environment.role() == "runner":
             return Tryout([], [])
         arguments = Arguments("dev()", config)

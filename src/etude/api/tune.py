@@ -16,12 +16,10 @@ from etude.data.dataset import Source
 from etude.data.fields import to_task
 from etude.data.rows import Row
 from etude.history.lookup import none_to_ship, version_to_ship
-from etude.pipeline.claim import claimed
-from etude.pipeline.executors.local import drive
-from etude.pipeline.gc import collect_garbage
-from etude.pipeline.stages.plan import plan
+from etude.pipeline.entrypoint import announcing_failure, entrypoint
+from etude.pipeline.executors.local import LocalExecutor
+from etude.pipeline.lock import project_lock
 from etude.pipeline.stages.tasks import splits_of
-from etude.pipeline.surroundings import announcing_failure, surroundings
 from etude.runner.api import poll
 from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import (
@@ -47,7 +45,10 @@ _HELD_OUT_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Tuned:
-    """`best` is chosen on validation, and `report` compares it with its rival on the test tasks."""
+    """What `tune` returns.
+
+    `best` is chosen on validation, and `report` compares it with its rival on the test tasks.
+    """
 
     best: str
     report: Json
@@ -96,7 +97,7 @@ def tune(
     A step collects rollouts on `collect.tasks` tasks and learns from them. `config` takes anything
     that params.yaml does. docs/python.md explains the rest.
     """
-    with surroundings():
+    with entrypoint():
         files = _project(Path(project), experiment)
         arguments = Arguments("tune()", config)
         arguments.set_algorithm(algorithm)
@@ -114,23 +115,23 @@ def tune(
             _serve_as_runner(arguments)
         _set_splits(arguments, train, val, test)
         with arguments.in_force():
-            evaluated = [START, *arguments.values["versions"]]
+            unevaluated: list[str] = []
             if not has_versions:
                 settings = arguments.compose().settings
                 total = _count_steps(files, settings, steps, epochs)
                 interval = settings.train.online_steps if save_every is None else save_every
-                arguments.values["versions"], evaluated = _schedule(total, interval, evaluate_every)
+                lines, unevaluated = _schedule(total, interval, evaluate_every)
+                arguments.values["versions"] = lines
             composed = arguments.compose()
             _keep_out_of_git(files.report.parent)
             with (
-                claimed(files, "etude.tune"),
+                project_lock(files, "etude.tune"),
                 exclusive(files),
-                announcing_failure(files, lambda: composed.settings.gate),
+                announcing_failure(files, lambda: composed.settings),
             ):
-                plan(files, composed)
-                drive(files, {name: v.parent for name, v in composed.versions.items()}, evaluated)
-                if keep := composed.settings.keep:
-                    collect_garbage(files, keep)
+                executor = LocalExecutor(files, composed, unevaluated)
+                executor.run()
+                executor.collect_garbage()
     report = read_json(files.report / METRICS_FILE)
     summary = (files.report / SUMMARY_FILE).read_text(encoding="utf-8")
     held = version_to_ship(files)
@@ -152,7 +153,7 @@ def _project(folder: Path, experiment: str) -> Project:
 
 
 def _keep_out_of_git(results: Path) -> None:
-    """It holds tasks and transcripts. A folder that was there already is the user's to ignore."""
+    """Has git ignore a new folder, for its tasks and transcripts. An older one is the user's."""
     for folder in (results.parent, results):
         if not folder.exists():
             write_text(folder / ".gitignore", "*\n")
@@ -175,7 +176,6 @@ def _set_splits(
 
 
 def _count_distinct(rows: list[Row], arguments: Arguments) -> int:
-    """Repeats count once."""
     with arguments.in_force():
         run = arguments.compose().settings
     tasks = [to_task(row, run.data.fields, run.task.reads) for row in rows]
@@ -196,7 +196,7 @@ def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float
 
 
 def _schedule(steps: int, save_every: int, evaluate_every: int | None) -> tuple[Json, list[str]]:
-    """The lines of `versions`, and the versions to evaluate, which include the first and last."""
+    """The lines of `versions`, and the versions not to evaluate, which the last never is."""
     evaluate_every = save_every if evaluate_every is None else evaluate_every
     counts = {"steps": steps, "save_every": save_every, "evaluate_every": evaluate_every}
     for name, count in counts.items():
@@ -204,13 +204,13 @@ def _schedule(steps: int, save_every: int, evaluate_every: int | None) -> tuple[
             raise InvalidValue(f"{name} must be a whole number above 0, not {count!r}.")
     if evaluate_every % save_every:
         raise Conflict("evaluate_every must be a multiple of save_every, to have a checkpoint.")
-    lines, evaluated = {}, [START]
+    lines, unevaluated = {}, []
     for number, done in enumerate(range(0, steps, save_every), 1):
         rounds = min(save_every, steps - done)
         lines[f"v{number}"] = {"from": f"v{number - 1}", "train": {"online_steps": rounds}}
-        if (done + rounds) % evaluate_every == 0 or done + rounds == steps:
-            evaluated.append(f"v{number}")
-    return lines, evaluated
+        if (done + rounds) % evaluate_every and done + rounds < steps:
+            unevaluated.append(f"v{number}")
+    return lines, unevaluated
 
 
 def _serve_as_runner(arguments: Arguments) -> NoReturn:

@@ -1,8 +1,8 @@
-"""`etude gc`"""
+"""`etude gc`: frees old optimizer states and caches."""
 
 from etude.config.compose import compose
-from etude.pipeline.claim import claimed
-from etude.pipeline.gc import collect_garbage
+from etude.pipeline.executors.dvc.cache import collect_garbage
+from etude.pipeline.lock import project_lock
 from etude.schema.layout import Project
 
 _DEFAULT_KEEP = 2
@@ -11,5 +11,5 @@ _DEFAULT_KEEP = 2
 def run(keep: int | None, dry_run: bool) -> None:
     project = Project()
     settings = compose(project.root).settings
-    with claimed(project, "etude gc"):
-        collect_garbage(project, keep or settings.keep or _DEFAULT_KEEP, dry_run=dry_run)
+    with project_lock(project, "etude gc"):
+        collect_garbage(project, keep or settings.keep or _DEFAULT_KEEP, dry_run)

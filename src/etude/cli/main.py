@@ -3,19 +3,23 @@
 import argparse
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
-from etude.pipeline.surroundings import user_facing
+from etude.pipeline.entrypoint import user_facing
 
 _HOST = "default: ETUDE_HOST, or 127.0.0.1. Any address but loopback needs ETUDE_TOKEN"
 _PROJECT = "the folder that holds runs/ (default: this one)"
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(
+    arguments: list[str] | None = None, within: AbstractContextManager[None] | None = None
+) -> None:
+    """Runs a command. `within` sees its failure first, and may pass it on unprinted."""
     options = vars(_parser().parse_args(arguments))
     name = options.pop("subcommand")
-    with user_facing():
+    with user_facing(), within or nullcontext():
         importlib.import_module(f"etude.cli.{name}").run(**options)
 
 

@@ -1,12 +1,13 @@
 """The history's copy among DVC's outputs, by which it reaches the remote and other clones."""
 
+import hashlib
+import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
 
 from etude.history.events import GateEvent, shipped_id
 from etude.history.folder import EVENTS_FILE, REWARDS_FILE, History
-from etude.history.lock import cached_events, dvc_hash, locked_hash
 from etude.history.splits import SPLITS_FILE, TASKS_FOLDER, record_trained
 from etude.schema.errors import Damaged, InputError, Mismatch
 from etude.schema.files import atomic, copy, read_json, write_json
@@ -30,7 +31,7 @@ def back_up(history: History, target: Path) -> None:
         for name in (EVENTS_FILE, SPLITS_FILE, REWARDS_FILE, *_FOLDERS, *versions):
             if (history.folder / name).exists():
                 copy(history.folder / name, partial / name)
-    _note_taken(history, dvc_hash(target))
+    note_taken(history, dvc_hash(target))
 
 
 def merge_backup(history: History, source: Path) -> None:
@@ -69,42 +70,15 @@ def merge_backup(history: History, source: Path) -> None:
     log.info("Took the champion and the gate's tries from %s.", source)
 
 
-def is_in_dvc_lock(project: Project) -> bool:
-    lock = project.root / "dvc.lock"
-    return lock.exists() and "path: runs/_history\n" in lock.read_text(encoding="utf-8")
-
-
 def check_up_to_date(project: Project) -> None:
     """A copy that lacks decisions would ship over the real champion, and back up without them."""
     history, source = History.of(project), project.history_backup
-    if _lacks(history, History(source).events()):
+    if lacks(history, History(source).events()):
         raise Mismatch(_divergence(history, source))
-    if is_stale(project):
-        raise Mismatch(
-            "dvc.lock names a runs/_history that this copy has not taken in, and that may hold a "
-            "better champion. Run `dvc pull`. To go on without its decisions, delete dvc.lock."
-        )
 
 
-def is_stale(project: Project) -> bool:
-    """Whether dvc.lock names a backup that may have decisions which the history lacks."""
-    if project.results or not is_in_dvc_lock(project):
-        return False
-    history, source = History.of(project), project.history_backup
-    if not history.events():
-        return True
-    if (wanted := locked_hash(project.root)) in (None, *history.local.get("backups", [])):
-        return False
-    is_here = source.is_dir() and dvc_hash(source) == wanted
-    events = History(source).events() if is_here else cached_events(project.root, str(wanted))
-    if events is None or _lacks(history, events):
-        return True
-    _note_taken(history, str(wanted))
-    return False
-
-
-def _note_taken(history: History, backup_hash: str) -> None:
-    """So that an older commit's dvc.lock is known, also once DVC has freed its backup."""
+def note_taken(history: History, backup_hash: str) -> None:
+    """Notes a backup as merged, so that an old dvc.lock is known once DVC has freed its files."""
     with history.locked():
         history.note(backups=sorted({*history.local.get("backups", []), backup_hash}))
 
@@ -117,7 +91,8 @@ def _divergence(history: History, source: Path) -> str:
     )
 
 
-def _lacks(history: History, events: list[GateEvent]) -> bool:
+def lacks(history: History, events: list[GateEvent]) -> bool:
+    """Whether the events hold decisions that the history does not."""
     return not all(map(_is_adoption, _without(events, history.events())))
 
 
@@ -150,3 +125,15 @@ def _copy_new(source: Path, target: Path) -> bool:
     for path in new:
         copy(path, target / path.name)
     return bool(new)
+
+
+def dvc_hash(folder: Path) -> str:
+    """As DVC names a folder. Its own code is too slow to import at every `plan` and `track`."""
+    names = sorted(f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
+    listing = json.dumps([{"md5": _file_md5(folder / name), "relpath": name} for name in names])
+    return hashlib.md5(listing.encode(), usedforsecurity=False).hexdigest() + ".dir"
+
+
+def _file_md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

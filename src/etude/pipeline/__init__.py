@@ -1,5 +1,8 @@
-"""The stages, as functions. `run_stage` is all that a project's own scripts call."""
+"""The pipeline: its table of stages, the stages, and the executors that run them."""
 
-from etude.pipeline.executors.dvc.script import run_stage
 
-__all__ = ["run_stage"]
+def run_stage(stage: str, *arguments: str) -> None:
+    """Runs a stage of the project in the current folder; the per-version ones take its name."""
+    from etude.pipeline.executors.dvc.script import run_script
+
+    run_script(stage, *arguments)

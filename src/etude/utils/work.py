@@ -18,7 +18,7 @@ _FINISHED = "finished"
 
 @contextmanager
 def exclusive(project: Project) -> Iterator[None]:
-    """One stage at a time: killing dvc leaves its stage running, and the next must wait for it."""
+    """Lets one stage run at a time. Killing dvc leaves its stage alive, and the next must wait."""
     project.work.mkdir(parents=True, exist_ok=True)
     lock = FileLock(project.work / "lock")
     try:

@@ -8,7 +8,7 @@ import yaml
 from filelock import FileLock
 
 import etude
-from etude.pipeline.claim import claimed
+from etude.pipeline.lock import project_lock
 from etude.schema.errors import NotFound, ProjectBusy
 from etude.schema.layout import Project
 from tests.pipeline.flows.projects import PATIENCE, OrderedProject, stages_run
@@ -43,7 +43,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(project, first, name)
         holder.wait()
         if first == "etude run":
             wait_until(lambda: is_gone(stage))
-        with claimed(project.files, "the next"):
+        with project_lock(project.files, "the next"):
             pass
     assert project.take_failures() == []
 
@@ -58,7 +58,7 @@ def test_ctrl_c_ends_the_stage_and_is_no_failure(project):
 
 
 def test_an_experiment_in_a_copy_runs_beside_a_claim(project):
-    with claimed(project.files, "a flow"):
+    with project_lock(project.files, "a flow"):
         output = project.command("dvc", "exp", "run", "--temp", "plan")
     assert "Planned v1" in output
 
@@ -115,7 +115,7 @@ def test_tune_is_refused_too_and_announces_its_failure(tmp_path, tiny_model, web
 
     webhook.posts.clear()
     files = Project(tmp_path, tmp_path / "experiments/default")
-    with claimed(files, "a script"), pytest.raises(ProjectBusy, match="a script"):
+    with project_lock(files, "a script"), pytest.raises(ProjectBusy, match="a script"):
         tune()
     assert webhook.posts == []
     with pytest.raises(NotFound, match="absent"):

@@ -1,75 +1,88 @@
-"""Runs the stages in this process, in dvc.yaml's order, and skips those that are up to date."""
+"""The executor of `etude.tune`, which needs no DVC."""
 
-import importlib
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
 
-from etude.pipeline.shorten import shorten
-from etude.schema.errors import OutOfBudget
+from etude.config.compose import Config, compose
+from etude.history.gc import free_files, log_freed, old_versions
+from etude.pipeline.executors.base import Executor, Result, call_stage
+from etude.pipeline.graph import Stage, in_order, stage_named
 from etude.schema.files import read_json, remove, write_json
 from etude.schema.identity import digest, path_digest
-from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE, Project
+from etude.schema.layout import Project
 from etude.schema.version import VERSION_FILE, is_intact
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Stage:
-    name: str
-    version: str | None
-    deps: list[Path]  # its plan, and then the rest
-    outs: list[Path]
+class LocalExecutor(Executor):
+    """Runs the stages in this process, and notes in runs/_done/ what each read and wrote.
+
+    The versions in `unevaluated` are trained, and not scored.
+    """
+
+    def __init__(
+        self, project: Project, config: Config | None = None, unevaluated: Collection[str] = ()
+    ) -> None:
+        self._config, self._unevaluated = config or compose(project.root), unevaluated
+        super().__init__(project, self._config.settings)
+
+    def _stage_names(self) -> list[str]:
+        return in_order(self._config.versions)
+
+    def _reproduce(self, name: str) -> bool:
+        kind, _, version = name.partition("@")
+        stage = stage_named(kind)
+        if kind == "plan":
+            stage.function(self.project, self._config)
+        elif kind == "track":
+            # It acts outside runs/, and doing so twice changes nothing.
+            stage.function(self.project)
+        else:
+            return self._run_if_changed(stage, version)
+        return True
+
+    def _collect_garbage(self, keep: int) -> Result:
+        log_freed(free_files(self.project, keep, old_versions(self.project, keep)))
+        return "done"
+
+    def _run_if_changed(self, stage: Stage, version: str) -> bool:
+        plan_file, *deps = self._paths(stage.deps, version)
+        outs = self._paths(stage.outs + stage.metrics, version)
+        stamp = self.project.runs / "_done" / f"{stage.name}@{version}.json"
+        plan = read_json(plan_file)
+        # A hash may have a setting's name, as `data` and `start` do.
+        hashes = {name: [found, plan.get(name)] for name, found in plan.pop("hashes").items()}
+        inputs = {**plan, **hashes, "inputs": _content(deps)}
+        if stamp.exists():
+            before, now = read_json(stamp), inputs | {"outputs": _content(outs)}
+            if not (changed := [key for key in now if before.get(key) != now[key]]):
+                return False
+            label = f"{stage.name} {version}".strip()
+            log.info("Redoing %s. Changed: %s.", label, ", ".join(changed))
+            if stage.name in ("collect", "train"):
+                _set_aside(outs, self.project.replaced / f"{stamp.stem}-{digest(before)}")
+        for stale in (stamp, *outs):
+            remove(stale)
+        if stage.name == "evaluate" and version in self._unevaluated:
+            remove(self.project.evaluation(version))
+            return False
+        call_stage(self.project, stage, *filter(None, [version]))
+        write_json(stamp, inputs | {"outputs": _content(outs)})
+        return True
+
+    def _paths(self, templates: tuple[str, ...], version: str) -> list[Path]:
+        line, folder = self._config.versions.get(version), self.project.runs.parent
+        return [folder / t.format(version=version, parent=line and line.parent) for t in templates]
 
 
-def drive(project: Project, parents: Mapping[str, str], evaluated: Collection[str]) -> None:
-    *stages, report = _stages(project, parents)
-    for stage in stages:
-        try:
-            _bring_up_to_date(
-                project, stage, stage.name != "evaluate" or stage.version in evaluated
-            )
-        except OutOfBudget as reason:
-            shorten(project, str(stage.version), str(reason))
-            break
-    _bring_up_to_date(project, report, True)
-    _run(project, "track")
-
-
-def _bring_up_to_date(project: Project, stage: _Stage, is_wanted: bool) -> None:
-    stamp = project.runs / "_done" / f"{stage.name}@{stage.version or ''}.json"
-    plan = read_json(stage.deps[0])
-    # A hash may have a setting's name, as `data` and `start` do.
-    hashes = {name: [found, plan.get(name)] for name, found in plan.pop("hashes").items()}
-    inputs = {**plan, **hashes, "inputs": _content(stage.deps[1:])}
-    if stamp.exists():
-        before, now = read_json(stamp), inputs | {"outputs": _content(stage.outs)}
-        if not (changed := [key for key in now if before.get(key) != now[key]]):
-            return
-        label = " ".join(filter(None, [stage.name, stage.version]))
-        log.info("Redoing %s. Changed: %s.", label, ", ".join(changed))
-        if stage.name in ("collect", "train"):
-            _set_aside(project, stage, digest(before))
-    for stale in (stamp, *stage.outs):
-        remove(stale)
-    if is_wanted:
-        _run(project, stage.name, *filter(None, [stage.version]))
-        write_json(stamp, inputs | {"outputs": _content(stage.outs)})
-
-
-def _set_aside(project: Project, stage: _Stage, name: str) -> None:
-    folder = project.replaced / f"{stage.name}@{stage.version}-{name}"
+def _set_aside(outs: list[Path], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for out in filter(Path.exists, stage.outs):
+    for out in filter(Path.exists, outs):
         if not (folder / out.name).exists():
             out.rename(folder / out.name)
     log.info("What it had made is in %s, which `keep` frees, and you may delete.", folder)
-
-
-def _run(project: Project, stage: str, *arguments: str) -> None:
-    getattr(importlib.import_module(f"etude.pipeline.stages.{stage}"), stage)(project, *arguments)
 
 
 def _content(paths: list[Path]) -> str:
@@ -81,31 +94,3 @@ def _digest_of(path: Path) -> str:
     if (path / VERSION_FILE).exists() and is_intact(path):
         return path_digest(path / VERSION_FILE)
     return path_digest(path)
-
-
-def _stages(project: Project, parents: Mapping[str, str]) -> Iterator[_Stage]:
-    plan, train_tasks = project.plan, project.tasks("train")
-
-    def identity(version: str) -> Path:
-        return project.checkpoint(version) / VERSION_FILE
-
-    def evaluate(version: str) -> _Stage:
-        deps = [plan("evaluate"), project.tasks("val"), identity(version)]
-        outs = [project.evaluation(version), project.score(version)]
-        return _Stage("evaluate", version, deps, outs)
-
-    yield _Stage("tasks", None, [plan("tasks")], [train_tasks.parent])
-    yield _Stage("setup", None, [plan("setup")], [project.checkpoint(START)])
-    yield evaluate(START)
-    for name, parent in parents.items():
-        rollouts, samples = project.rollouts(name), project.samples(name)
-        origin = [train_tasks, identity(parent)]
-        trained = [project.checkpoint(name), project.rounds(name)]
-        yield _Stage("collect", name, [plan("collect", name), *origin], [rollouts])
-        yield _Stage("adapt", name, [plan("adapt", name), rollouts], [samples])
-        yield _Stage("train", name, [plan("train", name), *origin, samples], trained)
-        yield evaluate(name)
-    scores = [path for name in (START, *parents) for path in (project.score(name), identity(name))]
-    deps = [plan("report"), project.tasks("test"), *scores]
-    report = [project.report / name for name in (METRICS_FILE, DECISION_FILE, SUMMARY_FILE)]
-    yield _Stage("report", None, deps, [project.test(START).parent, *report])

@@ -1,14 +1,18 @@
-"""The flows' bodies. Each returns the state that its flow run ends in."""
+"""The flows' bodies, which do an executor's steps as Prefect tasks and return the final state."""
 
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import chdir
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from prefect import State
+from prefect import State, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import MissingContextError
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
@@ -16,19 +20,20 @@ from etude.config.secrets import concealed
 from etude.gate.decision import Decision
 from etude.gate.promotion import champion_status
 from etude.history.folder import History
+from etude.pipeline.entrypoint import entrypoint
+from etude.pipeline.executors.base import Result
+from etude.pipeline.executors.dvc.executor import DvcExecutor, open_executor
 from etude.pipeline.executors.dvc.regression import ChampionCheck
-from etude.pipeline.executors.dvc.run import Run, driven_run
-from etude.pipeline.flows.tasks import Tasks, logging_to_prefect
-from etude.pipeline.surroundings import surroundings
 from etude.schema.display import printable
-from etude.schema.errors import EtudeError, ProjectBusy
+from etude.schema.errors import EtudeError, ProjectBusy, TransientError
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = (60, 300, 1800)
-# Given the run, its tasks, and the summary to add paragraphs to.
-_Body = Callable[[Run, Tasks, list[str]], State[Any]]
+# Given the executor, and the summary to add paragraphs to.
+_Body = Callable[[DvcExecutor, list[str]], State[Any]]
+_STATE_NAMES = {"done": "Completed", "cached": "Cached", "stopped": "Stopped"}
 
 
 def run_pipeline(
@@ -41,25 +46,23 @@ def run_pipeline(
 ) -> State[Any]:
     """Runs each DVC stage as a task. `retry_seconds` has the pause before each retry of one."""
 
-    def body(run: Run, tasks: Tasks, summary: list[str]) -> State[Any]:
-        run.set_params(overrides or {}, versions)
-        if run.find_champion() and from_champion:
-            run.set_params({"start": CHAMPION, **(overrides or {})}, versions)
-        has_changed = run.reproduce()
+    def body(executor: DvcExecutor, summary: list[str]) -> State[Any]:
+        executor.set_params(overrides or {}, versions)
+        if executor.has_champion() and from_champion:
+            executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
+        has_changed = executor.run()
         project = Project()
         verdict = champion_status(History.of(project), Decision.read(project.report))
         report = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
         summary.append(f"```text\n{report.rstrip()}\n```")
-        run.push()
-        if run.tidy():
-            run.push()  # dvc.lock now names the checkpoints without their optimizer states
-        if run.stopped:
-            return Completed(name="Stopped", message=f"{run.stopped} {verdict}")
+        executor.finish(push=True)
+        if executor.stopped:
+            return Completed(name="Stopped", message=f"{executor.stopped} {verdict}")
         if not has_changed:
             return Completed(name="Unchanged", message=f"Nothing has changed. {verdict}")
         return Completed(message=verdict)
 
-    return _drive(folder, body, retry_seconds)
+    return _run_flow(folder, body, retry_seconds)
 
 
 def check_champion(
@@ -67,33 +70,33 @@ def check_champion(
 ) -> State[Any]:
     """Evaluates the champion again, and fails if it has fallen."""
 
-    def body(run: Run, tasks: Tasks, summary: list[str]) -> State[Any]:
-        if not run.find_champion():
+    def body(executor: DvcExecutor, summary: list[str]) -> State[Any]:
+        if not executor.has_champion():
             return Completed(name="Skipped", message="There is no champion to check.")
-        check = ChampionCheck(Project(), run.variables)
+        check = ChampionCheck(Project(), executor.variables)
         try:
-            tasks.perform("check", check.run)
+            executor.perform("check", check.run)
         finally:
             if check.scores:
                 summary.append(f"```json\n{json.dumps(check.scores, indent=2)}\n```")
         return Completed(message="The champion holds.")
 
-    return _drive(folder, body, retry_seconds)
+    return _run_flow(folder, body, retry_seconds)
 
 
-def _drive(
+def _run_flow(
     folder: str | os.PathLike[str], body: _Body, retry_seconds: Sequence[float] | None
 ) -> State[Any]:
-    tasks = Tasks(_RETRY_SECONDS if retry_seconds is None else retry_seconds)
+    tasks = _Tasks(_RETRY_SECONDS if retry_seconds is None else retry_seconds)
     name, summary = f"the flow run {flow_run.flow_name}/{flow_run.name}", list[str]()
     try:
         with (
             chdir(folder),
-            logging_to_prefect(),
-            surroundings(),
-            driven_run(Project(), name, tasks.perform, lambda line: log.info("%s", line)) as run,
+            _logging_to_prefect(),
+            entrypoint(),
+            open_executor(Project(), name, tasks.perform, partial(log.info, "%s")) as executor,
         ):
-            state = body(run, tasks, summary)
+            state = body(executor, summary)
     except ProjectBusy as refusal:
         return Cancelled(name="Refused", message=str(refusal))
     except EtudeError as error:
@@ -103,3 +106,66 @@ def _drive(
     paragraphs = [f"# {state.name}", ending, *summary, tasks.table()]
     create_markdown_artifact("\n\n".join(paragraphs), key="summary")
     return state
+
+
+class _Tasks:
+    """Does steps as Prefect tasks, with retries, and keeps a table of how they went."""
+
+    def __init__(self, retry_seconds: Sequence[float]) -> None:
+        self._retry_seconds = list(retry_seconds)
+        self._rows: list[str] = []
+
+    def perform(self, name: str, step: Callable[[], Result]) -> Result:
+        outcomes: list[Result | EtudeError] = []
+
+        # DVC decides whether a stage needs to run, so Prefect caches nothing.
+        @task(
+            name=name.partition("@")[0],
+            task_run_name=name,
+            cache_policy=NO_CACHE,
+            retries=len(self._retry_seconds),
+            retry_delay_seconds=self._retry_seconds or 0,
+            retry_condition_fn=lambda *_: isinstance(outcomes[-1], TransientError),
+        )
+        def attempt() -> State[Any]:
+            outcomes.append("done")
+            try:
+                outcomes[-1] = result = step()
+            except EtudeError as error:
+                # Not raised, since Prefect would bury the message under a traceback.
+                outcomes[-1] = error
+                log.error("%s", error)
+                return Failed(message=printable(concealed(str(error))))
+            return Completed(name=_STATE_NAMES[result])
+
+        began = time.monotonic()
+        state = attempt(return_state=True)
+        self._rows.append(f"| {name} | {state.name} | {time.monotonic() - began:.0f} |")
+        if isinstance(outcome := outcomes[-1], EtudeError):
+            raise outcome
+        state.result()  # raises any other exception
+        return outcome
+
+    def table(self) -> str:
+        return "\n".join(["| Task | State | Seconds |", "| --- | --- | --- |", *self._rows])
+
+
+class _PrefectHandler(logging.Handler):
+    """Sends each line to the task that is running, or else to the flow."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Other threads belong to no run.
+        with suppress(MissingContextError):
+            get_run_logger().log(record.levelno, "%s", printable(concealed(record.getMessage())))
+
+
+@contextmanager
+def _logging_to_prefect() -> Iterator[None]:
+    ours, handler = logging.getLogger("etude"), _PrefectHandler()
+    ours.addHandler(handler)
+    propagate, ours.propagate = ours.propagate, False
+    try:
+        yield
+    finally:
+        ours.propagate = propagate
+        ours.removeHandler(handler)

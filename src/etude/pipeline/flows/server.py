@@ -21,7 +21,7 @@ _HOSTS = (DEFAULT_HOST, "localhost")
 
 
 def for_own_pages(app: ASGIApp, port: int) -> ASGIApp:
-    """Programs send no Origin, and nor does a browser that follows a link."""
+    """Refuses other pages' requests. A program, or a link that is followed, sends no Origin."""
     origins = {None, *(origin(host, port) for host in _HOSTS)}
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

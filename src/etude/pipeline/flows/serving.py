@@ -36,7 +36,7 @@ _EXIT_SECONDS = 10
 
 
 def serve(folder: str | os.PathLike[str]) -> None:
-    """Until Ctrl-C. With no PREFECT_API_URL, it also runs a Prefect server on loopback."""
+    """Serves until Ctrl-C. With no PREFECT_API_URL, it also runs a Prefect server on loopback."""
     # Not `user_facing`: a .env loaded here would hide later edits of it from every run.
     try:
         with chdir(folder), until_stopped():
@@ -67,7 +67,7 @@ def _deployments(path: Path) -> Iterator[RunnerDeployment]:
 
 
 def _schedule(**keys: object) -> Json:
-    """prefect.yaml writes a schedule's own keys beside those of its use."""
+    """A schedule from prefect.yaml, which writes its own keys beside those of its use."""
     use: Json = {key: keys.pop(key) for key in ("active", "slug", "parameters") if key in keys}
     kind = next((kind for key, kind in _SCHEDULES.items() if key in keys), CronSchedule)
     return {"schedule": kind.model_validate(keys), **use}

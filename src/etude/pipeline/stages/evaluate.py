@@ -1,4 +1,4 @@
-"""Scores a version on the validation tasks."""
+"""The `evaluate` stage: scores a version on the validation tasks."""
 
 import logging
 

@@ -34,7 +34,6 @@ from etude.pipeline.algorithm_checks import (
     check_staleness,
     check_trainers,
 )
-from etude.pipeline.executors.dvc.remote import set_remote
 from etude.pipeline.stages.tasks import catalog_last_run, splits_of, start_path
 from etude.runner.spec import agent_hash
 from etude.schema.files import remove
@@ -63,7 +62,6 @@ def plan(project: Project, config: Config | None = None) -> None:
         remove(stale)
     catalog_last_run(project, config.settings.task)
     record_splits(history, config.settings.data, planner.splits)
-    set_remote(config.settings.paths, project.root)
     begin_budget(project, config.settings)
     for note in engine_checks.notes(config):
         log.info("%s", note)

@@ -1,4 +1,4 @@
-"""Picks the best version on validation, and has the gate decide about it."""
+"""The `report` stage: picks the best version on validation, and has the gate decide about it."""
 
 from dataclasses import asdict
 from statistics import fmean

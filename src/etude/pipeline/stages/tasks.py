@@ -1,4 +1,4 @@
-"""Writes the training, validation and test tasks."""
+"""The `tasks` stage: writes the training, validation and test tasks."""
 
 import logging
 from dataclasses import replace
@@ -47,7 +47,7 @@ def splits_of(project: Project, run: Settings) -> Splits:
 
 
 def start_path(run: Settings) -> str | None:
-    """What a champion was trained on is in the history already."""
+    """`start`, if it is a path. What a champion was trained on is in the history already."""
     return None if run.start in ("base", CHAMPION) else run.start
 
 
@@ -62,7 +62,7 @@ def _past(
 
 
 def catalog_last_run(project: Project, task: TaskSettings) -> None:
-    """A history of format 1 may have only the ids of its tasks. The last run has the tasks."""
+    """Adds the last run's tasks to a history of format 1, which may have only their ids."""
     if not batches_of(history := History.of(project)):
         for batch in _last_runs_batch(project, task):
             add_batch(history, batch)

@@ -1,4 +1,4 @@
-"""Acts on the gate's decision, and publishes the run: its page, the trackers and the notices."""
+"""The `track` stage: acts on the gate's decision, and writes the page, trackers and notices."""
 
 from etude.collection.budget import end_budget
 from etude.config.plans import TrackPlan

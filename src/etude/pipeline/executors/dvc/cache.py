@@ -1,4 +1,4 @@
-"""What `etude gc` asks of DVC."""
+"""Garbage collection in a DVC project, whose cache holds a copy of each output."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from dvc.exceptions import DvcException
 from dvc.repo import Repo, lock_repo
 from dvc_data.hashfile.gc import gc
 
+from etude.history.gc import free_files, log_freed, old_versions
 from etude.pipeline.executors.dvc.handover import params_for_dvc
 from etude.schema.errors import ProcessFailed
 from etude.schema.files import size_of
@@ -20,21 +21,25 @@ from etude.schema.layout import Project
 log = logging.getLogger(__name__)
 
 
-def up_to_date(project: Project, versions: list[str]) -> list[str]:
-    """Accepting the outputs of any other would pass them off as made from today's inputs."""
+def collect_garbage(project: Project, keep: int, dry_run: bool = False) -> None:
+    """Frees old files, and what DVC's cache no longer needs. The project must be locked."""
+    old = old_versions(project, keep)
+    if not (project.root / ".dvc").is_dir():
+        log_freed(free_files(project, keep, old, dry_run), dry_run)
+        return
     with _repo(project, as_last_run=True) as repo:
-        return [name for name in versions if not repo.status([_training(project, name)])]
-
-
-def accept_outputs(project: Project, versions: list[str]) -> None:
-    """Or DVC would train them again, to bring back what was freed."""
+        # Committing any other's outputs would pass them off as made from today's inputs.
+        old = [name for name in old if not repo.status([_training(project, name)])]
+    freed = free_files(project, keep, old, dry_run)
     with _repo(project, as_last_run=True) as repo:
-        for name in versions:
+        # Or DVC would train them again, to bring back what was freed.
+        for name in [] if dry_run else old:
             repo.commit(_training(project, name), force=True)
+    log_freed(freed | {"DVC's cache": _free_unused(project, dry_run)}, dry_run)
 
 
-def free_unused(project: Project, dry_run: bool) -> int:
-    """As `dvc gc --all-commits --all-experiments`, which would not see a driven run's versions."""
+def _free_unused(project: Project, dry_run: bool) -> int:
+    """As `dvc gc --all-commits --all-experiments`, which would not see overridden versions."""
     used: set[Any] = set()
     with _repo(project, as_last_run=True) as repo:
         cache = Path(repo.cache.local.path)
@@ -59,9 +64,9 @@ def _training(project: Project, version: str) -> str:
 
 @contextmanager
 def _repo(project: Project, *, as_last_run: bool) -> Iterator[Any]:
-    usual, driven = dvc.parsing.DEFAULT_PARAMS_FILE, params_for_dvc(project).resolve()
-    if as_last_run and driven.exists():
-        dvc.parsing.DEFAULT_PARAMS_FILE = str(driven)
+    usual, last = dvc.parsing.DEFAULT_PARAMS_FILE, params_for_dvc(project).resolve()
+    if as_last_run and last.exists():
+        dvc.parsing.DEFAULT_PARAMS_FILE = str(last)
     try:
         with Repo(str(project.root.resolve())) as repo:
             yield repo

@@ -1,17 +1,21 @@
-"""What a driver and its stages leave for each other, since DVC stands between them."""
+"""The files by which an executor and its stages talk, since DVC stands between them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
 
 from etude.config.layers import Layer
-from etude.schema.errors import EtudeError, error_of
+from etude.config.secrets import concealed
+from etude.pipeline.entrypoint import INTERRUPTED
+from etude.schema.errors import EtudeError, error_of, explain_full_disk
 from etude.schema.files import read_json, remove, write_json, write_text
 from etude.schema.layout import Project
 
 
 def params_for_dvc(project: Project) -> Path:
-    """It stays after the run, so that DVC can be told which stages that had."""
+    """The run's params.yaml. It stays afterwards, to tell DVC which stages the last run had."""
     return project.work / "params.yaml"
 
 
@@ -33,8 +37,25 @@ def forget_params(project: Project) -> None:
     remove(project.work / "params.json")
 
 
+@contextmanager
+def handing_over_failure(project: Project) -> Iterator[None]:
+    """Exits quietly on a known failure, which the executor takes and reports."""
+    try:
+        with explain_full_disk():
+            yield
+    except EtudeError as error:
+        try:
+            leave_failure(project, error)
+        except OSError:
+            raise error from None
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        raise SystemExit(INTERRUPTED) from None
+
+
 def leave_failure(project: Project, error: EtudeError) -> None:
-    write_json(project.work / "failure.json", {"code": error.code, "text": str(error)})
+    # Concealed here, since only this process knows which variables it has read.
+    write_json(project.work / "failure.json", {"code": error.code, "text": concealed(str(error))})
 
 
 def take_failure(project: Project) -> EtudeError | None:

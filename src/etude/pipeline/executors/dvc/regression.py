@@ -7,37 +7,36 @@ import sys
 import tempfile
 from collections.abc import Mapping
 
+from etude.pipeline.executors.base import Result
+from etude.pipeline.executors.dvc.handover import take_failure
 from etude.pipeline.executors.dvc.process import environment_for_stages
-from etude.pipeline.executors.dvc.run import Result
-from etude.schema.errors import (
-    CheckFailed,
-    InputError,
-    Killed,
-    OutOfBudget,
-    ProjectBusy,
-    TransientError,
-)
+from etude.schema.errors import Killed, ProcessFailed, TransientError
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.records import Json
 from etude.utils.processes import child_process, how_it_ended
 
 log = logging.getLogger(__name__)
 
-_ETUDE = (sys.executable, "-P", "-c", "from etude.cli.main import main; main()")
-_KINDS = (InputError, OutOfBudget, TransientError, ProjectBusy)
+_ETUDE = """
+from etude.cli.main import main
+from etude.pipeline.executors.dvc.handover import Project, handing_over_failure
+main(within=handing_over_failure(Project()))
+"""
 
 
 class ChampionCheck:
+    """Evaluates the champion again, and keeps its `scores` whether it holds or has fallen."""
+
     def __init__(self, project: Project, variables: Mapping[str, str]) -> None:
         self._project, self._variables = project, variables
         self.scores: Json = {}
 
     def run(self) -> Result:
-        message: list[str] = []
+        take_failure(self._project)  # one that a killed run has left
         with (
             tempfile.TemporaryFile("w+", encoding="utf-8") as output,
             child_process(
-                [*_ETUDE, "eval", CHAMPION, "--check"],
+                [sys.executable, "-P", "-c", _ETUDE, "eval", CHAMPION, "--check"],
                 cwd=self._project.root,
                 env=environment_for_stages(self._project) | dict(self._variables),
                 stdin=subprocess.DEVNULL,
@@ -46,25 +45,21 @@ class ChampionCheck:
             ) as process,
         ):
             for written in process.stderr or ():
-                line = written.decode(errors="replace").rstrip().rpartition("\r")[2]
-                if message or line.startswith("etude: "):
-                    message.append(line.removeprefix("etude: "))
-                elif line:
+                if line := written.decode(errors="replace").rstrip().rpartition("\r")[2]:
                     log.info("%s", line)
             status = process.wait()
             output.seek(0)
             self.scores = _last_object(output.read())
-        ending = f"`etude eval` {how_it_ended(status)}."
-        if status < 0:
-            raise Killed(ending)
         if status:
-            kind = next((kind for kind in _KINDS if kind.exit_status == status), CheckFailed)
-            raise kind("\n".join(message) or ending)
+            # On a full disk the child cannot leave its reason.
+            kind = TransientError if status == TransientError.exit_status else ProcessFailed
+            ending = (Killed if status < 0 else kind)(f"`etude eval` {how_it_ended(status)}.")
+            raise take_failure(self._project) or ending
         return "done"
 
 
 def _last_object(output: str) -> Json:
-    """The agent may have printed before it."""
+    """The JSON object at the end. The agent may have printed before it."""
     try:
         return dict(json.loads("{\n" + f"\n{output}".rpartition("\n{\n")[2]))
     except ValueError:

@@ -6,9 +6,8 @@ import pytest
 
 from etude.config.compose import compose
 from etude.config.layers import read_layer
+from etude.config.overrides import changed_params, read_overrides, save_params
 from etude.pipeline.executors.dvc.handover import leave_params, take_params
-from etude.pipeline.executors.dvc.overrides import changed_params, read_overrides
-from etude.pipeline.executors.dvc.saving import save_params
 from etude.schema.errors import InvalidValue, Malformed, UnknownName, Unsupported
 from etude.schema.layout import Project
 from tests.support.projects import REPOSITORY

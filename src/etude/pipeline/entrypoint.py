@@ -1,4 +1,4 @@
-"""What surrounds a command: its environment, its log, and how its failures are shown."""
+"""What each entry point sets up: the environment, the log, and how failures are shown."""
 
 import logging
 import os
@@ -16,8 +16,7 @@ from etude.schema.errors import EtudeError, OutOfBudget, explain_full_disk
 from etude.schema.layout import Project
 
 if TYPE_CHECKING:
-    from etude.config.settings import GateSettings
-
+    from etude.config.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ _NO_TELEMETRY = {
 
 
 class _Printable(logging.Formatter):
-    """A message may quote a task, a reply or an agent's error."""
+    """Masks secrets and control characters, since a message may quote a task, reply or error."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable(concealed(super().format(record)))
@@ -40,7 +39,7 @@ class _Printable(logging.Formatter):
 
 @contextmanager
 def announcing_failure(
-    project: Project, gate: Callable[[], "GateSettings | None"] = lambda: None
+    project: Project, settings: Callable[[], "Settings | None"] = lambda: None
 ) -> Iterator[None]:
     """Tells the webhook. Ctrl-C, a cancelled flow and a used-up budget are no failures."""
     try:
@@ -51,7 +50,7 @@ def announcing_failure(
         from etude.gate.notifications import announce_failure
 
         kind = "" if isinstance(error, EtudeError) else f"{type(error).__name__}: "
-        announce_failure(project, f"{kind}{error}", gate())
+        announce_failure(project, f"{kind}{error}", run.gate if (run := settings()) else None)
         raise
 
 
@@ -59,7 +58,7 @@ def announcing_failure(
 def user_facing() -> Iterator[None]:
     """Exits on a known failure with one message."""
     try:
-        with explain_full_disk(), surroundings():
+        with explain_full_disk(), entrypoint():
             yield
     except EtudeError as error:
         print(printable(concealed(f"etude: {error}")), file=sys.stderr)
@@ -70,7 +69,7 @@ def user_facing() -> Iterator[None]:
 
 
 @contextmanager
-def surroundings() -> Iterator[None]:
+def entrypoint() -> Iterator[None]:
     """Loads .env, turns telemetry off, shows Etude's log, and makes an early exit a failure."""
     load_env_file(Path())
     for name, value in _NO_TELEMETRY.items():

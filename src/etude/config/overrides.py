@@ -1,8 +1,10 @@
-"""params.yaml with some values, or the number of versions, changed for one run."""
+"""Overrides of params.yaml's values or number of versions: for one run, or saved into it."""
 
 import copy
+import io
 import itertools
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,20 +12,24 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from etude.config.compose import parents_of
 from etude.config.interpolation import with_secrets_as_references
 from etude.config.layers import Key, Layer, leaves, read_layer
 from etude.config.presets import DEFAULTS, interpret
 from etude.config.yaml_text import parse
-from etude.schema.errors import InvalidValue, Malformed
+from etude.schema.errors import InvalidValue, Malformed, Unsupported
+from etude.schema.files import atomic
 from etude.schema.records import Json
 
 PARAMS_FILE = "params.yaml"
 
 
 def read_overrides(words: Iterable[str]) -> Json:
-    """From KEY=VALUE, where a value means what it would in params.yaml."""
+    """Reads KEY=VALUE, where a value means what it would in params.yaml."""
     overrides: Json = {}
     for word in words:
         name, equals, text = word.partition("=")
@@ -47,7 +53,7 @@ def read_value(text: str, key: Key = ()) -> Any:
 
 
 def changed_params(root: Path, overrides: Mapping[str, Any], versions: int | None) -> Layer:
-    """A mapping is merged into what is there; any other value takes its place."""
+    """params.yaml, overridden. A mapping is merged into what is there; other values replace it."""
     params = read_layer(root / PARAMS_FILE)
     for name, given in with_secrets_as_references(dict(overrides)).items():
         if not all(key := tuple(name.split("."))):
@@ -70,7 +76,7 @@ def _set(params: Layer, key: Key, value: Any, root: Path) -> Layer:
 
 
 def _as_mapping(written: Any, key: Key, root: Path) -> Json:
-    """A preset that was chosen by its bare name, or by default, stays chosen."""
+    """The section as a mapping, which keeps a preset that a bare name or the default chose."""
     if not written and key in (("task",), ("model",)):
         return {"preset": DEFAULTS[key[0]]}
     in_scope = key[2:] if key[0] == "versions" else key
@@ -93,3 +99,49 @@ def _with_versions(params: Layer, count: int) -> Layer:
         if (name := f"v{number}") not in lines:
             lines[name], last = {"from": last}, name
     return replace(params, values=params.values | {"versions": lines})
+
+
+def save_params(path: Path, values: Json) -> None:
+    """Writes the changed values, and keeps the file's comments and layout."""
+    if (before := read_layer(path).values) == values:
+        return
+    editor, text = YAML(), path.read_text(encoding="utf-8-sig")
+    editor.preserve_quotes, editor.width = True, 1 << 16
+    document = editor.load(text) or CommentedMap()
+    _update(document, before, values)
+    editor.dump(document, output := io.StringIO())
+    with atomic(path.resolve()) as partial:
+        partial.write_text(output.getvalue(), encoding="utf-8")
+        if read_layer(partial).values != values:
+            raise Unsupported(
+                f"{path}: a YAML alias shares one of these values with another key, so they "
+                "cannot be saved. Edit the file yourself."
+            )
+
+
+def _update(document: Any, before: Json, after: Json) -> None:
+    for key in before.keys() - after.keys():
+        del document[key]
+    for key, value in after.items():
+        if isinstance(value, dict) and isinstance(before.get(key), dict):
+            _update(document[key], before[key], value)
+        elif key not in before or before[key] != value:
+            document[key] = _inline(value)
+
+
+def _inline(value: Any) -> Any:
+    """The value as it is written on its key's line, where the key's comment is."""
+    if isinstance(value, str):
+        with suppress(yaml.YAMLError, OmegaConfBaseException):
+            if read_value(value) == value:
+                return value
+        return DoubleQuotedScalarString(value)
+    if not isinstance(value, dict | list):
+        return value
+    node: Any = (
+        CommentedMap({key: _inline(item) for key, item in value.items()})
+        if isinstance(value, dict)
+        else CommentedSeq(map(_inline, value))
+    )
+    node.fa.set_flow_style()
+    return node

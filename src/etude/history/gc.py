@@ -1,4 +1,4 @@
-"""Frees old optimizer states and caches. The last run's weights and the champions' all stay."""
+"""Garbage collection. The last run's weights and the champions' all stay."""
 
 import logging
 from collections.abc import Iterator
@@ -16,27 +16,22 @@ from etude.schema.version import OPTIMIZER_FILE, VERSION_FILE, Version
 log = logging.getLogger(__name__)
 
 
-def collect_garbage(project: Project, keep: int, *, dry_run: bool = False) -> None:
-    """The project must be claimed."""
+def free_files(
+    project: Project, keep: int, versions: list[str], dry_run: bool = False
+) -> dict[str, int]:
+    """Frees these versions' optimizer states and all that is outdated. Gives each kind's bytes."""
     history = History.of(project)
-    uses_dvc = not project.results and (project.root / ".dvc").is_dir()
-    old = _old_versions(project, keep, history.protected())
-    if uses_dvc:
-        from etude.pipeline.executors.dvc import cache as dvc_cache
-
-        old = dvc_cache.up_to_date(project, old)
-    states = [project.checkpoint(name) / OPTIMIZER_FILE for name in old]
+    states = [project.checkpoint(name) / OPTIMIZER_FILE for name in versions]
     with history.locked():
-        freed = {
+        return {
             "optimizer states": _free([*states, *_old_champions_states(history, keep)], dry_run),
             "old evaluations": _free(list(_old_evaluations(project, history)), dry_run),
             "abandoned work": _free(list(_abandoned_work(project)), dry_run),
             "replaced runs": _free(list(project.replaced.glob("*")), dry_run),
         }
-    if uses_dvc:
-        if not dry_run:
-            dvc_cache.accept_outputs(project, old)
-        freed["DVC's cache"] = dvc_cache.free_unused(project, dry_run)
+
+
+def log_freed(freed: dict[str, int], dry_run: bool = False) -> None:
     sizes = (f"{decimal(size)} of {kind}" for kind, size in freed.items() if size)
     log.info("%s %s.", "Would free" if dry_run else "Freed", ", ".join(sizes) or "nothing")
 
@@ -53,23 +48,20 @@ def _versions_on_disk(project: Project) -> dict[str, Version]:
     return {n: Version.read(c) for n, c in checkpoints.items() if (c / VERSION_FILE).exists()}
 
 
-def _old_versions(project: Project, keep: int, protected: set[str]) -> list[str]:
-    """Not the newest `keep`, nor any that the run may yet be trained on from."""
+def old_versions(project: Project, keep: int) -> list[str]:
+    """Those whose optimizer state may go: not the newest `keep`, nor any yet to be trained on."""
     if not (plan := project.plan("report")).exists():
         return []
     parents, found = ReportPlan.read(plan).parents, _versions_on_disk(project)
     trained = [name for name in parents if name in found]
+    protected = History.of(project).protected()
     # A budget's end takes the unfinished versions out of the report's plan.
     for path in project.plans.glob("*/train.json"):
         parents[path.parent.name] = read_json(path)["parent"]
-    children = {
-        name: [child for child, parent in parents.items() if parent == name] for name in trained
-    }
 
     def is_surpassed(name: str) -> bool:
-        made = [
-            child in found and found[child].parent == found[name].id for child in children[name]
-        ]
+        children = [child for child, parent in parents.items() if parent == name]
+        made = [child in found and found[child].parent == found[name].id for child in children]
         return bool(made) and all(made)
 
     return [
@@ -95,6 +87,6 @@ def _old_evaluations(project: Project, history: History) -> Iterator[Path]:
 
 
 def _abandoned_work(project: Project) -> Iterator[Path]:
-    """A stage's newest attempt is the one that it may resume."""
+    """Each stage's attempts but the newest, which it may resume."""
     for stage in (*project.work.glob("*@*"), project.work / "report"):
         yield from sorted(stage.glob("*"), key=lambda attempt: attempt.stat().st_mtime)[:-1]

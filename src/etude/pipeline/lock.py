@@ -1,7 +1,7 @@
-"""One run at a time in a project, whoever starts it.
+"""The project's lock: one run at a time, whoever starts it.
 
-A driver holds a lock for its whole run. A plain `dvc repro` holds nothing between its stages, so
-each of them notes the dvc process, which has the project for as long as it lives.
+An executor holds it for its whole run. A plain `dvc repro` holds nothing between its stages,
+so each of them notes the dvc process, which has the project for as long as it lives.
 """
 
 import os
@@ -24,9 +24,9 @@ _TOKEN_VARIABLE = "ETUDE_CLAIM"
 
 
 @contextmanager
-def claimed(project: Project, name: str) -> Iterator[dict[str, str]]:
+def project_lock(project: Project, name: str) -> Iterator[dict[str, str]]:
     """Keeps other runs out. Yields the variables that let a child process in."""
-    if is_driven(project):
+    if inherits_lock(project):
         yield {}
         return
     token = secrets.token_hex(8)
@@ -40,21 +40,22 @@ def claimed(project: Project, name: str) -> Iterator[dict[str, str]]:
         yield {_TOKEN_VARIABLE: token}
 
 
-def claim_for_dvc(project: Project) -> None:
-    """What a stage does that no driver started."""
+def lock_for_dvc(project: Project) -> None:
+    """Notes the dvc process that started this stage as the holder, if the project is free."""
     dvc = next(filter(_is_dvc, psutil.Process().parents()), None)
     with _deciding(project), _free(project, dvc), suppress(psutil.NoSuchProcess):
         if dvc and _holder(project).get("process") != _identity(dvc):
             _note(project, "dvc", dvc, None)
 
 
-def is_driven(project: Project) -> bool:
+def inherits_lock(project: Project) -> bool:
+    """Whether this process was started by the one that holds the lock."""
     token = os.environ.get(_TOKEN_VARIABLE)
     return bool(token) and token == _holder(project).get("token")
 
 
 def _deciding(project: Project) -> FileLock:
-    """Without it, one who only tries the drivers' lock would look like its holder."""
+    """A lock around trying the project's, or one who only tries would look like its holder."""
     project.work.mkdir(parents=True, exist_ok=True)
     return FileLock(project.work / "claim.turn")
 
@@ -95,7 +96,7 @@ def _holder(project: Project) -> Json:
 
 
 def _identity(process: psutil.Process) -> list[int]:
-    """Ids are reused. The start counts from the boot, so that setting the clock leaves it alone."""
+    """Its id, which may be reused, and its start: since the boot, as the clock may be set."""
     return [process.pid, round(100 * (process.create_time() - psutil.boot_time()))]
 
 
@@ -108,7 +109,7 @@ def _living(identity: list[int]) -> psutil.Process | None:
 
 
 def _is_dvc(process: psutil.Process) -> bool:
-    """As a program, as a script of Python's, or as `python -m dvc`."""
+    """Whether it is dvc: as a program, as a script of Python's, or as `python -m dvc`."""
     try:
         words = [Path(word).name for word in process.cmdline()[:3]]
     except psutil.Error:

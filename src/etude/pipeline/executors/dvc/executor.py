@@ -1,0 +1,107 @@
+"""The executor of `etude run` and the flows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+from etude.config.compose import compose
+from etude.config.layers import read_layer
+from etude.config.overrides import PARAMS_FILE, changed_params, save_params
+from etude.history.backup import merge_backup
+from etude.history.folder import History
+from etude.pipeline.entrypoint import announcing_failure
+from etude.pipeline.executors.base import Executor, Perform, Result
+from etude.pipeline.executors.dvc.handover import leave_params
+from etude.pipeline.executors.dvc.process import Dvc
+from etude.pipeline.executors.dvc.repo import is_in_dvc_lock
+from etude.pipeline.lock import project_lock
+from etude.schema.errors import NotFound, Outage
+from etude.schema.layout import Project
+
+
+class DvcExecutor(Executor):
+    """Has DVC reproduce dvc.yaml a stage at a time, a user's own stages too."""
+
+    def __init__(
+        self, project: Project, dvc: Dvc, perform: Perform | None, variables: dict[str, str]
+    ) -> None:
+        super().__init__(project, None, perform)
+        self._dvc = dvc
+        self.variables = variables  # with which a child process may use the project
+
+    def set_params(
+        self, overrides: Mapping[str, Any], versions: int | None, *, save: bool = False
+    ) -> None:
+        root = self.project.root
+        params = changed_params(root, overrides, versions)
+        # DVC reads the versions before `plan` does, and explains their mistakes less well.
+        self.settings = compose(root, params).settings
+        if save:
+            save_params(root / PARAMS_FILE, params.values)
+            params = read_layer(root / PARAMS_FILE)
+        leave_params(self.project, params)
+
+    def has_champion(self) -> bool:
+        """Whether there is one. A new clone first takes the last run's results from the remote."""
+        project, history = self.project, History.of(self.project)
+        is_new = not (history.events() or project.history_backup.exists())
+        if is_new and is_in_dvc_lock(project) and self._dvc.ask("has_remote"):
+            self.perform("pull", self._pull)
+        merge_backup(history, project.history_backup)
+        return history.champion is not None
+
+    def finish(self, *, push: bool) -> None:
+        """Pushes the results, if asked to and there is a remote, and collects garbage."""
+        if push := push and self._dvc.ask("has_remote"):
+            self.perform("push", self._push)
+        # dvc.lock then names the checkpoints without their optimizer states.
+        if self.collect_garbage() and push:
+            self.perform("push", self._push)
+
+    def _stage_names(self) -> list[str]:
+        return list(self._dvc.ask("stages"))
+
+    def _reproduce(self, name: str) -> bool:
+        return bool(self._dvc.ask("reproduce", name))
+
+    def _collect_garbage(self, keep: int) -> Result:
+        from etude.pipeline.executors.dvc.cache import collect_garbage
+
+        self._dvc.close()
+        collect_garbage(self.project, keep)
+        return "done"
+
+    def _pull(self) -> Result:
+        # Whatever else the remote lacks can be made again.
+        self._dvc.ask("command", "pull", "--allow-missing")
+        if not self.project.history_backup.exists():
+            raise Outage(
+                "`dvc pull` did not bring runs/_history, which holds the champion. Fix the "
+                "remote, or run `dvc push` where dvc.lock was made. To begin anew, delete dvc.lock."
+            )
+        return "done"
+
+    def _push(self) -> Result:
+        if self._dvc.ask("command", "push"):
+            raise Outage("`dvc push` failed. The results are kept here for the next push.")
+        return "done"
+
+
+@contextmanager
+def open_executor(
+    project: Project,
+    owner: str,
+    perform: Perform | None = None,
+    on_line: Callable[[str], object] | None = None,
+) -> Iterator[DvcExecutor]:
+    """Locks the project in `owner`'s name, and tells the webhook if the block fails."""
+    for name in (PARAMS_FILE, "dvc.yaml"):
+        if not (path := project.root / name).exists():
+            raise NotFound(f"{path} does not exist. Run this in the project's folder.")
+    with (
+        project_lock(project, owner) as variables,
+        closing(Dvc(project, owner, variables, on_line)) as dvc,
+    ):
+        executor = DvcExecutor(project, dvc, perform, variables)
+        with announcing_failure(project, lambda: executor.settings):
+            yield executor
