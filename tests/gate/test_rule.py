@@ -5,7 +5,7 @@ import pytest
 from etude.config.settings import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.decision import title
-from etude.gate.regression import compare_with_past
+from etude.gate.guards import compare_with_past
 from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
 from etude.history.card import Lineage
 from etude.schema.design import SamplingDesign

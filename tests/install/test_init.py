@@ -12,7 +12,7 @@ import yaml
 from dvc.repo import Repo
 
 from etude.cli.main import main
-from etude.cli.scaffold.writing import UndoableWriter
+from etude.cli.scaffold.files import UndoableWriter
 from etude.schema.errors import Conflict, DiskFull, NotInstalled, WouldOverwrite
 from tests.support.projects import REPOSITORY
 

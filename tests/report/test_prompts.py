@@ -6,7 +6,7 @@ import pytest
 
 from etude.gate.decision import Decision
 from etude.gateway.routes import add_serving_routes
-from etude.report.prompts import diffs, pieces
+from etude.report.changes import diffs, pieces
 from etude.schema.files import write_jsonl
 from etude.schema.layout import Project
 from etude.schema.resources import PromptTemplate, write_resources

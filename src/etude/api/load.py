@@ -1,4 +1,4 @@
-"""A version's record as pandas DataFrames."""
+"""`etude.load`: a version's records as pandas DataFrames."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Frames(NamedTuple):
+    """A version's rollouts, their model calls, and the samples that were made from them."""
+
     rollouts: "DataFrame"
     calls: "DataFrame"
     samples: "DataFrame"

@@ -10,7 +10,7 @@ from etude.engines.openai.probe import probe
 from etude.evaluation import targets
 from etude.evaluation.scores import Evaluation
 from etude.evaluation.targets import EvalTarget, metrics_of, read_evaluation
-from etude.gate.regression import compare_with_past
+from etude.gate.guards import compare_with_past
 from etude.history.backup import merge_backup
 from etude.history.folder import History
 from etude.history.lookup import champion_of, check_version

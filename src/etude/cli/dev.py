@@ -1,4 +1,4 @@
-"""`etude dev`"""
+"""`etude dev`: runs the agent on a few training tasks, and trains nothing."""
 
 from etude.api.dev import try_out
 from etude.config.compose import compose

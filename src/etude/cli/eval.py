@@ -1,4 +1,4 @@
-"""`etude eval`"""
+"""`etude eval`: scores one version or endpoint on held-out tasks."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,7 @@ from etude.api.scoring import Evaluator
 from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.settings import AuxiliarySettings
-from etude.schema.errors import (
-    CheckFailed,
-    Conflict,
-    Insecure,
-    InvalidValue,
-    WouldOverwrite,
-)
+from etude.schema.errors import CheckFailed, Conflict, Insecure, InvalidValue, WouldOverwrite
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.records import Split
 

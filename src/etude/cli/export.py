@@ -1,4 +1,4 @@
-"""`etude export`"""
+"""`etude export`: writes a version's weights, prompt or training conversations."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Prints data for a terminal or a pipe."""
+"""Prints data for a terminal or a pipe: all at once, or a page at a time."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ _QUIT = (b"q", b"Q", b"\x04", b"")  # the last two are Ctrl-D and a terminal tha
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """As UTF-8 in any locale. It ends quietly when a reader such as `head` has had enough."""
+    """Prints as UTF-8 in any locale, and ends quietly when a reader such as `head` has enough."""
     previous = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         for line in lines:
@@ -25,12 +25,13 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def screen() -> os.terminal_size:
-    """A pipe has one size everywhere, so that its text does not depend on a window."""
+    """The terminal's size, or one fixed size for a pipe, whose text must not depend on a window."""
     size = os.get_terminal_size(sys.stdout.fileno()) if sys.stdout.isatty() else _PLAIN
     return os.terminal_size((size.columns or _PLAIN.columns, size.lines or _PLAIN.lines))
 
 
 def show(pages: Iterable[list[str]]) -> None:
+    """Prints pages one at a time on a terminal, and all at once anywhere else."""
     if not (sys.stdout.isatty() and sys.stdin and sys.stdin.isatty()):
         print_lines(line for page in pages for line in page)
         return

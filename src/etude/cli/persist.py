@@ -7,7 +7,6 @@ from etude.storage.results import persist
 
 
 def run(project: Path) -> None:
-    if not Project(project).plan("track").exists() or not persist(
-        Project(project), is_finished=False
-    ):
+    files = Project(project)
+    if not (files.plan("track").exists() and persist(files, is_finished=False)):
         print("Nothing was sent: no run with paths.persist_root has been planned here.")

@@ -1,4 +1,4 @@
-"""`etude runner`"""
+"""`etude runner`: runs the agent on a store's rollouts."""
 
 import logging
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""`etude serve`"""
+"""`etude serve`: serves a version with OpenAI's API."""
 
 import logging
 import socket
@@ -60,12 +60,10 @@ def _serve_champion(project: Project, host: str, port: int) -> None:
 
 
 def _serve_version(project: Project, version: str, host: str, port: int) -> None:
-    """As it was evaluated, so that it behaves as its score says."""
+    """Serves it as it was evaluated, so that it behaves as its score says."""
     if stored := find_stored(project, version):
-        served, opening = (
-            _Served(stored.card.id, stored.checkpoint),
-            open_held(stored, project.root),
-        )
+        served = _Served(stored.card.id, stored.checkpoint)
+        opening = open_held(stored, project.root)
     else:
         plan = EvaluatePlan.read(project.plan("evaluate"))
         checkpoint = check_version(project, version, plan.model)

@@ -1,4 +1,4 @@
-"""`etude show`"""
+"""`etude show`: prints a rollout as a transcript, or lists a version's rollouts."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +37,7 @@ def run(name: str, project: Path) -> None:
 
 
 def _rollouts(project: Project, version: str) -> Iterator[tuple[Path, Rollout]]:
-    """Those that the version was trained on, and then its own evaluations."""
+    """The rollouts that the version was trained on, and then those of its own evaluations."""
     trained_on = [folder / "rollouts" for folder in project.round_folders(version)]
     for folder in (*trained_on, project.evaluation(version), project.test(version)):
         if (folder / ROLLOUTS_FILE).exists():

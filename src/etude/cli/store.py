@@ -1,4 +1,4 @@
-"""`etude store`"""
+"""`etude store`: serves a store of rollouts."""
 
 import logging
 from pathlib import Path

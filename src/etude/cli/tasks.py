@@ -1,4 +1,4 @@
-"""`etude tasks FILE`"""
+"""`etude tasks`: prints tasks as the pipeline reads them."""
 
 import logging
 from pathlib import Path
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def run(file: str) -> None:
-    """The project's own `data.path` is shown with its field mapping and the agent's checks."""
+    """Prints a file's tasks. The project's own `data.path` gets its field mapping and checks."""
     root = Path()
     data = DataSettings(path=file)
     required: dict[str, FieldKind] = {}

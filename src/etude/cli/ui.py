@@ -1,4 +1,4 @@
-"""`etude ui`"""
+"""`etude ui`: serves the MLflow UI for this project."""
 
 import os
 import subprocess
@@ -43,7 +43,7 @@ def run(project: Path, port: int) -> None:
 
 
 def _rebuild(project: Project) -> None:
-    """The folder may be one that holds several of `tune`'s experiments."""
+    """Fills the store from the history, or from each of the `tune` experiments in the folder."""
     plans = sorted(project.root.glob("*/runs/plan/track.json"))
     has_params = (project.root / "params.yaml").exists()
     for each in [project, *(Project(plan.parents[2]) for plan in plans if not has_params)]:
@@ -53,7 +53,7 @@ def _rebuild(project: Project) -> None:
 
 
 def _experiment_page(target: TrackingTarget) -> str:
-    """Or the front page, if it cannot be found."""
+    """The path of the experiment's page, or of the front page if it cannot be found."""
     with suppress(Exception):
         client = connect(target.uri)
         if experiment := client.get_experiment_by_name(target.settings.experiment):

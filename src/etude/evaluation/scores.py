@@ -1,4 +1,4 @@
-"""Scores whose denominator is the tasks asked, whatever became of their rollouts."""
+"""Scores and their intervals, over the tasks asked, whatever became of their rollouts."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,6 +18,8 @@ Clusters = list[list[float]]
 
 @dataclass(frozen=True)
 class MeanEstimate:
+    """A mean with its 95% confidence interval."""
+
     mean: float
     low: float
     high: float
@@ -28,7 +30,7 @@ def mean_of(clusters: Clusters) -> float:
 
 
 def standard_error(clusters: Clusters) -> float:
-    """From two or more clusters. With one value in each, it is the usual one."""
+    """The mean's cluster-robust error, from two or more. With one value in each, the usual one."""
     mean, count = mean_of(clusters), len(clusters)
     squares = math.fsum((math.fsum(values) - mean * len(values)) ** 2 for values in clusters)
     return math.sqrt(squares * count / (count - 1)) / sum(map(len, clusters))
@@ -125,8 +127,10 @@ def pair(
     failure_reward: float,
     earned: Sequence[float] = (),
 ) -> PairedScores:
-    """A missing reward counts against the candidate on either side: its own as the worst reward
-    seen, the baseline's as the best. A version compared with itself gains nothing.
+    """Pairs the two sides' task scores. A version compared with itself gains nothing.
+
+    A missing reward counts against the candidate: its own as the worst seen, the other's as the
+    best.
     """
     both = failures_last(baseline + candidate, earned)
     seen = rewards_seen(both, failure_reward, earned)
@@ -138,7 +142,7 @@ def pair(
 
 
 def clustered(values: dict[str, float], rollouts: list[Rollout], split_by: str | None) -> Clusters:
-    """From a value for each task, by its id."""
+    """Groups a value for each task, by its id, into the tasks' `split_by` families."""
     clusters = defaultdict(list)
     for task_id, fields in {rollout.task_id: rollout.task for rollout in rollouts}.items():
         clusters[family(Task(task_id, fields), split_by)].append(values[task_id])
@@ -161,7 +165,7 @@ class Evaluation:
     cut_off: Set[str] = frozenset()  # tasks on which a reply met a limit that nobody chose
 
     def only(self, design: SamplingDesign) -> "Evaluation":
-        """Those of the even sample."""
+        """The evaluation on the even sample alone."""
         extras = set(design.extras)
         return replace(self, rollouts=[r for r in self.rollouts if r.task_id not in extras])
 

@@ -21,7 +21,7 @@ _OFF_IN_SAMPLING: Json = {"min_p": 0.0, "typical_p": 1.0, "epsilon_cutoff": 0.0,
 
 
 def save_decoding(decoding: Decoding, model: Path | None, out: Path) -> None:
-    """Of the settings in the folder `model`, only the special tokens stay."""
+    """Writes the config into `out`. Of those in the folder `model`, only special tokens stay."""
     has_own = model is not None and (model / GENERATION_FILE).is_file()
     own = json.loads((model / GENERATION_FILE).read_bytes()) if model and has_own else {}
     settings = {key: own[key] for key in _TOKENS if key in own}

@@ -19,7 +19,7 @@ _POWER = 0.8
 
 
 def p_value(clusters: Clusters, worst: float, threshold: float, largest: int = 1) -> float:
-    """Against the claim that the true mean is at most `threshold`."""
+    """The p-value against the claim that the true mean is at most `threshold`."""
     excess = [math.fsum(values) - threshold * len(values) for values in clusters]
     knots = np.sort([*excess, (worst - threshold) * max(largest, *map(len, clusters))])
     if knots[-1] <= 0:
@@ -34,7 +34,7 @@ def p_value(clusters: Clusters, worst: float, threshold: float, largest: int = 1
 
 
 def lower_bound(clusters: Clusters, worst: float, alpha: float, largest: int = 1) -> float:
-    """The true mean is lower with probability `alpha`.
+    """A bound that the true mean is under with probability `alpha`.
 
     No value can be under `worst`, and no cluster that was not drawn has over `largest` of them.
     """

@@ -1,15 +1,17 @@
 """Gathers the gate's evidence: scores on validation, and only then on the test tasks."""
 
+import secrets
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from etude.collection.budget import Budget
 from etude.config.plans import ReportPlan
-from etude.evaluation.cache import EvalCache
 from etude.evaluation.results import VersionResult, earned_in
 from etude.evaluation.scores import Evaluation
 from etude.evaluation.targets import (
+    EvalTarget,
     cut_off_by_default,
     metrics_of,
     of_champion,
@@ -22,10 +24,12 @@ from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
 from etude.history.card import Lineage
 from etude.history.events import champion_id
 from etude.history.folder import History
-from etude.schema.files import copy
+from etude.schema.files import copy, remove
 from etude.schema.identity import digest
-from etude.schema.layout import CHAMPION, ENDPOINT, START, Project
+from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, START, Project
+from etude.schema.records import Split
 from etude.schema.rewards import extremes
+from etude.schema.tables import ROLLOUTS, TASKS, are_whole
 from etude.schema.version import check_intact
 
 
@@ -178,3 +182,59 @@ def _git(root: Path, *arguments: str) -> str:
     except (OSError, subprocess.CalledProcessError):
         return ""
     return done.stdout.decode(errors="replace").strip()
+
+
+class EvalCache:
+    """The gate's rollouts on held-out tasks, kept so that a rerun is no second roll of the dice.
+
+    A file, a database or a hosted model that the agent uses may change unseen. So a score is kept
+    only with those that were made beside it, and only for `occasion`, this run's result.
+    """
+
+    def __init__(self, project: Project, work: Path, run: str, occasion: str) -> None:
+        self._project, self._work, self._run, self._occasion = project, work, run, occasion
+        self._history = History.of(project)
+        splits: tuple[Split, ...] = ("val", "test")
+        self.tasks = {split: list(TASKS.read(project.tasks(split))) for split in splits}
+
+    def key(self, targets: list[EvalTarget], split: Split) -> str:
+        tasks = sorted((task.task_id, digest(task.fields)) for task in self.tasks[split])
+        return digest(sorted(map(_key, targets)), split, tasks, self._occasion)
+
+    def has(self, targets: list[EvalTarget], split: Split) -> bool:
+        """Whether all are kept, with no reward missing: or else an outage would decide for good."""
+        folder = self._folder(targets, split)
+        files = [folder / _key(target) / ROLLOUTS_FILE for target in targets]
+        is_kept = all(map(Path.exists, files)) and are_whole(folder)
+        return is_kept and all(r.reward is not None for f in files for r in ROLLOUTS.read(f))
+
+    def score(self, outs: Mapping[str, Path], targets: list[EvalTarget], split: Split) -> None:
+        """Writes each target's rollouts to the folder that `outs` has for its name."""
+        if not self.has(targets, split):
+            self._run_together(targets, split)
+        for target in targets:
+            out = outs[target.name]
+            with self._history.locked():
+                copy(self._folder(targets, split) / _key(target), out)
+            # It may have had another name then.
+            rollouts = list(ROLLOUTS.read(out / ROLLOUTS_FILE))
+            ROLLOUTS.write(out / ROLLOUTS_FILE, (replace(r, version=target.name) for r in rollouts))
+
+    def _run_together(self, targets: list[EvalTarget], split: Split) -> None:
+        # Never resumed, since whatever was fixed in between would help only the later side.
+        remove(self._work / split)
+        (work := self._work / split / secrets.token_hex(8)).mkdir(parents=True)
+        tasks, root = self.tasks[split], self._project.root
+        for target in targets:
+            out, budget = work / "out" / _key(target), Budget(self._project, stops=False)
+            target.run(tasks, split, root, work=work, out=out, budget=budget)
+        with self._history.locked():
+            copy(work / "out", self._folder(targets, split))
+
+    def _folder(self, targets: list[EvalTarget], split: Split) -> Path:
+        return self._history.evaluations / f"{self._run}-{self.key(targets, split)}"
+
+
+def _key(target: EvalTarget) -> str:
+    """A target's id, with the hashes of the agent and the judge that its plan's key holds."""
+    return digest(target.plan.key, target.policy_id)

@@ -29,7 +29,7 @@ _COMMAND_SECONDS = 3600
 
 
 def gate_settings(project: Project, *, is_quiet: bool = False) -> GateSettings:
-    """Those of params.yaml, or else of the last run: a typo must not hold up a rollback."""
+    """The gate's settings in params.yaml, or the last run's: a typo must not stop a rollback."""
     if (project.root / "params.yaml").exists() and not project.results:
         try:
             return compose(project.root).settings.gate
@@ -56,7 +56,7 @@ def announce(project: Project, gate: GateSettings) -> None:
 
 
 def announce_failure(project: Project, message: str, gate: GateSettings | None = None) -> None:
-    """Once, and never raising. It may be params.yaml itself that is broken."""
+    """Posts a failure once, and never raises. It may be params.yaml itself that is broken."""
     with suppress(EtudeError):
         if webhook := (gate or gate_settings(project, is_quiet=True)).webhook:
             _post(webhook, project, {"event": "failed", "at": time.time(), "text": message})
@@ -103,7 +103,7 @@ def _post(webhook: str, project: Project, message: Json) -> bool:
 
 @contextmanager
 def _kept_out_of_logs(url: str) -> Iterator[None]:
-    """The client logs each request's URL, and a webhook's is often its password."""
+    """Hides the client's log lines that show the URL, which is often a webhook's password."""
 
     def is_harmless(record: logging.LogRecord) -> bool:
         return str(httpx2.URL(url)) not in record.getMessage()

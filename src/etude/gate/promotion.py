@@ -6,13 +6,7 @@ from etude.config.plans import ReportPlan
 from etude.config.settings import GateSettings
 from etude.gate.decision import Decision
 from etude.history.card import StoredVersion, VersionCard, content_of
-from etude.history.events import (
-    GateEvent,
-    champion_id,
-    promotable,
-    promotions,
-    was_rolled_back,
-)
+from etude.history.events import GateEvent, champion_id, promotable, promotions, was_rolled_back
 from etude.history.folder import History
 from etude.history.splits import record_provenance
 from etude.schema.errors import NotFound
@@ -23,7 +17,7 @@ from etude.schema.version import Version, check_intact
 
 
 def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> None:
-    """Doing it again changes nothing. DVC may have taken the decision from its cache."""
+    """Records a decision, which may be from DVC's cache, and promotes by it. It is idempotent."""
     history, plan = History.of(project), ReportPlan.read(project.plan("report"))
     with history.locked():
         if decision.try_key:
@@ -100,9 +94,9 @@ def _why_none(history: History) -> str:
 
 def roll_back(history: History) -> GateEvent:
     with history.locked():
-        if not (standing_promotions := promotions(history.events())):
+        if not (standing := promotions(history.events())):
             raise NotFound("this project has no champion, so there is nothing to roll back.")
-        *earlier, last = standing_promotions
+        *earlier, last = standing
         to = earlier[-1].version if earlier else last.detail["origin"]
         if to:
             history.stored(to).verified()

@@ -21,6 +21,8 @@ _LONGEST_NAME = 60
 
 @dataclass(frozen=True)
 class SliceCheck:
+    """Both sides' mean rewards on one slice, and whether its fall vetoes the candidate."""
+
     field: str
     value: str
     tasks: int
@@ -44,7 +46,7 @@ class SliceCheck:
 def check_slices(
     slices: list[SliceTasks], paired: PairedScores, no_veto: Collection[str] = ()
 ) -> list[SliceCheck]:
-    """`no_veto` names fields whose slices are only reported."""
+    """Tests each slice for a fall. `no_veto` names fields whose slices are only reported."""
     gains, scores = paired.gains, {}
     for s in slices:
         sides = (paired.before, paired.after) if s.task_ids else ()
@@ -69,7 +71,7 @@ def check_slices(
 
 
 def chance_of_such_a_fall(gains: Iterable[float]) -> float:
-    """If each gain's sign were a coin's toss: Fisher's randomisation test.
+    """The p-value of a fall if each gain's sign were a coin's toss: Fisher's randomisation test.
 
     On wins and losses it is the sign test. Unlike that, it weighs a few large losses above many
     slight gains.

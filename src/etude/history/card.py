@@ -20,6 +20,8 @@ CARD_FILE = "card.json"
 
 
 class Lineage(Section):
+    """Where a version came from: its parent, its data and the project's commit."""
+
     parent: str | None  # a content id
     data_hash: str
     git_commit: str | None
@@ -27,6 +29,8 @@ class Lineage(Section):
 
 
 class VersionCard(Section):
+    """A version's identity, and the settings with which it was evaluated."""
+
     id: str
     name: str  # in the run that made it
     run: str
@@ -40,6 +44,8 @@ class VersionCard(Section):
 
 @dataclass(frozen=True)
 class StoredVersion:
+    """The history's read-only copy of a version: its card, checkpoint and test rollouts."""
+
     folder: Path
     card: VersionCard
 
@@ -75,7 +81,7 @@ class StoredVersion:
 
 
 def content_of(checkpoint: Path) -> str:
-    """Without the optimizer's state, which no answer depends on and `etude gc` may free."""
+    """A checkpoint's hash, without the optimizer's state, which `etude gc` may free."""
     names = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE, MEMORY_FILE)
     parts = [checkpoint / name for name in names]
     return digest([path_digest(part) if part.exists() else None for part in parts])

@@ -10,6 +10,8 @@ Kind = Literal["tried", "passed", "refused", "promoted", "rolled_back"]
 
 @dataclass(frozen=True)
 class GateEvent:
+    """A try, a decision, a promotion or a rollback."""
+
     kind: Kind
     at: float
     version: str  # a content id

@@ -13,14 +13,7 @@ from filelock import FileLock
 
 from etude.config.environment import home
 from etude.history.card import CARD_FILE, StoredVersion, VersionCard
-from etude.history.events import (
-    GateEvent,
-    Kind,
-    champion_id,
-    promotable,
-    promotions,
-    shipped_id,
-)
+from etude.history.events import GateEvent, Kind, champion_id, promotable, promotions, shipped_id
 from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.identity import digest
@@ -35,6 +28,8 @@ _RESTORE = "Restore it from runs/_history or a backup."
 
 
 class History:
+    """The record of a project's tries, decisions and champions, with the versions that passed."""
+
     def __init__(self, folder: Path, experiments: Path | None = None) -> None:
         """`experiments` holds the folder of this history's experiment, and those of others."""
         self.folder, self._experiments = folder, experiments
@@ -51,14 +46,14 @@ class History:
 
     @property
     def siblings(self) -> list["History"]:
-        """Those of the other experiments. Each has its own champion, but all share their tries."""
+        """The other experiments' histories. Each has its own champion, but all share tries."""
         found = self._experiments.glob(f"*/{_NAME}/{EVENTS_FILE}") if self._experiments else ()
         own = self.folder.resolve()
         return [History(file.parent) for file in sorted(found) if file.parent.resolve() != own]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Experiments that run side by side share the history, as do commands and a run."""
+        """Locks the history, which commands, a run and experiments side by side all share."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._lock:
             yield
@@ -87,14 +82,14 @@ class History:
 
     @property
     def champion(self) -> StoredVersion | None:
-        return self._stored_if_any(champion_id(self.events()))
+        return self.stored(found) if (found := champion_id(self.events())) else None
 
     @property
     def shipped(self) -> StoredVersion | None:
-        return self._stored_if_any(shipped_id(self.events()))
+        return self.stored(found) if (found := shipped_id(self.events())) else None
 
     def protected(self) -> set[str]:
-        """The champion, the one before it, and any that waits for `etude promote`."""
+        """The ids to keep: the champion, the one before, and any that waits for promotion."""
         events = self.events()
         standing, waiting = promotions(events), promotable(events)
         ids = {event.version for event in [*standing[-2:], *filter(None, [waiting])]}
@@ -112,11 +107,8 @@ class History:
             raise Damaged(f"{self.versions / version_id} is missing. {_RESTORE}")
         return StoredVersion.read(self.versions / version_id)
 
-    def _stored_if_any(self, version_id: str | None) -> StoredVersion | None:
-        return self.stored(version_id) if version_id else None
-
     def store(self, card: VersionCard, checkpoint: Path, evidence: Path | None) -> None:
-        """A copy that is already here is never written again."""
+        """Copies a version in. A copy that is already here is never written again."""
         with self.locked():
             if self.has_version(card.id):
                 return
@@ -159,7 +151,7 @@ class History:
             return number
 
     def widen_rewards(self, earned: Collection[float]) -> list[float]:
-        """Notes these, and gives the lowest and the highest that a success has ever earned."""
+        """Notes rewards, and gives the lowest and the highest that a success has ever earned."""
         with self.locked():
             known = self.read(REWARDS_FILE).get("range", [])
             seen = [*known, *earned]

@@ -1,4 +1,4 @@
-"""Finds a run's versions for the commands that read them afterwards."""
+"""Finds versions by name: the champion, those of a run, and the one that `start` names."""
 
 import json
 import logging
@@ -10,12 +10,7 @@ from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
 from etude.history.events import id_to_ship
 from etude.history.folder import History
-from etude.schema.errors import (
-    Mismatch,
-    NotFound,
-    UnknownName,
-    suggest,
-)
+from etude.schema.errors import Mismatch, NotFound, UnknownName, suggest
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
@@ -25,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def open_project(folder: Path) -> Project:
-    """The paths in a `tune` folder's settings start where `tune` was called, not in it."""
+    """The project in a folder. A `tune` folder's paths start where `tune` was called."""
     project = Project(folder) if (folder / "params.yaml").exists() else Project(Path(), folder)
     if not (project.plans.is_dir() or History.of(project).folder.is_dir()):
         raise NotFound(f"{folder.resolve()} has no run. Train first, or give --project.")
@@ -47,7 +42,7 @@ def default_version(project: Project) -> str:
 
 
 def none_to_ship(project: Project, naming: str) -> str:
-    """`naming` is how a version is named, with {} in its place."""
+    """Says why there is no version to ship. `naming` is how to name one, with {} in its place."""
     report, events = project.report / METRICS_FILE, History.of(project).events()
     best = read_json(report)["best"] if report.exists() else START
     was_undone = any(event.kind == "rolled_back" for event in events)
@@ -59,7 +54,7 @@ def none_to_ship(project: Project, naming: str) -> str:
 
 
 def find_champion(project: Project) -> StoredVersion:
-    """In a new clone too, where only the history's backup has it."""
+    """The champion, in a new clone too, where only the history's backup has it."""
     merge_backup(History.of(project), project.history_backup)
     return champion_of(project)
 
@@ -73,7 +68,7 @@ def find_stored(project: Project, name: str) -> StoredVersion | None:
 
 
 def name_in_run(project: Project, stored: StoredVersion) -> str | None:
-    """None once a later run has replaced the version that it is a copy of."""
+    """A stored version's name in the run, or None once a later run has replaced it."""
     for name in (stored.card.name, *project.versions()):
         checkpoint = project.checkpoint(name)
         if (checkpoint / VERSION_FILE).exists() and Version.read(checkpoint).id == stored.card.id:

@@ -15,6 +15,8 @@ PROVENANCE_FILE = "provenance.json"
 
 
 class Provenance(BaseModel, frozen=True):
+    """The tasks that a checkpoint's line was trained on, and the templates that it began with."""
+
     trained: list[TaskCohort] = []
     is_whole: bool = True  # not if an ancestor has no such file, and never passed the gate here
     # By name, a hash of each template as the settings gave it, before any search rewrote it.

@@ -31,7 +31,7 @@ def read_split_history(
 
 
 def _siblings_splits(history: History, data: DataSettings) -> dict[str, list[str]]:
-    """A new experiment holds out what the others do, so that their results can be compared."""
+    """The other experiments' splits, which a new one takes so that results can be compared."""
     splits: dict[str, list[str]] = defaultdict(list)
     for other in history.siblings:
         for split, ids in other.read(SPLITS_FILE).get(_key(data), {}).items():
@@ -40,7 +40,7 @@ def _siblings_splits(history: History, data: DataSettings) -> dict[str, list[str
 
 
 def provenance_of(history: History, checkpoint: Path | None) -> Provenance:
-    """A checkpoint of format 1 may have none. If it passed the gate, its tasks are known anyway."""
+    """A checkpoint's provenance. Format 1 may have none, but what passed the gate is known."""
     if checkpoint is None:
         return Provenance()
     version = Version.read(checkpoint)
@@ -49,7 +49,7 @@ def provenance_of(history: History, checkpoint: Path | None) -> Provenance:
 
 
 def _trained_ids(history: History, origin: Provenance) -> set[str]:
-    """Where they are not known, all that were ever training tasks."""
+    """The tasks that it was trained on, or if not known, all that were ever training tasks."""
     if origin.is_whole:
         return origin.task_ids
     known = [each.read(SPLITS_FILE) for each in (history, *history.siblings)]
@@ -63,7 +63,7 @@ def batches_of(history: History) -> list[TaskCohort]:
 
 
 def add_batch(history: History, batch: TaskCohort) -> None:
-    """Its tasks that are not there yet. No file is ever changed, so that backups only add."""
+    """Adds a batch's new tasks. No file is ever changed, so that backups only add."""
     with history.locked():
         batches = batches_of(history)
         known = {task_id for earlier in batches for task_id in earlier.marks}
@@ -74,7 +74,7 @@ def add_batch(history: History, batch: TaskCohort) -> None:
 
 
 def record_splits(history: History, data: DataSettings, splits: Splits) -> None:
-    """Tasks that have left a held-out split stay listed, and so return to it if it has room."""
+    """Notes the splits. A task that left a held-out one stays listed, to return if it has room."""
     add_batch(history, splits.new)
     if data.path is None:
         return

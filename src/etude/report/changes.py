@@ -1,14 +1,22 @@
-"""The tasks that were won and lost, with a few of their transcripts side by side."""
+"""How the candidate differs from its rival: the tasks won and lost, and the prompts."""
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import Literal
 
 from etude.config.settings import TaskSettings
 from etude.evaluation.scores import rewards_seen, task_scores
+from etude.gate.decision import Decision
+from etude.history.folder import History
 from etude.report.turns import Excerpt, Turn, abridged, excerpt, turns_of
-from etude.schema.layout import ROLLOUTS_FILE, START, Project
+from etude.schema.files import read_json
+from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, SEARCH_FILE, START, Project
 from etude.schema.records import Json, Rollout
+from etude.schema.resources import PromptTemplate, Resource, read_resources, saved_form
 from etude.schema.rewards import extremes, failures_last
 from etude.schema.tables import ROLLOUTS, read_transcripts
 from etude.schema.transcripts import Transcript
@@ -17,10 +25,18 @@ _EXAMPLES = 4  # of each kind
 _FIELDS = 8
 _REFERENCES = ("chosen", "rejected", "completion")
 _TIE = 1e-9
+_WORDS = re.compile(r"\w+|\s+|.")
+_MOST_WORDS = 3000  # matching takes quadratic time
+_LEAST_LIKENESS = 0.4  # below this, marks on single words are harder to read than two texts
+_UNCHANGED = 600
+_CHANGED = 20_000
+Kind = Literal["same", "removed", "added"]
 
 
 @dataclass(frozen=True)
 class ExampleSide:
+    """One version's rollout of an example."""
+
     rollout: Rollout
     turns: list[Turn]
     error: Excerpt | None
@@ -28,6 +44,8 @@ class ExampleSide:
 
 @dataclass(frozen=True)
 class TaskExample:
+    """A task, with a rollout of each version side by side."""
+
     title: Excerpt
     fields: dict[str, Excerpt]
     scores: list[float]  # the task's, over all its samples
@@ -37,6 +55,8 @@ class TaskExample:
 
 @dataclass(frozen=True)
 class TaskChanges:
+    """How many tasks were won and lost, with a few examples of each."""
+
     names: list[str]  # before and after; one, if the run has nothing to compare it with
     counts: dict[str, int]  # of tasks won, lost and unchanged
     examples: dict[str, list[TaskExample]]
@@ -45,7 +65,7 @@ class TaskChanges:
 def changes(
     project: Project, task: TaskSettings, metrics: Json, candidate: str, evaluated: list[str]
 ) -> TaskChanges:
-    """On validation tasks: test tasks would stop being a test of an agent fixed to suit them."""
+    """The changes on validation tasks. Test tasks would be no test once an agent is fit to them."""
     rival, after = metrics["baseline"], evaluated[-1] if candidate == START else candidate
     if rival not in evaluated and (folder := project.rival_evaluation(rival)).exists():
         folders = {rival: folder, after: project.evaluation(after)}
@@ -70,7 +90,7 @@ def changes(
 
 
 class _Sides:
-    """As at the gate, a missing reward on either side counts against the later one."""
+    """Both versions' scores. As at the gate, any missing reward counts against the later one."""
 
     def __init__(self, folders: list[Path], failure_reward: float) -> None:
         self._folders = folders
@@ -135,3 +155,85 @@ def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) ->
             for t, own in zip(pair, turns, strict=True)
         ],
     )
+
+
+@dataclass(frozen=True)
+class DiffPiece:
+    """A stretch of a template that was kept, removed or added."""
+
+    kind: Kind
+    text: Excerpt
+
+
+@dataclass(frozen=True)
+class PromptDiff:
+    """How one of the candidate's templates differs from a rival's."""
+
+    name: str
+    rival: str
+    pieces: list[DiffPiece]
+
+
+def diffs(project: Project, decision: Decision, rival: str) -> list[PromptDiff]:
+    """Sets each template against the rival's or, if that is the same, against v0's."""
+    start, history = read_resources(project.checkpoint(START)), History.of(project)
+    earlier = {START: start}
+    if rival == CHAMPION and decision.champion_id and history.has_version(decision.champion_id):
+        stored = history.stored(decision.champion_id)
+        earlier = {rival: start | read_resources(stored.checkpoint)} | earlier
+    elif rival not in (CHAMPION, ENDPOINT):
+        earlier = {rival: read_resources(project.checkpoint(rival))} | earlier
+    found = []
+    for name, resource in read_resources(project.checkpoint(decision.candidate)).items():
+        for other, resources in earlier.items():
+            if (before := _text(resources.get(name))) != (after := _text(resource)):
+                found.append(PromptDiff(name, other, pieces(before, after)))
+                break
+    return found
+
+
+def searches(project: Project, versions: Iterable[str]) -> list[tuple[str, Json]]:
+    """The record of each search, with the name of its version."""
+    return [
+        (name, read_json(path))
+        for name in versions
+        for folder in project.round_folders(name)
+        if (path := folder / "rollouts" / SEARCH_FILE).exists()
+    ]
+
+
+def pieces(before: str, after: str) -> list[DiffPiece]:
+    """The diff of two texts: by lines, and by words within the lines that were edited."""
+    parts: list[tuple[Kind, str]] = []
+    for is_same, old, new in _blocks(before.splitlines(True), after.splitlines(True)):
+        parts += [("same", old)] if is_same else _by_words(old, new)
+    return [
+        DiffPiece(kind, excerpt(text, _UNCHANGED if kind == "same" else _CHANGED))
+        for kind, text in parts
+        if text
+    ]
+
+
+def _by_words(before: str, after: str) -> list[tuple[Kind, str]]:
+    old, new = _WORDS.findall(before), _WORDS.findall(after)
+    blocks = [(False, before, after)]
+    if max(len(old), len(new)) <= _MOST_WORDS:
+        fine = list(_blocks(old, new))
+        kept = sum(len(text) for is_same, text, _ in fine if is_same)
+        blocks = fine if kept >= _LEAST_LIKENESS * min(len(before), len(after)) else blocks
+    parts: list[tuple[Kind, str]] = []
+    for is_same, gone, come in blocks:
+        parts += [("same", gone)] if is_same else [("removed", gone), ("added", come)]
+    return parts
+
+
+def _blocks(old: list[str], new: list[str]) -> Iterator[tuple[bool, str, str]]:
+    """Matching and differing stretches. Spaces alone are no match, or phrases would fall apart."""
+    matcher = SequenceMatcher(str.isspace, old, new, autojunk=False)
+    for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        yield tag == "equal", "".join(old[old_start:old_end]), "".join(new[new_start:new_end])
+
+
+def _text(resource: Resource | None) -> str:
+    """A template's text. A model's address and key stay off the page, as do variables' values."""
+    return str(saved_form(resource)["template"]) if isinstance(resource, PromptTemplate) else ""

@@ -37,6 +37,8 @@ _ACTIVITIES = {
 
 @dataclass(frozen=True)
 class Axis:
+    """A chart's range of values."""
+
     low: float
     high: float
 
@@ -50,7 +52,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[float]:
-        """At round numbers."""
+        """The round numbers in the range."""
         least = (self.high - self.low) / _TICKS
         unit = 10 ** math.floor(math.log10(least))
         step = next(unit * size for size in (1, 2, 5, 10) if unit * size >= least)
@@ -66,6 +68,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class CurvePoint:
+    """One version's mark on a curve."""
+
     name: str
     x: float
     value: float
@@ -75,6 +79,8 @@ class CurvePoint:
 
 @dataclass(frozen=True)
 class Curve:
+    """A value for each version, with the rivals' as level lines."""
+
     axis: Axis
     points: list[CurvePoint]
     levels: dict[str, float]
@@ -107,7 +113,7 @@ def _points(
     intervals: Mapping[str, tuple[float, float]],
     parents: Mapping[str, str],
 ) -> list[CurvePoint]:
-    """Each version has a column of its own, since two branches may be at the same step."""
+    """Gives each version a column of its own, since two branches may be at the same step."""
     points: dict[str, CurvePoint] = {}
     for column, (name, value) in enumerate(values.items()):
         ancestor = name
@@ -121,6 +127,8 @@ def _points(
 
 @dataclass(frozen=True)
 class GainMark:
+    """The candidate's gain over one rival."""
+
     rival: str
     mean: float
     interval: tuple[float, float] | None
@@ -129,12 +137,14 @@ class GainMark:
 
 @dataclass(frozen=True)
 class GainChart:
+    """The gains over all rivals, on one axis."""
+
     axis: Axis
     gains: list[GainMark]
 
 
 def gain_chart(metrics: Json, trials: list[Comparison], margin: float) -> GainChart | None:
-    """The rival that decided it comes first."""
+    """The gains, from that over the rival that decided it on. None if nothing was tested."""
     if metrics["gain"] is None or metrics["best"] == metrics["baseline"]:
         return None
     others = {trial.rival: trial for trial in trials}
@@ -149,6 +159,8 @@ def gain_chart(metrics: Json, trials: list[Comparison], margin: float) -> GainCh
 
 @dataclass(frozen=True)
 class BarSegment:
+    """One part of a bar that shows where the rollouts or the time went."""
+
     key: str
     meaning: str
     amount: float

@@ -1,4 +1,4 @@
-"""Gathers what the page shows from the run's files."""
+"""Writes report/index.html. Every value is escaped, and only the page's one style applies."""
 
 import base64
 import hashlib
@@ -13,11 +13,11 @@ from etude.config.plans import ReportPlan
 from etude.evaluation.results import read_results
 from etude.evaluation.targets import read_evaluation
 from etude.gate.decision import Decision, title
+from etude.gate.promotion import champion_status
 from etude.gate.rule import confidence_at
 from etude.history.folder import History
-from etude.report.changes import changes
+from etude.report.changes import changes, diffs, searches
 from etude.report.charts import gain_chart, learning_curve, ledger, length_curve, time_spent
-from etude.report.prompts import diffs, searches
 from etude.report.summary import verdict
 from etude.schema.display import printable
 from etude.schema.errors import Mismatch
@@ -28,10 +28,10 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def write_page(project: Project) -> None:
-    """Leaves the page as it is, with an InputError, if a later run has replaced its files."""
+    """Makes the page from the run's files. It raises Mismatch if a later run has replaced them."""
     plan, decision = ReportPlan.read(project.plan("report")), Decision.read(project.report)
     metrics = read_json(project.report / METRICS_FILE)
-    results = read_results(project, (START, *plan.parents))
+    results, history = read_results(project, (START, *plan.parents)), History.of(project)
     candidate = results.get(decision.candidate)
     if candidate is None or candidate.version.id != decision.version_id:
         raise Mismatch(f"{project.report} is of an earlier run. `dvc repro` finishes this one.")
@@ -41,14 +41,15 @@ def write_page(project: Project) -> None:
     }
     rivals = {metrics["baseline"], *(trial.rival for trial in decision.trials)}
     levels = {n: r for n, r in decision.validation.items() if n in rivals or n not in results}
-    page = render(
+    page = _render(
         written=datetime.now().astimezone(),
         plan=plan,
         decision=decision,
         metrics=metrics,
         results=results,
         lengths=lengths,
-        verdict=verdict(History.of(project), decision, metrics),
+        champion_status=champion_status(history, decision),
+        verdict=verdict(history, decision, metrics),
         gains=gain_chart(metrics, decision.trials, plan.gate.margin),
         curve=learning_curve(scores, plan.parents, levels),
         length_curve=length_curve(lengths, plan.parents),
@@ -61,7 +62,7 @@ def write_page(project: Project) -> None:
     write_text(project.report / PAGE_FILE, page)
 
 
-def render(**values: object) -> str:
+def _render(**values: object) -> str:
     environment = Environment(
         loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -93,14 +94,14 @@ def _number(form: str) -> Callable[[float], str]:
 
 
 def _visible(value: object) -> object:
-    """A control character would be lost, and half a surrogate pair cannot be written at all."""
+    """Escapes control characters, which would be lost, and halves of surrogate pairs."""
     if not isinstance(value, str):
         return value
     return Markup(printable(value)) if isinstance(value, Markup) else printable(value)
 
 
 def _with_code(sentence: str) -> Markup:
-    """Etude's messages put commands between backticks."""
+    """Marks as code what stands between backticks, as commands do in Etude's messages."""
     parts = enumerate(sentence.split("`"))
     return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in parts)
 

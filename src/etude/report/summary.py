@@ -1,15 +1,13 @@
-"""The report for people: a short table, and the data behind `dvc plots show`."""
+"""The report in words and tables: summary.txt, the verdict, and the data of `dvc plots`."""
 
 import csv
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import VersionResult
 from etude.gate.decision import Decision, hardest, title
-from etude.gate.promotion import champion_status
 from etude.history.events import champion_id, promotable
 from etude.history.folder import History
 from etude.schema.files import atomic, write_text
@@ -27,12 +25,12 @@ def write_summary(
     folder: Path,
     results: dict[str, VersionResult],
     plan: ReportPlan,
-    verdict: Json,
+    metrics: Json,
     decision: Decision,
 ) -> None:
-    sentences = filter(None, [plan.stopped, scores_sentence(verdict), decision.reason])
+    sentences = filter(None, [plan.stopped, scores_sentence(metrics), decision.reason])
     text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
-    parts = [_versions(results, plan.parents), _slices(decision, verdict["baseline"]), text]
+    parts = [_versions(results, plan.parents), _slices(decision, metrics["baseline"]), text]
     write_text(folder / SUMMARY_FILE, "\n\n".join(filter(None, parts)) + "\n")
     curve = [
         {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
@@ -72,14 +70,14 @@ def _slices(decision: Decision, rival: str) -> str:
     return table([("slice", "test tasks", rival, decision.candidate), *rows]) + more if rows else ""
 
 
-def scores_sentence(verdict: Json) -> str:
-    """From report/metrics.json."""
-    if verdict["best"] == verdict["baseline"]:
+def scores_sentence(metrics: Json) -> str:
+    """A sentence on the scores in report/metrics.json."""
+    if metrics["best"] == metrics["baseline"]:
         sentence = (
             "No version beat {best} on validation. It scores {best_reward:.3f} on {test_tasks} "
             "test tasks."
         )
-    elif verdict["best_reward"] is None:
+    elif metrics["best_reward"] is None:
         sentence = (
             "{best} is this run's best on validation. On {test_tasks} test tasks {rival} scores "
             "{baseline_reward:.3f}."
@@ -90,7 +88,7 @@ def scores_sentence(verdict: Json) -> str:
             "against {baseline_reward:.3f} for {rival}: a gain of {gain:+.3f} (95% interval "
             "{gain_low:+.3f} to {gain_high:+.3f})."
         )
-    return sentence.format(**verdict, rival=title(verdict["baseline"]))
+    return sentence.format(**metrics, rival=title(metrics["baseline"]))
 
 
 def _write_csv(path: Path, columns: list[str], rows: list[Json]) -> None:
@@ -100,19 +98,8 @@ def _write_csv(path: Path, columns: list[str], rows: list[Json]) -> None:
         writer.writerows(rows)
 
 
-@dataclass(frozen=True)
-class Verdict:
-    word: str
-    tone: Tone
-    sentence: str
-    standing: str
-
-
-def verdict(history: History, decision: Decision, metrics: Json) -> Verdict:
-    return Verdict(*_outcome(history, decision, metrics), champion_status(history, decision))
-
-
-def _outcome(history: History, decision: Decision, metrics: Json) -> tuple[str, Tone, str]:
+def verdict(history: History, decision: Decision, metrics: Json) -> tuple[str, Tone, str]:
+    """What became of the run: a word, its tone, and a sentence."""
     name, rival, events = decision.candidate, title(metrics["baseline"]), history.events()
     if decision.outcome == "refused":
         return "Not promoted", "bad", _refusal(decision, metrics)

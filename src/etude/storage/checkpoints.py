@@ -9,7 +9,7 @@ from etude.schema.version import VERSION_FILE, Version, is_intact
 
 
 def upload(checkpoint: Path, folder: str) -> str:
-    """Into `folder`, under its id, which no other content has. Gives its URL."""
+    """Sends a checkpoint into `folder`, under its id, which no other has. Gives its URL."""
     url = f"{folder.rstrip('/')}/{Version.read(checkpoint).id}"
     with storage(url) as (files, path):
         sent = files.find(path, detail=True)
@@ -23,7 +23,7 @@ def upload(checkpoint: Path, folder: str) -> str:
 
 
 def download(url: str, checkpoint: Path) -> Path:
-    """Unless `checkpoint` is that version already."""
+    """Fetches a checkpoint, unless `checkpoint` is that version already."""
     with storage(url) as (files, path):
         if not files.exists(f"{path}/{VERSION_FILE}"):
             raise NotFound(

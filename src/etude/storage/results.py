@@ -26,7 +26,7 @@ def store_checkpoints(project: Project) -> None:
 
 
 def persist(project: Project, *, is_finished: bool) -> str | None:
-    """Gives the run's folder there. An unfinished run sends only its logs and its settings."""
+    """Sends a run, and gives its folder there. An unfinished one sends only logs and settings."""
     plan = TrackPlan.read(project.plan("track"))
     if not (root := plan.paths.persist_root):
         return None
@@ -66,7 +66,7 @@ class _LogFile(RotatingFileHandler):
 
 @contextmanager
 def logged(project: Project, stage: str) -> Iterator[None]:
-    """A failure is the run's end too, so it sends the log."""
+    """Keeps what a stage says in a file. A failure is the run's end too, so it sends the log."""
     project.logs.mkdir(parents=True, exist_ok=True)
     file = _LogFile(project.logs / "stages.log", "a", _LIMIT_BYTES, 1, "utf-8")
     file.setFormatter(logging.Formatter(f"%(asctime)s {stage}: %(message)s"))

@@ -1,4 +1,4 @@
-"""Opens MLflow's client, without waiting long for a store that is down."""
+"""Finds the MLflow store and opens its client, without waiting long for one that is down."""
 
 import logging
 import os
@@ -38,14 +38,10 @@ _ENVIRONMENT = {
 
 
 def tracking_uri(settings: TrackingSettings, root: Path) -> str:
-    uri = settings.uri or os.environ.get(URI_VARIABLE) or default_uri(root)
+    uri = settings.uri or os.environ.get(URI_VARIABLE) or _sqlite_uri(home(root) / "mlflow.db")
     if (file := sqlite_file(uri)) and not file.is_absolute():
         return _sqlite_uri(home(root) / file) + "".join(uri.partition("?")[1:])
     return uri
-
-
-def default_uri(root: Path) -> str:
-    return _sqlite_uri(home(root) / "mlflow.db")
 
 
 def _sqlite_uri(file: Path) -> str:
@@ -112,7 +108,3 @@ def connect(uri: str) -> Any:
         return answered.result(_FIRST_ANSWER_SECONDS)
     except TimeoutError:
         raise ServiceFailed(f"it did not answer within {_FIRST_ANSWER_SECONDS} seconds") from None
-
-
-def is_missing(error: Exception) -> bool:
-    return getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"

@@ -1,12 +1,12 @@
-"""Writes runs to MLflow so that writing the same thing again changes nothing."""
+"""Writes runs and traces to MLflow, so that writing the same thing again changes nothing."""
 
-import json
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from etude.schema.display import json_text
 from etude.schema.errors import ServiceFailed
 from etude.schema.identity import digest
 from etude.schema.version import OPTIMIZER_FILE
@@ -27,17 +27,17 @@ _FILES_TAG = "etude.version_id"
 _PARAM_LENGTH = 6000  # MLflow cuts a longer value
 _PARENT_TAG = "mlflow.parentRunId"
 _CHANGES_IN_NAME = 2
+_PREVIEW_LENGTH = 250
 
 # From a version's name and id to its checkpoint, if that still exists.
 FindCheckpoint = Callable[[str, str], Path | None]
-_PREVIEW_LENGTH = 250
 
 
 class MlflowExperiment:
-    """One experiment. A run is a parent in it, with a child for each version."""
+    """One experiment in MLflow. A run is a parent in it, with a child for each version."""
 
-    def __init__(self, client: Any, experiment: str, artifacts: Path) -> None:
-        self._client = client
+    def __init__(self, client: Any, experiment: str, artifacts: Path, find: FindCheckpoint) -> None:
+        self._client, self._find = client, find
         if not (found := client.get_experiment_by_name(experiment)):
             location = None if is_server(client.tracking_uri) else artifacts.resolve().as_uri()
             found = client.get_experiment(client.create_experiment(experiment, location))
@@ -49,19 +49,19 @@ class MlflowExperiment:
         # Another one when the store was emptied and made again.
         self.identity = digest(client.tracking_uri, found.experiment_id, found.creation_time)
 
-    def show(self, run: RunHeader, version: VersionRecord, find: FindCheckpoint) -> None:
-        """One version of a run that is still going."""
+    def show(self, run: RunHeader, version: VersionRecord) -> None:
+        """Writes one version of a run that is still going."""
         now = time.time()
         parent = self._parent(run, now)
-        self._write_version(parent, version, now - version.seconds, find)
+        self._write_version(parent, version, now - version.seconds)
         self._log_metrics(parent, version.run_metrics)
 
-    def write(self, record: RunRecord, find: FindCheckpoint) -> tuple[str, dict[str, str]]:
-        """The run's id, and those of its versions by name."""
+    def write(self, record: RunRecord) -> tuple[str, dict[str, str]]:
+        """Writes a whole run. Gives its id, and those of its versions by name."""
         clock = record.ended_at - sum(version.seconds for version in record.versions)
         parent, children = self._parent(record.heading, clock), {}
         for version in record.versions:
-            children[version.heading.name] = self._write_version(parent, version, clock, find)
+            children[version.heading.name] = self._write_version(parent, version, clock)
             clock += version.seconds
         # An earlier verdict's figure that this one lacks must not pass for its own.
         earlier = [name for name in self._latest(parent) if name.startswith(("test/", "gate/"))]
@@ -80,17 +80,17 @@ class MlflowExperiment:
         self._client.set_tag(run_id, _record_tag(record_name), "written")
 
     def find(self, record_name: str) -> str | None:
-        """Its run's id, if any copy of the project has written all of it."""
+        """A record's run id, if any copy of the project has written all of it."""
         found = self._search(_record_tag(record_name), "written")
         return found[0].info.run_id if found else None
 
     def children(self, run_id: str) -> dict[str, str]:
-        """By name. A version that was made again has its newest."""
+        """A run's versions' ids, by name. A version that was made again has its newest."""
         found = reversed(self._search(_PARENT_TAG, run_id))
         return {run.info.run_name: run.info.run_id for run in found}
 
     def _parent(self, heading: RunHeader, started_at: float) -> str:
-        """Lines added to `versions` or dropped from its end leave it the same run."""
+        """Finds or makes a run. Adding or dropping last lines of `versions` makes no other."""
         for run in reversed(self._search(_KEY_TAG, heading.key)):
             if not _changes(run.data.params, heading.params):
                 if self._log_params(run, heading.params):
@@ -104,9 +104,7 @@ class MlflowExperiment:
         self._log_params(run, heading.params)
         return str(run.info.run_id)
 
-    def _write_version(
-        self, parent: str, version: VersionRecord, started_at: float, find: FindCheckpoint
-    ) -> str:
+    def _write_version(self, parent: str, version: VersionRecord, started_at: float) -> str:
         heading, key = version.heading, digest(parent, version.heading.key)
         tags = {_KEY_TAG: key, _KIND_TAG: "version", _PARENT_TAG: parent}
         found = {run.data.tags.get(_FILES_TAG): run for run in self._search(_KEY_TAG, key)}
@@ -119,7 +117,7 @@ class MlflowExperiment:
         if version.version_id is None:
             return run_id
         is_logged = run.data.tags.get(_FILES_TAG) == version.version_id
-        if not is_logged and (checkpoint := find(heading.name, version.version_id)):
+        if not is_logged and (checkpoint := self._find(heading.name, version.version_id)):
             self._log_checkpoint(run_id, checkpoint)
             self._client.set_tag(run_id, _FILES_TAG, version.version_id)
         log_traces(self._client, self.experiment_id, run_id, version.traces)
@@ -128,7 +126,7 @@ class MlflowExperiment:
         return run_id
 
     def _search(self, tag: str, value: str, *others: str, max_results: int = 1000) -> Any:
-        """From the newest on."""
+        """The runs with this tag, from the newest on."""
         conditions = " AND ".join([f"tags.`{tag}` = '{value}'", *others])
         return self._client.search_runs([self.experiment_id], conditions, max_results=max_results)
 
@@ -136,7 +134,7 @@ class MlflowExperiment:
         return self._client.create_run(self.experiment_id, int(started_at * 1000), tags, name[:250])
 
     def _log_params(self, run: Any, params: dict[str, str]) -> bool:
-        """Whether the run lacked any."""
+        """Logs the params that the run lacks, and says whether there were any."""
         from mlflow.entities import Param
 
         if new := [Param(*item) for item in params.items() if item[0] not in run.data.params]:
@@ -183,6 +181,10 @@ def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
 
 
 def log_traces(client: Any, experiment_id: str, run_id: str, traces: list[Trace]) -> None:
+    """Logs rollouts as traces, built from MLflow's entities with ids that follow from them.
+
+    Its tracer would choose random ids, write to the global tracking URI, and only log a failure.
+    """
     if not traces:
         return
     from mlflow.tracing.client import TracingClient
@@ -226,7 +228,7 @@ def _span(trace_id: str, number: int, span: TraceSpan) -> Any:
             "start_time_unix_nano": int(span.started_at * 1e9),
             "end_time_unix_nano": int(span.ended_at * 1e9),
             "status": {"code": "ERROR" if span.error else "OK", "message": span.error or ""},
-            "attributes": {k: _text(value) for k, value in attributes.items() if value is not None},
+            "attributes": {k: json_text(v) for k, v in attributes.items() if v is not None},
         }
     )
 
@@ -241,13 +243,9 @@ def _info(trace_id: str, trace: Trace, experiment_id: str, run_id: str) -> Any:
         request_time=int(whole.started_at * 1000),
         execution_duration=int((whole.ended_at - whole.started_at) * 1000),
         state=TraceState.ERROR if whole.error else TraceState.OK,
-        request_preview=_text(whole.inputs)[:_PREVIEW_LENGTH],
-        response_preview=_text(whole.outputs)[:_PREVIEW_LENGTH],
+        request_preview=json_text(whole.inputs)[:_PREVIEW_LENGTH],
+        response_preview=json_text(whole.outputs)[:_PREVIEW_LENGTH],
         trace_metadata={"mlflow.sourceRun": run_id, "mlflow.trace_schema.version": "3"},
         tags=trace.tags | {"mlflow.traceName": whole.name},
         assessments=[] if trace.reward is None else [Feedback("reward", trace.reward)],
     )
-
-
-def _text(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

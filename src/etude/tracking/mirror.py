@@ -4,7 +4,7 @@ import logging
 import shlex
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 
 from filelock import Timeout
@@ -18,10 +18,10 @@ from etude.schema.records import Json
 from etude.schema.version import VERSION_FILE, Version
 from etude.tracking.connection import connect, is_server, sqlite_file, without_password
 from etude.tracking.experiment import MlflowExperiment
-from etude.tracking.monitors import has, write_to
-from etude.tracking.record import RunHeader, RunRecord, VersionRecord, read_records, record_files
-from etude.tracking.registry import RegisteredModel, follow, settle
-from etude.tracking.run_record import finished_version, run_heading, unfinished_version, whole_run
+from etude.tracking.monitors import sync_monitor
+from etude.tracking.record import RunRecord, VersionRecord, read_records, record_files
+from etude.tracking.registry import RegisteredModel, adopt_moved_alias, settle_alias
+from etude.tracking.run_record import finished_version, run_header, unfinished_version, whole_run
 from etude.tracking.target import TrackingTarget
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,9 @@ def follow_alias(project: Project) -> None:
         history, file = target.history, sqlite_file(target.uri)
         if not (target.has_mlflow and history.events()) or (file and not file.exists()):
             return
-        if not follow(history, RegisteredModel(connect(target.uri), target.model_name).alias()):
+        if not adopt_moved_alias(
+            history, RegisteredModel(connect(target.uri), target.model_name).alias()
+        ):
             with target.writing(_LOCK_SECONDS):
                 MlflowSync(project, target).settle_alias()
     except Exception:
@@ -65,31 +67,25 @@ def sync(project: Project) -> None:
                 if monitor == "mlflow":
                     _sync_mlflow(project, target)
                 else:
-                    _sync_monitor(history, monitor)
+                    sync_monitor(history, monitor)
         except Exception as error:
             target.warn(monitor, error)
             history.invalidate_track()
 
 
 def _sync_mlflow(project: Project, target: TrackingTarget) -> None:
-    (publisher := MlflowSync(project, target)).catch_up()
+    (mlflow := MlflowSync(project, target)).write_missing()
     target.history.note(unreachable_at=0)
     path = project.report / _IDS_FILE
     ids = read_json(path) if path.exists() else {}
-    if ids.get("run_id") or not (run_id := publisher.tracker.find(ids.get("record", ""))):
+    if ids.get("run_id") or not (run_id := mlflow.experiment.find(ids.get("record", ""))):
         return
-    write_json(path, ids | {"run_id": run_id, "versions": publisher.tracker.children(run_id)})
+    write_json(path, ids | {"run_id": run_id, "versions": mlflow.experiment.children(run_id)})
     if is_server(uri := target.uri):
         print(f"MLflow has the run at {without_password(uri, uri)}")
     else:
         option = f" --project {shlex.quote(str(project.results))}" if project.results else ""
         print(f"To compare it with other runs, run `etude ui{option}`.")
-
-
-def _sync_monitor(history: History, monitor: str) -> None:
-    folder = history.folder / "monitors" / monitor
-    for file, _ in read_records(f for f in record_files(history.records) if not has(folder, f)):
-        write_to(monitor, file, folder)
 
 
 def show_version(project: Project, name: str) -> None:
@@ -118,7 +114,7 @@ def _show(project: Project, version: Callable[[TrackPlan], VersionRecord]) -> No
     try:
         plan = TrackPlan.read(project.plan("track"))
         with target.writing(_LOCK_SECONDS):
-            MlflowSync(project, target).show(run_heading(plan), version(plan))
+            MlflowSync(project, target).experiment.show(run_header(plan), version(plan))
     except Timeout:
         return  # another process is writing, and `track` makes up for this
     except Exception as error:
@@ -127,22 +123,17 @@ def _show(project: Project, version: Callable[[TrackPlan], VersionRecord]) -> No
 
 
 class MlflowSync:
+    """Brings MLflow up to date with the history: the records that it lacks, and then the alias."""
+
     def __init__(self, project: Project, target: TrackingTarget) -> None:
         self._project, self._target, self._history = project, target, target.history
         self._client = connect(target.uri)
-        self.tracker = self._tracker(target.settings.experiment)
+        self.experiment = self._open(target.settings.experiment)
 
-    @cached_property
-    def _registry(self) -> RegisteredModel:
-        return RegisteredModel(self._client, self._target.model_name)
-
-    def show(self, run: RunHeader, version: VersionRecord) -> None:
-        self.tracker.show(run, version, self._checkpoint)
-
-    def catch_up(self) -> None:
-        """What is known to be in this very store costs no request."""
-        known = self._history.read(_SYNCED_FILE)
-        done = set(known["records"]) if known.get("store") == self.tracker.identity else set()
+    def write_missing(self) -> None:
+        """Writes the records that the store lacks. What is known to be there costs no request."""
+        known, store = self._history.read(_SYNCED_FILE), self.experiment.identity
+        done = set(known["records"]) if known.get("store") == store else set()
         files = [file for file in record_files(self._history.records) if file.stem not in done]
         try:
             for file, record in read_records(files):
@@ -150,46 +141,41 @@ class MlflowSync:
                     self._write_once(file.stem, record)
                 done.add(file.stem)
         finally:
-            self._history.update(_SYNCED_FILE, store=self.tracker.identity, records=sorted(done))
+            self._history.update(_SYNCED_FILE, store=store, records=sorted(done))
         self.settle_alias()
 
     def settle_alias(self) -> None:
-        settle(self._history, self._registry, self._number_of)
+        model = RegisteredModel(self._client, self._target.model_name)
+        settle_alias(self._history, model, partial(self._number_of, model))
 
     def _write_once(self, name: str, record: RunRecord) -> None:
-        if not (tracker := self._tracker(record.experiment)).find(name):
-            run_id, children = tracker.write(record, self._checkpoint)
-            registry = RegisteredModel(self._client, self._target.in_registry(record.model_name))
-            registry.register(record.candidate, children[record.candidate.name])
-            tracker.mark(run_id, name)
+        if not (experiment := self._open(record.experiment)).find(name):
+            run_id, children = experiment.write(record)
+            model = RegisteredModel(self._client, self._target.in_registry(record.model_name))
+            model.register(record.candidate, children[record.candidate.name])
+            experiment.mark(run_id, name)
 
-    def _number_of(self, version_id: str) -> str | None:
-        """Registers it again if it was deleted, or if the model has a new name."""
-        if number := self._registry.number_of(version_id):
+    def _number_of(self, model: RegisteredModel, version_id: str) -> str | None:
+        """A version's number. It is registered again if it was deleted, or the model renamed."""
+        if number := model.number_of(version_id):
             return number
         for _, record in read_records(reversed(record_files(self._history.records))):
-            if (
-                candidate := record.candidate
-            ).version_id == version_id and not candidate.was_champion:
+            candidate = record.candidate
+            if candidate.version_id == version_id and not candidate.was_champion:
                 is_gone = self._is_deleted(record.experiment)
-                tracker = self.tracker if is_gone else self._tracker(record.experiment)
-                children = tracker.write(record, self._checkpoint)[1]
-                return self._registry.register(candidate, children[candidate.name])
+                experiment = self.experiment if is_gone else self._open(record.experiment)
+                return model.register(candidate, experiment.write(record)[1][candidate.name])
         return None
 
-    def _tracker(self, experiment: str) -> MlflowExperiment:
-        return MlflowExperiment(self._client, experiment, self._target.artifacts)
+    def _open(self, experiment: str) -> MlflowExperiment:
+        return MlflowExperiment(self._client, experiment, self._target.artifacts, self._checkpoint)
 
     def _is_deleted(self, experiment: str) -> bool:
         found = self._client.get_experiment_by_name(experiment)
         return bool(found and found.lifecycle_stage != "active")
 
     def _checkpoint(self, name: str, version_id: str) -> Path | None:
-        own = self._project.checkpoint(name)
+        own, history = self._project.checkpoint(name), self._history
         if (own / VERSION_FILE).exists() and Version.read(own).id == version_id:
             return own
-        return (
-            self._history.stored(version_id).checkpoint
-            if self._history.has_version(version_id)
-            else None
-        )
+        return history.stored(version_id).checkpoint if history.has_version(version_id) else None

@@ -12,10 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from etude.history.folder import History
 from etude.schema.errors import ServiceFailed
 from etude.schema.files import remove
 from etude.schema.identity import digest
-from etude.tracking.record import RunRecord, label
+from etude.tracking.record import RunRecord, label, read_records, record_files
 from etude.utils.processes import child_process, how_it_ended
 
 _SECONDS = 120
@@ -25,16 +26,15 @@ _MARK = ".complete"
 _DEFAULTS = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_MODE": "offline"}
 
 
-def has(folder: Path, record_file: Path) -> bool:
-    return (folder / label(record_file) / _MARK).exists()
-
-
-def write_to(monitor: str, record_file: Path, folder: Path) -> None:
-    """Into a folder of its own under `folder`."""
-    remove(target := folder / label(record_file))
-    target.mkdir(parents=True)
-    _run([sys.executable, "-m", __name__, monitor, str(record_file.resolve())], target)
-    (target / _MARK).touch()
+def sync_monitor(history: History, monitor: str) -> None:
+    """Writes each record that the monitor lacks, into a folder of its own."""
+    folder = history.folder / "monitors" / monitor
+    missing = [f for f in record_files(history.records) if not (folder / label(f) / _MARK).exists()]
+    for file, _ in read_records(missing):
+        remove(target := folder / label(file))
+        target.mkdir(parents=True)
+        _run([sys.executable, "-m", __name__, monitor, str(file.resolve())], target)
+        (target / _MARK).touch()
 
 
 def _run(command: list[str], folder: Path) -> None:

@@ -16,12 +16,14 @@ from etude.schema.records import Json
 
 log = logging.getLogger(__name__)
 
-_MEND = "Restore it from runs/_history, or delete it."
+_HINT = "Restore it from runs/_history, or delete it."
 
 Axis = Literal["version", "step", "tokens"]
 
 
 class MetricSeries(BaseModel, frozen=True):
+    """One metric's values along an axis."""
+
     axis: Axis
     values: dict[int, float]
 
@@ -30,6 +32,8 @@ Metrics = dict[str, MetricSeries]
 
 
 class TraceSpan(BaseModel, frozen=True):
+    """One step of a traced rollout."""
+
     name: str
     kind: str  # one of MLflow's span types
     parent: int | None  # a position among the trace's spans
@@ -42,6 +46,8 @@ class TraceSpan(BaseModel, frozen=True):
 
 
 class Trace(BaseModel, frozen=True):
+    """A rollout as the trackers show it."""
+
     tags: dict[str, str]  # which rollout it is
     reward: float | None
     spans: list[TraceSpan]  # the first is the whole rollout
@@ -56,6 +62,8 @@ class RunHeader(BaseModel, frozen=True):
 
 
 class VersionRecord(BaseModel, frozen=True):
+    """One version's params, metrics and sample of traces."""
+
     heading: RunHeader
     version_id: str | None = None  # None while it is trained
     is_on_trunk: bool  # a side branch has the same steps as other versions
@@ -70,6 +78,8 @@ class VersionRecord(BaseModel, frozen=True):
 
 
 class CandidateRecord(BaseModel, frozen=True):
+    """The gate's candidate, with the tags that it gets in the model registry."""
+
     name: str
     version_id: str
     was_champion: bool  # so this decision says nothing new about it
@@ -78,6 +88,8 @@ class CandidateRecord(BaseModel, frozen=True):
 
 
 class RunRecord(BaseModel, frozen=True):
+    """A whole run: its versions, the gate's verdict and the report's files."""
+
     experiment: str
     model_name: str
     heading: RunHeader
@@ -102,12 +114,12 @@ class RunRecord(BaseModel, frozen=True):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate(read_json(path, _MEND))
+            return cls.model_validate(read_json(path, _HINT))
         except ValidationError:
-            raise unreadable(path, ValueError("it is no run's record"), _MEND) from None
+            raise unreadable(path, ValueError("it is no run's record"), _HINT) from None
 
     def save(self, folder: Path) -> Path:
-        """A file is never rewritten, and none is added while the run's newest says the same."""
+        """Adds a file for this record, unless the run's newest says the same. Gives its path."""
         run = re.sub(r"[^\w.-]", "_", self.heading.name)
         content = digest(self.model_dump(mode="json", exclude={"ended_at"}))
         earlier = record_files(folder)
@@ -122,12 +134,12 @@ class RunRecord(BaseModel, frozen=True):
 
 
 def record_files(folder: Path) -> list[Path]:
-    """From the oldest on."""
+    """The records' files, from the oldest on."""
     return sorted(folder.glob("[0-9]" * 6 + "-*.json"))
 
 
 def read_records(files: Iterable[Path]) -> Iterator[tuple[Path, RunRecord]]:
-    """One damaged file must not keep later nights out."""
+    """Reads each file. A damaged one is skipped, since it must not keep later nights out."""
     for file in files:
         try:
             record = RunRecord.read(file)

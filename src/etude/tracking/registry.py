@@ -1,4 +1,9 @@
-"""One model in MLflow's registry: the candidates, and the alias of the champion."""
+"""The project's model in MLflow's registry, whose alias is kept on the history's champion.
+
+Beside the alias, the registry holds the position of the history that set it. An alias that differs
+from the champion at the same position was moved by hand. At an earlier position it is only out of
+date, and a position that this history never had comes from a copy that knows more.
+"""
 
 import logging
 from collections.abc import Callable
@@ -11,33 +16,37 @@ from etude.history.events import GateEvent, champion_id
 from etude.history.folder import History
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION
-from etude.tracking.connection import is_missing
 from etude.tracking.record import CandidateRecord
+
+log = logging.getLogger(__name__)
 
 POSITION_TAG = "etude.position"
 _ID_TAG = "version_id"
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ChampionAlias:
+    """Where the registry's alias `champion` points."""
+
     number: str | None = None  # of the registered version that has it
     version_id: str | None = None  # None too if that version is not Etude's
     position: str | None = None  # where the history stood when Etude last set it
 
 
 class RegisteredModel:
+    """One model in the registry, with a version for each of the gate's candidates."""
+
     def __init__(self, client: Any, model_name: str) -> None:
         self._client, self.model_name = client, model_name
 
     def register(self, candidate: CandidateRecord, run_id: str) -> str:
-        """Its number. A version is registered once, and a later decision replaces the gate's."""
+        """Registers a version once, and gives its number. A later decision replaces its tags."""
         if number := self.number_of(candidate.version_id):
             if not candidate.was_champion:
                 for name, value in candidate.gate.items():
                     self._client.set_model_version_tag(self.model_name, number, name, value)
             return number
-        if self._model() is None:
+        if not self.exists():
             self._client.create_registered_model(self.model_name)
         tags = {_ID_TAG: candidate.version_id, "name": candidate.name}
         version = self._client.create_model_version(
@@ -53,7 +62,7 @@ class RegisteredModel:
         return str(min(numbers)) if numbers else None
 
     def has(self, candidate: CandidateRecord) -> bool:
-        """With its lineage, since two projects may start from the same weights."""
+        """Whether it is here with its lineage: two projects may start from the same weights."""
         versions = self._versions(candidate.version_id)
         return any(candidate.lineage.items() <= version.tags.items() for version in versions)
 
@@ -70,8 +79,8 @@ class RegisteredModel:
         return ChampionAlias(str(number), version.tags.get(_ID_TAG), position)
 
     def set_alias(self, number: str | None, position: str) -> None:
-        """The position goes last: it vouches that the alias was set."""
-        if self._model() is None:
+        """Sets or removes the alias, and then the position, which vouches that this was done."""
+        if not self.exists():
             return
         if number:
             self._client.set_registered_model_alias(self.model_name, CHAMPION, number)
@@ -88,12 +97,12 @@ class RegisteredModel:
         try:
             return self._client.get_registered_model(self.model_name)
         except Exception as error:
-            if is_missing(error):
+            if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
 
 
-def follow(history: History, alias: ChampionAlias) -> bool:
+def adopt_moved_alias(history: History, alias: ChampionAlias) -> bool:
     """Adopts a move by hand. False if there is one that cannot be adopted."""
     with history.locked():
         events = history.events()
@@ -107,16 +116,16 @@ def follow(history: History, alias: ChampionAlias) -> bool:
     return True
 
 
-def settle(
-    history: History, registry: RegisteredModel, number_of: Callable[[str], str | None]
+def settle_alias(
+    history: History, model: RegisteredModel, number_of: Callable[[str], str | None]
 ) -> None:
     """Leaves the alias on the champion, whose registered number `number_of` finds."""
-    if not follow(history, alias := registry.alias()):
+    if not adopt_moved_alias(history, alias := model.alias()):
         log.warning(
             "Warning: the alias `champion` of '%s' was %s, and is put back. It can only go to a "
             "version that passed the gate and is still in %s. To undo a promotion, run "
             "`etude rollback`.",
-            registry.model_name,
+            model.model_name,
             f"moved to version {alias.number}" if alias.number else "removed",
             history.versions,
         )
@@ -129,7 +138,7 @@ def settle(
             "Warning: the alias `champion` of '%s' stays where it is, since it follows decisions "
             "that this copy lacks. Run `dvc pull`. If they are another project's, set "
             "tracking.model_name; to overrule them, delete the model's tag %s.",
-            registry.model_name,
+            model.model_name,
             POSITION_TAG,
         )
     elif alias.position != positions[-1] or not _is_on_champion(alias, events):
@@ -137,7 +146,7 @@ def settle(
         if champion and not number:
             log.warning("Warning: the champion has no record in %s to register.", history.records)
         else:
-            registry.set_alias(number, positions[-1])
+            model.set_alias(number, positions[-1])
 
 
 def _is_on_champion(alias: ChampionAlias, events: list[GateEvent]) -> bool:
@@ -146,7 +155,7 @@ def _is_on_champion(alias: ChampionAlias, events: list[GateEvent]) -> bool:
 
 
 def _positions(events: list[GateEvent]) -> list[str]:
-    """One for each promotion and rollback so far.
+    """The history's position after each promotion and rollback so far.
 
     An adopted move, which has no decision's key, adds none: so every copy adopts it for itself.
     """

@@ -10,13 +10,7 @@ from etude.evaluation.results import VersionResult, read_results
 from etude.gate.decision import Decision
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest
-from etude.schema.layout import (
-    DECISION_FILE,
-    METRICS_FILE,
-    START,
-    SUMMARY_FILE,
-    Project,
-)
+from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE, Project
 from etude.schema.records import Json
 from etude.schema.version import Version
 from etude.tracking.record import (
@@ -35,8 +29,8 @@ _LONGEST_TAG = 5000
 _REWARD = ("reward", "reward_low", "reward_high")
 
 
-def run_heading(plan: TrackPlan) -> RunHeader:
-    """Each line of `versions` is a param too, or runs that differ only there would look alike."""
+def run_header(plan: TrackPlan) -> RunHeader:
+    """A run's name and params, with each line of `versions`, or some runs would look alike."""
     lines = {}
     for number, (name, params) in enumerate(list(plan.version_params.items())[1:], 1):
         own = [f"{k}={v}" for k, v in params.items() if k != "from" and plan.params.get(k) != v]
@@ -60,7 +54,7 @@ def unfinished_version(
 def finished_version(
     project: Project, plan: TrackPlan, name: str, result: VersionResult, spent: int | None = None
 ) -> VersionRecord:
-    """`spent` is the tokens that the run has collected to get this far."""
+    """An evaluated version's record. `spent` is the tokens collected to get this far."""
     values: Json = {"val": result.validation, "tokens": result.tokens, "seconds": result.seconds}
     if name != START:
         ledger = {"requested": result.requested, "trained": result.trained}
@@ -101,7 +95,7 @@ def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
     return RunRecord(
         experiment=plan.tracking.experiment,
         model_name=plan.tracking.registered_name,
-        heading=run_heading(plan),
+        heading=run_header(plan),
         versions=versions,
         verdict=_at("version", 0, figures),
         tags={
@@ -184,7 +178,7 @@ def _at(axis: Axis, step: int, values: Json) -> Metrics:
 
 
 def _safe(name: str) -> str:
-    """Users name metrics and slices, and the trackers limit a name's characters and length."""
+    """A user's name of a metric or slice, within the trackers' limits on characters and length."""
     return re.sub(r"[^\w-]", "_", name)[:100] or "_"
 
 

@@ -21,18 +21,21 @@ from etude.tracking.record import read_records, record_files
 from etude.tracking.registry import RegisteredModel
 
 log = logging.getLogger(__name__)
-SHARED_NAMES = ("etude", "default")  # of the pipeline's experiment, and of `tune`'s
+
+_SHARED_NAMES = ("etude", "default")  # of the pipeline's experiment, and of `tune`'s
 
 
 @dataclass(frozen=True)
 class TrackingTarget:
+    """A project's trackers: its MLflow store, its model's name there, and the other monitors."""
+
     settings: TrackingSettings
     folder: Path  # of the default store
     history: History
 
     @staticmethod
     def of(project: Project) -> "TrackingTarget":
-        """As the last run was planned, which may have had overrides, or as params.yaml says."""
+        """The target of the last plan, which may have had overrides, or else of params.yaml."""
         history, plan = History.of(project), project.plan("track")
         has_params = not project.results and (project.root / "params.yaml").exists()
         if plan.exists():
@@ -61,16 +64,16 @@ class TrackingTarget:
         return self.in_registry(self.settings.registered_name)
 
     def in_registry(self, name: str) -> str:
-        """A name that nobody chose is every project's, so it serves only in its own store."""
+        """The name to register under. One that nobody chose serves only in an own store."""
         file = sqlite_file(self.uri)
         is_own_store = file is not None and file.resolve().is_relative_to(self.folder.resolve())
-        if is_own_store or name not in SHARED_NAMES or name == self.settings.model_name:
+        if is_own_store or name not in _SHARED_NAMES or name == self.settings.model_name:
             return name
-        return name_on_shared_store(name, self.uri, self.history)
+        return _name_on_shared_store(name, self.uri, self.history)
 
     @contextmanager
     def writing(self, patience: float = -1) -> Iterator[None]:
-        """MLflow has no get-or-create. The history's own lock must not wait for a server."""
+        """Locks the trackers, as MLflow has no get-or-create. The history's lock stays free."""
         self.history.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.history.folder / "trackers.lock", timeout=patience):
             yield
@@ -78,10 +81,8 @@ class TrackingTarget:
     def warn(self, monitor: str, error: Exception) -> None:
         cause: BaseException = error
         # MLflow's message wraps the system's in several others.
-        while not isinstance(cause, EtudeError) and (
-            deeper := cause.__cause__ or cause.__context__
-        ):
-            cause = deeper
+        while (inner := cause.__cause__ or cause.__context__) and not isinstance(cause, EtudeError):
+            cause = inner
         where = f"MLflow at {self.uri}" if monitor == "mlflow" else monitor
         problem = without_password(str(cause), self.uri).partition("\n")[0].rstrip(".")
         log.warning(
@@ -92,7 +93,7 @@ class TrackingTarget:
         )
 
 
-def name_on_shared_store(name: str, uri: str, history: History) -> str:
+def _name_on_shared_store(name: str, uri: str, history: History) -> str:
     """The bare name unless it is another project's, and then one that all clones find."""
     known, key = history.local.get("model_names", {}), digest(uri, name)
     if key in known:

@@ -1,4 +1,4 @@
-"""`etude compare`"""
+"""`etude compare`: shows two versions' answers to validation tasks, side by side."""
 
 from pathlib import Path
 

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TaskTranscripts:
+    """A task, with each version's transcript of it."""
+
     task: Task
     transcripts: list[Transcript]  # one of each version, with the same seed
 
@@ -44,7 +46,7 @@ def answers(project: Project, names: list[str], count: int, seed: int) -> list[T
         lacking = " and ".join(n for n, folder in zip(names, records, strict=True) if not folder)
         _check_agent_is_at_hand(plan, lacking)
         once = plan.model_copy(update={"samples": 1})
-        targets = [_contender(project, once, name) for name in names]
+        targets = [_target(project, once, name) for name in names]
         log.info("This run has no validation rollouts of %s, so the agent runs now.", lacking)
         sides = [_run(project, target, tasks) for target in targets]
     return [TaskTranscripts(task, [side[task.task_id] for side in sides]) for task in tasks]
@@ -71,7 +73,7 @@ def _check_agent_is_at_hand(plan: EvaluatePlan, lacking: str) -> None:
         )
 
 
-def _contender(project: Project, plan: EvaluatePlan, name: str) -> EvalTarget:
+def _target(project: Project, plan: EvaluatePlan, name: str) -> EvalTarget:
     if name == CHAMPION:
         resources = read_resources(project.checkpoint(START))
         return of_champion(find_champion(project), plan, resources, project.root)
@@ -88,7 +90,7 @@ def _run(project: Project, target: EvalTarget, tasks: list[Task]) -> dict[str, T
 
 
 def _read(folder: Path, tasks: list[Task]) -> dict[str, Transcript]:
-    """Of a task's samples, the one with the lowest seed."""
+    """Each task's transcript: of its samples, the one with the lowest seed."""
     rollouts = sorted(ROLLOUTS.read(folder / ROLLOUTS_FILE), key=lambda rollout: -rollout.seed)
     by_task = {rollout.task_id: rollout.rollout_id for rollout in rollouts}
     found = read_transcripts(folder, {by_task[task.task_id] for task in tasks})
