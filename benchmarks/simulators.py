@@ -8,7 +8,8 @@ import time
 
 from scienceworld import ScienceWorldEnv
 
-from etude.envs.pool import Pool
+from etude.envs.simulator import Simulator
+from etude.utils.workers import WorkerPool
 
 TASK, VARIATIONS, SIMULATORS = "find-plant", range(24), 2
 
@@ -37,8 +38,8 @@ async def pooled(pool, paths):
     async def play():
         for variation, path in remaining:
             with pool.lease() as simulator:
-                await simulator.ask("reset", {"task_name": TASK, "variation": variation})
-                steps = [await simulator.ask("step", action) for action in path]
+                await simulator.acall("reset", {"task_name": TASK, "variation": variation})
+                steps = [await simulator.acall("step", action) for action in path]
             assert steps[-1].won
 
     began = time.monotonic()
@@ -47,7 +48,8 @@ async def pooled(pool, paths):
 
 
 if __name__ == "__main__":
-    env, pool = ScienceWorldEnv(envStepLimit=1000), Pool("scienceworld", {"task_name": TASK})
+    env = ScienceWorldEnv(envStepLimit=1000)
+    pool = WorkerPool(lambda: Simulator("scienceworld", {"task_name": TASK}))
     paths = gold_paths(env)
     steps = sum(map(len, paths.values()))
     # The first pass of each warms its JVM up.

@@ -292,7 +292,7 @@ def test_a_slow_query_holds_up_nothing_and_a_killed_worker_is_not_scored():
         while not (busy := [w for w in workers() if w.cpu_times().user > 0.2]):
             await asyncio.sleep(0.02)
         busy[0].kill()
-        with pytest.raises(Killed, match="-9"):
+        with pytest.raises(Killed, match="signal 9"):
             await slow
         assert (await agent.try_out(problem, GOLD)).is_correct
 

@@ -7,7 +7,7 @@ import pytest
 
 import etude
 from etude.envs.household import AlfWorld
-from etude.envs.pool import Simulator
+from etude.envs.simulator import Simulator
 from etude.schema.errors import (
     Inaccessible,
     InvalidValue,

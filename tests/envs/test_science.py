@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import etude
-from etude.envs.pool import Simulator
 from etude.envs.science import ScienceWorld
+from etude.envs.simulator import Simulator
 from etude.schema.errors import MissingValue, NotInstalled
 from etude.schema.tables import TASKS
 from tests.support.processes import is_gone, wait_until
@@ -19,7 +19,7 @@ PLANT = {"task_name": "find-plant", "variation": 3}
 def world():
     with closing(Simulator("scienceworld", {"task_num": 25})) as simulator:
         yield simulator
-        family = psutil.Process(simulator._process.pid).children(recursive=True)
+        family = psutil.Process(simulator.process.pid).children(recursive=True)
         assert "java" in {process.name() for process in family}
     assert wait_until(lambda: all(is_gone(process.pid) for process in family))
 

@@ -18,14 +18,15 @@ from etude.config.algorithm import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated
 from etude.engines.expert import DICTATION
 from etude.envs.catalogue import environment_class
-from etude.envs.interface import Step
-from etude.envs.pool import Pool, Simulator, SimulatorError
+from etude.envs.interface import SimulatorError, Step
+from etude.envs.simulator import Simulator
 from etude.gateway.recording import STATE_HEADER
 from etude.runner.tracing import emit_reward
 from etude.schema.errors import InvalidCode, PolicyFailure
 from etude.schema.identity import digest
 from etude.schema.records import Json, Rollout, Split
 from etude.schema.resources import LLM, PromptTemplate
+from etude.utils.workers import WorkerPool
 
 
 class Options(Section):
@@ -67,8 +68,8 @@ class _Costs:
         if (left or self._skipped) and not (self._lowest or last.done or self._are_free):
             # The model did not choose this step, so its failure is nobody's.
             with suppress(PolicyFailure, SimulatorError):
-                action = self._last_action or next(iter(await simulator.ask("valid_actions")), "")
-                self.see(action, step := await simulator.ask("step", action))
+                action = self._last_action or next(iter(await simulator.acall("valid_actions")), "")
+                self.see(action, step := await simulator.acall("step", action))
                 if step.done:
                     return min(0.0, self._scale * step.reward)
         return self.skip(left)
@@ -80,7 +81,7 @@ class Player:
         self._kind = environment_class(chosen.environment)
         if hasattr(self._kind, "check"):
             self._kind.check(**chosen.settings)
-        self._pool = Pool(chosen.environment, chosen.settings)
+        self._pool = WorkerPool(lambda: Simulator(chosen.environment, chosen.settings))
         self.max_rollouts = chosen.simulators
 
     def close(self) -> None:
@@ -94,7 +95,7 @@ class Player:
         penalty = options.format_penalty if rollout.split == "train" else 0.0
         costs = _Costs(options.reward_scale, getattr(self._kind, "steps_are_free", False))
         with self._pool.lease() as simulator:
-            step: Step = await simulator.ask("reset", task)
+            step: Step = await simulator.acall("reset", task)
             system = f"{prompt.format(**task)} {RULES[options.captioner]}".strip()
             episode = Episode(system, step.goal, [await self._shown(step.observation, simulator)])
             async with connect(llm) as client:
@@ -110,9 +111,9 @@ class Player:
                     earned, seen = -penalty * (not is_well_formed), RULES[options.captioner]
                     if action is not None:
                         if options.snap:
-                            valid = await simulator.ask("valid_actions")
+                            valid = await simulator.acall("valid_actions")
                             action = await asyncio.to_thread(nearest, action, valid)
-                        step = await simulator.ask("step", action)
+                        step = await simulator.acall("step", action)
                         earned, seen = earned + options.reward_scale * step.reward, step.observation
                         costs.see(action, step)
                     else:
@@ -146,7 +147,7 @@ class Player:
     async def _shown(self, observation: str, simulator: Simulator) -> str:
         if not self._options.list_actions:
             return observation
-        return f"{observation}\nValid actions: {'; '.join(await simulator.ask('valid_actions'))}"
+        return f"{observation}\nValid actions: {'; '.join(await simulator.acall('valid_actions'))}"
 
     async def _ask(
         self,
@@ -164,7 +165,7 @@ class Player:
         if llm.model == EXPERT:
             if not hasattr(self._kind, "expert"):
                 raise InvalidCode(f"the environment {options.environment} has no expert().")
-            dictated[DICTATION] = write_action(await simulator.ask("expert"), options.captioner)
+            dictated[DICTATION] = write_action(await simulator.acall("expert"), options.captioner)
         completion = await client.chat.completions.create(
             model=llm.model,
             messages=messages,

@@ -1,4 +1,4 @@
-"""What an environment answers. docs/environments.md lists its methods."""
+"""What an environment returns or raises. docs/environments.md lists its methods."""
 
 from dataclasses import dataclass, field
 
@@ -13,3 +13,7 @@ class Step:
     won: bool = False
     goal: str = ""  # read from the reset's
     metrics: dict[str, float] = field(default_factory=dict)  # read from the last
+
+
+class SimulatorError(Exception):
+    """A failure that is no fault of the policy's, so the rollout is retried on a new process."""

@@ -13,9 +13,8 @@ from etude.config.secrets import Redactor
 from etude.runner.agent.hooks import run_hook
 from etude.runner.agent_loop import Displaced, on_agent_loop
 from etude.runner.gateways import Gateways
-from etude.runner.in_process import InProcess
 from etude.runner.outbox import Outbox
-from etude.runner.processes import Processes
+from etude.runner.pools import InProcessAgentPool, SubprocessAgentPool
 from etude.runner.spec import RunnerSpec
 from etude.schema.errors import EtudeError, Mismatch
 from etude.schema.records import Rollout, Status
@@ -50,7 +49,7 @@ class RunnerLoop:
     ) -> None:
         self._crew, self._store, self._queue, self._on_ended = spec, store, queue, on_ended
         has_workers = spec.processes and not spec.program.command
-        self._seats = Processes(spec.program) if has_workers else InProcess(spec.program)
+        self._pool = (SubprocessAgentPool if has_workers else InProcessAgentPool)(spec.program)
         self._gateways, self._redact = Gateways(store), Redactor()
         self._held: dict[Lease, _Held] = {}
         self._attending: set[asyncio.Task[None]] = set()
@@ -86,7 +85,7 @@ class RunnerLoop:
         for task in [*duties, *(held.work for held in self._held.values())]:
             task.cancel()
         await asyncio.gather(*duties, *self._attending, return_exceptions=True)
-        await self._seats.close()
+        await self._pool.close()
         await self._gateways.close()
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
@@ -195,7 +194,7 @@ class RunnerLoop:
         with self._gateways.job(attempt) as job:
             try:
                 async with (
-                    self._seats.seat() as run,
+                    self._pool.acquire() as run,
                     asyncio.timeout(attempt.rules.timeout_seconds),
                 ):
                     for hook in self._crew.hooks.before:

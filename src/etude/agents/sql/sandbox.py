@@ -1,23 +1,23 @@
 """Runs queries read-only and within limits, in reused processes."""
 
 import asyncio
-import pickle
-import subprocess
-import sys
-import threading
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
 from etude.agents.sql import worker
 from etude.config.section import Count, Section
 from etude.schema.errors import Killed, Malformed
+from etude.utils import worker_loop
+from etude.utils.workers import Worker, WorkerDied, WorkerPool
 
 Value = int | float | str | bytes | None
+
+_UTILS = str(Path(worker_loop.__file__).parent)
 
 
 class Limits(Section):
@@ -36,64 +36,34 @@ class Result:
 
 
 class Sandbox:
-    """Each of its threads starts a process when it first needs one, and waits on it."""
+    """A pool of isolated processes that run queries, at most `workers` at once."""
 
     def __init__(self, workers: int) -> None:
         self._threads = ThreadPoolExecutor(workers, "sql")
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._pool = WorkerPool(lambda: Worker("-I", "-S", worker.__file__, _UTILS))
 
     async def run(
         self, database: Path, query: str, limits: Limits, *, is_trusted: bool = False
     ) -> Result:
-        """Raises for whatever is not the query's fault. Only a trusted one may use pragmas."""
+        """Runs a query, and raises for what is not its fault. A trusted one may use pragmas."""
         loop = asyncio.get_running_loop()
         arguments = database, query, limits, is_trusted
         return await loop.run_in_executor(self._threads, self._run, *arguments)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for process in list(self._processes.values()):
-            process.kill()
+        self._pool.close()
         self._threads.shutdown()
-        while self._processes:
-            _end(self._processes.popitem()[1])
+        self._pool.close()  # any that a thread was just starting
 
     def _run(self, database: Path, query: str, limits: Limits, is_trusted: bool) -> Result:
-        process = self._own_process()
+        arguments = database.as_uri(), query, limits.model_dump(), is_trusted
         try:
-            fields = _ask(process, (database.as_uri(), query, limits.model_dump(), is_trusted))
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            if (status := _end(process)) != -worker.OUT_OF_TIME:
-                raise Killed(f"the process that runs SQL ended with {status}.") from None
+            with self._pool.lease() as process:
+                return Result(**process.call("run", *arguments))
+        except WorkerDied as death:
+            if death.status != -worker.OUT_OF_TIME:
+                raise Killed(f"the process that runs SQL {death}.") from None
             return Result(error=f"the query takes more than {limits.max_seconds:g} seconds")
-        if "fault" in fields:
-            raise Malformed(f"{database} cannot be read: {fields['fault']}. Replace it.")
-        return Result(**fields)
-
-    def _own_process(self) -> subprocess.Popen[bytes]:
-        thread = threading.get_ident()
-        if process := self._processes.get(thread):
-            if process.poll() is None:
-                return process
-            _end(process)
-        self._processes[thread] = subprocess.Popen(
-            [sys.executable, "-I", "-S", worker.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
-        return self._processes[thread]
-
-
-def _ask(process: subprocess.Popen[bytes], request: object) -> Any:
-    assert process.stdin and process.stdout
-    pickle.dump(request, process.stdin)
-    process.stdin.flush()
-    return pickle.load(process.stdout)
-
-
-def _end(process: subprocess.Popen[bytes]) -> int:
-    # Leaving the block closes its pipes, on which it exits.
-    with suppress(BrokenPipeError), process:
-        pass
-    return process.wait()
+        except sqlite3.Error as error:
+            raise Malformed(f"{database} cannot be read: {error}. Replace it.") from None

@@ -4,11 +4,11 @@ A thread would not do: SQLite cannot be interrupted inside a function, and its m
 for a whole process.
 """
 
-import pickle
+import importlib
 import signal
 import sqlite3
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 OUT_OF_TIME = signal.SIGPROF
@@ -43,9 +43,11 @@ class _Guard:
         return sqlite3.SQLITE_DENY
 
 
-def answer(uri: str, query: str, limits: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
-    """The fields of a result, or a `fault` for which no query is to blame."""
+def run(uri: str, query: str, limits: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
+    """Gives the fields of a result. It raises if the file is at fault, and not the query."""
     guard = _Guard()
+    # The timer kills this process. It counts CPU time, so a busy machine costs no reward.
+    signal.setitimer(signal.ITIMER_PROF, limits["max_seconds"])
     try:
         with closing(_connect(uri, limits["max_memory_mb"])) as connection:
             connection.set_authorizer(None if is_trusted else guard)
@@ -54,8 +56,10 @@ def answer(uri: str, query: str, limits: dict[str, Any], is_trusted: bool) -> di
         return {"error": f"the query needs more than {limits['max_memory_mb']} MB of memory"}
     except (sqlite3.Error, ValueError) as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in _FAULTS_OF_THE_FILE:
-            return {"fault": str(error)}
+            raise
         return {"error": _ONLY_SELECT if guard.has_refused else str(error)}
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _connect(uri: str, memory_mb: int) -> sqlite3.Connection:
@@ -84,19 +88,8 @@ def _fetch(cursor: sqlite3.Cursor, limits: dict[str, Any]) -> dict[str, Any]:
     return {"columns": [column[0] for column in cursor.description], "rows": rows}
 
 
-def serve() -> None:
-    """Ends with its input, and so with its parent."""
-    signal.signal(OUT_OF_TIME, signal.SIG_DFL)
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            uri, query, limits, is_trusted = pickle.load(sys.stdin.buffer)
-            # The timer kills this process. It counts CPU time, so a busy machine costs no reward.
-            signal.setitimer(signal.ITIMER_PROF, limits["max_seconds"])
-            fields = answer(uri, query, limits, is_trusted)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            pickle.dump(fields, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-
-
 if __name__ == "__main__":
-    serve()
+    signal.signal(OUT_OF_TIME, signal.SIG_DFL)
+    # Its argument is the folder of worker_loop.py, since `import etude` would take long.
+    sys.path.append(sys.argv[1])
+    importlib.import_module("worker_loop").serve(sys.modules[__name__], lambda error: error)

@@ -1,4 +1,8 @@
-"""Starts one process for each device under torchrun, and talks to them."""
+"""verl's ranks: one worker process for each device, under torchrun.
+
+They run the common worker loop, but are not `Worker`s: torchrun is their parent, so they connect
+to a socket of ours, and each call goes to all of them at once.
+"""
 
 import contextlib
 import os
@@ -15,14 +19,9 @@ from typing import Any
 
 from etude.config.secrets import Redactor
 from etude.engines.verl.job import Job, Rendezvous
-from etude.schema.errors import (
-    EtudeError,
-    Killed,
-    OutOfMemory,
-    ProcessFailed,
-    error_of,
-)
+from etude.schema.errors import EtudeError, Killed, OutOfMemory, ProcessFailed
 from etude.utils.processes import child_process
+from etude.utils.worker_loop import send
 
 _LOG_LINES = 25
 _EXIT_SECONDS = 30
@@ -47,6 +46,8 @@ _ON_CPU = {
 
 
 class Ranks:
+    """The running ranks of this machine."""
+
     def __init__(self, launcher: subprocess.Popen[bytes], log: Path) -> None:
         self._launcher, self._log = launcher, log
         self.connections: list[Connection] = []
@@ -56,35 +57,35 @@ class Ranks:
         return len(self.connections)
 
     def ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Each rank's answer to its own arguments."""
+        """Calls a method on every rank, each with its own arguments, and gives their results."""
         answers = {}
         try:
             for connection, own in zip(self.connections, arguments, strict=True):
-                connection.send((command, own))
+                send(connection, (command, own))
                 self._owed[connection] += 1
             # In any order, since the others wait for ever on one that has failed.
             while waiting := [c for c in self.connections if c not in answers]:
                 for connection in [c for c in waiting if c in wait(waiting)]:
-                    kind, answer = connection.recv()
+                    answer, error = connection.recv()
                     self._owed[connection] -= 1
                     # Or it answers an earlier command, which another rank failed first.
                     if not self._owed[connection]:
-                        if kind != "done":
-                            raise _failure(kind, answer)
+                        if error is not None:
+                            raise _failure(error)
                         answers[connection] = answer
         except (EOFError, OSError):
-            raise self.ending() from None
+            raise self.exit_error() from None
         return [answers[connection] for connection in self.connections]
 
     def start(self, job: Job, meeting: Rendezvous | None = None) -> list[str]:
-        """Gives verl's warnings."""
+        """Loads the model on every rank, and gives verl's warnings."""
         return list(self.ask("start", [(job.model_dump_json(), meeting)] * len(self))[0])
 
     def save(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
         self.ask("save", [(checkpoint.resolve(),)] * len(self))
 
-    def ending(self) -> EtudeError:
+    def exit_error(self) -> EtudeError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._launcher.wait(_EXIT_SECONDS)
         lines = self._log.read_text(errors="replace").splitlines()
@@ -97,23 +98,23 @@ class Ranks:
         return kind(Redactor()(f"verl stopped. The end of its log:\n{shown}{hint}"))
 
 
-def _failure(kind: str, text: str) -> EtudeError:
-    if kind == "memory":
-        return OutOfMemory(f"{_OUT_OF_MEMORY}\n{text}")
-    return error_of(kind, Redactor()(text))
+def _failure(error: EtudeError | MemoryError) -> EtudeError:
+    if isinstance(error, MemoryError):
+        return OutOfMemory(f"{_OUT_OF_MEMORY}\n{error}")
+    return error.reworded(Redactor()(str(error)))
 
 
 @contextmanager
 def started(python: Path, count: int, gpus: Sequence[str], network: str | None) -> Iterator[Ranks]:
-    """They listen on the interface `network`. With None, torch chooses."""
+    """Starts ranks that listen on the interface `network`. With None, torch chooses."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="etude-")))
         # Etude alone, and none of the packages beside it, whose versions verl may not take.
         (folder / "etude").symlink_to(Path(__file__).parents[2])
-        door = stack.enter_context(socket.socket(socket.AF_UNIX))
-        door.bind(str(folder / "door"))
-        door.listen(count)
-        door.settimeout(0.2)
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(folder / "socket"))
+        listener.listen(count)
+        listener.settimeout(0.2)
         launcher = stack.enter_context(
             child_process(
                 _command(python, count, folder),
@@ -128,17 +129,17 @@ def started(python: Path, count: int, gpus: Sequence[str], network: str | None) 
         stack.callback(_await_exit, launcher)
         while len(by_rank) < count:
             if launcher.poll() is not None:
-                raise ranks.ending()
+                raise ranks.exit_error()
             with contextlib.suppress(TimeoutError, EOFError):
                 # A rank ends when this closes, however the stage ends.
-                connection = stack.enter_context(Connection(door.accept()[0].detach()))
+                connection = stack.enter_context(Connection(listener.accept()[0].detach()))
                 by_rank[connection.recv()] = connection
         ranks.connections = [by_rank[rank] for rank in range(count)]
         yield ranks
 
 
 def _await_exit(launcher: subprocess.Popen[bytes]) -> None:
-    """So that the devices are free. torchrun puts each rank in a group of its own."""
+    """Has torchrun end the ranks and free the devices, since each is in a group of its own."""
     launcher.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         launcher.wait(_EXIT_SECONDS)

@@ -1,4 +1,4 @@
-"""One rank. It does what the stage asks, and ends when the stage hangs up."""
+"""The worker process of one verl rank. It ends when the stage hangs up."""
 
 import os
 import socket
@@ -11,28 +11,35 @@ from queue import SimpleQueue
 from typing import Any
 
 from etude.schema.errors import OUT_OF_MEMORY, EtudeError, ProcessFailed
+from etude.utils.worker_loop import serve
+
+
+class _Handler:
+    """Sets the rank up. Every other call goes to its learner."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._learner = folder, None
+        self._listener: socket.socket | None = None
+
+    def listen(self, host: str) -> Any:
+        # Ours, since torch's store would listen on every address.
+        self._listener = socket.create_server((host, 0))
+        return self._listener.getsockname()[1]
+
+    def start(self, job: str, meeting: Any) -> Any:
+        self._learner = learner = _start(self._folder, self._listener, job, meeting)
+        return learner.warnings
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._learner, method)
 
 
 def main(folder: Path) -> None:
-    stage = Client(str(folder / "door"))
+    stage = Client(str(folder / "socket"))
     stage.send(int(os.environ["RANK"]))
-    commands: SimpleQueue[tuple[str, tuple[Any, ...]]] = SimpleQueue()
+    commands: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(stage, commands), daemon=True).start()
-    learner = door = None
-    while True:
-        command, arguments = commands.get()
-        try:
-            if command == "listen":
-                # Ours, since torch's store would listen on every address.
-                door = socket.create_server((arguments[0], 0))
-                stage.send(("done", door.getsockname()[1]))
-            elif command == "start":
-                learner = _start(folder, door, *arguments)
-                stage.send(("done", learner.warnings))
-            else:
-                stage.send(("done", getattr(learner, command)(*arguments)))
-        except Exception as error:
-            stage.send(_report(error))
+    serve(_Handler(folder), _explain, stage, commands.get)
 
 
 def _listen(stage: Connection, commands: "SimpleQueue[Any]") -> None:
@@ -44,7 +51,7 @@ def _listen(stage: Connection, commands: "SimpleQueue[Any]") -> None:
         os._exit(0)
 
 
-def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> Any:
+def _start(folder: Path, listener: socket.socket | None, job: str, meeting: Any) -> Any:
     import torch
     from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
@@ -58,7 +65,7 @@ def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> 
     if meeting:
         rank, size = meeting.first_rank + rank, meeting.ranks
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-        listening = door.detach() if door and not rank else None
+        listening = listener.detach() if listener and not rank else None
         store = TCPStore(
             meeting.host, meeting.port, size, is_master=not rank, master_listen_fd=listening
         )
@@ -69,14 +76,14 @@ def _start(folder: Path, door: socket.socket | None, job: str, meeting: Any) -> 
     return Learner(Job.model_validate_json(job))
 
 
-def _report(error: Exception) -> tuple[str, str]:
+def _explain(error: Exception) -> Exception:
     if isinstance(error, EtudeError):
-        return error.code, str(error)
+        return error.reworded(str(error))
     text = f"{type(error).__name__}: {error}"
     if OUT_OF_MEMORY.search(text):
-        return "memory", text.splitlines()[0]
+        return MemoryError(text.splitlines()[0])
     trace = "".join(traceback.format_exception(error, limit=-6))
-    return ProcessFailed.code, f"verl failed:\n{trace}"
+    return ProcessFailed(f"verl failed:\n{trace}")
 
 
 if __name__ == "__main__":

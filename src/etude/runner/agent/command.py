@@ -1,5 +1,6 @@
 """An agent in any language: a shell command that reads its task and prints its result."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,14 +8,13 @@ import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 
 from etude.config.environment import TOKEN_VARIABLE
-from etude.runner.agent.children import child
 from etude.schema.errors import InvalidValue, Malformed, NotFound
 from etude.schema.records import Json
 from etude.schema.resources import LLM, Resource
-from etude.utils.processes import how_it_ended
+from etude.utils.processes import how_it_ended, kill_group, watched
 
 _OUTPUT_BYTES = 2**20
 _ERROR_LINES = 12
@@ -65,14 +65,21 @@ class Command:
             given.seek(0)
             streams = {"stdin": given, "stdout": printed, "stderr": errors}
             variables = _environment(llm, resources)
-            async with child(
-                "/bin/sh", "-c", self.line, cwd=self.folder, env=variables, **streams
-            ) as process:
-                status = await process.wait()
-            if status:
+            if status := await _run_shell(self.line, cwd=self.folder, env=variables, **streams):
                 last_lines = "\n    ".join(_end_of(errors).splitlines()[-_ERROR_LINES:])
                 raise CommandFailed(f"the command {how_it_ended(status)}: {last_lines}")
             return _end_of(printed)
+
+
+async def _run_shell(line: str, **options: Any) -> int:
+    """Gives its exit status. All that it started ends with it, or when this is cancelled."""
+    with watched(["/bin/sh", "-c", line]) as (command, own):
+        process = await asyncio.create_subprocess_exec(command[0], *command[1:], **own, **options)
+        try:
+            return await process.wait()
+        finally:
+            kill_group(process.pid)
+            await process.wait()
 
 
 def read_output(printed: str, is_judged: bool) -> object:

@@ -1,4 +1,4 @@
-"""Runs DVC in a process of its own, which cannot outlast this one."""
+"""The parent's side of the worker process that runs DVC."""
 
 import os
 import shlex
@@ -6,84 +6,78 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from etude.schema.errors import EtudeError, Killed, ProcessFailed
 from etude.schema.files import atomic
 from etude.schema.layout import Project
-from etude.utils.processes import child_process, how_it_ended
+from etude.utils.workers import Worker, WorkerDied
 
 _GRACE_SECONDS = 5
 
+OnLine = Callable[[str], object] | None
+
 
 class Dvc:
-    """Its output goes to `on_line`, or with none to this process's own."""
+    """A client of the DVC worker, whose output goes to `on_line`, or else to this process's own."""
 
     def __init__(
-        self,
-        project: Project,
-        driver: str,
-        variables: Mapping[str, str],
-        on_line: Callable[[str], object] | None,
+        self, project: Project, driver: str, variables: Mapping[str, str], on_line: OnLine
     ) -> None:
-        self._project, self._driver = project, driver
-        self._variables, self._on_line = variables, on_line
-        self._stack = ExitStack()
-        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
-        self._unfinished_line = b""
+        self._start = partial(_DvcWorker, project, driver, variables, on_line)
+        self._worker: Worker | None = None
 
     def ask(self, request: str, *arguments: str) -> Any:
-        """Calls a method of dvc_worker's. After a failure, the next call starts afresh."""
-        process, connection = self._worker = self._worker or self._start()
+        """Calls a method of the worker's. After a failure, the next call starts afresh."""
+        self._worker = self._worker or self._start()
         try:
-            connection.send((request, arguments))
-            self._relay_until_answered(process, connection)
-            answer = connection.recv()
-        except (EOFError, ConnectionResetError, BrokenPipeError):
+            return self._worker.call(request, *arguments)
+        except WorkerDied as death:
             self.close()
-            kind = Killed if process.returncode < 0 else ProcessFailed
-            raise kind(f"DVC {how_it_ended(process.returncode)}.") from None
-        if isinstance(answer, EtudeError):
+            raise (Killed if death.status < 0 else ProcessFailed)(f"DVC {death}.") from None
+        except EtudeError:
             self.close()
-            raise answer
-        return answer
+            raise
 
     def close(self) -> None:
-        """A stage that still runs gets Ctrl-C, and a moment to end by itself."""
-        with self._stack:
-            if self._worker:
-                (process, connection), self._worker = self._worker, None
-                connection.close()
-                with suppress(subprocess.TimeoutExpired, ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGINT)
-                    process.wait(_GRACE_SECONDS)
+        if worker := self._worker:
+            self._worker = None
+            worker.close()
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if self._on_line else {}
-        ours, theirs = Pipe()
-        with theirs:
-            started = child_process(
-                [sys.executable, "-P", "-m", "etude.pipeline.executors.dvc.worker", self._driver],
-                cwd=self._project.root,
-                env=environment_for_stages(self._project) | dict(self._variables),
-                stdin=theirs.fileno(),
-                **output,
-            )
-            return self._stack.enter_context(started), ours
 
-    def _relay_until_answered(self, process: subprocess.Popen[bytes], answers: Connection) -> None:
-        if not (process.stdout and self._on_line):
-            return
-        output = process.stdout.fileno()
-        # Output first: what was written before the answer belongs to this request.
-        while output in wait([output, answers]) and (chunk := os.read(output, 1 << 16)):
-            *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
-            for line in lines:
-                if text := line.decode(errors="replace").rstrip().rpartition("\r")[2]:
-                    self._on_line(text)
+class _DvcWorker(Worker):
+    def __init__(
+        self, project: Project, driver: str, variables: Mapping[str, str], on_line: OnLine
+    ) -> None:
+        super().__init__(
+            *("-P", "-m", "etude.pipeline.executors.dvc.worker", driver),
+            cwd=project.root,
+            env=environment_for_stages(project) | dict(variables),
+            stdout=subprocess.PIPE if on_line else None,
+            stderr=subprocess.STDOUT if on_line else None,
+        )
+        self._on_line, self._unfinished_line = on_line, b""
+
+    def receive(self) -> Any:
+        if self.process.stdout and self._on_line:
+            output = self.process.stdout.fileno()
+            # Output first: what was written before the reply belongs to this request.
+            while output in wait([output, self.connection]) and (chunk := os.read(output, 1 << 16)):
+                *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
+                for line in lines:
+                    if text := line.decode(errors="replace").rstrip().rpartition("\r")[2]:
+                        self._on_line(text)
+        return super().receive()
+
+    def wind_down(self) -> None:
+        """Gives a stage that still runs Ctrl-C, and a moment to end by itself."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGINT)
+            self.wait(_GRACE_SECONDS)
 
 
 def environment_for_stages(project: Project) -> dict[str, str]:
@@ -92,11 +86,11 @@ def environment_for_stages(project: Project) -> dict[str, str]:
 
 
 def _python_folder(project: Project) -> Path:
-    """Where the stages' `python` is this one, though no environment is activated."""
+    """Gives a folder whose `python` is this one, since no environment need be activated."""
     folder = Path(sys.executable).parent
     if (folder / "python").resolve() == Path(sys.executable).resolve():
         return folder
-    with atomic(shim := project.work.resolve() / "bin" / "python") as partial:
-        partial.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
-        partial.chmod(0o755)
+    with atomic(shim := project.work.resolve() / "bin" / "python") as draft:
+        draft.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        draft.chmod(0o755)
     return shim.parent

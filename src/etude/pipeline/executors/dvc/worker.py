@@ -5,14 +5,11 @@ It lasts for the whole run, since starting DVC and reading a long dvc.lock take 
 
 import logging
 import math
-import os
 import re
 import signal
 import sys
 import time
-from contextlib import suppress
 from functools import cached_property
-from multiprocessing.connection import Connection
 from typing import Any
 
 import dvc.cli
@@ -36,13 +33,14 @@ from etude.schema.errors import (
 )
 from etude.schema.layout import Project
 from etude.utils.processes import how_it_ended
+from etude.utils.worker_loop import serve
 
 # A `dvc repro` that is about to be refused holds DVC's locks for a moment.
 _LOCK_PATIENCE_SECONDS = 20
 _KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
-class _Worker:
+class _Handler:
     def __init__(self) -> None:
         self._has_run = False
         # DVC tells a run from a hit in its run cache only by what it logs.
@@ -61,7 +59,7 @@ class _Worker:
 
     @cached_property
     def _stages(self) -> dict[str, Any]:
-        """From the last stage back, which finishes each version before the next is begun."""
+        """The stages in running order: depth first, so each version ends before the next begins."""
         own = self._repo.stage.collect("dvc.yaml")
         graph = get_active_graph(self._repo.index.graph)
         ends = [stage for stage in graph if stage in own and not graph.in_degree(stage)]
@@ -78,7 +76,7 @@ class _Worker:
         return int(dvc.cli.main(list(arguments)))
 
     def reproduce(self, name: str) -> bool:
-        """Whether its command had to run."""
+        """Reproduces a stage, and says whether its command had to run."""
         self._has_run, give_up_at = False, math.inf
         take_failure(Project())
         while True:
@@ -110,35 +108,27 @@ def _unexplained(stage: Any, error: Exception) -> EtudeError:
     return kind(f"the stage {stage.addressing} {how_it_ended(status)}.")
 
 
-def _answer(worker: _Worker, request: str, arguments: tuple[str, ...]) -> object:
+def _explain(error: Exception) -> Exception:
     try:
         with explain_full_disk():
-            return getattr(worker, request)(*arguments)
-    except EtudeError as error:
-        return error
-    except DvcException as error:
+            raise error
+    except EtudeError as known:
+        return known
+    except DvcException:
         return ProcessFailed(f"DVC: {error}" + f": {error.__cause__}" * bool(error.__cause__))
-    except Exception as error:
+    except Exception:
         logging.getLogger("dvc").exception("unexpected error")
         return ProcessFailed(f"DVC: {type(error).__name__}: {error}")
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
 
 
 def main() -> None:
-    driver = Connection(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Ctrl-C is for the stage. Here it could leave half a dvc.lock.
     signal.signal(signal.SIGINT, lambda *_: None)
     # What is left is the driver's name, which DVC shows to those whom its locks refuse.
     del sys.argv[0]
     if (params := params_for_dvc(Project())).exists():
         dvc.parsing.DEFAULT_PARAMS_FILE = str(params)
-    worker = _Worker()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            driver.send(_answer(worker, *driver.recv()))
+    serve(_Handler(), _explain)
 
 
 if __name__ == "__main__":
