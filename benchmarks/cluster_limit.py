@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from throughput import LightAgent, instant_model
 
 import etude
-from etude.cluster.connection import connected
 from etude.cluster.replicas import Replicas
 from etude.gateway.recording import Gateway
 from etude.gateway.relay import Relay
@@ -23,6 +22,7 @@ from etude.runner.spec import RunnerSpec
 from etude.store.routes import add_store_routes
 from etude.store.types import DEFAULT_QUEUE
 from etude.utils.http import address_of, listening, new_app, serving
+from etude.utils.ray import connected
 
 ROLLOUTS, WARM_UP, AT_ONCE = 3000, 200, 32
 

@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
+from etude.config.components import AlgorithmSettings, TrainerSettings
+from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import save_new_adapter
 from etude.engines.hub import model_folder, pin
@@ -44,7 +44,7 @@ def measure(steps, observation):
     model = pin(ModelSettings(path="HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu"), Path())
     with TemporaryDirectory() as folder:
         save_new_adapter(model, model_folder(model, Path()), 0, Path(folder))
-        settings = AlgorithmSettings(), TrainerSettings(), TrainSettings()
+        settings = AlgorithmSettings.of(), TrainerSettings.of(), TrainSettings()
         trainer = EmbeddedTrainer(model, *settings, Path(), Path(folder))
     trainer.step([episode("short", 1, 1, 1.0)], 1)
     before = peak_mb()

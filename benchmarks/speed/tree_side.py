@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from sides import Json, be_side
 
-from etude.algorithms.batches import minibatches
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.components import AlgorithmSettings
 from etude.config.plans import TrainPlan
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.tree import TokenTree
 from etude.schema.layout import SAMPLES_FILE, Project
 from etude.schema.records import Sample
 from etude.schema.tables import SAMPLES
+from etude.training.update import minibatches
 
 SQUARE = 2048
 
@@ -25,7 +25,7 @@ def train(job: Json) -> Json:
     plan = TrainPlan.read(project.plan("train", "v1"))
     if "episodes" in job:
         # Imitation, whose loss the stock side has in one line.
-        algorithm, steps = AlgorithmSettings(name="sft"), [[*map(_sample, job["episodes"])]]
+        algorithm, steps = AlgorithmSettings.of(name="sft"), [[*map(_sample, job["episodes"])]]
     else:
         samples = list(SAMPLES.read(project.samples("v1") / SAMPLES_FILE))
         algorithm, steps = plan.algorithm, minibatches(samples, plan.train.minibatches, 1, 0)

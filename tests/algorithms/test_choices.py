@@ -4,7 +4,7 @@ import pytest
 
 from etude.algorithms.ppo import with_advantages
 from etude.algorithms.sft import best
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.components import AlgorithmSettings
 from etude.schema.errors import InvalidCode
 from etude.schema.records import Status
 from etude.schema.tables import SAMPLES, read_columns
@@ -131,7 +131,7 @@ def test_ppo_runs_one_episode_through_all_of_a_rollouts_calls(merges):
     samples, _ = adapted([make_rollout("r", 1.0)], {"r": calls}, name="ppo")
     assert [r for s in samples for r in s.at_sampled(s.rewards)] == [0, 0.25, 0.75]
     values = {"r.0": [0.5, 0.25, 1.0]} if merges else {"r.0": [0.5, 0.25], "r.1": [1.0]}
-    settings = AlgorithmSettings(name="ppo", gamma=0.5, gae_lambda=0.5)
+    settings = AlgorithmSettings.of(name="ppo", gamma=0.5, gae_lambda=0.5)
     filled = with_advantages(samples[::-1], values, settings)[::-1]
     # The surprises are -0.375, 0.5 and -0.25, and each passes a quarter of its advantage back.
     gains = [-0.375 + 0.4375 / 4, 0.5 - 0.25 / 4, -0.25]

@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 
 from etude.algorithms import empo2
-from etude.algorithms.losses import LossInputs, loss_of
+from etude.algorithms.base import RolloutBatch
+from etude.algorithms.losses import LossInputs
+from etude.algorithms.registry import algorithm_of
 from etude.chat.tips import read_tip, situation, with_tips
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.components import AlgorithmSettings
 from etude.schema.memory import Memory, Retrieval, Tip
 from etude.training.samples import to_samples
 from tests.support.records import make_call, make_rollout
@@ -18,8 +19,8 @@ from tests.support.records import make_call, make_rollout
 EMPTY = Memory(Retrieval("", "", 0.5, 10))
 
 
-def settings(**keys):
-    return AlgorithmSettings(name="empo2", **keys)
+def algorithm(**keys):
+    return algorithm_of(AlgorithmSettings.of(name="empo2", **keys))
 
 
 def walk(name, states):
@@ -27,12 +28,12 @@ def walk(name, states):
 
 
 def test_a_quarter_of_rounds_have_tips_and_two_thirds_of_those_lose_them():
-    modes = [empo2.mode_of(number, settings()) for number in range(1, 1201)]
+    modes = [algorithm().mode_of(number) for number in range(1, 1201)]
     assert Counter(modes) == {"without_tips": 900, "tips_removed": 200, "tips_kept": 100}
     assert modes[3:12:4] == ["tips_removed", "tips_removed", "tips_kept"]
-    assert {empo2.mode_of(n, settings(tips_share=0)) for n in range(1, 9)} == {"without_tips"}
-    always = settings(tips_share=1, off_policy_share=0)
-    assert {empo2.mode_of(n, always) for n in range(1, 9)} == {"tips_kept"}
+    assert {algorithm(tips_share=0).mode_of(n) for n in range(1, 9)} == {"without_tips"}
+    always = algorithm(tips_share=1, off_policy_share=0)
+    assert {always.mode_of(n) for n in range(1, 9)} == {"tips_kept"}
 
 
 def test_the_oldest_tips_go_first():
@@ -55,10 +56,10 @@ def test_a_state_earns_one_over_its_visits(weight, rewards):
         reached = [state for made in episodes for state in empo2.states_reached(made)]
         memory = empo2.remember(memory, [], reached, 10)
     rollouts = [make_rollout(name, float(name == "won")) for name in paths]
-    chosen = settings(novelty_weight=weight, advantage="grpo_no_std")
-    lessons = empo2.choose(rollouts, calls, memory, chosen, Path())
+    chosen = algorithm(novelty_weight=weight, advantage="grpo_no_std")
+    credit = chosen.assign_credit(RolloutBatch(rollouts, calls, memory))
     expected = [reward - sum(rewards) / 3 for reward in rewards]
-    assert [lessons[name].advantage for name in paths] == pytest.approx(expected)
+    assert [credit[name].advantage for name in paths] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -75,10 +76,10 @@ def test_an_off_policy_sample_has_the_same_reply_after_the_prompt_without_tips(s
     }
     rollouts = [make_rollout("a", 1.0), make_rollout("b", 0.0)]
     memory = empo2.remember(EMPTY, [], empo2.states_reached(calls["a"]), 10)
-    lessons = empo2.choose(
-        rollouts, calls, memory, settings(tips_share=1, off_policy_share=share), Path()
+    credit = algorithm(tips_share=1, off_policy_share=share).assign_credit(
+        RolloutBatch(rollouts, calls, memory)
     )
-    (*advised, plain), _ = to_samples(rollouts, calls, lessons)
+    (*advised, plain), _ = to_samples(rollouts, calls, credit)
     assert [sample.input_ids for sample in advised] == rows
     assert [old for sample in advised for old in sample.at_sampled(sample.logprobs)] == [-1, -2]
     assert ({sample.off_policy for sample in advised}, plain.off_policy) == ({bool(share)}, False)
@@ -89,7 +90,7 @@ def test_the_ratio_is_without_tips_over_with_and_unlikely_tokens_are_masked(floo
     without_tips = torch.tensor([0.1, 0.6, 0.1, 0.0005]).log().requires_grad_()
     sampled = torch.tensor([0.4, 0.4, 0.4, 0.4]).log()
     inputs = LossInputs(without_tips, sampled, torch.tensor([1.0, 1, -1, 1]), torch.zeros(4))
-    outputs = loss_of(settings(min_probability=floor), Path())(inputs)
+    outputs = algorithm(min_probability=floor).loss(inputs)
     assert outputs.loss.tolist() == pytest.approx([-0.25, -1.3, 0.8, -last])
     outputs.loss.sum().backward()
     assert without_tips.grad.tolist() == pytest.approx([-0.25, 0, 0, -last])

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoTokenizer
 
 import etude
-from etude.collection.sources import tips as tips_module
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.components import SamplerSettings
+from etude.config.settings import ModelSettings
 from etude.engines.loading import open_model
 from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.memory import read_memory
@@ -115,7 +115,7 @@ def test_tips_are_streamed_with_and_left_out_where_they_do_not_fit(run, tiny_mod
     model = ModelSettings(path=str(tiny_model()), device="cpu", max_model_len=480)
     memory, where = read_memory(run.files.checkpoint("v3")), (Decoding(1, 1, 9), tmp_path, None)
     with (
-        open_model(model, SamplerSettings(cache_mb=4), *where, memory=memory) as policy,
+        open_model(model, SamplerSettings.of(cache_mb=4), *where, memory=memory) as policy,
         recording_gateway(tmp_path / "store.db", policy) as store,
     ):
         transcripts = run_agent(store, agent, 2)
@@ -128,7 +128,7 @@ def test_a_stage_that_dies_while_it_writes_tips_repeats_no_rollout(project, monk
     project.set(algorithm=EMPO2, collect={"tasks": 2}, train={"online_steps": 2})
     project.prepare()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tips_module, "read_tip", lambda reply: 1 / 0)
+        patch.setattr("etude.collection.sources.tips.read_tip", lambda reply: 1 / 0)
         project.stage("collect", "v1")
     project.make("v1")
     finished = journal.read_text().split()

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from etude.algorithms.batches import minibatches
-from etude.algorithms.grpo import advantages
-from etude.algorithms.losses import LossInputs, policy_gradient
-from etude.config.algorithm import AlgorithmSettings
+from etude.algorithms.advantages import advantages
+from etude.algorithms.losses import LossInputs
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import AlgorithmSettings
 from etude.schema.records import Sample
+from etude.training.update import minibatches
 from tests.support.records import make_rollout
 
 
@@ -30,7 +31,7 @@ def test_clipping_is_wider_above_than_below():
     ratios = torch.tensor([1.25, 1.35, 0.5, 0.85, 0.75, 2.0])
     signs = torch.tensor([1.0, 1, 1, -1, -1, -1])
     inputs = LossInputs(ratios.log(), torch.zeros(6), signs, entropy=torch.zeros(6))
-    outputs = policy_gradient(inputs, AlgorithmSettings())
+    outputs = algorithm_of(AlgorithmSettings.of()).loss(inputs)
     assert outputs.loss.tolist() == pytest.approx([-1.25, -1.3, -0.5, 0.85, 0.8, 2.0])
     assert outputs.metrics["clip_fraction"].tolist() == [0, 1, 0, 0, 1, 0]
 
@@ -38,7 +39,7 @@ def test_clipping_is_wider_above_than_below():
 def test_approx_kl_averages_to_the_kl_from_the_sampling_policy():
     sampler, trainer = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.1, 0.3, 0.6])
     inputs = LossInputs(trainer.log(), sampler.log(), torch.ones(3), entropy=torch.zeros(3))
-    estimates = policy_gradient(inputs, AlgorithmSettings()).metrics["approx_kl"]
+    estimates = algorithm_of(AlgorithmSettings.of()).loss(inputs).metrics["approx_kl"]
     exact = torch.distributions.kl_divergence(
         *map(torch.distributions.Categorical, (sampler, trainer))
     )

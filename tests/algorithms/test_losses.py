@@ -10,10 +10,10 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from etude.algorithms.dpo import linearize
 from etude.algorithms.ppo import with_advantages
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import AlgorithmSettings, TrainerSettings
+from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.schema.errors import InvalidCode
 from tests.engines.test_gradients import moved_checkpoint, random_episodes
@@ -31,7 +31,7 @@ def make_trainer(tiny_model, tmp_path):
         model = ModelSettings(path=str(tiny_model(architecture)), lora=None, device="cpu")
         if not (checkpoint := tmp_path / "start").exists():
             moved_checkpoint(model, checkpoint)
-        settings = AlgorithmSettings(**algorithm), TrainerSettings(batch_tokens=budget)
+        settings = AlgorithmSettings.of(**algorithm), TrainerSettings.of(batch_tokens=budget)
         trainer = EmbeddedTrainer(model, *settings, TrainSettings(), root, checkpoint)
         return trainer, stock_model(model.path, checkpoint)
 
@@ -123,7 +123,9 @@ def test_dpo_sums_over_all_of_a_rollouts_turns(
     loss = -torch.nn.functional.logsigmoid(0.1 * torch.stack([*margins.values()])).mean()
     samples, own = with_reference(samples, reference), {}
     if in_two_passes:
-        samples, own = linearize(samples, trainer.score(samples), 0.1)
+        samples, own = algorithm_of(AlgorithmSettings.of(name="dpo")).separate(
+            samples, lambda: trainer.score(samples)
+        )
     metrics = assert_same(trainer, samples, plain, loss) | own
     assert metrics["loss"] == pytest.approx(loss.item(), 1e-5)
 
@@ -157,7 +159,7 @@ def test_ppo_trains_the_policy_and_its_value_head(make_trainer, architecture, bu
         sample.sample_id: [value + 0.4 * torch.randn(()).item() for value in values]
         for sample, values in zip(samples, trainer.compute_logprobs(samples)["values"], strict=True)
     }
-    samples, terms = with_advantages(samples, first, AlgorithmSettings(name="ppo")), []
+    samples, terms = with_advantages(samples, first, AlgorithmSettings.of(name="ppo")), []
     for sample in samples:
         output = plain(torch.tensor([sample.input_ids]), output_hidden_states=True)
         for at in sample.at_sampled(range(len(sample.input_ids))):

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 import etude
-from etude.collection import rounds as rounds_module
 from etude.collection.budget import Budget
+from etude.collection.sources import base
 from etude.config.compose import compose
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.gateway.routes import add_serving_routes
@@ -203,7 +203,7 @@ def test_more_tasks_are_drawn_until_enough_groups_have_signal(project, monkeypat
     assert Version.read(project.files.checkpoint("v1")).cursor == len(signal) > 4
 
     shutil.rmtree(project.files.work)
-    draw = rounds_module.draw
+    draw = base.draw
 
     def stop_at_the_third(pool, seed, cursor, count):
         if count == 12:
@@ -211,7 +211,7 @@ def test_more_tasks_are_drawn_until_enough_groups_have_signal(project, monkeypat
         return draw(pool, seed, cursor, count)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rounds_module, "draw", stop_at_the_third)
+        patch.setattr(base, "draw", stop_at_the_third)
         project.stage("collect", "v1")
     project.stage("collect", "v1")
     resumed = etude.load("v1", project=project.root).rollouts

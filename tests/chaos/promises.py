@@ -12,9 +12,9 @@ from etude.collection.budget import Budget
 from etude.config.plans import TrainPlan
 from etude.history.folder import History
 from etude.history.provenance import PROVENANCE_FILE
+from etude.training.async_rounds import lags_in
 from etude.training.checkpointer import Checkpointer
 from etude.training.lazy_trainer import LazyTrainer
-from etude.training.stream import lags_in
 from etude.training.update import update
 from tests.chaos.world import GROUP_SIZE, TASKS, TEST_TASKS, VAL_TASKS
 

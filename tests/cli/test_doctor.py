@@ -8,7 +8,9 @@ import pytest
 from etude.cli.doctor import engines
 from etude.cli.doctor.machine import GIB, Inventory
 from etude.cli.main import main
-from etude.schema.errors import TooLarge
+from etude.pipeline.stages.plan import plan
+from etude.schema.errors import InputError, TooLarge
+from etude.schema.layout import Project
 from tests.support.interpreters import python_with
 
 SOUND = Inventory(
@@ -62,11 +64,15 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
-def large(project):
+def large(project, tmp_path):
     """The preset for eight GPUs, on a folder that has a 7B model's shape and no weights."""
     (folder := project.root / "large").mkdir()
     (folder / "config.json").write_text(json.dumps(SEVEN_BILLION))
     (folder / "model.safetensors").touch()
+    project.set(
+        sampler={"python": python_with("vllm", tmp_path)},
+        trainer={"python": python_with("verl", tmp_path)},
+    )
     return {"preset": "qwen2.5-7b-8gpu", "path": "large", "device": "auto"}
 
 
@@ -100,6 +106,27 @@ def test_a_sound_project_passes(doctor, machine):
     status, printed = doctor(versions={"v2": {"from": "v1"}})
     assert (status, {text[:4] for text in printed.splitlines()}) == (0, {"ok  "})
     assert "matches a plain pass" in line(printed, "token tree")
+
+
+@pytest.mark.parametrize(
+    ("sections", "subject"),
+    [
+        ({"algorithm": "ppo", "trainer": "verl"}, "engines"),
+        ({"algorithm": "empo2", "train": {"online_steps": 2, "max_staleness": 1}}, "engines"),
+        ({"trainer": {"preset": "verl", "python": "./absent"}}, "installation"),
+        ({"algorithm": "apo"}, "algorithms"),
+        ({"algorithm": {"preset": "sft", "teacher": "nobody"}}, "algorithms"),
+        ({"algorithm": {"preset": "dpo", "file": "absent.jsonl"}}, "algorithms"),
+        ({"data": {"path": "absent.csv"}}, "tasks"),
+        ({"start": "champion"}, "model"),
+    ],
+)
+def test_it_fails_with_the_very_error_that_stops_the_plan(doctor, machine, sections, subject):
+    status, printed = doctor(**sections)
+    with pytest.raises(InputError) as refusal:
+        plan(Project())
+    assert status == 1
+    assert len(re.findall(f"FAIL  {subject}: {re.escape(str(refusal.value))}", printed)) == 1
 
 
 def test_settings_that_do_not_compose_fail_with_their_place(doctor, machine):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import etude
+from etude.config.components import SamplerSettings, TrainerSettings
 from etude.config.plans import TrainPlan
-from etude.config.settings import SamplerSettings, TrainerSettings
 from etude.engines.embedded import weights
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.pipeline.stages import train
@@ -222,5 +222,5 @@ def test_the_trainer_takes_the_gpus_that_vllm_leaves_or_else_they_take_turns(
     [([8], 1, {}, 7), ([8, 8], 4, {"nnodes": 2}, 6), ([8, 8], 9, {"devices": 8}, 0)],
 )
 def test_on_a_cluster_the_trainer_takes_what_the_replicas_leave(gpus, replicas, trainer, taken):
-    sampler = SamplerSettings(name="vllm", replicas=replicas)
-    assert len(_left_on_cluster(sampler, TrainerSettings(name="verl", **trainer), gpus)) == taken
+    sampler = SamplerSettings.of(name="vllm", replicas=replicas)
+    assert len(_left_on_cluster(sampler, TrainerSettings.of(name="verl", **trainer), gpus)) == taken

@@ -17,6 +17,7 @@ from etude.api.load import Frames
 from etude.api.tune import Tuned
 from etude.cli.main import _parser
 from etude.collection.search.api import Algorithm
+from etude.config.components import ComponentSettings
 from etude.config.settings import Settings
 from etude.gateway.recording import Gateway
 from etude.gateway.routes import add_serving_routes
@@ -92,7 +93,10 @@ def settings(section=Settings, prefix=""):
 
 
 def within(kind, key):
-    if isinstance(kind, type) and issubclass(kind, BaseModel):
+    if isinstance(kind, type) and issubclass(kind, ComponentSettings):
+        yield from (f"setting {key}.name: {name}" for name in kind.components())
+        yield from settings(kind.all_keys(), f"{key}.")
+    elif isinstance(kind, type) and issubclass(kind, BaseModel):
         yield from settings(kind, f"{key}.")
     elif typing.get_origin(kind) is typing.Literal:
         yield from (f"setting {key}: {choice}" for choice in typing.get_args(kind))

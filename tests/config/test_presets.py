@@ -3,9 +3,9 @@ import re
 import pytest
 
 from etude.agents.player import Options
-from etude.engines.vllm.checks import check_values
-from etude.pipeline import engine_checks
+from etude.pipeline.preflight import Preflight
 from etude.schema.errors import UnknownName
+from etude.schema.layout import Project
 from tests.support.projects import REPOSITORY
 
 # The model, GPUs, tasks, group size, KL, entropy and tool format.
@@ -25,11 +25,8 @@ def test_every_preset_composes_and_validates(composed, preset):
     baseline = "algorithm: baseline\n" * bool(needs)
     needs += {"s3": ", root: 's3://b/f'", "gcs": ", root: 'gs://b/f'"}.get(preset.stem, "")
     config = composed(f"{preset.parent.name}: {{preset: {preset.stem}{needs}}}\n{baseline}")
-    engine_checks.check_samplers(config)
-    engine_checks.check_quantization(config)
-    model, sampler = config.settings.model, config.settings.sampler
-    if sampler.name == "vllm":
-        check_values(model, sampler)
+    Preflight(Project(), config).check_engines()
+    model = config.settings.model
     assert config.notes == []
     # A preset pins a commit only if that commit has been run.
     if preset.stem in GPU_PRESETS:

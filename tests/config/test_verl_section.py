@@ -1,15 +1,15 @@
 import re
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
 import yaml
 
 from etude.api.arguments import Arguments
+from etude.config.compose import notes
 from etude.config.layers import leaves
 from etude.config.verl.keys import RULES
 from etude.config.verl.rules import NoEffect
 from etude.config.verl.section import engine_settings
-from etude.pipeline.engine_checks import notes
 from etude.schema.errors import Conflict, InvalidValue, UnknownName
 from tests.support.projects import REPOSITORY
 from tests.support.verl_settings import USUAL
@@ -25,7 +25,10 @@ def section(keys):
 
 
 def picked(settings, names):
-    return {name: reduce(getattr, name.split("."), settings) for name in names}
+    def read(section, key):
+        return getattr(section, "value_of", partial(getattr, section))(key)
+
+    return {name: reduce(read, name.split("."), settings) for name in names}
 
 
 def test_usual_settings_are_applied_and_each_is_reported(composed):

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.algorithms.batches import minibatches
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
+from etude.algorithms.base import TrainingSignal
+from etude.config.components import AlgorithmSettings, TrainerSettings
+from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded import block_attention, kernels, scoring
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import Diverged
-from etude.schema.records import TrainingSignal
 from etude.training.samples import merge_calls
+from etude.training.update import minibatches
 from tests.support.models import ON_TREE, PLAIN, TOKENS
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import grpo_loss, reply_logits, reply_logprobs, stock_model
@@ -83,8 +83,8 @@ def assert_plain_gradient(
 
     trainer = EmbeddedTrainer(
         settings,
-        AlgorithmSettings(**loss),
-        TrainerSettings(batch_tokens=budget),
+        AlgorithmSettings.of(**loss),
+        TrainerSettings.of(batch_tokens=budget),
         TrainSettings(),
         Path(),
         checkpoint,
@@ -187,7 +187,7 @@ def test_only_what_a_tree_cannot_express_takes_the_plain_path(tiny_model, archit
 def test_a_gradient_that_is_not_finite_is_never_applied(tiny_model, tmp_path):
     settings = ModelSettings(path=str(tiny_model()), lora=None)
     trainer = EmbeddedTrainer(
-        settings, AlgorithmSettings(), TrainerSettings(), TrainSettings(), Path(), tmp_path
+        settings, AlgorithmSettings.of(), TrainerSettings.of(), TrainSettings(), Path(), tmp_path
     )
     before = {name: p.clone() for name, p in trainer.weights.trainable().items()}
     call = replace(make_call("r", 0, [2, 3], [4]), logprobs=[float("nan")])

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings, TrainSettings
+from etude.algorithms.base import TrainingSignal
+from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
+from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded import scoring, tree_decoder
 from etude.engines.embedded.attention import why_tree_unsupported
-from etude.engines.embedded.policy import EmbeddedEngine
+from etude.engines.embedded.engine import EmbeddedEngine
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, save_new_adapter, with_new_adapter
 from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
-from etude.schema.records import TrainingSignal
 from etude.schema.sampling import Decoding
 from etude.training.samples import merge_calls
 from tests.support.models import ON_TREE, PLAIN
@@ -31,8 +31,8 @@ def settings_for(folder, **others):
 
 
 def trainer_for(settings, checkpoint, budget=1024):
-    sizes, train = TrainerSettings(batch_tokens=budget), TrainSettings(lr=0.01)
-    return EmbeddedTrainer(settings, AlgorithmSettings(), sizes, train, Path(), checkpoint)
+    sizes, train = TrainerSettings.of(batch_tokens=budget), TrainSettings(lr=0.01)
+    return EmbeddedTrainer(settings, AlgorithmSettings.of(), sizes, train, Path(), checkpoint)
 
 
 def sample_of(prompt, reply, **options):
@@ -43,7 +43,7 @@ def sample_of(prompt, reply, **options):
 
 
 def complete(settings, checkpoint=None, cache_mb=1):
-    with closing(EmbeddedEngine(settings, SamplerSettings(cache_mb=cache_mb), Path())) as engine:
+    with closing(EmbeddedEngine(settings, SamplerSettings.of(cache_mb=cache_mb), Path())) as engine:
         _, sampler = engine.load(checkpoint)
         return sampler.submit(PROMPT, Decoding(1.0, 1.0, 6)).result(timeout=60)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from etude.config.algorithm import AlgorithmSettings
+from etude.config.components import AlgorithmSettings
 from etude.engines.retriever import Retriever
 from etude.schema.memory import Memory, Retrieval, Tip
 
@@ -16,7 +16,7 @@ LOVELY, SUNNY, STADIUM = (
 
 
 def retriever(tips):
-    usual = AlgorithmSettings()
+    usual = AlgorithmSettings.of(name="empo2")
     retrieval = Retrieval(usual.embedder, "main", usual.min_similarity, usual.tips_shown)
     return Retriever(Memory(retrieval, tips=[Tip(*tip, "") for tip in tips]), Path())
 

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
-from etude.config.settings import SamplerSettings
+from etude.config.components import SamplerSettings
 from etude.engines.embedded.distribution import draw, score
 from etude.engines.embedded.request import Request
 from etude.engines.embedded.sampler import EmbeddedSampler
@@ -21,7 +21,7 @@ LLAMA_BYTES_PER_NODE = (2 * 2 * 16 + 32) * 4
 
 
 def open_sampler(model, max_model_len=64, cache_mb=1, **settings):
-    settings = SamplerSettings(cache_mb=cache_mb, **settings)
+    settings = SamplerSettings.of(cache_mb=cache_mb, **settings)
     return closing(EmbeddedSampler(model, settings, max_model_len, {END}))
 
 
@@ -129,7 +129,7 @@ def test_prefixes_are_computed_once_across_requests_and_turns(tiny_model):
 @torch.inference_mode()
 def test_a_late_request_joins_the_running_batch(tiny_model):
     model = stock_model(tiny_model())
-    decoder = TreeDecoder(model, SamplerSettings(cache_mb=1), 64)
+    decoder = TreeDecoder(model, SamplerSettings.of(cache_mb=1), 64)
     early, late = (Request(prompt, Decoding(1, 1, 9), ()) for prompt in ([2, 3], [4, 5, 6]))
     decoder.step(deque([early]))
     passes = count_computed_tokens(model)

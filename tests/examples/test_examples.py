@@ -7,9 +7,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from etude.config.components import SamplerSettings
 from etude.config.compose import compose
 from etude.config.references import resolve
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.settings import ModelSettings
 from etude.engines.loading import open_model
 from etude.runner.agent.command import Command
 from etude.schema.records import Status
@@ -44,7 +45,7 @@ def policy(tmp_path_factory):
     save_parrot([(QUESTION, *RIGHT), (QUESTION, *WRONG), ENDLESS, *BAD_REPLIES.items()], folder)
     settings = ModelSettings(path=str(folder), device="cpu", max_model_len=4096)
     decoding = Decoding(temperature=0.5, top_p=1.0, max_tokens=MAX_TOKENS)
-    with open_model(settings, SamplerSettings(cache_mb=32), decoding, folder, None) as model:
+    with open_model(settings, SamplerSettings.of(cache_mb=32), decoding, folder, None) as model:
         yield model
 
 

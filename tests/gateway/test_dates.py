@@ -5,8 +5,9 @@ from datetime import date
 
 import pytest
 
-from etude.config.settings import ModelSettings, SamplerSettings
-from etude.engines.loading import open_loader
+from etude.config.components import SamplerSettings
+from etude.config.settings import ModelSettings
+from etude.engines.registry import sampler_of
 from etude.schema.sampling import Decoding
 from tests.support.stage import embedded
 
@@ -26,7 +27,7 @@ def prompt_of(site, model):
 
 def test_every_stage_has_the_same_date(site, dated):
     model = ModelSettings(path=str(dated), device="cpu", max_model_len=64)
-    with open_loader(model, SamplerSettings(cache_mb=4), Decoding(1, 1, 1), dated) as load:
+    with sampler_of(SamplerSettings.of(cache_mb=4), dated).open(model, Decoding(1, 1, 1)) as load:
         assert {prompt_of(site, load(None)) for _ in range(2)} == {"20260101 000000"}
 
 

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 
 from etude.config.decoding import CollectSettings, DecodingSettings, EvaluateSettings
 from etude.config.endpoint import EndpointSettings
-from etude.engines.openai.probe import probe
+from etude.engines.openai.backend import probe
 from etude.schema.errors import WrongServer
 from etude.utils.http import new_app
 from tests.support.calls import HELLO, TOOLS, WEATHER

@@ -2,7 +2,7 @@
 
 import pytest
 
-from etude.schema.records import TrainingSignal
+from etude.algorithms.base import TrainingSignal
 from etude.training.samples import merge_calls, prefix_breaks
 from tests.support.calls import HELLO, TOOLS, hermes, llama, uses
 from tests.support.chat_templates import stock_ids

@@ -96,12 +96,13 @@ def test_editing_the_library_reruns_the_stages_that_use_that_code(project, monke
 
     shutil.copytree(fingerprint._LIBRARY / "etude", tmp_path / "etude")
     monkeypatch.setattr(fingerprint, "_LIBRARY", tmp_path)
-    losses = tmp_path / "etude/algorithms/losses.py"
-    assert plans_changed_by(project, lambda: losses.write_text("")) == {
-        "v1/train",
-        "v2/train",
-        "report",
-    }
+    trainer = tmp_path / "etude/engines/embedded/trainer.py"
+    trained = {"v1/train", "v2/train", "report"}
+    assert plans_changed_by(project, lambda: trainer.write_text("")) == trained
+    # An algorithm's file holds its credit assignment too.
+    loss = tmp_path / "etude/algorithms/policy_gradient.py"
+    adapted = {"v1/adapt", "v2/adapt"}
+    assert plans_changed_by(project, lambda: loss.write_text("")) == adapted | trained
 
 
 def test_editing_the_task_file_reruns_tasks(project):

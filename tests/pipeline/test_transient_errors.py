@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from etude.config.settings import EndpointSettings
-from etude.engines.openai.probe import probe
+from etude.engines.openai.backend import probe
 from etude.engines.vllm.server import Server
 from etude.schema.errors import EtudeError, Outage, TransientError, WrongServer
 from etude.utils.http import ApiError

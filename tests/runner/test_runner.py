@@ -12,8 +12,9 @@ import pytest
 
 import etude
 from etude.agents.client import ask, connect
+from etude.algorithms.base import TrainingSignal
 from etude.schema.errors import UnknownName
-from etude.schema.records import Status, TrainingSignal
+from etude.schema.records import Status
 from etude.training.samples import merge_calls
 from tests.support.stage import HELLO, chat, recording_gateway, run_agent
 

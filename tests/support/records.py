@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from etude.algorithms.choice import choose
-from etude.config.algorithm import AlgorithmSettings
+from etude.algorithms.base import RolloutBatch
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import AlgorithmSettings
 from etude.schema.records import Call, Rollout, Status
 from etude.training.samples import to_samples, trainable_calls
 
@@ -22,9 +23,12 @@ def make_rollout(rollout_id, reward=None, group="g", status=Status.SUCCEEDED, **
 
 def adapted(rollouts, calls, root=Path(), **algorithm):
     """Samples and the ledger, from calls by rollout."""
-    settings, trainable = AlgorithmSettings(**algorithm), trainable_calls(calls)
-    choices = choose(rollouts, trainable, settings, root)
-    return to_samples(rollouts, trainable, choices, settings.weighting)
+    chosen, trainable = (
+        algorithm_of(AlgorithmSettings.of(**algorithm), root),
+        trainable_calls(calls),
+    )
+    credit = chosen.credit(RolloutBatch(rollouts, trainable))
+    return to_samples(rollouts, trainable, credit, chosen.weighting)
 
 
 def make_call(rollout_id, index, prompt, reply, top_p=1.0, **others):

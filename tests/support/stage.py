@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import openai
 
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.components import SamplerSettings
+from etude.config.settings import ModelSettings
 from etude.engines.loading import open_model
 from etude.gateway.recording import Gateway
 from etude.runner.agent.hooks import Hooks
@@ -23,7 +24,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def embedded(folder, max_model_len=64, max_tokens=20, **settings):
     """A context manager of the model in `folder`, on the real sampler."""
     model = ModelSettings(path=str(folder), device="cpu", max_model_len=max_model_len, **settings)
-    sampler, defaults = SamplerSettings(cache_mb=4), Decoding(1.0, 1.0, max_tokens)
+    sampler, defaults = SamplerSettings.of(cache_mb=4), Decoding(1.0, 1.0, max_tokens)
     return open_model(model, sampler, defaults, folder, None)
 
 

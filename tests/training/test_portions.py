@@ -3,10 +3,11 @@ from dataclasses import asdict
 
 import pytest
 
-from etude.config.algorithm import AlgorithmSettings
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import AlgorithmSettings
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
-from etude.training import portions
+from etude.training import adapt
 from etude.training.adapt import adapt_round
 from tests.support.records import adapted, make_call, make_rollout
 
@@ -31,9 +32,9 @@ def saved_round(folder, is_shuffled):
 @pytest.mark.parametrize("is_shuffled", [False, True])
 @pytest.mark.parametrize("name", ["grpo", "gigpo", "sft", "dpo", "ppo"])
 def test_a_round_in_portions_gives_what_it_gives_whole(tmp_path, monkeypatch, name, is_shuffled):
-    monkeypatch.setattr(portions, "_RECORDS", 3)
+    monkeypatch.setattr(adapt, "_RECORDS", 3)
     rollouts, calls = saved_round(tmp_path, is_shuffled)
-    adapt_round(tmp_path, out := tmp_path / "out", AlgorithmSettings(name=name), tmp_path)
+    adapt_round(tmp_path, out := tmp_path / "out", algorithm_of(AlgorithmSettings.of(name=name)))
     samples, ledger = adapted(rollouts, calls, name=name)
     assert ledger.trained
     assert list(SAMPLES.read(out / "samples.parquet")) == samples
@@ -42,7 +43,7 @@ def test_a_round_in_portions_gives_what_it_gives_whole(tmp_path, monkeypatch, na
 
 
 def test_a_portion_is_as_few_whole_groups_as_fill_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(portions, "_RECORDS", 3)
+    monkeypatch.setattr(adapt, "_RECORDS", 3)
     saved_round(tmp_path, is_shuffled=False)
-    groups = [[r.group_id for r in rollouts] for rollouts, _ in portions.portions(tmp_path)]
+    groups = [[r.group_id for r in rollouts] for rollouts, _ in adapt.portions(tmp_path)]
     assert groups == [[str(n)] * 4 for n in range(10)]

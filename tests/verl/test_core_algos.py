@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.algorithms.grpo import advantages, estimator
-from etude.algorithms.importance import reweigh
-from etude.algorithms.losses import LossInputs, gather_inputs, loss_of, policy_gradient
+from etude.algorithms.advantages import advantages, estimator
+from etude.algorithms.losses import LossInputs, gather_inputs
 from etude.algorithms.ppo import with_advantages
-from etude.config.algorithm import AlgorithmSettings
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import AlgorithmSettings
 from etude.schema.records import Sample
+from etude.training.update import reweigh
 from tests.support.records import adapted, make_call, make_rollout
 
 SIZE = 200
@@ -67,13 +68,13 @@ def flat(samples, column):
 
 def test_gae_and_the_value_loss_are_verls(compared):
     (rows, theirs), settings = (compared[0]["rows"], compared[1]), {"gamma": 0.9, "gae_lambda": 0.8}
-    mask, settings = rows["mask"].bool(), AlgorithmSettings(name="ppo", **settings)
+    mask, settings = rows["mask"].bool(), AlgorithmSettings.of(name="ppo", **settings)
     values = {f"{n}.0": rows["values"][n][mask[n]].tolist() for n in range(3)}
     samples = with_advantages(samples_of(rows, name="ppo"), values, settings)
     ours = flat(samples, "advantages"), flat(samples, "returns")
     torch.testing.assert_close(ours, [column[mask] for column in theirs["gae"]], atol=1e-5, rtol=0)
     new, zeros = rows["new_values"].clone().requires_grad_(), torch.zeros(int(mask.sum()))
-    outputs = loss_of(settings, Path())(gather_inputs(samples, zeros, zeros, values=new[mask]))
+    outputs = algorithm_of(settings).loss(gather_inputs(samples, zeros, zeros, values=new[mask]))
     (loss := outputs.metrics["value_loss"].mean()).backward()
     torch.testing.assert_close((loss.detach(), new.grad), theirs["value_loss"], atol=1e-6, rtol=0)
 
@@ -95,6 +96,6 @@ def test_the_loss_and_its_gradient_are_verls(compared, kind):
     new = given["new"].clone().requires_grad_()
     old, gains = torch.tensor(sample.logprobs), torch.tensor(sample.advantages)
     inputs = LossInputs(new, old, gains, given["entropy"], given["base"])
-    loss = policy_gradient(inputs, AlgorithmSettings(kl=0.1, entropy=0.05)).loss.mean()
+    loss = algorithm_of(AlgorithmSettings.of(kl=0.1, entropy=0.05)).loss(inputs).loss.mean()
     loss.backward()
     torch.testing.assert_close((loss.detach(), new.grad), theirs[kind], atol=1e-6, rtol=0)

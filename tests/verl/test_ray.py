@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import etude
-from etude.cluster.ranks import open_verl_on_ray
 from etude.config.settings import RunnerSettings
+from etude.engines.verl.ray_ranks import open_verl_on_ray
 from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Killed, NotEnoughHardware
 from etude.schema.files import read_jsonl

@@ -10,8 +10,8 @@ import yaml
 from safetensors.torch import load_file
 
 from etude.config.verl.keys import RULES, is_unlisted
-from etude.config.verl.schema import Schema
 from etude.engines.interpreters import package_folder
+from etude.engines.verl.keys import VerlSchema
 from etude.schema.errors import UnknownName
 from tests.support.verl_settings import USUAL
 
@@ -57,11 +57,11 @@ def test_the_keys_that_are_read_are_those_that_hydra_composes(verl_python, packa
     command = [verl_python, "-c", COMPOSE, package / "trainer/config"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
     composed = set(dotted(json.loads(printed.stdout)))
-    assert Schema.read(package).keys == composed - {"model_engine"}
+    assert VerlSchema.read(package).keys == composed - {"model_engine"}
 
 
 def test_every_rule_is_for_a_key_of_verls(package):
-    keys = Schema.read(package).keys
+    keys = VerlSchema.read(package).keys
     stray = [r for r in RULES if not (is_unlisted(r) or any(fnmatchcase(k, r) for k in keys))]
     assert stray == []
 
@@ -69,7 +69,7 @@ def test_every_rule_is_for_a_key_of_verls(package):
 def test_every_key_of_the_engines_sections_has_a_rule(package):
     sections = ("actor.optim", "actor.fsdp_config", "ref", "model")
     starts = tuple(f"actor_rollout_ref.{section}." for section in sections)
-    keys = [key for key in Schema.read(package).keys if key.startswith(starts)]
+    keys = [key for key in VerlSchema.read(package).keys if key.startswith(starts)]
     unruled = [key for key in keys if not any(fnmatchcase(key, rule) for rule in RULES)]
     assert unruled == ["actor_rollout_ref.model.override_config"]
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
+from etude.algorithms.base import TrainingSignal
+from etude.config.components import AlgorithmSettings, TrainerSettings
+from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.verl.job import Job
 from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Diverged, Killed
-from etude.schema.records import TrainingSignal
 from etude.training.samples import merge_calls
 from tests.algorithms.test_losses import round_from, with_reference
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
@@ -36,8 +36,8 @@ def make_job(tiny_model, tmp_path, verl_python):
         moved_checkpoint(model.model_copy(update={"dtype": "float32"}), tmp_path / "start")
         return Job(
             model=model,
-            algorithm=AlgorithmSettings(kl=0.1, entropy=0.05),
-            trainer=TrainerSettings(name="verl", python=str(verl_python), **trainer),
+            algorithm=AlgorithmSettings.of(kl=0.1, entropy=0.05),
+            trainer=TrainerSettings.of(name="verl", python=str(verl_python), **trainer),
             train=BARE,
             base=folder,
             checkpoint=tmp_path / "start",
@@ -121,7 +121,7 @@ def test_gradients_on_every_cuda_device(make_job, tmp_path, lora, offloads):
 def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job, tmp_path, device):
     # On a GPU, full weights as the presets train them.
     job = make_job(dtype="bfloat16") if device == "cpu" else make_job("qwen2", None, device, "auto")
-    job = job.model_copy(update={"algorithm": AlgorithmSettings(name="sft")})
+    job = job.model_copy(update={"algorithm": AlgorithmSettings.of(name="sft")})
     with open_verl(job, Path()) as verl:
         verl.step(samples_for(job), 1)
         verl.save(tmp_path / "end")
@@ -135,7 +135,7 @@ def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job,
 
 def test_dpo_is_the_embedded_trainers_with_pairs_split_between_ranks(make_job, tmp_path):
     job = make_job(devices=2, batch_tokens=1)
-    job = job.model_copy(update={"algorithm": AlgorithmSettings(name="dpo", beta=0.3)})
+    job = job.model_copy(update={"algorithm": AlgorithmSettings.of(name="dpo", beta=0.3)})
     samples = round_from(stock_model(job.base, job.checkpoint), name="dpo")[1]
     assert_same_step(job, with_reference(samples, stock_model(job.base)), tmp_path)
 
@@ -144,7 +144,7 @@ def test_the_ranks_run_the_users_own_loss_and_weighting(make_job, project):
     (project.root / "mine.py").write_text("def loss(i): return -i.advantages * i.logprobs.exp()")
     algorithm = {"loss": "mine.py:loss", "advantage": "rloo", "weighting": "call"}
     job = make_job().model_copy(
-        update={"algorithm": AlgorithmSettings(**algorithm), "root": project.root}
+        update={"algorithm": AlgorithmSettings.of(**algorithm), "root": project.root}
     )
     assert_same_step(
         job, round_from(stock_model(job.base, job.checkpoint), **algorithm)[1], project.root
@@ -172,7 +172,7 @@ def supervised_gradients(job):
 
 
 def test_the_supervised_loss_is_the_mean_negative_log_likelihood(make_job, tmp_path):
-    job = make_job(devices=2).model_copy(update={"algorithm": AlgorithmSettings(name="sft")})
+    job = make_job(devices=2).model_copy(update={"algorithm": AlgorithmSettings.of(name="sft")})
     with open_verl(job, Path()) as verl:
         verl.step(samples_for(job), 1)
         verl.save(tmp_path / "end")

@@ -14,7 +14,7 @@ from pydantic import Field
 from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
 from etude.agents.client import connect
 from etude.chat.messages import Message
-from etude.config.algorithm import EXPERT
+from etude.config.components import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated
 from etude.engines.expert import DICTATION
 from etude.envs.catalogue import environment_class

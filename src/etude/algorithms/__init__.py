@@ -1,1 +1,1 @@
-"""What each algorithm learns from, and its loss."""
+"""The algorithms, one file each, and what they share."""

@@ -1,19 +1,22 @@
 """Automatic prompt optimisation: a beam search over rewrites of one prompt template."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from statistics import fmean
 
-from etude.algorithms.grpo import rewards_of
-from etude.algorithms.rewriting import Ask, critique, edit, objection
-from etude.config.algorithm import AlgorithmSettings
+from etude.algorithms.advantages import rewards_of
+from etude.algorithms.rewriting import Ask, ask_model, critique, edit, objection
+from etude.algorithms.search import POLICY, Search, SearchContext, SearchSettings
+from etude.config.compose import VersionLine, blamed_on
+from etude.config.section import Count
+from etude.schema.errors import MissingValue, suggest
 from etude.schema.records import Json, Rollout
 from etude.schema.resources import PromptTemplate
 from etude.schema.rewards import extremes, failures_last
-from etude.schema.search import SearchStore
 from etude.schema.transcripts import Transcript
 
 log = logging.getLogger(__name__)
@@ -21,8 +24,63 @@ log = logging.getLogger(__name__)
 _CRITICS_AT_ONCE = 8
 
 
+class ApoSettings(SearchSettings):
+    resource: str | None = None
+    critic: str | None = None
+    editor: str | None = None
+    beam: Count = 4
+    branch: Count = 4
+    rounds: Count = 3
+    critique_rollouts: Count = 4
+    max_calls: Count = 2000
+    reply_tokens: Count = 1024
+
+    def template_among(self, names: Collection[str]) -> str:
+        return self.resource or (next(iter(names)) if len(names) == 1 else "prompt")
+
+
+class Apo(Search):
+    """Automatic prompt optimisation (Pryzant et al., 2023)."""
+
+    settings: ApoSettings
+    decodes_as_evaluated = True
+
+    @property
+    def advisers(self) -> dict[str, str]:
+        named = {"critic": self.settings.critic, "editor": self.settings.editor}
+        return {role: name for role, name in named.items() if name}
+
+    def search(self, context: SearchContext) -> Json:
+        settings = self.settings
+
+        def asking(name: str, role: str) -> Ask:
+            # The policy has the evaluation's temperature, at which its rewrites would all be alike.
+            temperature = 1.0 if name == POLICY and not context.has_own_temperature else None
+            return partial(
+                ask_model, context.models[name], role, settings.reply_tokens, temperature
+            )
+
+        adviser = settings.critic or POLICY
+        critic, editor = asking(adviser, "critic"), asking(settings.editor or adviser, "editor")
+        return BeamSearch(context, critic, editor, settings).run()
+
+    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+        super().check(line, templates, tasks)
+        with blamed_on(line, "algorithm", "resource"):
+            if not templates:
+                raise MissingValue(
+                    "APO rewrites a prompt template, and this task has none. Put the agent's "
+                    "prompt under `resources`, and have the agent name it."
+                )
+            if self.settings.template_among(templates) not in templates:
+                hint = suggest(self.settings.resource or "", templates)
+                raise MissingValue(f"algorithm.resource must name the template to rewrite. {hint}")
+
+
 @dataclass
 class Candidate:
+    """A prompt that the search has considered."""
+
     number: int
     template: str
     round: int = 0
@@ -32,22 +90,19 @@ class Candidate:
     score: float | None = None
 
 
-class Search:
-    """Critics read rollouts of `tasks`, and never of the `held_out` ones that give the scores."""
+class BeamSearch:
+    """One run of APO. Critics never read rollouts of the held-out tasks, which give the scores."""
 
     def __init__(
-        self,
-        store: SearchStore,
-        tasks: list[Json],
-        held_out: list[Json],
-        name: str,
-        critic: Ask,
-        editor: Ask,
-        settings: AlgorithmSettings,
+        self, context: SearchContext, critic: Ask, editor: Ask, settings: ApoSettings
     ) -> None:
-        self._store, self._tasks, self._held_out = store, cycle(tasks), held_out
-        self._name, self._critic, self._editor, self._settings = name, critic, editor, settings
-        start = store.resources()[name]
+        self._store, self._held_out = context.store, context.held_out
+        self._tasks, self._name = (
+            cycle(context.tasks),
+            settings.template_among(self._store.resources()),
+        )
+        self._critic, self._editor, self._settings = critic, editor, settings
+        start = self._store.resources()[self._name]
         assert isinstance(start, PromptTemplate)
         self._start = start
         self._candidates = [Candidate(0, start.template)]

@@ -1,63 +1,108 @@
-"""Direct preference optimisation, on pairs of a better and a worse rollout of one task."""
+"""DPO: learns from pairs of a better and a worse rollout of one task."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from etude.algorithms.grpo import are_tied, groups_of, rewards_of
-from etude.schema.records import Credit, Rollout, Sample, TrainingSignal
+from etude.algorithms.advantages import are_tied, rewards_of, scored_groups
+from etude.algorithms.base import (
+    Credit,
+    DynamicSamplingSettings,
+    RolloutBatch,
+    TokenValues,
+    TrainerNeeds,
+    TrainingSignal,
+)
+from etude.algorithms.imitation import Imitation, ImitationSettings
+from etude.algorithms.losses import LossInputs, LossOutputs, supervised
+from etude.config.section import Positive
+from etude.schema.records import Rollout, Sample
 
 
-def choose(rollouts: list[Rollout], usable: Set[str]) -> Credit:
-    choices: Credit = {}
-    for group in groups_of(r for r in rollouts if r.rollout_id in usable):
-        reason = "tied_rewards" if are_tied(rewards_of(group)) else "unpaired"
-        choices |= {r.rollout_id: reason if group[1:] else "alone_in_group" for r in group}
-        for chosen, rejected in pairs(group):
-            choices |= lessons(chosen, rejected)
-    return choices
+class DpoSettings(ImitationSettings, DynamicSamplingSettings):
+    rollout_keys = ("groups_with_signal", "max_draws")
+
+    beta: Positive = 0.1
+
+    @property
+    def needs_groups(self) -> bool:
+        return not self.file
+
+
+class Dpo(Imitation):
+    """Direct preference optimisation, whose reference is the round's first weights."""
+
+    settings: DpoSettings
+    loss_keys = ("batch_size", "beta")
+    takes_pairs = True
+
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        credit: Credit = {}
+        for group in scored_groups(r for r in batch.rollouts if r.rollout_id in batch.calls):
+            reason = "unpaired" if self.has_signal(group) else "tied_rewards"
+            credit |= {r.rollout_id: reason if group[1:] else "alone_in_group" for r in group}
+            for pair in pairs(group):
+                credit |= self.credit_example([*pair])
+        return credit
+
+    def credit_example(self, sides: list[Rollout]) -> Credit:
+        chosen = sides[0]
+        return {
+            side.rollout_id: TrainingSignal(pair_id=chosen.rollout_id, is_chosen=side is chosen)
+            for side in sides
+        }
+
+    @property
+    def needs(self) -> TrainerNeeds:
+        return replace(super().needs, first_logprobs=True)
+
+    def prepare(self, samples: list[Sample], first: Mapping[str, TokenValues]) -> list[Sample]:
+        return [replace(s, logprobs=s.spread(first["logprobs"][s.sample_id])) for s in samples]
+
+    def loss(self, inputs: LossInputs) -> LossOutputs:
+        """Each token has its pair's loss, and a pair's tokens weigh 1 together."""
+        from torch.nn.functional import one_hot, softplus
+
+        if inputs.pairs is None or inputs.sides is None:
+            return supervised(inputs)  # of samples that `separate` made
+        gains = self.settings.beta * inputs.sides * (inputs.logprobs - inputs.sampled_logprobs)
+        # A product, since index_add sums in no fixed order on a GPU.
+        members = one_hot(inputs.pairs).to(gains.dtype)
+        margin = members @ (gains @ members)
+        metrics = {"pair_margin": margin, "pair_accuracy": (margin > 0).float()}
+        return LossOutputs(softplus(-margin), {"entropy": inputs.entropy, **metrics})
+
+    def separate(
+        self, samples: Sequence[Sample], logprobs: Callable[[], list[list[float]]]
+    ) -> tuple[Sequence[Sample], dict[str, float]]:
+        """Samples whose weighted likelihood has DPO's gradient at the present weights."""
+        beta = self.settings.beta
+        margins: dict[str | None, float] = defaultdict(float)
+        for sample, now in zip(samples, logprobs(), strict=True):
+            gain = math.fsum(now) - math.fsum(sample.at_sampled(sample.logprobs))
+            margins[sample.pair_id] += beta * (gain if sample.is_chosen else -gain)
+        weighted = []
+        for sample in samples:
+            slope = beta * math.exp(-_softplus(margins[sample.pair_id]))
+            slope *= 1 if sample.is_chosen else -1
+            advantages = [slope / weight if weight else 0.0 for weight in sample.loss_weight]
+            weighted.append(replace(sample, advantages=advantages, pair_id=None))
+        return weighted, {
+            "loss": fmean(_softplus(-margin) for margin in margins.values()),
+            "pair_margin": fmean(margins.values()),
+            "pair_accuracy": fmean(margin > 0 for margin in margins.values()),
+        }
 
 
 def pairs(rollouts: list[Rollout]) -> Iterator[tuple[Rollout, Rollout]]:
-    """In each group the best with the worst, the second with the second worst, and so on."""
-    for group in groups_of(rollouts):
+    """Chosen and rejected: in each group the best with the worst, and so on inwards."""
+    for group in scored_groups(rollouts):
         ranked = sorted(group, key=lambda rollout: rollout.reward or 0.0, reverse=True)
         for pair in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
             if not are_tied(rewards_of(pair)):
                 yield pair
-
-
-def lessons(chosen: Rollout, rejected: Rollout) -> Credit:
-    return {
-        rollout.rollout_id: TrainingSignal(pair_id=chosen.rollout_id, is_chosen=rollout is chosen)
-        for rollout in (chosen, rejected)
-    }
-
-
-def linearize(
-    samples: Sequence[Sample], scores: Sequence[Sequence[float]], beta: float
-) -> tuple[list[Sample], dict[str, float]]:
-    """Samples whose weighted likelihood has DPO's gradient at the weights that gave `scores`.
-
-    A pair's loss depends on both sides, which a sharded trainer may never have in one pass.
-    """
-    margins: dict[str | None, float] = defaultdict(float)
-    for sample, now in zip(samples, scores, strict=True):
-        gain = math.fsum(now) - math.fsum(sample.at_sampled(sample.logprobs))
-        margins[sample.pair_id] += beta * (gain if sample.is_chosen else -gain)
-    weighted = []
-    for sample in samples:
-        slope = beta * math.exp(-_softplus(margins[sample.pair_id]))
-        slope *= 1 if sample.is_chosen else -1
-        advantages = [slope / weight if weight else 0.0 for weight in sample.loss_weight]
-        weighted.append(replace(sample, advantages=advantages))
-    return weighted, {
-        "loss": fmean(_softplus(-margin) for margin in margins.values()),
-        "pair_margin": fmean(margins.values()),
-        "pair_accuracy": fmean(margin > 0 for margin in margins.values()),
-    }
 
 
 def _softplus(value: float) -> float:

@@ -1,38 +1,88 @@
 """EMPO² (Liu et al., 2026): GRPO that explores with its own tips, and learns to do without them."""
 
+import fractions
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from fractions import Fraction
-from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from etude.algorithms import grpo
-from etude.config.algorithm import AlgorithmSettings
+from pydantic import Field
+
+from etude.algorithms.base import Credit, RolloutBatch
+from etude.algorithms.grpo import GroupRelative, GroupRelativeSettings
+from etude.algorithms.losses import LossInputs, LossOutputs
+from etude.config.section import Count, Fraction, NonNegative
 from etude.schema.memory import Memory, Tip
-from etude.schema.records import Call, Credit, Rollout
+from etude.schema.records import Call, Rollout
 
 Mode = Literal["without_tips", "tips_removed", "tips_kept"]
-
 _MOST_STATES = 100_000
 
 
-def mode_of(round_number: int, settings: AlgorithmSettings) -> Mode:
-    """Counted from 1. Rounds take turns, since a draw would leave a short run's shares to luck."""
-    with_tips, removed = (
-        Fraction(share).limit_denominator(1000)
-        for share in (settings.tips_share, settings.off_policy_share)
-    )
-    turn = math.floor(round_number * with_tips)
-    if turn == math.floor((round_number - 1) * with_tips):
-        return "without_tips"
-    is_removed = math.ceil(turn * removed) > math.ceil((turn - 1) * removed)
-    return "tips_removed" if is_removed else "tips_kept"
+class Empo2Settings(GroupRelativeSettings):
+    replaced_by_loss = GroupRelativeSettings.replaced_by_loss | {"min_probability"}
+
+    tips_share: Fraction = 0.25
+    off_policy_share: Fraction = 2 / 3
+    memory_size: Count = 1000
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    min_similarity: Annotated[float, Field(ge=-1, lt=1)] = 0.5
+    tips_shown: Count = 10
+    min_probability: Annotated[float, Field(ge=0, lt=1)] = 0.001
+    novelty_weight: NonNegative = 0.01
+
+
+class Empo2(GroupRelative):
+    """Exploratory memory-augmented on- and off-policy optimisation."""
+
+    settings: Empo2Settings
+    loss_keys = GroupRelative.loss_keys | {"min_probability"}
+
+    @property
+    def source(self) -> str:
+        return "tips"
+
+    def mode_of(self, round_number: int) -> Mode:
+        """A round's mode, from round 1. They take turns, since luck would decide a short run's."""
+        with_tips, removed = (
+            fractions.Fraction(share).limit_denominator(1000)
+            for share in (self.settings.tips_share, self.settings.off_policy_share)
+        )
+        turn = math.floor(round_number * with_tips)
+        if turn == math.floor((round_number - 1) * with_tips):
+            return "without_tips"
+        is_removed = math.ceil(turn * removed) > math.ceil((turn - 1) * removed)
+        return "tips_removed" if is_removed else "tips_kept"
+
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        # The memory has taken in this round, so no bonus depends on which episode came first.
+        memory = batch.memory
+        assert memory
+
+        def with_bonus(rollout: Rollout) -> Rollout:
+            if rollout.reward is None or rollout.status.is_policy_failure:
+                return rollout
+            reached = states_reached(batch.calls.get(rollout.rollout_id, []))
+            bonus = math.fsum(1 / memory.visits[state] for state in reached)
+            return replace(rollout, reward=rollout.reward + self.settings.novelty_weight * bonus)
+
+        credit = super().assign_credit(replace(batch, rollouts=[*map(with_bonus, batch.rollouts)]))
+        drops_tips = self.mode_of(memory.rounds) == "tips_removed"
+        return {
+            name: signal if isinstance(signal, str) else replace(signal, drops_tips=drops_tips)
+            for name, signal in credit.items()
+        }
+
+    def surrogate(self, inputs: LossInputs) -> LossOutputs:
+        usual = super().surrogate(inputs)
+        is_unlikely = inputs.logprobs.exp() < self.settings.min_probability
+        metrics = usual.metrics | {"masked_fraction": is_unlikely.float()}
+        return LossOutputs(usual.loss * ~is_unlikely, metrics)
 
 
 def states_reached(calls: list[Call]) -> list[str]:
-    """Each once, so that walking in circles earns nothing. The first was given, and not reached."""
+    """The states after the first, each once, so that walking in circles earns nothing."""
     return list(dict.fromkeys(call.state for call in calls))[1:]
 
 
@@ -47,27 +97,3 @@ def remember(memory: Memory, tips: list[Tip], reached: Iterable[str], size: int)
         tips=[*memory.tips, *tips][-size:],
         visits=dict(list(visits.items())[-max(_MOST_STATES, len(new)) :]),
     )
-
-
-def choose(
-    rollouts: list[Rollout],
-    calls: Mapping[str, list[Call]],
-    memory: Memory,
-    settings: AlgorithmSettings,
-    root: Path,
-) -> Credit:
-    """`memory` has taken in this round, so no bonus depends on which episode came first."""
-
-    def with_bonus(rollout: Rollout) -> Rollout:
-        if rollout.reward is None or rollout.status.is_policy_failure:
-            return rollout
-        reached = states_reached(calls.get(rollout.rollout_id, []))
-        bonus = math.fsum(1 / memory.visits[state] for state in reached)
-        return replace(rollout, reward=rollout.reward + settings.novelty_weight * bonus)
-
-    choices = grpo.choose([*map(with_bonus, rollouts)], set(calls), settings, root)
-    drops_tips = mode_of(memory.rounds, settings) == "tips_removed"
-    return {
-        name: signal if isinstance(signal, str) else replace(signal, drops_tips=drops_tips)
-        for name, signal in choices.items()
-    }

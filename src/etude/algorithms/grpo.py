@@ -1,103 +1,72 @@
 """GRPO and its kin: a rollout is good if it scored higher than the others on the same task."""
 
-import inspect
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Set
-from pathlib import Path
-from statistics import fmean, stdev
+from collections.abc import Collection
+from functools import cached_property
 
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.references import resolve_function
-from etude.schema.errors import InvalidCode
-from etude.schema.records import Credit, Rollout, TrainingSignal
+from pydantic import field_validator
 
-Estimator = Callable[[list[Rollout]], list[float]]
-
-# Rewards this close differ by float32 rounding, which dividing by their spread would blow up.
-_TIE_TOLERANCE = 1e-6
-_EPSILON = 1e-6
+from etude.algorithms.advantages import ESTIMATORS, Estimator, estimator, scored_groups
+from etude.algorithms.base import Credit, DynamicSamplingSettings, RolloutBatch, TrainingSignal
+from etude.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
+from etude.config.compose import VersionLine, blamed_on
+from etude.schema.errors import suggest
+from etude.schema.records import Rollout
 
 
-def choose(
-    rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings, root: Path
-) -> Credit:
-    """A rollout with nothing to train on still counts in its group's baseline."""
-    found = advantages(rollouts, estimator(settings.advantage, root))
-    choices: Credit = {}
-    for group in groups_of(rollouts):
-        ids = [rollout.rollout_id for rollout in group]
-        if any(found[name] for name in ids if name in usable):
-            choices |= {name: TrainingSignal(advantage=found[name]) for name in ids}
-        else:
-            choices |= dict.fromkeys(ids, "tied_rewards" if group[1:] else "alone_in_group")
-    return choices
+class GroupRelativeSettings(PolicyGradientSettings):
+    advantage: str = "grpo"
+
+    @property
+    def needs_groups(self) -> bool:
+        return self.advantage in ESTIMATORS
+
+    @field_validator("advantage")
+    @classmethod
+    def _check_advantage(cls, name: str) -> str:
+        if name not in ESTIMATORS and ":" not in name and not name.startswith("<"):
+            raise ValueError(f"{suggest(name, ESTIMATORS)} Or name a function, as file.py:name")
+        return name
 
 
-def advantages(rollouts: Iterable[Rollout], estimate: Estimator | None = None) -> dict[str, float]:
-    """By rollout id. Each rollout has one vote in its group, and one with no reward has none."""
-    estimate = estimate or estimator("grpo")
-    return {
-        rollout.rollout_id: advantage
-        for group in groups_of(rollouts)
-        for rollout, advantage in zip(group, estimate(group), strict=True)
-    }
+class GroupRelative(PolicyGradient):
+    """A policy gradient whose baseline is the other rollouts of the same task."""
+
+    settings: GroupRelativeSettings
+
+    @cached_property
+    def estimate(self) -> Estimator:
+        return estimator(self.settings.advantage, self.root)
+
+    def has_signal(self, group: list[Rollout]) -> bool:
+        return any(self.estimate(group))
+
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        # A rollout with nothing to train on still counts in its group's baseline.
+        credit: Credit = {}
+        for group in scored_groups(batch.rollouts):
+            found = dict(zip((r.rollout_id for r in group), self.estimate(group), strict=True))
+            if any(advantage for name, advantage in found.items() if name in batch.calls):
+                credit |= {name: TrainingSignal(advantage) for name, advantage in found.items()}
+            else:
+                credit |= dict.fromkeys(found, "tied_rewards" if group[1:] else "alone_in_group")
+        return credit
+
+    @property
+    def functions(self) -> dict[str, str]:
+        name = self.settings.advantage
+        return super().functions | ({} if name in ESTIMATORS else {"advantage": name})
+
+    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+        super().check(line, templates, tasks)
+        with blamed_on(line, "algorithm", "advantage"):
+            estimator(self.settings.advantage, self.root)
 
 
-def groups_of(rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
-    groups = defaultdict(list)
-    for rollout in rollouts:
-        if rollout.reward is not None:
-            groups[rollout.group_id].append(rollout)
-    return list(groups.values())
+class GrpoSettings(GroupRelativeSettings, DynamicSamplingSettings):
+    """GRPO's settings, with dynamic sampling."""
 
 
-def rewards_of(rollouts: Iterable[Rollout]) -> list[float]:
-    return [rollout.reward for rollout in rollouts if rollout.reward is not None]
+class Grpo(GroupRelative):
+    """Group relative policy optimisation (Shao et al., 2024)."""
 
-
-def are_tied(rewards: list[float]) -> bool:
-    return max(rewards) - min(rewards) <= _TIE_TOLERANCE * max(1.0, *map(abs, rewards))
-
-
-def estimator(name: str, root: Path = Path()) -> Estimator:
-    if name not in _SCALES:
-        return _users_own(name, resolve_function(name, root))
-
-    def estimate(group: list[Rollout]) -> list[float]:
-        if are_tied(rewards := rewards_of(group)):
-            return [0.0] * len(rewards)
-        mean, scale = fmean(rewards), _SCALES[name](rewards)
-        return [(reward - mean) / scale for reward in rewards]
-
-    return estimate
-
-
-_SCALES: dict[str, Callable[[list[float]], float]] = {
-    "grpo": lambda rewards: stdev(rewards) + _EPSILON,
-    "grpo_no_std": lambda rewards: 1.0,
-    # Which makes it the reward less the mean of the others.
-    "rloo": lambda rewards: 1 - 1 / len(rewards),
-}
-
-
-def _users_own(name: str, function: Callable[..., Iterable[float]]) -> Estimator:
-    wanted = inspect.signature(function).parameters
-    if not wanted or wanted.keys() - {"rewards", "rollouts"}:
-        raise InvalidCode(f"{name} must take `rewards`, `rollouts` or both, and nothing else.")
-
-    def estimate(group: list[Rollout]) -> list[float]:
-        offered = {"rewards": rewards_of(group), "rollouts": list(group)}
-        given = function(**{key: offered[key] for key in wanted})
-        try:
-            found = [float(advantage) for advantage in given]
-        except (TypeError, ValueError):
-            found = []
-        if len(found) != len(group) or not all(map(math.isfinite, found)):
-            raise InvalidCode(
-                f"{name} must return a finite number for each of a group's rewards. For "
-                f"{rewards_of(group)} it returned {given!r:.200}."
-            )
-        return found
-
-    return estimate
+    settings: GrpoSettings

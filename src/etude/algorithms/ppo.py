@@ -5,24 +5,61 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, variance
 
-from etude.algorithms.grpo import are_tied, rewards_of
-from etude.config.algorithm import AlgorithmSettings
-from etude.schema.records import Credit, Rollout, Sample, TrainingSignal
+from etude.algorithms.advantages import are_tied, rewards_of
+from etude.algorithms.base import Credit, RolloutBatch, TokenValues, TrainerNeeds, TrainingSignal
+from etude.algorithms.losses import LossInputs, LossOutputs
+from etude.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
+from etude.config.section import Fraction, Positive
+from etude.schema.records import Sample
 
 _EPSILON = 1e-8
 
 
-def choose(rollouts: list[Rollout]) -> Credit:
-    """It learns from tied groups too. If all tie, whitening would blow the head's errors up."""
-    if len(rewards := rewards_of(rollouts)) > 1 and are_tied(rewards):
-        return {rollout.rollout_id: "tied_rewards" for rollout in rollouts}
-    return {rollout.rollout_id: TrainingSignal(reward=rollout.reward) for rollout in rollouts}
+class PpoSettings(PolicyGradientSettings):
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.95
+    value_weight: Positive = 0.1
+    value_clip: Positive = 0.2
+    value_lr: Positive = 5.0e-3
+
+
+class Ppo(PolicyGradient):
+    """Proximal policy optimisation, with a value head on the policy as its critic."""
+
+    settings: PpoSettings
+    loss_keys = set(PpoSettings.model_fields) - {"weighting"}
+
+    @property
+    def compares_groups(self) -> bool:
+        return True
+
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        # It learns from tied groups too. If all tie, whitening would blow the head's errors up.
+        if len(rewards := rewards_of(batch.rollouts)) > 1 and are_tied(rewards):
+            return {rollout.rollout_id: "tied_rewards" for rollout in batch.rollouts}
+        return {r.rollout_id: TrainingSignal(reward=r.reward) for r in batch.rollouts}
+
+    @property
+    def needs(self) -> TrainerNeeds:
+        return replace(super().needs, first_logprobs=True, value_lr=self.settings.value_lr)
+
+    def prepare(self, samples: list[Sample], first: Mapping[str, TokenValues]) -> list[Sample]:
+        return with_advantages(samples, first["values"], self.settings)
+
+    def loss(self, inputs: LossInputs) -> LossOutputs:
+        values, first, returns = inputs.values, inputs.first_values, inputs.returns
+        assert values is not None and first is not None and returns is not None
+        clipped = values.clamp(first - self.settings.value_clip, first + self.settings.value_clip)
+        error = ((values - returns) ** 2).maximum((clipped - returns) ** 2) / 2
+        policy = super().loss(inputs)
+        metrics = policy.metrics | {"value": values, "value_loss": error}
+        return LossOutputs(policy.loss + self.settings.value_weight * error, metrics)
 
 
 def with_advantages(
-    samples: Sequence[Sample], values: Mapping[str, Sequence[float]], settings: AlgorithmSettings
+    samples: Sequence[Sample], values: TokenValues, settings: PpoSettings
 ) -> list[Sample]:
-    """`values` are those of each sample's sampled tokens, before the round's first step.
+    """The samples with whitened GAE advantages, from the values before the round's first step.
 
     A rollout is one episode in the order of its calls, however they were merged into samples.
     """

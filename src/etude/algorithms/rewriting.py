@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from string import Formatter
 
-from etude.schema.errors import InputError, TooLarge
-from etude.schema.resources import PromptTemplate
+from etude.schema.errors import InputError, InvalidValue, Outage, TooLarge
+from etude.schema.resources import LLM, PromptTemplate
 from etude.schema.transcripts import Transcript
 
 # Takes a question, and gives the reply and whether it is whole. Raises TooLong.
@@ -111,3 +111,33 @@ def _shortened(transcript: Transcript, length: int) -> str:
     """Its start has the task, and its end the reward."""
     text = str(transcript).partition("\n")[2]
     return text if len(text) <= length else f"{text[: length // 2]}\n[...]\n{text[-length // 2 :]}"
+
+
+def ask_model(
+    llm: LLM, role: str, max_tokens: int, temperature: float | None, question: str
+) -> tuple[str, bool]:
+    import openai
+
+    # The endpoint behind the gateway has its own retries and deadline.
+    with openai.OpenAI(
+        base_url=llm.base_url,
+        api_key=llm.api_key,
+        # Or one in OPENAI_CUSTOM_HEADERS would replace it.
+        default_headers={"Authorization": f"Bearer {llm.api_key}"},
+        max_retries=0,
+        timeout=None,
+    ) as client:
+        try:
+            [choice] = client.chat.completions.create(
+                model=llm.model,
+                messages=[{"role": "user", "content": question}],
+                max_tokens=max_tokens,
+                temperature=temperature,
+            ).choices
+        except openai.APIStatusError as error:
+            kind = TooLong if error.code == "context_length_exceeded" else InvalidValue
+            said = error.body.get("message") if isinstance(error.body, dict) else error.message
+            raise (Outage if error.status_code >= 500 else kind)(
+                f"APO's {role} failed. {said}"
+            ) from None
+    return choice.message.content or "", choice.finish_reason != "length"

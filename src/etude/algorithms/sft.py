@@ -1,22 +1,63 @@
-"""Supervised fine-tuning on the best of a round's rollouts."""
+"""SFT: imitates a file's examples, or the best of a round's rollouts."""
 
 import math
-from collections.abc import Set
+from dataclasses import replace
+from typing import Annotated, Self
 
-from etude.algorithms.grpo import are_tied, rewards_of
-from etude.config.algorithm import EXPERT, AlgorithmSettings
-from etude.schema.records import Credit, Rollout, Status, TrainingSignal
+from pydantic import Field, model_validator
+
+from etude.algorithms.advantages import are_tied, rewards_of
+from etude.algorithms.base import Credit, RolloutBatch, TrainerNeeds, TrainingSignal
+from etude.algorithms.imitation import Imitation, ImitationSettings
+from etude.algorithms.losses import LossInputs, LossOutputs, supervised
+from etude.algorithms.token_loss import TokenLossAlgorithm, TokenLossSettings
+from etude.config.components import EXPERT
+from etude.schema.records import Rollout, Status
 
 
-def choose(rollouts: list[Rollout], usable: Set[str], settings: AlgorithmSettings) -> Credit:
-    fit = [rollout for rollout in rollouts if rollout.rollout_id in usable]
-    chosen = {rollout.rollout_id for rollout in picked(fit, settings)}
-    return {
-        r.rollout_id: TrainingSignal() if r.rollout_id in chosen else "not_best" for r in rollouts
-    }
+class SftSettings(ImitationSettings, TokenLossSettings):
+    rollout_keys = ("top_fraction", "min_reward")
+
+    top_fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
+    min_reward: float | None = None
+
+    @model_validator(mode="after")
+    def _have_one_threshold(self) -> Self:
+        if "top_fraction" in self.given and self.teacher == EXPERT:
+            raise ValueError("all that an expert wins are imitated. For fewer, set `min_reward`")
+        if {"top_fraction", "min_reward"} <= self.given:
+            raise ValueError("give either `top_fraction` or `min_reward`")
+        return self
 
 
-def picked(rollouts: list[Rollout], settings: AlgorithmSettings) -> list[Rollout]:
+class Sft(Imitation, TokenLossAlgorithm):
+    """Supervised fine-tuning."""
+
+    settings: SftSettings
+    loss_keys = ("batch_size", "loss")
+
+    @property
+    def compares_groups(self) -> bool:
+        return not self.settings.file
+
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        usable = [rollout for rollout in batch.rollouts if rollout.rollout_id in batch.calls]
+        credit: Credit = {rollout.rollout_id: "not_best" for rollout in usable}
+        return credit | {r.rollout_id: TrainingSignal() for r in picked(usable, self.settings)}
+
+    def credit_example(self, sides: list[Rollout]) -> Credit:
+        return {sides[0].rollout_id: TrainingSignal()}
+
+    @property
+    def needs(self) -> TrainerNeeds:
+        return replace(super().needs, entropy_gradient=bool(self.settings.loss))
+
+    def loss(self, inputs: LossInputs) -> LossOutputs:
+        return self.or_users_loss(inputs, supervised(inputs))
+
+
+def picked(rollouts: list[Rollout], settings: SftSettings) -> list[Rollout]:
+    """The rollouts that are worth imitating."""
     if settings.teacher == EXPERT and settings.min_reward is None:
         # Its lower rewards are those of the harder tasks.
         return best([r for r in rollouts if r.metrics.get("success") != 0], 1, None)

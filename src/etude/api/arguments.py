@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from etude.config.components import AlgorithmSettings
 from etude.config.compose import Config, compose
 from etude.config.interpolation import with_secrets_as_references
 from etude.config.layers import Layer, read_layer
@@ -119,7 +120,8 @@ class Arguments:
         """With no agent, the tasks are the examples to learn from."""
         self.section("task").setdefault("preset", "chat")
         algorithm = self.section("algorithm")
-        if algorithm.get("name", algorithm.get("preset")) not in ("sft", "dpo"):
+        kind = AlgorithmSettings.owners().get(str(algorithm.get("name", algorithm.get("preset"))))
+        if not (kind and "file" in kind.model_fields):
             raise MissingValue(
                 "the agent is None. Give a function, a class or a shell command; or with "
                 "conversations as `train`, the algorithm sft or dpo."

@@ -1,16 +1,15 @@
 """`etude.dev`: a few rollouts with no training, and what they say about training."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from etude.algorithms.grpo import advantages
+from etude.algorithms.advantages import advantages
 from etude.api.arguments import Arguments, Model, Overrides
 from etude.collection.collector import open_collector
-from etude.collection.record import record
 from etude.collection.services import Policy
 from etude.config import environment
 from etude.config.compose import Config
@@ -18,15 +17,16 @@ from etude.config.plans import AgentPlan
 from etude.config.settings import Settings
 from etude.data.dataset import Source
 from etude.data.fields import to_task
-from etude.engines.vllm.devices import fitting_here
+from etude.engines.registry import sampler_of
+from etude.engines.verl.keys import check_verl_keys
 from etude.history.lookup import check_version
-from etude.pipeline import checks, engine_checks
 from etude.pipeline.entrypoint import entrypoint
+from etude.pipeline.preflight import Preflight
 from etude.schema.display import printable
 from etude.schema.errors import InvalidValue
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
-from etude.schema.records import Rollout, Task
+from etude.schema.records import Task, grouped, new_group, rollout_pattern
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.tables import read_transcripts
 from etude.schema.transcripts import Transcript
@@ -75,36 +75,23 @@ def try_out(
     if min(n, group_size) < 1:
         raise InvalidValue("the number of tasks and the group's size must be at least 1.")
     run = config.settings
-    engine_checks.check_verl_keys(config, project.root)
-    resources = checks.check_agent(config, project.root)
-    model = checks.check_model(config, project.root)
-    if version:
-        checkpoint: Path | None = check_version(project, version, model)
-    else:
-        checkpoint = checks.check_start(config, model, project)
+    check_verl_keys(config, project.root)
+    preflight = Preflight(project, config)
+    resources, model = preflight.resources, preflight.model
+    checkpoint = check_version(project, version, model) if version else preflight.start
     plan = AgentPlan(
         hashes={},
         seed=run.seed,
         task=run.task.model_copy(update={"max_error_rate": 1.0}),
         model=model,
-        sampler=fitting_here(model, run.sampler),
+        sampler=sampler_of(run.sampler).fitting_here(model),
         runners=run.runners.model_copy(update={"name": "local", "max_attempts": 1}),
         auxiliary_models=run.auxiliary_models,
     )
-    requested = [
-        Rollout(
-            rollout_id=f"{number}-{member}",
-            task_id=task.task_id,
-            group_id=str(number),
-            version=version or START,
-            split="train",
-            round=0,
-            seed=derive_seed(run.seed, "dev", number, member),
-            task=task.fields,
-        )
-        for number, task in enumerate(pool[:n], 1)
-        for member in range(group_size)
-    ]
+    pattern, requested = rollout_pattern(version or START), []
+    for number, task in enumerate(pool[:n], 1):
+        seeds = (derive_seed(run.seed, "dev", number, member) for member in range(group_size))
+        requested += new_group(pattern, task, str(number), seeds)
     policy = Policy(
         project.root,
         checkpoint,
@@ -114,24 +101,18 @@ def try_out(
     )
     with TemporaryDirectory() as folder:
         with open_collector(plan, Path(folder, "store.db"), None) as collector:
-            record(collector, requested, policy, Path(folder))
+            collector.run(requested, policy)
+            collector.save(Path(folder))
         transcripts = read_transcripts(Path(folder))
     tryout = Tryout(transcripts, list(_warnings(transcripts, run)))
     print(printable("\n".join(_lines(tryout))))
     return tryout
 
 
-def _groups(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:
-    groups = defaultdict(list)
-    for transcript in transcripts:
-        groups[transcript.rollout.group_id].append(transcript)
-    return groups
-
-
 def _lines(tryout: Tryout) -> Iterator[str]:
-    groups = _groups(tryout.transcripts)
-    yield from (f"{group[0]}\n" for group in groups.values())
-    for number, group in groups.items():
+    groups = grouped(tryout.transcripts, "rollout.group_id")
+    yield from (f"{group[0]}\n" for group in groups)
+    for number, group in enumerate(groups, 1):
         rewards = ("none" if t.rollout.reward is None else f"{t.rollout.reward:g}" for t in group)
         yield f"Rewards for task {number}: {', '.join(rewards)}"
     yield from (f"Warning: {warning}" for warning in tryout.warnings)
@@ -154,7 +135,7 @@ def _warnings(transcripts: list[Transcript], run: Settings) -> Iterator[str]:
     trainable = [[call for call in calls if call.trainable] for calls in own]
     if scored and not any(own):
         yield "the agent never called the model. Give its client llm.base_url and llm.api_key."
-    elif scored and not any(trainable) and run.sampler.name != "openai":
+    elif scored and not any(trainable) and sampler_of(run.sampler).loads_weights:
         yield "no call can be trained on: all are at temperature 0 or miss collect.trained_agents."
     if breaks := sum(map(prefix_breaks, trainable)):
         yield (

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from etude.config.compose import Config
 from etude.config.settings import AuxiliarySettings
-from etude.engines.openai.probe import probe
+from etude.engines.openai.backend import probe
 from etude.evaluation import targets
 from etude.evaluation.scores import Evaluation
 from etude.evaluation.targets import EvalTarget, metrics_of, read_evaluation

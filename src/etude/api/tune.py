@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from etude.algorithms.registry import algorithm_of
 from etude.api.arguments import Algorithm, Arguments, Model, Overrides
 from etude.config import environment
 from etude.config.settings import EvaluateSettings, Settings
@@ -19,7 +20,7 @@ from etude.history.lookup import none_to_ship, version_to_ship
 from etude.pipeline.entrypoint import announcing_failure, entrypoint
 from etude.pipeline.executors.local import LocalExecutor
 from etude.pipeline.lock import project_lock
-from etude.pipeline.stages.tasks import splits_of
+from etude.pipeline.splitting import splits_of
 from etude.runner.api import poll
 from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import (
@@ -189,7 +190,7 @@ def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float
         raise Conflict("give either steps or epochs.")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
         raise InvalidValue(f"epochs must be a number above 0, not {epochs!r}.")
-    if run.algorithm.file:
+    if algorithm_of(run.algorithm).source == "file":
         return math.ceil(epochs)
     pool = splits_of(files, run).tasks["train"]
     return math.ceil(epochs * len(pool) / run.collect.tasks)

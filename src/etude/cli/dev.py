@@ -3,7 +3,7 @@
 from etude.api.dev import try_out
 from etude.config.compose import compose
 from etude.data.splits import draw
-from etude.pipeline.stages.tasks import splits_of
+from etude.pipeline.splitting import splits_of
 from etude.schema.errors import CheckFailed
 from etude.schema.layout import Project
 

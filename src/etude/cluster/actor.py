@@ -4,7 +4,6 @@ import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from etude.cluster.connection import Site
 from etude.config.references import standing_for
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.runner.loop import RunnerLoop
@@ -12,6 +11,7 @@ from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import EtudeError, Mismatch
 from etude.store.client import open_store
 from etude.store.interface import POLL_SECONDS
+from etude.utils.ray import Site
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from etude.cluster.checkpoints import CheckpointRefs, unpack
-from etude.cluster.connection import Site
-from etude.config.settings import ModelSettings, SamplerSettings
-from etude.engines.loading import Loader, open_loader
+from etude.config.components import SamplerSettings
+from etude.config.settings import ModelSettings
+from etude.engines.base import Loader
 from etude.engines.model import Model
+from etude.engines.registry import sampler_of
 from etude.engines.token_model import TokenModel
 from etude.schema.errors import EtudeError
 from etude.schema.queries import Query, Reply
 from etude.schema.sampling import Decoding
 from etude.utils.http import ApiError
+from etude.utils.ray import CheckpointRefs, Site, unpack
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +65,9 @@ class ReplicaActor:
                 self._engine.close()
             except EtudeError as cause:
                 log.warning("Warning: %s", cause)
-            what = (
-                config.model,
-                config.sampler,
-                config.defaults,
-                config.site.root_of(config.model),
-            )
-            self._load = self._engine.enter_context(
-                open_loader(*what, persistent=config.persistent)
-            )
+            backend = sampler_of(config.sampler, config.site.root_of(config.model))
+            opening = backend.open(config.model, config.defaults, persistent=config.persistent)
+            self._load = self._engine.enter_context(opening)
         return self._load(unpack(refs, self._folder / "checkpoint") if refs else None)
 
     async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:

@@ -11,20 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from etude.cluster.checkpoints import CheckpointRefs, pack
-from etude.cluster.connection import (
-    A_LITTLE,
-    connected,
-    gpus_by_node,
-    nodes_with,
-    site_of,
-    threads_for,
-)
 from etude.cluster.replica import ReplicaActor, ReplicaConfig
 from etude.config.plans import AgentPlan
-from etude.engines.interpreters import interpreter
-from etude.engines.loading import Loader, weights_id
+from etude.engines.base import Loader, weights_id
 from etude.engines.model import Answer, Deferred, Model, Ready
+from etude.engines.registry import sampler_of
 from etude.schema.errors import (
     EtudeError,
     NotEnoughHardware,
@@ -35,6 +26,16 @@ from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE
 from etude.utils.http import ApiError
+from etude.utils.ray import (
+    A_LITTLE,
+    CheckpointRefs,
+    connected,
+    gpus_by_node,
+    nodes_with,
+    pack,
+    site_of,
+    threads_for,
+)
 
 log = logging.getLogger(__name__)
 
@@ -161,10 +162,10 @@ class Replicas:
 def open_replicas(
     plan: AgentPlan, defaults: Decoding, root: Path, persistent: bool
 ) -> Iterator[Loader]:
-    sampler = plan.sampler
+    sampler, backend = plan.sampler, sampler_of(plan.sampler, root)
     with connected(root) as ray:
         gpus = gpus_by_node(ray, plan.model)
-        each = sampler.tensor_parallel if sampler.name == "vllm" else 1
+        each = backend.gpus_per_replica
         room = sum(count // each for count in gpus) if gpus else sampler.replicas
         if not room:
             raise NotEnoughHardware(
@@ -173,13 +174,10 @@ def open_replicas(
         if room < sampler.replicas:
             log.warning("Warning: the cluster has room for only %d of sampler.replicas.", room)
             sampler = sampler.model_copy(update={"replicas": room})
-        alone: dict[str, object] = {"replicas": 1}
-        if sampler.name == "vllm":
-            alone["python"] = str(interpreter("vllm", sampler.python, root).absolute())
         config = ReplicaConfig(
             site_of(root, plan.runners),
             plan.model.model_copy(update={"device": "cuda" if gpus else "cpu"}),
-            sampler.model_copy(update=alone),
+            backend.for_one_replica(),
             defaults,
             persistent,
             threads_for(ray, math.ceil(sampler.replicas / max(len(nodes_with(ray, "CPU")), 1))),

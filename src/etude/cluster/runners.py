@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from etude.cluster.actor import RunnerActor, RunnerActorConfig
-from etude.cluster.connection import connected, nodes_with, site_of
 from etude.config import environment
 from etude.config.plans import AgentPlan
 from etude.config.references import passed
@@ -19,6 +18,7 @@ from etude.schema.errors import (
     ProcessFailed,
 )
 from etude.utils.http import is_loopback
+from etude.utils.ray import connected, nodes_with, site_of
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A stage's queue, with the model and the runners that serve it once there is work for them."""
+"""The rollout collector: a stage's queue, from requests to Parquet files."""
 
 import time
 from collections import Counter
@@ -7,12 +7,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from etude.collection.budget import Budget
-from etude.collection.hosting import stage_store
-from etude.collection.services import Policy, RolloutServices, start_services
+from etude.collection.services import Policy, RolloutServices, stage_store, start_services
 from etude.config.plans import AgentPlan
 from etude.schema.errors import TooManyErrors
-from etude.schema.records import Rollout, Status
-from etude.store.interface import POLL_SECONDS, Store
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
+from etude.schema.records import Call, Rollout, Span, Status
+from etude.schema.rewards import failures_last
+from etude.schema.tables import CALLS, ROLLOUTS, SPANS
+from etude.schema.transcripts import Transcript
+from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store
 from etude.utils.progress import progress
 
 _ERRORS_SHOWN = 3
@@ -33,6 +36,8 @@ def open_collector(
 
 
 class RolloutCollector:
+    """Runs an agent on tasks. It starts the model and the runners only once there is work."""
+
     def __init__(
         self,
         plan: AgentPlan,
@@ -51,6 +56,21 @@ class RolloutCollector:
         # By id and in order, all that was requested and has not been taken; and those that ended.
         self.requested = {r.rollout_id: r for r in take_back(store, queue, taken)}
         self.ended: dict[str, Rollout] = {}
+
+    def run(self, rollouts: list[Rollout], policy: Policy) -> list[Rollout]:
+        """Runs those that the store has not finished, and gives all that were ever requested."""
+        self.request(rollouts, policy)
+        label = f"{rollouts[0].version} on {rollouts[0].split} tasks"
+        self.wait(label, len(self.requested), lambda: len(self.ended))
+        return [self.ended[name] for name in self.requested]
+
+    def transcripts(self) -> Iterator[Transcript]:
+        return _transcripts(self.store, self.queue, list(self.requested.values()))
+
+    def save(self, out: Path) -> list[Rollout]:
+        """Takes all that were run, and writes them to `out`."""
+        write_rollouts(self.store, self.queue, taken := self.take([*self.requested]), out)
+        return failures_last(taken)
 
     def services(self, policy: Policy) -> RolloutServices:
         if self._staff:
@@ -131,3 +151,22 @@ def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> To
         "Fix the cause and run the same command. Where the model's reply is to blame, have the "
         "agent return a low reward or raise etude.PolicyFailure."
     )
+
+
+def write_rollouts(store: Store, queue: str, rollouts: list[Rollout], out: Path) -> None:
+    spans: list[Span] = []
+
+    def calls() -> Iterator[Call]:
+        for transcript in _transcripts(store, queue, rollouts):
+            spans.extend(transcript.spans)
+            yield from transcript.calls
+
+    ROLLOUTS.write(out / ROLLOUTS_FILE, failures_last(rollouts))
+    CALLS.write(out / CALLS_FILE, calls())
+    SPANS.write(out / SPANS_FILE, spans)
+
+
+def _transcripts(store: Store, queue: str, rollouts: list[Rollout]) -> Iterator[Transcript]:
+    for start in range(0, len(rollouts), PAGE_SIZE):
+        ids = [rollout.rollout_id for rollout in rollouts[start : start + PAGE_SIZE]]
+        yield from store.transcripts(ids, queue)

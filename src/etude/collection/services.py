@@ -1,5 +1,6 @@
 """Puts the model, the gateway and the runners to work on a store's queue."""
 
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -14,21 +15,32 @@ from fastapi import FastAPI
 from etude.cluster.replicas import open_replicas
 from etude.cluster.runners import RayRunnerPool, open_runner_pool
 from etude.collection.budget import Budget
-from etude.collection.hosting import hosted
-from etude.config.algorithm import EXPERT
+from etude.config import environment
+from etude.config.components import EXPERT
 from etude.config.plans import AgentPlan
+from etude.config.settings import RunnerSettings
+from etude.engines.base import Loader
 from etude.engines.expert import ExpertModel
-from etude.engines.loading import Loader, advised, auxiliary_models, open_loader
+from etude.engines.loading import advised, auxiliary_models
 from etude.engines.model import Model
+from etude.engines.registry import sampler_of
 from etude.gateway.recording import Gateway
 from etude.gateway.relay import Relay
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import load_runner_spec
+from etude.schema.files import write_text
 from etude.schema.memory import Memory
 from etude.schema.resources import Resource
 from etude.schema.sampling import Decoding
+from etude.store.client import open_store
 from etude.store.interface import Store
-from etude.store.types import Rules
+from etude.store.routes import add_store_routes
+from etude.store.types import DEFAULT_QUEUE, Rules
+from etude.utils.http import address_of, listening, new_app, require_token, serving
+
+log = logging.getLogger(__name__)
+
+_STORE_PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -130,12 +142,13 @@ def _loader(plan: AgentPlan, policy: Policy, persistent: bool) -> Iterator[Loade
     if policy.teacher == EXPERT:
         yield lambda _: ExpertModel()
         return
-    where = (policy.decoding, policy.root)
-    if plan.runners.places(plan.sampler):
-        opening = open_replicas(plan, *where, persistent)
+    backend = sampler_of(plan.sampler, policy.root)
+    if backend.runs_on_ray(plan.runners):
+        opening = open_replicas(plan, policy.decoding, policy.root, persistent)
     else:
-        what = (plan.model, plan.sampler, *where)
-        opening = open_loader(*what, for_training=policy.for_training, persistent=persistent)
+        opening = backend.open(
+            plan.model, policy.decoding, for_training=policy.for_training, persistent=persistent
+        )
     with opening as load:
         yield load
 
@@ -164,3 +177,46 @@ def _kept_open(store: Store, queue: str, rules: Rules) -> Iterator[Future[None]]
         done.set()
         # A store that is down would hold it for minutes.
         thread.join(1)
+
+
+@contextmanager
+def stage_store(runners: RunnerSettings, path: Path) -> Iterator[tuple[Store, str]]:
+    """The store and the stage's queue in it, which are the same when the stage resumes."""
+    url = environment.separate_store(runners.store) if runners.are_external else None
+    queue = DEFAULT_QUEUE
+    if url:
+        if not (name_file := path.with_suffix(".queue")).exists():
+            write_text(name_file, f"stage-{secrets.token_hex(8)}")
+        queue = name_file.read_text()
+    with open_store(url or path, patience=_STORE_PATIENCE_SECONDS) as store:
+        yield store, queue
+
+
+@contextmanager
+def hosted(
+    gateway: Gateway,
+    runners: RunnerSettings,
+    add_routes: Callable[[FastAPI, Gateway], None] | None = None,
+    ray_token: str | None = None,
+) -> Iterator[str]:
+    """Serves the gateway, and gives its address. With `ray_token`, the store is there too."""
+    store, app = gateway.store, new_app()
+    gateway.add_routes(app)
+    if add_routes:
+        add_routes(app, gateway)
+    host, port = environment.DEFAULT_HOST, 0
+    serves_store = runners.are_external and not store.url
+    if runners.are_external:
+        host = environment.host(runners.host)
+        port = environment.store_port(runners.port) if serves_store else runners.port or 0
+        require_token(host, environment.token())
+    if serves_store:
+        add_store_routes(app, store, environment.token())
+    elif ray_token:
+        host, port = environment.host(runners.host), runners.port or 0
+        add_store_routes(app, store, ray_token)
+    with listening(host, port) as listener, serving(app, listener, gateway.close):
+        address = address_of(listener)
+        if runners.are_external:
+            log.info("Runners join with: etude runner --store %s", store.url or address)
+        yield address

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
+from etude.config.components import ComponentSettings
 from etude.config.interpolation import references_in
 from etude.config.layers import Layer, overridden, read_layer
 from etude.config.presets import Expanded, expand
@@ -23,6 +24,7 @@ from etude.config.verl.section import (
     layers_of,
     read_section,
     renamed,
+    report,
     translate,
 )
 from etude.schema.errors import (
@@ -44,7 +46,7 @@ _READ_LATER = ("api_key", "webhook", "on_promote")
 _KINDS = {"extra_forbidden": UnknownName, "missing": MissingValue}
 _RECORDED = re.compile(
     r"model\..*|(sampler|auxiliary_models\.\w+|evaluate\.baseline)\.model"
-    r"|tracking\.(experiment|model_name)"
+    r"|tracking\.(experiment|model_name)|(algorithm|sampler|trainer)\.name"
 )
 
 
@@ -253,7 +255,8 @@ def _explain(problem: Any, layers: list[Layer]) -> str:
         return f"{place}: '{dotted}' is missing. Add it."
     if problem["type"] == "value_error":
         if (text := str(problem["ctx"]["error"])).startswith(f"{dotted}."):
-            return f"{_place(layers, tuple(text.split()[0].split('.')))}: {text}."
+            stop = "" if text.endswith("?") else "."
+            return f"{_place(layers, tuple(text.split()[0].split('.')))}: {text}{stop}"
         return f"{place}: {dotted or 'settings'}: {problem['ctx']['error']}."
     if problem["type"] == "model_type":
         return f"{place}: {dotted} must be a mapping of settings, not {problem['input']!r}."
@@ -271,6 +274,8 @@ def _keys_beside(key: tuple[str, ...]) -> list[str]:
         if get_origin(section) is not dict:
             options = get_args(section) or [section]
             section = next(option for option in options if issubclass(option, BaseModel))
+    if issubclass(section, ComponentSettings):
+        section = section.all_keys()
     return [*section.model_fields, *(["versions", "verl"] if section is Settings else [])]
 
 
@@ -290,3 +295,15 @@ def blamed_on(config: Composed, *key: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise error.reworded(f"{config.place(*key)}: {error}") from error
+
+
+def notes(config: Config) -> Iterator[str]:
+    """What overrode what, and what each of verl's keys does. A version adds only what differs."""
+    shared = [*config.notes, *report(config.verl, config.settings)]
+    yield from shared
+    versions: dict[str, list[str]] = {}
+    for name, line in config.versions.items():
+        for note in [*line.notes, *report(line.verl, line.settings)]:
+            if note not in shared:
+                versions.setdefault(note, []).append(name)
+    yield from (f"In {', '.join(names)}: {note}" for note, names in versions.items())

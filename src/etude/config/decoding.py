@@ -37,6 +37,10 @@ class DecodingSettings(Section):
     def decoding(self) -> Decoding:
         return Decoding(self.temperature, self.top_p, self.max_tokens, left_open=(*self.left_open,))
 
+    def alone(self) -> "DecodingSettings":
+        """A copy without the other keys of its section."""
+        return DecodingSettings(**self.model_dump(include=set(DecodingSettings.model_fields)))
+
     @model_serializer(mode="wrap")
     def _save_what_is_left_open(self, dump: SerializerFunctionWrapHandler) -> Json:
         """A saved plan spells out every default, which would then pass for the user's choice."""

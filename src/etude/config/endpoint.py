@@ -6,15 +6,21 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator
 
 from etude.config.secrets import KEY_REFERENCE
-from etude.config.section import Positive, Section
+from etude.config.section import Limit, Positive, Section
+from etude.schema.identity import digest
 
 
 class EndpointSettings(Section):
     base_url: str | None = None
     model: str | None = None
-    api_key: str | None = None  # stays `${oc.env:NAME}`, and is read only where it is sent
-    max_retries: Annotated[int, Field(ge=0)] = 5
-    timeout_seconds: Positive = 600
+    api_key: Limit[str | None] = None  # stays `${oc.env:NAME}`, and is read only where it is sent
+    max_retries: Limit[Annotated[int, Field(ge=0)]] = 5
+    timeout_seconds: Limit[Positive] = 600
+
+    @property
+    def key(self) -> str:
+        """What tells it from other endpoints, whatever its limits."""
+        return digest(self.base_url, self.model)
 
     @field_validator("api_key", mode="before")
     @classmethod

@@ -1,11 +1,12 @@
 """Each stage's own settings file: all that its result depends on, and nothing else."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import Field
 
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.plan_file import Plan as Plan
+from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
+from etude.config.section import Limit, Section
 from etude.config.settings import (
     AuxiliarySettings,
     CollectSettings,
@@ -15,14 +16,37 @@ from etude.config.settings import (
     ModelSettings,
     PathsSettings,
     RunnerSettings,
-    SamplerSettings,
     TaskSettings,
     TrackingSettings,
-    TrainerSettings,
     TrainSettings,
 )
 from etude.schema.design import SamplingDesign
+from etude.schema.files import read_json, write_json
+from etude.schema.identity import digest
 from etude.schema.resources import PromptTemplate
+
+
+class Plan(Section):
+    """A stage's settings. DVC watches a file without the limits, and the stage reads one with."""
+
+    hashes: dict[str, str]  # of the code and data that the stage uses
+
+    def write(self, path: Path) -> list[Path]:
+        write_json(path, self.without_limits())
+        write_json(_full_file(path), self.model_dump())
+        return [path, _full_file(path)]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate(read_json(_full_file(path)))
+
+    @property
+    def key(self) -> str:
+        return digest(self.without_limits())
+
+
+def _full_file(path: Path) -> Path:
+    return path.with_suffix(".full.json")
 
 
 class TasksPlan(Plan):
@@ -39,15 +63,14 @@ class SetupPlan(Plan):
     model: ModelSettings
     start: str | None
     resources: dict[str, PromptTemplate]
-    # Only what the run uses is tried.
-    endpoint: SamplerSettings | None  # in place of the model
-    embedded_sampler: SamplerSettings | None
-    embedded_trainer: bool
-    training_endpoints: list[SamplerSettings]
-    vllm_servers: list[SamplerSettings]
+    is_hosted: bool  # an endpoint stands in place of the model
     baseline: AuxiliarySettings | None
-    advisers: dict[str, AuxiliarySettings]  # by the key that names them
-    sent: dict[str, list[DecodingSettings]] = Field(default_factory=dict)  # to each endpoint
+    # Only tried, so that adding a version does not make v0 again.
+    samplers: Limit[list[SamplerSettings]]
+    trainers: Limit[list[TrainerSettings]]
+    advisers: Limit[dict[str, AuxiliarySettings]]  # by the key that names them
+    sent: Limit[dict[str, list[DecodingSettings]]]  # to each endpoint, by its key
+    trained_on: list[str]  # the keys of the endpoints whose replies are
 
 
 class AgentPlan(Plan):
@@ -57,7 +80,7 @@ class AgentPlan(Plan):
     task: TaskSettings
     model: ModelSettings
     sampler: SamplerSettings
-    runners: RunnerSettings
+    runners: Limit[RunnerSettings]
     auxiliary_models: dict[str, AuxiliarySettings]
 
 
@@ -67,7 +90,7 @@ class CollectPlan(AgentPlan):
     decoding: DecodingSettings
     algorithm: AlgorithmSettings  # only what decides the round's rollouts
     data: DataSettings | None  # with `algorithm.file`
-    embedder: ModelSettings | None = None  # with EMPO²
+    embedder: ModelSettings | None = None  # which finds tips
 
 
 class AdaptPlan(Plan):
@@ -80,7 +103,7 @@ class TrainPlan(Plan):
     model: ModelSettings
     algorithm: AlgorithmSettings
     trainer: TrainerSettings
-    runners: RunnerSettings
+    runners: Limit[RunnerSettings]
     train: TrainSettings
     sampled_by: str
     # For verl's own classes, under "model", "fsdp_config", "optim" and "ref_fsdp_config".

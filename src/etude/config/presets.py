@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.layers import Layer, overridden, read_layer
 from etude.schema.errors import InvalidValue, MissingValue, UnknownName, suggest
 from etude.schema.records import Json
@@ -22,7 +23,7 @@ _DEFINING_KEYS = {"task": ["agent", "command"], "model": ["path"]}
 # A preset may bring defaults for these sections; its other keys belong to its own group.
 _SECTIONS = ("data", "collect", "train", "evaluate", "resources")
 # A model's preset may also choose for these groups, as params.yaml does, and so set up a whole run.
-_BROUGHT = ("algorithm", "sampler", "trainer")
+_BROUGHT = {kind.section: kind for kind in (AlgorithmSettings, SamplerSettings, TrainerSettings)}
 
 
 class Expanded(NamedTuple):
@@ -108,6 +109,8 @@ def bundled_project() -> Path:
 
 def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
     names = _files(root, group)
+    if name not in names and group in _BROUGHT and name in _BROUGHT[group].components():
+        return Layer(root / "params.yaml", {group: {"name": name}}, {})
     if name not in names:
         hint = " A model may also be a hub id (owner/name) or a folder." * (group == "model")
         raise UnknownName(

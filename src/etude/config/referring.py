@@ -61,7 +61,7 @@ class ReferringModel(BaseModel):
             for at, name in enumerate(key):
                 if isinstance(value, ReferringModel):
                     owner, below = value, key[at:]
-                    value = getattr(value, name)
+                    value = getattr(value, name, None)
                 else:
                     value = value.get(name) if isinstance(value, dict) else None
             parts = value.values() if isinstance(value, dict) else [value]
@@ -130,14 +130,20 @@ class ReferringModel(BaseModel):
         return section
 
     @classmethod
+    def class_for(cls, values: Mapping[str, Any]) -> type[Self]:
+        """The class that holds these values, which may be a subclass."""
+        return cls
+
+    @classmethod
     def _without(cls, values: dict[str, Any], unread: Mapping[str, str]) -> Self:
         """The rest were checked together before they were saved."""
+        kind = cls.class_for(values)
         checked = {
             name: TypeAdapter[Any](known.annotation or Any).validate_python(values[name])
-            for name, known in cls.model_fields.items()
+            for name, known in kind.model_fields.items()
             if name in values and name not in unread
         }
-        section = cast(Self, cls.model_construct(**checked))
+        section = cast(Self, kind.model_construct(**checked))
         for name in unread:
             vars(section).pop(name, None)
         return section

@@ -13,8 +13,15 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
+Value = TypeVar("Value")
+# A setting for how the work gets done, and not for its result. Editing it reruns no stage, so that
+# fixing a timeout in the ninth version does not redo the first eight.
+Limit = Annotated[Value, "limit"]
+
 
 class Section(ReferringModel):
+    """A group of settings that is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -26,6 +33,18 @@ class Section(ReferringModel):
             if isinstance(value, bool) and field and field.annotation not in (bool, bool | None):
                 raise ValueError(f"'{key}' cannot be true or false (in YAML, yes, no, on or off)")
         return values
+
+    def without_limits(self, *others: str) -> dict[str, Any]:
+        """A dump of what results depend on, less the `others` of its keys."""
+        return self.model_dump(exclude=_limits_in(self) | dict.fromkeys(others, True))
+
+
+def _limits_in(value: object) -> dict[Any, Any]:
+    if isinstance(value, Section):
+        own = [key for key, field in type(value).model_fields.items() if "limit" in field.metadata]
+        return _limits_in(vars(value)) | dict.fromkeys(own, True)
+    parts = value.items() if isinstance(value, dict) else ()
+    return {key: found for key, part in parts if (found := _limits_in(part))}
 
 
 Kind = TypeVar("Kind", bound=Section)

@@ -6,14 +6,13 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from etude.config.algorithm import EXPERT, AlgorithmSettings
+from etude.config.components import EXPERT, AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.decoding import CollectSettings as CollectSettings
 from etude.config.decoding import DecodingSettings as DecodingSettings
 from etude.config.decoding import EvaluateSettings as EvaluateSettings
 from etude.config.endpoint import AuxiliarySettings as AuxiliarySettings
 from etude.config.endpoint import EndpointSettings as EndpointSettings
-from etude.config.section import Count, Fraction, NonNegative, Positive, Section
-from etude.schema.identity import digest
+from etude.config.section import Count, Fraction, Limit, NonNegative, Positive, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
@@ -44,7 +43,7 @@ class TaskSettings(Section):
     reads: dict[str, FieldKind] = {}
     deps: list[str] = []
     failure_reward: float = 0.0
-    max_error_rate: Fraction = 0.1
+    max_error_rate: Limit[Fraction] = 0.1
 
     @model_validator(mode="after")
     def _name_one_agent(self) -> Self:
@@ -93,29 +92,6 @@ class ModelSettings(Section):
         return self
 
 
-class SamplerSettings(EndpointSettings):
-    name: Literal["embedded", "vllm", "openai"] = "embedded"
-    cache_mb: Positive = 1024
-    batch_tokens: Count = 1024
-    python: str | None = None
-    replicas: Count = 1
-    tensor_parallel: Count = 1
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.85
-    start_seconds: Positive = 900
-    args: list[str] = []
-
-    @model_validator(mode="after")
-    def _match_name(self) -> Self:
-        if self.name == "openai" and not (self.base_url and self.model):
-            raise ValueError("`openai` needs `base_url` and `model`")
-        return self
-
-    def as_model(self) -> ModelSettings:
-        """What stands for the model behind an endpoint, whose weights are out of sight."""
-        revision = digest(self.base_url, self.model)
-        return ModelSettings(path=str(self.model), revision=revision, lora=None)
-
-
 class TemplateSettings(Section):
     template: str | None = None
     file: str | None = None
@@ -125,26 +101,6 @@ class TemplateSettings(Section):
     def _have_one_source(self) -> Self:
         if (self.template is None) == (self.file is None):
             raise ValueError("give either `template` or `file`")
-        return self
-
-
-class TrainerSettings(Section):
-    name: Literal["embedded", "verl"] = "embedded"
-    batch_tokens: Count = 1024
-    save_seconds: NonNegative = 10
-    python: str | None = None
-    nnodes: Count = 1
-    devices: Count | None = None  # on each node
-    batch_rows: Count | None = None
-    remove_padding: bool = True
-    gradient_checkpointing: bool = True
-    offload_parameters: bool = False
-    offload_optimizer: bool = False
-
-    @model_validator(mode="after")
-    def _keep_to_one_node(self) -> Self:
-        if self.nnodes > 1 and self.name != "verl":
-            raise ValueError("`nnodes` is for verl, since the embedded trainer has one device")
         return self
 
 
@@ -164,13 +120,6 @@ class RunnerSettings(Section):
     @property
     def are_external(self) -> bool:
         return self.name == "external"
-
-    def places(self, engine: SamplerSettings | TrainerSettings) -> bool:
-        """Whether Ray chooses the engine's nodes."""
-        if isinstance(engine, TrainerSettings):
-            return engine.name == "verl" and (self.name == "ray" or engine.nnodes > 1)
-        has_replicas = engine.name == "vllm" or (engine.name == "embedded" and engine.replicas > 1)
-        return self.name == "ray" and has_replicas and not engine.base_url
 
 
 class GuardSettings(Section):
@@ -200,8 +149,8 @@ class GateSettings(Section):
     guards: dict[str, GuardSettings | None] = Field({}, validate_default=True)
     no_veto: list[str] = []
     promote: Literal["auto", "manual"] = "auto"
-    on_promote: Annotated[str, Field(pattern=r"\S")] | None = None
-    webhook: str | None = None  # may stay `${oc.env:NAME}`, since many such URLs are secrets
+    on_promote: Limit[Annotated[str, Field(pattern=r"\S")] | None] = None
+    webhook: Limit[str | None] = None  # may stay `${oc.env:NAME}`, as many such URLs are secrets
 
     @field_validator("guards", mode="before")
     @classmethod
@@ -226,7 +175,7 @@ class TrainSettings(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
-    max_logprob_gap: Positive = 0.3
+    max_logprob_gap: Limit[Positive] = 0.3
 
 
 class TrackingSettings(Section):
@@ -268,10 +217,10 @@ class PathsSettings(Section):
 class VersionSettings(Section):
     """The sections that a line under `versions` may override."""
 
-    algorithm: AlgorithmSettings = AlgorithmSettings()
-    sampler: SamplerSettings = SamplerSettings()
-    trainer: TrainerSettings = TrainerSettings()
-    runners: RunnerSettings = RunnerSettings()
+    algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings.of)
+    sampler: SamplerSettings = Field(default_factory=SamplerSettings.of)
+    trainer: TrainerSettings = Field(default_factory=TrainerSettings.of)
+    runners: Limit[RunnerSettings] = RunnerSettings()
     collect: CollectSettings = CollectSettings()
     train: TrainSettings = TrainSettings()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from etude.config.algorithm import EXPERT
+from etude.config.components import EXPERT
 from etude.engines.model import Ready
 from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.utils.http import ApiError

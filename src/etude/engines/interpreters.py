@@ -5,18 +5,15 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal
 
 from etude.config.environment import home
 from etude.schema.errors import NotFound, NotInstalled
-
-Package = Literal["verl", "vllm"]
 
 _SETTINGS = {"verl": "trainer.python", "vllm": "sampler.python"}
 _LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 
 
-def interpreter(package: Package, setting: str | None, root: Path) -> Path:
+def interpreter(package: str, setting: str | None, root: Path) -> Path:
     """The one that is named, or else the one that `make` built, or else this one."""
     if setting is None:
         built = home(root) / f".venv-{package}" / "bin" / "python"
@@ -28,7 +25,7 @@ def interpreter(package: Package, setting: str | None, root: Path) -> Path:
     return Path(path)
 
 
-def package_folder(package: Package, python: Path) -> Path:
+def package_folder(package: str, python: Path) -> Path:
     """Where the package is installed, found without importing it."""
     found = subprocess.run([python, "-P", "-c", _LOCATE, package], capture_output=True, text=True)
     if found.returncode or not (origin := Path(found.stdout.strip())).is_file():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from etude.algorithms.grpo import advantages
+from etude.algorithms.advantages import are_tied, rewards_of, scored_groups
 from etude.config.plans import EvaluatePlan
 from etude.data.fields import family
 from etude.evaluation.scores import pass_rates, reward_with_interval, summarize
@@ -95,18 +95,18 @@ def _rollouts(folders: list[Path]) -> list[Rollout]:
 
 def _training_scores(rollouts: list[Rollout], plan: EvaluatePlan) -> dict[str, float]:
     """A missing reward is left out of the mean, as it is left out of training."""
-    families, groups, signal = defaultdict(list), defaultdict(list), advantages(rollouts)
+    families, groups = defaultdict(list), scored_groups(rollouts)
     for rollout in rollouts:
         if rollout.reward is not None:
-            task = Task(rollout.task_id, rollout.task)
-            families[family(task, plan.split_by)].append(rollout.reward)
-            groups[rollout.group_id].append(signal[rollout.rollout_id])
+            families[family(Task(rollout.task_id, rollout.task), plan.split_by)].append(
+                rollout.reward
+            )
     if not groups:
         return {}
     return {
         **reward_with_interval(list(families.values())),
         **pass_rates(rollouts, plan.pass_reward),
-        "tied_groups": sum(not any(group) for group in groups.values()) / len(groups),
+        "tied_groups": sum(are_tied(rewards_of(group)) for group in groups) / len(groups),
     }
 
 

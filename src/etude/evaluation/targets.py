@@ -8,18 +8,19 @@ from pathlib import Path
 
 from etude.collection.budget import Budget
 from etude.collection.collector import open_collector
-from etude.collection.record import record
 from etude.collection.services import Policy
 from etude.config.plans import EvaluatePlan
-from etude.config.settings import AuxiliarySettings, ModelSettings, SamplerSettings
+from etude.config.settings import AuxiliarySettings, ModelSettings
 from etude.engines.hub import pin
+from etude.engines.openai.backend import OpenAISettings, stand_in
+from etude.engines.registry import sampler_of
 from etude.evaluation.scores import Evaluation, summarize
 from etude.history.card import StoredVersion
 from etude.schema.errors import Mismatch
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
 from etude.schema.memory import Memory, read_memory
-from etude.schema.records import Json, Rollout, Split, Task
+from etude.schema.records import Json, Rollout, Split, Task, new_group, rollout_pattern
 from etude.schema.resources import Resource, read_resources, to_json
 from etude.schema.tables import CALLS, ROLLOUTS, read_columns
 from etude.schema.version import Version
@@ -65,26 +66,17 @@ class EvalTarget:
     ) -> list[Rollout]:
         """Every target meets a task with the same seeds, which pairs their results."""
         policy_id = self.policy_id
-        requested = [
-            Rollout(
-                rollout_id=f"{digest(policy_id, task.task_id)}-{sample}",
-                task_id=task.task_id,
-                group_id=digest(policy_id, task.task_id),
-                version=self.name,
-                split=split,
-                round=0,
-                seed=derive_seed(self.plan.seed, task.task_id, sample),
-                task=task.fields,
-            )
-            for task in tasks
-            for sample in range(self.plan.samples)
-        ]
+        pattern, requested = rollout_pattern(self.name, split), []
+        for task in tasks:
+            seeds = (derive_seed(self.plan.seed, task.task_id, n) for n in range(self.plan.samples))
+            requested += new_group(pattern, task, digest(policy_id, task.task_id), seeds)
         policy = Policy(
             root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
         )
         store_path = work / f"{self.name}-{split}-{policy_id}.db"
         with open_collector(self.plan, store_path, budget) as collector:
-            return record(collector, requested, policy, out)
+            collector.run(requested, policy)
+            return collector.save(out)
 
 
 def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> EvalTarget:
@@ -112,7 +104,7 @@ def of_champion(
 
 def runnable_model(held: StoredVersion, root: Path) -> ModelSettings:
     model = held.card.model
-    if held.card.sampler.name != "openai" and pin(model, root).revision != model.revision:
+    if sampler_of(held.card.sampler).loads_weights and pin(model, root).revision != model.revision:
         raise Mismatch(
             f"{held.label} was trained from {model.path}, whose files have changed since. Put "
             "them back, and keep the new model in another folder."
@@ -123,8 +115,7 @@ def runnable_model(held: StoredVersion, root: Path) -> ModelSettings:
 def of_endpoint(
     endpoint: AuxiliarySettings, plan: EvaluatePlan, resources: dict[str, Resource]
 ) -> EvalTarget:
-    sampler = SamplerSettings(name="openai", **endpoint.model_dump())
-    own = {"model": sampler.as_model(), "sampler": sampler}
+    own = {"model": stand_in(endpoint), "sampler": OpenAISettings.of_endpoint(endpoint)}
     return EvalTarget(ENDPOINT, plan.model_copy(update=own), None, resources)
 
 

@@ -11,6 +11,7 @@ from etude.chat.stopping import GENERATION_FILE, save_stop_ids, stop_ids
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder, pin
+from etude.engines.registry import sampler_of
 from etude.export.destination import new
 from etude.export.generation import save_decoding
 from etude.history.card import VersionCard
@@ -125,7 +126,7 @@ def _find(project: Project, name: str) -> _Source:
     else:
         scored = EvaluatePlan.read(project.plan("evaluate"))
         checkpoint = check_version(project, name, scored.model)
-    is_hosted, decoding = scored.sampler.name == "openai", scored.decoding.decoding
+    is_hosted, decoding = not sampler_of(scored.sampler).loads_weights, scored.decoding.decoding
     return _Source(name, checkpoint, scored.model, is_hosted, decoding, scored.with_tips)
 
 

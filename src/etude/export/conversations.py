@@ -4,11 +4,9 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 from etude.algorithms import dpo, sft
-from etude.config.algorithm import AlgorithmSettings
 from etude.config.plans import AdaptPlan, CollectPlan
 from etude.export.destination import new
 from etude.export.rows import for_datasets, preference_rows, sft_rows
@@ -16,7 +14,7 @@ from etude.gate.decision import title
 from etude.history.lookup import find_stored, name_in_run
 from etude.schema.errors import Conflict, NotEnoughData, NotFound, UnknownName, suggest
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
-from etude.schema.records import Call, Json, Rollout, Status
+from etude.schema.records import Call, Json, Rollout, Status, grouped
 from etude.schema.resources import is_trained_agent
 from etude.schema.tables import TASKS, read_transcripts
 
@@ -39,7 +37,9 @@ def export_sft(project: Project, name: str, out: Path, min_reward: float | None)
     """By default the best of each round, as `algorithm: sft` picks them."""
     name = _with_rollouts(project, name)
     plan = project.plan("adapt", name)
-    own = AdaptPlan.read(plan).algorithm if plan.exists() else AlgorithmSettings()
+    keys = {"teacher", "top_fraction", "min_reward"}
+    given = AdaptPlan.read(plan).algorithm.model_dump(include=keys) if plan.exists() else {}
+    own = sft.SftSettings(**given)
     own = own if min_reward is None else own.model_copy(update={"min_reward": min_reward})
     rows: list[Json] = []
     cut_off = 0
@@ -132,8 +132,7 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
         if rows:
             if min_reward is not None:
                 raise Conflict(f"{name} learned from a file, so it has no use for --min-reward.")
-            written = [list(sides) for _, sides in groupby(rows, lambda row: row.group_id)]
-            yield _Round([], written, {t.rollout.rollout_id: t.calls for t in found})
+            yield _Round([], grouped(rows), {t.rollout.rollout_id: t.calls for t in found})
             # Every round reads the same file.
             return
         calls = {t.rollout.rollout_id: [c for c in t.calls if _is_own(c, agents)] for t in found}

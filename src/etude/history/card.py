@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from etude.config.components import SamplerSettings
 from etude.config.section import Section
-from etude.config.settings import DecodingSettings, ModelSettings, SamplerSettings
+from etude.config.settings import DecodingSettings, ModelSettings
 from etude.schema.errors import Damaged
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest

@@ -1,4 +1,4 @@
-"""Everything that can be checked without loading a model."""
+"""Checks of a run's agent, runners, model and start, which need no model loaded."""
 
 import importlib.util
 import json
@@ -15,6 +15,8 @@ from etude.config.settings import ModelSettings, RunnerSettings
 from etude.data.storage import check_reachable, is_url
 from etude.data.templates import read_template
 from etude.engines.hub import pin
+from etude.engines.openai.backend import stand_in
+from etude.engines.registry import sampler_of, trainer_of
 from etude.gate.notifications import webhook_url
 from etude.history.lookup import check_same_kind_of_weights, find_start
 from etude.runner.agent.program import Program
@@ -78,7 +80,8 @@ def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None
             reveal(model.api_key)
     with blamed_on(config, "sampler", "api_key"):
         for settings in everywhere:
-            reveal(settings.sampler.api_key)
+            if endpoint := sampler_of(settings.sampler).endpoint:
+                reveal(endpoint.api_key)
     with blamed_on(config, "evaluate", "baseline", "api_key"):
         if run.evaluate.baseline:
             reveal(run.evaluate.baseline.api_key)
@@ -112,7 +115,7 @@ def check_runners(config: Config) -> None:
                 environment.store_port(runners.port)
                 if url := environment.separate_store(runners.store):
                     check_url(url)
-        if runners.name == "ray" or runners.places(scope.settings.trainer):
+        if runners.name == "ray" or trainer_of(scope.settings.trainer).runs_on_ray(runners):
             with blamed_on(scope, "runners" if runners.name == "ray" else "trainer"):
                 if not importlib.util.find_spec("ray"):
                     raise NotInstalled("running on Ray needs Etude's `ray` extra. Install it.")
@@ -131,8 +134,8 @@ def check_paths(config: Config) -> None:
 
 def check_model(config: Config, root: Path) -> ModelSettings:
     """The model's settings with its revision pinned."""
-    if (sampler := config.settings.sampler).name == "openai":
-        return sampler.as_model()
+    if not (sampler := sampler_of(config.settings.sampler)).loads_weights and sampler.endpoint:
+        return stand_in(sampler.endpoint)
     with blamed_on(config, "model"):
         if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
             raise NotInstalled("running a model here needs Etude's `embedded` extra. Install it.")

@@ -1,11 +1,12 @@
 """What a run produces, from a task to a training sample."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import compress
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from etude.schema.identity import digest
@@ -70,6 +71,25 @@ class Rollout:
     metrics: dict[str, float] = field(default_factory=dict)
     started_at: float | None = None
     ended_at: float | None = None
+
+
+def new_group(pattern: Rollout, task: Task, group_id: str, seeds: Iterable[int]) -> list[Rollout]:
+    """A group of rollouts of one task, one for each seed. The rest is as in `pattern`."""
+    shared = replace(pattern, task_id=task.task_id, group_id=group_id, task=task.fields)
+    return [replace(shared, rollout_id=f"{group_id}-{n}", seed=s) for n, s in enumerate(seeds)]
+
+
+def rollout_pattern(version: str = "", split: Split = "train") -> Rollout:
+    """A rollout of no task, for `new_group`."""
+    return Rollout("", "", "", version, split, 0, 0, {})
+
+
+def grouped(items: Iterable[Value], key: str = "group_id") -> list[list[Value]]:
+    """The items that share an attribute's value, in the order of their first."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[attrgetter(key)(item)].append(item)
+    return list(groups.values())
 
 
 @dataclass(frozen=True)
@@ -171,21 +191,6 @@ class Sample:
         """A column with these at the sampled tokens."""
         remaining = iter(values)
         return [next(remaining) if is_sampled else 0.0 for is_sampled in self.loss_mask]
-
-
-@dataclass(frozen=True)
-class TrainingSignal:
-    """What is to be learned from a rollout. With nothing set, it is to be imitated."""
-
-    advantage: float | dict[int, float] | None = None  # for all its calls, or by index
-    reward: float | None = None  # for a critic to share out among its tokens
-    pair_id: str | None = None
-    is_chosen: bool | None = None
-    drops_tips: bool = False
-
-
-# By rollout id: its training signal, or the ledger's reason to leave it out.
-Credit = dict[str, TrainingSignal | str]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from etude.engines.loading import open_model
 from etude.engines.model import Model
+from etude.engines.registry import sampler_of
 from etude.evaluation.targets import runnable_model
 from etude.gateway.switch import Switch
 from etude.history.backup import merge_backup
@@ -79,7 +80,7 @@ class ChampionFollower:
             self.model.unload()
             return
         opening, sampler = open_held(held, self._project.root), held.card.sampler
-        if sampler.name == "vllm" and not sampler.base_url:
+        if sampler_of(sampler).starts_servers:
             # The old servers hold the GPUs that the new ones need.
             self._load(None)
         self.model.load(opening)

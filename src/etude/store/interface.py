@@ -8,7 +8,17 @@ from itertools import islice
 from typing import Self, get_args
 
 from etude.schema.identity import derive_seed, digest
-from etude.schema.records import Call, Json, Rollout, Span, Split, Status
+from etude.schema.records import (
+    Call,
+    Json,
+    Rollout,
+    Span,
+    Split,
+    Status,
+    Task,
+    new_group,
+    rollout_pattern,
+)
 from etude.schema.resources import Resource
 from etude.schema.transcripts import Transcript
 from etude.store import checks
@@ -53,11 +63,11 @@ class Store(ABC):
         rollouts = []
         for task in tasks:
             checks.check_task(task)
-            group, task_id = secrets.token_hex(8), digest(task)
-            rollouts += [
-                Rollout(f"{group}-{n}", task_id, group, "", split, 0, derive_seed(group, n), task)
-                for n in range(group_size)
-            ]
+            group = secrets.token_hex(8)
+            seeds = (derive_seed(group, member) for member in range(group_size))
+            rollouts += new_group(
+                rollout_pattern("", split), Task(digest(task), task), group, seeds
+            )
         self.add_all(queue, rollouts, resources)
         return [rollout.rollout_id for rollout in rollouts]
 

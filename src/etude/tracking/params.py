@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 from etude.config.compose import Composed, Config
-from etude.config.plan_file import LIMITS
 from etude.config.plans import TrackPlan
 from etude.config.settings import ModelSettings, TrackingSettings
 from etude.config.verl.section import engine_settings
@@ -90,7 +89,7 @@ def check_tracking(config: Config) -> None:
 
 
 def _params(scope: Composed, resolved: Json) -> dict[str, str]:
-    values = scope.settings.model_dump(exclude=LIMITS | dict.fromkeys(_NO_PARAMS, True))
+    values = scope.settings.without_limits(*_NO_PARAMS)
     baseline = scope.settings.evaluate.baseline
     values["evaluate"]["baseline"] = baseline.model if baseline else CHAMPION
     values["verl"] = engine_settings(scope.verl, scope.settings)

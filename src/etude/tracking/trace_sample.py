@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from etude.algorithms.advantages import rewards_of, scored_groups
 from etude.schema.display import printable
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
 from etude.schema.records import Call, Json, Rollout, Span, Status
@@ -43,17 +44,14 @@ def _rollouts(folder: Path) -> list[Rollout]:
 
 
 def _spread(rollouts: list[Rollout]) -> float:
-    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    rewards = rewards_of(rollouts)
     return max(rewards) - min(rewards) if rewards else 0.0
 
 
 def _best_and_worst(rollouts: list[Rollout]) -> list[Rollout]:
     """Of the group that had the most to teach; and one that failed, if any did."""
-    groups = defaultdict(list)
-    for rollout in rollouts:
-        if rollout.reward is not None:
-            groups[rollout.group_id].append(rollout)
-    ranked = sorted(max(groups.values(), key=_spread, default=[]), key=lambda r: r.reward or 0.0)
+    widest = max(scored_groups(rollouts), key=_spread, default=[])
+    ranked = sorted(widest, key=lambda rollout: rollout.reward or 0.0)
     # A file's row that is cancelled may be a test task.
     failed = [r for r in rollouts if r.error and r.status is not Status.CANCELLED]
     return ranked[-1:] + ranked[:1] + failed[:1]

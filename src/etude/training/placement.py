@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from etude.cluster.connection import connected, gpus_by_node
+from etude.config.components import SamplerSettings, TrainerSettings
 from etude.config.plans import TrainPlan
-from etude.config.settings import ModelSettings, SamplerSettings, TrainerSettings
-from etude.engines.vllm.devices import first_gpu, share_gpus, visible_gpus
+from etude.config.settings import ModelSettings
+from etude.engines.devices import first_gpu, visible_gpus
+from etude.engines.registry import sampler_of, trainer_of
 from etude.schema.errors import NotEnoughHardware
+from etude.utils.ray import connected, gpus_by_node
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def side_by_side(plan: TrainPlan, root: Path) -> Iterator[TrainPlan | None]:
     with ExitStack() as stack:
         if later.runners.name == "ray":
             gpus = gpus_by_node(stack.enter_context(connected(root)), plan.model)
-            is_contested = gpus and later.runners.places(sampler)
+            is_contested = gpus and sampler_of(sampler).runs_on_ray(later.runners)
             own = _left_on_cluster(sampler, plan.trainer, gpus) if is_contested else None
         else:
             own = gpus_left(plan.model, sampler, plan.trainer)
@@ -48,13 +50,11 @@ def side_by_side(plan: TrainPlan, root: Path) -> Iterator[TrainPlan | None]:
 def gpus_left(
     model: ModelSettings, sampler: SamplerSettings, trainer: TrainerSettings
 ) -> list[int] | None:
-    """Those after vLLM's that the trainer takes: [] if too few are left, None if vLLM has none."""
-    if sampler.name != "vllm" or sampler.base_url:
-        return None
-    if not (used := sum(map(len, share_gpus(model, sampler)))):
+    """The trainer's GPUs, after the sampler's: [] if too few are left, None if it reserves none."""
+    if not (used := sampler_of(sampler).reserved_gpus(model)):
         return None
     left = [*range(first_gpu(model.device) + used, len(visible_gpus()))]
-    wanted = (trainer.devices or len(left)) if trainer.name == "verl" else 1
+    wanted = (trainer.devices or len(left)) if trainer_of(trainer).is_distributed else 1
     # Ray, which places several nodes, knows nothing of servers that it did not start.
     return left[:wanted] if wanted <= len(left) and trainer.nnodes == 1 else []
 
@@ -64,10 +64,10 @@ def _left_on_cluster(
 ) -> list[int]:
     """As many as the trainer takes on each of its nodes. Ray says which they are."""
     # Ray knows nothing of the GPU that the embedded trainer takes.
-    if trainer.name != "verl":
+    if not trainer_of(trainer).is_distributed:
         return []
     for each in [trainer.devices] if trainer.devices else range(min(gpus), 0, -1):
         left = [n - each * (at < trainer.nnodes) for at, n in enumerate(sorted(gpus)[::-1])]
-        if sum(max(n, 0) // sampler.tensor_parallel for n in left) >= sampler.replicas:
+        if sum(max(n, 0) // sampler_of(sampler).gpus_per_replica for n in left) >= sampler.replicas:
             return [*range(each)]
     return []

@@ -2,19 +2,9 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Literal
 
-from etude.schema.records import (
-    Call,
-    Credit,
-    Ledger,
-    Rollout,
-    Sample,
-    TrainingSignal,
-    rewards_by_call,
-)
-
-Weighting = Literal["token", "call", "rollout"]
+from etude.algorithms.base import Credit, TrainingSignal, Weighting
+from etude.schema.records import Call, Ledger, Rollout, Sample, rewards_by_call
 
 
 def trainable_calls(calls: dict[str, list[Call]]) -> dict[str, list[Call]]:
@@ -26,7 +16,7 @@ def trainable_calls(calls: dict[str, list[Call]]) -> dict[str, list[Call]]:
 def to_samples(
     rollouts: list[Rollout],
     calls: dict[str, list[Call]],
-    choices: Credit,
+    credit: Credit,
     weighting: Weighting = "token",
 ) -> tuple[list[Sample], Ledger]:
     """`calls` holds each rollout's trainable ones."""
@@ -34,7 +24,7 @@ def to_samples(
     left_out: Counter[str] = Counter()
     trained = breaks = 0
     for rollout in rollouts:
-        if isinstance(signal := choices[rollout.rollout_id], str):
+        if isinstance(signal := credit[rollout.rollout_id], str):
             left_out[signal] += 1
         else:
             made = calls[rollout.rollout_id]

@@ -1,26 +1,26 @@
 """One round's optimizer steps."""
 
 import math
+import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from etude.algorithms.batches import minibatches
-from etude.algorithms.importance import Scores, reweigh, sampler_gap
-from etude.algorithms.ppo import with_advantages
+from etude.algorithms.base import Algorithm, TokenValues
 from etude.collection.budget import Budget
 from etude.config.plans import TrainPlan
+from etude.engines.base import Trainer
 from etude.schema.errors import CheckFailed, OutOfBudget, Preempted
 from etude.schema.files import copy, read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
-from etude.schema.records import Json, Sample
+from etude.schema.records import Json, Sample, grouped
 from etude.schema.tables import SAMPLES, read_columns
 from etude.training.checkpointer import Checkpointer
-from etude.training.lazy_trainer import LazyTrainer, Trainer
+from etude.training.lazy_trainer import LazyTrainer
 from etude.utils.progress import progress
 
 OnSave = Callable[[list[Json]], None]
@@ -49,6 +49,7 @@ def update(
         budget.check()
         _take_steps(
             plan,
+            lazy_trainer.algorithm,
             lazy_trainer.at(checkpointer.checkpoint),
             samples,
             checkpointer,
@@ -71,6 +72,7 @@ def groups_in(folder: Path) -> set[str]:
 
 def _take_steps(
     plan: TrainPlan,
+    algorithm: Algorithm,
     trainer: Trainer,
     samples: list[Sample],
     checkpointer: Checkpointer,
@@ -78,15 +80,18 @@ def _take_steps(
     budget: Budget,
     lags: Lags,
 ) -> None:
-    position, cap = checkpointer.position, plan.algorithm.importance_cap
+    position, cap = checkpointer.position, algorithm.needs.importance_cap
     if any(lags.get(sample.rollout_id) for sample in samples):
         cap = cap or _CAP_FOR_LAG
     # Off-policy, the gap is what is to be learned, and no fault to check or make up for.
     is_on_policy = not any(sample.off_policy for sample in samples)
-    scores: Scores = {}
+    scores: TokenValues = {}
     if is_on_policy:
-        samples, scores = _prepare(plan, trainer, samples, checkpointer, bool(cap), lags)
-    batches = _batches(plan, samples, checkpointer.cursor)
+        samples, scores = _prepare(plan, algorithm, trainer, samples, checkpointer, bool(cap), lags)
+    count, seed = plan.train.minibatches, derive_seed(plan.seed, "batches", checkpointer.cursor)
+    if size := algorithm.needs.groups_per_step:
+        count = math.ceil(len(grouped(samples)) / size)
+    batches = minibatches(samples, count, plan.train.epochs, seed)
     save_at = time.monotonic() + plan.trainer.save_seconds
     with progress("training steps", len(batches), position.batch) as advance:
         for batch in batches[position.batch :]:
@@ -98,7 +103,7 @@ def _take_steps(
                 metrics["lag"] = fmean(lags[sample.rollout_id] for sample in batch)
             if scores:
                 metrics["sampler_gap"] = sampler_gap(batch, scores)
-            elif plan.algorithm.is_policy_gradient and is_on_policy and not position.batch:
+            elif algorithm.needs.sampler_logprobs and is_on_policy and not position.batch:
                 _check_gap(plan, metrics["logprob_gap"])
             position.steps.append({"step": step, "round": position.round, **metrics})
             position.batch += 1
@@ -118,26 +123,20 @@ def _take_steps(
                 on_save(position.steps)
 
 
-def _batches(plan: TrainPlan, samples: list[Sample], cursor: int) -> list[list[Sample]]:
-    count = plan.train.minibatches
-    if plan.algorithm.file:
-        count = math.ceil(len({sample.group_id for sample in samples}) / plan.algorithm.batch_size)
-    return minibatches(samples, count, plan.train.epochs, derive_seed(plan.seed, "batches", cursor))
-
-
 def _prepare(
     plan: TrainPlan,
+    algorithm: Algorithm,
     trainer: Trainer,
     samples: list[Sample],
     checkpointer: Checkpointer,
     reweighs: bool,
     lags: Lags,
-) -> tuple[list[Sample], Scores]:
+) -> tuple[list[Sample], TokenValues]:
     """Adds what follows from the round's first weights. The scores are those to check against."""
-    algorithm = plan.algorithm
+    needs = algorithm.needs
     # One engine agrees with itself, and its first step shows that at no cost.
     agrees = plan.sampled_by == plan.trainer.name and not reweighs
-    if algorithm.name == "sft" or (algorithm.compares_rollouts and agrees):
+    if not needs.first_logprobs and (agrees or not needs.sampler_logprobs):
         return samples, {}
     # Kept in a file, since a round that resumes no longer has its first weights.
     if not checkpointer.position.batch:
@@ -147,14 +146,10 @@ def _prepare(
             checkpointer.scores_file, {k: dict(zip(ids, rows, strict=True)) for k, rows in found}
         )
     first = read_json(checkpointer.scores_file)
-    scores: Scores = first["logprobs"]
-    if algorithm.name == "dpo":
-        return [replace(s, logprobs=s.spread(scores[s.sample_id])) for s in samples], {}
-    if fresh := [sample for sample in samples if not lags.get(sample.rollout_id)]:
+    scores = first["logprobs"] if needs.sampler_logprobs else {}
+    if scores and (fresh := [sample for sample in samples if not lags.get(sample.rollout_id)]):
         _check_gap(plan, sampler_gap(fresh, scores))
-    if algorithm.name == "ppo":
-        samples = with_advantages(samples, first["values"], algorithm)
-    return samples, scores
+    return algorithm.prepare(samples, first), scores
 
 
 def _check_gap(plan: TrainPlan, gap: float) -> None:
@@ -167,3 +162,43 @@ def _check_gap(plan: TrainPlan, gap: float) -> None:
             "that. A later round is then collected again by the same command, and a version's "
             "first by `dvc repro --force --single-item collect@VERSION`."
         )
+
+
+def sampler_gap(samples: Sequence[Sample], scores: TokenValues) -> float:
+    return fmean(
+        abs(own - sampled)
+        for sample in samples
+        for sampled, own in zip(
+            sample.at_sampled(sample.logprobs), scores[sample.sample_id], strict=True
+        )
+    )
+
+
+def reweigh(sample: Sample, scores: TokenValues, cap: float) -> Sample:
+    """Truncated importance weights: the ratio starts at 1, and a weight makes up for the gap.
+
+    The clipped objective is linear in a positive factor, so the advantage can carry it.
+    """
+    logprobs = sample.spread(scores[sample.sample_id])
+    advantages = [
+        advantage * math.exp(min(own - sampled, math.log(cap)))
+        for advantage, own, sampled in zip(
+            sample.advantages, logprobs, sample.logprobs, strict=True
+        )
+    ]
+    return replace(sample, logprobs=logprobs, advantages=advantages)
+
+
+def minibatches(samples: list[Sample], count: int, epochs: int, seed: int) -> list[list[Sample]]:
+    """Each epoch deals all the groups, whole, into at most `count` steps.
+
+    A group whose advantages are all zero is in none, so it leaves every term of the loss and
+    the denominator.
+    """
+    groups = [g for g in grouped(samples) if any(not s.advantages or any(s.advantages) for s in g)]
+    steps = min(count, len(groups))
+    batches = []
+    for epoch in range(epochs):
+        order = random.Random(derive_seed(seed, epoch)).sample(groups, len(groups))
+        batches += [[s for group in order[at::steps] for s in group] for at in range(steps)]
+    return batches

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.components import SamplerSettings
+from etude.config.settings import ModelSettings
 from etude.engines.vllm.command import arguments
 from etude.engines.vllm.launch import started
 from tests.engines.vllm.http_server import answering
@@ -39,7 +40,7 @@ def real_vllm():
 @pytest.fixture(scope="module")
 def real_server(real_vllm, root, model):
     """A function from a kind to its server: `fit` is as Etude starts it, and `stock` is not."""
-    servers, settings = {}, SamplerSettings(name="vllm")
+    servers, settings = {}, SamplerSettings.of(name="vllm")
 
     def get(kind):
         if real_vllm and kind not in servers:
@@ -73,4 +74,4 @@ def attached(tape, monkeypatch):
     monkeypatch.setenv("SERVER_KEY", KEY)
     with answering(tape.answer) as server:
         key = "${oc.env:SERVER_KEY}"
-        yield SamplerSettings(name="vllm", base_url=server.base_url, api_key=key, max_retries=0)
+        yield SamplerSettings.of(name="vllm", base_url=server.base_url, api_key=key, max_retries=0)

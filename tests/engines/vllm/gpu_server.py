@@ -2,8 +2,8 @@
 
 import torch
 
+from etude.config.components import SamplerSettings
 from etude.config.compose import compose
-from etude.config.settings import SamplerSettings
 from etude.engines.embedded.weights import load_weights
 from etude.schema.sampling import Decoding
 from tests.engines.test_gradients import moved_checkpoint
@@ -18,7 +18,7 @@ def test_an_adapter_is_sampled_on_cuda_and_the_memory_is_then_free(tmp_path):
     moved_checkpoint(model, tmp_path)
     base = load_weights(model, REPOSITORY)
     free_before, total = torch.cuda.mem_get_info()
-    on_gpu, settings = model.model_copy(update={"device": "cuda"}), SamplerSettings(name="vllm")
+    on_gpu, settings = model.model_copy(update={"device": "cuda"}), SamplerSettings.of(name="vllm")
     with open_policy(on_gpu, settings, REPOSITORY, tmp_path) as (chat, sampler):
         prompt = chat.encode(chat.render([{"role": "user", "content": "Tell a story."}]))
         replies = [sampler.submit(prompt, Decoding(1, 1, 32, seed)).result() for seed in range(8)]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from etude.config.settings import SamplerSettings
+from etude.config.components import SamplerSettings
 from etude.engines.vllm.sampler import VllmSampler
 from etude.schema.errors import EtudeError
 from etude.schema.sampling import Decoding
@@ -47,7 +47,7 @@ def test_a_reply_that_is_cut_short_is_aborted(real_server):
     [("full", {"replicas": 2, "args": ["--stream-interval", "4"]}), ("v1", {"tensor_parallel": 2})],
 )
 def test_hundreds_of_calls_on_several_processes(real_vllm, model, root, version, layout):
-    settings = SamplerSettings(name="vllm", python=real_vllm, **layout)
+    settings = SamplerSettings.of(name="vllm", python=real_vllm, **layout)
     checkpoint, before = root / "runs" / version, psutil.Process().children(recursive=True)
     prompts = [[0, 2 + number // 8, 1] for number in range(304)]
     with open_policy(model, settings, root, checkpoint) as (_, sampler):
@@ -67,7 +67,7 @@ def test_hundreds_of_calls_on_several_processes(real_vllm, model, root, version,
 
 def test_a_lack_of_memory_names_the_settings(real_vllm, model, root, monkeypatch):
     monkeypatch.delenv("VLLM_CPU_KVCACHE_SPACE")
-    settings = SamplerSettings(name="vllm", python=real_vllm, gpu_memory_utilization=1)
+    settings = SamplerSettings.of(name="vllm", python=real_vllm, gpu_memory_utilization=1)
     with pytest.raises(EtudeError) as failure, open_policy(model, settings, root, None):
         pass
     print(failure.value)

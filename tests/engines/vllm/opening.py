@@ -1,6 +1,6 @@
 from contextlib import contextmanager
 
-from etude.engines.vllm.policy import VllmEngine
+from etude.engines.vllm.engine import VllmEngine
 
 
 @contextmanager

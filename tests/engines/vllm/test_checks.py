@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.components import SamplerSettings
+from etude.config.settings import ModelSettings
 from etude.engines.vllm.checks import check_server, check_settings, check_values
 from etude.engines.vllm.command import arguments
-from etude.engines.vllm.devices import share_gpus
+from etude.engines.vllm.settings import share_gpus
 from etude.schema.errors import (
     Conflict,
     InvalidValue,
@@ -25,7 +26,7 @@ from tests.support.processes import free_port
 
 
 def settings(model=None, **sampler):
-    return ModelSettings(path="org/m", **model or {}), SamplerSettings(name="vllm", **sampler)
+    return ModelSettings(path="org/m", **model or {}), SamplerSettings.of(name="vllm", **sampler)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude.config.settings import LoraSettings, SamplerSettings
+from etude.config.components import SamplerSettings
+from etude.config.settings import LoraSettings
 from etude.engines.loading import open_model
 from etude.engines.vllm.adapters import Adapter, unload
 from etude.engines.vllm.checks import check_server
@@ -52,7 +53,7 @@ def adapters_on(settings):
 
 
 def test_servers_start_as_the_recorded_one_did(model, real_vllm):
-    line = arguments(model, SamplerSettings(name="vllm"), Path("/project/base"), 4, on_gpu=False)
+    line = arguments(model, SamplerSettings.of(name="vllm"), Path("/project/base"), 4, on_gpu=False)
     path = RECORDINGS / "arguments.json"
     if real_vllm and os.environ.get("ETUDE_TEST_RECORD"):
         path.write_text(json.dumps(line) + "\n")

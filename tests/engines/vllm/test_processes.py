@@ -12,16 +12,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from etude.cluster.connection import Site
 from etude.cluster.replica import ReplicaActor, ReplicaConfig
-from etude.config.settings import SamplerSettings
+from etude.config.components import SamplerSettings
+from etude.engines.registry import sampler_of
 from etude.engines.vllm import launch
-from etude.engines.vllm.devices import fitting_here
-from etude.engines.vllm.policy import VllmEngine
+from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import ServerError
 from etude.schema.errors import EtudeError
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
+from etude.utils.ray import Site
 from tests.engines.vllm.http_server import answering
 from tests.engines.vllm.opening import open_policy
 from tests.support.processes import free_port, is_gone, wait_until
@@ -31,11 +31,11 @@ ONE_TOKEN = Decoding(1, 1, max_tokens=1)
 OWNER = """
 import sys, time
 from pathlib import Path
-from etude.config.settings import SamplerSettings
+from etude.config.components import SamplerSettings
 from etude.engines.vllm.launch import started
 
 arguments = ["-m", "vllm.entrypoints.cli.main"]
-with started(Path(sys.executable), arguments, [[], []], SamplerSettings()):
+with started(Path(sys.executable), arguments, [[], []], SamplerSettings.of(name="vllm")):
     print("ready", flush=True)
     time.sleep(300)
 """
@@ -55,7 +55,9 @@ class StandIn:
     def open(self, version=None, device="cpu", **settings):
         model = self._model.model_copy(update={"device": device})
         checkpoint = version and self._root / "runs" / version
-        return open_policy(model, SamplerSettings(name="vllm", **settings), self._root, checkpoint)
+        return open_policy(
+            model, SamplerSettings.of(name="vllm", **settings), self._root, checkpoint
+        )
 
     def fail(self, **settings):
         with pytest.raises(EtudeError) as failure, self.open(**settings):
@@ -208,7 +210,7 @@ def test_servers_do_not_outlive_a_killed_owner(vllm):
 
 
 def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
-    with VllmEngine(model, SamplerSettings(name="vllm"), root) as engine:
+    with VllmEngine(model, SamplerSettings.of(name="vllm"), root) as engine:
         for version in ("v1", "v2", "v1"):
             _, sampler = engine.load(root / "runs" / version)
             [start] = vllm.starts
@@ -217,7 +219,7 @@ def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
 
 def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypatch):
     monkeypatch.setattr(Site, "enter", lambda *_: root)
-    sampler = SamplerSettings(name="vllm", max_retries=0)
+    sampler = SamplerSettings.of(name="vllm", max_retries=0)
     replica = ReplicaActor(ReplicaConfig(Site(root, {}), model, sampler, ONE_TOKEN, True, 1))
 
     async def ask():
@@ -237,5 +239,7 @@ def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypat
 
 def test_a_clusters_replicas_are_cut_to_this_machines_gpus(model, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")
-    sampler = SamplerSettings(name="vllm", replicas=16, tensor_parallel=2)
-    assert fitting_here(model.model_copy(update={"device": "auto"}), sampler).replicas == 2
+    sampler = SamplerSettings.of(name="vllm", replicas=16, tensor_parallel=2)
+    assert (
+        sampler_of(sampler).fitting_here(model.model_copy(update={"device": "auto"})).replicas == 2
+    )

@@ -1,77 +1,37 @@
 """Checks each engine that the run uses: its interpreter, its devices and its memory."""
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
-from etude.cli.doctor import memory
 from etude.cli.doctor.findings import Check, checking
 from etude.cli.doctor.machine import (
-    Devices,
+    GIB,
     Inventory,
     check_devices,
     check_versions,
+    main_memory,
     take_inventory,
 )
-from etude.cli.doctor.memory import Estimate, Shape
-from etude.config.compose import Config
 from etude.config.settings import ModelSettings, Settings
+from etude.engines.base import Backend
 from etude.engines.interpreters import interpreter
-from etude.engines.vllm.devices import visible_gpus
-from etude.pipeline.engine_checks import distinct_samplers, training_lines
-from etude.schema.errors import NotEnoughHardware, NotInstalled, Unsupported
-
-_HINTS = {
-    "etude": "Set model.device to `auto` or `cpu`.",
-    "verl": "Lower trainer.devices, or set model.device to `cpu` for a dry run.",
-    "vllm": "Lower sampler.replicas or sampler.tensor_parallel, or use `sampler: embedded`.",
-}
-
-
-@dataclass(frozen=True)
-class Use:
-    """One engine, with the settings of a place that uses it."""
-
-    name: str
-    package: Literal["etude", "verl", "vllm"]
-    python: str | None
-    devices: int | None
-    estimate: Callable[[Shape, Settings, Devices], Estimate]
-    settings: Settings
-
-
-def uses(config: Config, model: ModelSettings) -> Iterator[Use]:
-    for scope in distinct_samplers(config, "embedded", "vllm"):
-        settings = scope.settings.model_copy(update={"model": model})
-        if (sampler := settings.sampler).name == "embedded":
-            yield Use("embedded sampler", "etude", None, 1, memory.embedded_sampler, settings)
-        elif not sampler.base_url:
-            # On Ray the other replicas may be on other nodes.
-            replicas = 1 if settings.runners.places(sampler) else sampler.replicas
-            gpus = replicas * sampler.tensor_parallel
-            yield Use("vLLM", "vllm", sampler.python, gpus, memory.vllm_sampler, settings)
-    for line in [*training_lines(config, "embedded"), *training_lines(config, "verl")]:
-        settings = line.settings.model_copy(update={"model": model})
-        if (trainer := settings.trainer).name == "embedded":
-            yield Use("embedded trainer", "etude", None, 1, memory.embedded_trainer, settings)
-        else:
-            yield Use(
-                "verl", "verl", trainer.python, trainer.devices, memory.verl_trainer, settings
-            )
+from etude.engines.sizing import (
+    Devices,
+    MemoryEstimate,
+    ModelShape,
+)
+from etude.schema.errors import NotEnoughHardware, NotInstalled
 
 
 class Interpreters:
-    """Each is asked once."""
+    """The Pythons that the engines run in. Each is asked once what it has."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._asked: dict[tuple[str, str | None], tuple[Check, Inventory | None]] = {}
 
-    def ask(
-        self, package: Literal["etude", "verl", "vllm"], setting: str | None
-    ) -> tuple[Check, Inventory | None]:
+    def ask(self, package: str, setting: str | None) -> tuple[Check, Inventory | None]:
         if (package, setting) not in self._asked:
             found = None
             with checking(f"{package} environment") as check:
@@ -85,61 +45,86 @@ class Interpreters:
 
 
 def check_engine(
-    use: Use, interpreters: Interpreters, shape: Shape | None, has_tree: bool
+    backend: Backend,
+    run: Settings,
+    interpreters: Interpreters,
+    shape: ModelShape | None,
+    has_tree: bool,
 ) -> Iterator[Check]:
-    check, found = interpreters.ask(use.package, use.python)
+    if not (needs := backend.requirements(run.runners)):
+        return
+    check, found = interpreters.ask(needs.package, needs.python)
     yield check
-    model, devices = use.settings.model, None
-    with checking(f"{use.name} devices") as check:
+    devices = None
+    with checking(f"{needs.label} devices") as check:
         if found is None or found.problems:
             check.say("fix its environment first.", "skip")
-        elif use.package == "vllm" and found.cuda and (model.device == "cpu" or not found.gpus):
-            raise NotEnoughHardware(
-                "this build of vLLM needs a GPU. Give it one, or use `sampler: embedded`."
-            )
-        elif use.package == "verl" and model.device == "auto" and not found.gpus and visible_gpus():
-            raise NotEnoughHardware(
-                "this machine has a GPU that verl's torch cannot use. Install a CUDA build of "
-                "torch that suits the driver, or set model.device to `cpu` for a dry run."
-            )
         else:
-            devices = check_devices(check, found, model.device, use.devices, _HINTS[use.package])
+            backend.check_torch(run.model, found.cuda, len(found.gpus))
+            devices = check_devices(check, found, run.model.device, needs.devices, needs.hint)
     yield check
     if found and devices:
-        with checking(f"{use.name} loading") as check:
-            _check_loading(use, found, devices)
+        with checking(f"{needs.label} loading") as check:
+            _check_loading(run.model, needs.package, found, devices)
         yield check
-    with checking(f"{use.name} memory") as check:
+    with checking(f"{needs.label} memory") as check:
         if shape is None or devices is None:
             check.say("this needs the model's shape and the devices.", "skip")
         else:
-            if has_tree and use.estimate is memory.embedded_sampler:
-                _check_cache(check, use.settings, memory.smallest_cache_mb(shape, model, devices))
-            memory.check_memory(check, use.estimate(shape, use.settings, devices), devices)
+            estimate = needs.estimate(shape, run, devices)
+            if has_tree and estimate.tree_problem:
+                check.say(estimate.tree_problem, "FAIL")
+            check_memory(check, estimate, devices)
     yield check
 
 
-def _check_loading(use: Use, found: Inventory, devices: Devices) -> None:
-    model = use.settings.model
+def _check_loading(model: ModelSettings, package: str, found: Inventory, devices: Devices) -> None:
     given = model.quantization or {}
     is_bitsandbytes = given.get("load_in_4bit") or given.get("load_in_8bit")
     if is_bitsandbytes and not found.versions.get("bitsandbytes"):
         raise NotInstalled("model.quantization needs bitsandbytes. Install it in this environment.")
     # verl's dry run takes sdpa in its place, and vLLM has its own attention.
-    reads_attention = use.package == "etude" or (use.package == "verl" and devices.are_gpus)
+    reads_attention = package == "etude" or (package == "verl" and devices.are_gpus)
     has_flash = devices.are_gpus and found.versions.get("flash_attn")
     if reads_attention and model.attention == "flash_attention_2" and not has_flash:
         raise NotInstalled("model.attention needs a GPU and flash-attn. Install it, or use `sdpa`.")
-    if use.package == "vllm" and devices.are_gpus and model.lora and model.dtype == "float32":
-        raise Unsupported(
-            "on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to `auto`."
-        )
 
 
-def _check_cache(check: Check, settings: Settings, needed_mb: float) -> None:
-    if settings.sampler.cache_mb < needed_mb:
-        check.say(
-            f"sampler.cache_mb does not hold one call of {settings.model.max_model_len} tokens. "
-            f"Raise it to {int(needed_mb) + 1} or more, or lower model.max_model_len.",
-            "FAIL",
-        )
+def read_shape(model: ModelSettings, folder: Path) -> ModelShape:
+    from etude.engines.embedded.weights import meta_weights, with_new_adapter
+
+    weights = meta_weights(model, folder)
+    network, config = weights.model, weights.model.config.get_text_config()
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    ends = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
+    trainable = (with_new_adapter(weights, seed=0) if model.lora else weights).trainable()
+    hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or hidden // heads
+    intermediate = getattr(config, "intermediate_size", None)
+    return ModelShape(
+        parameters=parameters,
+        in_layers=parameters - sum(weight.numel() for weight in ends),
+        trainable=sum(parameter.numel() for parameter in trainable.values()),
+        layers=config.num_hidden_layers,
+        hidden=hidden,
+        intermediate=intermediate if isinstance(intermediate, int) else 4 * hidden,
+        key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
+        vocabulary=config.vocab_size,
+    )
+
+
+def check_memory(check: Check, estimate: MemoryEstimate, devices: Devices) -> None:
+    # On the CPU, all the processes draw on one memory.
+    copies = 1 if devices.bytes_each else devices.count
+    room = devices.bytes_each * estimate.share if devices.bytes_each else main_memory()
+    parts = estimate.fixed | estimate.peak
+    total = copies * sum(parts.values())
+    terms = " + ".join(f"{name} {copies * size / GIB:.1f}" for name, size in parts.items())
+    where = "for each GPU" if devices.bytes_each else "of main memory"
+    text = f"about {total / GIB:.1f} of {room / GIB:.1f} GiB {where} ({terms})."
+    if copies * sum(estimate.fixed.values()) > room:
+        raise NotEnoughHardware(f"{text} {estimate.hint}")
+    if total > room:
+        check.say(f"{text} Only shorter samples fit. {estimate.hint}", "warn")
+    else:
+        check.say(text)

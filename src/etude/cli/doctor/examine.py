@@ -1,23 +1,28 @@
 """Runs every check that the configuration calls for."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from etude.cli.doctor.endpoints import check_endpoints
-from etude.cli.doctor.engines import Interpreters, check_engine, uses
+from etude.cli.doctor.engines import Interpreters, check_engine, read_shape
 from etude.cli.doctor.findings import Check, Finding, checking
-from etude.cli.doctor.memory import read_shape
-from etude.config.compose import Config, blamed_on, compose
+from etude.config.compose import compose, notes
 from etude.config.settings import ModelSettings
+from etude.engines.base import SamplerBackend, SmokeTest
 from etude.engines.hub import config_folder
-from etude.engines.vllm.checks import check_values
-from etude.pipeline import checks, engine_checks
+from etude.engines.openai.backend import probe
+from etude.engines.registry import sampler_of
+from etude.pipeline.preflight import Preflight
+from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
-from etude.tracking.params import check_tracking
+from etude.utils.http import ApiError
+
+# A person is waiting, so a server that is down is not tried again.
+_ONCE = {"max_retries": 0, "timeout_seconds": 60}
 
 
 def examine(project: Project) -> Iterator[Finding]:
-    """Versions that are alike find the same, which is said once."""
+    """What the checks find, each thing once."""
     said = set()
     for check in _checks(project):
         yield from (finding for finding in check.findings if finding not in said)
@@ -25,60 +30,86 @@ def examine(project: Project) -> Iterator[Finding]:
 
 
 def _checks(project: Project) -> Iterator[Check]:
-    root, config = project.root, None
+    config, interpreters = None, Interpreters(project.root)
     with checking("settings") as check:
-        config = compose(root)
-        engine_checks.check_verl_keys(config, root)
+        config = compose(project.root)
         check.say(f"params.yaml composes, with {', '.join(config.versions)}.")
-        for note in engine_checks.notes(config):
+        for note in notes(config):
             check.say(note, "note")
     yield check
-    interpreters = Interpreters(root)
     # A run on an endpoint alone needs none of the packages that are asked about.
-    if config is None or config.settings.sampler.name != "openai":
+    is_hosted = config is not None and not sampler_of(config.settings.sampler).loads_weights
+    if not is_hosted:
         yield interpreters.ask("etude", None)[0]
     if config is None:
         return
-    yield from _check_as_plan_does(config, root)
-    model, shape, has_tree = config.settings.model, None, False
-    if config.settings.sampler.name != "openai":
-        with checking("model") as check:
-            model = checks.check_model(config, root)
-            shape = read_shape(model, config_folder(model, root))
-            check.say(
-                f"{model.path} has {shape.parameters:,} parameters, and {shape.trainable:,} are "
-                "trained. Memory is estimated from these and its layers' sizes, not measured."
-            )
-            checks.check_start(config, model, project)
+    preflight = Preflight(project, config)
+    failures: set[str] = set()
+    for subject, run_check in preflight.checks.items():
+        with checking(subject) as check:
+            if found := run_check():
+                check.say(found)
+        texts = {finding.text for finding in check.findings if finding.status == "FAIL"}
+        if texts & failures:
+            check = Check(subject)
+            check.say("this waits on an earlier failure.", "skip")
+        failures |= texts
         yield check
-    engines = list(uses(config, model))
-    if shape and any(use.package == "etude" for use in engines):
+    model = config.settings.model
+    with suppress(EtudeError):
+        model = preflight.model
+    if not is_hosted:
+        yield from _check_engines(preflight, model, interpreters)
+    yield from _check_endpoints(preflight, model)
+
+
+def _check_engines(
+    preflight: Preflight, model: ModelSettings, interpreters: Interpreters
+) -> Iterator[Check]:
+    root, shape, has_tree = preflight.project.root, None, False
+    with checking("model") as check:
+        shape = read_shape(preflight.model, config_folder(model, root))
+        check.say(
+            f"{model.path} has {shape.parameters:,} parameters, and {shape.trainable:,} are "
+            "trained. Memory is estimated from these and its layers' sizes, not measured."
+        )
+    yield check
+    # Every trainer, since its memory follows from the version's algorithm too.
+    uses = [*preflight.backends(), *preflight.trainers()]
+    needs = [backend.requirements(scope.settings.runners) for scope, backend in uses]
+    if shape and any(each and each.package == "etude" for each in needs):
         with checking("token tree") as check:
             has_tree = _check_tree(check, model, root)
         yield check
-    for use in engines:
-        yield from check_engine(use, interpreters, shape, has_tree)
-    yield from check_endpoints(config, model, root)
+    for scope, backend in uses:
+        run = scope.settings.model_copy(update={"model": model})
+        yield from check_engine(backend, run, interpreters, shape, has_tree)
 
 
-def _check_as_plan_does(config: Config, root: Path) -> Iterator[Check]:
-    with checking("agent") as check:
-        checks.check_agent(config, root)
-        check.say(f"{config.settings.task.agent or 'the command'} can be run.")
-    yield check
-    with checking("runners and tracking") as check:
-        checks.check_runners(config)
-        check_tracking(config)
-        check.say("their settings are sound.")
-    yield check
-    with checking("engines") as check:
-        engine_checks.check_samplers(config)
-        engine_checks.check_quantization(config)
-        for scope in engine_checks.distinct_samplers(config, "vllm"):
-            with blamed_on(scope, "sampler"):
-                check_values(config.settings.model, scope.settings.sampler)
-        check.say("the samplers and trainers suit the model and the versions.")
-    yield check
+def _check_endpoints(preflight: Preflight, model: ModelSettings) -> Iterator[Check]:
+    test = SmokeTest(model, preflight.sent(), preflight.trained_on())
+    for _, backend in preflight.backends():
+        if isinstance(backend, SamplerBackend) and backend.endpoint and backend.has_smoke_test:
+            with checking(f"sampler at {backend.endpoint.base_url}") as check, _naming("sampler"):
+                once = sampler_of(backend.settings.model_copy(update=_ONCE), backend.root)
+                check.say(once.smoke_test(test))
+            yield check
+    for name, helper in preflight.config.settings.auxiliary_models.items():
+        with checking(f"{name} at {helper.base_url}") as check, _naming(f"auxiliary_models.{name}"):
+            probe(helper.model_copy(update=_ONCE), test.sent.get(helper.key, []))
+            check.say(f"{helper.model} answers.")
+        yield check
+
+
+@contextmanager
+def _naming(section: str) -> Iterator[None]:
+    """Says where to fix an endpoint that a probe could not use."""
+    try:
+        yield
+    except EtudeError as error:
+        if not isinstance(cause := error.__cause__, ApiError):
+            raise
+        raise error.reworded(f"{cause} Check base_url, model and api_key in {section}.") from None
 
 
 def _check_tree(check: Check, model: ModelSettings, root: Path) -> bool:

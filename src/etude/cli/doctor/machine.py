@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from etude.cli.doctor.findings import Check
-from etude.engines.vllm.devices import first_gpu, visible_gpus
+from etude.engines.devices import first_gpu, visible_gpus
+from etude.engines.sizing import Devices
 from etude.schema.errors import (
     NotEnoughHardware,
     NotInstalled,
@@ -36,16 +37,6 @@ class Inventory:
     problems: list[str]
     cuda: str | None  # the version that torch was built for
     gpus: list[tuple[str, int]]  # names and bytes
-
-
-@dataclass(frozen=True)
-class Devices:
-    count: int
-    bytes_each: int | None  # None on the CPU
-
-    @property
-    def are_gpus(self) -> bool:
-        return self.bytes_each is not None
 
 
 def take_inventory(package: str, python: Path) -> Inventory:

@@ -1,26 +1,23 @@
 """`@etude.algorithm`: a user's own search, in a stage or as a process of its own."""
 
-import inspect
 import os
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from etude.chat.conversations import to_conversations
+from etude.algorithms.custom import call_algorithm
+from etude.algorithms.search import SearchContext
 from etude.collection.search.replay import ReplayingStore
 from etude.config import environment
 from etude.data.dataset import Source, rows_of
-from etude.schema.errors import UnknownName
-from etude.schema.records import Json, Rollout
-from etude.schema.resources import LLM, Resource
-from etude.schema.search import SearchStore
+from etude.schema.records import Rollout
+from etude.schema.resources import Resource
 from etude.store.client import open_store
 from etude.store.interface import Store
 from etude.store.types import DEFAULT_QUEUE
-from etude.utils.loops import run_to_end
 from etude.utils.signatures import wanted_arguments
 
 
@@ -52,45 +49,6 @@ def algorithm(function: Callable[..., Any]) -> Algorithm:
     return cast(Algorithm, function)
 
 
-def call_algorithm(
-    function: Callable[..., Any],
-    store: SearchStore,
-    tasks: list[Json],
-    held_out: list[Json],
-    models: Mapping[str, LLM],
-    options: Mapping[str, Any],
-) -> None:
-    resources = store.resources()
-    offered: Json = {
-        **resources,
-        **models,
-        "store": store,
-        "tasks": tasks,
-        "held_out": held_out,
-        "resources": resources,
-        "adapter": partial(_conversations, store),
-        "options": dict(options),
-    }
-    wanted = wanted_arguments(function, "algorithm", [*resources, *models])
-    if "llm" in wanted and "llm" not in offered:
-        raise UnknownName("the algorithm names `llm`, but there is no resource of that name.")
-    result = function(**{name: offered[name] for name in wanted})
-    if inspect.iscoroutine(result):
-        result = run_to_end(result)
-    if result is not None:
-        store.publish(result)
-
-
-def _conversations(store: SearchStore, rollouts: Iterable[Rollout | str]) -> list[Json]:
-    ids = [rollout.rollout_id if isinstance(rollout, Rollout) else rollout for rollout in rollouts]
-    return [
-        conversation
-        | {key: getattr(found.rollout, key) for key in ("rollout_id", "task", "reward")}
-        for found in store.transcripts(ids)
-        for conversation in to_conversations(found.calls)
-    ]
-
-
 def _run_alone(
     function: Callable[..., Any],
     store: Store | str | os.PathLike[str] | None = None,
@@ -113,5 +71,5 @@ def _run_alone(
         searched = ReplayingStore(
             opened, queue, opened.resources() | dict(resources or {}), pattern
         )
-        call_algorithm(function, searched, training, apart, {}, options or {})
+        call_algorithm(function, SearchContext(searched, training, apart, {}, False), options or {})
         return searched.resources()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from etude.runner.agent.calling import Stopped
 from etude.schema.errors import InvalidValue
 from etude.schema.identity import derive_seed, digest
-from etude.schema.records import Json, Rollout, Task
+from etude.schema.records import Json, Rollout, Task, new_group
 from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
 from etude.schema.rewards import extremes, failures_last
 from etude.schema.transcripts import Transcript
@@ -78,17 +78,8 @@ class ReplayingStore:
             draw = self._draws[key := (digest(resources), task_id)]
             self._draws[key] += 1
         group_id = digest(self._pattern.rollout_id, key, draw)
-        return [
-            replace(
-                self._pattern,
-                rollout_id=f"{group_id}-{member}",
-                task_id=task_id,
-                group_id=group_id,
-                seed=derive_seed(self._pattern.seed, task_id, draw, member),
-                task=task,
-            )
-            for member in range(size)
-        ]
+        seeds = (derive_seed(self._pattern.seed, task_id, draw, member) for member in range(size))
+        return new_group(self._pattern, Task(task_id, task), group_id, seeds)
 
     def wait(self, rollout_ids: Iterable[str], *, timeout: float | None = None) -> list[Rollout]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)

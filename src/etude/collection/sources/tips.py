@@ -1,21 +1,28 @@
-"""After a round of EMPO², has the policy write its tips, and makes the next memory."""
+"""The policy with a memory of its own tips as the source of rollouts."""
 
 import asyncio
+import importlib.util
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
-from etude.algorithms import empo2
+from etude.algorithms.empo2 import Empo2, remember, states_reached
 from etude.chat.tips import read_tip, request_for_tip, situation
+from etude.collection.collector import RolloutCollector
+from etude.collection.services import Policy
+from etude.collection.sources.base import Round
+from etude.collection.sources.policy import PolicySource, no_lag
+from etude.config.compose import VersionLine, blamed_on
 from etude.config.plans import CollectPlan
+from etude.config.settings import ModelSettings
+from etude.engines.hub import pin
 from etude.engines.model import Model
-from etude.schema.errors import Outage
+from etude.engines.registry import sampler_of
+from etude.schema.errors import NotInstalled, Outage, Unsupported
 from etude.schema.identity import derive_seed
 from etude.schema.memory import Memory, Retrieval, Tip, read_memory, write_memory
 from etude.schema.queries import Query
 from etude.schema.records import Call, Rollout
-from etude.schema.transcripts import Transcript
 from etude.utils.http import ApiError
 from etude.utils.loops import run_to_end
 from etude.utils.progress import progress
@@ -25,46 +32,71 @@ log = logging.getLogger(__name__)
 _TIP_TOKENS = 48
 
 
-class TipGenerator:
-    def __init__(self, plan: CollectPlan, checkpoint: Path, out: Path) -> None:
-        assert plan.embedder
-        self._settings, self._out = plan.algorithm, out
+class TipSource(PolicySource):
+    """The policy's rollouts, in some rounds with tips. After each round it writes new ones."""
+
+    algorithm: Empo2
+
+    def _memory(self, round: Round) -> Memory:
+        settings, embedder = self.algorithm.settings, round.plan.embedder
+        assert embedder
         retrieval = Retrieval(
-            plan.embedder.path,
-            str(plan.embedder.revision),
-            plan.algorithm.min_similarity,
-            plan.algorithm.tips_shown,
+            embedder.path, str(embedder.revision), settings.min_similarity, settings.tips_shown
         )
-        self._memory = replace(read_memory(checkpoint) or Memory(retrieval), retrieval=retrieval)
+        return replace(read_memory(round.checkpoint) or Memory(retrieval), retrieval=retrieval)
 
-    @property
-    def shown(self) -> Memory | None:
-        """The memory, if this round is sampled with its tips."""
-        mode = empo2.mode_of(self._memory.rounds + 1, self._settings)
-        return None if mode == "without_tips" else self._memory
+    def policy(self, round: Round) -> Policy:
+        memory = self._memory(round)
+        is_shown = self.algorithm.mode_of(memory.rounds + 1) != "without_tips"
+        return replace(super().policy(round), memory=memory if is_shown else None)
 
-    def __call__(self, model: Model, transcripts: Iterable[Transcript]) -> None:
+    def before_saving(self, round: Round, collector: RolloutCollector, policy: Policy) -> None:
+        settings, model = self.algorithm.settings, collector.services(policy).model
         endings, reached, advised = [], [], 0
-        for transcript in transcripts:
+        for transcript in collector.transcripts():
             if transcript.rollout.reward is None:
                 continue
             trained = [call for call in transcript.calls if call.trainable]
-            reached += empo2.states_reached(trained)
+            reached += states_reached(trained)
             advised += any(call.tips for call in trained)
             if chats := [call for call in trained if call.is_chat]:
                 endings.append((transcript.rollout, chats[-1]))
-        tips = run_to_end(_write_all(model, endings)) if self._settings.tips_share else []
-        memory = empo2.remember(self._memory, tips, reached, self._settings.memory_size)
-        write_memory(self._out, memory)
+        tips = run_to_end(_generate_tips(model, endings)) if settings.tips_share else []
+        memory = remember(self._memory(round), tips, reached, settings.memory_size)
+        write_memory(round.out, memory)
         log.info(
             "%d rollouts were shown tips. %d tips were written, and the memory holds %d.",
-            advised,
-            len(tips),
-            len(memory.tips),
+            *(advised, len(tips), len(memory.tips)),
         )
 
+    @property
+    def keys(self) -> Collection[str]:
+        return ("tips_share", "memory_size", "embedder", "min_similarity", "tips_shown")
 
-async def _write_all(model: Model, endings: list[tuple[Rollout, Call]]) -> list[Tip]:
+    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+        return plan.model_copy(update={"embedder": self._embedder(line)})
+
+    def check(self, line: VersionLine) -> dict[str, str]:
+        with blamed_on(line, "sampler"):
+            if not sampler_of(line.settings.sampler).loads_weights:
+                raise Unsupported(
+                    f"{self.algorithm.settings.name} needs each prompt's ids with tips and "
+                    "without, which an endpoint does not give. Use `embedded` or `vllm`."
+                )
+        self._embedder(line)
+        return {}
+
+    def check_lag(self) -> None:
+        raise no_lag(self.algorithm.settings.name)
+
+    def _embedder(self, line: VersionLine) -> ModelSettings:
+        with blamed_on(line, "algorithm", "embedder"):
+            if not importlib.util.find_spec("torch"):
+                raise NotInstalled("finding tips needs Etude's `embedded` extra. Install it.")
+            return pin(ModelSettings(path=self.algorithm.settings.embedder), self.algorithm.root)
+
+
+async def _generate_tips(model: Model, endings: list[tuple[Rollout, Call]]) -> list[Tip]:
     with progress("tips", len(endings), 0, len(endings)) as advance:
 
         async def write(rollout: Rollout, last: Call) -> Tip:

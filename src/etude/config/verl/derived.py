@@ -47,7 +47,7 @@ def dynamic_batches(value: Any, context: Context) -> Outcome:
     if _switch(value):
         return {"trainer.batch_rows": None}
     rows = context.written.get(f"{ACTOR}.ppo_micro_batch_size_per_gpu")
-    if (rows := rows or context.settings.trainer.batch_rows) is None:
+    if (rows := rows or context.settings.trainer.value_of("batch_rows")) is None:
         raise Refusal("Set ppo_micro_batch_size_per_gpu too, or remove it.")
     return {"trainer.batch_rows": rows}
 
@@ -76,26 +76,28 @@ def weighting(value: Any, _: Context) -> Outcome:
 
 
 def kl_switch(value: Any, context: Context) -> Outcome:
-    usual = context.settings.algorithm.kl or _KL_COEFFICIENT
+    usual = context.settings.algorithm.value_of("kl") or _KL_COEFFICIENT
     weight = context.written.get(f"{ACTOR}.kl_loss_coef", usual)
     return {"algorithm.kl": weight if _switch(value) else 0.0}
 
 
 def kl_weight(value: Any, context: Context) -> Outcome:
-    if context.written.get(f"{ACTOR}.use_kl_loss", context.settings.algorithm.kl):
+    if context.written.get(f"{ACTOR}.use_kl_loss", context.settings.algorithm.value_of("kl")):
         return {"algorithm.kl": value}
     return NoEffect("use_kl_loss is not true")
 
 
 def importance_switch(value: Any, context: Context) -> Outcome:
     Only(("token", None), "Etude weighs each token alone").check(value)
-    usual = context.settings.algorithm.importance_cap or _IMPORTANCE_CAP
+    usual = context.settings.algorithm.value_of("importance_cap") or _IMPORTANCE_CAP
     cap = context.written.get(f"{CORRECTION}.rollout_is_threshold", usual)
     return {"algorithm.importance_cap": cap if value else None}
 
 
 def importance_cap(value: Any, context: Context) -> Outcome:
-    if context.written.get(f"{CORRECTION}.rollout_is", context.settings.algorithm.importance_cap):
+    if context.written.get(
+        f"{CORRECTION}.rollout_is", context.settings.algorithm.value_of("importance_cap")
+    ):
         return {"algorithm.importance_cap": value}
     return NoEffect("rollout_is is not token")
 
@@ -154,13 +156,12 @@ def gpus(value: Any, context: Context) -> Outcome:
     """As in verl, the sampler's servers share out the same GPUs."""
     count, sampler = _count(value), context.settings.sampler
     is_vllm = context.written.get(f"{ROLLOUT}.name", sampler.name) == "vllm"
-    if not is_vllm or sampler.base_url:
+    if not is_vllm or sampler.value_of("base_url"):
         return {"trainer.devices": count}
-    if count % sampler.tensor_parallel:
-        raise Refusal(f"Make it a multiple of the {sampler.tensor_parallel} GPUs of one server.")
+    if count % (each := sampler.value_of("tensor_parallel")):
+        raise Refusal(f"Make it a multiple of the {each} GPUs of one server.")
     nodes = context.settings.trainer.nnodes if context.settings.runners.name == "ray" else 1
-    replicas = nodes * count // sampler.tensor_parallel
-    return {"trainer.devices": count, "sampler.replicas": replicas}
+    return {"trainer.devices": count, "sampler.replicas": nodes * count // each}
 
 
 def task_file(setting: str, value: Any, _: Context) -> Outcome:

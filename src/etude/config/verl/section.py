@@ -213,11 +213,17 @@ def _why_unread(name: str, settings: Settings, is_engines: bool) -> str | None:
     if is_engines or name.startswith("trainer."):
         if trainer.name != "verl" and name != "trainer.batch_tokens":
             return f"the trainer is `{trainer.name}`"
-        if name == "trainer.batch_tokens" and trainer.name == "verl" and trainer.batch_rows:
+        if (
+            name == "trainer.batch_tokens"
+            and trainer.name == "verl"
+            and trainer.value_of("batch_rows")
+        ):
             return "batches have a fixed number of samples"
-        if name.startswith("ref_") and (settings.model.lora or not settings.algorithm.kl):
+        if name.startswith("ref_") and (
+            settings.model.lora or not settings.algorithm.value_of("kl")
+        ):
             return "only KL on full weights needs a reference model"
     is_servers = name.startswith("sampler.") and name != "sampler.name"
-    if is_servers and (sampler.name != "vllm" or sampler.base_url):
+    if is_servers and (sampler.name != "vllm" or sampler.value_of("base_url")):
         return "Etude starts no vLLM server for this sampler"
     return None

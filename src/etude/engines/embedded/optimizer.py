@@ -7,8 +7,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from etude.algorithms.schedule import learning_rate, not_finite
 from etude.config.settings import TrainSettings
+from etude.engines.schedule import learning_rate, not_finite
 from etude.schema.files import unreadable
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from etude.config.settings import SamplerSettings
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.distribution import draw
 from etude.engines.embedded.request import Request
+from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree_decoder import TreeDecoder
 from etude.engines.runtime import begin_sampling, end_sampling, release_openmp_threads, share_cores
 from etude.schema.errors import explain_out_of_memory
@@ -72,7 +72,11 @@ class EmbeddedSampler:
 
     @explain_out_of_memory("sampling", _TREE_HINT)
     def __init__(
-        self, model: Any, settings: SamplerSettings, max_model_len: int, stop_ids: Collection[int]
+        self,
+        model: Any,
+        settings: EmbeddedSamplerSettings,
+        max_model_len: int,
+        stop_ids: Collection[int],
     ) -> None:
         self.max_model_len = max_model_len
         self._stop_ids = stop_ids

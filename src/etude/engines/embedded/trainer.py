@@ -1,4 +1,4 @@
-"""Takes optimizer steps on token samples."""
+"""The embedded trainer, which turns token samples into gradients and optimizer steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from etude.algorithms.losses import LossOutputs, gather_inputs, loss_of
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
+from etude.algorithms.losses import LossOutputs, gather_inputs
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import AlgorithmSettings, TrainerSettings
+from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.optimizer import Optimizer
 from etude.engines.embedded.scoring import plain_scores, sampled, tree_scores
@@ -29,6 +30,8 @@ _MEMORY_HINT = (
 
 
 class EmbeddedTrainer:
+    """A trainer on one device, which computes each distinct prefix of its samples once."""
+
     @explain_out_of_memory("training", _MEMORY_HINT)
     def __init__(
         self,
@@ -41,20 +44,20 @@ class EmbeddedTrainer:
     ) -> None:
         self.weights = load_weights(model, root, checkpoint)
         share_cores()
-        self._algorithm = algorithm
+        chosen = algorithm_of(algorithm, root)
+        self._loss, self._needs = chosen.loss, chosen.needs
         self._budget = settings.batch_tokens
         self._on_tree = why_tree_unsupported(self.weights.model) is None
         self._scores = tree_scores if self._on_tree else plain_scores
-        needs_copy = algorithm.kl > 0 and self.weights.adapter is None
+        needs_copy = self._needs.base_logprobs and self.weights.adapter is None
         self._base = load_weights(model, root).model if needs_copy else self.weights.model
         self._optimizer = Optimizer(self.weights.trainable(), train)
         if (checkpoint / OPTIMIZER_FILE).exists():
             self._optimizer.load(checkpoint / OPTIMIZER_FILE)
-        self._loss = loss_of(algorithm, root)
         self.critic = None
-        if algorithm.name == "ppo":
+        if self._needs.value_lr:
             head = self.weights.model.get_output_embeddings()
-            own_rate = train.model_copy(update={"lr": algorithm.value_lr})
+            own_rate = train.model_copy(update={"lr": self._needs.value_lr})
             self.critic = ValueHead(head.in_features, head.weight.device, own_rate, checkpoint)
 
     @explain_out_of_memory("training", _MEMORY_HINT)
@@ -106,9 +109,8 @@ class EmbeddedTrainer:
             self.critic.save(checkpoint)
 
     def _token_losses(self, batch: Sequence[Sample]) -> LossOutputs:
-        algorithm = self._algorithm
-        base_logprobs = self._base_logprobs(batch) if algorithm.kl else None
-        trains_entropy = bool(algorithm.entropy or algorithm.loss)
+        base_logprobs = self._base_logprobs(batch) if self._needs.base_logprobs else None
+        trains_entropy = self._needs.entropy_gradient
         wanted = (bool(self.critic), trains_entropy)
         logprobs, entropy, hidden = self._scores(self.weights.model, batch, *wanted)
         entropy = entropy if trains_entropy else entropy.detach()

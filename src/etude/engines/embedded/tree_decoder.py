@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from etude.config.settings import SamplerSettings
 from etude.engines.embedded.attention import KVCache, tree_hidden_states
 from etude.engines.embedded.distribution import draw
 from etude.engines.embedded.request import Request
+from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import Branch, NodeIds, PrefixCache, TokenTree
 from etude.schema.errors import TooLarge
 
@@ -16,7 +16,7 @@ _HEAD_ROWS = 64
 
 
 class TreeDecoder:
-    def __init__(self, model: Any, settings: SamplerSettings, max_model_len: int) -> None:
+    def __init__(self, model: Any, settings: EmbeddedSamplerSettings, max_model_len: int) -> None:
         self._model = model
         self._batch_tokens = settings.batch_tokens
         capacity = cache_capacity(model, settings, max_model_len)
@@ -80,7 +80,7 @@ class TreeDecoder:
 
 
 @torch.inference_mode()
-def cache_capacity(model: Any, settings: SamplerSettings, max_model_len: int) -> int:
+def cache_capacity(model: Any, settings: EmbeddedSamplerSettings, max_model_len: int) -> int:
     one_node = KVCache(1)
     tree_hidden_states(model, [TokenTree().extend([0])], one_node)
     megabytes = one_node.bytes_per_node / 2**20

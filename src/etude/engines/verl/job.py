@@ -1,17 +1,29 @@
-"""What the stage tells every rank as it starts."""
+"""The verl trainer's settings, and what the stage tells every rank as it starts."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etude.config.algorithm import AlgorithmSettings
-from etude.config.section import Section
-from etude.config.settings import ModelSettings, TrainerSettings, TrainSettings
+from etude.config.components import AlgorithmSettings, TrainerSettings
+from etude.config.section import Count, Limit, Section
+from etude.config.settings import ModelSettings, TrainSettings
+
+
+class VerlSettings(TrainerSettings):
+    name: str = "verl"
+    python: Limit[str | None] = None
+    batch_rows: Limit[Count | None] = None
+    remove_padding: Limit[bool] = True
+    gradient_checkpointing: Limit[bool] = True
+    offload_parameters: Limit[bool] = False
+    offload_optimizer: Limit[bool] = False
 
 
 class Job(Section):
+    """All that a rank needs to load its shard and train."""
+
     model: ModelSettings
     algorithm: AlgorithmSettings
-    trainer: TrainerSettings
+    trainer: VerlSettings
     train: TrainSettings
     base: Path  # the base model's folder
     checkpoint: Path

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from verl.utils import tensordict_utils
 
-from etude.algorithms.losses import gather_inputs, loss_of
-from etude.algorithms.schedule import learning_rate, not_finite
+from etude.algorithms.losses import gather_inputs
+from etude.algorithms.registry import algorithm_of
 from etude.engines.embedded.distribution import score
+from etude.engines.schedule import learning_rate, not_finite
 from etude.engines.verl import state
 from etude.engines.verl.engine import FsdpEngine, build_engine
 from etude.engines.verl.job import Job
@@ -29,13 +30,15 @@ _LOGITS_AT_ONCE = 2**26
 
 
 class Learner:
+    """One rank's shard of the model and the optimizer."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._loss = loss_of(job.algorithm, job.root, has_whole_pairs=False)
+        self._algorithm = algorithm_of(job.algorithm, job.root)
         self._engine = build_engine(job)
         # Now, since the checkpoint may be a save that the next one replaces.
         self._adapter_config = state.read_adapter_config(job)
-        needs_copy = job.algorithm.kl > 0 and job.model.lora is None
+        needs_copy = self._algorithm.needs.base_logprobs and job.model.lora is None
         self._reference = build_engine(job, is_reference=True) if needs_copy else None
         if (job.checkpoint / OPTIMIZER_FILE).exists():
             with self._engine.train_mode():
@@ -66,8 +69,8 @@ class Learner:
         self, rows: Rows, total_weight: float, global_step: int
     ) -> tuple[dict[str, float], dict[str, float]]:
         """This rank's part of each mean, and the figures that all ranks share."""
-        samples, engine, algorithm = _filled(rows), self._engine, self._job.algorithm
-        base = self._base_logprobs(samples) if algorithm.kl else None
+        samples, engine, needs = _filled(rows), self._engine, self._algorithm.needs
+        base = self._base_logprobs(samples) if needs.base_logprobs else None
         parts: dict[str, float] = defaultdict(float)
 
         def loss(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
@@ -75,10 +78,10 @@ class Learner:
             inputs = gather_inputs(
                 chosen,
                 logprobs,
-                entropy if algorithm.entropy or algorithm.loss else entropy.detach(),
+                entropy if needs.entropy_gradient else entropy.detach(),
                 logprobs.new_tensor([x for n in numbers for x in base[n]]) if base else None,
             )
-            outputs = self._loss(inputs)
+            outputs = self._algorithm.loss(inputs)
             shares = logprobs.new_tensor(_sampled(chosen, "loss_weight")) / total_weight
             for name, values in {"loss": outputs.loss, **outputs.metrics}.items():
                 parts[name] += float((shares * values.detach()).sum())

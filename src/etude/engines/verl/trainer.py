@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from etude.algorithms.dpo import linearize
+from etude.algorithms.registry import algorithm_of
 from etude.chat.stopping import save_stop_ids, stop_ids
+from etude.engines.devices import first_gpu, visible_gpus
 from etude.engines.interpreters import interpreter
 from etude.engines.verl.job import Job
 from etude.engines.verl.ranks import LOOPBACK, Ranks, started
-from etude.engines.vllm.devices import first_gpu, visible_gpus
 from etude.schema.errors import NotEnoughHardware, NotInstalled
 from etude.schema.records import Sample
 from etude.schema.version import MODEL_FOLDER
@@ -34,13 +34,14 @@ class RankGroup(Protocol):
 
 
 class VerlTrainer:
+    """A trainer that deals each step's samples among verl's ranks."""
+
     def __init__(self, job: Job, ranks: RankGroup) -> None:
         self._job, self._ranks = job, ranks
+        self._algorithm = algorithm_of(job.algorithm, job.root)
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
-        of_pairs: dict[str, float] = {}
-        if (algorithm := self._job.algorithm).name == "dpo":
-            samples, of_pairs = linearize(samples, self.score(samples), algorithm.beta)
+        samples, of_pairs = self._algorithm.separate(samples, lambda: self.score(samples))
         total = sum(sum(sample.loss_weight) for sample in samples)
         shares = [(_pick(samples, share), total, global_step) for share in self._deal(samples)]
         answers = self._ranks.ask("step", shares)

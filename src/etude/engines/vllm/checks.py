@@ -5,13 +5,13 @@ import tempfile
 from pathlib import Path
 
 from etude.config.secrets import reveal
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.settings import ModelSettings
 from etude.engines.interpreters import interpreter, package_folder
 from etude.engines.vllm.adapters import Adapter, trial_adapter, unload
 from etude.engines.vllm.command import check_args, lora_capacity
 from etude.engines.vllm.completions import BadStream, Reading, request_body
-from etude.engines.vllm.devices import share_gpus
 from etude.engines.vllm.server import Server, ServerError, ServerOutage
+from etude.engines.vllm.settings import VllmSettings, share_gpus
 from etude.schema.errors import (
     Inaccessible,
     InputError,
@@ -25,7 +25,7 @@ from etude.schema.records import Json
 from etude.schema.sampling import Decoding, Token
 
 
-def check_values(model: ModelSettings, sampler: SamplerSettings) -> None:
+def check_values(model: ModelSettings, sampler: VllmSettings) -> None:
     """The part of `check_settings` that holds on any machine."""
     if model.lora:
         lora_capacity(model.lora.rank)
@@ -38,7 +38,7 @@ def check_values(model: ModelSettings, sampler: SamplerSettings) -> None:
         check_args(sampler.args)
 
 
-def check_settings(model: ModelSettings, sampler: SamplerSettings, root: Path) -> None:
+def check_settings(model: ModelSettings, sampler: VllmSettings, root: Path) -> None:
     """Also looks for vLLM and the GPUs, unless the server is attached. Asks no server."""
     check_values(model, sampler)
     if sampler.base_url:
@@ -51,7 +51,7 @@ def check_settings(model: ModelSettings, sampler: SamplerSettings, root: Path) -
         )
 
 
-def check_server(model: ModelSettings, sampler: SamplerSettings, root: Path) -> None:
+def check_server(model: ModelSettings, sampler: VllmSettings, root: Path) -> None:
     """Tries the server at `sampler.base_url`, if there is one, and leaves it as it was."""
     if not sampler.base_url:
         return
@@ -73,9 +73,7 @@ def check_server(model: ModelSettings, sampler: SamplerSettings, root: Path) -> 
         unload(server, adapter.name)
 
 
-def check_sampling(
-    server: Server, model: ModelSettings, sampler: SamplerSettings, root: Path
-) -> str:
+def check_sampling(server: Server, model: ModelSettings, sampler: VllmSettings, root: Path) -> str:
     """The base model's name on a server that is fit to sample it."""
     try:
         card = _base_card(server, model, sampler, root)
@@ -103,7 +101,7 @@ def cannot_load(adapter: Adapter, error: ServerError) -> InputError:
     )
 
 
-def _base_card(server: Server, model: ModelSettings, sampler: SamplerSettings, root: Path) -> Json:
+def _base_card(server: Server, model: ModelSettings, sampler: VllmSettings, root: Path) -> Json:
     cards = {card["id"]: card for card in server.models() if not card.get("parent")}
     if sampler.model and sampler.model not in cards:
         hint = suggest(sampler.model, cards)

@@ -4,7 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from etude.config.settings import ModelSettings, SamplerSettings
+from etude.config.settings import ModelSettings
+from etude.engines.vllm.settings import VllmSettings
 from etude.schema.errors import Conflict, InvalidValue, TooLarge
 
 HOST = "127.0.0.1"
@@ -62,7 +63,7 @@ def _quantization_method(model: ModelSettings) -> str | None:
 
 
 def arguments(
-    model: ModelSettings, sampler: SamplerSettings, folder: Path, rank: int | None, on_gpu: bool
+    model: ModelSettings, sampler: VllmSettings, folder: Path, rank: int | None, on_gpu: bool
 ) -> list[str]:
     """All that the replicas share. `rank` is that of the adapter to come, if one will."""
     # Of a repeated flag vLLM keeps the last, so sampler.args can change only these first ones.

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from etude.config.settings import SamplerSettings
 from etude.engines.vllm.command import HOST, SERVED_NAME, environment
 from etude.engines.vllm.logs import explain, read_log
 from etude.engines.vllm.server import Server, ServerError
+from etude.engines.vllm.settings import VllmSettings
 from etude.schema.errors import Killed, ProcessFailed
 from etude.utils.processes import child_process, how_it_ended
 
@@ -38,7 +38,7 @@ class _ServerLost(Killed, ServerFailure):
 
 @contextmanager
 def started(
-    python: Path, arguments: list[str], shares: list[list[str]], settings: SamplerSettings
+    python: Path, arguments: list[str], shares: list[list[str]], settings: VllmSettings
 ) -> Iterator[list[Server]]:
     """One server for each share of the GPUs. When the block ends, so has each of its processes."""
     with _scratch() as scratch, ExitStack() as stack:
@@ -74,7 +74,7 @@ class _Replica:
         arguments: list[str],
         gpus: list[str],
         log_file: Path,
-        settings: SamplerSettings,
+        settings: VllmSettings,
     ) -> None:
         self._python, self._arguments, self._gpus = python, arguments, gpus
         self._log_file, self._settings = log_file, settings

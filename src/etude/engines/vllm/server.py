@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from etude.config.secrets import Redactor, reveal
-from etude.config.settings import SamplerSettings
+from etude.engines.vllm.settings import VllmSettings
 from etude.schema.errors import Outage, ServiceFailed
 from etude.schema.records import Json
 
@@ -39,7 +39,7 @@ class Server:
     has_ended: Callable[[], bool] = lambda: False  # known only of a server that we started
 
     @staticmethod
-    def attached(settings: SamplerSettings) -> "Server":
+    def attached(settings: VllmSettings) -> "Server":
         url = str(settings.base_url).rstrip("/").removesuffix("/v1") + "/v1"
         key = reveal(settings.api_key)
         return Server(url, key, settings.timeout_seconds, settings.max_retries)

@@ -1,5 +1,6 @@
 """The `adapt` stage: turns a version's first rollouts into samples."""
 
+from etude.algorithms.registry import algorithm_of
 from etude.config.plans import AdaptPlan
 from etude.schema.layout import Project
 from etude.training.adapt import adapt_round
@@ -7,4 +8,5 @@ from etude.training.adapt import adapt_round
 
 def adapt(project: Project, version: str) -> None:
     plan = AdaptPlan.read(project.plan("adapt", version))
-    adapt_round(project.rollouts(version), project.samples(version), plan.algorithm, project.root)
+    algorithm = algorithm_of(plan.algorithm, project.root)
+    adapt_round(project.rollouts(version), project.samples(version), algorithm)

@@ -1,8 +1,7 @@
 """The `collect` stage: gathers the rollouts of a version's first round."""
 
-from etude.collection.rounds import (
-    collect_round,
-)
+from etude.collection.sources.base import Round
+from etude.collection.sources.registry import source_of
 from etude.config.plans import CollectPlan
 from etude.schema.identity import file_digest
 from etude.schema.layout import Project
@@ -15,4 +14,5 @@ def collect(project: Project, version: str) -> None:
     checkpoint = project.checkpoint(plan.parent)
     inputs = (plan.key, Version.read(checkpoint).id, file_digest(project.tasks("train")))
     with work_folder(project, f"collect@{version}", *inputs) as work:
-        collect_round(project, plan, checkpoint, plan.parent, 0, work, project.rollouts(version))
+        first = Round(project, plan, checkpoint, plan.parent, 0, work, project.rollouts(version))
+        source_of(plan.algorithm, project.root).collect(first)

@@ -1,19 +1,22 @@
 """Makes v0, and tries the model before any long work relies on it."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from etude.chat.renderer import Refused, Renderer
 from etude.config.plans import SetupPlan
-from etude.config.sent import sent_to
-from etude.engines.hub import download
-from etude.engines.openai.probe import probe, probe_for_training
-from etude.engines.vllm.checks import check_server
+from etude.config.settings import ModelSettings
+from etude.engines.base import SmokeTest
+from etude.engines.hub import download, model_folder
+from etude.engines.openai.backend import probe
+from etude.engines.registry import sampler_of, trainer_of
 from etude.history.events import promotions
 from etude.history.folder import History
 from etude.history.lookup import find_start
 from etude.history.splits import provenance_of
-from etude.schema.errors import Damaged, InvalidValue, explain_out_of_memory
+from etude.schema.errors import InvalidValue
 from etude.schema.files import atomic, copy, unreadable
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import START, Project
@@ -36,14 +39,12 @@ def setup(project: Project) -> None:
             if has_lost_optimizer(start):
                 log.warning("Warning: %s has no optimizer state, so Adam starts anew.", plan.start)
         checkpoint.mkdir(exist_ok=True)
-        if plan.baseline:
-            probe(plan.baseline, sent_to(plan.baseline, plan.sent), role="evaluate.baseline")
-        for role, adviser in plan.advisers.items():
-            probe(adviser, sent_to(adviser, plan.sent), role=role)
-        if plan.endpoint:
-            probe(plan.endpoint, sent_to(plan.endpoint, plan.sent))
-        else:
-            _try_model(plan, project.root, start, checkpoint)
+        _try_models(plan, project.root, start)
+        if plan.model.lora and not start:
+            from etude.engines.embedded.weights import save_new_adapter
+
+            folder, seed = model_folder(plan.model, project.root), derive_seed(plan.seed, "adapter")
+            save_new_adapter(plan.model, folder, seed, checkpoint)
         provenance = provenance_of(history := History.of(project), start)
         if not provenance.is_whole:
             log.warning(
@@ -83,43 +84,31 @@ def _first_templates(history: History) -> dict[str, str]:
     return {name: digest(saved_form(template)) for name, template in found.items()}
 
 
-def _try_model(plan: SetupPlan, root: Path, start: Path | None, checkpoint: Path) -> None:
-    """Leaves a new adapter in `checkpoint`, if the run needs one."""
-    from etude.chat.template import ChatTemplate
-    from etude.engines.embedded.weights import save_new_adapter
+def _try_models(plan: SetupPlan, root: Path, start: Path | None) -> None:
+    """Tries every endpoint and back end that the run uses, first those that need no download."""
+    for role, endpoint in {"evaluate.baseline": plan.baseline, **plan.advisers}.items():
+        if endpoint:
+            probe(endpoint, plan.sent.get(endpoint.key, []), role=role)
+    test = SmokeTest(plan.model, plan.sent, plan.trained_on, start)
+    samplers = [sampler_of(settings, root) for settings in plan.samplers]
+    attached = [sampler for sampler in samplers if sampler.endpoint and sampler.loads_weights]
+    for sampler in attached:
+        log.info("%s", sampler.smoke_test(test))
+    if not plan.is_hosted:
+        test = replace(test, decode=_checked_tokenizer(plan.model, root))
+    trainers = [trainer_of(settings, root) for settings in plan.trainers]
+    for backend in (*samplers, *trainers):
+        if backend not in attached:
+            log.info("%s", backend.smoke_test(test))
 
-    for server in plan.vllm_servers:
-        check_server(plan.model, server, root)
-    folder = download(plan.model, root)
-    chat = ChatTemplate(folder)
+
+def _checked_tokenizer(model: ModelSettings, root: Path) -> Callable[[list[int]], str]:
+    """Downloads the model, and gives its tokenizer's `decode`."""
+    from etude.chat.template import ChatTemplate
+
+    chat = ChatTemplate(download(model, root))
     try:
-        Renderer(chat, plan.model.tool_format).thinking_flags(plan.model.enable_thinking)
+        Renderer(chat, model.tool_format).thinking_flags(model.enable_thinking)
     except Refused as error:
         raise InvalidValue(f"model.enable_thinking: {error}") from None
-    for endpoint in plan.training_endpoints:
-        probe_for_training(endpoint, chat.tokenizer.decode, sent_to(endpoint, plan.sent))
-    if plan.embedded_sampler or plan.embedded_trainer:
-        _try_embedded_engine(plan, root, start)
-    if plan.model.lora and not start:
-        save_new_adapter(plan.model, folder, derive_seed(plan.seed, "adapter"), checkpoint)
-
-
-def _try_embedded_engine(plan: SetupPlan, root: Path, start: Path | None) -> None:
-    from etude.engines.embedded.attention import why_tree_unsupported
-    from etude.engines.embedded.tree_decoder import cache_capacity
-    from etude.engines.embedded.weights import LOADING_HINT, load_weights
-
-    model = load_weights(plan.model, root, start).model
-    if start and not all(weight.isfinite().all() for weight in model.parameters()):
-        raise Damaged(f"{plan.start} is damaged: some of its weights are NaN or infinite.")
-    with explain_out_of_memory("trying the model", LOADING_HINT):
-        if reason := why_tree_unsupported(model):
-            log.warning("This model takes the slower plain path, because %s.", reason)
-        elif plan.embedded_sampler:
-            capacity = cache_capacity(model, plan.embedded_sampler, plan.model.max_model_len)
-            log.info("The token tree matches a plain pass. The cache holds %d tokens.", capacity)
-        else:
-            log.info("The token tree matches a plain pass.")
-    if plan.model.attention and not reason:
-        log.info("The tree has its own attention, so the embedded engine skips model.attention.")
-    log.info("Running on %s in %s.", model.device, model.dtype)
+    return lambda ids: str(chat.tokenizer.decode(ids))

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from etude.algorithms.registry import algorithm_of
 from etude.collection.budget import Budget
 from etude.collection.collector import open_collector
-from etude.collection.rounds import collect_round
+from etude.collection.sources.base import Round
+from etude.collection.sources.registry import source_of
 from etude.config.plans import TrainPlan
 from etude.history.provenance import Provenance
 from etude.schema.errors import NotFound
@@ -19,10 +22,10 @@ from etude.schema.tables import ROLLOUTS, TASKS, are_whole
 from etude.schema.version import Version, check_intact, has_lost_optimizer
 from etude.tracking.mirror import live_steps
 from etude.training.adapt import adapt_round
+from etude.training.async_rounds import AsyncRounds, lags_in
 from etude.training.checkpointer import Checkpointer
 from etude.training.lazy_trainer import LazyTrainer
 from etude.training.placement import side_by_side
-from etude.training.stream import AsyncRounds, lags_in
 from etude.training.update import SamplerGap, groups_in, update
 from etude.utils.work import work_folder
 
@@ -30,7 +33,8 @@ from etude.utils.work import work_folder
 def train(project: Project, version: str) -> None:
     plan = TrainPlan.read(project.plan("train", version))
     parent = project.checkpoint(plan.parent)
-    if plan.algorithm.trains_weights and has_lost_optimizer(parent):
+    algorithm = algorithm_of(plan.algorithm, project.root)
+    if algorithm.trains_weights and has_lost_optimizer(parent):
         raise NotFound(
             f"{version} needs the optimizer's state of {plan.parent}, which `keep` or `etude gc` "
             "has freed. Go on from a newer version, or run `dvc repro --force` to train them all "
@@ -60,7 +64,7 @@ def train(project: Project, version: str) -> None:
         with atomic(project.checkpoint(version)) as checkpoint:
             copy(checkpointer.checkpoint, checkpoint)
             origin, met = Provenance.read(parent) or Provenance(), _tasks_met(project, folders)
-            origin.after_training_on(met, are_examples=bool(plan.algorithm.file)).write(checkpoint)
+            origin.after_training_on(met, are_examples=algorithm.source == "file").write(checkpoint)
 
 
 def _tasks_met(project: Project, folders: list[Path]) -> Iterator[Task]:
@@ -90,11 +94,11 @@ def _train_rounds(
         trainer = stack.enter_context(
             LazyTrainer(placed or plan, project.root, persistent=bool(placed))
         )
-        if placed and plan.algorithm.trains_weights:
+        if placed and trainer.algorithm.trains_weights:
             # Before the sampler, whose replicas fit in whatever room is left.
             budget.check()
             trainer.at(checkpointer.checkpoint)
-        collector = stream = None
+        stream = None
         if later:
             taken = {group for f in folders[1:] if _is_adapted(f) for group in groups_in(f)}
             collector = stack.enter_context(
@@ -102,21 +106,24 @@ def _train_rounds(
                     later, work / "later.db", budget, persistent=bool(placed), taken=taken
                 )
             )
-            stream = AsyncRounds(project, plan, name, collector) if staleness else None
+            parent = project.checkpoint(plan.parent)
+            first = Round(project, later, parent, name, 0, work, project.rollouts(name), collector)
+            stream = AsyncRounds(first, plan.train, collector) if staleness else None
         for number, folder in list(enumerate(folders))[checkpointer.position.round :]:
             rollouts, is_new = folder / "rollouts", number > 0 and not _is_adapted(folder)
             if stream:
                 stream.sample_with(checkpointer.round_start, number)
                 if is_new:
                     stream.collect(number, rollouts)
-            elif is_new and later and collector:
-                collect_round(
-                    project, later, checkpointer.checkpoint, name, number, work, rollouts, collector
+            elif is_new and later:
+                now = replace(
+                    first, checkpoint=checkpointer.checkpoint, number=number, out=rollouts
                 )
+                source_of(later.algorithm, project.root).collect(now)
             lags = lags_in(rollouts, checkpointer.weights) if stream else {}
             if is_new:
                 too_old = {rollout for rollout, lag in lags.items() if lag > staleness}
-                adapt_round(rollouts, folder / "samples", plan.algorithm, project.root, too_old)
+                adapt_round(rollouts, folder / "samples", trainer.algorithm, too_old)
             update(plan, folder, checkpointer, trainer, show_steps, budget, lags)
 
 

@@ -1,0 +1,148 @@
+"""The base class of the algorithms, and what it takes and gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from etude.algorithms.advantages import are_tied, rewards_of
+from etude.algorithms.losses import LossInputs, LossOutputs, supervised
+from etude.config.components import AlgorithmSettings, Component
+from etude.config.compose import VersionLine
+from etude.config.section import Count
+from etude.schema.memory import Memory
+from etude.schema.records import Call, Rollout, Sample, Status
+
+Weighting = Literal["token", "call", "rollout"]
+# By sample id, a value for each sampled token.
+TokenValues = Mapping[str, Sequence[float]]
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    """Whole groups of a round's rollouts."""
+
+    rollouts: list[Rollout]
+    calls: Mapping[str, list[Call]]  # the trainable ones, of the rollouts that made any
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
+class TrainingSignal:
+    """What is to be learned from a rollout. With nothing set, it is to be imitated."""
+
+    advantage: float | dict[int, float] | None = None  # for all its calls, or by index
+    reward: float | None = None  # for a critic to share out among its tokens
+    pair_id: str | None = None
+    is_chosen: bool | None = None
+    drops_tips: bool = False
+
+
+# By rollout id: its training signal, or the ledger's reason to leave it out.
+Credit = dict[str, TrainingSignal | str]
+
+
+@dataclass(frozen=True)
+class TrainerNeeds:
+    """What an algorithm needs of a trainer, beside its loss."""
+
+    sampler_logprobs: bool = False  # the loss has a ratio to them, so they are checked
+    importance_cap: float | None = None
+    first_logprobs: bool = False  # those of the round's first weights, for `prepare`
+    base_logprobs: bool = False
+    entropy_gradient: bool = False
+    value_lr: float | None = None  # with a value head
+    groups_per_step: int | None = None  # in place of train.minibatches
+
+
+class Algorithm(Component, ABC):
+    """A way to learn: its settings, its source of rollouts, its credit assignment and its loss.
+
+    It loads no torch, since `plan` and `adapt` use it too.
+    """
+
+    settings: AlgorithmSettings
+    trains_weights: ClassVar[bool] = True
+    loss_keys: ClassVar[Collection[str]] = ()  # settings whose edit leaves the samples as they are
+
+    @property
+    def source(self) -> str:
+        """The name of its RolloutSource."""
+        return "policy"
+
+    def has_signal(self, group: list[Rollout]) -> bool:
+        """Whether a group of scored rollouts teaches anything."""
+        return not are_tied(rewards_of(group))
+
+    @property
+    def compares_groups(self) -> bool:
+        """Whether credit is assigned to the whole round at once, with empty tasks and calls."""
+        return False
+
+    @abstractmethod
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        """The credit of every rollout that has a reward and trainable calls."""
+
+    def credit(self, batch: RolloutBatch) -> Credit:
+        """The credit of every rollout."""
+        credit = self.assign_credit(batch)
+        for rollout in batch.rollouts:
+            if rollout.reward is None:
+                is_success = rollout.status is Status.SUCCEEDED
+                credit[rollout.rollout_id] = "no_reward" if is_success else rollout.status.value
+            elif self.trains_weights and rollout.rollout_id not in batch.calls:
+                credit[rollout.rollout_id] = "no_trainable_calls"
+        return credit
+
+    @property
+    def weighting(self) -> Weighting:
+        """What counts once in the loss's mean."""
+        return "token"
+
+    @property
+    def needs(self) -> TrainerNeeds:
+        return TrainerNeeds()
+
+    def prepare(self, samples: list[Sample], first: Mapping[str, TokenValues]) -> list[Sample]:
+        """The samples with what follows from the round's first "logprobs" and "values"."""
+        return samples
+
+    def loss(self, inputs: LossInputs) -> LossOutputs:
+        return supervised(inputs)
+
+    def separate(
+        self, samples: Sequence[Sample], logprobs: Callable[[], list[list[float]]]
+    ) -> tuple[Sequence[Sample], dict[str, float]]:
+        """Samples with the same gradient whose losses are independent, and metrics of the whole.
+
+        It is for a trainer that deals a step's samples among its ranks.
+        """
+        return samples, {}
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The user's functions that it calls, by the key that names each."""
+        return {}
+
+    @property
+    def advisers(self) -> dict[str, str]:
+        """The auxiliary models that it asks, by the key that names each."""
+        return {}
+
+    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+        """Raises unless the version can run, with these templates and so many training tasks."""
+
+
+class DynamicSamplingSettings(AlgorithmSettings):
+    """DAPO's dynamic sampling: more tasks are drawn until enough groups have signal."""
+
+    groups_with_signal: Count | None = None
+    max_draws: Count = 4
+
+    @model_validator(mode="after")
+    def _have_a_target(self) -> Self:
+        if "max_draws" in self.given and not self.groups_with_signal:
+            raise ValueError("`max_draws` needs `groups_with_signal`")
+        return self

@@ -1,0 +1,137 @@
+"""A file of conversations or preferences as the source of rollouts."""
+
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cache
+
+from etude.algorithms.imitation import Imitation
+from etude.chat.omissions import WholeTurnWriter
+from etude.chat.renderer import Refused
+from etude.collection.sources.base import RolloutSource, Round
+from etude.config.compose import VersionLine, blamed_on
+from etude.config.plans import CollectPlan
+from etude.config.settings import DataSettings, Settings
+from etude.data.dataset import read_rows
+from etude.data.examples.leaks import LeakDetector
+from etude.data.examples.reading import Example, Turn, to_example
+from etude.data.fields import to_task
+from etude.data.rows import Row
+from etude.engines.turn_writers import TurnWriters
+from etude.schema.errors import MissingValue, Unsupported
+from etude.schema.identity import digest
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
+from etude.schema.records import Call, Json, Rollout, Status, Task, new_group
+from etude.schema.tables import CALLS, ROLLOUTS, SPANS, TASKS
+
+log = logging.getLogger(__name__)
+
+
+class FileSource(RolloutSource):
+    """A file's examples. Each row becomes a group, and each reply a call. None has a reward."""
+
+    algorithm: Imitation
+
+    @property
+    def _file(self) -> str:
+        return str(self.algorithm.settings.file)
+
+    def collect(self, round: Round) -> None:
+        file, data, project = self._file, round.plan.data, round.project
+        assert data
+        if file == data.path:
+            rows = [(f"{file}, task {task.task_id}", task) for task in round.pool]
+        else:
+            rows = [(row.place, Task(digest(row.values), row.values)) for row in self._rows(data)]
+        held_out = [task for split in ("val", "test") for task in TASKS.read(project.tasks(split))]
+        leaks, pattern = LeakDetector(held_out, round.pool), round.pattern()
+        writer_for = cache(TurnWriters(round.plan.model, project.root).whole_writer)
+        rollouts: list[Rollout] = []
+
+        def calls() -> Iterator[Call]:
+            for number, (place, task) in enumerate(rows):
+                example = to_example(Row(place, task.fields))
+                sides = [example.chosen, example.rejected][: 1 + self.algorithm.takes_pairs]
+                group_id = digest(pattern.rollout_id, number)
+                group = new_group(pattern, task, group_id, [pattern.seed] * len(sides))
+                writer = writer_for(example.enable_thinking)
+                try:
+                    made = [
+                        _call(rollout.rollout_id, index, turn, example.tools, writer, file)
+                        for rollout, turns in zip(group, sides, strict=True)
+                        for index, turn in enumerate(turns)
+                    ]
+                except Refused as error:
+                    cause = "`enable_thinking`: " * (error.param == "enable_thinking")
+                    raise Unsupported(f"{place}: {cause}{error}") from None
+                reason = _objection(example, made, leaks, round.plan.model.max_model_len)
+                status = Status.CANCELLED if reason else Status.SUCCEEDED
+                rollouts.extend(replace(rollout, status=status, error=reason) for rollout in group)
+                yield from [] if reason else made
+
+        CALLS.write(round.out / CALLS_FILE, calls())
+        ROLLOUTS.write(round.out / ROLLOUTS_FILE, rollouts)
+        SPANS.write(round.out / SPANS_FILE, [])
+        log.info("Read %d examples from %s.", len(rows), file)
+
+    @property
+    def keys(self) -> Collection[str]:
+        return ("file",)
+
+    def sampler(self, run: Settings) -> None:
+        return None
+
+    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+        return plan.model_copy(update={"data": line.settings.data})
+
+    def check(self, line: VersionLine) -> dict[str, str]:
+        with blamed_on(line, "algorithm", "file"):
+            return {"file": digest([row.values for row in self._rows(line.settings.data)])}
+
+    def _rows(self, data: DataSettings) -> list[Row]:
+        """The file's rows, checked. If it holds the tasks too, it is read as they are."""
+        source = data if self._file == data.path else DataSettings(path=self._file)
+        found = read_rows(source, self.algorithm.root)
+        rows = [Row(row.place, to_task(row, source.fields, {}).fields) for row in found]
+        for row in rows:
+            if not to_example(row).rejected and self.algorithm.takes_pairs:
+                name = self.algorithm.settings.name.upper()
+                raise MissingValue(f"{row.place}: {name} needs `prompt`, `chosen` and `rejected`.")
+        return rows
+
+
+def _call(
+    rollout_id: str, index: int, turn: Turn, tools: list[Json], writer: WholeTurnWriter, file: str
+) -> Call:
+    prompt_ids, completion_ids = writer.ids(turn.messages, tools, turn.reply)
+    return Call(
+        rollout_id=rollout_id,
+        attempt=0,
+        index=index,
+        model=file,
+        weights_id="",
+        trainable=True,
+        messages=turn.messages,
+        tools=tools or None,
+        response=turn.reply,
+        prompt_ids=prompt_ids,
+        completion_ids=completion_ids,
+        prompt_tokens=len(prompt_ids),
+        completion_tokens=len(completion_ids),
+        logprobs=[],
+        temperature=1.0,
+        sampling={},
+        finish_reason="tool_calls" if "tool_calls" in turn.reply else "stop",
+        started_at=0.0,
+        ended_at=0.0,
+    )
+
+
+def _objection(example: Example, calls: list[Call], leaks: LeakDetector, limit: int) -> str | None:
+    """The ledger's reason to leave it out."""
+    if example in leaks:
+        return "held_out"
+    if example.chosen == example.rejected:
+        return "same_replies"
+    is_long = any(len(call.prompt_ids + call.completion_ids) > limit for call in calls)
+    return "too_long" if is_long else None

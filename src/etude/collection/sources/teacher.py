@@ -1,0 +1,67 @@
+"""A teacher as the source of rollouts: another model, or the agent's own expert."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from etude.algorithms.imitation import Imitation
+from etude.chat.renderer import Refused
+from etude.collection.services import Policy
+from etude.collection.sources.base import Round
+from etude.collection.sources.policy import PolicySource
+from etude.config.components import SamplerSettings
+from etude.config.secrets import restored
+from etude.config.settings import ModelSettings, Settings
+from etude.engines.openai.backend import OpenAISettings
+from etude.engines.turn_writers import TurnWriters
+from etude.schema.errors import Unsupported
+from etude.schema.layout import CALLS_FILE
+from etude.schema.records import Call
+from etude.schema.resources import is_trained_agent
+from etude.schema.tables import CALLS
+
+
+class TeacherSource(PolicySource):
+    """The agent's rollouts with a teacher in the model's place, in the model's own token ids."""
+
+    algorithm: Imitation
+    samples_policy = False
+
+    def collect(self, round: Round) -> None:
+        super().collect(round)
+        _tokenize(
+            round.out, round.plan.model, round.plan.collect.trained_agents, round.project.root
+        )
+
+    def policy(self, round: Round) -> Policy:
+        teacher = self.algorithm.settings.teacher
+        return replace(super().policy(round), checkpoint=None, teacher=teacher)
+
+    @property
+    def keys(self) -> Collection[str]:
+        return ("teacher", *super().keys)
+
+    def sampler(self, run: Settings) -> SamplerSettings | None:
+        endpoint = run.auxiliary_models.get(str(self.algorithm.settings.teacher))
+        return OpenAISettings.of_endpoint(endpoint) if endpoint else None
+
+
+def _tokenize(out: Path, model: ModelSettings, trained_agents: str | None, root: Path) -> None:
+    """Gives a teacher's calls the ids with which the model would have made them."""
+    writer = TurnWriters(model, root).writer(model.enable_thinking)
+
+    def retold(call: Call) -> Call:
+        call = replace(call, trainable=False, prompt_ids=[], completion_ids=[], logprobs=[])
+        if call.auxiliary or not (call.is_chat and is_trained_agent(call.agent, trained_agents)):
+            return call
+        is_whole = call.finish_reason in ("stop", "tool_calls")
+        try:
+            # The store has references where the teacher read and wrote the values of variables.
+            messages, tools, response = restored((call.messages, call.tools or [], call.response))
+            prompt, reply = writer.ids(messages, tools, response, is_whole=is_whole)
+        except Refused as error:
+            raise Unsupported(f"the teacher's rollout {call.rollout_id}: {error}") from None
+        fits = bool(reply) and len(prompt + reply) <= model.max_model_len
+        return replace(call, trainable=fits, prompt_ids=prompt, completion_ids=reply)
+
+    CALLS.write(out / CALLS_FILE, map(retold, CALLS.read(out / CALLS_FILE)))

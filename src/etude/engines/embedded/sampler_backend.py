@@ -1,0 +1,95 @@
+"""The embedded engine as a sampler back end."""
+
+import logging
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+from etude.config.settings import ModelSettings, RunnerSettings, Settings
+from etude.engines.base import Requirements, SamplerBackend, SmokeTest
+from etude.engines.embedded.settings import EmbeddedSamplerSettings
+from etude.engines.sizing import (
+    Devices,
+    MemoryEstimate,
+    ModelShape,
+    number_size,
+    weight_bytes,
+)
+from etude.schema.errors import Damaged, explain_out_of_memory
+from etude.schema.sampling import Engine
+
+log = logging.getLogger(__name__)
+
+
+class EmbeddedSamplerBackend(SamplerBackend):
+    """Samples in this process, on a cached token tree."""
+
+    settings: EmbeddedSamplerSettings
+
+    def engine(self, model: ModelSettings, persistent: bool) -> AbstractContextManager[Engine]:
+        from etude.engines.embedded.engine import EmbeddedEngine
+
+        return closing(EmbeddedEngine(model, self.settings, self.root, persistent))
+
+    @property
+    def has_smoke_test(self) -> bool:
+        return True
+
+    def smoke_test(self, test: SmokeTest) -> str:
+        from etude.engines.embedded.tree_decoder import cache_capacity
+
+        model, has_tree = load_and_try(test, self.root)
+        found = f"The sampler runs on {model.device} in {model.dtype}."
+        if has_tree:
+            capacity = cache_capacity(model, self.settings, test.model.max_model_len)
+            return f"{found} Its cache holds {capacity} tokens."
+        return found
+
+    def requirements(self, runners: RunnerSettings) -> Requirements:
+        return Requirements("embedded sampler", self._memory)
+
+    def _memory(self, shape: ModelShape, run: Settings, devices: Devices) -> MemoryEstimate:
+        size, length, cache = (
+            bytes_per_number(run.model, devices),
+            run.model.max_model_len,
+            self.settings.cache_mb,
+        )
+        one_call = length * (shape.per_cached_token + shape.hidden) * size / 2**20
+        problem = (
+            f"sampler.cache_mb does not hold one call of {length} tokens. Raise it to "
+            f"{int(one_call) + 1} or more, or lower model.max_model_len."
+        )
+        return MemoryEstimate(
+            {"weights": weight_bytes(shape, run.model, size), "cache": cache * 2**20},
+            {},
+            "Lower sampler.cache_mb, or choose a smaller model.",
+            tree_problem=problem if cache < one_call else None,
+        )
+
+
+def bytes_per_number(model: ModelSettings, devices: Devices) -> int:
+    return number_size(model, devices.are_gpus and model.lora is not None)
+
+
+def load_and_try(test: SmokeTest, root: Path) -> tuple[Any, bool]:
+    """The model, and whether it runs on a token tree. The sampler and the trainer try it once."""
+    from etude.engines.embedded.attention import why_tree_unsupported
+    from etude.engines.embedded.weights import LOADING_HINT, load_weights
+
+    if __name__ not in test.shared:
+        model = load_weights(test.model, root, test.start).model
+        if test.start and not all(weight.isfinite().all() for weight in model.parameters()):
+            raise Damaged(f"{test.start} is damaged: some of its weights are NaN or infinite.")
+        with explain_out_of_memory("trying the model", LOADING_HINT):
+            reason = why_tree_unsupported(model)
+        if reason:
+            log.warning("This model takes the slower plain path, because %s.", reason)
+        else:
+            log.info("The token tree matches a plain pass.")
+        if test.model.attention and not reason:
+            log.info(
+                "The tree has its own attention, so the embedded engine skips model.attention."
+            )
+        test.shared[__name__] = model, not reason
+    model, has_tree = test.shared[__name__]
+    return model, has_tree

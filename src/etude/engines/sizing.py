@@ -1,0 +1,66 @@
+"""Arithmetic on a model's shape, with which a back end estimates its memory."""
+
+from dataclasses import dataclass
+
+from etude.config.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The devices that an engine would run on."""
+
+    count: int
+    bytes_each: int | None  # None on the CPU
+
+    @property
+    def are_gpus(self) -> bool:
+        return self.bytes_each is not None
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """The sizes of a model that its memory follows from."""
+
+    parameters: int
+    in_layers: int  # those that quantization shrinks: all but the embeddings and the head
+    trainable: int
+    layers: int
+    hidden: int
+    intermediate: int
+    key_width: int
+    vocabulary: int
+
+    @property
+    def per_layer(self) -> int:
+        """Numbers that a layer keeps, for each token, for the backward pass."""
+        return 10 * self.hidden + 4 * self.intermediate
+
+    @property
+    def per_cached_token(self) -> int:
+        return 2 * self.layers * self.key_width
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """An engine's memory on one device, in bytes."""
+
+    fixed: dict[str, float]
+    peak: dict[str, float]  # more, on the longest samples that the settings allow
+    hint: str
+    share: float = 1.0  # of a GPU that the engine may take
+    tree_problem: str | None = None  # why it cannot run, if the model takes the token tree
+
+
+def number_size(model: ModelSettings, is_half_by_default: bool) -> int:
+    return 2 if model.dtype == "bfloat16" or (model.dtype == "auto" and is_half_by_default) else 4
+
+
+def weight_bytes(shape: ModelShape, model: ModelSettings, size: int) -> float:
+    given = model.quantization or {}
+    bits = 4 if given.get("load_in_4bit") else given.get("bits", 8 if given else 8 * size)
+    return float(shape.in_layers * bits / 8 + (shape.parameters - shape.in_layers) * size)
+
+
+def training_state(shape: ModelShape, model: ModelSettings, shards: int) -> dict[str, float]:
+    """In float32: a gradient, AdamW's two moments, and an adapter's own weights."""
+    return {"gradients and optimizer": (16 if model.lora else 12) * shape.trainable / shards}

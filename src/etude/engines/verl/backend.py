@@ -1,0 +1,102 @@
+"""verl as a trainer back end."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from etude.algorithms.registry import algorithm_of
+from etude.config.compose import Composed, blamed_on
+from etude.config.plans import TrainPlan
+from etude.config.references import passed
+from etude.config.settings import ModelSettings, RunnerSettings, Settings
+from etude.engines.base import Requirements, Trainer, TrainerBackend
+from etude.engines.devices import first_gpu, visible_gpus
+from etude.engines.hub import model_folder
+from etude.engines.interpreters import interpreter, package_folder
+from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, training_state
+from etude.engines.verl.job import Job, VerlSettings
+from etude.schema.errors import NotEnoughHardware, Unsupported
+
+_LOGIT_COPIES = 3  # the logits, their gradient, and a working copy
+_HINT = "Lower trainer.devices, or set model.device to `cpu` for a dry run."
+
+
+class VerlBackend(TrainerBackend):
+    """Trains on verl's FSDP2 engine, in one process for each device."""
+
+    settings: VerlSettings
+    is_distributed = True
+    started_by_name = ("etude.engines.verl.worker", "etude.engines.verl.cpu_platform")
+
+    def open(self, plan: TrainPlan, checkpoint: Path) -> AbstractContextManager[Trainer]:
+        from etude.engines.verl.ray_ranks import open_verl_on_ray
+        from etude.engines.verl.trainer import open_verl
+
+        job = Job(
+            model=plan.model,
+            algorithm=plan.algorithm,
+            trainer=self.settings,
+            train=plan.train,
+            base=model_folder(plan.model, self.root).resolve(),
+            checkpoint=checkpoint.resolve(),
+            root=self.root.resolve(),
+            overrides=plan.verl_engine,
+        )
+        if self.runs_on_ray(plan.runners):
+            return open_verl_on_ray(job, self.root, plan.runners)
+        return open_verl(job, self.root)
+
+    def check(self, scope: Composed) -> None:
+        with blamed_on(scope, "model", "quantization"):
+            if scope.settings.model.quantization:
+                raise Unsupported(
+                    "verl cannot shard quantized weights. Remove model.quantization, or use "
+                    "`trainer: embedded`."
+                )
+        with blamed_on(scope, "algorithm"):
+            if passed(algorithm_of(scope.settings.algorithm).functions.get("loss", "")) is not None:
+                raise Unsupported("verl's processes import a loss by name. Write file.py:name.")
+
+    def check_machine(self, scope: Composed) -> None:
+        with blamed_on(scope, "trainer", "python"):
+            package_folder("verl", interpreter("verl", self.settings.python, self.root))
+        device, wanted = scope.settings.model.device, self.settings.devices or 1
+        is_here = device != "cpu" and not self.runs_on_ray(scope.settings.runners)
+        gpus = visible_gpus() if is_here else []
+        with blamed_on(scope, "trainer", "devices"):
+            if gpus and wanted > (free := len(gpus[first_gpu(device) :])):
+                raise NotEnoughHardware(
+                    f"verl needs {wanted} GPUs, but {free} are visible. {_HINT}"
+                )
+
+    def requirements(self, runners: RunnerSettings) -> Requirements:
+        python, devices = self.settings.python, self.settings.devices
+        return Requirements("verl", self._memory, "verl", python, devices, _HINT)
+
+    def check_torch(self, model: ModelSettings, cuda: str | None, gpus: int) -> None:
+        if model.device == "auto" and not gpus and visible_gpus():
+            raise NotEnoughHardware(
+                "this machine has a GPU that verl's torch cannot use. Install a CUDA build of "
+                "torch that suits the driver, or set model.device to `cpu` for a dry run."
+            )
+
+    def _memory(self, shape: ModelShape, run: Settings, devices: Devices) -> MemoryEstimate:
+        # Offloading frees a GPU between steps, and so leaves the peak as it is.
+        model, trainer, on_gpu = run.model, self.settings, devices.are_gpus
+        size, ranks = number_size(model, on_gpu), devices.count * trainer.nnodes
+        fixed = {"weights": 4 * shape.parameters / ranks, **training_state(shape, model, ranks)}
+        if algorithm_of(run.algorithm).needs.base_logprobs and not model.lora and not on_gpu:
+            fixed["reference model"] = fixed["weights"]
+        rows, length = trainer.batch_rows, model.max_model_len
+        tokens = rows * length if rows else max(trainer.batch_tokens, length)
+        kept = shape.layers * shape.per_layer
+        if trainer.gradient_checkpointing:
+            kept = shape.layers * shape.hidden + shape.per_layer
+        return MemoryEstimate(
+            fixed,
+            {
+                f"activations of {tokens} tokens": tokens * kept * size,
+                "logits": tokens * shape.vocabulary * _LOGIT_COPIES * size,
+            },
+            f"Lower trainer.{'batch_rows' if rows else 'batch_tokens'} and model.max_model_len, "
+            "set model.lora, or use more GPUs.",
+        )

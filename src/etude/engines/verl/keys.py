@@ -1,0 +1,106 @@
+"""Checks the `verl:` section against the keys of the installed verl."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import yaml
+
+from etude.config.compose import Config
+from etude.config.verl.keys import RULES, hint_for, is_unlisted
+from etude.engines.interpreters import interpreter, package_folder
+from etude.schema.errors import (
+    InputError,
+    ProcessFailed,
+    UnknownName,
+    Unsupported,
+    suggest,
+)
+from etude.schema.records import Json
+
+# Hydra's composition of ppo_trainer.yaml, which verl ships as one file.
+_COMPOSED = "trainer/config/_generated_ppo_trainer.yaml"
+
+
+class VerlSchema:
+    def __init__(self, keys: Iterable[str], open_keys: Iterable[str] = ()) -> None:
+        self.keys = {key for key in keys if "*" not in key}
+        self._open = tuple(f"{key}." for key in open_keys)  # mappings that take any key
+
+    @classmethod
+    def read(cls, package: Path) -> Self:
+        try:
+            values = dict(_flat(yaml.safe_load((package / _COMPOSED).read_bytes())))
+        except (OSError, yaml.YAMLError, AttributeError):
+            raise ProcessFailed(
+                f"verl's {package / _COMPOSED} cannot be read. Install verl again."
+            ) from None
+        return cls(values, [key for key, value in values.items() if value == {}])
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.keys or key.startswith(self._open)
+
+    def nearest(self, key: str) -> str:
+        """The same key in another section, or else the first part that is off, fixed."""
+        *section, word = self._known_start(key)
+        start, rest = "".join(f"{part}." for part in section), key.split(".")[len(section) + 1 :]
+        name = key.rpartition(".")[2]
+        spelt = difflib.get_close_matches(word, self._under(start), n=1, cutoff=0.75)
+        near = [start + ".".join([other, *rest]) for other in spelt]
+        moved = [other for other in self.keys if other.endswith(f".{name}")]
+        near += difflib.get_close_matches(key, moved, n=1, cutoff=0)
+        return f"Did you mean '{near[0]}'?" if near else ""
+
+    def hint(self, key: str) -> str:
+        *section, word = self._known_start(key)
+        if below := self._under(f"{key}."):
+            return f"It is a section, with the keys {', '.join(sorted(below))}."
+        start = "".join(f"{part}." for part in section)
+        if start[:-1] in self.keys:
+            return f"Give {start[:-1]} a value, not a mapping."
+        return self.nearest(key) or suggest(word, self._under(start))
+
+    def _known_start(self, key: str) -> list[str]:
+        """Its parts, up to and with the first that verl does not have."""
+        parts, start = key.split("."), ""
+        for size, part in enumerate(parts, 1):
+            if part not in self._under(start):
+                return parts[:size]
+            start += f"{part}."
+        return parts
+
+    def _under(self, start: str) -> set[str]:
+        return {key[len(start) :].partition(".")[0] for key in self.keys if key.startswith(start)}
+
+
+def _flat(values: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{name}.")
+        elif name != "_target_":
+            yield prefix + name, value
+
+
+def check_verl_keys(config: Config, root: Path) -> None:
+    """Against verl's own configuration. Without verl, the keys that Etude knows still work."""
+    schemas: dict[str | None, VerlSchema | None] = {}
+    for scope in config.everywhere:
+        if scope.verl and (python := scope.settings.trainer.value_of("python")) not in schemas:
+            schemas[python] = _schema(python, root)
+        for item in scope.verl:
+            name, place, schema = item.key.name, item.key.place, schemas[python]
+            if schema and name not in schema and not is_unlisted(name):
+                raise UnknownName(f"{place}: verl has no key '{name}'. {schema.hint(name)}")
+            if item.outcome is None:
+                near = "" if schema else VerlSchema(RULES).nearest(name)
+                hint = f"{hint_for(name)} {near}".strip()
+                raise Unsupported(f"{place}: Etude cannot apply verl's {name}. {hint}")
+
+
+def _schema(setting: str | None, root: Path) -> VerlSchema | None:
+    with suppress(InputError):
+        folder = package_folder("verl", interpreter("verl", setting, root))
+        return VerlSchema.read(folder)
+    return None

@@ -1,0 +1,97 @@
+"""A checkpoint, or the base model, made ready to answer through vLLM."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from etude.chat.stopping import end_tokens
+from etude.chat.template import ChatTemplate
+from etude.config.environment import home
+from etude.config.settings import ModelSettings
+from etude.engines.devices import free_devices
+from etude.engines.hub import model_folder
+from etude.engines.interpreters import interpreter
+from etude.engines.vllm.adapters import Adapter, sweep, unload
+from etude.engines.vllm.checks import cannot_load, check_sampling, check_settings
+from etude.engines.vllm.command import SERVED_NAME, arguments
+from etude.engines.vllm.launch import started
+from etude.engines.vllm.sampler import VllmSampler
+from etude.engines.vllm.server import Server, ServerError, ServerOutage
+from etude.engines.vllm.settings import VllmSettings, share_gpus
+from etude.schema.errors import Unsupported
+from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
+
+
+class VllmEngine(ExitStack):
+    """Its servers stay up from one adapter to the next. Full weights start them anew."""
+
+    def __init__(self, model: ModelSettings, settings: VllmSettings, root: Path) -> None:
+        super().__init__()
+        check_settings(model, settings, root)
+        disable_progress_bars()
+        self._model, self._settings, self._root = model, settings, root
+        self._base = model_folder(model, root)
+        self._chat = ChatTemplate(self._base)
+        self._servers: list[Server] = []
+        self._base_name = SERVED_NAME
+        self._loaded: Adapter | None = None  # in servers of our own
+        self._for_servers = self.enter_context(ExitStack())
+        self._for_weights = self.enter_context(ExitStack())
+
+    def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, VllmSampler]:
+        full, folder = (_part(checkpoint, name) for name in (MODEL_FOLDER, ADAPTER_FOLDER))
+        adapter = Adapter.read(folder) if folder else None
+        if self._settings.base_url and full:
+            raise Unsupported(
+                f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
+                "sampler.base_url, so that Etude starts vLLM."
+            )
+        self._for_weights.close()
+        if self._settings.base_url:
+            self._attach(adapter)
+        else:
+            self._start(full or self._base, adapter)
+        ends = [self._chat.tokenizer.eos_token_id, *end_tokens(full or self._base)]
+        stop_ids = {token for token in ends if token is not None}
+        weights, limit = adapter or self._base_name, self._model.max_model_len
+        sampler = VllmSampler(self._servers, weights, limit, stop_ids)
+        return self._chat, self._for_weights.enter_context(closing(sampler))
+
+    def _start(self, folder: Path, adapter: Adapter | None) -> None:
+        model, settings = self._model, self._settings
+        if not (self._loaded and adapter):
+            self._for_servers.close()
+            shares = share_gpus(model, settings)
+            rank = adapter.rank if adapter else None
+            line = arguments(model, settings, folder.resolve(), rank, on_gpu=any(shares))
+            free_devices()
+            python = interpreter("vllm", settings.python, self._root)
+            self._servers = self._for_servers.enter_context(started(python, line, shares, settings))
+        for server in self._servers:
+            if self._loaded and adapter:
+                unload(server, self._loaded.name)
+            if adapter:
+                adapter.load(server)
+        self._loaded = adapter
+
+    def _attach(self, adapter: Adapter | None) -> None:
+        [server] = self._servers = [Server.attached(self._settings)]
+        # Every time, since the server may have been started anew since setup.
+        self._base_name = check_sampling(server, self._model, self._settings, self._root)
+        if adapter is None:
+            return
+        # `tune` may keep its runs outside the project.
+        runs = [folder for folder in adapter.folder.parents if folder.name == "runs"][:1]
+        sweep(server, [home(self._root), *runs], adapter)
+        try:
+            adapter.load(server)
+        except ServerOutage:
+            raise
+        except ServerError as error:
+            raise cannot_load(adapter, error) from None
+        self._for_weights.callback(unload, server, adapter.name)
+
+
+def _part(checkpoint: Path | None, name: str) -> Path | None:
+    return checkpoint / name if checkpoint and (checkpoint / name).is_dir() else None
