@@ -1,19 +1,40 @@
-"""What surrounds a change of champion that a person asks for."""
+"""`etude promote` and `etude rollback`: a change of champion that a person asks for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from etude.gate import promotion
 from etude.gate.notifications import announce, deploy, gate_settings
 from etude.history.backup import merge_backup
+from etude.history.events import promotable, was_rolled_back
 from etude.history.folder import History
+from etude.pipeline.executors.dvc.repo import check_history
 from etude.report.page import write_page
 from etude.schema.errors import InputError, NotFound
 from etude.schema.layout import Project
 from etude.tracking import mirror
 
 
+def promote(project: Path) -> None:
+    with _changing_champion(Project(project)) as history:
+        check_history(Project(project))
+        events = history.events()
+        waiting = promotable(events)
+        # After a failed `on_promote` this runs it again, which must not undo a rollback.
+        if history.is_deployed or (waiting and not was_rolled_back(events, waiting.version)):
+            promotion.promote(history)
+        print(promotion.champion_status(history), flush=True)
+
+
+def rollback(project: Path) -> None:
+    with _changing_champion(Project(project)) as history:
+        undone = promotion.roll_back(history)
+        print(f"Rolled back {undone.version}. {promotion.champion_status(history)}", flush=True)
+
+
 @contextmanager
-def changing_champion(project: Project) -> Iterator[History]:
+def _changing_champion(project: Project) -> Iterator[History]:
     history = History.of(project)
     merge_backup(history, project.history_backup)
     if not history.events():

@@ -19,8 +19,9 @@ def main(
     """Runs a command. `within` sees its failure first, and may pass it on unprinted."""
     options = vars(_parser().parse_args(arguments))
     name = options.pop("subcommand")
+    module, function = ("champion", name) if name in ("promote", "rollback") else (name, "run")
     with user_facing(), within or nullcontext():
-        importlib.import_module(f"etude.cli.{name}").run(**options)
+        getattr(importlib.import_module(f"etude.cli.{module}"), function)(**options)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -71,7 +71,7 @@ def merge_backup(history: History, source: Path) -> None:
 
 
 def check_up_to_date(project: Project) -> None:
-    """A copy that lacks decisions would ship over the real champion, and back up without them."""
+    """Refuses a copy that lacks decisions, which would ship over the real champion."""
     history, source = History.of(project), project.history_backup
     if lacks(history, History(source).events()):
         raise Mismatch(_divergence(history, source))
@@ -102,7 +102,7 @@ def _without(events: list[GateEvent], others: list[GateEvent]) -> list[GateEvent
 
 
 def _is_adoption(event: GateEvent) -> bool:
-    """Every copy adopts an alias that was moved by hand for itself, so that parts no two."""
+    """Whether it followed an alias moved by hand. Each copy does so, which parts no two."""
     return event.kind == "promoted" and not event.key
 
 
@@ -120,7 +120,7 @@ def _check_whole(backup: History) -> None:
 
 
 def _copy_new(source: Path, target: Path) -> bool:
-    """What these folders hold is never changed, only added to."""
+    """Copies what the target lacks, and says whether there was any. Such files never change."""
     new = [path for path in source.glob("[!.]*") if not (target / path.name).exists()]
     for path in new:
         copy(path, target / path.name)
@@ -128,7 +128,7 @@ def _copy_new(source: Path, target: Path) -> bool:
 
 
 def dvc_hash(folder: Path) -> str:
-    """As DVC names a folder. Its own code is too slow to import at every `plan` and `track`."""
+    """A folder's hash as DVC gives it, whose own code is too slow to import here."""
     names = sorted(f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
     listing = json.dumps([{"md5": _file_md5(folder / name), "relpath": name} for name in names])
     return hashlib.md5(listing.encode(), usedforsecurity=False).hexdigest() + ".dir"
