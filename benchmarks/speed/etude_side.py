@@ -16,7 +16,7 @@ from etude.pipeline import run_stage
 LATE_IMPORTS = (
     "agents",
     "etude.pipeline.stages.train",
-    "etude.engines.embedded.engine",
+    "etude.engines.embedded.sampler",
     "etude.engines.embedded.trainer",
 )
 

@@ -22,7 +22,7 @@ def sample(job: Json) -> Json:
 
 def _etude(job: Json) -> Sample:
     from etude.config.plans import CollectPlan
-    from etude.engines.embedded.engine import EmbeddedEngine
+    from etude.engines.embedded.sampler import EmbeddedEngine
     from etude.schema.layout import Project
     from etude.schema.sampling import Decoding
 

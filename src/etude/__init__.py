@@ -11,8 +11,8 @@ from etude.utils.signatures import rollout
 if TYPE_CHECKING:
     from etude.api.dev import dev
     from etude.api.load import load
+    from etude.api.search import algorithm
     from etude.api.tune import tune
-    from etude.collection.search.api import algorithm
     from etude.data.dataset import Dataset
     from etude.runner.api import Runner
     from etude.runner.tracing import emit_reward, trace
@@ -28,7 +28,7 @@ _HOMES = {
     "StaleAttempt": "store.types",
     "Rules": "store.types",
     "Runner": "runner.api",
-    "algorithm": "collection.search.api",
+    "algorithm": "api.search",
     "dev": "api.dev",
     "emit_reward": "runner.tracing",
     "load": "api.load",

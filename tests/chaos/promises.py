@@ -14,7 +14,7 @@ from etude.history.folder import History
 from etude.history.provenance import PROVENANCE_FILE
 from etude.training.async_rounds import lags_in
 from etude.training.checkpointer import Checkpointer
-from etude.training.lazy_trainer import LazyTrainer
+from etude.training.placement import LazyTrainer
 from etude.training.update import update
 from tests.chaos.world import GROUP_SIZE, TASKS, TEST_TASKS, VAL_TASKS
 

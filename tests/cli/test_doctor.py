@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from etude.cli.doctor import engines
-from etude.cli.doctor.machine import GIB, Inventory
+from etude.cli.doctor.engines import GIB, Inventory
 from etude.cli.main import main
 from etude.pipeline.stages.plan import plan
 from etude.schema.errors import InputError, TooLarge

@@ -14,9 +14,9 @@ from pydantic import BaseModel
 import etude
 from etude.api.dev import Tryout
 from etude.api.load import Frames
+from etude.api.search import Algorithm
 from etude.api.tune import Tuned
 from etude.cli.main import _parser
-from etude.collection.search.api import Algorithm
 from etude.config.components import ComponentSettings
 from etude.config.settings import Settings
 from etude.gateway.recording import Gateway

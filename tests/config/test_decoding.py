@@ -2,7 +2,7 @@
 
 import json
 
-from etude.config.decoding import CollectSettings
+from etude.config.sampling import CollectSettings
 
 
 def test_a_dump_keeps_references_and_what_was_left_open(composed, monkeypatch):

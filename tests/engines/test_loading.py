@@ -12,7 +12,7 @@ from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerS
 from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded import scoring, tree_decoder
 from etude.engines.embedded.attention import why_tree_unsupported
-from etude.engines.embedded.engine import EmbeddedEngine
+from etude.engines.embedded.sampler import EmbeddedEngine
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, save_new_adapter, with_new_adapter
 from etude.schema.errors import OutOfMemory, Unloadable

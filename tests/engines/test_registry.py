@@ -2,7 +2,7 @@
 
 import pytest
 
-from etude.cli.doctor.examine import examine
+from etude.cli.doctor import examine
 from etude.config.components import SamplerSettings, TrainerSettings
 from etude.engines.registry import SAMPLERS
 from etude.schema.errors import InvalidValue

@@ -6,8 +6,12 @@ import openai
 import pytest
 from fastapi.responses import JSONResponse
 
-from etude.config.decoding import CollectSettings, DecodingSettings, EvaluateSettings
-from etude.config.endpoint import EndpointSettings
+from etude.config.sampling import (
+    CollectSettings,
+    DecodingSettings,
+    EndpointSettings,
+    EvaluateSettings,
+)
 from etude.engines.openai.backend import probe
 from etude.schema.errors import WrongServer
 from etude.utils.http import new_app

@@ -3,8 +3,8 @@
 import pytest
 
 from etude import Outcome, PromptTemplate, Rules, open_store
-from etude.collection.search.replay import ReplayingStore
-from etude.collection.search.watch import OutageDetector
+from etude.collection.replay import ReplayingStore
+from etude.collection.sources.search import OutageDetector
 from etude.schema.errors import TooManyErrors
 from etude.schema.records import Status
 from etude.store.types import RUNNER_FAULT

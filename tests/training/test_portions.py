@@ -7,8 +7,8 @@ from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
-from etude.training import adapt
-from etude.training.adapt import adapt_round
+from etude.training import samples as adapt
+from etude.training.samples import adapt_round
 from tests.support.records import adapted, make_call, make_rollout
 
 

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file
 
 from etude.config.verl.keys import RULES, is_unlisted
-from etude.engines.interpreters import package_folder
+from etude.engines.machine import package_folder
 from etude.engines.verl.keys import VerlSchema
 from etude.schema.errors import UnknownName
 from tests.support.verl_settings import USUAL

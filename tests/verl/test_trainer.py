@@ -14,7 +14,7 @@ from etude.algorithms.base import TrainingSignal
 from etude.config.components import AlgorithmSettings, TrainerSettings
 from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.engines.verl.job import Job
+from etude.engines.verl.job import VerlJob
 from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Diverged, Killed
 from etude.training.samples import merge_calls
@@ -34,7 +34,7 @@ def make_job(tiny_model, tmp_path, verl_python):
         folder = tiny_model(architecture)
         model = ModelSettings(path=str(folder), device=device, dtype=dtype, lora=lora)
         moved_checkpoint(model.model_copy(update={"dtype": "float32"}), tmp_path / "start")
-        return Job(
+        return VerlJob(
             model=model,
             algorithm=AlgorithmSettings.of(kl=0.1, entropy=0.05),
             trainer=TrainerSettings.of(name="verl", python=str(verl_python), **trainer),

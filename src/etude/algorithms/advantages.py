@@ -18,7 +18,7 @@ _EPSILON = 1e-6
 
 
 def advantages(rollouts: Iterable[Rollout], estimate: Estimator | None = None) -> dict[str, float]:
-    """By rollout id. Each rollout has one vote in its group, and one with no reward has none."""
+    """The advantages by rollout id. Each scored rollout has one vote in its group."""
     estimate = estimate or estimator("grpo")
     return {
         rollout.rollout_id: advantage

@@ -1,16 +1,23 @@
-"""The base class of the algorithms, and what it takes and gives."""
+"""The base classes of the algorithms, and what they take and give."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from etude.algorithms.advantages import are_tied, rewards_of
-from etude.algorithms.losses import LossInputs, LossOutputs, supervised
+from etude.algorithms.losses import (
+    LossInputs,
+    LossOutputs,
+    check_users_loss,
+    supervised,
+    users_loss,
+)
 from etude.config.components import AlgorithmSettings, Component
-from etude.config.compose import VersionLine
+from etude.config.compose import VersionLine, blamed_on
 from etude.config.section import Count
 from etude.schema.memory import Memory
 from etude.schema.records import Call, Rollout, Sample, Status
@@ -64,22 +71,15 @@ class Algorithm(Component, ABC):
     """
 
     settings: AlgorithmSettings
-    trains_weights: ClassVar[bool] = True
+    source = "policy"  # the name of its RolloutSource
+    trains_weights = True
+    compares_groups = False  # credit is then assigned to a whole round, with empty tasks and calls
+    weighting: Weighting = "token"  # what counts once in the loss's mean
     loss_keys: ClassVar[Collection[str]] = ()  # settings whose edit leaves the samples as they are
-
-    @property
-    def source(self) -> str:
-        """The name of its RolloutSource."""
-        return "policy"
 
     def has_signal(self, group: list[Rollout]) -> bool:
         """Whether a group of scored rollouts teaches anything."""
         return not are_tied(rewards_of(group))
-
-    @property
-    def compares_groups(self) -> bool:
-        """Whether credit is assigned to the whole round at once, with empty tasks and calls."""
-        return False
 
     @abstractmethod
     def assign_credit(self, batch: RolloutBatch) -> Credit:
@@ -95,11 +95,6 @@ class Algorithm(Component, ABC):
             elif self.trains_weights and rollout.rollout_id not in batch.calls:
                 credit[rollout.rollout_id] = "no_trainable_calls"
         return credit
-
-    @property
-    def weighting(self) -> Weighting:
-        """What counts once in the loss's mean."""
-        return "token"
 
     @property
     def needs(self) -> TrainerNeeds:
@@ -146,3 +141,35 @@ class DynamicSamplingSettings(AlgorithmSettings):
         if "max_draws" in self.given and not self.groups_with_signal:
             raise ValueError("`max_draws` needs `groups_with_signal`")
         return self
+
+
+class TokenLossSettings(AlgorithmSettings):
+    loss: str | None = None
+    weighting: Weighting = "token"
+
+
+class TokenLossAlgorithm(Algorithm):
+    """An algorithm whose loss is a mean over tokens, which a user's may replace."""
+
+    settings: TokenLossSettings
+
+    def __init__(self, settings: TokenLossSettings, root: Path = Path()) -> None:
+        super().__init__(settings, root)
+        self.weighting = settings.weighting
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return {"loss": self.settings.loss} if self.settings.loss else {}
+
+    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+        super().check(line, templates, tasks)
+        if self.settings.loss:
+            with blamed_on(line, "algorithm", "loss"):
+                check_users_loss(self.settings.loss, self.root)
+
+    def or_users_loss(self, inputs: LossInputs, usual: LossOutputs) -> LossOutputs:
+        """The user's loss if the settings name one, with the usual metrics beside its own."""
+        if not self.settings.loss:
+            return usual
+        own = users_loss(self.settings.loss, self.root, inputs)
+        return LossOutputs(own.loss, own.metrics | usual.metrics)

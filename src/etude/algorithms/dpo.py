@@ -62,7 +62,7 @@ class Dpo(Imitation):
         return [replace(s, logprobs=s.spread(first["logprobs"][s.sample_id])) for s in samples]
 
     def loss(self, inputs: LossInputs) -> LossOutputs:
-        """Each token has its pair's loss, and a pair's tokens weigh 1 together."""
+        """Each token's share of its pair's loss. A pair's tokens weigh 1 together."""
         from torch.nn.functional import one_hot, softplus
 
         if inputs.pairs is None or inputs.sides is None:

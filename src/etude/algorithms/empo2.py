@@ -38,10 +38,7 @@ class Empo2(GroupRelative):
 
     settings: Empo2Settings
     loss_keys = GroupRelative.loss_keys | {"min_probability"}
-
-    @property
-    def source(self) -> str:
-        return "tips"
+    source = "tips"
 
     def mode_of(self, round_number: int) -> Mode:
         """A round's mode, from round 1. They take turns, since luck would decide a short run's."""

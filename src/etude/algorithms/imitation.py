@@ -1,6 +1,7 @@
 """The base class of algorithms that also learn from replies which the policy did not sample."""
 
 from abc import abstractmethod
+from pathlib import Path
 from typing import ClassVar, Self
 
 from pydantic import model_validator
@@ -34,9 +35,9 @@ class Imitation(Algorithm):
     settings: ImitationSettings
     takes_pairs: ClassVar[bool] = False  # a file's rows need a rejected reply too
 
-    @property
-    def source(self) -> str:
-        return "file" if self.settings.file else "teacher" if self.settings.teacher else "policy"
+    def __init__(self, settings: ImitationSettings, root: Path = Path()) -> None:
+        super().__init__(settings, root)
+        self.source = "file" if settings.file else "teacher" if settings.teacher else "policy"
 
     @property
     def advisers(self) -> dict[str, str]:

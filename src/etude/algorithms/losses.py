@@ -49,7 +49,7 @@ def gather_inputs(
     base_logprobs: Tensor | None = None,
     values: Tensor | None = None,
 ) -> LossInputs:
-    """The tensors are the model's, for the samples' trained tokens in order."""
+    """A loss's inputs, from the model's tensors for the samples' trained tokens in order."""
 
     def column(name: str) -> Tensor | None:
         found = [value for s in samples for value in s.at_sampled(getattr(s, name))]

@@ -4,9 +4,8 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from etude.algorithms.base import TrainerNeeds
+from etude.algorithms.base import TokenLossAlgorithm, TokenLossSettings, TrainerNeeds
 from etude.algorithms.losses import LossInputs, LossOutputs
-from etude.algorithms.token_loss import TokenLossAlgorithm, TokenLossSettings
 from etude.config.section import Fraction, NonNegative
 
 

@@ -28,10 +28,7 @@ class Ppo(PolicyGradient):
 
     settings: PpoSettings
     loss_keys = set(PpoSettings.model_fields) - {"weighting"}
-
-    @property
-    def compares_groups(self) -> bool:
-        return True
+    compares_groups = True
 
     def assign_credit(self, batch: RolloutBatch) -> Credit:
         # It learns from tied groups too. If all tie, whitening would blow the head's errors up.

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from etude.algorithms.base import Algorithm, Credit, RolloutBatch
 from etude.config.components import AlgorithmSettings
@@ -58,11 +58,8 @@ class Search(Algorithm):
 
     settings: SearchSettings
     trains_weights = False
-    decodes_as_evaluated: ClassVar[bool] = False
-
-    @property
-    def source(self) -> str:
-        return "search"
+    decodes_as_evaluated = False
+    source = "search"
 
     @abstractmethod
     def search(self, context: SearchContext) -> Json | None:

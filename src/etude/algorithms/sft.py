@@ -2,15 +2,22 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from etude.algorithms.advantages import are_tied, rewards_of
-from etude.algorithms.base import Credit, RolloutBatch, TrainerNeeds, TrainingSignal
+from etude.algorithms.base import (
+    Credit,
+    RolloutBatch,
+    TokenLossAlgorithm,
+    TokenLossSettings,
+    TrainerNeeds,
+    TrainingSignal,
+)
 from etude.algorithms.imitation import Imitation, ImitationSettings
 from etude.algorithms.losses import LossInputs, LossOutputs, supervised
-from etude.algorithms.token_loss import TokenLossAlgorithm, TokenLossSettings
 from etude.config.components import EXPERT
 from etude.schema.records import Rollout, Status
 
@@ -36,9 +43,9 @@ class Sft(Imitation, TokenLossAlgorithm):
     settings: SftSettings
     loss_keys = ("batch_size", "loss")
 
-    @property
-    def compares_groups(self) -> bool:
-        return not self.settings.file
+    def __init__(self, settings: SftSettings, root: Path = Path()) -> None:
+        super().__init__(settings, root)
+        self.compares_groups = not settings.file
 
     def assign_credit(self, batch: RolloutBatch) -> Credit:
         usable = [rollout for rollout in batch.rollouts if rollout.rollout_id in batch.calls]
@@ -65,7 +72,7 @@ def picked(rollouts: list[Rollout], settings: SftSettings) -> list[Rollout]:
 
 
 def best(rollouts: list[Rollout], fraction: float, min_reward: float | None) -> list[Rollout]:
-    """Those from `min_reward` up; or else the top fraction, with all that tie with its last."""
+    """The rollouts from `min_reward` up; or else the top fraction, with ties for its last."""
     # A failure's reward may be far below the rest, and would make every loss look good.
     rollouts = [rollout for rollout in rollouts if rollout.status is Status.SUCCEEDED]
     if not (rewards := sorted(rewards_of(rollouts), reverse=True)):

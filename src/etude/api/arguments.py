@@ -26,7 +26,7 @@ Overrides = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class Arguments:
-    """An argument wins over `config`. What no file could hold is named, as in "<agent>"."""
+    """A call's arguments, over its `config`. What no file could hold is named, as "<agent>"."""
 
     def __init__(self, caller: str, config: Overrides | None) -> None:
         if isinstance(config, str | os.PathLike):
@@ -117,7 +117,7 @@ class Arguments:
             self.set_group("algorithm", {**choice, **named})
 
     def set_examples(self) -> None:
-        """With no agent, the tasks are the examples to learn from."""
+        """Makes the tasks the examples to learn from, for a call with no agent."""
         self.section("task").setdefault("preset", "chat")
         algorithm = self.section("algorithm")
         kind = AlgorithmSettings.owners().get(str(algorithm.get("name", algorithm.get("preset"))))

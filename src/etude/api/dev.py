@@ -35,6 +35,8 @@ from etude.training.samples import prefix_breaks
 
 @dataclass(frozen=True)
 class Tryout:
+    """What `dev` found."""
+
     transcripts: list[Transcript] = field(repr=False)
     warnings: list[str]
 
@@ -71,7 +73,7 @@ def dev(
 def try_out(
     config: Config, project: Project, pool: list[Task], n: int, group_size: int, version: str | None
 ) -> Tryout:
-    """With no `version`, what v0 is or would be."""
+    """Runs a few rollouts with a version, or with what v0 is or would be, and prints them."""
     if min(n, group_size) < 1:
         raise InvalidValue("the number of tasks and the group's size must be at least 1.")
     run = config.settings

@@ -24,6 +24,8 @@ from etude.schema.version import Version
 
 
 class Evaluator:
+    """Scores a version, the champion or an endpoint, for `etude eval`."""
+
     def __init__(self, project: Project, config: Config, out: Path | None) -> None:
         self._project, self._gate, self._out = project, config.settings.gate, out
         self._history = History.of(project)
@@ -45,7 +47,7 @@ class Evaluator:
         return self._finish(self._run(target, tasks, split).only(self._design), split, counted)
 
     def check_champion(self) -> Json:
-        """On the test tasks of its promotion, so that new tasks cannot be taken for a fall."""
+        """Scores the champion on its promotion's test tasks, as new ones could feign a fall."""
         past = read_evaluation(CHAMPION, champion_of(self._project).evidence)
         tasks = list({r.task_id: Task(r.task_id, r.task) for r in past.rollouts}.values())
         if not all(self._plan.split_by in task.fields for task in tasks):

@@ -19,7 +19,7 @@ from etude.schema.layout import CHAMPION, Project
 from etude.schema.memory import read_memory
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.version import Version
-from etude.serving.champion import ChampionFollower, open_held
+from etude.serving.champion import ChampionFollower, open_stored
 from etude.tracking.mirror import follow_alias
 from etude.utils.http import address_of, listening, new_app, require_token, serving
 from etude.utils.waiting import until_stopped, wait
@@ -63,7 +63,7 @@ def _serve_version(project: Project, version: str, host: str, port: int) -> None
     """Serves it as it was evaluated, so that it behaves as its score says."""
     if stored := find_stored(project, version):
         served = _Served(stored.card.id, stored.checkpoint)
-        opening = open_held(stored, project.root)
+        opening = open_stored(stored, project.root)
     else:
         plan = EvaluatePlan.read(project.plan("evaluate"))
         checkpoint = check_version(project, version, plan.model)

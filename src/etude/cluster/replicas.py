@@ -6,42 +6,118 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from etude.cluster.replica import ReplicaActor, ReplicaConfig
+from etude.config.components import SamplerSettings
 from etude.config.plans import AgentPlan
+from etude.config.settings import ModelSettings
 from etude.engines.base import Loader, weights_id
 from etude.engines.model import Answer, Deferred, Model, Ready
 from etude.engines.registry import sampler_of
+from etude.engines.token_model import TokenModel
 from etude.schema.errors import (
     EtudeError,
     NotEnoughHardware,
     Outage,
     ProcessFailed,
 )
-from etude.schema.queries import Query
+from etude.schema.queries import Query, Reply
 from etude.schema.sampling import Decoding
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE
 from etude.utils.http import ApiError
 from etude.utils.ray import (
     A_LITTLE,
     CheckpointRefs,
+    ProjectLocation,
     connected,
     gpus_by_node,
     nodes_with,
     pack,
     site_of,
     threads_for,
+    unpack,
 )
 
+# After so many, the cause is the work itself, and its calls fail.
+_MAX_RESTARTS = 3
 log = logging.getLogger(__name__)
 
 _GROUPS_REMEMBERED = 100_000
 _STRAGGLER_SECONDS = 10
 _LEAVE_SECONDS = 150
+
+
+@dataclass(frozen=True)
+class ReplicaConfig:
+    site: ProjectLocation
+    model: ModelSettings
+    sampler: SamplerSettings
+    defaults: Decoding
+    persistent: bool
+    threads: int
+
+
+class ReplicaActor:
+    """A sampler's replica as a Ray actor. Errors are returned, to arrive as themselves."""
+
+    def __init__(self, config: ReplicaConfig) -> None:
+        config.site.enter(config.threads)
+        self._config, self._stack = config, ExitStack()
+        self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
+        self._engine = self._stack.enter_context(ExitStack())
+        self._losses = 0
+        self._load: Loader | None = None
+        self._model: Model | None = None
+        self._loading = asyncio.Lock()
+
+    async def take(self, weights_id: str, refs: CheckpointRefs | None) -> EtudeError | None:
+        async with self._loading:
+            try:
+                if not self._model or self._model.weights_id != weights_id:
+                    self._model = None
+                    self._model = await asyncio.to_thread(self._take, refs)
+            except EtudeError as error:
+                return error
+        return None
+
+    def _take(self, refs: CheckpointRefs | None) -> Model:
+        config = self._config
+        if not self._load:
+            try:
+                self._engine.close()
+            except EtudeError as cause:
+                log.warning("Warning: %s", cause)
+            backend = sampler_of(config.sampler, config.site.root_of(config.model))
+            opening = backend.open(config.model, config.defaults, persistent=config.persistent)
+            self._load = self._engine.enter_context(opening)
+        return self._load(unpack(refs, self._folder / "checkpoint") if refs else None)
+
+    async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:
+        """The reply, or None if it lacks those weights, as when it or its engine was lost."""
+        if not (model := self._model) or model.weights_id != weights_id:
+            return None
+        try:
+            answer = model.begin(query, seed, None)
+            return await answer.reply
+        except asyncio.CancelledError:
+            answer.break_off()
+            raise
+        except ApiError as error:
+            is_lost = isinstance(model, TokenModel) and model.sampler.is_lost
+            if is_lost and model is self._model and self._losses < _MAX_RESTARTS:
+                self._model, self._load, self._losses = None, None, self._losses + 1
+            return error if model is self._model else None
+
+    async def leave(self) -> EtudeError | None:
+        try:
+            await asyncio.to_thread(self._stack.close)
+        except EtudeError as error:
+            return error
+        return None
 
 
 @dataclass(eq=False)
@@ -58,8 +134,8 @@ class _Replica:
         return self.taking.done() and not self.taking.exception() and not self.taking.result()
 
 
-class Replicas:
-    """A model for the gateway. Ray starts a lost replica again, and its calls go to the others."""
+class RaySampler:
+    """The replicas as one model. Ray restarts a lost one, and its calls go to the others."""
 
     def __init__(self, ray: Any, actors: list[Any], name: str, start_seconds: float) -> None:
         self.name, self.weights_id = name, ""
@@ -96,7 +172,7 @@ class Replicas:
         pass
 
     def dismiss(self) -> None:
-        """Raises what a replica's engine has to say of its end."""
+        """Ends the replicas, and raises what an engine has to say of its end."""
         leaving = [replica.actor.leave.remote().future() for replica in self._ready()]
         for left in wait(leaving, _LEAVE_SECONDS).done:
             if not left.exception() and (error := left.result()):
@@ -191,7 +267,7 @@ def open_replicas(
         )(ReplicaActor)
         log.info("Starting %d replicas of the sampler on Ray.", sampler.replicas)
         actors = [kind.remote(config) for _ in range(sampler.replicas)]
-        replicas = Replicas(ray, actors, plan.model.path, sampler.start_seconds)
+        replicas = RaySampler(ray, actors, plan.model.path, sampler.start_seconds)
         try:
             yield replicas.load
         finally:

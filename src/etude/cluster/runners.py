@@ -2,23 +2,31 @@
 
 import logging
 import socket
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.cluster.actor import RunnerActor, RunnerActorConfig
 from etude.config import environment
 from etude.config.plans import AgentPlan
-from etude.config.references import passed
+from etude.config.references import passed, standing_for
+from etude.config.settings import RunnerSettings, TaskSettings
+from etude.runner.loop import RunnerLoop
+from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import (
     Conflict,
+    EtudeError,
     InputError,
     Killed,
+    Mismatch,
     ProcessFailed,
 )
+from etude.store.client import open_store
+from etude.store.interface import POLL_SECONDS
 from etude.utils.http import is_loopback
-from etude.utils.ray import connected, nodes_with, site_of
+from etude.utils.ray import ProjectLocation, connected, nodes_with, site_of
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +35,52 @@ _LEAVE_SECONDS = 30
 _RESTARTS = 20
 
 
+@dataclass(frozen=True)
+class RunnerActorConfig:
+    task: TaskSettings
+    runners: RunnerSettings
+    store: str
+    queue: str
+    site: ProjectLocation
+    agent_hash: str | None
+    objects: dict[str, object]  # that were passed in Python
+    token: str = field(repr=False)
+
+
+class RunnerActor:
+    """A runner as a Ray actor."""
+
+    def __init__(self) -> None:
+        self._leave = threading.Event()
+
+    def work(self, config: RunnerActorConfig) -> EtudeError | None:
+        """Works until told to leave. An error is returned, so that it arrives as itself."""
+        root = config.site.enter()
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(standing_for(config.objects))
+                if config.agent_hash not in (None, agent_hash(config.task, root)):
+                    raise Mismatch(
+                        "its agent is not the stage's. Install the same Etude on every node, and "
+                        "see that .gitignore keeps back none of the agent's files or task.deps."
+                    )
+                spec = load_runner_spec(config.task, config.runners, root)
+                stack.callback(spec.program.close)
+                store = stack.enter_context(open_store(config.store, token=config.token))
+                runner_loop = stack.enter_context(RunnerLoop(spec, store, config.queue))
+                while not self._leave.wait(POLL_SECONDS):
+                    runner_loop.check()
+        except EtudeError as error:
+            return error
+        return None
+
+    def leave(self) -> None:
+        self._leave.set()
+
+
 class RayRunnerPool:
+    """A stage's runners on Ray."""
+
     def __init__(self, ray: Any, config: RunnerActorConfig, size: int) -> None:
         self._ray = ray
         kind = ray.remote(
@@ -54,7 +107,7 @@ class RayRunnerPool:
             raise kind(f"a Ray runner stopped: {error}")
 
     def dismiss(self) -> None:
-        """Those at work run their hooks and close their agents."""
+        """Ends the runners. Those at work run their hooks and close their agents."""
         asked = [actor.leave.remote() for actor in self._actors]
         # One that is still waiting for a CPU has nothing to finish.
         answered, _ = self._ray.wait(asked, num_returns=len(asked), timeout=2)

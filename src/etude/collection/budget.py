@@ -29,7 +29,7 @@ def _file(project: Project) -> Path:
 
 
 class Budget:
-    """One that never `stops` only counts: a version that exists is always evaluated."""
+    """A stage's count of the run's time and tokens. Evaluation's never `stops`."""
 
     def __init__(self, project: Project, *, stops: bool = True) -> None:
         self._path, self._stops = _file(project), stops

@@ -30,7 +30,7 @@ def open_collector(
     persistent: bool = False,
     taken: Collection[str] = (),
 ) -> Iterator["RolloutCollector"]:
-    """A `persistent` one keeps its services between rounds. `taken` are earlier rounds' groups."""
+    """Opens a collector, which may be `persistent` over rounds. `taken` are earlier groups."""
     with stage_store(plan.runners, store_path) as (store, queue), ExitStack() as stack:
         yield RolloutCollector(plan, store, queue, budget, stack, persistent, taken)
 
@@ -82,7 +82,7 @@ class RolloutCollector:
         return self._staff
 
     def request(self, rollouts: list[Rollout], policy: Policy) -> None:
-        """From now on `policy` answers these, and all others that have not ended."""
+        """Queues these. From now on `policy` answers them, and all that have not ended."""
         rollouts = [rollout for rollout in rollouts if rollout.group_id not in self._taken]
         self.requested |= {rollout.rollout_id: rollout for rollout in rollouts}
         self._catch_up()
@@ -92,7 +92,7 @@ class RolloutCollector:
             self.store.add_all(self.queue, rollouts, resources)
 
     def wait(self, label: str, total: int, count: Callable[[], int]) -> None:
-        """Until `count` reaches `total`."""
+        """Waits until `count` reaches `total`."""
         self._catch_up()
         if (done := count()) >= total:
             return

@@ -59,6 +59,8 @@ class Policy:
 
 @dataclass
 class RolloutServices:
+    """The running model, gateway and runners of one queue."""
+
     runner_loop: RunnerLoop | RayRunnerPool | None
     address: str  # the gateway's
     at_once: int
@@ -79,7 +81,7 @@ class RolloutServices:
             self.runner_loop.check()
 
     def hand_over(self, policy: Policy) -> None:
-        """To the next round's weights and tips. All else must be the same."""
+        """Changes to the next round's weights and tips. All else must be the same."""
         if policy != self._policy and not policy.teacher:
             self.model.hand_over(lambda: _model_of(policy, self._load))
             self._policy = policy
@@ -159,7 +161,7 @@ def _model_of(policy: Policy, load: Loader) -> Model:
 
 @contextmanager
 def _kept_open(store: Store, queue: str, rules: Rules) -> Iterator[Future[None]]:
-    """From a thread, since the stage's own may be training. The future has what ended it."""
+    """Renews the queue's rules from a thread, as the stage's own may be training."""
     done, outcome = threading.Event(), Future[None]()
 
     def renew() -> None:

@@ -51,7 +51,7 @@ _RECORDED = re.compile(
 
 
 @dataclass(frozen=True)
-class Composed:
+class ScopedSettings:
     """The settings of the run, or of one version."""
 
     settings: Settings
@@ -64,16 +64,20 @@ class Composed:
 
 
 @dataclass(frozen=True)
-class VersionLine(Composed):
+class VersionLine(ScopedSettings):
+    """The settings of one line under `versions`."""
+
     parent: str
 
 
 @dataclass(frozen=True)
-class Config(Composed):
+class Config(ScopedSettings):
+    """The run's settings, and those of each version."""
+
     versions: dict[str, VersionLine]  # parents come before their children
 
     @property
-    def everywhere(self) -> list[Composed]:
+    def everywhere(self) -> list[ScopedSettings]:
         return [self, *self.versions.values()]
 
 
@@ -86,7 +90,7 @@ class _Scope:
 
 
 def compose(root: Path, params: Layer | None = None) -> Config:
-    """Later layers win: presets, params.yaml's sections and its `verl`; then a version's three."""
+    """The run's settings. Later layers win: presets, params.yaml, its `verl`; then a version's."""
     params = params or read_layer(root / "params.yaml")
     sections = expand(_without(params, "versions", "verl"), root, with_defaults=True)
     shared = _Scope(sections, read_section(params))
@@ -104,9 +108,9 @@ def _without(layer: Layer, *keys: str) -> Layer:
     return replace(layer, values={k: v for k, v in layer.values.items() if k not in keys})
 
 
-def _compose(scopes: list[_Scope], of_run: list[Translated]) -> Composed:
+def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ScopedSettings:
     def in_force(scope: _Scope, *own: Layer) -> list[Layer]:
-        """A line that picks another algorithm takes none of the run's `algorithm` keys."""
+        # A line that picks another algorithm takes none of the run's `algorithm` keys.
         is_replaced = scopes[-1].sections.algorithm not in (None, scope.sections.algorithm)
         return [_without(layer, "algorithm") if is_replaced else layer for layer in own]
 
@@ -135,7 +139,7 @@ def _compose(scopes: list[_Scope], of_run: list[Translated]) -> Composed:
             *(note for upper in translations for note in overridden(overrides, upper)),
         ]
         verl += translated
-    return Composed(_validate(layers) if verl else settled, layers, verl, notes)
+    return ScopedSettings(_validate(layers) if verl else settled, layers, verl, notes)
 
 
 def parents_of(params: Layer) -> dict[str, str]:
@@ -223,7 +227,7 @@ def _validate(layers: list[Layer]) -> Settings:
 
 
 def _with_one_source(resources: Any) -> Any:
-    """A template's `file` replaces an earlier layer's `template`, and the reverse."""
+    # A template's `file` replaces an earlier layer's `template`, and the reverse.
     if not isinstance(resources, dict):
         return resources
     unset = {"template": None, "file": None}
@@ -289,7 +293,7 @@ def _place(layers: list[Layer], key: tuple[str, ...]) -> str:
 
 
 @contextmanager
-def blamed_on(config: Composed, *key: str) -> Iterator[None]:
+def blamed_on(config: ScopedSettings, *key: str) -> Iterator[None]:
     """Starts an input error's message with the place of the setting behind it."""
     try:
         yield

@@ -24,7 +24,7 @@ def home(root: Path) -> Path:
 
 
 def load_env_file(root: Path) -> None:
-    """Variables that are already set win."""
+    """Loads the project's .env. Variables that are already set win."""
     try:
         # A key may hold ${, which would be taken for a variable and dropped.
         load_dotenv(stream=io.StringIO(_read_env_file(root)), interpolate=False)
@@ -39,7 +39,7 @@ def names_in_env_file(root: Path) -> list[str]:
 
 
 def _read_env_file(root: Path) -> str:
-    """No message shows a line, which may hold a secret."""
+    # No message shows a line, which may hold a secret.
     path = home(root) / ".env"
     if not path.is_file():
         return ""

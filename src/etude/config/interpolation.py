@@ -13,9 +13,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from etude.config.layers import Key
 from etude.config.referring import Untraceable
 from etude.config.secrets import map_text, secret_variables
-from etude.config.yaml_text import Key
 from etude.schema.errors import InputError
 from etude.schema.records import Json
 from etude.schema.variables import (
@@ -32,7 +32,7 @@ _PLACEHOLDER = "\U0010fff0\\d+\U0010fff1"
 
 
 def references_in(written: Any, resolved: Any, skipped: re.Pattern[str]) -> dict[Key, str]:
-    """For each such setting, an interpolation that gives its value and names no other setting."""
+    """An interpolation for each such setting, which gives its value and names no other."""
     values = {
         key: _at(resolved, key)
         for key, text in _leaves(written)
@@ -42,7 +42,7 @@ def references_in(written: Any, resolved: Any, skipped: re.Pattern[str]) -> dict
 
 
 def references_at(written: Any, values: dict[tuple[Any, ...], Any]) -> dict[Key, str]:
-    """Likewise for some of the interpolations in `written`, given what they resolve to."""
+    """The references of some interpolations in `written`, given what they resolve to."""
     if not any(reads_variables(text) for _, text in _leaves(written)):
         return {}
     deferring = map_text(written, lambda text: with_resolvers(text, "etude.defer", *_DEFERRED))
@@ -63,7 +63,7 @@ def references_at(written: Any, values: dict[tuple[Any, ...], Any]) -> dict[Key,
 
 
 def with_secrets_as_references(values: Json) -> Json:
-    """For settings into which Python or a shell has already put a secret variable's value."""
+    """Settings in which a secret that Python or a shell put there is its variable again."""
     secrets = {name: text for name, text in secret_variables().items() if os.environ[name] == text}
 
     def refer(text: str) -> str:
@@ -78,7 +78,7 @@ def with_secrets_as_references(values: Json) -> Json:
 
 @dataclass
 class _Calls:
-    """Those that were put off, by their placeholders."""
+    """Resolver calls that were put off, by their placeholders."""
 
     texts: dict[str, str] = field(default_factory=dict)
     # These pick another setting, as in ${urls.${oc.env:STAGE}}, and so must be made at once.

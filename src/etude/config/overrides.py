@@ -18,9 +18,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from etude.config.compose import parents_of
 from etude.config.interpolation import with_secrets_as_references
-from etude.config.layers import Key, Layer, leaves, read_layer
+from etude.config.layers import Key, Layer, leaves, parse, read_layer
 from etude.config.presets import DEFAULTS, interpret
-from etude.config.yaml_text import parse
 from etude.schema.errors import InvalidValue, Malformed, Unsupported
 from etude.schema.files import atomic
 from etude.schema.records import Json

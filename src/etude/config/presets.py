@@ -27,6 +27,8 @@ _BROUGHT = {kind.section: kind for kind in (AlgorithmSettings, SamplerSettings, 
 
 
 class Expanded(NamedTuple):
+    """A layer, split into the presets that it picks and its own overrides."""
+
     presets: list[Layer]
     overrides: Layer  # what is left of the layer
     notes: list[str]  # where it departs from a preset for a whole run

@@ -17,12 +17,14 @@ from pydantic import (
 )
 from pydantic_core import PydanticSerializationError
 
-from etude.config.yaml_text import Key
+from etude.config.layers import Key
 from etude.schema.errors import InputError, MissingValue, Unsupported
 from etude.schema.variables import FROM_ENVIRONMENT, fingerprint, resolve
 
 
 class Untraceable(Unsupported):
+    """A setting takes from the environment in a way that no reference can stand for."""
+
     def __init__(self, key: Key) -> None:
         super().__init__(
             f"{'.'.join(key)} takes from the environment in a way that cannot be saved as a "
@@ -33,14 +35,14 @@ class Untraceable(Unsupported):
 
 @dataclass(frozen=True)
 class _Origins:
-    """Sections with the same values are equal, wherever those came from."""
+    """Where a section's values came from, which has no part in its equality."""
 
     references: dict[Key, str] = field(default_factory=dict, compare=False)
     unread: dict[str, str] = field(default_factory=dict, compare=False)  # why, by setting
 
 
 class ReferringModel(BaseModel):
-    """A dump lists its references under `from_environment`, so any other `${` in it is text.
+    """A model whose dumps hold references to variables, listed under `from_environment`.
 
     Each has a fingerprint there, so the dump changes when a value does. Validating a dump reads
     the variables again. If one is unset, only the use of its setting fails.
@@ -91,7 +93,7 @@ class ReferringModel(BaseModel):
 
     @model_serializer(mode="wrap")
     def dump_with_references(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """A subclass's own serializer takes this one's place, and so must call it."""
+        """The dump. A subclass's own serializer takes this one's place, and so must call it."""
         values, listed = dump(self), []
 
         def refer(key: Key, reference: str, value: object) -> str:
@@ -136,7 +138,7 @@ class ReferringModel(BaseModel):
 
     @classmethod
     def _without(cls, values: dict[str, Any], unread: Mapping[str, str]) -> Self:
-        """The rest were checked together before they were saved."""
+        """A section that lacks its unread settings. The rest were checked before saving."""
         kind = cls.class_for(values)
         checked = {
             name: TypeAdapter[Any](known.annotation or Any).validate_python(values[name])

@@ -57,7 +57,7 @@ def reveal(reference: str | None) -> str | None:
 
 
 def secret_variables() -> dict[str, str]:
-    """Those that a setting names as a key, whose name says so, or that hold a password."""
+    """The variables that a setting names as a key, are named as one, or hold a password."""
     return {
         name: value.strip()
         for name, value in os.environ.items()
@@ -89,7 +89,7 @@ def _secrets(variables: Iterable[tuple[str, str]]) -> set[str]:
 
 
 def _spellings(text: str) -> set[str]:
-    """As JSON, a `repr` and a URL write it too."""
+    """The ways in which JSON, a `repr` and a URL write it."""
     whole = text.encode(errors="replace")
     return {text, json.dumps(text)[1:-1], repr(text)[1:-1], quote(whole, safe="")}
 
@@ -111,7 +111,7 @@ class Redactor:
 
 
 def concealed(value: Value, *, words: bool = True) -> Value:
-    """For saving: without secrets, and with each variable that a setting read as its reference.
+    """A copy to save: no secrets, and each variable that a setting read as its reference.
 
     Without `words`, a value stays if it is short or an ordinary word, and may be there by chance.
     """
@@ -134,7 +134,7 @@ def restored(value: Value) -> Value:
 def _masks(
     variables: _Variables, read: _Variables, keys: frozenset[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Those of distinctive values, and those of the rest."""
+    """The masks of distinctive values, and those of the rest."""
     found: dict[str, str] = {}
     for name, value in (*read, *variables):
         found |= dict.fromkeys(passwords := [*_passwords(value)], MASK)

@@ -51,7 +51,7 @@ Kind = TypeVar("Kind", bound=Section)
 
 
 def validated(kind: type[Kind], values: Mapping[str, object], name: str) -> Kind:
-    """For a mapping that the settings pass on unread, such as `task.options`."""
+    """A mapping that the settings pass on unread, such as `task.options`, as a section."""
     try:
         return kind.model_validate(dict(values))
     except ValidationError as error:

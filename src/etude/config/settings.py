@@ -7,11 +7,11 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from etude.config.components import EXPERT, AlgorithmSettings, SamplerSettings, TrainerSettings
-from etude.config.decoding import CollectSettings as CollectSettings
-from etude.config.decoding import DecodingSettings as DecodingSettings
-from etude.config.decoding import EvaluateSettings as EvaluateSettings
-from etude.config.endpoint import AuxiliarySettings as AuxiliarySettings
-from etude.config.endpoint import EndpointSettings as EndpointSettings
+from etude.config.sampling import AuxiliarySettings as AuxiliarySettings
+from etude.config.sampling import CollectSettings as CollectSettings
+from etude.config.sampling import DecodingSettings as DecodingSettings
+from etude.config.sampling import EndpointSettings as EndpointSettings
+from etude.config.sampling import EvaluateSettings as EvaluateSettings
 from etude.config.section import Count, Fraction, Limit, NonNegative, Positive, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]

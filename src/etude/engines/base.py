@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from etude.config.components import Component, SamplerSettings, TrainerSettings
-from etude.config.compose import Composed
+from etude.config.compose import ScopedSettings
 from etude.config.plans import TrainPlan
 from etude.config.settings import (
     DecodingSettings,
@@ -19,7 +19,7 @@ from etude.config.settings import (
     RunnerSettings,
     Settings,
 )
-from etude.engines.devices import first_gpu, visible_gpus
+from etude.engines.machine import first_gpu, visible_gpus
 from etude.engines.model import Model
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
 from etude.schema.records import Sample
@@ -62,23 +62,18 @@ class Backend(Component):
 
     started_by_name: ClassVar[tuple[str, ...]] = ()  # modules of its own that no import leads to
 
-    @property
-    def has_smoke_test(self) -> bool:
-        return False
-
     def runs_on_ray(self, runners: RunnerSettings) -> bool:
         """Whether Ray chooses its nodes."""
         return False
 
-    def check(self, scope: Composed) -> None:
+    def check(self, scope: ScopedSettings) -> None:
         """Raises unless it can do what these settings ask of it, on any machine."""
 
-    def check_machine(self, scope: Composed) -> None:
+    def check_machine(self, scope: ScopedSettings) -> None:
         """Raises unless this machine has its packages and its GPUs."""
 
-    def smoke_test(self, test: SmokeTest) -> str:
-        """Tries it, and says what it found."""
-        raise NotImplementedError
+    def smoke_test(self, test: SmokeTest) -> str | None:
+        """Tries it before any long work relies on it, and may say what it found."""
 
     def requirements(self, runners: RunnerSettings) -> Requirements | None:
         """None if it takes nothing of this machine."""

@@ -21,6 +21,8 @@ from etude.schema.version import Version
 
 @dataclass(frozen=True)
 class VersionResult:
+    """A finished version's scores, steps, ledger, tokens and times."""
+
     version: Version
     validation: Json  # empty for a version that was not evaluated
     steps: list[Json]
@@ -42,7 +44,7 @@ class VersionResult:
 
 
 def read_results(project: Project, names: Iterable[str]) -> dict[str, VersionResult]:
-    """On one scale: a version's failures score under the successes of the others too."""
+    """The versions' results on one scale, with any failure under every success."""
     results = {name: read_result(project, name) for name in names}
     plan, earned = EvaluatePlan.read(project.plan("evaluate")), earned_in(results.values())
     for name, result in results.items():
@@ -94,7 +96,7 @@ def _rollouts(folders: list[Path]) -> list[Rollout]:
 
 
 def _training_scores(rollouts: list[Rollout], plan: EvaluatePlan) -> dict[str, float]:
-    """A missing reward is left out of the mean, as it is left out of training."""
+    # A missing reward is left out of the mean, as it is left out of training.
     families, groups = defaultdict(list), scored_groups(rollouts)
     for rollout in rollouts:
         if rollout.reward is not None:

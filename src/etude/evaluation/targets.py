@@ -28,6 +28,8 @@ from etude.schema.version import Version
 
 @dataclass(frozen=True)
 class EvalTarget:
+    """A policy to score on held-out tasks, with the settings that it runs with."""
+
     name: str
     plan: EvaluatePlan
     checkpoint: Path | None  # None is the plan's model as it comes
@@ -45,7 +47,7 @@ class EvalTarget:
 
     @cached_property
     def policy_id(self) -> str:
-        """Versions that differ only in how far they have trained answer alike."""
+        """An id that versions share if they answer alike, however far they have trained."""
         tips = (
             [asdict(self.memory.retrieval), *map(asdict, self.memory.tips)] if self.memory else []
         )
@@ -64,7 +66,7 @@ class EvalTarget:
         out: Path,
         budget: Budget | None = None,
     ) -> list[Rollout]:
-        """Every target meets a task with the same seeds, which pairs their results."""
+        """Runs the tasks. Every target meets one with the same seeds, which pairs their results."""
         policy_id = self.policy_id
         pattern, requested = rollout_pattern(self.name, split), []
         for task in tasks:
@@ -86,7 +88,7 @@ def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> EvalTarget
 def of_champion(
     champion: StoredVersion, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
 ) -> EvalTarget:
-    """As it is served, with today's agent. `resources` fill in those that it lacks."""
+    """The champion as it is served, with today's agent. `resources` fill in those it lacks."""
     card = champion.card
     is_same_base = card.model.revision == plan.model.revision
     is_alike = is_same_base and (card.model.lora is None) == (plan.model.lora is None)

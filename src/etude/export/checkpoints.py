@@ -65,7 +65,7 @@ def export_adapter(project: Project, name: str, out: Path) -> None:
         _name_revision(source.model, partial / "adapter_config.json")
         try:
             base = model_folder(source.model, project.root, with_weights=False)
-            _add_habits(source, base, partial)
+            _add_usage(source, base, partial)
         except (ImportError, EtudeError) as error:
             # The adapter is whole without them, and this machine need not be able to run it.
             log.warning("Warning: the base's end tokens and template were not checked: %s", error)
@@ -91,7 +91,7 @@ def export_merged(project: Project, name: str, out: Path) -> None:
         ) from None
     with new(out) as partial:
         gaps = save_merged(source.model, project.root, source.checkpoint, partial)
-        _add_habits(source, partial, partial)
+        _add_usage(source, partial, partial)
         _add_prompts(source, partial)
     log.info(
         "Wrote %s to %s. Its log-probabilities are %.2g from the checkpoint's, and %.2g from the "
@@ -147,14 +147,14 @@ def _with_weights(project: Project, name: str) -> _Source:
 
 
 def _name_revision(model: ModelSettings, config: Path) -> None:
-    """Not in the checkpoint, whose bytes make its id. A local folder has no commit."""
+    """Names the base model's commit in the export. A local folder has none."""
     if re.fullmatch("[0-9a-f]{40}", model.revision or ""):
         settings = json.loads(config.read_bytes()) | {"revision": model.revision}
         config.write_text(json.dumps(settings, indent=2, sort_keys=True), encoding="utf-8")
 
 
-def _add_habits(source: _Source, model: Path, out: Path) -> None:
-    """How it was prompted, decoded and stopped, where the files in `model` say otherwise."""
+def _add_usage(source: _Source, model: Path, out: Path) -> None:
+    """Adds how it was prompted, decoded and stopped, where `model`'s files say otherwise."""
     from etude.chat.template import ChatTemplate
     from etude.export.chat_template import TEMPLATE_FILE, as_trained
 

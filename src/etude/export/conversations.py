@@ -28,13 +28,13 @@ class _Round:
     calls: dict[str, list[Call]]
 
     def is_whole(self, rollout: Rollout) -> bool:
-        """A trainer would end a reply that was cut off with an end token, and learn to stop so."""
+        """Whether no reply was cut off, from which a trainer would learn to stop too soon."""
         reasons = {call.finish_reason for call in self.calls[rollout.rollout_id]}
         return not reasons & {"length", "content_filter"}
 
 
 def export_sft(project: Project, name: str, out: Path, min_reward: float | None) -> None:
-    """By default the best of each round, as `algorithm: sft` picks them."""
+    """Exports conversations: by default each round's best, as `algorithm: sft` picks them."""
     name = _with_rollouts(project, name)
     plan = project.plan("adapt", name)
     keys = {"teacher", "top_fraction", "min_reward"}
@@ -140,7 +140,7 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
 
 
 def _is_own(call: Call, trained_agents: str | None) -> bool:
-    """Not `call.trainable`: a hosted model's replies have no ids, and are worth exporting."""
+    # Not `call.trainable`: a hosted model's replies have no ids, and are worth exporting.
     return call.is_chat and not call.auxiliary and is_trained_agent(call.agent, trained_agents)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from etude.algorithms.registry import algorithm_of
 from etude.collection.sources.base import RolloutSource
 from etude.collection.sources.registry import source_of
-from etude.config.compose import Composed, Config, VersionLine, blamed_on
+from etude.config.compose import Config, ScopedSettings, VersionLine, blamed_on
 from etude.config.settings import DecodingSettings, EndpointSettings, ModelSettings
 from etude.data.holdout import Splits
 from etude.engines.base import Backend, SamplerBackend, TrainerBackend
@@ -71,20 +71,20 @@ class Preflight:
     def source(self, line: VersionLine) -> RolloutSource:
         return source_of(line.settings.algorithm, self._root)
 
-    def samplers(self) -> Iterator[tuple[Composed, SamplerBackend]]:
+    def samplers(self) -> Iterator[tuple[ScopedSettings, SamplerBackend]]:
         """The run's sampler, and each version's."""
         for scope in self.config.everywhere:
             yield scope, sampler_of(scope.settings.sampler, self._root)
 
-    def trainers(self) -> Iterator[tuple[Composed, TrainerBackend]]:
+    def trainers(self) -> Iterator[tuple[ScopedSettings, TrainerBackend]]:
         """The trainer of each version that trains weights."""
         for line in self.config.versions.values():
             if algorithm_of(line.settings.algorithm).trains_weights:
                 yield line, trainer_of(line.settings.trainer, self._root)
 
-    def backends(self) -> list[tuple[Composed, Backend]]:
+    def backends(self) -> list[tuple[ScopedSettings, Backend]]:
         """Each sampler and trainer once, with the first place that uses it on such runners."""
-        first: dict[str, tuple[Composed, Backend]] = {}
+        first: dict[str, tuple[ScopedSettings, Backend]] = {}
         for scope, backend in (*self.samplers(), *self.trainers()):
             on_ray = backend.runs_on_ray(scope.settings.runners)
             first.setdefault(f"{backend.settings!r} {on_ray}", (scope, backend))
@@ -219,7 +219,7 @@ class Preflight:
                 )
 
 
-def _check_temperature(scope: Composed, section: str) -> None:
+def _check_temperature(scope: ScopedSettings, section: str) -> None:
     sampler = sampler_of(scope.settings.sampler)
     if getattr(scope.settings, section).temperature > sampler.highest_temperature:
         raise TooLarge(

@@ -21,11 +21,15 @@ PROMPT_ROLE = "prompt"
 
 @dataclass(frozen=True)
 class Task:
+    """One input for the agent: an id, and the fields that it reads."""
+
     task_id: str
     fields: Json
 
 
 class Status(StrEnum):
+    """Where a rollout stands."""
+
     QUEUED = "queued"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -126,7 +130,7 @@ class Call:
 
     @property
     def state(self) -> str:
-        """An agent that names no state has just been shown it."""
+        """The id of the state that it acts in: the one named, or else the last message."""
         return digest(self.agent, self.state_key or self.messages[-1:])
 
     @property

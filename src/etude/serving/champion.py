@@ -30,6 +30,8 @@ _RETRY_SECONDS = 60
 
 
 class ChampionFollower:
+    """A served model that changes when the champion does."""
+
     def __init__(self, project: Project) -> None:
         self._project, self._history = project, History.of(project)
         merge_backup(self._history, project.history_backup)
@@ -63,7 +65,7 @@ class ChampionFollower:
                 retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _watch_elsewhere(self, follow_alias: Callable[[Project], object]) -> NoReturn:
-        """The alias may have been moved by hand, and `dvc pull` may have brought a champion."""
+        # The alias may have been moved by hand, and `dvc pull` may have brought a champion.
         backup, taken = History(self._project.history_backup), None
         while True:
             time.sleep(_ALIAS_SECONDS)
@@ -79,7 +81,7 @@ class ChampionFollower:
             self.serving = None
             self.model.unload()
             return
-        opening, sampler = open_held(held, self._project.root), held.card.sampler
+        opening, sampler = open_stored(held, self._project.root), held.card.sampler
         if sampler_of(sampler).starts_servers:
             # The old servers hold the GPUs that the new ones need.
             self._load(None)
@@ -87,8 +89,8 @@ class ChampionFollower:
         self.serving = held
 
 
-def open_held(held: StoredVersion, root: Path) -> AbstractContextManager[Model]:
-    """As the gate scored it."""
+def open_stored(held: StoredVersion, root: Path) -> AbstractContextManager[Model]:
+    """Opens a stored version as the gate scored it."""
     card, model, checkpoint = held.card, runnable_model(held, root), held.verified()
     memory = read_memory(checkpoint) if card.with_tips else None
     return open_model(model, card.sampler, card.decoding.decoding, root, checkpoint, memory=memory)

@@ -29,7 +29,7 @@ POLL_SECONDS = 0.05
 
 
 class Store(ABC):
-    """The abstract methods are the operations, which are also the server's routes."""
+    """Queues of rollouts. The abstract methods are its operations, and a server's routes."""
 
     url: str | None = None
 

@@ -17,6 +17,8 @@ _POSITION_FILE = "position.json"
 
 @dataclass
 class TrainingProgress:
+    """How far a version's training has come."""
+
     round: int = 0  # rounds finished
     batch: int = 0  # steps taken in the round after those
     drawn: int = 0  # tasks, in the finished rounds
@@ -25,6 +27,8 @@ class TrainingProgress:
 
 
 class Checkpointer:
+    """Saves training's state as it goes, and resumes from it."""
+
     def __init__(self, folder: Path, parent_checkpoint: Path, whole_rounds: int) -> None:
         """Resumes from the newest save that is intact, and learned from `whole_rounds` at most."""
         self._folder = folder
@@ -65,13 +69,13 @@ class Checkpointer:
         return self._folder.with_name("scores.json")
 
     def end_round(self, write_state: Callable[[Path], None], drawn: int, found: Path) -> None:
-        """`found` is a folder with the round's new resources or memory, if it has any."""
+        """Saves a round's end, with any new resources or memory in the folder `found`."""
         self.position.round, self.position.batch = self.position.round + 1, 0
         self.position.drawn += drawn
         self.save(write_state, found)
 
     def save(self, write_state: Callable[[Path], None], found: Path | None = None) -> None:
-        """The last save is removed only once this one is whole."""
+        """Saves a checkpoint. The last one is removed only once this one is whole."""
         number, batch = self.position.round, self.position.batch
         save = self._place(number, batch)
         with atomic(save, durable=True) as partial:

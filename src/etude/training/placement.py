@@ -1,14 +1,16 @@
-"""Whether a version's sampler and trainer can stay up together, and on which devices."""
+"""Where a version's trainer runs beside its sampler, and when it is loaded."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from etude.algorithms.registry import algorithm_of
 from etude.config.components import SamplerSettings, TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.config.settings import ModelSettings
-from etude.engines.devices import first_gpu, visible_gpus
+from etude.engines.base import Trainer
+from etude.engines.machine import first_gpu, free_devices, visible_gpus
 from etude.engines.registry import sampler_of, trainer_of
 from etude.schema.errors import NotEnoughHardware
 from etude.utils.ray import connected, gpus_by_node
@@ -20,6 +22,30 @@ _NO_ROOM = (
     "or trainer.devices, and on Ray use both `runners: ray` and `trainer: verl`"
 )
 NO_LAG = f"train.max_staleness samples during training, but {_NO_ROOM}."
+
+
+class LazyTrainer(ExitStack):
+    """The plan's trainer, loaded at its first use. A `persistent` one stays for the next round."""
+
+    def __init__(self, plan: TrainPlan, root: Path, persistent: bool) -> None:
+        super().__init__()
+        self.algorithm = algorithm_of(plan.algorithm, root)
+        self._plan, self._backend = plan, trainer_of(plan.trainer, root)
+        self._persistent = persistent
+        self._trainer: Trainer | None = None
+
+    def at(self, checkpoint: Path) -> Trainer:
+        """The trainer with a checkpoint, which must be the last that it saved if it has stayed."""
+        if not self._trainer:
+            free_devices()
+            self._trainer = self.enter_context(self._backend.open(self._plan, checkpoint))
+        return self._trainer
+
+    def end_round(self) -> None:
+        if not self._persistent:
+            self.close()
+            self._trainer = None
+            free_devices()
 
 
 @contextmanager
@@ -62,7 +88,7 @@ def gpus_left(
 def _left_on_cluster(
     sampler: SamplerSettings, trainer: TrainerSettings, gpus: list[int]
 ) -> list[int]:
-    """As many as the trainer takes on each of its nodes. Ray says which they are."""
+    """As many GPUs as the trainer takes on each of its nodes. Ray says which they are."""
     # Ray knows nothing of the GPU that the embedded trainer takes.
     if not trainer_of(trainer).is_distributed:
         return []

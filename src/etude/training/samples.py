@@ -1,14 +1,43 @@
-"""Calls to token samples, and the ledger that accounts for every rollout."""
+"""Turns a round's rollouts into messages, token samples and the ledger."""
 
-from collections import Counter
-from dataclasses import replace
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TextIO
 
-from etude.algorithms.base import Credit, TrainingSignal, Weighting
+from etude.algorithms.base import Algorithm, Credit, RolloutBatch, TrainingSignal, Weighting
+from etude.algorithms.search import Search
+from etude.chat.conversations import to_conversations
+from etude.schema import layout
+from etude.schema.files import atomic, write_json
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE
+from etude.schema.memory import read_memory, write_memory
 from etude.schema.records import Call, Ledger, Rollout, Sample, rewards_by_call
+from etude.schema.resources import read_resources, write_resources
+from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES, open_parquet
+
+log = logging.getLogger(__name__)
+
+_ADVICE = {
+    "tied_rewards": "rollouts of the same task all scored the same. Try other tasks, a finer "
+    "reward, or a higher collect.temperature or collect.group_size",
+    "no_trainable_calls": "the agent did not call llm.base_url, or asked for temperature 0, or "
+    "collect.trained_agents matches none of its names; or a teacher's conversations are longer "
+    "than model.max_model_len",
+    "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
+    "from a teacher or a file",
+    "too_long": "the examples are longer than model.max_model_len",
+    "too_old": "they took longer than train.max_staleness rounds. Raise it",
+    "held_out": "the examples are validation or test tasks",
+}
+_RECORDS = 1024
 
 
 def trainable_calls(calls: dict[str, list[Call]]) -> dict[str, list[Call]]:
-    """Of the rollouts that have any."""
+    """The trainable calls of the rollouts that have any."""
     found = {name: [call for call in made if call.trainable] for name, made in calls.items()}
     return {name: made for name, made in found.items() if made}
 
@@ -19,7 +48,7 @@ def to_samples(
     credit: Credit,
     weighting: Weighting = "token",
 ) -> tuple[list[Sample], Ledger]:
-    """`calls` holds each rollout's trainable ones."""
+    """The samples and the ledger, from each rollout's trainable calls and its credit."""
     samples: list[Sample] = []
     left_out: Counter[str] = Counter()
     trained = breaks = 0
@@ -36,7 +65,7 @@ def to_samples(
 
 
 def _without_tips(call: Call) -> Call:
-    """Its log-probabilities stay those that it was sampled with."""
+    """The call after its plain prompt, with the log-probabilities that it was sampled with."""
     return replace(call, prompt_ids=call.prompt_ids_without_tips) if call.tips else call
 
 
@@ -77,7 +106,7 @@ def prefix_breaks(calls: list[Call]) -> int:
 
 
 def _chains(calls: list[Call]) -> list[list[Call]]:
-    """A call follows its agent's last only if its prompt starts with exactly that one's ids."""
+    """Runs of calls in which each prompt starts with exactly the ids of its agent's last call."""
     chains: list[list[Call]] = []
     latest: dict[str | None, list[Call]] = {}
     for call in calls:
@@ -110,3 +139,84 @@ def _append(
         sample.advantages.extend([0.0] * given + [advantage] * sampled)
     if reward is not None:
         sample.rewards.extend([0.0] * (given + sampled - 1) + [reward])
+
+
+def adapt_round(
+    source: Path, out: Path, algorithm: Algorithm, too_old: Collection[str] = ()
+) -> None:
+    """Writes the samples of the rollouts in `source` to `out`."""
+    memory, ledger = read_memory(source), Ledger(0, 0, {}, 0)
+
+    def credit_of(rollouts: list[Rollout], calls: Mapping[str, list[Call]]) -> Credit:
+        # They are no part of their groups' baselines either.
+        fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
+        old: Credit = {r.rollout_id: "too_old" for r in rollouts if r.rollout_id in too_old}
+        return old | algorithm.credit(RolloutBatch(fresh, calls, memory))
+
+    def samples(messages: TextIO) -> Iterator[Sample]:
+        nonlocal ledger
+        of_round = None
+        if algorithm.compares_groups:
+            bare = [replace(r, task={}) for r in ROLLOUTS.read(source / layout.ROLLOUTS_FILE)]
+            of_round = credit_of(bare, {name: [] for name in with_trainable_calls(source)})
+        for rollouts, calls in portions(source):
+            trainable = trainable_calls(calls)
+            credit = of_round or credit_of(rollouts, trainable)
+            made, counted = to_samples(rollouts, trainable, credit, algorithm.weighting)
+            ledger += counted
+            for of_rollout in calls.values():
+                messages.writelines(json.dumps(c) + "\n" for c in to_conversations(of_rollout))
+            yield from made
+
+    with atomic(out / layout.MESSAGES_FILE) as partial, partial.open("w", encoding="utf-8") as file:
+        SAMPLES.write(out / layout.SAMPLES_FILE, samples(file))
+    # What the round found, beside its samples.
+    write_resources(out, read_resources(source))
+    write_memory(out, memory)
+    write_json(out / layout.LEDGER_FILE, asdict(ledger))
+    if isinstance(algorithm, Search):
+        return
+    left_out = ", ".join(f"{count} {reason}" for reason, count in ledger.left_out.items())
+    log.info(
+        "Training on %d of %d rollouts. Left out: %s.",
+        ledger.trained,
+        ledger.requested,
+        left_out or "none",
+    )
+    if not ledger.trained and algorithm.trains_weights:
+        reason = max(ledger.left_out, key=ledger.left_out.__getitem__)
+        log.warning("Warning: nothing to learn from: %s.", _ADVICE.get(reason, reason))
+
+
+def portions(folder: Path) -> Iterator[tuple[list[Rollout], dict[str, list[Call]]]]:
+    """A few whole groups at a time with their calls, so that memory does not grow with a round."""
+    last = {group: at for at, (group,) in enumerate(_rows(folder / ROLLOUTS_FILE, "group_id"))}
+    counts = Counter(name for (name,) in _rows(folder / CALLS_FILE, "rollout_id"))
+    unread, waiting = CALLS.read(folder / CALLS_FILE), defaultdict[str, list[Call]](list)
+    rollouts: list[Rollout] = []
+    calls: dict[str, list[Call]] = {}
+    size = end = 0
+    for at, rollout in enumerate(ROLLOUTS.read(folder / ROLLOUTS_FILE)):
+        name = rollout.rollout_id
+        while len(waiting[name]) < counts[name]:
+            call = next(unread)
+            waiting[call.rollout_id].append(call)
+        rollouts.append(rollout)
+        calls[name] = sorted(waiting.pop(name), key=lambda call: call.index)
+        size, end = size + 1 + counts[name], max(end, last[rollout.group_id])
+        if at == end and size >= _RECORDS:
+            yield rollouts, calls
+            rollouts, calls, size = [], {}, 0
+    if rollouts:
+        yield rollouts, calls
+
+
+def with_trainable_calls(folder: Path) -> set[str]:
+    rows = _rows(folder / CALLS_FILE, "rollout_id", "trainable")
+    return {name for name, is_trainable in rows if is_trainable}
+
+
+def _rows(path: Path, *columns: str) -> Iterator[tuple[Any, ...]]:
+    with open_parquet(path) as file:
+        for batch in file.iter_batches(columns=columns):
+            yield from zip(*(batch[name].to_pylist() for name in columns), strict=True)

@@ -20,7 +20,7 @@ from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
 from etude.schema.records import Json, Sample, grouped
 from etude.schema.tables import SAMPLES, read_columns
 from etude.training.checkpointer import Checkpointer
-from etude.training.lazy_trainer import LazyTrainer
+from etude.training.placement import LazyTrainer
 from etude.utils.progress import progress
 
 OnSave = Callable[[list[Json]], None]
@@ -175,7 +175,7 @@ def sampler_gap(samples: Sequence[Sample], scores: TokenValues) -> float:
 
 
 def reweigh(sample: Sample, scores: TokenValues, cap: float) -> Sample:
-    """Truncated importance weights: the ratio starts at 1, and a weight makes up for the gap.
+    """The sample with truncated importance weights, so that its ratio starts at 1.
 
     The clipped objective is linear in a positive factor, so the advantage can carry it.
     """
@@ -190,7 +190,7 @@ def reweigh(sample: Sample, scores: TokenValues, cap: float) -> Sample:
 
 
 def minibatches(samples: list[Sample], count: int, epochs: int, seed: int) -> list[list[Sample]]:
-    """Each epoch deals all the groups, whole, into at most `count` steps.
+    """Each step's samples. An epoch deals all the groups, whole, into at most `count` steps.
 
     A group whose advantages are all zero is in none, so it leaves every term of the loss and
     the denominator.

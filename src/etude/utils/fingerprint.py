@@ -20,7 +20,7 @@ _OBSERVERS = (
     "etude.pipeline.executors.dvc.script",
 )
 # `import etude` offers these, but no agent's behaviour depends on all the stages behind them.
-_DRIVERS = ("etude.api.tune", "etude.api.dev", "etude.collection.search.api")
+_DRIVERS = ("etude.api.tune", "etude.api.dev", "etude.api.search")
 
 # Parsing all of the library takes a second. It is formatted, so each import begins a line.
 _IMPORT = re.compile(rb"\n *((?:from [\w.]+ )?import (?:\([^)]*\)|.*))")

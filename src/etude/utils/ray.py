@@ -38,7 +38,7 @@ CheckpointRefs = dict[
 
 
 @dataclass(frozen=True)
-class Site:
+class ProjectLocation:
     """What an actor needs of the project."""
 
     root: Path  # the stage's
@@ -57,13 +57,15 @@ class Site:
         return Path.cwd()
 
     def root_of(self, model: ModelSettings) -> Path:
-        """A model's folder is seldom in the copy, so the stage's own comes first."""
+        # A model's folder is seldom in the copy, so the stage's own comes first.
         return self.root if (self.root / model.path).is_dir() else Path.cwd()
 
 
-def site_of(root: Path, runners: RunnerSettings) -> Site:
+def site_of(root: Path, runners: RunnerSettings) -> ProjectLocation:
     names = {*names_in_env_file(root), *runners.env, "OMP_NUM_THREADS"} - {"CUDA_VISIBLE_DEVICES"}
-    return Site(root.resolve(), {name: os.environ[name] for name in names if name in os.environ})
+    return ProjectLocation(
+        root.resolve(), {name: os.environ[name] for name in names if name in os.environ}
+    )
 
 
 @contextmanager
@@ -91,7 +93,7 @@ def nodes_with(ray: Any, resource: str) -> list[Json]:
 
 
 def gpus_by_node(ray: Any, model: ModelSettings) -> list[int]:
-    """Of the nodes that have any. With none, the model runs on CPU."""
+    """The GPU counts of the nodes that have any. With none, the model runs on CPU."""
     nodes = [] if model.device == "cpu" else nodes_with(ray, "GPU")
     if not nodes and model.device.startswith("cuda"):
         raise NotEnoughHardware(f"model.device is {model.device}, but the Ray cluster has no GPU.")
@@ -144,7 +146,7 @@ def _start(scratch: Path) -> Any:
 
 
 def pack(folder: Path, *parts: str) -> CheckpointRefs:
-    """The whole folder, or only these of its files and folders."""
+    """Puts a folder, or only these of its parts, into Ray's object store."""
     import ray
 
     refs = {}

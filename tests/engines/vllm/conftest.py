@@ -6,8 +6,8 @@ import pytest
 
 from etude.config.components import SamplerSettings
 from etude.config.settings import ModelSettings
-from etude.engines.vllm.command import arguments
 from etude.engines.vllm.launch import started
+from etude.engines.vllm.settings import arguments
 from tests.engines.vllm.http_server import answering
 from tests.engines.vllm.tape import KEY, Tape
 

@@ -8,8 +8,7 @@ import pytest
 from etude.config.components import SamplerSettings
 from etude.config.settings import ModelSettings
 from etude.engines.vllm.checks import check_server, check_settings, check_values
-from etude.engines.vllm.command import arguments
-from etude.engines.vllm.settings import share_gpus
+from etude.engines.vllm.settings import arguments, share_gpus
 from etude.schema.errors import (
     Conflict,
     InvalidValue,

@@ -12,10 +12,9 @@ import torch
 from etude.config.components import SamplerSettings
 from etude.config.settings import LoraSettings
 from etude.engines.loading import open_model
-from etude.engines.vllm.adapters import Adapter, unload
 from etude.engines.vllm.checks import check_server
-from etude.engines.vllm.command import arguments
-from etude.engines.vllm.server import Server, ServerError
+from etude.engines.vllm.server import Adapter, ServerError, VllmServer, unload
+from etude.engines.vllm.settings import arguments
 from etude.schema.errors import Inaccessible, UnknownName, WrongServer
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
@@ -49,7 +48,7 @@ def expected(root, checkpoint, completion, *settings):
 
 
 def adapters_on(settings):
-    return [card["id"] for card in Server.attached(settings).models() if card["parent"]]
+    return [card["id"] for card in VllmServer.attached(settings).models() if card["parent"]]
 
 
 def test_servers_start_as_the_recorded_one_did(model, real_vllm):
@@ -140,7 +139,7 @@ def test_the_gateway_records_the_ids_and_the_temperature_used(model, attached, r
 
 
 def test_adapters_that_killed_stages_left_are_swept(model, attached, root):
-    server, (v1, v2) = Server.attached(attached), (root / "runs" / v for v in ("v1", "v2"))
+    server, (v1, v2) = VllmServer.attached(attached), (root / "runs" / v for v in ("v1", "v2"))
     left = Adapter.read(v1 / "adapter")
     left.load(server)
     left.load(server)
@@ -153,7 +152,7 @@ def test_adapters_that_killed_stages_left_are_swept(model, attached, root):
 def test_an_adapter_that_the_server_lost_is_loaded_again(model, attached, root):
     checkpoint = root / "runs" / "v1"
     with open_policy(model, attached, root, checkpoint) as (_, sampler):
-        unload(Server.attached(attached), Adapter.read(checkpoint / "adapter").name)
+        unload(VllmServer.attached(attached), Adapter.read(checkpoint / "adapter").name)
         completion, _ = sample(sampler, Decoding(1, 1, max_tokens=2, seed=1))
     assert completion.logprobs == expected(root, checkpoint, completion)
 
@@ -200,4 +199,4 @@ def test_a_stock_server_is_refused(model, attached, root):
     with pytest.raises(WrongServer, match="--logprobs-mode processed_logprobs"):
         check_server(model, attached, root)
     with pytest.raises(ServerError, match="LoRA is not enabled"):
-        Adapter.read(root / "runs" / "v1" / "adapter").load(Server.attached(attached))
+        Adapter.read(root / "runs" / "v1" / "adapter").load(VllmServer.attached(attached))

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from etude.cluster.replica import ReplicaActor, ReplicaConfig
+from etude.cluster.replicas import ReplicaActor, ReplicaConfig
 from etude.config.components import SamplerSettings
 from etude.engines.registry import sampler_of
 from etude.engines.vllm import launch

@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from etude.engines.vllm.completions import Reading
+from etude.engines.vllm.completions import StreamParser
 from etude.schema.sampling import Decoding
 
 
@@ -16,7 +16,7 @@ def test_a_stream_gives_its_tokens_whatever_their_text_and_wherever_it_is_cut(te
         for at, text in enumerate(texts)
     ]
     stream = "".join(f"data: {json.dumps(e, ensure_ascii=False)}\n\n" for e in events).encode()
-    reading = Reading(Decoding(1, 1, len(texts)), ())
+    reading = StreamParser(Decoding(1, 1, len(texts)), ())
     for start, end in pairwise([0, *sorted(cuts), None]):
         reading.feed(stream[start:end])
     assert reading.completion.token_ids == list(range(len(texts)))

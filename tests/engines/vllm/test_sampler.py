@@ -7,9 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from etude.engines.vllm.routing import Router
-from etude.engines.vllm.sampler import VllmSampler
-from etude.engines.vllm.server import Server, ServerError
+from etude.engines.vllm.sampler import PrefixRouter, VllmSampler
+from etude.engines.vllm.server import ServerError, VllmServer
 from etude.schema.sampling import Decoding
 from tests.engines.vllm.http_server import answering, event
 
@@ -20,7 +19,7 @@ KEY = "key-0123456789"
 @contextmanager
 def sampling(answer, timeout=60, retries=1):
     with answering(lambda request, _: answer(request["body"])) as server:
-        servers = [Server(server.base_url, KEY, timeout, retries)]
+        servers = [VllmServer(server.base_url, KEY, timeout, retries)]
         with closing(VllmSampler(servers, "base", 10**9, [1])) as sampler:
             yield sampler, server
 
@@ -103,7 +102,7 @@ def test_a_call_that_cannot_fit_is_refused():
 
 
 def test_groups_and_their_later_turns_stay_together_and_tasks_spread():
-    router, system = Router(4), list(range(100))
+    router, system = PrefixRouter(4), list(range(100))
     with ExitStack() as running:
 
         def send(*tail):
@@ -116,7 +115,7 @@ def test_groups_and_their_later_turns_stay_together_and_tasks_spread():
 
 
 def test_one_prompt_for_all_tasks_still_uses_every_replica():
-    router = Router(4)
+    router = PrefixRouter(4)
     with ExitStack() as running:
         chosen = [running.enter_context(router.replica_for([1, 2, 3])) for _ in range(256)]
     assert min(chosen.count(replica) for replica in range(4)) >= 24

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from etude.config.plans import EvaluatePlan
-from etude.engines.devices import free_devices
+from etude.engines.machine import free_devices
 from etude.evaluation.targets import EvalTarget, of_champion, of_checkpoint
 from etude.history.lookup import check_version, find_champion, name_in_run
 from etude.pipeline.stages.evaluate import evaluation_key

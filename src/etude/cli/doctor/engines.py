@@ -1,27 +1,158 @@
 """Checks each engine that the run uses: its interpreter, its devices and its memory."""
 
+import json
+import os
+import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from etude.cli.doctor.findings import Check, checking
-from etude.cli.doctor.machine import (
-    GIB,
-    Inventory,
-    check_devices,
-    check_versions,
-    main_memory,
-    take_inventory,
-)
 from etude.config.settings import ModelSettings, Settings
 from etude.engines.base import Backend
-from etude.engines.interpreters import interpreter
+from etude.engines.machine import first_gpu, interpreter, visible_gpus
 from etude.engines.sizing import (
     Devices,
     MemoryEstimate,
     ModelShape,
 )
-from etude.schema.errors import NotEnoughHardware, NotInstalled
+from etude.schema.errors import (
+    EtudeError,
+    NotEnoughHardware,
+    NotInstalled,
+    ProcessFailed,
+)
+
+Status = Literal["ok", "note", "warn", "FAIL", "skip"]
+GIB = 2**30
+_SHOWN = {
+    "etude": ["etude", "torch", "transformers", "peft"],
+    "verl": ["verl", "torch", "transformers", "peft"],
+    "vllm": ["vllm", "torch", "transformers"],
+}
+# verl imports the first three without declaring them, and Etude's worker needs the last.
+_ALSO_NEEDED = {"verl": ["cachetools", "fastapi", "uvicorn", "pydantic"]}
+_VERL_SERIES = "0.9."
+_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the doctor's report."""
+
+    status: Status
+    subject: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.status:<4}  {self.subject}: {' '.join(self.text.split())}"
+
+
+class Check:
+    """The findings about one subject."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self.findings: list[Finding] = []
+
+    def say(self, text: str, status: Status = "ok") -> None:
+        self.findings.append(Finding(status, self._subject, text))
+
+
+@contextmanager
+def checking(subject: str) -> Iterator[Check]:
+    """A check in which whatever goes wrong is one more finding, so that the others still run."""
+    check = Check(subject)
+    try:
+        yield check
+    except EtudeError as error:
+        check.say(str(error), "FAIL")
+    except Exception as error:
+        check.say(f"the check itself failed with {type(error).__name__}: {error}", "FAIL")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The packages and GPUs that an interpreter has."""
+
+    python: str
+    versions: dict[str, str | None]
+    problems: list[str]
+    cuda: str | None  # the version that torch was built for
+    gpus: list[tuple[str, int]]  # names and bytes
+
+
+def take_inventory(package: str, python: Path) -> Inventory:
+    script = Path(__file__).with_name("inventory.py")
+    modules = [*_SHOWN[package], *_ALSO_NEEDED.get(package, [])]
+    command = [str(python), "-B", "-P", str(script), *modules]
+    try:
+        ran = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ProcessFailed(f"{python} does not run: {error}. {_hint(package)}") from None
+    with suppress(ValueError, IndexError, TypeError):
+        return Inventory(**json.loads(ran.stdout.splitlines()[-1]))
+    said = ran.stderr.strip().rpartition("\n")[2] or "nothing"
+    raise ProcessFailed(
+        f"{python} is no working Python 3.11 or later: it says {said}. {_hint(package)}"
+    )
+
+
+def check_versions(check: Check, package: str, python: Path, found: Inventory) -> None:
+    if found.problems:
+        raise NotInstalled(f"in {python}, {'; '.join(found.problems)}. {_hint(package)}")
+    versions = ", ".join(f"{name} {found.versions[name] or '?'}" for name in _SHOWN[package])
+    check.say(f"{python} has Python {found.python}, {versions}.")
+    if package == "verl" and not (found.versions["verl"] or "").startswith(_VERL_SERIES):
+        check.say(f"Etude is tested with verl {_VERL_SERIES}x only. {_hint(package)}", "warn")
+
+
+def check_devices(
+    check: Check, found: Inventory, device: str, wanted: int | None, hint: str
+) -> Devices:
+    """The devices that an engine would take. With nothing `wanted`, every GPU."""
+    if device == "cpu" or (device == "auto" and not found.gpus):
+        count = wanted or 1
+        processes = "one process" if count == 1 else f"{count} processes"
+        if device == "auto" and visible_gpus():
+            check.say(
+                "this machine has a GPU that this torch cannot use, so the CPU is taken. Install "
+                "a CUDA build of torch that suits the driver, or set model.device to `cpu`.",
+                "warn",
+            )
+        elif device == "auto" and count > 1:
+            check.say(f"there is no GPU, so {processes} would share the CPU. {hint}", "warn")
+        else:
+            check.say(f"the CPU, in {processes}.")
+        return Devices(count, None)
+    gpus = found.gpus[first_gpu(device) :]
+    count = wanted or (1 if ":" in device else max(len(gpus), 1))
+    if len(gpus) < count:
+        raise NotEnoughHardware(
+            f"it needs {count} GPU{'s' * (count > 1)}, and torch sees {len(gpus)} from "
+            f"model.device ({device}). {hint}"
+        )
+    kinds = Counter(f"{name} ({size / GIB:.0f} GiB)" for name, size in gpus[:count])
+    check.say(", ".join(f"{number} x {kind}" for kind, number in kinds.items()) + ".")
+    return Devices(count, min(size for _, size in gpus[:count]))
+
+
+def main_memory() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # A container may be allowed less than the machine has.
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def _hint(package: str) -> str:
+    if package == "etude":
+        return "Install Etude again, with its `embedded` extra."
+    setting = "trainer.python" if package == "verl" else "sampler.python"
+    return f"Set {setting}; in Etude's repository, `make env-{package}` makes the environment."
 
 
 class Interpreters:

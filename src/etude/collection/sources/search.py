@@ -13,10 +13,8 @@ from fastapi import FastAPI
 
 from etude.algorithms.search import POLICY, Search, SearchContext
 from etude.collection.budget import Budget
-from etude.collection.collector import take_back, write_rollouts
-from etude.collection.search.journal import JournaledModel, read_journal
-from etude.collection.search.replay import ReplayingStore
-from etude.collection.search.watch import OutageDetector
+from etude.collection.collector import take_back, too_many_errors, write_rollouts
+from etude.collection.replay import JournaledModel, ReplayingStore, read_journal
 from etude.collection.services import stage_store, start_services
 from etude.collection.sources.base import RolloutSource, Round
 from etude.config.compose import VersionLine
@@ -27,14 +25,16 @@ from etude.data.splits import draw
 from etude.engines.registry import sampler_of
 from etude.gateway.recording import Gateway
 from etude.gateway.routes import add_serving_routes
+from etude.schema.display import printable
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import QUESTIONS_FILE, SEARCH_FILE, SHOWN_FILE
-from etude.schema.records import Json, Task
+from etude.schema.records import Json, Rollout, Status, Task
 from etude.schema.resources import LLM, write_resources
-from etude.store.interface import POLL_SECONDS
+from etude.store.interface import POLL_SECONDS, Store
 from etude.utils.http import bypass_proxies
 
 log = logging.getLogger(__name__)
+_REPORT_SECONDS = 30
 
 
 class SearchSource(RolloutSource):
@@ -113,7 +113,7 @@ class SearchSource(RolloutSource):
 
 
 def _in_a_thread(work: Callable[[], Json | None]) -> Future[Json | None]:
-    """A daemon, so that Ctrl-C or a budget can end the stage whatever the algorithm is doing."""
+    """Runs it in a daemon thread, so that Ctrl-C or a budget can always end the stage."""
     done: Future[Json | None] = Future()
 
     def run() -> None:
@@ -126,3 +126,63 @@ def _in_a_thread(work: Callable[[], Json | None]) -> Future[Json | None]:
     in_context = partial(copy_context().run, run)
     threading.Thread(target=in_context, name="etude-search", daemon=True).start()
     return done
+
+
+class OutageDetector:
+    """Tells an outage from a bad candidate: a model failed, or proven resources did."""
+
+    def __init__(self, store: Store, queue: str, searched: ReplayingStore, limit: float) -> None:
+        self._store, self._queue, self._searched, self._limit = store, queue, searched, limit
+        self._cursor, self._report_at = 0, time.monotonic()
+        self._scored: list[str] = []
+        self._unscored: list[Rollout] = []
+        self._failed_by_model: set[str] = set()
+
+    @property
+    def _ended(self) -> int:
+        return len(self._scored) + len(self._unscored)
+
+    def catch_up(self) -> None:
+        before = self._ended
+        while (page := self._store.ended(self._queue, self._cursor)).rollouts:
+            self._cursor = page.cursor
+            ids = [rollout.rollout_id for rollout in page.rollouts if rollout.reward is None]
+            self._failed_by_model.update(self._store.failed_by_model(ids, self._queue))
+            for rollout in page.rollouts:
+                if rollout.reward is not None:
+                    self._scored.append(rollout.rollout_id)
+                elif rollout.status is not Status.CANCELLED:
+                    self._unscored.append(rollout)
+        if self._ended > before and self._unscored:
+            self._check_for_outage()
+        if self._ended > before and time.monotonic() >= self._report_at:
+            log.info("The search has had %d rollouts.", self._ended)
+            self._report_at = time.monotonic() + _REPORT_SECONDS
+
+    def finish(self) -> None:
+        self._check_for_outage()
+        if len(self._unscored) > self._limit * self._ended:
+            if not self._scored:
+                self._fail(self._unscored, self._ended)
+            log.warning(
+                "Warning: %d of the search's %d rollouts have no reward. The first: %s",
+                *(len(self._unscored), self._ended, printable(str(self._unscored[0].error))),
+            )
+
+    def _check_for_outage(self) -> None:
+        resources = self._searched.resources_of.copy()
+        proven = {self._searched.start_id, *map(resources.get, self._scored)}
+        failed = [
+            rollout
+            for rollout in self._unscored
+            if resources.get(rollout.rollout_id, "") in proven
+            or rollout.rollout_id in self._failed_by_model
+        ]
+        # One that resumes has rollouts that it has not asked for again yet.
+        if len(failed) > self._limit * (count := max(len(resources), self._ended)):
+            self._fail(failed, count)
+
+    def _fail(self, failed: list[Rollout], count: int) -> None:
+        # So that the next run, once the cause is fixed, tries them again.
+        self._store.requeue([rollout.rollout_id for rollout in self._unscored], self._queue)
+        raise too_many_errors(failed, count, self._limit)

@@ -110,7 +110,7 @@ async def _generate_tips(model: Model, endings: list[tuple[Rollout, Call]]) -> l
 
 
 async def _ask(model: Model, last: Call, reward: float, seed: int) -> str:
-    """As the episode's next turn, which the sampler has cached; or, if that is too long, anew."""
+    """Asks for a tip as the episode's next turn, which is cached; or if that is too long, anew."""
     episode, request = [*last.messages, last.response], request_for_tip(reward)
     for messages in (
         [*episode, {"role": "user", "content": request}],

@@ -3,9 +3,22 @@
 from fnmatch import fnmatchcase
 from functools import partial
 
-from etude.config.verl import derived as derived
-from etude.config.verl.derived import ACTOR, BFLOAT16, CORRECTION, FLOAT32, MODEL, REF, ROLLOUT
-from etude.config.verl.rules import Derived, Engine, NoEffect, Only, Rule, Same
+from etude.config.verl import rules as derived
+from etude.config.verl.rules import (
+    ACTOR,
+    BFLOAT16,
+    CORRECTION,
+    FLOAT32,
+    MODEL,
+    REF,
+    ROLLOUT,
+    Derived,
+    Engine,
+    NoEffect,
+    Only,
+    Rule,
+    Same,
+)
 
 
 def _under(prefix: str, rules: dict[str, Rule]) -> dict[str, Rule]:
@@ -263,5 +276,5 @@ def is_unlisted(key: str) -> bool:
 
 
 def hint_for(key: str) -> str:
-    """For a key that has no rule."""
+    """The hint for a key that has no rule."""
     return next((hint for form, hint in _HINTS.items() if fnmatchcase(key, form)), "Remove it.")

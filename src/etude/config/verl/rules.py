@@ -1,5 +1,6 @@
-"""The things that a key of verl's can become here."""
+"""What a key of verl's can become here, and the keys that are more than another name."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,40 +8,56 @@ from typing import Any
 from etude.config.layers import shown
 from etude.config.settings import Settings
 
+ACTOR = "actor_rollout_ref.actor"
+MODEL = "actor_rollout_ref.model"
+REF = "actor_rollout_ref.ref"
+ROLLOUT = "actor_rollout_ref.rollout"
+CORRECTION = "algorithm.rollout_correction"
+FLOAT32 = ("fp32", "float32")
+BFLOAT16 = ("bf16", "bfloat16")
+
+# verl's defaults, for a switch that is turned on without its number.
+_KL_COEFFICIENT = 0.001
+_IMPORTANCE_CAP = 2.0
+
 
 class Refusal(Exception):
-    """Its message is the fix."""
+    """A key's value cannot be applied. The message is the fix."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """What a derived key is read against."""
+
     written: Mapping[str, Any]  # the keys of verl's that are in force
     settings: Settings  # with the `Same` keys applied
 
 
 @dataclass(frozen=True)
 class NoEffect:
+    """A rule for a key that changes nothing here."""
+
     reason: str
     is_met: bool = False  # it asks for what Etude does anyway
 
 
 @dataclass(frozen=True)
 class Same:
-    """It means what this setting of Etude's does."""
+    """A rule for a key that means what one setting of Etude's does."""
 
     setting: str
 
 
 @dataclass(frozen=True)
 class Derived:
-    """Its meaning depends on its value, or on other keys."""
+    """A rule for a key whose meaning depends on its value, or on other keys."""
 
     function: Callable[[Any, Context], "Outcome"]
 
 
 @dataclass(frozen=True)
 class Only:
-    """These values change nothing, and Etude can do no other."""
+    """A rule for a key that may have only the values which Etude acts as anyway."""
 
     values: tuple[object, ...]
     reason: str
@@ -54,7 +71,7 @@ class Only:
 
 @dataclass(frozen=True)
 class Engine:
-    """It goes to one of verl's own classes, at this path."""
+    """A rule for a key that goes to one of verl's own classes, at this path."""
 
     path: str
     kind: type
@@ -68,3 +85,168 @@ class Engine:
 
 Rule = NoEffect | Same | Derived | Only | Engine
 Outcome = dict[str, Any] | Engine | NoEffect  # the first holds settings by their dotted names
+
+
+def prompt_length(value: Any, context: Context) -> Outcome:
+    written, settings = context.written, context.settings
+    if written.get(f"{ROLLOUT}.max_model_len"):
+        return NoEffect("rollout.max_model_len is set")
+    reply = written.get("data.max_response_length")
+    if type(reply) is not int:
+        reply = max(settings.collect.max_tokens, settings.evaluate.max_tokens)
+    return {"model.max_model_len": _count(value) + reply}
+
+
+def response_length(value: Any, _: Context) -> Outcome:
+    return {"collect.max_tokens": _count(value), "evaluate.max_tokens": value}
+
+
+def mini_batch_size(value: Any, context: Context) -> Outcome:
+    # verl counts the tasks in a step, and Etude the steps in a pass.
+    return {"train.minibatches": math.ceil(context.settings.collect.tasks / _count(value))}
+
+
+def micro_batch_size(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{ACTOR}.use_dynamic_bsz"):
+        return NoEffect("use_dynamic_bsz is true")
+    return {"trainer.batch_rows": value}
+
+
+def dynamic_batches(value: Any, context: Context) -> Outcome:
+    if _switch(value):
+        return {"trainer.batch_rows": None}
+    rows = context.written.get(f"{ACTOR}.ppo_micro_batch_size_per_gpu")
+    if (rows := rows or context.settings.trainer.value_of("batch_rows")) is None:
+        raise Refusal("Set ppo_micro_batch_size_per_gpu too, or remove it.")
+    return {"trainer.batch_rows": rows}
+
+
+def clip_ratio(value: Any, context: Context) -> Outcome:
+    sides = [s for s in ("low", "high") if context.written.get(f"{ACTOR}.clip_ratio_{s}") is None]
+    return {f"algorithm.clip_{side}": value for side in sides} or NoEffect("both sides are set")
+
+
+def advantage(value: Any, context: Context) -> Outcome:
+    Only(("grpo", "rloo"), "the verl trainer has no critic here, and so no PPO").check(value)
+    is_divided = context.written.get("algorithm.norm_adv_by_std_in_grpo", True)
+    return {"algorithm.advantage": "grpo_no_std" if value == "grpo" and not is_divided else value}
+
+
+def deviation_switch(value: Any, context: Context) -> Outcome:
+    is_divided = _switch(value)
+    if context.written.get("algorithm.adv_estimator", "grpo") != "grpo":
+        return NoEffect("adv_estimator is not grpo")
+    return {"algorithm.advantage": "grpo" if is_divided else "grpo_no_std"}
+
+
+def weighting(value: Any, _: Context) -> Outcome:
+    Only(("token-mean", "seq-mean-token-mean"), "the loss is a weighted mean").check(value)
+    return {"algorithm.weighting": "token" if value == "token-mean" else "rollout"}
+
+
+def kl_switch(value: Any, context: Context) -> Outcome:
+    usual = context.settings.algorithm.value_of("kl") or _KL_COEFFICIENT
+    weight = context.written.get(f"{ACTOR}.kl_loss_coef", usual)
+    return {"algorithm.kl": weight if _switch(value) else 0.0}
+
+
+def kl_weight(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{ACTOR}.use_kl_loss", context.settings.algorithm.value_of("kl")):
+        return {"algorithm.kl": value}
+    return NoEffect("use_kl_loss is not true")
+
+
+def importance_switch(value: Any, context: Context) -> Outcome:
+    Only(("token", None), "Etude weighs each token alone").check(value)
+    usual = context.settings.algorithm.value_of("importance_cap") or _IMPORTANCE_CAP
+    cap = context.written.get(f"{CORRECTION}.rollout_is_threshold", usual)
+    return {"algorithm.importance_cap": cap if value else None}
+
+
+def importance_cap(value: Any, context: Context) -> Outcome:
+    if context.written.get(
+        f"{CORRECTION}.rollout_is", context.settings.algorithm.value_of("importance_cap")
+    ):
+        return {"algorithm.importance_cap": value}
+    return NoEffect("rollout_is is not token")
+
+
+def warmup_steps(value: Any, _: Context) -> Outcome:
+    return {"train.warmup_steps": 0 if value == -1 else value}
+
+
+def model_path(value: Any, context: Context) -> Outcome:
+    is_same = value == context.settings.model.path
+    # A preset's commit belongs to the preset's model.
+    return {"model.path": value} | ({} if is_same else {"model.revision": None})
+
+
+def lora_rank(value: Any, _: Context) -> Outcome:
+    return {"model.lora": None} if value == 0 else {"model.lora.rank": value}
+
+
+def lora_option(name: str, value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora):
+        return {f"model.lora.{name}": value}
+    return NoEffect("the run trains full weights")
+
+
+def compute_dtype(value: Any, _: Context) -> Outcome:
+    Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16").check(value)
+    return {"model.dtype": "float32" if value in FLOAT32 else "auto"}
+
+
+def stored_dtype(section: str, value: Any, context: Context) -> Outcome:
+    Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16").check(value)
+    has_adapter = context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora)
+    if value in BFLOAT16 and section == "fsdp_config" and not has_adapter:
+        raise Refusal("bfloat16 rounds small updates away. Use fp32, or set lora_rank.")
+    return Engine(f"{section}.model_dtype", str)
+
+
+def sampler_name(value: Any, _: Context) -> Outcome:
+    Only(("vllm",), "Etude has no other of verl's samplers").check(value)
+    return {"sampler.name": value}
+
+
+def greedy_validation(value: Any, _: Context) -> Outcome:
+    if _switch(value):
+        return NoEffect("val_kwargs.temperature decides")
+    return {"evaluate.temperature": 0.0}
+
+
+def validation_temperature(value: Any, context: Context) -> Outcome:
+    if context.written.get(f"{ROLLOUT}.val_kwargs.do_sample") is False:
+        return NoEffect("val_kwargs.do_sample is false")
+    return {"evaluate.temperature": value}
+
+
+def gpus(value: Any, context: Context) -> Outcome:
+    # As in verl, the sampler's servers share out the same GPUs.
+    count, sampler = _count(value), context.settings.sampler
+    is_vllm = context.written.get(f"{ROLLOUT}.name", sampler.name) == "vllm"
+    if not is_vllm or sampler.value_of("base_url"):
+        return {"trainer.devices": count}
+    if count % (each := sampler.value_of("tensor_parallel")):
+        raise Refusal(f"Make it a multiple of the {each} GPUs of one server.")
+    nodes = context.settings.trainer.nnodes if context.settings.runners.name == "ray" else 1
+    return {"trainer.devices": count, "sampler.replicas": nodes * count // each}
+
+
+def task_file(setting: str, value: Any, _: Context) -> Outcome:
+    files = value if isinstance(value, list) else [value]
+    if len(files) != 1:
+        raise Refusal("Give one file.")
+    return {setting: files[0]}
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise Refusal("It must be a whole number above 0.")
+    return value
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Refusal("It must be true or false.")
+    return value

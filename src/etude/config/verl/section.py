@@ -12,9 +12,19 @@ from etude.config.interpolation import references_at
 from etude.config.layers import Key, Layer, leaves, nested, shown
 from etude.config.referring import Untraceable
 from etude.config.settings import Settings, VersionSettings
-from etude.config.verl.derived import ACTOR, CORRECTION, MODEL
 from etude.config.verl.keys import rule_for
-from etude.config.verl.rules import Context, Engine, NoEffect, Only, Outcome, Refusal, Same
+from etude.config.verl.rules import (
+    ACTOR,
+    CORRECTION,
+    MODEL,
+    Context,
+    Engine,
+    NoEffect,
+    Only,
+    Outcome,
+    Refusal,
+    Same,
+)
 from etude.schema.errors import Conflict, InvalidValue, Unsupported
 from etude.schema.records import Json
 from etude.schema.variables import resolve, unset_variable
@@ -22,6 +32,8 @@ from etude.schema.variables import resolve, unset_variable
 
 @dataclass(frozen=True)
 class VerlKey:
+    """One of verl's keys, with its value and its place."""
+
     name: str
     value: Any
     place: str
@@ -46,6 +58,8 @@ class VerlKey:
 
 @dataclass(frozen=True)
 class Translated:
+    """A key of verl's, with what it becomes here."""
+
     key: VerlKey
     outcome: Outcome | None  # None for a key that the plan must refuse
 
@@ -61,7 +75,7 @@ class Translated:
 
 
 def read_section(layer: Layer, inherited: Sequence[VerlKey] | None = None) -> list[VerlKey]:
-    """A version's section is read with the run's keys, to which its `${...}` may refer."""
+    """The keys of a `verl:` section. A version's `${...}` may refer to the run's."""
     section = layer.values.get("verl") or {}
     if not isinstance(section, dict):
         raise InvalidValue(f"{layer.place('verl')}: verl must be a mapping of verl's settings.")

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from etude.chat.stopping import save_stop_ids, stop_ids
 from etude.config.settings import ModelSettings
-from etude.engines.devices import free_devices
 from etude.engines.embedded.weights import load_weights
 from etude.engines.hub import model_folder
+from etude.engines.machine import free_devices
 from etude.schema.errors import CheckFailed, EtudeError, InputError, Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 

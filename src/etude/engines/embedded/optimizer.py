@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from etude.config.settings import TrainSettings
-from etude.engines.schedule import learning_rate, not_finite
+from etude.schema.errors import Diverged, EtudeError
 from etude.schema.files import unreadable
 
 
@@ -54,3 +54,15 @@ class Optimizer:
             name, _, part = key.rpartition("/")
             state[numbers[name]][part] = tensor.clone()
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+
+
+def learning_rate(settings: TrainSettings, global_step: int) -> float:
+    """Steps count from 1."""
+    return settings.lr * min(1.0, global_step / (settings.warmup_steps + 1))
+
+
+def not_finite(global_step: int) -> EtudeError:
+    return Diverged(
+        f"the gradient of step {global_step} is not finite, so it was not applied. "
+        "Try a lower train.lr."
+    )

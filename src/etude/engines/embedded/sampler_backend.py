@@ -27,13 +27,9 @@ class EmbeddedSamplerBackend(SamplerBackend):
     settings: EmbeddedSamplerSettings
 
     def engine(self, model: ModelSettings, persistent: bool) -> AbstractContextManager[Engine]:
-        from etude.engines.embedded.engine import EmbeddedEngine
+        from etude.engines.embedded.sampler import EmbeddedEngine
 
         return closing(EmbeddedEngine(model, self.settings, self.root, persistent))
-
-    @property
-    def has_smoke_test(self) -> bool:
-        return True
 
     def smoke_test(self, test: SmokeTest) -> str:
         from etude.engines.embedded.tree_decoder import cache_capacity

@@ -44,10 +44,6 @@ class EmbeddedTrainerBackend(TrainerBackend):
         what = (plan.model, plan.algorithm, self.settings, plan.train)
         return nullcontext(EmbeddedTrainer(*what, self.root, checkpoint))
 
-    @property
-    def has_smoke_test(self) -> bool:
-        return True
-
     def smoke_test(self, test: SmokeTest) -> str:
         model, _ = load_and_try(test, self.root)
         return f"The trainer runs on {model.device} in {model.dtype}."

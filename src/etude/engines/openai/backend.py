@@ -54,10 +54,6 @@ class OpenAIBackend(SamplerBackend):
         key = reveal(self.settings.api_key)
         yield lambda at: EndpointModel(self.settings, key, defaults, weights_id(at), for_training)
 
-    @property
-    def has_smoke_test(self) -> bool:
-        return True
-
     def smoke_test(self, test: SmokeTest) -> str:
         settings, is_trained_on = self.settings, self.settings.key in test.trained_on
         reply = probe(settings, test.sent.get(settings.key, []), for_training=is_trained_on)

@@ -4,16 +4,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from etude.algorithms.registry import algorithm_of
-from etude.config.compose import Composed, blamed_on
+from etude.config.compose import ScopedSettings, blamed_on
 from etude.config.plans import TrainPlan
 from etude.config.references import passed
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
 from etude.engines.base import Requirements, Trainer, TrainerBackend
-from etude.engines.devices import first_gpu, visible_gpus
 from etude.engines.hub import model_folder
-from etude.engines.interpreters import interpreter, package_folder
+from etude.engines.machine import first_gpu, interpreter, package_folder, visible_gpus
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, training_state
-from etude.engines.verl.job import Job, VerlSettings
+from etude.engines.verl.job import VerlJob, VerlSettings
 from etude.schema.errors import NotEnoughHardware, Unsupported
 
 _LOGIT_COPIES = 3  # the logits, their gradient, and a working copy
@@ -31,7 +30,7 @@ class VerlBackend(TrainerBackend):
         from etude.engines.verl.ray_ranks import open_verl_on_ray
         from etude.engines.verl.trainer import open_verl
 
-        job = Job(
+        job = VerlJob(
             model=plan.model,
             algorithm=plan.algorithm,
             trainer=self.settings,
@@ -45,7 +44,7 @@ class VerlBackend(TrainerBackend):
             return open_verl_on_ray(job, self.root, plan.runners)
         return open_verl(job, self.root)
 
-    def check(self, scope: Composed) -> None:
+    def check(self, scope: ScopedSettings) -> None:
         with blamed_on(scope, "model", "quantization"):
             if scope.settings.model.quantization:
                 raise Unsupported(
@@ -56,7 +55,7 @@ class VerlBackend(TrainerBackend):
             if passed(algorithm_of(scope.settings.algorithm).functions.get("loss", "")) is not None:
                 raise Unsupported("verl's processes import a loss by name. Write file.py:name.")
 
-    def check_machine(self, scope: Composed) -> None:
+    def check_machine(self, scope: ScopedSettings) -> None:
         with blamed_on(scope, "trainer", "python"):
             package_folder("verl", interpreter("verl", self.settings.python, self.root))
         device, wanted = scope.settings.model.device, self.settings.devices or 1

@@ -9,7 +9,7 @@ from verl.trainer.config import CheckpointConfig
 from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
-from etude.engines.verl.job import Job
+from etude.engines.verl.job import VerlJob
 from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
@@ -48,7 +48,7 @@ class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         super().to(device, model, optimizer, grad)
 
 
-def build_engine(job: Job, *, is_reference: bool = False) -> FsdpEngine:
+def build_engine(job: VerlJob, *, is_reference: bool = False) -> FsdpEngine:
     """The checkpoint's weights, or for the reference the base model's."""
     on_gpu = torch.cuda.is_available()
     has_model = not is_reference and (job.checkpoint / MODEL_FOLDER).is_dir()
@@ -92,7 +92,7 @@ def build_engine(job: Job, *, is_reference: bool = False) -> FsdpEngine:
     return engine
 
 
-def _model_keywords(job: Job, folder: Path, can_flash: bool) -> dict[str, Any]:
+def _model_keywords(job: VerlJob, folder: Path, can_flash: bool) -> dict[str, Any]:
     has_flash = can_flash and importlib.util.find_spec("flash_attn") is not None
     attention = job.model.attention or ("flash_attention_2" if has_flash else "sdpa")
     given = job.overrides.get("model", {})

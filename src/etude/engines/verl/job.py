@@ -18,7 +18,7 @@ class VerlSettings(TrainerSettings):
     offload_optimizer: Limit[bool] = False
 
 
-class Job(Section):
+class VerlJob(Section):
     """All that a rank needs to load its shard and train."""
 
     model: ModelSettings

@@ -10,7 +10,7 @@ import yaml
 
 from etude.config.compose import Config
 from etude.config.verl.keys import RULES, hint_for, is_unlisted
-from etude.engines.interpreters import interpreter, package_folder
+from etude.engines.machine import interpreter, package_folder
 from etude.schema.errors import (
     InputError,
     ProcessFailed,
@@ -25,6 +25,8 @@ _COMPOSED = "trainer/config/_generated_ppo_trainer.yaml"
 
 
 class VerlSchema:
+    """The keys of verl's Hydra configuration, read without importing it."""
+
     def __init__(self, keys: Iterable[str], open_keys: Iterable[str] = ()) -> None:
         self.keys = {key for key in keys if "*" not in key}
         self._open = tuple(f"{key}." for key in open_keys)  # mappings that take any key
@@ -84,7 +86,7 @@ def _flat(values: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
 
 
 def check_verl_keys(config: Config, root: Path) -> None:
-    """Against verl's own configuration. Without verl, the keys that Etude knows still work."""
+    """Checks the keys against verl's own. Without verl, those that Etude knows still work."""
     schemas: dict[str | None, VerlSchema | None] = {}
     for scope in config.everywhere:
         if scope.verl and (python := scope.settings.trainer.value_of("python")) not in schemas:

@@ -15,10 +15,10 @@ from verl.utils import tensordict_utils
 from etude.algorithms.losses import gather_inputs
 from etude.algorithms.registry import algorithm_of
 from etude.engines.embedded.distribution import score
-from etude.engines.schedule import learning_rate, not_finite
+from etude.engines.embedded.optimizer import learning_rate, not_finite
 from etude.engines.verl import state
 from etude.engines.verl.engine import FsdpEngine, build_engine
-from etude.engines.verl.job import Job
+from etude.engines.verl.job import VerlJob
 from etude.schema.records import Sample
 from etude.schema.version import OPTIMIZER_FILE
 
@@ -32,7 +32,7 @@ _LOGITS_AT_ONCE = 2**26
 class Learner:
     """One rank's shard of the model and the optimizer."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: VerlJob) -> None:
         self._job = job
         self._algorithm = algorithm_of(job.algorithm, job.root)
         self._engine = build_engine(job)

@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.config.secrets import Redactor
-from etude.engines.verl.job import Job, Rendezvous
+from etude.engines.verl.job import Rendezvous, VerlJob
 from etude.schema.errors import EtudeError, Killed, OutOfMemory, ProcessFailed
 from etude.utils.processes import child_process
 from etude.utils.worker_loop import send
@@ -77,7 +77,7 @@ class Ranks:
             raise self.exit_error() from None
         return [answers[connection] for connection in self.connections]
 
-    def start(self, job: Job, meeting: Rendezvous | None = None) -> list[str]:
+    def start(self, job: VerlJob, meeting: Rendezvous | None = None) -> list[str]:
         """Loads the model on every rank, and gives verl's warnings."""
         return list(self.ask("start", [(job.model_dump_json(), meeting)] * len(self))[0])
 

@@ -4,13 +4,16 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from etude.config.settings import RunnerSettings
-from etude.engines.interpreters import interpreter
-from etude.engines.verl.job import Job, Rendezvous
-from etude.engines.verl.ray_node import NodeActor
-from etude.engines.verl.trainer import VerlTrainer
+from etude.engines.hub import model_folder
+from etude.engines.machine import interpreter
+from etude.engines.verl.job import Rendezvous, VerlJob
+from etude.engines.verl.trainer import VerlTrainer, launched
 from etude.schema.errors import (
     EtudeError,
     Killed,
@@ -19,8 +22,11 @@ from etude.schema.errors import (
     ProcessFailed,
     TransientError,
 )
+from etude.schema.files import remove
 from etude.utils.ray import (
     A_LITTLE,
+    CheckpointRefs,
+    ProjectLocation,
     connected,
     gpus_by_node,
     nodes_with,
@@ -36,7 +42,59 @@ _ROOM_SECONDS = 900
 _LEAVE_SECONDS = 40
 
 
+class NodeActor:
+    """One node's share of verl's ranks, as a Ray actor."""
+
+    def __init__(self, site: ProjectLocation, threads: int) -> None:
+        self._site, self._root, self._stack = site, site.enter(threads), ExitStack()
+        self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
+
+    def do(self, method: str, *arguments: Any) -> Any:
+        """Calls a method. An error is returned, so that it arrives as itself."""
+        try:
+            return getattr(self, f"_{method}")(*arguments)
+        except EtudeError as error:
+            return error
+
+    def _launch(self, job: VerlJob, refs: CheckpointRefs) -> None:
+        import ray
+
+        own = {
+            "base": model_folder(job.model, self._site.root_of(job.model)).resolve(),
+            "checkpoint": unpack(refs, self._folder / "start"),
+            "root": self._root,
+        }
+        self._job, self._host = job.model_copy(update=own), ray.util.get_node_ip_address()
+        interfaces = psutil.net_if_addrs().items()
+        name = next((n for n, all_ in interfaces if self._host in (a.address for a in all_)), None)
+        self._ranks = self._stack.enter_context(launched(self._job, self._root, name))
+
+    def _listen(self) -> tuple[str, int]:
+        return self._host, self._ranks.ask("listen", [(self._host,)] * len(self._ranks))[0]
+
+    def _start(self, meeting: Rendezvous) -> list[str]:
+        warnings = self._ranks.start(self._job, meeting)
+        # At once, since an actor that is killed cleans nothing up.
+        remove(self._job.checkpoint)
+        return warnings
+
+    def _ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self._ranks.ask(command, arguments)
+
+    def _save(self) -> CheckpointRefs:
+        """The checkpoint's files, which only the first node has."""
+        self._ranks.save(folder := self._folder / "saved")
+        refs = pack(folder)
+        remove(folder)
+        return refs
+
+    def _leave(self) -> None:
+        self._stack.close()
+
+
 class RayRankGroup:
+    """verl's ranks on several nodes."""
+
     def __init__(self, ray: Any, actors: list[Any], ranks_on_each: int) -> None:
         self._ray, self._actors, self._each = ray, actors, ranks_on_each
         self._is_busy = False
@@ -44,8 +102,8 @@ class RayRankGroup:
     def __len__(self) -> int:
         return len(self._actors) * self._each
 
-    def start(self, job: Job) -> list[str]:
-        """Gives verl's warnings."""
+    def start(self, job: VerlJob) -> list[str]:
+        """Starts the ranks, and gives verl's warnings."""
         count = len(self._actors)
         self._do("launch", [(job, pack(job.checkpoint))] * count)
         [(host, port)] = self._do("listen", [()])
@@ -71,7 +129,7 @@ class RayRankGroup:
             self._ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVE_SECONDS)
 
     def _do(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """On as many nodes as there are arguments. The first failure ends the wait."""
+        """Calls as many nodes as there are arguments. The first failure ends the wait."""
         self._is_busy = True
         asked = [a.do.remote(method, *own) for a, own in zip(self._actors, arguments, strict=False)]
         waiting, answers = asked, {}
@@ -89,7 +147,7 @@ class RayRankGroup:
         return [answers[one] for one in asked]
 
     def _has_lost_one(self, waiting: list[Any]) -> bool:
-        """Ranks may notice that a node is gone before Ray does."""
+        # Ranks may notice that a node is gone before Ray does.
         done, _ = self._ray.wait(waiting, num_returns=len(waiting), timeout=3)
         lost = self._ray.exceptions.RayActorError
         return any(isinstance(one.future().exception(), lost) for one in done)
@@ -101,7 +159,7 @@ class RayRankGroup:
 
 
 @contextmanager
-def open_verl_on_ray(job: Job, root: Path, runners: RunnerSettings) -> Iterator[VerlTrainer]:
+def open_verl_on_ray(job: VerlJob, root: Path, runners: RunnerSettings) -> Iterator[VerlTrainer]:
     count = job.trainer.nnodes
     with connected(root) as ray, ExitStack() as stack:
         gpus = gpus_by_node(ray, job.model)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from etude.engines.verl.engine import FsdpEngine
-from etude.engines.verl.job import Job
+from etude.engines.verl.job import VerlJob
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, OPTIMIZER_FILE
 
@@ -21,7 +21,7 @@ _CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
 
 
-def read_adapter_config(job: Job) -> bytes | None:
+def read_adapter_config(job: VerlJob) -> bytes | None:
     return (job.checkpoint / ADAPTER_FOLDER / _CONFIG).read_bytes() if job.model.lora else None
 
 

@@ -12,9 +12,8 @@ from typing import Any, Protocol
 
 from etude.algorithms.registry import algorithm_of
 from etude.chat.stopping import save_stop_ids, stop_ids
-from etude.engines.devices import first_gpu, visible_gpus
-from etude.engines.interpreters import interpreter
-from etude.engines.verl.job import Job
+from etude.engines.machine import first_gpu, interpreter, visible_gpus
+from etude.engines.verl.job import VerlJob
 from etude.engines.verl.ranks import LOOPBACK, Ranks, started
 from etude.schema.errors import NotEnoughHardware, NotInstalled
 from etude.schema.records import Sample
@@ -36,7 +35,7 @@ class RankGroup(Protocol):
 class VerlTrainer:
     """A trainer that deals each step's samples among verl's ranks."""
 
-    def __init__(self, job: Job, ranks: RankGroup) -> None:
+    def __init__(self, job: VerlJob, ranks: RankGroup) -> None:
         self._job, self._ranks = job, ranks
         self._algorithm = algorithm_of(job.algorithm, job.root)
 
@@ -83,7 +82,7 @@ def _pick(samples: Sequence[Sample], share: list[int | None]) -> list[Sample | N
 
 
 @contextmanager
-def open_verl(job: Job, root: Path) -> Iterator[VerlTrainer]:
+def open_verl(job: VerlJob, root: Path) -> Iterator[VerlTrainer]:
     with launched(job, root, LOOPBACK) as ranks:
         for warning in ranks.start(job):
             log.warning("Warning: %s", warning)
@@ -91,7 +90,7 @@ def open_verl(job: Job, root: Path) -> Iterator[VerlTrainer]:
 
 
 @contextmanager
-def launched(job: Job, root: Path, network: str | None) -> Iterator[Ranks]:
+def launched(job: VerlJob, root: Path, network: str | None) -> Iterator[Ranks]:
     """This machine's ranks, before they have loaded anything."""
     python = interpreter("verl", job.trainer.python, root)
     gpus = _gpus(job, python)
@@ -101,8 +100,8 @@ def launched(job: Job, root: Path, network: str | None) -> Iterator[Ranks]:
         yield ranks
 
 
-def _gpus(job: Job, python: Path) -> list[str]:
-    """Their names for CUDA_VISIBLE_DEVICES. With none, verl runs on the CPU."""
+def _gpus(job: VerlJob, python: Path) -> list[str]:
+    """The ranks' GPUs, as CUDA_VISIBLE_DEVICES names them. With none, verl runs on the CPU."""
     device, wanted = job.model.device, job.trainer.devices
     if device == "cpu":
         return []

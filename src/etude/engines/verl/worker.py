@@ -55,7 +55,7 @@ def _start(folder: Path, listener: socket.socket | None, job: str, meeting: Any)
     import torch
     from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
-    from etude.engines.verl.job import Job
+    from etude.engines.verl.job import VerlJob
 
     device = None
     if torch.cuda.is_available():
@@ -73,7 +73,7 @@ def _start(folder: Path, listener: socket.socket | None, job: str, meeting: Any)
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     from etude.engines.verl.learner import Learner
 
-    return Learner(Job.model_validate_json(job))
+    return Learner(VerlJob.model_validate_json(job))
 
 
 def _explain(error: Exception) -> Exception:

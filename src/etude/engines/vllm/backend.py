@@ -3,10 +3,10 @@
 from contextlib import AbstractContextManager
 
 from etude.config.components import SamplerSettings
-from etude.config.compose import Composed, blamed_on
+from etude.config.compose import ScopedSettings, blamed_on
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
 from etude.engines.base import Requirements, SamplerBackend, SmokeTest
-from etude.engines.interpreters import interpreter
+from etude.engines.machine import interpreter
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.engines.vllm.checks import check_server, check_settings, check_values
 from etude.engines.vllm.completions import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE
@@ -45,11 +45,11 @@ class VllmBackend(SamplerBackend):
         python = interpreter("vllm", self.settings.python, self.root).absolute()
         return super().for_one_replica().model_copy(update={"python": str(python)})
 
-    def check(self, scope: Composed) -> None:
+    def check(self, scope: ScopedSettings) -> None:
         with blamed_on(scope, "sampler"):
             check_values(scope.settings.model, self.settings)
 
-    def check_machine(self, scope: Composed) -> None:
+    def check_machine(self, scope: ScopedSettings) -> None:
         model = scope.settings.model
         if self.runs_on_ray(scope.settings.runners):
             # Ray's nodes have GPUs of their own.
@@ -57,11 +57,9 @@ class VllmBackend(SamplerBackend):
         with blamed_on(scope, "sampler"):
             check_settings(model, self.settings, self.root)
 
-    @property
-    def has_smoke_test(self) -> bool:
-        return not self.starts_servers
-
-    def smoke_test(self, test: SmokeTest) -> str:
+    def smoke_test(self, test: SmokeTest) -> str | None:
+        if self.starts_servers:
+            return None
         check_server(test.model, self.settings, self.root)
         return "vLLM serves the model, gives log-probabilities, and loads adapters."
 

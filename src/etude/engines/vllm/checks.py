@@ -6,12 +6,17 @@ from pathlib import Path
 
 from etude.config.secrets import reveal
 from etude.config.settings import ModelSettings
-from etude.engines.interpreters import interpreter, package_folder
-from etude.engines.vllm.adapters import Adapter, trial_adapter, unload
-from etude.engines.vllm.command import check_args, lora_capacity
-from etude.engines.vllm.completions import BadStream, Reading, request_body
-from etude.engines.vllm.server import Server, ServerError, ServerOutage
-from etude.engines.vllm.settings import VllmSettings, share_gpus
+from etude.engines.machine import interpreter, package_folder
+from etude.engines.vllm.completions import BadStream, StreamParser, request_body
+from etude.engines.vllm.server import (
+    Adapter,
+    ServerError,
+    ServerOutage,
+    VllmServer,
+    trial_adapter,
+    unload,
+)
+from etude.engines.vllm.settings import VllmSettings, check_args, lora_capacity, share_gpus
 from etude.schema.errors import (
     Inaccessible,
     InputError,
@@ -26,7 +31,7 @@ from etude.schema.sampling import Decoding, Token
 
 
 def check_values(model: ModelSettings, sampler: VllmSettings) -> None:
-    """The part of `check_settings` that holds on any machine."""
+    """Checks the settings as far as they hold on any machine."""
     if model.lora:
         lora_capacity(model.lora.rank)
     if sampler.base_url and model.lora is None:
@@ -39,7 +44,7 @@ def check_values(model: ModelSettings, sampler: VllmSettings) -> None:
 
 
 def check_settings(model: ModelSettings, sampler: VllmSettings, root: Path) -> None:
-    """Also looks for vLLM and the GPUs, unless the server is attached. Asks no server."""
+    """Checks the settings, and looks for vLLM and the GPUs unless the server is attached."""
     check_values(model, sampler)
     if sampler.base_url:
         reveal(sampler.api_key)
@@ -56,7 +61,7 @@ def check_server(model: ModelSettings, sampler: VllmSettings, root: Path) -> Non
     if not sampler.base_url:
         return
     check_values(model, sampler)
-    server = Server.attached(sampler)
+    server = VllmServer.attached(sampler)
     check_sampling(server, model, sampler, root)
     assert model.lora is not None
     # In the project, as the real ones are, since the server must be able to read them there.
@@ -73,7 +78,9 @@ def check_server(model: ModelSettings, sampler: VllmSettings, root: Path) -> Non
         unload(server, adapter.name)
 
 
-def check_sampling(server: Server, model: ModelSettings, sampler: VllmSettings, root: Path) -> str:
+def check_sampling(
+    server: VllmServer, model: ModelSettings, sampler: VllmSettings, root: Path
+) -> str:
     """The base model's name on a server that is fit to sample it."""
     try:
         card = _base_card(server, model, sampler, root)
@@ -101,7 +108,7 @@ def cannot_load(adapter: Adapter, error: ServerError) -> InputError:
     )
 
 
-def _base_card(server: Server, model: ModelSettings, sampler: VllmSettings, root: Path) -> Json:
+def _base_card(server: VllmServer, model: ModelSettings, sampler: VllmSettings, root: Path) -> Json:
     cards = {card["id"]: card for card in server.models() if not card.get("parent")}
     if sampler.model and sampler.model not in cards:
         hint = suggest(sampler.model, cards)
@@ -117,7 +124,7 @@ def _base_card(server: Server, model: ModelSettings, sampler: VllmSettings, root
 
 
 def _is_same_model(card: Json, model: ModelSettings, root: Path) -> bool:
-    """By name, which is all that vLLM tells. Training then compares the log-probabilities."""
+    # By name, which is all that vLLM tells. Training then compares the log-probabilities.
     source = Path(card.get("root") or "")
     if source.parent.match(f"models--{model.path.replace('/', '--')}/snapshots"):
         return model.revision in (None, source.name)
@@ -126,8 +133,8 @@ def _is_same_model(card: Json, model: ModelSettings, root: Path) -> bool:
     return is_folder or model.path in (card["id"], card.get("root"))
 
 
-def _check_logprobs(server: Server, name: str) -> None:
-    """With a tiny top-p, only the likeliest token, or a few that tie, can be drawn."""
+def _check_logprobs(server: VllmServer, name: str) -> None:
+    # With a tiny top-p, only the likeliest token, or a few that tie, can be drawn.
     decoding = Decoding(temperature=1, top_p=1e-6, max_tokens=1, top_logprobs=5)
     possible: list[float] = []
 
@@ -135,7 +142,7 @@ def _check_logprobs(server: Server, name: str) -> None:
         possible.extend(logprob for _, logprob in token.likeliest)
         return False
 
-    reading = Reading(decoding, (), hear)
+    reading = StreamParser(decoding, (), hear)
     response = server.ask("completions", request_body(name, [1, 2, 3], decoding, ()))
     try:
         reading.feed(response.content)

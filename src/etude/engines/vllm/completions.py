@@ -16,7 +16,7 @@ _IMPOSSIBLE = -9999.0
 
 
 class BadStream(Exception):
-    """Its message continues a sentence about the server."""
+    """A stream that cannot be read. Its message continues a sentence about the server."""
 
 
 def request_body(
@@ -46,10 +46,10 @@ def request_body(
 
 
 class BusyStream(BadStream):
-    """vLLM may find its queue full after it has begun to answer."""
+    """A stream that vLLM ended because its queue was full."""
 
 
-class Reading:
+class StreamParser:
     """Follows a stream to the token that ends the completion, and ignores any after it."""
 
     def __init__(
@@ -109,6 +109,6 @@ class Reading:
 
 
 def _ranked(logprobs: dict[str, float]) -> list[tuple[int, float]]:
-    """vLLM lists the drawn token first, and fills the list with some that could not be drawn."""
+    # vLLM lists the drawn token first, and fills the list with some that could not be drawn.
     pairs = [(int(name.removeprefix("token_id:")), value) for name, value in logprobs.items()]
     return sorted((pair for pair in pairs if pair[1] > _IMPOSSIBLE), key=lambda pair: -pair[1])

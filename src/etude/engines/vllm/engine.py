@@ -9,22 +9,19 @@ from etude.chat.stopping import end_tokens
 from etude.chat.template import ChatTemplate
 from etude.config.environment import home
 from etude.config.settings import ModelSettings
-from etude.engines.devices import free_devices
 from etude.engines.hub import model_folder
-from etude.engines.interpreters import interpreter
-from etude.engines.vllm.adapters import Adapter, sweep, unload
+from etude.engines.machine import free_devices, interpreter
 from etude.engines.vllm.checks import cannot_load, check_sampling, check_settings
-from etude.engines.vllm.command import SERVED_NAME, arguments
 from etude.engines.vllm.launch import started
 from etude.engines.vllm.sampler import VllmSampler
-from etude.engines.vllm.server import Server, ServerError, ServerOutage
-from etude.engines.vllm.settings import VllmSettings, share_gpus
+from etude.engines.vllm.server import Adapter, ServerError, ServerOutage, VllmServer, sweep, unload
+from etude.engines.vllm.settings import SERVED_NAME, VllmSettings, arguments, share_gpus
 from etude.schema.errors import Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 
 class VllmEngine(ExitStack):
-    """Its servers stay up from one adapter to the next. Full weights start them anew."""
+    """vLLM's servers, which stay up from one adapter to the next. Full weights restart them."""
 
     def __init__(self, model: ModelSettings, settings: VllmSettings, root: Path) -> None:
         super().__init__()
@@ -33,7 +30,7 @@ class VllmEngine(ExitStack):
         self._model, self._settings, self._root = model, settings, root
         self._base = model_folder(model, root)
         self._chat = ChatTemplate(self._base)
-        self._servers: list[Server] = []
+        self._servers: list[VllmServer] = []
         self._base_name = SERVED_NAME
         self._loaded: Adapter | None = None  # in servers of our own
         self._for_servers = self.enter_context(ExitStack())
@@ -76,7 +73,7 @@ class VllmEngine(ExitStack):
         self._loaded = adapter
 
     def _attach(self, adapter: Adapter | None) -> None:
-        [server] = self._servers = [Server.attached(self._settings)]
+        [server] = self._servers = [VllmServer.attached(self._settings)]
         # Every time, since the server may have been started anew since setup.
         self._base_name = check_sampling(server, self._model, self._settings, self._root)
         if adapter is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import secrets
 import shutil
 import socket
@@ -12,11 +13,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from etude.engines.vllm.command import HOST, SERVED_NAME, environment
-from etude.engines.vllm.logs import explain, read_log
-from etude.engines.vllm.server import Server, ServerError
-from etude.engines.vllm.settings import VllmSettings
-from etude.schema.errors import Killed, ProcessFailed
+from etude.config.secrets import Redactor
+from etude.engines.vllm.server import ServerError, VllmServer
+from etude.engines.vllm.settings import HOST, SERVED_NAME, VllmSettings, environment
+from etude.schema.errors import OUT_OF_MEMORY, Killed, ProcessFailed
 from etude.utils.processes import child_process, how_it_ended
 
 log = logging.getLogger(__name__)
@@ -26,20 +26,45 @@ _ANSWER_SECONDS = 5
 _PORTS_TRIED = 3
 _GRACE_SECONDS = 20
 _EXIT_SECONDS = 120
+_LINES_SHOWN = 25
+_LONGEST_LINE = 400
+# What vLLM puts before a message: the process, and then the level, the time and the place.
+_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )*([A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] )?")
+_EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
+_SMALLER = "lower model.max_model_len, or raise sampler.tensor_parallel."
+_HINTS = {
+    r"is less than desired [GC]PU memory utilization": (
+        "Another process holds some of the memory. Lower sampler.gpu_memory_utilization, or end it."
+    ),
+    r"No available memory for the cache|available KV cache memory": (
+        "The weights leave too little memory for the cache. Raise sampler.gpu_memory_utilization, "
+        + _SMALLER
+    ),
+    OUT_OF_MEMORY.pattern: (
+        "It ran out of memory. Lower sampler.gpu_memory_utilization, give a low --max-num-seqs in "
+        "sampler.args, " + _SMALLER
+    ),
+    r"Failed to infer device type": "This vLLM found no GPU. Check model.device and the driver.",
+    r"Unknown quantization method": (
+        "This vLLM lacks the method in model.quantization. Install its plugin, or sample the "
+        "weights as they are with `sampler.args: [--quantization, None]`."
+    ),
+    r"unrecognized arguments": "Check sampler.args, and the version of vLLM.",
+}
 
 
 class ServerFailure(ProcessFailed):
-    """Its message names a log, which is therefore kept."""
+    """A server of ours failed. Its message names a log, which is therefore kept."""
 
 
 class _ServerLost(Killed, ServerFailure):
-    """It had been working."""
+    """A server died that had been working."""
 
 
 @contextmanager
 def started(
     python: Path, arguments: list[str], shares: list[list[str]], settings: VllmSettings
-) -> Iterator[list[Server]]:
+) -> Iterator[list[VllmServer]]:
     """One server for each share of the GPUs. When the block ends, so has each of its processes."""
     with _scratch() as scratch, ExitStack() as stack:
         log.info("Starting vLLM, which logs to %s.", scratch)
@@ -98,7 +123,7 @@ class _Replica:
                 stderr=subprocess.STDOUT,
             )
             self.process = process = self._running.enter_context(starting)
-        self.server = Server(
+        self.server = VllmServer(
             f"http://{HOST}:{port}/v1",
             self._key,
             self._settings.timeout_seconds,
@@ -114,7 +139,7 @@ class _Replica:
             self.stop()
             self._start()
             return False
-        brief = Server(self.server.base_url, self._key, _ANSWER_SECONDS)
+        brief = VllmServer(self.server.base_url, self._key, _ANSWER_SECONDS)
         with contextlib.suppress(ServerError):
             self._is_up = brief.is_healthy() and self._mark in (c["id"] for c in brief.models())
         return self._is_up
@@ -133,7 +158,7 @@ class _Replica:
 
 
 def _raise_if_dead(replicas: list[_Replica]) -> None:
-    """The calls only saw a connection fail, and the log says why."""
+    # The calls only saw a connection fail, and the log says why.
     for replica in replicas:
         # When its engine has died, the server stays up for some seconds more.
         if replica.server.has_ended() or not replica.server.is_healthy(_GRACE_SECONDS):
@@ -144,7 +169,7 @@ def _raise_if_dead(replicas: list[_Replica]) -> None:
 
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    """For logs and vLLM's own sockets, whose paths must be short."""
+    """A folder for logs and vLLM's own sockets, whose paths must be short."""
     folder, is_needed = Path(tempfile.mkdtemp(prefix="etude-vllm-")), False
     try:
         yield folder
@@ -162,7 +187,7 @@ def _free_port() -> int:
 
 
 def _wait_for_group(group: int) -> None:
-    """A killed worker holds its GPU memory until the driver has cleaned up and it has exited."""
+    # A killed worker holds its GPU memory until the driver has cleaned up and it has exited.
     give_up_at = time.monotonic() + _EXIT_SECONDS
     while any(_is_live_member(process, group) for process in Path("/proc").glob("[0-9]*")):
         if time.monotonic() > give_up_at:
@@ -178,3 +203,20 @@ def _is_live_member(process: Path, group: int) -> bool:
         return False
     # A zombie holds nothing once its other threads are gone, and a container may never reap it.
     return its_group == group and (state != b"Z" or threads > 1)
+
+
+def read_log(path: Path) -> str:
+    return re.sub(r"\x1b\[[\d;]*m", "", path.read_text(encoding="utf-8", errors="replace"))
+
+
+def explain(path: Path, key: str) -> str:
+    """The log's end, and what to change if the cause is a known one."""
+    text = Redactor().also(key)(read_log(path))
+    lines = [line for raw in text.splitlines() if (line := _PREFIX.sub("", raw).rstrip())]
+    # A worker's error is the cause, and the server's own long traceback comes after it.
+    earlier = [line for line in lines[:-_LINES_SHOWN] if _EXCEPTION.match(line)]
+    causes = list(dict.fromkeys(earlier))[:3]
+    shown = [*causes, *["..."] * bool(causes), *lines[-_LINES_SHOWN:]]
+    fixes = [hint for pattern, hint in _HINTS.items() if re.search(pattern, text)]
+    heading = f"From its log, {path}:" if lines else "Its log is empty."
+    return "\n".join([heading, *(f"  {line[:_LONGEST_LINE]}" for line in shown), *fixes[:1]])

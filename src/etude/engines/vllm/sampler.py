@@ -2,21 +2,60 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
+from itertools import accumulate
 
 import httpx2
 
-from etude.engines.vllm.adapters import Adapter
-from etude.engines.vllm.completions import BadStream, BusyStream, Reading, request_body
-from etude.engines.vllm.routing import Router
-from etude.engines.vllm.server import Server
+from etude.engines.vllm.completions import BadStream, BusyStream, StreamParser, request_body
+from etude.engines.vllm.server import Adapter, VllmServer
 from etude.schema.records import Json
 from etude.schema.sampling import Completion, Decoding, Listener
 
+_REMEMBERED = 100_000
+_SLACK = 16
 # vLLM closes a connection that has been idle for 5 seconds.
 _ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=3)
+
+
+class PrefixRouter:
+    """Chooses each call's replica: the one that has its prefix cached, or else a quiet one.
+
+    So a group, and a rollout's later turns, stay together, while a system prompt that all tasks
+    share draws nobody.
+    """
+
+    def __init__(self, replicas: int) -> None:
+        self._running = [0] * replicas
+        self._sent = [0] * replicas
+        self._homes: OrderedDict[int, int] = OrderedDict()  # by the hash of a whole prompt
+
+    @contextmanager
+    def replica_for(self, prompt_ids: list[int]) -> Iterator[int]:
+        replica = self._choose(prompt_ids) if len(self._running) > 1 else 0
+        self._running[replica] += 1
+        self._sent[replica] += 1
+        try:
+            yield replica
+        finally:
+            self._running[replica] -= 1
+
+    def _choose(self, prompt_ids: list[int]) -> int:
+        running, homes = self._running, self._homes
+        prefixes = list(accumulate(prompt_ids, lambda *pair: hash(pair), initial=0))
+        quietest = min(range(len(running)), key=lambda at: (running[at], self._sent[at]))
+        replica = next((homes[key] for key in reversed(prefixes) if key in homes), quietest)
+        # Where every task opens with one prompt, the other replicas must not stand idle.
+        if running[replica] >= 2 * running[quietest] + _SLACK:
+            replica = quietest
+        homes[prefixes[-1]] = replica
+        homes.move_to_end(prefixes[-1])
+        if len(homes) > _REMEMBERED:
+            homes.popitem(last=False)
+        return replica
 
 
 class VllmSampler:
@@ -24,7 +63,7 @@ class VllmSampler:
 
     def __init__(
         self,
-        servers: Sequence[Server],
+        servers: Sequence[VllmServer],
         weights: Adapter | str,
         max_model_len: int,
         stop_ids: Collection[int],
@@ -34,7 +73,7 @@ class VllmSampler:
         self._replicas = [_Replica(server, weights) for server in servers]
         self._name = weights if isinstance(weights, str) else weights.name
         self._stop_ids = stop_ids
-        self._router = Router(len(servers))
+        self._router = PrefixRouter(len(servers))
         self._lock = threading.Lock()
         self._is_closed = False
         self._calls: set[asyncio.Task[None]] = set()
@@ -52,7 +91,7 @@ class VllmSampler:
     ) -> Future[Completion]:
         decoding.check_fit(prompt_ids, self.max_model_len)
         body = request_body(self._name, prompt_ids, decoding, self._stop_ids)
-        reading = Reading(decoding, self._stop_ids, listener)
+        reading = StreamParser(decoding, self._stop_ids, listener)
         future: Future[Completion] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
@@ -84,7 +123,7 @@ class VllmSampler:
         for replica in self._replicas:
             await replica.close()
 
-    def _begin(self, body: Json, reading: Reading, future: Future[Completion]) -> None:
+    def _begin(self, body: Json, reading: StreamParser, future: Future[Completion]) -> None:
         async def complete() -> None:
             with self._router.replica_for(body["prompt"]) as number:
                 completion = await self._replicas[number].complete(body, reading)
@@ -100,14 +139,14 @@ class VllmSampler:
 
 
 class _Replica:
-    def __init__(self, server: Server, weights: Adapter | str) -> None:
+    def __init__(self, server: VllmServer, weights: Adapter | str) -> None:
         self._server = server
         self._adapter = weights if isinstance(weights, Adapter) else None
         self._idle: list[httpx2.AsyncClient] = []
         self._loads = 0
         self._loading = asyncio.Lock()
 
-    async def complete(self, body: Json, reading: Reading) -> Completion:
+    async def complete(self, body: Json, reading: StreamParser) -> Completion:
         server, attempt, may_load = self._server, 0, True
         while True:
             loads, response = self._loads, None
@@ -137,7 +176,7 @@ class _Replica:
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def _stream(self, body: Json, reading: Reading) -> httpx2.Response:
+    async def _stream(self, body: Json, reading: StreamParser) -> httpx2.Response:
         url = f"{self._server.base_url}/completions"
         async with self._client() as client, client.stream("POST", url, json=body) as response:
             if not response.is_success:
@@ -151,7 +190,7 @@ class _Replica:
             return response
 
     async def _load_again(self, adapter: Adapter, loads_seen: int) -> None:
-        """A shared server may have restarted, or another stage may have unloaded the adapter."""
+        # A shared server may have restarted, or another stage may have unloaded the adapter.
         async with self._loading:
             if self._loads == loads_seen:
                 await asyncio.to_thread(adapter.load, self._server)

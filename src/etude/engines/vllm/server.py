@@ -1,10 +1,13 @@
-"""A running server, ours or not, and the short requests that manage it."""
+"""A running server, ours or not, and the short requests that manage it and its adapters."""
 
+import contextlib
 import functools
+import json
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,25 +16,34 @@ import httpx2
 from etude.config.secrets import Redactor, reveal
 from etude.engines.vllm.settings import VllmSettings
 from etude.schema.errors import Outage, ServiceFailed
+from etude.schema.files import unreadable
+from etude.schema.identity import path_digest
 from etude.schema.records import Json
 
 BUSY_STATUSES = (408, 429, 502, 503, 504)
 
 _LONGEST_PAUSE = 30
+_PREFIX = "etude-"
 
 
 class ServerError(ServiceFailed):
+    """A server's refusal or failure."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status  # None if no answer came
 
 
 class ServerOutage(Outage, ServerError):
+    """A server does not answer, or is busy."""
+
     pass
 
 
 @dataclass(frozen=True)
-class Server:
+class VllmServer:
+    """A client of one running vLLM server."""
+
     base_url: str  # ends with /v1
     key: str | None = field(repr=False)
     timeout_seconds: float
@@ -39,10 +51,10 @@ class Server:
     has_ended: Callable[[], bool] = lambda: False  # known only of a server that we started
 
     @staticmethod
-    def attached(settings: VllmSettings) -> "Server":
+    def attached(settings: VllmSettings) -> "VllmServer":
         url = str(settings.base_url).rstrip("/").removesuffix("/v1") + "/v1"
         key = reveal(settings.api_key)
-        return Server(url, key, settings.timeout_seconds, settings.max_retries)
+        return VllmServer(url, key, settings.timeout_seconds, settings.max_retries)
 
     @property
     def client_options(self) -> dict[str, Any]:
@@ -116,5 +128,67 @@ class Server:
 
 @functools.cache
 def _certificates() -> ssl.SSLContext:
-    """Shared, since loading them takes longer than a request."""
+    # Shared, since loading them takes longer than a request.
     return httpx2.create_ssl_context()
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter's folder, and its name on a server."""
+
+    name: str
+    folder: Path
+    rank: int
+
+    @staticmethod
+    def read(folder: Path) -> "Adapter":
+        """The folder's adapter, named by its content, since vLLM keys cached prefixes by name."""
+        config = folder / "adapter_config.json"
+        try:
+            rank = int(json.loads(config.read_bytes())["r"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise unreadable(config, error) from error
+        return Adapter(_PREFIX + path_digest(folder), folder.resolve(), rank)
+
+    def load(self, server: VllmServer) -> None:
+        try:
+            server.ask("load_lora_adapter", {"lora_name": self.name, "lora_path": str(self.folder)})
+        except ServerError as error:
+            # Whoever loaded this name first loaded the same weights.
+            if error.status != 400 or all(card["id"] != self.name for card in server.models()):
+                raise
+
+
+def trial_adapter(folder: Path, rank: int) -> Adapter:
+    """A few zeros that vLLM takes for an adapter, since it pads each matrix to the layer's size."""
+    layer, size = "base_model.model.model.layers.0.mlp.down_proj", 4 * rank
+    tensors = {
+        f"{layer}.lora_A.weight": {"shape": [rank, 1], "data_offsets": [0, size]},
+        f"{layer}.lora_B.weight": {"shape": [1, rank], "data_offsets": [size, 2 * size]},
+    }
+    header = json.dumps({name: {"dtype": "F32", **at} for name, at in tensors.items()}).encode()
+    # Safetensors by hand, as the library comes only with the `embedded` extra.
+    content = len(header).to_bytes(8, "little") + header + bytes(2 * size)
+    (folder / "adapter_model.safetensors").write_bytes(content)
+    config = {"r": rank, "lora_alpha": rank, "target_modules": ["down_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    folder.chmod(0o755)  # the server may be another user's
+    return Adapter.read(folder)
+
+
+def unload(server: VllmServer, name: str) -> None:
+    """Unloads an adapter, and never fails: the next stage's sweep takes what is left."""
+    with contextlib.suppress(ServerError):
+        replace(server, max_retries=0).ask("unload_lora_adapter", {"lora_name": name})
+
+
+def sweep(server: VllmServer, project: list[Path], coming: Adapter) -> None:
+    """Unloads what this project's killed stages left. A sampler that is alive loads its own again.
+
+    A namesake of `coming` goes too, since vLLM may read its folder again, which may be gone.
+    """
+    for card in server.models():
+        is_ours = card["id"].startswith(_PREFIX) and card.get("parent")
+        is_here = any(map(Path(card.get("root") or "").is_relative_to, project))
+        if is_ours and (is_here or card["id"] == coming.name):
+            unload(server, card["id"])

@@ -1,15 +1,44 @@
-"""The settings of the vLLM sampler, and the GPUs that they give each replica."""
+"""The vLLM sampler's settings, and the GPUs, arguments and environment that they give a server."""
 
+import os
+import sys
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from etude.config.components import SamplerSettings
-from etude.config.endpoint import EndpointSettings
+from etude.config.sampling import EndpointSettings
 from etude.config.section import Count, Limit
 from etude.config.settings import ModelSettings
-from etude.engines.devices import first_gpu, visible_gpus
-from etude.schema.errors import NotEnoughHardware
+from etude.engines.machine import first_gpu, visible_gpus
+from etude.schema.errors import Conflict, InvalidValue, NotEnoughHardware, TooLarge
+
+HOST = "127.0.0.1"
+SERVED_NAME = "etude"
+# The only values that --max-lora-rank takes.
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_OWN_SERVER = "For a server set up in another way, start it yourself and give sampler.base_url."
+_RESERVED = {
+    **dict.fromkeys(["--model", "--revision"], "Set model.path and model.revision."),
+    "--dtype": "Set model.dtype.",
+    "--max-model-len": "Set model.max_model_len.",
+    "--gpu-memory-utilization": "Set sampler.gpu_memory_utilization.",
+    **dict.fromkeys(["--tensor-parallel-size", "-tp"], "Set sampler.tensor_parallel."),
+    **dict.fromkeys(["--data-parallel-size", "-dp"], "Set sampler.replicas."),
+    **dict.fromkeys(
+        ["--logprobs-mode", "--generation-config", "--override-generation-config"],
+        "Training needs the log-probabilities of the distribution that each call asks for.",
+    ),
+    **dict.fromkeys(
+        [
+            *("--host", "--port", "--uds", "--grpc", "--grpc-port", "--api-key", "--config"),
+            *("--served-model-name", "--pipeline-parallel-size", "-pp", "--nnodes"),
+            *("--distributed-executor-backend", "--data-parallel-backend"),
+        ],
+        _OWN_SERVER,
+    ),
+}
 
 
 class VllmSettings(SamplerSettings, EndpointSettings):
@@ -35,3 +64,84 @@ def share_gpus(model: ModelSettings, sampler: VllmSettings) -> list[list[str]]:
             "check CUDA_VISIBLE_DEVICES."
         )
     return [gpus[number * each :][:each] for number in range(sampler.replicas)]
+
+
+def check_args(args: list[str]) -> None:
+    for argument in args:
+        flag = argument.partition("=")[0]
+        if flag.startswith("-") and len(flag.split()) > 1:
+            raise InvalidValue(
+                f"sampler.args: write {flag.split()[0]} and its value as two items of the list."
+            )
+        if hint := _RESERVED.get(flag.replace("_", "-").partition(".")[0]):
+            raise Conflict(f"sampler.args cannot hold {flag}, which Etude decides. {hint}")
+
+
+def lora_capacity(rank: int) -> int:
+    if rank > _RANKS[-1]:
+        raise TooLarge(f"vLLM takes a LoRA rank of {_RANKS[-1]} at most. Lower model.lora.rank.")
+    return min(allowed for allowed in _RANKS if allowed >= rank)
+
+
+def _quantization_method(model: ModelSettings) -> str | None:
+    # vLLM takes only the method's name from Transformers' `quantization_config`.
+    config = model.quantization or {}
+    if config.get("load_in_8bit"):
+        # vLLM would make 4 bits of it. The weights as they are come closer.
+        return None
+    return "bitsandbytes" if config.get("load_in_4bit") else config.get("quant_method")
+
+
+def arguments(
+    model: ModelSettings, sampler: VllmSettings, folder: Path, rank: int | None, on_gpu: bool
+) -> list[str]:
+    """The arguments that all replicas share. `rank` is that of the adapter to come, if any."""
+    # Of a repeated flag vLLM keeps the last, so sampler.args can change only these first ones.
+    line = ["-P", "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
+    line += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+    if rank:
+        line += ["--enable-lora", "--max-lora-rank", str(lora_capacity(rank))]
+    if method := _quantization_method(model):
+        line += ["--quantization", method]
+    if not on_gpu:
+        line += ["--enforce-eager"]
+    line += sampler.args
+    if sampler.tensor_parallel > 1:
+        # Left to choose, vLLM may start Ray.
+        line += ["--distributed-executor-backend", "mp"]
+    return [
+        *line,
+        *("--tensor-parallel-size", str(sampler.tensor_parallel)),
+        *("--gpu-memory-utilization", str(sampler.gpu_memory_utilization)),
+        *("--dtype", "float32" if model.dtype == "auto" and not on_gpu else model.dtype),
+        *("--max-model-len", str(model.max_model_len)),
+        *("--logprobs-mode", "processed_logprobs"),
+        *("--generation-config", "vllm"),
+        *("--host", HOST),
+    ]
+
+
+def environment(python: Path, gpus: list[str], key: str, scratch: Path) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    # The first would give all replicas one port; the second opens routes that no key guards.
+    dropped = ("VLLM_PORT", "VLLM_SERVER_DEV_MODE")
+    return {
+        "HF_HUB_OFFLINE": "1",
+        # On CPU, compiling the sampling kernels takes longer than a small stage does.
+        **({} if gpus else {"TORCHDYNAMO_DISABLE": "1"}),
+        **{name: value for name, value in os.environ.items() if name not in dropped},
+        # vLLM builds kernels with its environment's own programs.
+        "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()]),
+        "PYTHONUNBUFFERED": "1",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "VLLM_API_KEY": key,
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_RPC_BASE_PATH": str(scratch),
+        "VLLM_HOST_IP": HOST,
+        "VLLM_LOOPBACK_IP": HOST,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DO_NOT_TRACK": "1",
+    }

@@ -3,7 +3,7 @@
 from etude.algorithms.registry import algorithm_of
 from etude.config.plans import AdaptPlan
 from etude.schema.layout import Project
-from etude.training.adapt import adapt_round
+from etude.training.samples import adapt_round
 
 
 def adapt(project: Project, version: str) -> None:

@@ -115,7 +115,7 @@ class Planner:
 
     def _setup(self) -> plans.SetupPlan:
         found, run = self._found, self._run
-        tried = [backend for _, backend in found.backends() if backend.has_smoke_test]
+        tried = [backend for _, backend in found.backends()]
         kinds = sorted({digest(b.settings.section, b.settings.without_limits()) for b in tried})
         return plans.SetupPlan(
             hashes=self._hashes("setup", start=_start_hash(self._start), tried=digest(kinds)),

@@ -98,8 +98,8 @@ def _try_models(plan: SetupPlan, root: Path, start: Path | None) -> None:
         test = replace(test, decode=_checked_tokenizer(plan.model, root))
     trainers = [trainer_of(settings, root) for settings in plan.trainers]
     for backend in (*samplers, *trainers):
-        if backend not in attached:
-            log.info("%s", backend.smoke_test(test))
+        if backend not in attached and (found := backend.smoke_test(test)):
+            log.info("%s", found)
 
 
 def _checked_tokenizer(model: ModelSettings, root: Path) -> Callable[[list[int]], str]:

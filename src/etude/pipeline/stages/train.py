@@ -21,11 +21,10 @@ from etude.schema.records import Status, Task
 from etude.schema.tables import ROLLOUTS, TASKS, are_whole
 from etude.schema.version import Version, check_intact, has_lost_optimizer
 from etude.tracking.mirror import live_steps
-from etude.training.adapt import adapt_round
 from etude.training.async_rounds import AsyncRounds, lags_in
 from etude.training.checkpointer import Checkpointer
-from etude.training.lazy_trainer import LazyTrainer
-from etude.training.placement import side_by_side
+from etude.training.placement import LazyTrainer, side_by_side
+from etude.training.samples import adapt_round
 from etude.training.update import SamplerGap, groups_in, update
 from etude.utils.work import work_folder
 

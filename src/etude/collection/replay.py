@@ -1,14 +1,20 @@
-"""A store in which the same requests get the same rollouts, so that a search can resume."""
+"""A store and models that give the same requests the same answers, so that a search can resume."""
 
+import asyncio
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
+from etude.config.secrets import concealed, restored
+from etude.engines.model import Answer, Model, Ready
 from etude.runner.agent.calling import Stopped
 from etude.schema.errors import InvalidValue
+from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed, digest
+from etude.schema.queries import AssistantMessage, Query, Reply
 from etude.schema.records import Json, Rollout, Task, new_group
 from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
 from etude.schema.rewards import extremes, failures_last
@@ -18,7 +24,7 @@ from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store
 
 
 class ReplayingStore:
-    """Each rollout is a copy of `pattern`, whose id and seed are those of the whole search."""
+    """A search's view of a queue. Each rollout's id and seed follow from `pattern`'s."""
 
     def __init__(
         self,
@@ -59,7 +65,7 @@ class ReplayingStore:
     def enqueue(
         self, tasks: Iterable[Json], *, group_size: int = 1, resources: int | None = None
     ) -> list[str]:
-        """All resources meet a task with the same seeds, which pairs their results."""
+        """Asks for rollouts. All resources meet a task with the same seeds, to pair them."""
         self._go_on()
         checks.check_list("tasks", tasks)
         checks.check_count("group_size", group_size)
@@ -120,3 +126,68 @@ class ReplayingStore:
     def _go_on(self) -> None:
         if self.stopped.is_set():
             raise Stopped
+
+
+@dataclass(frozen=True)
+class JournaledModel:
+    """A model that keeps its replies in a journal, and gives them again on resuming."""
+
+    model: Model
+    role: str
+    folder: Path
+    seed: int
+    _asked: Counter[str] = field(default_factory=Counter)
+    _running: set[Answer] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def weights_id(self) -> str:
+        return self.model.weights_id
+
+    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
+        question = digest(self.role, concealed(asdict(query), words=False))
+        entry = self.folder / f"{question}-{self._asked[question]}.json"
+        self._asked[question] += 1
+        if entry.exists():
+            saved = restored(read_json(entry)["reply"])
+            fields: Json = saved | {"speech": AssistantMessage(**saved["speech"])}
+            return Ready(Reply(**fields))
+        if query.seed is None:
+            seed = derive_seed(self.seed, entry.name)
+        self._running.add(answer := self.model.begin(query, seed, on_progress))
+
+        def keep(reply: asyncio.Future[Reply]) -> None:
+            self._running.discard(answer)
+            if reply.cancelled() or reply.exception():
+                return
+            said = asdict(reply.result())
+            kept = {"model": self.role, "messages": query.messages, "reply": said}
+            write_json(entry, concealed(kept, words=False))
+
+        answer.reply.add_done_callback(keep)
+        return answer
+
+    def stop(self) -> None:
+        """Ends open requests, from any thread. A closing server would log each as a crash."""
+        for answer in self._running.copy():
+            answer.reply.get_loop().call_soon_threadsafe(answer.break_off)
+
+    async def close(self) -> None:
+        """Does nothing, since the gateway closes the model itself."""
+
+
+def read_journal(folder: Path) -> list[Json]:
+    """The journal's entries, in the order that they were answered."""
+    entries = sorted(folder.glob("[!.]*.json"), key=lambda entry: entry.stat().st_mtime_ns)
+    return [
+        {
+            "model": entry["model"],
+            "messages": entry["messages"],
+            "response": AssistantMessage(**entry["reply"]["speech"]).message,
+            "tokens": entry["reply"]["prompt_tokens"] + entry["reply"]["completion_tokens"],
+        }
+        for entry in map(read_json, entries)
+    ]

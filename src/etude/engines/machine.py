@@ -1,20 +1,50 @@
-"""Finds the Python that has verl or vLLM, whose pins fit in no one environment."""
+"""What this machine has for the engines: its GPUs, and the Pythons that have verl or vLLM."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 from etude.config.environment import home
+from etude.engines.runtime import return_freed_memory
 from etude.schema.errors import NotFound, NotInstalled
 
 _SETTINGS = {"verl": "trainer.python", "vllm": "sampler.python"}
 _LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 
 
+def visible_gpus() -> list[str]:
+    """The visible GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA ignores all that follows an entry such as -1.
+        names = (name.strip() for name in listed.split(","))
+        return list(takewhile(lambda n: n.isdecimal() or n.startswith(("GPU-", "MIG-")), names))
+    try:
+        found = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    count = sum(line.startswith("GPU ") for line in found.stdout.splitlines())
+    return [str(number) for number in range(count)]
+
+
+def first_gpu(device: str) -> int:
+    """The device's place among the visible GPUs."""
+    return int(device.partition(":")[2] or 0)
+
+
+def free_devices() -> None:
+    """Frees memory for the next engine. Models hold cycles, and torch keeps what it frees."""
+    gc.collect()
+    return_freed_memory()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
 def interpreter(package: str, setting: str | None, root: Path) -> Path:
-    """The one that is named, or else the one that `make` built, or else this one."""
+    """The package's Python: the one named, or else the one that `make` built, or this one."""
     if setting is None:
         built = home(root) / f".venv-{package}" / "bin" / "python"
         return built if built.exists() else Path(sys.executable)

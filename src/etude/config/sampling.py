@@ -1,7 +1,8 @@
-"""The sections that say how replies are sampled: `collect` and `evaluate`."""
+"""The settings of endpoints, and of how replies are sampled: `collect` and `evaluate`."""
 
 import re
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     Field,
@@ -12,8 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from etude.config.endpoint import AuxiliarySettings
-from etude.config.section import Count, NonNegative, Positive, Section
+from etude.config.secrets import KEY_REFERENCE
+from etude.config.section import Count, Limit, NonNegative, Positive, Section
+from etude.schema.identity import digest
 from etude.schema.records import Json
 from etude.schema.sampling import DECODING_KEYS, Decoding
 
@@ -22,8 +24,45 @@ TopP = Annotated[float, Field(gt=0, le=1)]
 _LEFT_OPEN = "left_open"
 
 
+class EndpointSettings(Section):
+    base_url: str | None = None
+    model: str | None = None
+    api_key: Limit[str | None] = None  # stays `${oc.env:NAME}`, and is read only where it is sent
+    max_retries: Limit[Annotated[int, Field(ge=0)]] = 5
+    timeout_seconds: Limit[Positive] = 600
+
+    @property
+    def key(self) -> str:
+        """What tells it from other endpoints, whatever its limits."""
+        return digest(self.base_url, self.model)
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _refuse_written_keys(cls, value: object) -> object:
+        if value is not None and not KEY_REFERENCE.fullmatch(str(value)):
+            raise ValueError(
+                'a key written here would be saved with the run. Write "${oc.env:NAME}", and set '
+                "NAME in the environment or in .env"
+            )
+        return value
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if url is not None and (not is_http or parts.password or parts.query):
+            raise ValueError("write it as http://host:port/v1, with no password and no query")
+        return url
+
+
+class AuxiliarySettings(EndpointSettings):
+    base_url: str
+    model: str
+
+
 class DecodingSettings(Section):
-    """A key that is missing or null has its default here, and is left to an endpoint."""
+    """How replies are sampled. A missing key has its default, and is left to an endpoint."""
 
     temperature: NonNegative
     top_p: TopP = 1.0
@@ -43,7 +82,7 @@ class DecodingSettings(Section):
 
     @model_serializer(mode="wrap")
     def _save_what_is_left_open(self, dump: SerializerFunctionWrapHandler) -> Json:
-        """A saved plan spells out every default, which would then pass for the user's choice."""
+        # A saved plan spells out every default, which would then pass for the user's choice.
         return {**self.dump_with_references(dump), _LEFT_OPEN: self.left_open}
 
     @model_validator(mode="wrap")

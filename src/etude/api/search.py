@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast
 
 from etude.algorithms.custom import call_algorithm
 from etude.algorithms.search import SearchContext
-from etude.collection.search.replay import ReplayingStore
+from etude.collection.replay import ReplayingStore
 from etude.config import environment
 from etude.data.dataset import Source, rows_of
 from etude.schema.records import Rollout
