@@ -12,7 +12,7 @@ Renames = dict[str, str]  # the fields that old and new tasks share, from the ol
 
 @dataclass(frozen=True)
 class TaskCohort:
-    """Tasks that a run was the first to meet."""
+    """The tasks that one run was the first to meet. History stores its fields by these names."""
 
     question: list[str]  # the fields that said what they ask
     marks: dict[str, FieldHashes]  # by task id
@@ -30,12 +30,12 @@ class TaskCatalog:
         own: Sequence[TaskCohort] = (),
         others: Sequence[TaskCohort] = (),
     ) -> None:
-        """`own` are the project's batches in order, and `others` a checkpoint's or a sibling's."""
+        """Takes the project's `own` cohorts in order, and a checkpoint's or a sibling's."""
         marks = {task.task_id: field_hashes(task.fields) for task in tasks}
         self.fields = question_fields(tasks, marks.values(), reads)
         now, known = TaskCohort(self.fields, marks), _merged([*own, *others])
-        self._kept = {new: old for batch in own for new, old in batch.kept_ids.items()}
-        first_met = {name: n for n, batch in reversed([*enumerate(own)]) for name in batch.marks}
+        self._kept = {new: old for cohort in own for new, old in cohort.kept_ids.items()}
+        first_met = {name: n for n, cohort in reversed([*enumerate(own)]) for name in cohort.marks}
         unmet = [name for name in marks if name not in first_met and name not in self._kept]
         self._keep_ids(now, unmet, _merged(own))
         self.marks = {self._kept.get(name, name): found for name, found in marks.items()}
@@ -57,18 +57,18 @@ class TaskCatalog:
         }
 
     def identified(self, task: Task) -> Task:
-        """With the id that it has always had. The other methods take only such tasks."""
+        """The task with the id that it has always had. The other methods take only such tasks."""
         return Task(self._kept.get(task.task_id, task.task_id), task.fields)
 
     def question(self, task: Task) -> str:
         return self._question[task.task_id]
 
     def ids(self, task: Task) -> Set[str]:
-        """Of all the tasks, past and present, that ask the same."""
+        """The ids of all the tasks, past and present, that ask the same."""
         return self._ids[self.question(task)]
 
     def arrival(self, task: Task) -> int:
-        """The number of the batch that first asked this."""
+        """The number of the cohort that first asked this."""
         return self._arrival[self.question(task)]
 
     def asked_in(self, task_ids: Collection[str]) -> set[str]:
@@ -98,16 +98,16 @@ class TaskCatalog:
             for question, asked in pairs:
                 self._ids[question].update(former.get(asked, ()) if asked else ())
 
-    def _add_edited(self, batches: list[TaskCohort]) -> None:
-        """A field such as a row's id finds a reworded task, if it also finds unchanged ones."""
+    def _add_edited(self, cohorts: list[TaskCohort]) -> None:
+        """Finds reworded tasks by a field such as a row's id, if it also finds unchanged ones."""
         owners: dict[str, dict[str, str]] = defaultdict(dict)
         for name, marks in self.marks.items():
             for column, mark in marks.items():
                 owners[column][mark] = self._question[name]
         found = []
         for column in [c for c in owners if len(owners[c]) == len(self.marks)]:
-            for batch in batches:
-                asks = {n: owners[column].get(m.get(column, "")) for n, m in batch.marks.items()}
+            for cohort in cohorts:
+                asks = {n: owners[column].get(m.get(column, "")) for n, m in cohort.marks.items()}
                 pairs = [(question, name) for name, question in asks.items() if question]
                 if 4 * sum(name in self._ids[question] for question, name in pairs) >= len(pairs):
                     found += pairs
@@ -115,12 +115,12 @@ class TaskCatalog:
             self._ids[question].add(name)
 
 
-def _merged(batches: Sequence[TaskCohort]) -> list[TaskCohort]:
-    """Those with the same fields as one, since a year of nights leaves hundreds."""
+def _merged(cohorts: Sequence[TaskCohort]) -> list[TaskCohort]:
+    """Merges the cohorts that have the same fields, since a year of nights leaves hundreds."""
     kinds: dict[object, TaskCohort] = {}
-    for batch in batches:
-        key = (tuple(batch.question), frozenset(_columns(batch)))
-        kinds.setdefault(key, TaskCohort(batch.question, {})).marks.update(batch.marks)
+    for cohort in cohorts:
+        key = (tuple(cohort.question), frozenset(_columns(cohort)))
+        kinds.setdefault(key, TaskCohort(cohort.question, {})).marks.update(cohort.marks)
     return list(kinds.values())
 
 
@@ -151,18 +151,18 @@ def _renames(old: TaskCohort, now: TaskCohort) -> Renames:
     return renames
 
 
-def _columns(batch: TaskCohort) -> Mapping[str, set[str]]:
+def _columns(cohort: TaskCohort) -> Mapping[str, set[str]]:
     columns = defaultdict(set)
-    for marks in batch.marks.values():
+    for marks in cohort.marks.values():
         for name, mark in marks.items():
             columns[name].add(mark)
     return dict(columns)
 
 
-def _tells_apart(batch: TaskCohort, fields: list[str]) -> bool:
+def _tells_apart(cohort: TaskCohort, fields: list[str]) -> bool:
     """Whether these fields, unlike a label, are enough to know most of its questions by."""
 
     def distinct(names: list[str]) -> int:
-        return len({question_of(marks, names) for marks in batch.marks.values()} - {""})
+        return len({question_of(marks, names) for marks in cohort.marks.values()} - {""})
 
-    return 2 * distinct(fields) > distinct(batch.question)
+    return 2 * distinct(fields) > distinct(cohort.question)

@@ -1,4 +1,4 @@
-"""Tasks as the Python API takes them."""
+"""Reads tasks from any source: a file, a URL, a Hugging Face dataset, or Python objects."""
 
 import os
 import re
@@ -89,6 +89,7 @@ def rows_of(source: Source) -> list[Row]:
 
 
 def read_rows(data: DataSettings, root: Path) -> list[Row]:
+    """The rows that `data.path` names."""
     assert data.path is not None
     if (given := passed(data.path)) is not None:
         return cast(list[Row], given)

@@ -1,4 +1,4 @@
-"""CSV files, whatever separates their values."""
+"""Reads CSV and TSV files, and detects what separates their values."""
 
 import csv
 import re
@@ -22,7 +22,7 @@ _ESCAPED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
 def read_delimited(path: Path, usual: str) -> Iterator[Row]:
-    """`usual` separates the values of a file whose header shows no other separator."""
+    """The file's rows. `usual` is the separator if the header shows no other."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_CHARACTERS))
     with open_text(path) as file:
         if _JSON_START.match(file.read(200)):
@@ -49,7 +49,7 @@ def _choose_separator(path: Path, file: TextIO, usual: str) -> str:
 
 
 def _fit(lines: list[RawRow]) -> tuple[int, float, int, int]:
-    """More is better: a header of several columns, and lines that agree with it."""
+    """Scores a separator's lines: a header of several columns, and rows that agree with it."""
     titles = find_header(lines).at if lines else 0
     if not lines or (width := lines[titles].width) < 2:
         return 0, 0, -LINES_TRIED, 0
@@ -59,7 +59,7 @@ def _fit(lines: list[RawRow]) -> tuple[int, float, int, int]:
 
 
 def _is_spaced(path: Path, file: TextIO, separator: str) -> bool:
-    """If the header has a space after each separator, such spaces are layout and not data."""
+    """Whether the header has a space after each separator, so that such spaces are no data."""
     if not (lines := _start(path, file, separator)):
         return False
     at, doubt = find_header(lines)
@@ -79,7 +79,7 @@ def _start(path: Path, file: TextIO, separator: str) -> list[RawRow]:
 
 
 def _tabbed_lines(path: Path, file: TextIO) -> list[RawRow]:
-    """Excel quotes values between tabs as in CSV. To most other programs a quote is only text."""
+    """A TSV file's lines. Excel quotes values as in CSV, but to most programs a quote is text."""
     is_spaced = _is_spaced(path, file, "\t")
     try:
         lines = list(_lines(path, file, "\t", is_spaced))

@@ -9,13 +9,7 @@ from unicodedata import normalize
 
 from etude.config.settings import DataSettings, FieldKind, TaskSettings
 from etude.data.rows import Row, plain_name
-from etude.schema.errors import (
-    Ambiguous,
-    InvalidValue,
-    MissingValue,
-    UnknownName,
-    suggest,
-)
+from etude.schema.errors import Ambiguous, InvalidValue, MissingValue, UnknownName, suggest
 from etude.schema.identity import digest
 from etude.schema.records import Json, Task
 
@@ -44,7 +38,7 @@ def to_task(row: Row, mapping: dict[str, str], required: dict[str, FieldKind]) -
 
 
 def to_checked_task(row: Row, task: TaskSettings, data: DataSettings) -> Task:
-    """As a run takes it, with all that its settings ask for."""
+    """The task as a run takes it, with every field that the settings ask for."""
     row = respelled(row, {data.split_by} - data.fields.keys() if data.split_by else [])
     made = to_task(row, data.fields, task.reads)
     if data.split_by is not None and made.fields.get(data.split_by) in (None, ""):
@@ -57,7 +51,7 @@ def to_checked_task(row: Row, task: TaskSettings, data: DataSettings) -> Task:
 
 
 def respelled(row: Row, names: Iterable[str]) -> Row:
-    """With these names on the fields that differ from them only in letter case or spaces."""
+    """The row, with these names on the fields that differ from them only in case or spaces."""
     changes = {_spelling(row, name): name for name in names if name not in row.values}
     return Row(row.place, {changes.get(name, name): value for name, value in row.values.items()})
 
@@ -72,14 +66,14 @@ def _spelling(row: Row, name: str) -> str:
 
 
 def identify(fields: Json, by: Mapping[str, FieldKind]) -> str:
-    """The same from a table, whose names are plain, as from JSON."""
+    """A task's content id, which is the same from a table, whose names are plain, as from JSON."""
     names = list(map(plain_name, by))
     values = (_canonical(fields[name], kind) for name, kind in by.items())
     return digest(dict(zip(names if len({*names}) == len(by) else by, values, strict=True)))
 
 
 def flattened(fields: Json) -> Json:
-    """With a mapping's keys, such as those of `metadata`, as fields named `metadata.key`."""
+    """The fields, with a mapping's keys, such as those of `metadata`, named `metadata.key`."""
     flat: Json = {}
     for name, value in fields.items():
         is_mapping = isinstance(value, dict) and value
@@ -89,7 +83,7 @@ def flattened(fields: Json) -> Json:
 
 
 def family(task: Task, split_by: str | None) -> str:
-    """What related tasks have in common. Without `split_by`, no two are related."""
+    """An id that related tasks share. Without `split_by`, no two are related."""
     if split_by is None:
         return task.task_id
     value = _canonical(task.fields[split_by], None)
@@ -98,7 +92,7 @@ def family(task: Task, split_by: str | None) -> str:
 
 
 def _canonical(value: object, kind: FieldKind | None) -> object:
-    """5, 5.0 and "5" are one number, and neither spacing nor accents' encoding parts texts."""
+    """One form for equal values, such as 5, 5.0 and "5", or texts that differ only in spacing."""
     if kind == "number" or type(value) in (int, float):
         return str(Decimal(str(value)).normalize(Context(prec=MAX_PREC)))
     if not isinstance(value, str):
@@ -110,7 +104,7 @@ def _canonical(value: object, kind: FieldKind | None) -> object:
 
 
 def _fill(template: str, row: Row, target: str) -> object:
-    """A lone `{column}`, or a bare column name, keeps the value's type."""
+    """Fills a template in. A lone `{column}`, or a bare column name, keeps the value's type."""
 
     def value_of(column: str) -> object:
         if (spelling := _spelling(row, column)) not in row.values:

@@ -1,4 +1,4 @@
-"""Task files, by their kind. Values stay as they were typed."""
+"""Reads a task file of any kind. Values stay as they were typed."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -34,6 +34,8 @@ class SplitHistory:
 
 @dataclass(frozen=True)
 class Splits:
+    """The training, validation and test tasks, and what was left out of them."""
+
     tasks: dict[Split, list[Task]]
     duplicates: int  # dropped
     unused: int  # related to a held-out task or in a held-out file, with no room in its split
@@ -43,7 +45,7 @@ class Splits:
 
 
 class Holdout:
-    """Which of the tasks are related, and which a split should take first."""
+    """Chooses held-out tasks, so that no relative of one is, or has been, trained on."""
 
     def __init__(
         self,
@@ -67,16 +69,16 @@ class Holdout:
             self._members[self._family[task.task_id]].append(task)
         self._sizes = {kin: len(self._questions(of)) for kin, of in self._members.items()}
         self._largest = _largest_to_test(self._sizes.values(), test_size)
-        self.spoiled = self._spoiled()
+        self.leaked = self._leaked()
 
-    def _spoiled(self) -> set[str]:
-        """Those that were trained on, or whose family was, though that task has left the data."""
+    def _leaked(self) -> set[str]:
+        """The ids of tasks that were trained on, or whose relative was, even one now removed."""
         catalog, past, split_by = self._catalog, self._past, str(self._data.split_by)
         asked = catalog.asked_in(past.trained)
         families = {
             marks[split_by]
-            for batch in (*past.batches, *past.foreign)
-            for task_id, marks in batch.marks.items()
+            for cohort in (*past.batches, *past.foreign)
+            for task_id, marks in cohort.marks.items()
             if split_by in marks and task_id in past.trained
         }
         families |= {self._family[name] for name in self._family.keys() & past.trained}
@@ -86,14 +88,14 @@ class Holdout:
             if catalog.question(task) in asked or self._family[task.task_id] in families
         }
 
-    def unspoiled(self, tasks: Iterable[Task]) -> list[Task]:
-        return [task for task in tasks if task.task_id not in self.spoiled]
+    def without_leaks(self, tasks: Iterable[Task]) -> list[Task]:
+        return [task for task in tasks if task.task_id not in self.leaked]
 
     def _questions(self, tasks: Iterable[Task]) -> set[str]:
         return set(map(self._catalog.question, tasks))
 
     def count(self, tasks: list[Task]) -> int:
-        """Repeats count once."""
+        """The number of distinct questions."""
         return len(self._questions(tasks))
 
     def unrelated(self, tasks: list[Task], others: list[Task]) -> list[Task]:
@@ -106,8 +108,7 @@ class Holdout:
         ]
 
     def ranked(self, pool: list[Task], split: Split, *, with_repeats: bool) -> list[Task]:
-        """Those fit to be held out. The ones that the split had come first, then new ones, and
-        only then another split's.
+        """The tasks that may be held out: first the split's own, then new ones, then another's.
 
         Otherwise they go by hash, a family at a time, so that the order of rows is irrelevant.
         """
@@ -140,7 +141,7 @@ class Holdout:
                 digest(seed, task.task_id),
             )
 
-        ranked = sorted(self.unspoiled(pool), key=rank)
+        ranked = sorted(self.without_leaks(pool), key=rank)
         first = {catalog.question(task): task for task in reversed(ranked)}
         return [task for task in ranked if with_repeats or first[catalog.question(task)] is task]
 
@@ -150,19 +151,19 @@ class Holdout:
     def sample(self, ranked: list[Task], size: int) -> list[Task]:
         """The first of each stratum, as many as its share of the data.
 
-        So the sample is even, whichever tasks the ranking prefers or training has spoiled.
+        So the sample is even, whichever tasks the ranking prefers or have leaked into training.
         """
         strata = self._strata
         one_of_each = {self._catalog.question(task): task for task in self._tasks}
         sizes = Counter(strata[task.task_id] for task in one_of_each.values())
         # So that a stratum whose share is less than one task has that chance of one.
         taken = {key: derive_seed(self._data.seed, key) / 2**63 for key in set(strata.values())}
-        turns = {}
+        order = {}
         for task in ranked:
             key = strata[task.task_id]
-            turns[task.task_id] = taken[key] / max(sizes[key], 1)
+            order[task.task_id] = taken[key] / max(sizes[key], 1)
             taken[key] += 1
-        return sorted(ranked, key=lambda task: turns[task.task_id])[:size]
+        return sorted(ranked, key=lambda task: order[task.task_id])[:size]
 
     @cached_property
     def _strata(self) -> dict[str, tuple[object, ...]]:
@@ -203,26 +204,24 @@ class Holdout:
 
     def design(self, even: list[Task], extras: list[Task]) -> SamplingDesign:
         test = [*even, *extras]
-        ids, tested = {task.task_id for task in test}, {self._family[t.task_id] for t in even}
+        families = {task.task_id: self._family[task.task_id] for task in even}
+        ids, tested = {task.task_id for task in test}, Counter(families.values())
         untested = [n for kin, n in self._sizes.items() if n > self._largest and kin not in tested]
         return SamplingDesign(
             [SliceTasks(*key, sorted(members & ids)) for key, members in self._slices.items()],
             [task.task_id for task in extras],
-            self._clusters(even),
+            {task_id: kin for task_id, kin in families.items() if tested[kin] > 1},
             self._largest,
             sum(untested) / sum(self._sizes.values()),
             sorted({name for task in test for name in self._catalog.ids(task)} - ids),
         )
 
-    def _clusters(self, tasks: list[Task]) -> dict[str, str]:
-        counts = Counter(self._family[task.task_id] for task in tasks)
-        found = {task.task_id: self._family[task.task_id] for task in tasks}
-        return {task_id: kin for task_id, kin in found.items() if counts[kin] > 1}
-
 
 def _largest_to_test(sizes: Iterable[int], test_size: int) -> int:
-    """The gate must allow for an unseen family as large as any that could be drawn. So where a few
-    are far larger than the rest, it costs less to leave them to training and count them as lost.
+    """The size of the largest family that the test may draw.
+
+    The gate must allow for an unseen family as large as any that could be drawn. So where a few are
+    far larger than the rest, it costs less to leave them to training and count them as lost.
     """
     counts = Counter(sizes)
     total = sum(size * count for size, count in counts.items())

@@ -1,4 +1,4 @@
-"""Any run of JSON objects and arrays of objects, so that a wrong suffix does no harm."""
+"""Reads JSON and JSON Lines alike, so that a wrong suffix does no harm."""
 
 import json
 import logging
@@ -76,7 +76,7 @@ def _in_parts(scanner: "_Scanner", depth: int) -> Any:
 
 
 class _Scanner:
-    """Holds a window of the file, so that a task past the limit is never read whole."""
+    """A JSON reader that holds a window of the file, so that a huge task is never read whole."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
@@ -147,6 +147,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _rows_of_object(path: Path, place: str, whole: Json) -> list[Row]:
+    """The rows of a file of one object, which is either one task or holds a list of them all."""
     lists = dict(_lists(whole, ()))
     named = {keys: items for keys, items in lists.items() if _is_wrapper_key(keys[-1])}
     own = [key for key in whole if _is_task_field(key, whole[key])]

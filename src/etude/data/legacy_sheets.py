@@ -1,4 +1,4 @@
-"""The old text formats that Excel still saves: Formatted Text, DIF and SYLK."""
+"""Reads the old text formats that Excel still saves: Formatted Text, DIF and SYLK."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ _SYLK_FIELD = re.compile(r";([A-Z])((?:[^;]|;;)*)")
 
 
 def read_formatted_text(path: Path) -> Iterator[Row]:
-    """Columns of fixed widths, each of which starts where its name does."""
+    """Reads columns of fixed widths, each of which starts where its name does."""
     texts = read_text(path).removesuffix("\x1a").split("\n")
     lines = [RawRow(f"{path}, line {n}", [text.strip()]) for n, text in enumerate(texts, 1)]
     if (top := _header_at(texts)) is None:
@@ -47,7 +47,7 @@ def read_formatted_text(path: Path) -> Iterator[Row]:
 
 
 def _header_at(texts: list[str]) -> int | None:
-    """Of a table of several columns."""
+    """The header's line number, if the table has several columns."""
     lines = [RawRow("", re.split("  +", text.strip())) for text in texts[:LINES_TRIED]]
     for line in lines:
         if (words := RawRow("", line.cells[0].split())).usual_names == len(words.cells):
@@ -84,7 +84,7 @@ def _ends_before(text: str, at: int) -> bool:
 
 
 def read_dif(path: Path) -> Iterator[Row]:
-    """Each cell is two lines: its type with its number, and then its text."""
+    """Reads DIF, where each cell is two lines: its type with its number, and then its text."""
     _, _, data = read_text(path).partition('\nDATA\n0,0\n""\n')
     cells = re.finditer(r'(-1|0|1),(.*)\n(?:"((?s:.*?))"|(.*))(?:\n(?=(?:-1|0|1),)|\s*\Z)', data)
     lines: list[RawRow] = []
@@ -103,7 +103,7 @@ def read_dif(path: Path) -> Iterator[Row]:
 
 
 def read_sylk(path: Path) -> Iterator[Row]:
-    """Each line is a record: P lists a number format, F gives one to cells, and C is a value."""
+    """Reads SYLK, where a P line lists a number format, F gives one to cells, and C is a value."""
     records = read_text(path).removesuffix("\x1a").strip().split("\n")
     layouts: list[str] = []
     layout_of: dict[tuple[int, int], str] = {}  # by row and column, with 0 for all of them

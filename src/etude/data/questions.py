@@ -1,4 +1,4 @@
-"""What a task asks, apart from its id, its timestamp and how it was typed."""
+"""Finds what a task asks, apart from its id, its timestamp and how it was typed."""
 
 import re
 import unicodedata
@@ -53,7 +53,7 @@ def field_hashes(fields: Json) -> FieldHashes:
 
 
 def question_of(marks: FieldHashes, fields: Iterable[str]) -> str:
-    """The same for repeats, and empty if the task has none of these fields."""
+    """A key that is the same for repeats, and empty if the task has none of these fields."""
     return "".join(marks.get(name, "") for name in fields)
 
 
@@ -152,7 +152,7 @@ def _plain(value: object) -> str:
 
 @lru_cache(1024)
 def plain_text(text: str) -> str:
-    """Without case, spaces and the punctuation of sentences."""
+    """The text without case, spaces and the punctuation of sentences."""
     text = unicodedata.normalize("NFKC", text).casefold()
     whole = "".join(_SIGN.sub(lambda sign: f"<{ord(sign[0])}>", text).split())
     bare = whole.translate(_punctuation())

@@ -18,6 +18,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Row:
+    """One record of a source, as JSON values."""
+
     place: str  # where a user finds it, such as "tasks.csv, line 7"
     values: Json
 

@@ -22,7 +22,7 @@ _RECENT_SHARE = 1 / 10
 
 
 def slices_of(tasks: Sequence[Task], named: Sequence[str]) -> Slices:
-    """Each value of the `named` fields, and of those that have few."""
+    """A slice for each value of the `named` fields, and of the fields that have few."""
     columns: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for task in tasks:
         for name, value in flattened(task.fields).items():
@@ -44,7 +44,7 @@ def slices_of(tasks: Sequence[Task], named: Sequence[str]) -> Slices:
 
 
 def by_arrival(tasks: Sequence[Task], arrival: Callable[[Task], int]) -> Slices:
-    """The latest additions, those before them up to a tenth of the tasks, and the rest."""
+    """Slices by age: the latest additions, earlier ones up to a tenth of the tasks, the rest."""
     counts, names = Counter(map(arrival, tasks)), {}
     newer = 0
     for batch in sorted(counts, reverse=True)[:-1]:
@@ -60,7 +60,7 @@ def by_arrival(tasks: Sequence[Task], arrival: Callable[[Task], int]) -> Slices:
 
 
 def _labels(value: object) -> list[str]:
-    """A list, such as one of tags, puts its task in a slice for each item."""
+    """A value's slices. A list, such as one of tags, puts its task in one for each item."""
     items = value if isinstance(value, list) else [value]
     plain = [item for item in items if not isinstance(item, dict | list | None)]
     texts = (item if isinstance(item, str) else json.dumps(item) for item in plain)
@@ -72,7 +72,7 @@ def is_called(field: str, name: str) -> bool:
 
 
 def _find(name: str, fields: list[str]) -> str:
-    """Whatever its case, and in `metadata` or another mapping if no field is called so."""
+    """The field of this name in any case, or else such a key of `metadata` or another mapping."""
     found = [field for field in fields if field == name]
     found = found or [field for field in fields if plain_name(field) == plain_name(name)]
     found = found or [field for field in fields if is_called(field, name)]

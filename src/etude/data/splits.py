@@ -4,6 +4,7 @@ import inspect
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,8 @@ from etude.schema.records import Split, Task
 HELD_OUT: tuple[Split, Split] = ("test", "val")
 # A generator makes up to so many times the test's size, to fill small slices from.
 _SPARE_TEST_TASKS = 5
+_NOT_COUNTING = ", not counting those that a champion or `start` was trained on"
+_NAME_READS = " If other fields tell them apart, name all that the agent reads in task.reads."
 Name = TypeVar("Name", bound=str)
 
 
@@ -37,13 +40,12 @@ def make_splits(
     slices: Sequence[str] = (),
 ) -> Splits:
     sizes: dict[Split, int] = {"test": test_tasks, "val": val_tasks}
-    if data.path is not None:
-        splits = _divide(task, data, sizes, root, past or SplitHistory(), slices)
-    elif data.val_path or data.test_path:
-        raise MissingValue("data.val_path and data.test_path need data.path too.")
-    else:
+    if data.path is None:
+        if data.val_path or data.test_path:
+            raise MissingValue("data.val_path and data.test_path need data.path too.")
         sizes["train"] = data.generated_tasks
-        splits = generate_splits(task, data, sizes, root, past or SplitHistory(), slices)
+    splitter = _Splitter(task, data, sizes, root, past or SplitHistory(), slices)
+    splits = splitter.from_generator() if data.path is None else splitter.from_files()
     if len(splits.design.clusters({t.task_id: 0 for t in splits.tasks["test"]})) < 2:
         hint = "Choose a data.split_by with more values, or raise evaluate.test_tasks."
         raise NotEnoughData(
@@ -53,87 +55,160 @@ def make_splits(
     return splits
 
 
-def _divide(
-    task: TaskSettings,
-    data: DataSettings,
-    sizes: dict[Split, int],
-    root: Path,
-    past: SplitHistory,
-    named: Sequence[str],
-) -> Splits:
-    paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
-    sources = {name: DataSettings(path=path) for name, path in paths.items() if path}
-    rows = {name: read_rows(source, root) for name, source in (*sources.items(), ("train", data))}
-    # The agent must find a held-out task's fields where it finds those of the others.
-    rows |= {name: [respelled(r, rows["train"][0].values) for r in rows[name]] for name in sources}
-    found = {
-        name: [to_checked_task(row, task, data) for row in listed] for name, listed in rows.items()
-    }
-    read = [member for listed in found.values() for member in listed]
-    distinct = {member.task_id: member for member in reversed(read)}
-    catalog = TaskCatalog([*distinct.values()], task.reads, past.batches, past.foreign)
-    everything = [catalog.identified(member) for _, member in sorted(distinct.items())]
-    slices = slices_of(everything, named) | by_arrival(everything, catalog.arrival)
-    holdout = Holdout(everything, catalog, slices, data, past, sizes["test"])
-    # A task that is in a held-out file is never trained on, nor are its relatives.
-    pools: dict[str, list[Task]] = {}
-    claimed: list[Task] = []
-    for name, listed in found.items():
-        own = [catalog.identified(distinct[i]) for i in sorted({t.task_id for t in listed})]
-        pools[name] = holdout.unrelated(own, claimed)
-        claimed += own
-    rest, chosen = pools["train"], {}
-    for split, size in sizes.items():
-        ranked = holdout.ranked(pools.get(split, rest), split, with_repeats=split in pools)
-        chosen[split] = held = holdout.sample(ranked, size)
-        if split == "test":
-            extras = holdout.extras(ranked, held, is_shared=split not in pools)
-            held = [*held, *extras]
-        rest = holdout.unrelated(rest, held)
-    carved = {split: size for split, size in sizes.items() if split not in pools}
-    why = ", not counting those that a champion or `start` was trained on" * bool(holdout.spoiled)
-    if not rest or any(len(chosen[split]) < size for split, size in carved.items()):
-        raise _too_few(pools["train"], holdout, catalog, data, carved, why, bool(task.reads))
-    if len(chosen["test"]) < 2:
-        raise NotEnoughData(f"{data.test_path} has fewer than two distinct tasks{why}. Add some.")
-    if not chosen["val"]:
-        raise NotEnoughData(
-            f"{data.val_path} has no tasks that are not test tasks too{why}. Add some."
+@dataclass(frozen=True)
+class _Splitter:
+    """Makes the splits, from files or from a generator."""
+
+    task: TaskSettings
+    data: DataSettings
+    sizes: dict[Split, int]
+    root: Path
+    past: SplitHistory
+    named: Sequence[str]  # the fields that `evaluate.slices` names
+
+    def from_files(self) -> Splits:
+        task, data, sizes, past = self.task, self.data, self.sizes, self.past
+        paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
+        sources = {name: DataSettings(path=path) for name, path in paths.items() if path}
+        rows = {name: read_rows(s, self.root) for name, s in (*sources.items(), ("train", data))}
+        # The agent must find a held-out task's fields where it finds those of the others.
+        for name in sources:
+            rows[name] = [respelled(row, rows["train"][0].values) for row in rows[name]]
+        found = {name: [to_checked_task(row, task, data) for row in rows[name]] for name in rows}
+        read = [member for listed in found.values() for member in listed]
+        distinct = {member.task_id: member for member in reversed(read)}
+        catalog = TaskCatalog([*distinct.values()], task.reads, past.batches, past.foreign)
+        everything = [catalog.identified(member) for _, member in sorted(distinct.items())]
+        slices = slices_of(everything, self.named) | by_arrival(everything, catalog.arrival)
+        holdout = Holdout(everything, catalog, slices, data, past, sizes["test"])
+        # A task that is in a held-out file is never trained on, nor are its relatives.
+        pools: dict[str, list[Task]] = {}
+        claimed: list[Task] = []
+        for name, listed in found.items():
+            own = [catalog.identified(distinct[i]) for i in sorted({t.task_id for t in listed})]
+            pools[name] = holdout.unrelated(own, claimed)
+            claimed += own
+        rest, chosen = pools["train"], {}
+        for split, size in sizes.items():
+            ranked = holdout.ranked(pools.get(split, rest), split, with_repeats=split in pools)
+            chosen[split] = held = holdout.sample(ranked, size)
+            if split == "test":
+                extras = holdout.extras(ranked, held, is_shared=split not in pools)
+                held = [*held, *extras]
+            rest = holdout.unrelated(rest, held)
+        carved = {split: size for split, size in sizes.items() if split not in pools}
+        why = _NOT_COUNTING if holdout.leaked else ""
+        if not rest or any(len(chosen[split]) < size for split, size in carved.items()):
+            raise self._too_few(pools["train"], holdout, catalog, carved)
+        if len(chosen["test"]) < 2:
+            raise NotEnoughData(
+                f"{data.test_path} has fewer than two distinct tasks{why}. Add some."
+            )
+        if not chosen["val"]:
+            raise NotEnoughData(
+                f"{data.val_path} has no tasks that are not test tasks too{why}. Add some."
+            )
+        design = holdout.design(chosen["test"], extras)
+        chosen["test"] += extras
+        chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
+        return Splits(
+            chosen,
+            len(read) - len(distinct),
+            len(distinct) - sum(map(len, chosen.values())),
+            [*duplicates(rows, found), *repeats(rows, found, catalog)],
+            design,
+            catalog.new,
         )
-    design = holdout.design(chosen["test"], extras)
-    chosen["test"] += extras
-    chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
-    return Splits(
-        chosen,
-        len(read) - len(distinct),
-        len(distinct) - sum(map(len, chosen.values())),
-        [*duplicates(rows, found), *repeats(rows, found, catalog)],
-        design,
-        catalog.new,
-    )
 
+    def _too_few(
+        self, pool: list[Task], holdout: Holdout, catalog: TaskCatalog, carved: dict[Split, int]
+    ) -> InputError:
+        data, why = self.data, _NOT_COUNTING if holdout.leaked else ""
+        count = holdout.count(holdout.without_leaks(pool))
+        related = f" and all that share their {data.split_by}" * bool(data.split_by)
+        repeated = (
+            f" Tasks with the same {' and '.join(catalog.fields)} count as one."
+            + _NAME_READS * (not self.task.reads)
+        ) * (holdout.count(pool) < len(pool))
+        return NotEnoughData(
+            f"{data.path} has {count} distinct tasks{why}, which leaves none to train on after "
+            f"{carved.get('val', 0)} for validation and {carved.get('test', 0)} for the test"
+            f"{related}. Add tasks, or lower evaluate.val_tasks and evaluate.test_tasks.{repeated}"
+        )
 
-def _too_few(
-    pool: list[Task],
-    holdout: Holdout,
-    catalog: TaskCatalog,
-    data: DataSettings,
-    carved: dict[Split, int],
-    why: str,
-    reads: bool,
-) -> InputError:
-    count = holdout.count(holdout.unspoiled(pool))
-    related = f" and all that share their {data.split_by}" * bool(data.split_by)
-    repeated = (
-        f" Tasks with the same {' and '.join(catalog.fields)} count as one."
-        + " If other fields tell them apart, name all that the agent reads in task.reads."
-        * (not reads)
-    ) * (holdout.count(pool) < len(pool))
-    return NotEnoughData(
-        f"{data.path} has {count} distinct tasks{why}, which leaves none to train on after "
-        f"{carved.get('val', 0)} for validation and {carved.get('test', 0)} for the test"
-        f"{related}. Add tasks, or lower evaluate.val_tasks and evaluate.test_tasks.{repeated}"
-    )
+    def from_generator(self) -> Splits:
+        task, data, sizes, past = self.task, self.data, self.sizes, self.past
+        if task.generator is None:
+            raise MissingValue("params.yaml: there are no tasks. Set data.path, or task.generator.")
+        made, dropped, unused = self._fill()
+        everything = [member for listed in made.values() for member in listed]
+        spare: dict[str, Task] = {}
+        if slices_of(everything, self.named):
+            more = islice(self._generated("test"), _SPARE_TEST_TASKS * sizes["test"])
+            used = {member.task_id for member in everything}
+            spare = {member.task_id: member for member in more if member.task_id not in used}
+        everything += spare.values()
+        catalog = TaskCatalog(everything, task.reads, past.batches, past.foreign)
+        everything = [*map(catalog.identified, everything)]
+        slices = slices_of(everything, self.named)
+        holdout = Holdout(everything, catalog, slices, data, past, sizes["test"])
+        chosen: dict[Split, list[Task]] = {}
+        claimed: list[Task] = []
+        for split, listed in made.items():
+            own = [*map(catalog.identified, listed)]
+            chosen[split] = holdout.unrelated(
+                own if split == "train" else holdout.without_leaks(own), claimed
+            )
+            claimed += chosen[split]
+            unused += len(listed) - len(chosen[split])
+            if not chosen[split]:
+                raise Conflict(
+                    f"each {split} task of {task.generator} has the "
+                    f"{' and '.join(catalog.fields)} of one in another split.{_NAME_READS}"
+                )
+        fit = holdout.without_leaks(map(catalog.identified, spare.values()))
+        fit = holdout.unrelated(fit, [*chosen["val"], *chosen["train"]])
+        extras = holdout.extras(fit, chosen["test"], is_shared=False)
+        design = holdout.design(chosen["test"], extras)
+        chosen["test"] += extras
+        return Splits(chosen, dropped, unused, [], design, catalog.new)
+
+    def _fill(self) -> tuple[dict[Split, list[Task]], int, int]:
+        """Each split's tasks, and how many were left out as duplicates and as relatives."""
+        task, data, sizes, past = self.task, self.data, self.sizes, self.past
+        seen: set[str] = set()
+        owners: dict[str, Split] = {}
+        tasks: dict[Split, list[Task]] = {split: [] for split in sizes}
+        dropped = unused = 0
+        for split, size in sizes.items():
+            for number, made in enumerate(self._generated(split), 1):
+                is_leaked = split != "train" and made.task_id in past.trained
+                if made.task_id in seen:
+                    dropped += 1
+                elif is_leaked or owners.setdefault(family(made, data.split_by), split) != split:
+                    unused += 1
+                else:
+                    seen.add(made.task_id)
+                    tasks[split].append(made)
+                if len(tasks[split]) == size or number > 100 * size:
+                    break
+            else:
+                # One that runs out, such as an official split, is used whole.
+                size = min(size, 2)
+            if len(tasks[split]) < size:
+                related = f" whose {data.split_by} is in no other split" * bool(data.split_by)
+                raise NotEnoughData(
+                    f"{task.generator} gave only {len(tasks[split])} distinct {split} tasks"
+                    f"{related}, of {size}. Lower data.generated_tasks, evaluate.val_tasks or "
+                    "evaluate.test_tasks."
+                )
+        return tasks, dropped, unused
+
+    def _generated(self, split: Split) -> Iterator[Task]:
+        records = _records(self.task, self.root, split, derive_seed(self.data.seed, split))
+        for number, record in enumerate(records, 1):
+            row = to_row(f"{self.task.generator}, {split} task {number}", record)
+            yield to_checked_task(row, self.task, self.data)
 
 
 def draw(tasks: list[Task], seed: int, cursor: int, count: int) -> list[Task]:
@@ -144,89 +219,6 @@ def draw(tasks: list[Task], seed: int, cursor: int, count: int) -> list[Task]:
         return random.Random(derive_seed(seed, "order", epoch)).sample(tasks, len(tasks))
 
     return [shuffled(at // len(tasks))[at % len(tasks)] for at in range(cursor, cursor + count)]
-
-
-def generate_splits(
-    task: TaskSettings,
-    data: DataSettings,
-    sizes: dict[Split, int],
-    root: Path,
-    past: SplitHistory,
-    named: Sequence[str],
-) -> Splits:
-    if task.generator is None:
-        raise MissingValue("params.yaml: there are no tasks. Set data.path, or task.generator.")
-    made, dropped, unused = _fill(task, data, sizes, root, past)
-    everything = [member for listed in made.values() for member in listed]
-    spare: dict[str, Task] = {}
-    if slices_of(everything, named):
-        more = islice(_generated(task, data, root, "test"), _SPARE_TEST_TASKS * sizes["test"])
-        spare, used = {member.task_id: member for member in more}, {t.task_id for t in everything}
-        spare = {task_id: member for task_id, member in spare.items() if task_id not in used}
-    everything += spare.values()
-    catalog = TaskCatalog(everything, task.reads, past.batches, past.foreign)
-    everything = [*map(catalog.identified, everything)]
-    holdout = Holdout(everything, catalog, slices_of(everything, named), data, past, sizes["test"])
-    chosen: dict[Split, list[Task]] = {}
-    claimed: list[Task] = []
-    for split, listed in made.items():
-        own = [*map(catalog.identified, listed)]
-        chosen[split] = holdout.unrelated(
-            own if split == "train" else holdout.unspoiled(own), claimed
-        )
-        claimed += chosen[split]
-        unused += len(listed) - len(chosen[split])
-        if not chosen[split]:
-            raise Conflict(
-                f"each {split} task of {task.generator} has the {' and '.join(catalog.fields)} of "
-                "one in another split. If other fields tell them apart, name all that the agent "
-                "reads in task.reads."
-            )
-    fit = holdout.unspoiled(map(catalog.identified, spare.values()))
-    fit = holdout.unrelated(fit, [*chosen["val"], *chosen["train"]])
-    extras = holdout.extras(fit, chosen["test"], is_shared=False)
-    design = holdout.design(chosen["test"], extras)
-    chosen["test"] += extras
-    return Splits(chosen, dropped, unused, [], design, catalog.new)
-
-
-def _fill(
-    task: TaskSettings, data: DataSettings, sizes: dict[Split, int], root: Path, past: SplitHistory
-) -> tuple[dict[Split, list[Task]], int, int]:
-    """Each split's tasks, and how many were left out as duplicates and as relatives."""
-    seen: set[str] = set()
-    owners: dict[str, Split] = {}
-    tasks: dict[Split, list[Task]] = {split: [] for split in sizes}
-    dropped = unused = 0
-    for split, size in sizes.items():
-        for number, made in enumerate(_generated(task, data, root, split), 1):
-            is_spoiled = split != "train" and made.task_id in past.trained
-            if made.task_id in seen:
-                dropped += 1
-            elif is_spoiled or owners.setdefault(family(made, data.split_by), split) != split:
-                unused += 1
-            else:
-                seen.add(made.task_id)
-                tasks[split].append(made)
-            if len(tasks[split]) == size or number > 100 * size:
-                break
-        else:
-            # One that runs out, such as an official split, is used whole.
-            size = min(size, 2)
-        if len(tasks[split]) < size:
-            related = f" whose {data.split_by} is in no other split" * bool(data.split_by)
-            raise NotEnoughData(
-                f"{task.generator} gave only {len(tasks[split])} distinct {split} tasks{related}, "
-                f"of {size}. Lower data.generated_tasks, evaluate.val_tasks or evaluate.test_tasks."
-            )
-    return tasks, dropped, unused
-
-
-def _generated(task: TaskSettings, data: DataSettings, root: Path, split: Split) -> Iterator[Task]:
-    for number, record in enumerate(_records(task, root, split, derive_seed(data.seed, split)), 1):
-        yield to_checked_task(
-            to_row(f"{task.generator}, {split} task {number}", record), task, data
-        )
 
 
 def _records(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterator[object]:
@@ -244,7 +236,7 @@ def _records(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterato
 
 
 def duplicates(rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]]) -> list[str]:
-    """Both go by split, with the one that keeps a shared task first."""
+    """Messages on duplicate tasks. Of the splits, the one that keeps a shared task is first."""
     first: dict[str, tuple[str, str]] = {}
     found = defaultdict(list)
     for split in rows:
@@ -264,7 +256,7 @@ def duplicates(rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]])
 def repeats(
     rows: Mapping[Name, list[Row]], tasks: Mapping[Name, list[Task]], catalog: TaskCatalog
 ) -> list[str]:
-    """Of those that are no duplicates, but ask what an earlier one does."""
+    """A message on the tasks that are no duplicates, but ask what an earlier one does."""
     first: dict[str, tuple[str, str]] = {}
     found: dict[str, str] = {}
     for split in rows:

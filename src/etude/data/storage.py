@@ -25,7 +25,7 @@ def is_url(path: str) -> bool:
 
 
 def check_reachable(url: str) -> None:
-    """Asks no server."""
+    """Refuses a URL whose scheme is unknown, or whose extra is missing. It asks no server."""
     if not is_url(url):
         return
     if (scheme := url.partition("://")[0]) not in _EXTRAS:

@@ -17,7 +17,7 @@ _ARGUMENTS = ("arguments", "args", "input", "parameters", "input_schema")
 
 
 def origin_of(source: Any) -> Origin:
-    """A DataFrame holds Python's own objects as they are, and Arrow's lists as numpy's arrays."""
+    """What made the rows. A DataFrame holds Arrow's lists as numpy's arrays, and Python's as is."""
     if not hasattr(source, "itertuples"):
         return "arrow" if hasattr(source, "features") else "json"
     cells = (cell for row in source.head(100).itertuples(index=False) for cell in row)
@@ -26,7 +26,7 @@ def origin_of(source: Any) -> Origin:
 
 
 def separate_structs(rows: list[Row], origin: Origin) -> list[Row]:
-    """Mends `rows` in place. JSON keeps its nulls, unless they show that Arrow wrote it."""
+    """Repairs `rows` in place. JSON keeps its nulls, unless they show that Arrow wrote it."""
     schemas = _schemas(rows)
     for column in _columns([(None, row.values) for row in rows]).values():
         _separate(column, origin, schemas, is_of_tool=False)
@@ -53,7 +53,7 @@ def _separate(column: _Column, origin: Origin, schemas: Json, is_of_tool: bool) 
 
 
 def _has_rival_keys(objects: _Column, *, by_tool: bool) -> bool:
-    """Two keys that are never set together belong to objects of different kinds."""
+    """Whether two keys are never set together, and so belong to objects of different kinds."""
     setters: dict[str, set[object]] = defaultdict(set)
     for tool, each in objects:
         keys = frozenset(key for key, value in each.items() if value is not None)
@@ -70,7 +70,7 @@ def _drop_nulls(objects: _Column, key: str, schemas: Json) -> None:
 
 
 def _restore_ints(objects: _Column, key: str, origin: Origin, schemas: Json) -> None:
-    """Another tool's fractions make floats of a tool's ints, and in pandas so do nulls."""
+    """Restores ints that became floats through another tool's fractions, or pandas' nulls."""
     floats = [(tool, each) for tool, each in objects if isinstance(each[key], float)]
     fractional = {tool for tool, each in floats if not each[key].is_integer()}
     has_nulls = origin == "pandas" and any(each[key] is None for _, each in objects)

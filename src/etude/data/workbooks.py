@@ -1,4 +1,4 @@
-"""Excel's .xlsx files, with each cell as the text that a CSV file of the sheet would hold."""
+"""Reads .xlsx files, with each cell as the text that a CSV file of the sheet would hold."""
 
 import datetime
 import logging
@@ -32,7 +32,7 @@ _NOTES_SHEET = re.compile(r"read ?me|notes?|about|cover|info|legend", re.I)
 
 
 class UnreadableCell(Exception):
-    """What was typed in a cell is lost. The message goes on from "the cell"."""
+    """A cell has lost what was typed in it. The message goes on from "the cell"."""
 
 
 def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
@@ -83,7 +83,7 @@ def _start(sheet: Any) -> list[RawRow]:
 
 
 def _is_notes(name: str, start: list[RawRow]) -> bool:
-    """By its name, or as a few lines of text, with no column's name and no question."""
+    """Whether a sheet is notes: by its name, or as a few lines with no header and no question."""
     if any(line.usual_names for line in start):
         return False
     is_text = all(len(line.cells) == 1 and kind(line.cells[0]) != "question" for line in start)
@@ -171,7 +171,7 @@ def cell_text(value: object, layout: str) -> str:
 
 
 def _number(number: Decimal, layout: str) -> str | None:
-    """With the zeros, commas or percent sign that the cell shows, but never rounded."""
+    """The number with the zeros, commas or percent sign that its cell shows, but not rounded."""
     layout = _DECORATION.sub("", layout.partition(";")[0])
     digits = _LITERAL.sub("", layout)
     number = (number * (100 if "%" in digits else 1)).normalize()

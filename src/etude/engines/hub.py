@@ -8,14 +8,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 from etude.config.settings import ModelSettings
-from etude.schema.errors import (
-    Malformed,
-    NotFound,
-    Outage,
-    ServiceFailed,
-    TooLarge,
-    Unloadable,
-)
+from etude.schema.errors import Malformed, NotFound, Outage, ServiceFailed, TooLarge, Unloadable
 from etude.schema.identity import path_digest
 
 # Weights come as safetensors only, since loading a pickle can run code.
@@ -84,7 +77,7 @@ def _local_folder(model: ModelSettings, root: Path) -> Path | None:
 
 
 def _hub_config(model: ModelSettings) -> Path:
-    """The cache is asked first, so a branch stays at the commit first seen, and works offline."""
+    """The Hub's config.json. The cache comes first, so a branch stays at the commit first seen."""
     try:
         cached = try_to_load_from_cache(model.path, "config.json", revision=model.revision)
         if isinstance(cached, str):
@@ -99,7 +92,7 @@ def _hub_config(model: ModelSettings) -> Path:
 
 
 def _may_pass(error: BaseException | None) -> bool:
-    """The Hub's client wraps a lost connection in errors of its own."""
+    """Whether the error is transient. The Hub's client wraps a lost connection in its own."""
     if error is None or isinstance(error, OfflineModeIsEnabled):
         return False
     if status := getattr(getattr(error, "response", None), "status_code", None):

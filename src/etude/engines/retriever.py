@@ -18,6 +18,8 @@ _CACHED = 4096
 
 
 class Retriever:
+    """Gives the best tips whose situations are near to a given one."""
+
     def __init__(self, memory: Memory, root: Path) -> None:
         self._retrieval = retrieval = memory.retrieval
         embedder = ModelSettings(path=retrieval.embedder, revision=retrieval.revision)
@@ -45,7 +47,7 @@ class Retriever:
 
     @torch.inference_mode()
     def _embed(self, text: str) -> torch.Tensor:
-        """One at a time, since a batch's rounding could move a cosine across the threshold."""
+        """Embeds one text alone: a batch's rounding could move a cosine across the threshold."""
         # A tokenizer refuses half a character.
         text = text.encode(errors="replace").decode()
         inputs = self._tokenizer(

@@ -1,4 +1,4 @@
-"""Asks the C runtime for what Python and torch have no call for. Only Linux has these."""
+"""How the process uses its memory and cores. The calls to the C runtime are for Linux only."""
 
 import ctypes
 import os
@@ -18,13 +18,14 @@ _WATCH_SECONDS = 0.25
 _CROWDED = 0.2  # the seconds that all threads together wait for a core, in each second
 # Agents wait for replies, so samplers go first, but not for so long that training stands still.
 _PATIENCE_SECONDS = 5.0
+
 _changed = threading.Condition()
 _samplers: set[object] = set()
 _trainers: set[object] = set()
 
 
 def keep_freed_memory() -> None:
-    """Or each pass hands its tensors' pages to the system, and the next faults them in again."""
+    """Has malloc keep freed pages, which the next pass would otherwise fault in again."""
     _call("mallopt", _MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
     _call("mallopt", _TRIM_THRESHOLD, 2**31 - 1)
 
@@ -69,13 +70,13 @@ def _is_crowded(before: dict[Path, int], waits: dict[Path, int]) -> bool:
 
 
 def _stop_spinning() -> None:
-    """By an idle team, since OMP_WAIT_POLICY is read only once, when torch is imported."""
+    """Starts an idle OpenMP team, since OMP_WAIT_POLICY is read only when torch is imported."""
     nothing = ctypes.CDLL(None).getpid
     _call("GOMP_parallel", nothing, None, len(os.sched_getaffinity(0)), 0)
 
 
 def _nanoseconds_waited() -> dict[Path, int]:
-    """For a core, by each of this process's threads. Empty if the kernel does not say."""
+    """How long each thread has waited for a core. Empty if the kernel does not say."""
     waits = {}
     for file in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):
@@ -102,6 +103,11 @@ def end_sampling(sampler: object) -> None:
 
 @contextmanager
 def training_lock() -> Iterator[None]:
+    """Keeps this process's samplers waiting, so that they and a trainer each have every core.
+
+    Two teams of threads at once spend their time waiting for one another, and half the cores for
+    each leaves half idle whenever the agents wait.
+    """
     trainer = object()
     try:
         with _changed:

@@ -9,6 +9,8 @@ from etude.schema.records import Task
 
 @dataclass(frozen=True)
 class SliceTasks:
+    """A slice: the test tasks that have one value of a field."""
+
     field: str
     value: str
     task_ids: list[str]
@@ -16,7 +18,7 @@ class SliceTasks:
 
 @dataclass(frozen=True)
 class SamplingDesign:
-    """With nothing set, the tasks are an even sample, and no two are related."""
+    """How the test tasks were drawn. By default they are an even sample, and none is related."""
 
     slices: list[SliceTasks] = field(default_factory=list)
     # Drawn to fill small slices, and so no part of the gain on the whole.

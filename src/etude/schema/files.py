@@ -1,4 +1,4 @@
-"""Writing files so that a reader finds all of one or none of it, and their format version."""
+"""Atomic file writes, JSON files, and their format version."""
 
 import json
 import os
@@ -53,7 +53,7 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors makes files for their owner alone. They get the mode of any other new file."""
+    """Gives safetensors' files, which it makes private, the mode of any other new file."""
     private = [f for f in folder.rglob("*.safetensors") if f.stat().st_mode & 0o777 == 0o600]
     if private:
         # Python can read the umask only by setting it, for every thread.
@@ -66,7 +66,7 @@ def follow_umask(folder: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """To the disk, for what must outlast a loss of power."""
+    """Flushes to the disk, for what must outlast a loss of power."""
     for part in (*path.rglob("*"), path):
         descriptor = os.open(part, os.O_RDONLY)
         try:

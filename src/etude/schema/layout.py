@@ -28,7 +28,7 @@ PAGE_FILE = "index.html"
 
 @dataclass(frozen=True)
 class Project:
-    """No version's name starts with an underscore, so such folders never collide with one."""
+    """A project's paths. No version's name starts with an underscore, so none collides."""
 
     root: Path = Path()  # what the settings' paths are relative to
     results: Path | None = None  # where runs/ and report/ go, if not in the root
@@ -94,7 +94,7 @@ class Project:
         return self.runs / version / "eval"
 
     def versions(self) -> list[str]:
-        """Those that have anything yet, in the order of their names."""
+        """The versions that have anything yet, in the order of their names."""
         parts = (*self.runs.glob("*/checkpoint"), *self.runs.glob("*/rollouts"))
         return sorted({part.parent.name for part in parts} - {"test", "plan"})
 

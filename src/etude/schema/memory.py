@@ -9,6 +9,8 @@ from etude.schema.version import MEMORY_FILE
 
 @dataclass(frozen=True)
 class Tip:
+    """Advice that the model wrote after an episode."""
+
     text: str
     situation: str  # it is shown in those like this one
     score: float  # the reward of the episode that it is about
@@ -17,7 +19,7 @@ class Tip:
 
 @dataclass(frozen=True)
 class Retrieval:
-    """Kept with the tips, so that a version finds the same ones wherever it runs."""
+    """How tips are found. It is kept with them, so that a version always finds the same ones."""
 
     embedder: str
     revision: str
@@ -27,6 +29,8 @@ class Retrieval:
 
 @dataclass(frozen=True)
 class Memory:
+    """EMPO²'s tips and visit counts."""
+
     retrieval: Retrieval
     rounds: int = 0  # that it has taken in
     tips: list[Tip] = field(default_factory=list)  # the oldest first

@@ -35,7 +35,7 @@ AGENT_NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
 def is_trained_agent(agent: str | None, pattern: str | None) -> bool:
-    """By `collect.trained_agents`. A call with no name has the empty one."""
+    """Whether `collect.trained_agents` matches. A call with no name has the empty one."""
     return not pattern or bool(re.fullmatch(pattern, agent or ""))
 
 
@@ -76,7 +76,10 @@ class PromptTemplate:
         return _variables(self)
 
     def format(self, /, **values: object) -> str:
-        """Values that the template does not use are ignored, so `format(**task)` works."""
+        """Fills the template in.
+
+        Values that it does not use are ignored, as in `format(**task)`.
+        """
         if self.engine == "jinja":
             return str(_compile(self.template).render(values))
         for name in sorted(self.variables - values.keys()):
@@ -175,7 +178,7 @@ def _compile(template: str) -> Any:
 
 
 def saved_form(resource: Resource) -> Json:
-    """A template has references in place of the variables' values, whoever put those in it."""
+    """A resource as JSON. A template has references in place of any variables' values."""
     if isinstance(resource, LLM):
         return vars(resource)
     if isinstance(resource, ReferringTemplate):

@@ -16,7 +16,7 @@ def extremes(rollouts: Iterable[Rollout], earlier: Iterable[float] = ()) -> list
 
 
 def failures_last(rollouts: Sequence[Rollout], earned: Iterable[float] = ()) -> list[Rollout]:
-    """With one reward for all failures, which no success here or in `earned` is under."""
+    """The rollouts, with one reward for all failures, under any success here or in `earned`."""
     given = [r.reward for r in rollouts if r.reward is not None and r.status.is_policy_failure]
     if not given:
         return list(rollouts)

@@ -1,7 +1,7 @@
 """The records' Parquet files."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -13,14 +13,12 @@ import pyarrow.parquet as pq
 
 from etude.schema.errors import Damaged
 from etude.schema.files import FORMAT_VERSION, atomic, check_format, unreadable
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
 from etude.schema.records import Call, Rollout, Sample, Span, Status, Task
+from etude.schema.transcripts import Transcript
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-from collections.abc import Collection
-
-from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
-from etude.schema.transcripts import Transcript
 
 Record = TypeVar("Record")
 
@@ -37,6 +35,8 @@ _FLOATS_IF_USED = pa.list_(pa.float64())  # null where the record's list is empt
 
 @dataclass(frozen=True)
 class Table(Generic[Record]):
+    """A record's Parquet columns, and how its files are read and written."""
+
     record: type[Record]
     columns: dict[str, Any]
 
@@ -86,7 +86,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def read_columns(path: Path, *columns: str) -> pa.Table:
-    """All of them, if none is named."""
+    """The file's named columns, or all of them."""
     with open_parquet(path) as file:
         return file.read(columns or None)
 

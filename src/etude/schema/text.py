@@ -19,7 +19,7 @@ _GZIP_START = b"\x1f\x8b"
 
 
 def read_text(path: Path) -> str:
-    """With each kind of line ending as a line feed."""
+    """The file's text, with each kind of line ending as a line feed."""
     with open_text(path) as file:
         text = re.sub(r"\r\n?", "\n", file.read())
     if "\0" in text:
@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, UTF-16 or UTF-32, with its line endings kept.
+    """Opens UTF-8, UTF-16 or UTF-32, with its line endings kept.
 
     No code page is guessed: a file does not say which it is in, and a wrong one gives no error.
     """

@@ -36,7 +36,7 @@ def reads_variables(text: str) -> bool:
 
 
 def variables_read() -> dict[str, str]:
-    """Those that this process has resolved a reference to."""
+    """The variables that this process has resolved a reference to."""
     return dict(_read)
 
 
@@ -70,7 +70,7 @@ def _read_variable(name: str, *default: object) -> str | None:
 
 
 def with_resolvers(text: str, family: str, *names: str) -> str:
-    """With these of OmegaConf's resolvers replaced. Its own are shared with the user's code."""
+    """`text` with these resolvers renamed, since OmegaConf's are shared with the user's code."""
     return _CALL.sub(lambda c: f"{c[1]}{family}.{c[2]}:" if c[2] in names else c[0], text)
 
 
@@ -99,7 +99,7 @@ def is_distinctive(value: str) -> bool:
 
 
 def fingerprint(reference: str, value: object) -> str:
-    """Changes with the value. It is slow on purpose, since the value may be a weak password."""
+    """A hash of the value. It is slow on purpose, since the value may be a weak password."""
     return _scrypt(json.dumps(value, default=str), json.dumps(reference))
 
 

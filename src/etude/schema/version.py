@@ -19,7 +19,7 @@ _BESIDE_WEIGHTS = (OPTIMIZER_FILE, RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER)
 
 @dataclass(frozen=True)
 class Version:
-    """Holds no name: what follows from a version depends on its content alone."""
+    """A checkpoint's identity. It holds no name, so what follows depends on its content alone."""
 
     id: str
     parent: str | None
@@ -80,15 +80,9 @@ def seal(
     weights_id = _weights_id(checkpoint, base_revision)
     parts = _part_digests(checkpoint, *_BESIDE_WEIGHTS)
     content_id = digest(weights_id, parts, parent, step, cursor)
+    optimizer_id = parts.get(OPTIMIZER_FILE)
     version = Version(
-        content_id,
-        parent,
-        weights_id,
-        base_model,
-        base_revision,
-        step,
-        cursor,
-        parts.get(OPTIMIZER_FILE),
+        content_id, parent, weights_id, base_model, base_revision, step, cursor, optimizer_id
     )
     write_json(checkpoint / VERSION_FILE, asdict(version))
     return version

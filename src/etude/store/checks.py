@@ -25,7 +25,7 @@ def check_task(task: object) -> None:
 
 
 def _check_keys(value: object) -> None:
-    """`json.dumps` would turn a number into text, and the agent would get another task."""
+    """Refuses a key that is not text, which `json.dumps` would silently turn into text."""
     if isinstance(value, dict):
         for key in value:
             if not isinstance(key, str):
@@ -47,7 +47,7 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def check_list(name: str, value: object) -> None:
-    """Text and dicts can be iterated too, but not as the caller meant."""
+    """Refuses all but a list or the like. Text and dicts iterate too, but not as was meant."""
     if isinstance(value, str | dict) or not isinstance(value, Iterable):
         raise InvalidValue(f"{name} must be a list, as in [{value!r:.60}].")
 

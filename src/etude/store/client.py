@@ -14,13 +14,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from etude.config import environment
-from etude.schema.errors import (
-    Inaccessible,
-    InvalidValue,
-    ServiceFailed,
-    WrongServer,
-    error_of,
-)
+from etude.schema.errors import Inaccessible, InvalidValue, ServiceFailed, WrongServer, error_of
 from etude.schema.limits import MAX_BODY_BYTES
 from etude.store import wire
 from etude.store.interface import OPERATIONS, Store
@@ -63,6 +57,8 @@ def check_url(url: str) -> None:
 
 
 class StoreClient(Store):
+    """A store behind a URL. Its operations are added below, one for each of `Store`'s."""
+
     def __init__(self, url: str, token: str | None, patience: float) -> None:
         check_url(url)
         token = clean_token(token)
@@ -135,7 +131,7 @@ abc.update_abstractmethods(StoreClient)  # type: ignore[type-abstract]
 async def ask(
     operation: Callable[Arguments, Result], *positional: Arguments.args, **named: Arguments.kwargs
 ) -> Result:
-    """A store's operation, from an event loop. It waits for a server until it is cancelled."""
+    """Calls a store's operation from an event loop. It waits for a server until it is cancelled."""
     if not isinstance(getattr(operation, "__self__", None), StoreClient):
         return operation(*positional, **named)
 

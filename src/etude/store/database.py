@@ -70,6 +70,8 @@ CREATE TABLE spans (
 
 
 class Database:
+    """One connection to the file, which it creates and checks."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()

@@ -15,7 +15,7 @@ _OF_ATTEMPT = "WHERE position = ? AND attempt = ?"
 
 
 def reward_span(name: str, reward: float) -> Span:
-    """The store fills in the rollout, the attempt and the index."""
+    """A reward's span. The store fills in the rollout, the attempt and the index."""
     now = time.time()
     return Span("", 0, 0, "reward", name, {"reward": reward}, now, now, secrets.token_hex(8))
 
@@ -87,7 +87,7 @@ def make_span(
     parent_id: str | None,
     error: str | None = None,
 ) -> Span:
-    """The store fills in the rollout, the attempt and the index."""
+    """A traced span. The store fills in the rollout, the attempt and the index."""
     text = json.dumps({**attributes, **({"error": error} if error else {})}, default=repr)
     start, end = (time / 1e9 for time in nanoseconds)
     values = json.loads(text, parse_constant=str)

@@ -30,6 +30,8 @@ SELECT * FROM rollouts WHERE position = (
 
 @wire.with_checks
 class SqliteStore(Store):
+    """A store in a SQLite file."""
+
     def __init__(self, path: Path) -> None:
         self._database = Database(path)
 
@@ -37,7 +39,7 @@ class SqliteStore(Store):
         self._database.close()
 
     def renew_leases(self) -> None:
-        """For a server that starts again: no runner could be heard while it was down."""
+        """Renews every lease, since no runner could be heard while the server was down."""
         with self._database.transaction() as db:
             for row in db.execute("SELECT * FROM rollouts WHERE status = 'running'").fetchall():
                 states.renew(db, row)
@@ -105,14 +107,14 @@ class SqliteStore(Store):
                 if states.to_rollout(db, row).reward is not None:
                     raise Conflict(f"{row['rollout_id']} has a reward, and cannot run again.")
                 if Status(row["status"]).is_final:
-                    states.put_back(db, row, afresh=True)
+                    states.requeue(db, row, reset_failures=True)
 
     def release_running(self, queue: str) -> None:
         # With no look at the clock: the leases of a stage that was killed have all run out.
         with self._database.transaction() as db:
             query = "SELECT * FROM rollouts WHERE status = 'running' AND +queue = ?"
             for row in db.execute(query, (queue,)).fetchall():
-                states.put_back(db, row)
+                states.requeue(db, row)
 
     def publish(self, resources: dict[str, Resource]) -> int:
         with self._transaction() as db:
@@ -174,14 +176,14 @@ class SqliteStore(Store):
                 for status, error in json.loads(row["faults"]).values()
             ]
             steps, rules = events.step_rewards(db, row), states.rules_of(db, lease.queue)
-            outcome = states.settle(outcome, faults, steps, rules)
+            outcome = states.final_outcome(outcome, faults, steps, rules)
             if outcome.reward is not None:
                 events.add_span(db, row, events.reward_span("final", outcome.reward))
             return states.to_rollout(db, states.end(db, row, outcome, receipt))
 
     def release(self, lease: Lease) -> None:
         with self._transaction() as db:
-            states.put_back(db, states.leased(db, lease))
+            states.requeue(db, states.leased(db, lease))
 
     def is_running(self, lease: Lease) -> bool:
         # Asked before every model call, so the usual answer takes no write lock.
@@ -227,7 +229,7 @@ class SqliteStore(Store):
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
-        """Overdue attempts end as the next operation begins, so the store needs no timer."""
+        """A transaction that first ends overdue attempts, so that the store needs no timer."""
         with self._database.transaction() as db:
             if states.end_expired(db):
                 # They stay ended even if the operation is refused.
@@ -241,7 +243,7 @@ def _rows(db: Connection, queue: str, rollout_ids: list[str]) -> Iterator[Row]:
 
 
 def _resources(db: Connection, version: int | None) -> tuple[int, dict[str, Resource]]:
-    """Version 0 is no resources at all."""
+    """A version's number and resources, or the newest's. Version 0 has none."""
     if version is None:
         [(version,)] = db.execute("SELECT coalesce(max(version), 0) FROM resources")
     if not version:

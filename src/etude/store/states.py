@@ -121,14 +121,14 @@ def end(db: Connection, row: Row, outcome: Outcome, receipt: str | None = None) 
     )
 
 
-def put_back(db: Connection, row: Row, *, afresh: bool = False) -> None:
+def requeue(db: Connection, row: Row, *, reset_failures: bool = False) -> None:
     db.execute("DELETE FROM endings WHERE position = ?", (row["position"],))
-    failures = 0 if afresh else row["failures"]
+    failures = 0 if reset_failures else row["failures"]
     change(db, row, status=Status.QUEUED, key_hash=None, failures=failures, result="{}")
 
 
 def end_expired(db: Connection) -> bool:
-    """Says whether there were any."""
+    """Ends the overdue attempts, and says whether there were any."""
     query = "SELECT * FROM rollouts WHERE status = 'running' AND expires_at < ?"
     rows = db.execute(query, (time.time(),)).fetchall()
     for row in rows:
@@ -150,7 +150,9 @@ def has_model_failed(row: Row) -> bool:
     return row["status"] == Status.ERRORED and Status.ERRORED in statuses
 
 
-def settle(outcome: Outcome, faults: list[Outcome], steps: list[float], rules: Rules) -> Outcome:
+def final_outcome(
+    outcome: Outcome, faults: list[Outcome], steps: list[float], rules: Rules
+) -> Outcome:
     """What an attempt comes to, given what the runner, the gateway and the agent reported."""
     # An agent may cope with a full context, but its reward says nothing if a model was down.
     if broken := [fault for fault in faults if fault.status is Status.ERRORED]:

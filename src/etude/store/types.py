@@ -54,6 +54,8 @@ class Lease:
 
 @dataclass(frozen=True)
 class Attempt:
+    """One try at a rollout, with all that a runner needs for it."""
+
     rollout: Rollout
     lease: Lease
     rules: Rules
@@ -62,7 +64,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A success with neither a reward nor an error scores the sum of its step rewards."""
+    """How an attempt ended. A success with no reward and no error scores its step rewards' sum."""
 
     status: Status
     reward: float | None = None
@@ -82,7 +84,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class RolloutPage:
-    """Pass `cursor` as `after` for the rollouts that follow."""
+    """A page of rollouts. Pass `cursor` as `after` for those that follow."""
 
     rollouts: list[Rollout]
     cursor: int

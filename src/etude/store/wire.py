@@ -26,6 +26,8 @@ _CALL_TEXTS = ("messages", "tools", "response", "tips", "state_key")
 
 @dataclass(frozen=True)
 class Operation:
+    """The validators of one operation's arguments and result."""
+
     signature: inspect.Signature
     arguments: type[BaseModel]
     result: TypeAdapter[Any]
@@ -68,16 +70,16 @@ def checked(name: str, perform: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(getattr(Store, name), updated=())
     def method(self: Store, *positional: object, **named: object) -> Any:
         arguments = operation(name).bind(positional, named)
-        return perform(self, **{key: _fit_to_save(value) for key, value in arguments.items()})
+        return perform(self, **{key: _redacted(value) for key, value in arguments.items()})
 
     return method
 
 
-def _fit_to_save(value: Any) -> Any:
-    """Before it leaves this process, which alone knows what the settings took from variables."""
+def _redacted(value: Any) -> Any:
+    """Masks variables' values, before they leave the one process that knows which were read."""
     match value:
         case [Call() | Span(), *_]:
-            return [*map(_fit_to_save, value)]
+            return [*map(_redacted, value)]
         case Call():
             # A word such as a language's name is likelier to be there by chance.
             texts = {name: getattr(value, name) for name in _CALL_TEXTS}
@@ -91,14 +93,14 @@ def _fit_to_save(value: Any) -> Any:
 
 
 def with_checks(kind: Kind) -> Kind:
-    """A store in this process then takes and refuses just what a server does."""
+    """Makes a store in this process take and refuse just what a server does."""
     for name in OPERATIONS:
         setattr(kind, name, checked(name, getattr(kind, name)))
     return kind
 
 
 def to_text(value: object) -> str:
-    """Unlike pydantic, `json` passes infinity and half characters on unchanged."""
+    """Encodes as JSON. Unlike pydantic, `json` passes infinity and half characters on unchanged."""
     try:
         return _encode(value)
     except (TypeError, ValueError, RecursionError) as error:

@@ -1,7 +1,6 @@
 """What Etude's servers share: how they listen, check keys, limit bodies and refuse."""
 
 import asyncio
-import contextlib
 import errno
 import gc
 import ipaddress
@@ -12,7 +11,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import uvicorn
@@ -37,7 +36,7 @@ _YOUNG_OBJECTS = 20_000
 
 
 class ApiError(Exception):
-    """A refusal, in the shape of OpenAI's."""
+    """An HTTP error, in the shape of OpenAI's."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message := message[:_MESSAGE_LENGTH])
@@ -47,13 +46,13 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, status: int, code: str, error: EtudeError) -> "ApiError":
-        """With the error's own code as `cause`, from which the store's client makes it again."""
+        """An error with Etude's code as `cause`, from which the store's client makes it again."""
         refusal = cls(status, code, str(error))
         refusal.body["error"]["cause"] = error.code
         return refusal
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """For its way from a replica on another node."""
+        """Pickles it, for its way from a replica on another node."""
         return type(self), (self.status, self.code, str(self), self.body["error"]["param"])
 
     def response(self) -> Response:
@@ -87,7 +86,7 @@ def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
 
 
 def _refusing_long_paths(app: ASGIApp) -> ASGIApp:
-    """The router fails on a number with more digits than Python reads."""
+    """Refuses long paths, since the router fails on a number longer than Python reads."""
 
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
         if len(scope.get("path", "")) <= _MAX_PATH:
@@ -104,7 +103,7 @@ def bearer_key(request: Request) -> str:
 
 
 def clean_token(token: str | None) -> str:
-    """Without the space around it, which HTTP drops. No message may show it."""
+    """The token without the space around it, which HTTP drops. No message may show it."""
     if not ((token := (token or "").strip()).isascii() and token.isprintable()):
         raise InvalidValue(f"a token ({TOKEN_VARIABLE}) takes only printable ASCII characters.")
     return token
@@ -116,7 +115,7 @@ def check_token(request: Request, token: str | None) -> None:
 
 
 def refuse_web_pages(request: Request) -> None:
-    """Any page in a browser can post to loopback, where a token is optional."""
+    """Refuses browsers, since any page can post to loopback, where a token is optional."""
     if "origin" in request.headers:
         raise ApiError(403, "forbidden", "This server does not answer web pages.")
 
@@ -137,7 +136,7 @@ def require_token(host: str, token: str | None) -> None:
 
 
 async def read_body(request: Request) -> bytes:
-    """Refuses an oversized body without holding it."""
+    """The request's body. An oversized one is refused without being held."""
     size = int(request.headers.get("content-length", 0))
     body = bytearray()
     if size <= MAX_BODY_BYTES:
@@ -151,7 +150,7 @@ async def read_body(request: Request) -> bytes:
 
 
 async def from_body(request: Request, read: Callable[[bytes], Result]) -> Result:
-    """A large body is read in a thread, so that other requests are answered meanwhile."""
+    """Parses the body, a large one in a thread so that other requests are answered meanwhile."""
     body = await read_body(request)
     return read(body) if len(body) < _QUICK_BYTES else await asyncio.to_thread(read, body)
 
@@ -217,7 +216,7 @@ def serving(
 
 @contextmanager
 def _fewer_collections() -> Iterator[None]:
-    """By default, requests in flight count as old objects and so bring on full collections.
+    """Raises the garbage collector's threshold, or requests in flight bring on full collections.
 
     With torch loaded, each of those stops every thread for a good part of a second.
     """
@@ -230,16 +229,16 @@ def _fewer_collections() -> Iterator[None]:
 
 
 def allow_many_connections() -> None:
-    """Each rollout holds both ends of a connection, and default limits go as low as 256."""
+    """Raises the limit on open files, since each rollout holds both ends of a connection."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < soft < _OPEN_FILES:
-        with contextlib.suppress(ValueError, OSError):
+        with suppress(ValueError, OSError):
             wanted = min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def bypass_proxies(host: str) -> None:
-    """HTTP clients would otherwise send calls for this host to a proxy in the environment."""
+    """Adds the host to `no_proxy`, so that HTTP clients call it directly."""
     hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if hosts != "*" and host not in hosts.split(","):
         os.environ["no_proxy"] = f"{hosts},{host}".lstrip(",")

@@ -33,7 +33,7 @@ def rollout(agent: Agent) -> Agent:
 def wanted_arguments(
     function: Callable[..., Any], role: str, resources: Collection[str] | None = None
 ) -> list[str]:
-    """Until the names of the `resources` are known, a parameter's annotation vouches for it."""
+    """The arguments to pass. Until `resources` are known, an annotation vouches for a name."""
     who = f"the {role} {getattr(function, '__name__', type(function).__name__)}()"
     if not callable(function) or isinstance(function, type):
         raise InvalidCode(f"the {role} is {function!r:.60}, which is not a function.")

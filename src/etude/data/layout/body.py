@@ -1,4 +1,4 @@
-"""Tells the tasks under a header from totals, notes, headings and units."""
+"""Tells a table's tasks from its totals, notes, headings and units."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etude.data.layout.cells import PROSE, RawRow, column_kinds, kind, tell_left_out, used_columns
+from etude.data.layout.cells import PROSE, RawRow, column_kinds, kind, used_columns, warn_left_out
 from etude.schema.errors import Ambiguous, InputError
 
 log = logging.getLogger(__name__)
@@ -35,37 +35,37 @@ _NOTE_START = re.compile(
 _UNIT = re.compile(r"\((?!\d).{1,20}\)|\[(?!\d).{1,20}\]|[-=_:+ ]{3,}")
 
 
-def tasks_among(lines: Sequence[RawRow], columns: set[int]) -> list[RawRow]:
-    """With merged cells filled in. Each line left out is told of, and a doubtful one refused."""
+def task_rows(lines: Sequence[RawRow], columns: set[int]) -> list[RawRow]:
+    """The tasks, with merged cells filled in. It warns of other rows, and refuses doubtful ones."""
     table = _Table(lines, columns)
     foot = len(lines)
     while foot and not table.is_ordinary(lines[foot - 1]):
         foot -= 1
     tasks: list[RawRow] = []
-    asides: dict[str, list[RawRow]] = defaultdict(list)
-    aside = None
+    non_tasks: dict[str, list[RawRow]] = defaultdict(list)
+    non_task = None
     for at, line in enumerate(lines):
-        if (line.is_apart or aside) and line.is_names and line.usual_names > 1:
+        if (line.is_apart or non_task) and line.is_names and line.usual_names > 1:
             raise Ambiguous(
                 f"{line.place} looks like the header of a second table. Keep one table in a file "
                 "or a sheet."
             )
         is_foot = at >= foot > 0
-        is_apart = is_foot and (line.is_apart or aside is not None)
+        is_apart = is_foot and (line.is_apart or non_task is not None)
         if at == 0 and table.is_units(line):
-            aside = _UNITS
+            non_task = _UNITS
         elif table.is_totals(line, is_foot, is_apart):
-            aside = _TOTALS
+            non_task = _TOTALS
         else:
-            aside = _NOTE if table.is_note(line, is_foot, is_apart) else None
-        if aside:
-            asides[aside].append(line)
+            non_task = _NOTE if table.is_note(line, is_foot, is_apart) else None
+        if non_task:
+            non_tasks[non_task].append(line)
             table.section.clear()
         else:
             tasks.append(table.unmerged(line))
             table.add(line)
-    for what, left_out in asides.items():
-        tell_left_out(left_out, what)
+    for what, left_out in non_tasks.items():
+        warn_left_out(left_out, what)
     if table.lone:
         log.warning(
             "Warning: %s has one value only%s. Remove it if it is a note or a heading.",
@@ -191,7 +191,7 @@ class _Table:
         return False
 
     def _is_lone_note(self, line: RawRow, is_foot: bool, is_apart: bool) -> bool:
-        """Of a line with one value, which may also be a task that lacks the others."""
+        """Whether a line of one value is a note, and not a task that lacks the other values."""
         [(column, text)] = line.filled.items()
         is_marked, is_odd = bool(_NOTE_START.match(text)), self._is_odd(line)
         if self._is_sparse:
@@ -222,7 +222,7 @@ class _Table:
         return kind(text) in PROSE or (column in self._required and len(self._required) <= 2)
 
     def _is_banner(self, line: RawRow) -> bool:
-        """One cell, merged across the table."""
+        """Whether it is one cell, merged across the table."""
         if len(self._columns & set(line.merged)) < max(1, len(self._columns) // 2):
             return False
         return len(line.filled) == 1 and {*line.merged.values()} <= {*line.filled.values()}
@@ -267,7 +267,7 @@ def _asks(line: RawRow) -> bool:
 
 
 def _is_figure(text: str) -> bool:
-    """Such as `12`, `12 tasks` or a dash."""
+    """Whether it is a figure such as `12`, `12 tasks` or a dash."""
     is_short = kind(text) in ("number", "label")
     return is_short and bool(re.match(r"\W*(\d|$)", text) or _TOTAL.fullmatch(text))
 

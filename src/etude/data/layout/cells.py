@@ -1,4 +1,4 @@
-"""A line of text cells, and what its cells look like."""
+"""A row of text cells, and what its cells look like."""
 
 import logging
 import re
@@ -30,6 +30,8 @@ _MOST_WORDS = 5  # of a label
 
 @dataclass(slots=True)
 class RawRow:
+    """The cells of one line of a CSV file or a sheet, before its header is known."""
+
     place: str
     cells: list[str]
     # What only a workbook knows.
@@ -87,7 +89,7 @@ def without_blanks(given: Iterable[RawRow]) -> list[RawRow]:
 
 
 def kind(text: str) -> Kind:
-    """Dates and amounts count as numbers."""
+    """What a cell's text looks like. Dates and amounts count as numbers."""
     if text.endswith(("?", "\uff1f")):
         return "question"
     if not _LETTER.search(text) and _DIGIT.search(text):
@@ -119,8 +121,8 @@ def used_columns(lines: Sequence[RawRow], share: float) -> set[int]:
     return {column for column, count in counts.items() if count > share * len(lines)}
 
 
-def tell_left_out(lines: Sequence[RawRow], what: str) -> None:
-    """One warning for them all, with the numbers of the first few."""
+def warn_left_out(lines: Sequence[RawRow], what: str) -> None:
+    """Logs one warning for all these lines, with the numbers of the first few."""
     if lines:
         others = [line.place.rpartition(" ")[2] for line in lines[1:]]
         rest = f" and {len(others) - 9:,} more" if others[9:] else ""

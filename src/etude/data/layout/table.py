@@ -1,4 +1,4 @@
-"""Finds a table's header under its titles, and names the columns."""
+"""Reads a table from raw rows: finds its header under any titles, and names the columns."""
 
 import logging
 import re
@@ -8,14 +8,14 @@ from dataclasses import replace
 from itertools import pairwise, zip_longest
 from typing import Literal, NamedTuple
 
-from etude.data.layout.body import tasks_among
+from etude.data.layout.body import task_rows
 from etude.data.layout.cells import (
     PROSE,
     RawRow,
     column_kinds,
     kind,
-    tell_left_out,
     used_columns,
+    warn_left_out,
     without_blanks,
 )
 from etude.data.rows import Row, plain_name, to_row
@@ -32,7 +32,7 @@ _Verdict = Literal["yes", "no", "maybe"]
 
 
 def table_rows(given: Iterable[RawRow], *, is_padded: bool = False) -> Iterator[Row]:
-    """`is_padded` where a line may leave out its last cells because they are empty."""
+    """The table's tasks. `is_padded` where a line may leave out its last cells if empty."""
     if not (lines := without_blanks(given)):
         return
     if is_padded:
@@ -44,16 +44,16 @@ def table_rows(given: Iterable[RawRow], *, is_padded: bool = False) -> Iterator[
         raise Ambiguous(doubt)
     header, body = lines[at], lines[at + 1 :]
     is_plain = all(len(line.filled) == 1 for line in lines[:at])
-    tell_left_out(lines[:at], "a title" if is_plain else "a title or a row of group names")
+    warn_left_out(lines[:at], "a title" if is_plain else "a title or a row of group names")
     if len(header.filled) > 1:
         # Files that were joined repeat their header, and its titles.
         repeated = [line.cells for line in lines[: at + 1]]
         body = [line for line in body if line.cells not in repeated]
-    tasks = tasks_among(body, set(name_columns(lines, at, used_columns(body, share=0.5))))
+    tasks = task_rows(body, set(name_columns(lines, at, used_columns(body, share=0.5))))
     names = name_columns(lines, at, used_columns(tasks, share=0))
     for line in (header, *tasks):
         _check(line, max(names) + 1)
-    _tell_of_lost_merges(header, tasks, names)
+    _warn_of_lost_merges(header, tasks, names)
     for line in tasks:
         yield to_row(line.place, {name: line.cells[column] for column, name in names.items()})
 
@@ -70,8 +70,8 @@ def _check(line: RawRow, width: int) -> None:
         )
 
 
-def _tell_of_lost_merges(header: RawRow, tasks: Sequence[RawRow], names: dict[int, str]) -> None:
-    """Saved as text, a merged cell leaves its value in its first row, and cannot be told."""
+def _warn_of_lost_merges(header: RawRow, tasks: Sequence[RawRow], names: dict[int, str]) -> None:
+    """Warns of a column like one of merged cells, which as text keep only their first row."""
     is_leading = True
     for column, name in names.items():
         values = [text for task in tasks if (text := task.cells[column].strip())]
@@ -90,6 +90,8 @@ def _tell_of_lost_merges(header: RawRow, tasks: Sequence[RawRow], names: dict[in
 
 
 class Header(NamedTuple):
+    """Where a table's header is."""
+
     at: int  # how many lines stand above it
     doubt: str = ""  # why it cannot be relied on
 
@@ -118,7 +120,7 @@ def find_header(lines: Sequence[RawRow]) -> Header:
 
 
 def name_columns(lines: Sequence[RawRow], at: int, used: set[int]) -> dict[int, str]:
-    """By position. A margin, which has neither a name nor values, is no column."""
+    """The columns' names by position. A margin, with neither a name nor values, is no column."""
     header = _with_upper_row(lines[at - 1], lines[at], used) if at else lines[at]
     names = {column: plain_name(text) for column, text in header.filled.items()}
     if at and not header.is_apart:
@@ -145,7 +147,7 @@ def name_columns(lines: Sequence[RawRow], at: int, used: set[int]) -> dict[int, 
 
 
 def _with_upper_row(upper: RawRow, lower: RawRow, used: set[int]) -> RawRow:
-    """A name that is merged over both rows of a header stands in the upper one."""
+    """The lower row of a header, with the names that are merged down from the upper one."""
     if len(upper.filled) == 1 or lower.is_apart:
         return lower
     pairs = enumerate(zip_longest(upper.cells, lower.cells, fillvalue=""))

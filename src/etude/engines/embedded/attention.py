@@ -1,4 +1,4 @@
-"""Attention in which a token sees only its ancestors, as a Transformers attention function."""
+"""Tree attention, in which a token sees only its ancestors, and whether a model can use it."""
 
 import random
 import warnings
@@ -27,7 +27,7 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 @dataclass(frozen=True)
 class DecodeIndex:
-    """The nodes that all rows see, and for each row and head the others that it sees."""
+    """The keys that a decoding step reads in place: those that all rows see, and each row's own."""
 
     trunk: Tensor | slice
     # A sparse matrix of (row, head) by (node, key head), and its entries' places in a padded one.
@@ -67,7 +67,7 @@ def _as_slice_if_unbroken(nodes: NodeIds) -> Tensor | slice:
 def _decode_attention(
     indexes: DecodeIndex, query: Tensor, keys: Tensor, values: Tensor, scale: float
 ) -> Tensor:
-    """All are [rows or nodes, heads, size]."""
+    """Attention for one new token a branch. All tensors are [rows or nodes, heads, size]."""
     (rows, heads, size), key_heads, pattern = query.shape, keys.shape[1], indexes.pattern
     query = (query * scale).contiguous()
     scores = query.new_full((rows, key_heads, heads // key_heads, indexes.width), -torch.inf)
@@ -90,7 +90,7 @@ def _decode_attention(
 
 
 class KVCache:
-    """What each node computed, in rows that are allocated once and written in place."""
+    """Each node's keys, values and hidden state, in rows that are allocated once."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -112,7 +112,7 @@ class KVCache:
 @dataclass(frozen=True)
 class _Pass:
     nodes: Tensor
-    # The first rows are looked up, by these paths. The blocks have the others.
+    # The first rows decode one token each, at the end of these paths. The blocks have the others.
     paths: list[NodeIds]
     blocks: list[AttentionBlock]
     memory: KVCache | None
@@ -148,7 +148,7 @@ def tree_hidden_states(
 
 @contextmanager
 def _tree_attention_in(model: Any) -> Iterator[None]:
-    """Outside this block the model stays a stock one."""
+    """Switches the model to tree attention. Outside this block it stays a stock one."""
     stock = model.config._attn_implementation
     model.config._attn_implementation = _IMPLEMENTATION
     try:
@@ -195,7 +195,7 @@ AttentionInterface.register(_IMPLEMENTATION, _tree_attention)
 
 
 def why_tree_unsupported(model: Any) -> str | None:
-    """None if the tree gives the log-probabilities of a plain forward pass."""
+    """Why the model cannot run on a tree, or None if that matches a plain forward pass."""
     config = model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or []) - _TREE_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"

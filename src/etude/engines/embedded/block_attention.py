@@ -1,7 +1,4 @@
-"""Attention block by block, on states of [tokens, heads, size].
-
-No block's keys or scores are kept for the backward pass, so memory grows only with the nodes.
-"""
+"""Tree attention in small blocks, so that no mask spans the whole tree."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +42,7 @@ class AttentionBlock:
 
 
 def make_blocks(branches: Sequence[Branch], device: torch.device) -> list[AttentionBlock]:
-    """Rows are the branches' new tokens, in order."""
+    """Cuts the branches' new tokens, in order, into blocks."""
     blocks: list[AttentionBlock] = []
     for pieces in _cut(branches):
         blocks.append(_block(pieces, blocks[-1].rows.stop if blocks else 0, device))
@@ -93,6 +90,11 @@ def _block(pieces: list[Branch], first_row: int, device: torch.device) -> Attent
 
 
 class BlockAttention(torch.autograd.Function):
+    """Attention on states of [tokens, heads, size], block by block.
+
+    No block's keys or scores are kept for the backward pass, so memory grows only with the nodes.
+    """
+
     @staticmethod
     def forward(
         context: Any,

@@ -25,6 +25,12 @@ def nucleus(scaled: Tensor, top_p: Tensor) -> Tensor | None:
     return (scaled >= ordered.gather(1, last)) | (top_p >= 1)[:, None]
 
 
+def _warped(logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
+    scaled = scale(logits, temperature)
+    kept = nucleus(scaled, top_p)
+    return scaled if kept is None else scaled.masked_fill(~kept, -torch.inf)
+
+
 def draw(
     logits: Tensor,
     settings: Sequence[tuple[float, float]],
@@ -44,10 +50,7 @@ def draw(
     tokens = logits.argmax(-1)[row] if bool(greedy.any()) else torch.zeros_like(row)
     if bool(greedy.all()):
         return tokens.tolist(), [0.0] * len(rows)
-    scaled = scale(logits, temperature.masked_fill(greedy, 1))
-    if (kept := nucleus(scaled, top_p)) is not None:
-        scaled = scaled.masked_fill(~kept, -torch.inf)
-    chances = scaled.softmax(-1)
+    chances = _warped(logits, temperature.masked_fill(greedy, 1), top_p).softmax(-1)
     drawn = _invert(chances, row, torch.tensor(uniforms, dtype=torch.float64, device=device))
     return (
         torch.where(greedy[row], tokens, drawn).tolist(),
@@ -79,9 +82,7 @@ def likeliest(
     """Up to `count` tokens that one row could draw, with their log-probabilities."""
     if temperature == 0:
         return [(int(logits.argmax()), 0.0)]
-    scaled = scale(logits[None], torch.tensor([temperature], device=logits.device))
-    if (kept := nucleus(scaled, torch.tensor([top_p], device=logits.device))) is not None:
-        scaled = scaled.masked_fill(~kept, -torch.inf)
+    scaled = _warped(logits[None], *torch.tensor([[temperature], [top_p]], device=logits.device))
     logprobs, tokens = scaled[0].log_softmax(-1).topk(min(count, len(logits)))
     possible = logprobs.isfinite()
     return list(zip(tokens[possible].tolist(), logprobs[possible].tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Float32 linear layers on a CPU, with and without an adapter."""
+"""Fused float32 CPU kernels for linear layers, LoRA, and Llama's norm and MLP."""
 
 import os
 from functools import partial
@@ -48,10 +48,15 @@ def _thin_product(inputs: Tensor, weight: Tensor) -> Tensor:
     return product(inputs, weight) if _PREFERS_ONEDNN else inputs @ weight.T
 
 
-def speed_up_linear_layers(model: Any) -> None:
+def speed_up_layers(model: Any) -> None:
+    """Patches linear layers, and Llama's norm and MLP, which most models share."""
     for layer in model.modules() if is_cpu_float(model) else []:
         if type(layer) is nn.Linear:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+        elif _has_code_of(layer, LlamaRMSNorm):
+            layer.forward = partial(_norm, layer)
+        elif _has_code_of(layer, LlamaMLP) and type(layer.act_fn) in _SILU:
+            layer.forward = partial(_gated, layer)
 
 
 def speed_up_adapter(model: Any) -> None:
@@ -61,7 +66,7 @@ def speed_up_adapter(model: Any) -> None:
 
 
 def _is_plain(layer: Any) -> bool:
-    """One adapter, with no variant such as DoRA and no bias, on weights that are not trained."""
+    """Whether it is one adapter, with no variant such as DoRA and no bias, on frozen weights."""
     base = layer.base_layer
     is_frozen = type(base) is nn.Linear and not any(p.requires_grad for p in base.parameters())
     is_alone = list(layer.lora_B) == ["default"] and not layer.lora_variant
@@ -101,7 +106,7 @@ class _Linear(torch.autograd.Function):
 
 
 class _Adapted(torch.autograd.Function):
-    """Adds the adapter's share in place, where PEFT makes three more tensors of that size."""
+    """A LoRA layer that adds its share in place, where PEFT makes three more tensors."""
 
     @staticmethod
     def forward(
@@ -134,16 +139,8 @@ class _Adapted(torch.autograd.Function):
         return for_inputs, None, None, for_down, for_up, None
 
 
-def speed_up_llama_layers(model: Any) -> None:
-    for layer in model.modules() if is_cpu_float(model) else []:
-        if _has_code_of(layer, LlamaRMSNorm):
-            layer.forward = partial(_norm, layer)
-        elif _has_code_of(layer, LlamaMLP) and type(layer.act_fn) in _SILU:
-            layer.forward = partial(_gated, layer)
-
-
 def _has_code_of(layer: nn.Module, original: type[nn.Module]) -> bool:
-    """Transformers copies a class for each model, and some copies differ in a line."""
+    """Whether its `forward` is the original's. Some of Transformers' copies differ in a line."""
     own, wanted = getattr(type(layer).forward, "__code__", None), original.forward.__code__
     parts = ("co_code", "co_names", "co_consts")
     return all(getattr(own, part, None) == getattr(wanted, part) for part in parts)

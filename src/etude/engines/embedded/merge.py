@@ -12,7 +12,7 @@ from torch import Tensor
 
 from etude.chat.stopping import save_stop_ids, stop_ids
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.weights import load_weights
+from etude.engines.embedded.weights import is_quantized, load_tokenizer, load_weights
 from etude.engines.hub import model_folder
 from etude.engines.machine import free_devices
 from etude.schema.errors import CheckFailed, EtudeError, InputError, Unsupported
@@ -36,11 +36,14 @@ class LogprobDistances:
 def save_merged(
     settings: ModelSettings, root: Path, checkpoint: Path, out: Path
 ) -> LogprobDistances:
-    """In float32, since bfloat16 would round a young adapter away. It holds one model at a time."""
+    """Saves the merged model and checks it, with one model in memory at a time.
+
+    It is in float32, since bfloat16 would round a young adapter away.
+    """
     if settings.quantization:
         raise _quantized(settings)
     settings = settings.model_copy(update={"device": "cpu", "dtype": "float32", "attention": None})
-    tokenizer = _tokenizer(model_folder(settings, root))
+    tokenizer = load_tokenizer(model_folder(settings, root))
     tokens = tokenizer.encode(_TEXT)
     tokens += random.Random(0).choices(range(tokenizer.vocab_size), k=_RANDOM_TOKENS)
     tokens = tokens[: settings.max_model_len]
@@ -51,8 +54,7 @@ def save_merged(
         free_devices()
     tokenizer.save_pretrained(out)
     save_stop_ids(out, stop_ids(out, tokenizer))
-    reloaded = _tokenizer(out)
-    if _habits(reloaded) != _habits(tokenizer):
+    if _behaviour(load_tokenizer(out)) != _behaviour(tokenizer):
         raise _refused("its tokenizer or chat template is not the base model's")
     saved = transformers.AutoModelForCausalLM.from_pretrained(
         out, dtype=torch.float32, trust_remote_code=False, use_kernels=False
@@ -77,7 +79,7 @@ def _merge(
     """The log-probabilities without any adapter and with it, from before the merge."""
     weights = load_weights(settings, root, checkpoint)
     model = weights.model
-    if getattr(model, "hf_quantizer", None) is not None:
+    if is_quantized(model):
         raise _quantized(settings)
     without = wanted = _logprobs(model, tokens)
     if weights.adapter is not None:
@@ -88,11 +90,7 @@ def _merge(
     return without, wanted
 
 
-def _tokenizer(folder: Path) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def _habits(tokenizer: Any) -> tuple[object, ...]:
+def _behaviour(tokenizer: Any) -> tuple[object, ...]:
     return tokenizer.chat_template, tokenizer.eos_token_id, tokenizer.encode(_TEXT)
 
 
@@ -103,7 +101,7 @@ def _logprobs(model: Any, tokens: list[int]) -> Tensor:
 
 
 def _gap(one: Tensor, other: Tensor) -> float:
-    """A token that both rule out is no difference."""
+    """The mean absolute difference. A token that both rule out is no difference."""
     return float(torch.where(one == other, 0.0, one - other).abs().mean())
 
 

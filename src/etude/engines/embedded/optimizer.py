@@ -12,7 +12,16 @@ from etude.schema.errors import Diverged, EtudeError
 from etude.schema.files import unreadable
 
 
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise unreadable(path, error) from error
+
+
 class Optimizer:
+    """AdamW with gradient clipping and the learning rate's schedule."""
+
     def __init__(self, parameters: dict[str, torch.nn.Parameter], settings: TrainSettings) -> None:
         self._parameters = parameters
         self._settings = settings
@@ -44,13 +53,9 @@ class Optimizer:
         save_file(tensors, path)
 
     def load(self, path: Path) -> None:
-        try:
-            tensors = load_file(path)
-        except (OSError, SafetensorError) as error:
-            raise unreadable(path, error) from error
         numbers = {name: number for number, name in enumerate(self._parameters)}
         state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, tensor in tensors.items():
+        for key, tensor in read_tensors(path).items():
             name, _, part = key.rpartition("/")
             state[numbers[name]][part] = tensor.clone()
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})

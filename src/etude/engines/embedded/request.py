@@ -1,4 +1,4 @@
-"""A completion in progress."""
+"""The embedded sampler's requests."""
 
 import random
 from collections.abc import Collection
@@ -11,6 +11,8 @@ from etude.schema.sampling import Completion, Decoding, Listener, Token
 
 
 class Request:
+    """One completion in progress, with the future that its caller waits on."""
+
     def __init__(
         self,
         prompt_ids: list[int],
@@ -41,7 +43,7 @@ class Request:
         return self._random.random()
 
     def append(self, token: int, logprob: float, logits: Tensor) -> None:
-        """Resolves the future if this token is the last."""
+        """Adds a token, and resolves the future if it is the last."""
         self.token_ids.append(token)
         self._logprobs.append(logprob)
         is_end, count = token in self._stop_ids, self.decoding.top_logprobs

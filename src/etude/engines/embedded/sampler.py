@@ -30,6 +30,8 @@ _BATCH_SIZE = 32
 
 
 class PlainDecoder:
+    """Decodes with Transformers' own `generate`, for models that a tree cannot express."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         # The model's own defaults, such as a repetition penalty, would change the distribution.
@@ -73,7 +75,7 @@ class PlainDecoder:
 
 
 class EmbeddedSampler:
-    """Serves one set of weights for its whole life, so its cache cannot outlive an update."""
+    """The in-process sampler. It serves one set of weights, so its cache is never stale."""
 
     @explain_out_of_memory("sampling", _TREE_HINT)
     def __init__(

@@ -25,6 +25,8 @@ def sampled(samples: Sequence[Sample], column: str) -> Any:
 
 
 class TokenScores(NamedTuple):
+    """What a forward pass gives for each sampled token."""
+
     logprobs: Tensor
     entropy: Tensor
     hidden: Tensor | None  # the state from which each token was chosen, if it was asked for
@@ -33,7 +35,7 @@ class TokenScores(NamedTuple):
 def tree_scores(
     model: Any, samples: Sequence[Sample], with_hidden: bool = False, trains_entropy: bool = False
 ) -> TokenScores:
-    """Each distinct prefix is computed once."""
+    """Scores the samples on a token tree, where each distinct prefix is computed once."""
     tree = TokenTree()
     branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
     hidden = tree_hidden_states(model, branches)
@@ -45,7 +47,7 @@ def tree_scores(
 def plain_scores(
     model: Any, samples: Sequence[Sample], with_hidden: bool = False, trains_entropy: bool = False
 ) -> TokenScores:
-    """The same from rows padded on the right, where no causal model can see the padding."""
+    """Scores the samples as rows padded on the right, where no causal model sees the padding."""
     rows = [torch.tensor(sample.input_ids[:-1]) for sample in samples]
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
     output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
@@ -71,7 +73,7 @@ def _rows(states: Tensor, nodes: NodeIds) -> Tensor:
 def _score(
     samples: Sequence[Sample], nodes: NodeIds, states: Tensor, head: Any, trains_entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """Runs `head` only where there is a loss, once for each distinct node and setting."""
+    """Log-probabilities and entropies. `head` runs once for each node and setting with a loss."""
     wanted = [nodes, sampled(samples, "temperature"), sampled(samples, "top_p")]
     distinct, inverse = np.unique(np.stack(wanted, axis=1), axis=0, return_inverse=True)
     node, temperature, top_p = torch.from_numpy(distinct).to(states.device).unbind(1)
@@ -112,10 +114,10 @@ def is_frozen_head(head: Any) -> bool:
 def score_frozen(
     weight: Tensor, hidden: Tensor, temperature: Tensor, rows: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As `score` with no top-p, but the entropy has no gradient, and is 0 if nothing has one.
+    """As `score` with no top-p, through a frozen head, without keeping or remaking logits.
 
     A log-probability's slope is its token's row of the head less the row that is expected, so the
-    forward pass can give it at once.
+    forward pass can give it at once. The entropy has no gradient, and is 0 if nothing has one.
     """
     scaled = hidden / temperature[:, None]
     with torch.no_grad():

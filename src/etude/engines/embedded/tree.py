@@ -1,4 +1,4 @@
-"""Token sequences as a tree, in which each distinct prefix is one node."""
+"""The token tree, in which each distinct prefix is one node, and the prefix cache on it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Branch:
 
 
 class TokenTree:
-    """Nodes are numbered from 0, and the numbers of removed ones are used again."""
+    """A trie of tokens. Nodes are numbered from 0, and removed ones' numbers are used again."""
 
     def __init__(self) -> None:
         self._children: dict[tuple[int, int], int] = {}
@@ -57,7 +57,7 @@ class TokenTree:
         return Branch(below if path is None else np.concatenate([path, below]), new_tokens)
 
     def remove(self, nodes: Iterable[int]) -> None:
-        """The caller must remove a node's descendants with it."""
+        """Removes the nodes, among which must be all their descendants."""
         for node in nodes:
             del self._children[self._edges.pop(node)]
             self._free.append(node)
@@ -92,7 +92,7 @@ def pack(sequences: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
 
 
 def pack_whole(units: Sequence[Sequence[Sequence[int]]], budget: int) -> list[list[int]]:
-    """The same for units of several sequences, which are never parted."""
+    """As `pack`, for units of several sequences, which are never parted."""
     packs: list[list[int]] = []
     tree = TokenTree()
     for index in sorted(range(len(units)), key=lambda index: min(map(list, units[index]))):

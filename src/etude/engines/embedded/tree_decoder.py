@@ -16,6 +16,8 @@ _HEAD_ROWS = 64
 
 
 class TreeDecoder:
+    """Continuous batching over a prefix cache."""
+
     def __init__(self, model: Any, settings: EmbeddedSamplerSettings, max_model_len: int) -> None:
         self._model = model
         self._batch_tokens = settings.batch_tokens
@@ -44,7 +46,7 @@ class TreeDecoder:
                 self._cache.release(self._paths.pop(request))
 
     def _admit(self, waiting: deque[Request]) -> list[Branch]:
-        """A request enters only if its longest reply fits, so none is ever put out again."""
+        """Admits the requests whose longest reply fits, so that none is ever preempted."""
         branches: list[Branch] = []
         promised = sum(request.tokens_left for request in self._paths)
         new_tokens = 0
@@ -58,7 +60,7 @@ class TreeDecoder:
         return branches
 
     def _draw_tokens(self) -> None:
-        """The head runs once for each distinct node and setting."""
+        """Draws each request's token. The head runs once for each distinct node and setting."""
         sharing = defaultdict(list)
         for request, path in self._paths.items():
             sharing[int(path[-1]), request.settings].append(request)

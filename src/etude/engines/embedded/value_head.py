@@ -3,20 +3,18 @@
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from etude.config.settings import TrainSettings
-from etude.engines.embedded.optimizer import Optimizer
-from etude.schema.files import unreadable
+from etude.engines.embedded.optimizer import Optimizer, read_tensors
 from etude.schema.version import OPTIMIZER_FILE, VALUE_FOLDER
 
 _WEIGHTS_FILE = "weights.safetensors"
 
 
 class ValueHead:
-    """Kept apart from the policy's files, so that any other algorithm or trainer can go on."""
+    """PPO's critic. Its files are apart from the policy's, so that any algorithm can go on."""
 
     def __init__(
         self, width: int, device: torch.device, train: TrainSettings, checkpoint: Path
@@ -26,10 +24,7 @@ class ValueHead:
             torch.nn.init.zeros_(parameter)
         self.optimizer = Optimizer(dict(self.layer.named_parameters()), train)
         if (folder := checkpoint / VALUE_FOLDER).is_dir():
-            try:
-                self.layer.load_state_dict(load_file(folder / _WEIGHTS_FILE))
-            except (OSError, SafetensorError) as error:
-                raise unreadable(folder / _WEIGHTS_FILE, error) from error
+            self.layer.load_state_dict(read_tensors(folder / _WEIGHTS_FILE))
             self.optimizer.load(folder / OPTIMIZER_FILE)
 
     def __call__(self, hidden: Tensor) -> Tensor:

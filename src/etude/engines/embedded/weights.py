@@ -18,8 +18,7 @@ from etude.chat.template import why_unloadable
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.kernels import (
     speed_up_adapter,
-    speed_up_linear_layers,
-    speed_up_llama_layers,
+    speed_up_layers,
 )
 from etude.engines.hub import model_folder
 from etude.engines.runtime import keep_freed_memory
@@ -53,6 +52,8 @@ LOADING_HINT = (
 
 @dataclass(frozen=True)
 class Weights:
+    """A loaded model, with its adapter if it has one."""
+
     settings: ModelSettings
     folder: Path
     model: Any  # the Transformers model, with any adapter's layers inside it
@@ -63,8 +64,8 @@ class Weights:
 
     @property
     def merges(self) -> bool:
-        """Merging is faster, but bfloat16 or quantization would round a young adapter away."""
-        is_precise = self.model.dtype == torch.float32 and not _is_quantized(self.model)
+        """Whether to merge for sampling: in bfloat16 or quantized, a young adapter is lost."""
+        is_precise = self.model.dtype == torch.float32 and not is_quantized(self.model)
         return self.adapter is not None and is_precise
 
     def for_sampling(self) -> Any:
@@ -74,9 +75,7 @@ class Weights:
     def save(self, checkpoint: Path) -> None:
         if self.adapter is None:
             self.model.save_pretrained(checkpoint / MODEL_FOLDER)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=False
-            )
+            tokenizer = load_tokenizer(self.folder)
             tokenizer.save_pretrained(checkpoint / MODEL_FOLDER)
             save_stop_ids(checkpoint / MODEL_FOLDER, stop_ids(self.folder, tokenizer))
             return
@@ -138,9 +137,8 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
             raise
         how = f"with this {' and '.join(given)}" if given else "as a language model"
         raise Unloadable(f"{source} cannot be loaded {how}: {why_unloadable(error)}") from error
-    if not _is_quantized(model):
-        speed_up_linear_layers(model)
-        speed_up_llama_layers(model)
+    if not is_quantized(model):
+        speed_up_layers(model)
     elif settings.lora is None:
         raise Unsupported(
             f"{source} is quantized, so only an adapter can be trained. Set model.lora."
@@ -152,7 +150,11 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
     return model
 
 
-def _is_quantized(model: Any) -> bool:
+def load_tokenizer(folder: Path) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def is_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None
 
 
@@ -199,6 +201,8 @@ def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
 
 
 class ReloadableWeights:
+    """A sampler's model that takes new weights in place, and then answers as if newly loaded."""
+
     def __init__(self, weights: Weights) -> None:
         self._settings, self._has_adapter = weights.settings, weights.adapter is not None
         # As the adapter's file names them.
@@ -241,13 +245,13 @@ def read_config(folder: Path) -> Any:
 
 
 def meta_weights(settings: ModelSettings, folder: Path) -> Weights:
-    """On the meta device, where it takes no memory."""
+    """The model on the meta device, where it has its shape and takes no memory."""
     with torch.device("meta"):
         return Weights(settings, folder, _build(read_config(folder)))
 
 
 def save_new_adapter(settings: ModelSettings, folder: Path, seed: int, checkpoint: Path) -> None:
-    """The same bytes for any device, dtype and engine, so that adding an engine keeps v0."""
+    """Saves an untrained adapter, in the same bytes for any device, dtype and engine."""
     base = meta_weights(settings, folder)
     # PEFT puts an adapter beside its layer's weight, which it never reads: one number will do.
     for layer in base.model.modules():

@@ -33,6 +33,8 @@ _LIKE_CUDA = {
 
 @PlatformRegistry.register(platform="cpu")
 class CpuPlatform(PlatformBase):  # type: ignore[misc]
+    """The CPU, as a verl platform."""
+
     device_name = vendor_name = "cpu"
     device_module = SimpleNamespace(**vars(torch.cpu) | _LIKE_CUDA)
 

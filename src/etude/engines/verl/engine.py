@@ -15,7 +15,7 @@ from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
 
 class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
-    """Hands the loss the logits before each sampled token.
+    """verl's engine, changed to hand the loss the logits before each sampled token.
 
     verl's own log-probabilities allow one temperature for a row and no top-p.
     """
@@ -49,7 +49,7 @@ class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
 
 def build_engine(job: VerlJob, *, is_reference: bool = False) -> FsdpEngine:
-    """The checkpoint's weights, or for the reference the base model's."""
+    """An engine with the checkpoint's weights, or for the reference the base model's."""
     on_gpu = torch.cuda.is_available()
     has_model = not is_reference and (job.checkpoint / MODEL_FOLDER).is_dir()
     folder = job.checkpoint / MODEL_FOLDER if has_model else job.base
@@ -117,7 +117,7 @@ def _model_keywords(job: VerlJob, folder: Path, can_flash: bool) -> dict[str, An
 
 
 def _turn_dropout_off(model: torch.nn.Module) -> None:
-    """Evaluation mode would do it, but would turn gradient checkpointing off too."""
+    """Sets dropout to 0. Evaluation mode would turn gradient checkpointing off too."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

@@ -26,7 +26,7 @@ def read_adapter_config(job: VerlJob) -> bytes | None:
 
 
 def save(engine: FsdpEngine, base: Path, adapter_config: bytes | None, checkpoint: Path) -> None:
-    """Every rank helps to gather what is trained, and nothing else. The first one writes."""
+    """Saves a checkpoint. Every rank helps to gather what is trained, and the first one writes."""
     trained = _trained(engine)
     moments = {
         f"{name}/{part}": tensor
@@ -45,7 +45,7 @@ def save(engine: FsdpEngine, base: Path, adapter_config: bytes | None, checkpoin
 
 
 def load_optimizer(engine: FsdpEngine, path: Path) -> None:
-    """The file holds whole tensors, so any number of ranks can take it up."""
+    """Shards the optimizer's state. The file holds whole tensors, for any number of ranks."""
     trained = _trained(engine)
     try:
         with safe_open(path, "pt") as file:
