@@ -133,6 +133,7 @@ def test_tied_rewards_give_a_warning_no_update_and_a_valid_version(project, capl
         "    return 0.5 + 1e-9 * await probe_agent.solve(task, llm)\n"
     )
     project.set(task={"agent": "flat.py:solve"}, versions={"v2": {"from": "v1"}})
+    project.set(tracking={"monitors": []})
     project.run_all()
     assert "nothing to learn from: rollouts of the same task all scored the same" in caplog.text
     assert project.json("runs/v1/samples/ledger.json")["left_out"] == {"tied_rewards": 64}

@@ -146,6 +146,7 @@ def test_a_stage_waits_for_one_that_outlived_its_dvc(project):
 def test_an_outage_stops_the_stage_with_its_cause_and_the_same_command_recovers(
     project, monkeypatch
 ):
+    project.set(tracking={"monitors": []})
     project.prepare()
     monkeypatch.setenv("PROBE_OUTAGE", "1")
     with pytest.raises(

@@ -26,6 +26,7 @@ def test_a_run_learns_across_trainers_and_outlasts_a_killed_stage(project, verl_
     verl = {"preset": "verl", "python": str(verl_python), "devices": 2, "save_seconds": 0}
     versions = {"v1": {"from": "v0", "trainer": verl}, "v2": {"from": "v1"}}
     project.set(versions=versions, collect={"group_size": 16}, train={"lr": 0.01, "epochs": 2})
+    project.set(tracking={"monitors": []})
     project.commit()
     project.command("dvc", "repro", "adapt@v1")
 
