@@ -99,7 +99,8 @@ def test_a_stages_own_cluster_keeps_to_loopback_and_ends_with_it(project, meetin
         finally:
             stage.kill()
     assert {address.removeprefix("::ffff:") for address in ends} == {"127.0.0.1"}
-    wait_until(lambda: all(is_gone(process.pid) for process in family))
+    # One of Ray's agents always takes a minute to end.
+    wait_until(lambda: all(is_gone(process.pid) for process in family), 180)
     (meeting / "hold").unlink()
     project.command(*COLLECT)
     rollouts = etude.load("v1", project=project.root).rollouts
