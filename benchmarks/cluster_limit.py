@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from throughput import LightAgent, instant_model
 
 import etude
-from etude.cluster.replicas import Replicas
+from etude.cluster.replicas import RaySampler
 from etude.gateway.recording import Gateway
 from etude.gateway.relay import Relay
 from etude.runner.agent.program import Program
@@ -56,7 +56,7 @@ if __name__ == "__main__":
         connected(Path(folder)) as ray,
     ):
         options = {"num_cpus": 0, "runtime_env": {"env_vars": {"PYTHONPATH": ":".join(sys.path)}}}
-        replicas = Replicas(ray, [ray.remote(**options)(InstantReplica).remote()], "instant", 300)
+        replicas = RaySampler(ray, [ray.remote(**options)(InstantReplica).remote()], "instant", 300)
         app, gateway = new_app(), Gateway(store, DEFAULT_QUEUE, Relay(replicas.load(None)))
         gateway.add_routes(app)
         add_store_routes(app, store, None)

@@ -40,6 +40,7 @@ REPLY = "calc(12 * 34)"
 
 class InstantSampler:
     max_model_len = 2048
+    is_lost = False
 
     def __init__(self, chat: ChatTemplate) -> None:
         end = chat.tokenizer.eos_token_id
