@@ -15,7 +15,7 @@ from throughput import LightAgent, instant_model
 import etude
 from etude.cluster.replicas import RaySampler
 from etude.gateway.recording import Gateway
-from etude.gateway.relay import Relay
+from etude.gateway.swapping import SwappableModel
 from etude.runner.agent.program import Program
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import RunnerSpec
@@ -57,7 +57,7 @@ if __name__ == "__main__":
     ):
         options = {"num_cpus": 0, "runtime_env": {"env_vars": {"PYTHONPATH": ":".join(sys.path)}}}
         replicas = RaySampler(ray, [ray.remote(**options)(InstantReplica).remote()], "instant", 300)
-        app, gateway = new_app(), Gateway(store, DEFAULT_QUEUE, Relay(replicas.load(None)))
+        app, gateway = new_app(), Gateway(store, DEFAULT_QUEUE, SwappableModel(replicas.load(None)))
         gateway.add_routes(app)
         add_store_routes(app, store, None)
         with listening() as listener, serving(app, listener, gateway.close):

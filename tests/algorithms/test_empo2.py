@@ -13,6 +13,7 @@ from etude.algorithms.registry import algorithm_of
 from etude.chat.tips import read_tip, situation, with_tips
 from etude.config.components import AlgorithmSettings
 from etude.schema.memory import Memory, Retrieval, Tip
+from etude.schema.messages import Message
 from etude.training.samples import to_samples
 from tests.support.records import make_call, make_rollout
 
@@ -111,10 +112,11 @@ def test_a_tip_is_one_sentence(reply, tip):
 
 
 def test_tips_come_last_and_a_situation_is_the_task_and_the_latest_events():
-    rules, task = {"role": "system", "content": "rules"}, {"role": "user", "content": "task"}
-    result = {"role": "tool", "content": "x" * 1000 + "latest"}
+    rules, task = Message.of("system", "rules"), Message.of("user", "task")
+    result = Message.of("tool", "x" * 1000 + "latest")
     shown = "Tips from earlier attempts:\n- A.\n- B."
-    assert with_tips([rules, task], ["A.", "B."]) == [rules, task | {"content": f"task\n\n{shown}"}]
-    assert with_tips([result], ["A.", "B."]) == [result, {"role": "user", "content": shown}]
+    first, last = with_tips([rules, task], ["A.", "B."])
+    assert (first, last.to_json()) == (rules, {"role": "user", "content": f"task\n\n{shown}"})
+    assert with_tips([result], ["A.", "B."]) == [result, Message.of("user", shown)]
     text = situation([rules, task, result])
     assert (text[:4], text[-6:], len(text)) == ("task", "latest", 801)

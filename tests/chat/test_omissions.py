@@ -4,11 +4,11 @@ import copy
 
 import pytest
 
-from etude.chat.omissions import WholeTurnWriter
-from etude.chat.renderer import Refused, Renderer
-from etude.chat.turns import TurnWriter
+from etude.chat.template import RenderError
+from etude.schema.messages import Message
 from etude.schema.queries import tool_call
 from tests.support.chat_templates import chat_template
+from tests.support.rendering import query_of, renderer_of
 
 ASK, REPLY = {"role": "user", "content": "Add."}, {"role": "assistant", "content": "5"}
 CALLS = {"tool_calls": [tool_call("abcdefghi", "add", '{"a": 2}')]}
@@ -17,9 +17,8 @@ THOUGHT = "<think>\nTwo and three.\n</think>\n\n5"
 
 
 def written(chat, messages, reply, tools=(), thinking=None):
-    end, renderer = chat.tokenizer.eos_token_id, Renderer(chat)
-    writer = TurnWriter(chat, renderer, thinking, end, {end})
-    prompt, said = WholeTurnWriter(writer, chat, renderer, thinking).ids(messages, [*tools], reply)
+    query = query_of(messages, tools=[*tools], enable_thinking=thinking)
+    prompt, said = renderer_of(chat).encode_example(query, Message.from_json(reply))
     return chat.decode(prompt + said)
 
 
@@ -41,22 +40,35 @@ def test_reasoning_is_written_once(template, more):
 
 
 @pytest.mark.parametrize(
-    ("template", "ask", "reply", "thinking", "message"),
+    ("template", "ask", "reply", "thinking", "named"),
     [
-        ("smollm2", {}, {"reasoning_content": "Hm."}, None, "reasoning.*no place"),
-        ("qwen3", {}, {"reasoning_content": "Hm."}, False, "`enable_thinking` is false"),
-        ("smollm2", {"name": "Ada"}, {}, None, "leaves out the `name` of message 1"),
-        ("llama3_1", {}, CALLS, None, "leaves out the text of message 2"),
+        (
+            "smollm2",
+            {},
+            {"reasoning_content": "Hm."},
+            None,
+            "^(?!.*enable_thinking).*`reasoning_content`",
+        ),
+        (
+            "qwen3",
+            {},
+            {"reasoning_content": "Hm."},
+            False,
+            "`reasoning_content`.*`enable_thinking`",
+        ),
+        ("smollm2", {"name": "Ada"}, {}, None, r"`name`.*message 1\b"),
+        ("llama3_1", {}, CALLS, None, r"text.*message 2\b"),
     ],
 )
-def test_what_the_template_has_no_place_for_is_refused(template, ask, reply, thinking, message):
-    with pytest.raises(Refused, match=message):
+def test_what_the_template_has_no_place_for_is_refused(template, ask, reply, thinking, named):
+    with pytest.raises(RenderError, match=named) as refused:
         written(chat_template(template), [ASK | ask], REPLY | reply, thinking=thinking)
+    assert refused.value.param == "messages"
 
 
 def test_a_template_that_forgets_earlier_turns_is_refused():
     chat = copy.copy(chat_template("smollm2"))
     chat.tokenizer = copy.copy(chat.tokenizer)
     chat.source = chat.tokenizer.chat_template = "{{ messages[-1].content }}:"
-    with pytest.raises(Refused, match=r"message 1\b"):
+    with pytest.raises(RenderError, match=r"message 1\b"):
         written(chat, [ASK, REPLY, ASK], REPLY)

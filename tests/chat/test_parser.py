@@ -2,16 +2,17 @@ import random
 
 import pytest
 
-from etude.chat.parser import ReplyReader
-from etude.chat.tool_formats import TOOL_FORMATS
-from etude.schema.queries import AssistantMessage, Query
+from etude.chat.parser import ReplyParser
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query
+from etude.schema.tool_formats import TOOL_FORMATS
 from tests.support.calls import TOOLS, WEATHER, hermes, llama, uses
 
 PIECES = ["<think>", "</think>", "<tool_call>", hermes(), llama(), "{", "<", "\n", " ", "a", "b"]
 
 
 def reader(form="hermes", reasons=True, opening="", **fields):
-    return ReplyReader(Query(**fields), TOOL_FORMATS[form], reasons, opening)
+    return ReplyParser(Query(**fields), TOOL_FORMATS[form], reasons, opening)
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
@@ -61,7 +62,8 @@ def test_only_a_strict_tool_checks_its_arguments():
     strict = [{"type": "function", "function": WEATHER | {"strict": True}}]
     wrong = hermes().replace('"Zürich"', "5")
     assert reader(tools=strict).finished(wrong, 0) == AssistantMessage(wrong)
-    assert uses(reader(tools=TOOLS).finished(wrong, 0).tool_calls) == [("weather", {"city": 5})]
+    lenient = reader(tools=TOOLS).finished(wrong, 0).to_json()
+    assert uses(lenient["tool_calls"]) == [("weather", {"city": 5})]
     assert len(reader(tools=strict).finished(hermes(), 0).tool_calls) == 1
 
 

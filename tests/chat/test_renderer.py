@@ -4,16 +4,17 @@ from itertools import product
 
 import pytest
 
-from etude.chat.renderer import Refused, Renderer
-from etude.schema.queries import Query
+from etude.chat.template import RenderError
+from etude.schema.tool_formats import TOOL_FORMATS
 from tests.support.calls import HELLO, TOOLS, WEATHER, hermes, used
 from tests.support.chat_templates import ON_HUB, STAND_INS, chat_template, stock_ids
+from tests.support.rendering import query_of, renderer_of
 
 PUBLISHED = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", "gemma", "gemma3", "mistral", "phi4"]
 
 
 def text_of(template, messages, **fields):
-    return Renderer(chat_template(template)).prompt(Query(messages, **fields)).text
+    return renderer_of(chat_template(template)).render(query_of(messages, **fields)).text
 
 
 def said(role, content):
@@ -36,8 +37,9 @@ def said(role, content):
     ],
 )
 def test_a_templates_habits_are_found_by_trying_it(template, expected):
-    renderer = Renderer(chat_template(template))
-    assert (renderer.tool_format_name, renderer.has_native_tools, renderer.reasons) == expected
+    renderer = renderer_of(chat_template(template))
+    [name] = (name for name, form in TOOL_FORMATS.items() if form == renderer.tool_format)
+    assert (name, renderer.has_native_tools, renderer.reasons) == expected
 
 
 @pytest.mark.parametrize("template", [*ON_HUB, *STAND_INS, *PUBLISHED])
@@ -93,8 +95,9 @@ def test_arguments_that_are_not_json_are_shown_as_they_are():
 @pytest.mark.parametrize(("template", "natural"), [("smollm2", False), ("always_thinks", True)])
 def test_thinking_is_refused_only_against_a_template_that_cannot_switch(template, natural):
     assert text_of(template, HELLO, enable_thinking=natural) == text_of(template, HELLO)
-    with pytest.raises(Refused, match="cannot turn reasoning"):
+    with pytest.raises(RenderError) as refused:
         text_of(template, HELLO, enable_thinking=not natural)
+    assert refused.value.param == "enable_thinking"
 
 
 def with_template(source):
@@ -115,19 +118,19 @@ def with_template(source):
 )
 def test_a_templates_own_refusal_is_passed_on(fault, said_why):
     source = "{% if messages[-1].content == 'hello' %}{{ " + fault + " }}{% endif %}"
-    with pytest.raises(Refused, match=said_why):
-        Renderer(with_template(source)).prompt(Query(HELLO))
+    with pytest.raises(RenderError, match=said_why):
+        renderer_of(with_template(source)).render(query_of(HELLO))
 
 
 @pytest.mark.parametrize("template", [*ON_HUB, *STAND_INS, *PUBLISHED])
 def test_roles_in_any_order_are_answered_with_nothing_lost(template):
-    renderer = Renderer(chat_template(template))
+    renderer = renderer_of(chat_template(template))
     kinds = ["system", "user", "assistant", "calls"]
     for roles in (order for size in (1, 2, 3) for order in product(kinds, repeat=size)):
         messages, words = [], [f"Word{at}" for at in range(len(roles))]
         for role, word in zip(roles, words, strict=True):
             messages += used(word) if role == "calls" else [said(role, word)]
-        text = renderer.prompt(Query(messages, tools=TOOLS * ("calls" in roles))).text
+        text = renderer.render(query_of(messages, tools=TOOLS * ("calls" in roles))).text
         wanted = [*words, *(m["content"] for m in messages if m["role"] == "tool")]
         assert [part for part in wanted if part not in text] == [], roles
 
@@ -144,7 +147,7 @@ def test_a_template_that_drops_a_repeated_role_in_silence_gets_it_joined():
     source = "{% for m in messages %}"
     source += "{{ m.content if loop.changed(m.role) }}|{% endfor %}"
     messages = [said("user", "One."), said("user", "Two.")]
-    assert Renderer(with_template(source)).prompt(Query(messages)).text == "One.\n\nTwo.|"
+    assert renderer_of(with_template(source)).render(query_of(messages)).text == "One.\n\nTwo.|"
 
 
 @pytest.mark.parametrize("template", ["smollm2", "qwen3", "llama3_2"])
@@ -155,8 +158,8 @@ def test_half_a_character_in_a_calls_arguments_stays_its_escape(template):
 
 @pytest.mark.parametrize("template", ["smollm3", "llama3_2"])
 def test_a_template_that_prints_the_date_prints_the_one_given(template):
-    renderer = Renderer(chat_template(template), now=datetime(1999, 5, 17))
-    assert "17 May 1999" in renderer.prompt(Query(HELLO)).text
+    renderer = renderer_of(chat_template(template), now=datetime(1999, 5, 17))
+    assert "17 May 1999" in renderer.render(query_of(HELLO)).text
 
 
 @pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d, %Y at %I:%M %p", "%F %T.%f", "%j"])

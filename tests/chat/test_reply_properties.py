@@ -5,11 +5,12 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.chat.tool_formats import TOOL_FORMATS
 from etude.config.settings import ModelSettings
 from etude.engines.token_model import TokenModel
+from etude.schema.messages import Message
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
+from etude.schema.tool_formats import TOOL_FORMATS
 from tests.support.chat_templates import chat_template
 from tests.support.scripted import ScriptedSampler
 
@@ -56,7 +57,7 @@ def test_a_stream_of_any_tokens_adds_up_to_the_reply_and_ends_at_its_stop(templa
     model = TokenModel(ModelSettings(path="m"), "w", chat, sampler, Decoding(1.0, 1.0, 256))
 
     async def ask():
-        answer = model.begin(Query([{"role": "user", "content": "Hi"}], stop=stop), 0, None)
+        answer = model.begin(Query([Message.of("user", "Hi")], stop=stop), 0, None)
         reply, tokens, streamed = await answer.reply, answer._tokens[:], []
         for count in range(len(tokens) + 1):
             answer._tokens[:] = tokens[:count]
@@ -67,8 +68,8 @@ def test_a_stream_of_any_tokens_adds_up_to_the_reply_and_ends_at_its_stop(templa
     texts = (chat.decode(ids[:count]) for count in range(len(ids) + 1))
     stopped = next((text for text in texts if any(marker in text for marker in stop)), None)
     if stopped is None:
-        assert reply.speech.content == "".join(pieces)
+        assert reply.message.content == "".join(pieces)
     else:
         assert chat.decode(reply.completion_ids) == stopped
-        assert reply.speech.content == min((stopped.partition(m)[0] for m in stop), key=len)
-    assert all(reply.speech.content.startswith(text) for text in streamed)
+        assert reply.message.content == min((stopped.partition(m)[0] for m in stop), key=len)
+    assert all(reply.message.content.startswith(text) for text in streamed)

@@ -18,7 +18,6 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 import etude
-from etude.chat.renderer import Renderer
 from etude.chat.template import ChatTemplate
 from etude.cli.main import main
 from etude.config.settings import ModelSettings
@@ -39,7 +38,7 @@ from etude.schema.errors import (
     WouldOverwrite,
 )
 from etude.schema.files import read_jsonl, write_jsonl
-from etude.schema.queries import Query, tool_call
+from etude.schema.queries import tool_call
 from etude.schema.records import Status
 from etude.schema.resources import read_resources
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS, TASKS
@@ -48,6 +47,7 @@ from tests.support import probe_agent
 from tests.support.calls import TOOLS, used
 from tests.support.projects import ProbeProject
 from tests.support.records import make_call, make_rollout
+from tests.support.rendering import query_of, renderer_of
 
 TEMPLATES = {"prompt": {"template": "Sagé {question}\n"}, "system": {"template": "Be brief."}}
 TOKENS = torch.tensor([[0, 5, 9, 30, 31, 1, 0, 2]])
@@ -191,7 +191,7 @@ def test_weights_come_with_the_decoding_and_the_prompts_that_were_scored(export,
         assert (config.do_sample, config.max_new_tokens, config.repetition_penalty) == (False, 1, 1)
         saved = read_resources(folder)
         assert {name: {"template": saved[name].template} for name in saved} == TEMPLATES
-    trained_on = Renderer(ChatTemplate(tiny_model())).prompt(Query(ASKED, tools=TOOLS)).text
+    trained_on = renderer_of(ChatTemplate(tiny_model())).render(query_of(ASKED, tools=TOOLS)).text
     assert trained_on == transformers.AutoTokenizer.from_pretrained(merged).apply_chat_template(
         ASKED, tools=TOOLS, tokenize=False, add_generation_prompt=True
     )

@@ -7,15 +7,16 @@ import pytest
 import torch
 import transformers
 
+from etude.chat.fitting import TemplateAdapter
 from etude.chat.renderer import Renderer
 from etude.config.settings import ModelSettings
 from etude.export.chat_template import as_trained
 from etude.export.generation import save_decoding
 from etude.export.rows import _for_templates
-from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.support.calls import TOOLS, used
 from tests.support.chat_templates import chat_template
+from tests.support.rendering import query_of
 
 ASKED = [{"role": "system", "content": "Use tools."}, {"role": "user", "content": 'Is "é" <wet>?'}]
 
@@ -32,7 +33,7 @@ ASKED = [{"role": "system", "content": "Use tools."}, {"role": "user", "content"
 )
 def test_the_template_writes_the_prompts_of_training(name, settings):
     chat, model = chat_template(name), ModelSettings(path="any", **settings)
-    template, renderer = as_trained(chat, model), Renderer(chat, model.tool_format)
+    template, renderer = as_trained(chat, model), Renderer(chat, model)
     assert template not in (None, chat.source)
     for messages in (ASKED[1:], ASKED, [*ASKED, *used("Basel", "Bern")]):
         written = chat.tokenizer.apply_chat_template(
@@ -42,13 +43,13 @@ def test_the_template_writes_the_prompts_of_training(name, settings):
             tokenize=False,
             add_generation_prompt=True,
         )
-        assert written == renderer.prompt(Query(messages, tools=TOOLS), model.enable_thinking).text
+        assert written == renderer.render(query_of(messages, tools=TOOLS)).text
 
 
 def test_a_template_that_knows_tools_stays_and_one_that_differs_is_not_offered(monkeypatch):
     model = ModelSettings(path="any")
     assert as_trained(chat := chat_template("hermes"), model) == chat.source
-    monkeypatch.setattr(Renderer, "_with_guide", lambda self, messages, tools: messages)
+    monkeypatch.setattr(TemplateAdapter, "_with_guide", lambda self, messages, tools: messages)
     assert as_trained(chat_template("smollm2"), model) is None
 
 

@@ -104,8 +104,10 @@ def test_other_parameters_are_passed_on_unless_replies_are_trained_on(site, mock
     url, requests = mock(answer())
     attempt = site.attempt(site.endpoint(url, **TRAINING), auxiliary={"judge": site.endpoint(url)})
     for options in ({"presence_penalty": 1}, {"tools": TOOLS, "tool_choice": "required"}):
-        with pytest.raises(openai.BadRequestError, match="trained on"):
+        with pytest.raises(openai.BadRequestError) as refusal:
             attempt.chat(**options)
+        assert refusal.value.code == "unsupported_parameter"
+        assert refusal.value.param == [*options][-1]
         attempt.chat(model="judge", seed=7, **options)
         assert requests.pop()[0] == {"model": "remote", "messages": HELLO, "seed": 7, **options}
 

@@ -104,8 +104,9 @@ def test_the_pattern_chooses_whose_calls_are_trained(site, pattern, trained):
 
 
 def test_a_header_is_held_to_the_rule_for_an_agents_name(site):
-    with pytest.raises(openai.BadRequestError, match="agent's name"):
+    with pytest.raises(openai.BadRequestError, match=r"\b100\b") as refusal:
         site.attempt(scripted("Hi")).chat(extra_headers={"X-Etude-Agent": "x" * 101})
+    assert refusal.value.code == "invalid_value"
 
 
 def test_secrets_are_masked_in_the_text_and_in_the_ids(site):
@@ -150,8 +151,9 @@ def test_a_step_reward_that_is_no_plain_number_is_refused(site, body):
 def test_the_policy_does_not_stand_in_for_a_second_model(site, first, second):
     attempt = site.attempt(scripted("Hi"), auxiliary={"judge": scripted("Good")})
     attempt.chat(model=first)
-    with pytest.raises(openai.BadRequestError, match=f"'{first}' and '{second}'.*: judge"):
+    with pytest.raises(openai.BadRequestError, match=f"'{first}'.*'{second}'.*judge") as refusal:
         attempt.chat(model=second)
+    assert (refusal.value.code, refusal.value.param) == ("second_model", "model")
     assert len(attempt.calls) == 1
     # Each attempt has its own choice of name.
     (other := attempt.another()).chat(model=second)
@@ -163,7 +165,7 @@ def test_the_policy_does_not_stand_in_for_a_second_model(site, first, second):
 @pytest.fixture
 def queued(site, monkeypatch):
     """An attempt whose first call is left waiting before its first token."""
-    monkeypatch.setattr("etude.gateway.exchange._WAIT_SECONDS", 0)
+    monkeypatch.setattr("etude.gateway.response._WAIT_SECONDS", 0)
     noted, add_fault, pause = threading.Event(), site.store.add_fault, Pause()
     monkeypatch.setattr(site.store, "add_fault", lambda *given: (add_fault(*given), noted.set()))
     attempt = site.attempt(scripted([pause, "Hi"], "Hi"))
@@ -191,7 +193,7 @@ def test_a_wait_is_made_up_for_by_an_answer_to_the_same_request(queued):
 
 
 def test_a_refusal_after_a_wait_is_no_outage(site, monkeypatch):
-    monkeypatch.setattr("etude.gateway.exchange._WAIT_SECONDS", 0)
+    monkeypatch.setattr("etude.gateway.response._WAIT_SECONDS", 0)
     attempt = site.attempt(scripted("Hi"))
     refusal = attempt.post("completions", json={"prompt": [10**9]})
     assert (refusal.status_code, attempt.finish().reward) == (400, 1.0)

@@ -43,9 +43,9 @@ def test_a_reply_to_an_attempt_that_was_cancelled_meanwhile_is_not_recorded(site
     stream = attempt.chat(stream=True)
     site.store.cancel([attempt.lease.rollout_id], attempt.queue)
     pause.over.set()
-    with pytest.raises(openai.APIError, match="attempt has ended"):
+    with pytest.raises(openai.APIError) as refused:
         list(stream)
-    assert attempt.calls == []
+    assert (refused.value.code, attempt.calls) == ("invalid_api_key", [])
 
 
 @pytest.mark.parametrize("path", PATHS)

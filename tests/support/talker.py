@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from etude.gateway.routes import add_serving_routes
-from etude.schema.queries import AssistantMessage, Reply
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Reply
 from etude.utils.http import address_of, listening, new_app, serving
 
 
@@ -16,7 +17,7 @@ class Talker:
         self.answer, self.asked = answer, []
 
     def begin(self, query, seed, on_progress):
-        text = self.answer(question := query.messages[-1]["content"])
+        text = self.answer(question := query.messages[-1].text)
         self.asked.append(question)
         reply = asyncio.get_running_loop().create_future()
         ending = "length" if text.endswith("...") else "stop"

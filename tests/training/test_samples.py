@@ -1,6 +1,6 @@
 from etude.algorithms.base import TrainingSignal
-from etude.chat.conversations import to_conversations
 from etude.schema.records import Ledger, Status
+from etude.schema.transcripts import to_conversations
 from etude.training.samples import merge_calls
 from tests.support.records import adapted, make_call, make_rollout
 

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from etude.agents.client import connect
-from etude.chat.messages import Message
+from etude.chat.openai_format import recorded_form
 from etude.data.examples.reading import to_example
 from etude.data.rows import Row
 from etude.schema.records import Json
@@ -26,7 +26,7 @@ async def reply(task: Json, llm: LLM) -> str:
         request["extra_body"] = {"chat_template_kwargs": options}
     async with connect(llm) as client:
         completion = await client.chat.completions.create(model=llm.model, **request)
-    return text_of(Message.model_validate(completion.choices[0].message.model_dump()).plain())
+    return text_of(recorded_form(completion.choices[0].message.model_dump()))
 
 
 def resemblance(task: Json, response: str) -> dict[str, float]:

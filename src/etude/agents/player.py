@@ -13,7 +13,7 @@ from pydantic import Field
 
 from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
 from etude.agents.client import connect
-from etude.chat.messages import Message
+from etude.chat.openai_format import recorded_form
 from etude.config.components import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated
 from etude.engines.expert import DICTATION
@@ -172,7 +172,7 @@ class Player:
             extra_body=dictated,
             extra_headers={STATE_HEADER: digest(step.observation)},
         )
-        return Message.model_validate(completion.choices[0].message.model_dump()).plain()
+        return recorded_form(completion.choices[0].message.model_dump())
 
 
 # One simulator lists all the splits, and each is handed out once, so that none goes stale.

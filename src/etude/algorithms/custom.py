@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import Field
 
 from etude.algorithms.search import Search, SearchContext, SearchSettings, SearchStore
-from etude.chat.conversations import to_conversations
 from etude.config.compose import VersionLine, blamed_on
 from etude.config.references import resolve_function
 from etude.schema.errors import MissingValue, UnknownName
 from etude.schema.records import Json, Rollout, Task
+from etude.schema.transcripts import to_conversations
 from etude.utils.loops import run_to_end
 from etude.utils.signatures import wanted_arguments
 

@@ -3,26 +3,26 @@
 import json
 from collections.abc import Sequence
 
-from etude.chat.renderer import END_THINK, THINK
-from etude.chat.tool_formats import ToolFormat, ToolUse, without_partial
+from etude.chat.template import RenderError
 from etude.schema.identity import digest
-from etude.schema.queries import AssistantMessage, Query, tool_call
+from etude.schema.messages import AssistantMessage, ToolCall
+from etude.schema.queries import Query
 from etude.schema.records import Json
+from etude.schema.tool_formats import ToolFormat, ToolUse, without_partial
+
+THINK, END_THINK = "<think>", "</think>"
 
 
-class ReplyReader:
-    """What `unfinished` gives always starts what `finished` will give, so it can be streamed."""
+class ReplyParser:
+    """Parses one reply. What `unfinished` gives starts what `finished` will, so it can stream."""
 
     def __init__(self, query: Query, tool_format: ToolFormat, reasons: bool, opening: str) -> None:
-        self._query = query
-        self._tools = query.callable_tools
-        self._format = tool_format
-        self._reasons = reasons
-        self._opening = opening
+        self._query, self._tools = query, query.callable_tools
+        self._format, self._reasons, self._opening = tool_format, reasons, opening
 
     def unfinished(self, text: str) -> AssistantMessage:
         # The last bytes of a character may be still to come.
-        text = before_stop(text.rstrip("\ufffd"), self._query.stop)
+        text = _before_stop(text.rstrip("\ufffd"), self._query.stop)
         text = self._opening + without_partial(text, self._query.stop)
         if self._reasons and THINK.startswith(text.lstrip()):
             return AssistantMessage()
@@ -34,9 +34,9 @@ class ReplyReader:
         )
 
     def finished(self, text: str, seed: int) -> AssistantMessage:
-        """A malformed call stays in the content, for the agent to deal with."""
+        """The whole message. A malformed call stays in the content, for the agent to deal with."""
         reasoning, content = self._split_reasoning(
-            self._opening + before_stop(text, self._query.stop)
+            self._opening + _before_stop(text, self._query.stop)
         )
         try:
             around, uses = self._format.read(content) if self._tools else (content, [])
@@ -45,7 +45,7 @@ class ReplyReader:
         if not all(self._is_allowed(use) for use in uses):
             return AssistantMessage(content, reasoning)
         calls = [
-            tool_call(f"call_{digest(seed, at)}", name, json.dumps(given, ensure_ascii=False))
+            ToolCall(f"call_{digest(seed, at)}", name, json.dumps(given, ensure_ascii=False))
             for at, (name, given) in enumerate(uses)
         ]
         return AssistantMessage(
@@ -64,8 +64,22 @@ class ReplyReader:
         return tool is not None and (not tool.get("strict") or _fits(arguments, tool))
 
 
-def before_stop(text: str, stop: Sequence[str]) -> str:
+def _before_stop(text: str, stop: Sequence[str]) -> str:
     return text[: min((text.index(marker) for marker in stop if marker in text), default=None)]
+
+
+def check_strict_schemas(tools: list[Json]) -> None:
+    """Refuses a strict tool against whose schema no call could be checked."""
+    for at, function in enumerate(tool["function"] for tool in tools):
+        if function.get("strict") and function.get("parameters"):
+            from jsonschema import Draft202012Validator, SchemaError
+
+            try:
+                Draft202012Validator.check_schema(function["parameters"])
+            except (SchemaError, OverflowError, RecursionError) as error:
+                param, problem = f"tools.{at}.function", getattr(error, "message", error)
+                message = f"{param}: its parameters are no JSON schema: {problem}."
+                raise RenderError(message, param) from None
 
 
 def _fits(arguments: Json, tool: Json) -> bool:

@@ -1,88 +1,80 @@
-"""Messages and tools to the text of a prompt, for any chat template."""
+"""Messages to token ids and back, for one chat template."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import groupby
-from typing import Any
+from os.path import commonprefix
+from pathlib import Path
+from typing import Self
 
-from etude.chat.tool_formats import TOOL_FORMATS, ToolFormat
-from etude.schema.limits import nests_too_deeply
-from etude.schema.queries import Query, tool_call
-from etude.schema.records import Json
-from etude.schema.sampling import ChatFormat
+from etude.chat.fitting import TemplateAdapter
+from etude.chat.parser import END_THINK, THINK, ReplyParser, check_strict_schemas
+from etude.chat.stopping import stop_ids
+from etude.chat.template import ChatTemplate, RenderError
+from etude.config.settings import ModelSettings
+from etude.schema.errors import Unsupported
+from etude.schema.messages import Message, TextPart, ToolCall
+from etude.schema.queries import Query
+from etude.schema.sampling import FIXED_NOW
 
-THINK, END_THINK = "<think>", "</think>"
-
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "Sounds the depth.",
-        "parameters": {"type": "object", "properties": {"unit": {"type": "string"}}},
-    },
-}
-_PROBE_USES = [("probe", {"unit": "fathom"}), ("probe", {"unit": "league"})]
-_RULE, _QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Deep?"}
-_TWICE = [
-    {"role": role, "content": f"Sounding {number}."}
-    for number, role in enumerate(["user", "user", "assistant", "assistant", "user"])
-]
-
-
-class Refused(ValueError):
-    """The model cannot be asked this."""
-
-    def __init__(self, message: str, param: str) -> None:
-        super().__init__(message)
-        self.param = param
+# A tokenizer takes some hundred bytes for each character, so a long text is counted in pieces.
+_PIECE = 2**15
+# Far more than the tokens that a cut between two pieces adds.
+_CUT_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """The text that a model is to continue."""
+
     text: str
     opening: str = ""  # the end of `text` that begins the reply, and that the model did not choose
 
 
 class Renderer:
-    """How one model is told of tools and reasoning, found by trying its template.
+    """Turns messages into one model's token ids, in its formats for tools and reasoning, and back.
 
-    A template that prints the date prints `now`, or with none the clock's.
+    Sampling and training share it, so their prompts match. What the model cannot be given raises
+    RenderError. A template that prints the date prints `now`, or with none the clock's.
     """
 
     def __init__(
-        self, chat: ChatFormat, tool_format: str = "auto", now: datetime | None = None
+        self,
+        chat: ChatTemplate,
+        model: ModelSettings,
+        now: datetime | None = None,
+        end_ids: Sequence[int] = (),
     ) -> None:
-        self._chat, self._now = chat, now
-        native = _native_format(chat)
-        self.tool_format_name = (native or "hermes") if tool_format == "auto" else tool_format
-        self.tool_format: ToolFormat = TOOL_FORMATS[self.tool_format_name]
-        self.has_native_tools = native == self.tool_format_name
-        # Some templates write no calls at all, and Llama 3's refuses two in one turn.
-        self._writes_one, self._writes_several = (
-            self.has_native_tools and _writes_calls(chat, self.tool_format, n) for n in (1, 2)
-        )
-        self._takes_first_system = _RULE["content"] in _try(chat, [_RULE, _QUESTION])
-        later = [_RULE | {"content": "Be kind."}, _RULE, _QUESTION]
-        self._takes_later_system = _RULE["content"] in _try(chat, later)
-        self._takes_lone_system = _RULE["content"] in _try(chat, [_RULE])
-        twice = _try(chat, _TWICE)
-        self._takes_repeats = all(message["content"] in twice for message in _TWICE)
+        self._chat, self._thinking, self._end_ids = chat, model.enable_thinking, end_ids
+        self._adapter = adapter = TemplateAdapter(chat, model.tool_format, now)
+        self.tool_format, self.has_native_tools = adapter.tool_format, adapter.has_native_tools
         self.reasons = END_THINK in chat.source or THINK in chat.source
+        self._omitted: dict[object, list[str]] = {}  # by a turn's shape
 
-    def prompt(self, query: Query, default_thinking: bool | None = None) -> Prompt:
-        thinking = default_thinking if query.enable_thinking is None else query.enable_thinking
-        messages = [_for_template(message) for message in query.messages]
-        # `strict` is checked on the reply, and would only lengthen the prompt.
-        tools = [
-            tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}}
-            for tool in query.tools
-        ]
-        flags = self.thinking_flags(thinking)
-        try:
-            text = self._render(messages, tools, flags)
-        except ValueError as error:
-            raise Refused(str(error), "messages") from error
+    @classmethod
+    def for_training(cls, model: ModelSettings, folder: Path) -> Self:
+        """A renderer with the end tokens and the fixed date that `encode_turn` needs."""
+        chat = ChatTemplate(folder)
+        if not (end_ids := stop_ids(folder, chat.tokenizer)):
+            raise Unsupported(f"{model.path} has no end token, so it could never learn to stop.")
+        return cls(chat, model, FIXED_NOW, end_ids)
+
+    def template_flags(self, thinking: bool | None = None) -> dict[str, bool]:
+        """The template's variables that turn reasoning on or off, by default as the settings do."""
+        thinking = self._thinking if thinking is None else thinking
+        if thinking is not None and "enable_thinking" in self._chat.source:
+            return {"enable_thinking": thinking}
+        if thinking not in (None, self.reasons):
+            raise RenderError(
+                f"This model's chat template cannot turn reasoning {'on' if thinking else 'off'}.",
+                "enable_thinking",
+            )
+        return {}
+
+    def render(self, query: Query) -> Prompt:
+        """The prompt for a query's messages and tools."""
+        flags = self.template_flags(query.enable_thinking)
+        text = self._adapter.render(query.messages, query.tools, flags)
         is_thinking = self.reasons and text.rstrip().endswith(THINK)
         forced = ""
         if query.tool_choice == "required":
@@ -91,151 +83,164 @@ class Renderer:
             forced = f"\n{END_THINK}\n\n{forced}" if is_thinking else forced
         return Prompt(text + self._chat.as_text(forced), THINK * is_thinking + forced)
 
-    def thinking_flags(self, thinking: bool | None) -> dict[str, bool]:
-        if thinking is not None and "enable_thinking" in self._chat.source:
-            return {"enable_thinking": thinking}
-        if thinking not in (None, self.reasons):
-            raise Refused(
-                f"This model's chat template cannot turn reasoning {'on' if thinking else 'off'}.",
-                "enable_thinking",
-            )
-        return {}
+    def encode_prompt(self, query: Query, limit: int) -> tuple[list[int], ReplyParser]:
+        """A query's ids, fewer than `limit`, and the parser of the reply that follows them.
 
-    def _render(self, messages: list[Json], tools: list[Json], flags: dict[str, bool]) -> str:
-        """What the template refuses is tried again as text alone, in strict turns."""
-        guided = self._with_guide(messages, tools) if tools else messages
-        messages, tools = (messages, tools) if self.has_native_tools else (guided, [])
-        try:
-            known = self._in_known_roles([self._with_calls_as_text(m) for m in messages])
-            return self._chat.render(known, tools or None, self._now, **flags)
-        except ValueError:
-            plain = [self._with_calls_as_text(message, always=True) for message in guided]
-            turns = _from_the_user(self._in_known_roles(plain, strictly=True))
-            return self._chat.render(turns, None, self._now, **flags)
-
-    def _with_calls_as_text(self, message: Json, always: bool = False) -> Json:
-        calls = message.get("tool_calls", [])
-        is_written = self._writes_several if calls[1:] else self._writes_one
-        if not calls or (is_written and not always):
-            return message
-        uses = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-        content = "\n".join(filter(None, [message["content"], self.tool_format.write(uses)]))
-        return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
-
-    def _with_guide(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        guide = f"You can use these tools:\n{listing}\nTo use one, reply in this form:\n"
-        guide += self.tool_format.example
-        first, *rest = messages
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
-        return [{"role": "system", "content": guide}, *messages]
-
-    def _in_known_roles(self, messages: list[Json], strictly: bool = False) -> list[Json]:
-        """A message that the template would refuse or drop is given to a role that it knows."""
-        leading = next((at for at, m in enumerate(messages) if m["role"] != "system"), None)
-        takes_leading = self._takes_lone_system if leading is None else self._takes_first_system
-        takes_later = self._takes_later_system and not strictly
-
-        def role_of(at: int) -> str:
-            role: str = messages[at]["role"]
-            if role == "system":
-                leads = leading is None or at < leading
-                return role if (takes_leading if leads else takes_later) else "user"
-            return "user" if role == "tool" and (strictly or not self.has_native_tools) else role
-
-        known: list[Json] = []
-        for role, places in groupby(range(len(messages)), role_of):
-            run = [messages[at] for at in places]
-            takes_repeats = {"system": takes_later, "tool": True}.get(role, self._takes_repeats)
-            is_moved = any(message["role"] != role for message in run)
-            # Many templates insist that user and assistant take turns.
-            if is_moved or (run[1:] and (strictly or not takes_repeats)):
-                run = [_as_one(role, run)]
-            known += run
-        return known
-
-
-def _as_one(role: str, messages: list[Json]) -> Json:
-    texts = []
-    for message in filter(lambda m: m["content"] or m["role"] == "tool", messages):
-        if message["role"] == "tool":
-            texts += ["\n", f"<tool_response>\n{message['content']}\n</tool_response>"]
+        Refusing a prompt costs little, however long it is.
+        """
+        opening = ""
+        if query.prompt is None:
+            # Each takes a token at the least, and some templates are slow for many.
+            if len(query.messages) + len(query.tools) >= limit:
+                raise _too_long(limit)
+            prompt = self.render(query)
+            ids, opening = self._encode(prompt.text, limit, is_raw=False), prompt.opening
+        elif isinstance(query.prompt, str):
+            ids = self._encode(query.prompt, limit, is_raw=True)
         else:
-            texts += ["\n\n", message["content"]]
-    thoughts = filter(None, (message.get("reasoning_content") for message in messages))
-    others = {
-        "reasoning_content": "\n\n".join(thoughts),
-        "tool_calls": [call for message in messages for call in message.get("tool_calls", [])],
-    }
-    return {"role": role, "content": "".join(texts[1:])} | {k: v for k, v in others.items() if v}
+            ids = query.prompt
+        if len(ids) >= limit:
+            raise _too_long(limit, str(len(ids)))
+        if not ids or not 0 <= min(ids) <= max(ids) < self._chat.vocabulary_size:
+            last = self._chat.vocabulary_size - 1
+            message = f"The prompt must be one or more tokens, with ids from 0 to {last}."
+            raise RenderError(message, "prompt")
+        # Last, since it is slow for a schema that no context could hold.
+        check_strict_schemas(query.tools)
+        reasons = self.reasons and query.prompt is None
+        return ids, ReplyParser(query, self.tool_format, reasons, opening)
+
+    def encode_turn(
+        self, query: Query, reply: Message, *, is_whole: bool = True
+    ) -> tuple[list[int], list[int]]:
+        """A query's ids, and those that the model would have sampled to give `reply`.
+
+        Only a whole reply gets an end token.
+        """
+        prompt = self.render(query)
+        try:
+            after = self.render(replace(query, messages=[*query.messages, reply])).text
+        except RenderError:
+            after = ""
+        shared = len(commonprefix([prompt.text, after]))  # noqa: RUF071 (they are no paths)
+        said = self._following(prompt.text[:shared], after[shared:])
+        ends = [at for at, token in enumerate(said) if token in self._end_ids]
+        end = said[ends[0]] if ends else self._end_ids[0]
+        # Some templates write a past turn otherwise than they open a new one, or never end it.
+        if shared < len(prompt.text) or not ends:
+            text = self._chat.as_text(self._as_generated(reply, prompt.opening))
+            said = self._following(prompt.text, text)
+        else:
+            said = said[: ends[0]]
+        return self._chat.encode(prompt.text), said + [end] * is_whole
+
+    def encode_example(self, query: Query, reply: Message) -> tuple[list[int], list[int]]:
+        """As `encode_turn`, but refuses a turn of which the template would leave something out.
+
+        Past reasoning may go, as it does when the model runs.
+        """
+        thinking = self._thinking if query.enable_thinking is None else query.enable_thinking
+        if self.reasons and thinking is not False:
+            reply = _with_reasoning_apart(reply)
+        elif reply.reasoning:
+            why = "`enable_thinking` is false" if self.reasons else "this model has no place for it"
+            raise RenderError(
+                f"a reply has reasoning (`reasoning_content`, `reasoning` or `thinking`), but "
+                f"{why}. Remove it, move it into the reply's text, or train a model that reasons."
+            )
+        marked, marked_reply, places = _marked(query, reply)
+        omitted = self._omissions(marked, marked_reply, places)
+        # SmolLM3's template, for one, knows reasoning only as a part of the text.
+        if omitted and reply.reasoning:
+            marked_reply, reply = map(_with_reasoning_inside, (marked_reply, reply))
+            omitted = self._omissions(marked, marked_reply, places)
+        if omitted:
+            raise RenderError(
+                f"the model's chat template leaves out {omitted[0]}. Remove it, move it into a "
+                "message's text, or train a model whose template writes it."
+            )
+        return self.encode_turn(query, reply)
+
+    def _encode(self, text: str, limit: int, is_raw: bool) -> list[int]:
+        at_least = 0
+        for start in range(0, len(text) - _PIECE, _PIECE):
+            piece = self._chat.encode(text[start : start + _PIECE], is_raw=is_raw)
+            if (at_least := at_least + len(piece) - _CUT_TOKENS) >= limit:
+                raise _too_long(limit)
+        return self._chat.encode(text, is_raw=is_raw)
+
+    def _following(self, before: str, text: str) -> list[int]:
+        """The ids of `text` after `before`. Alone, some tokenizers would start it with a space."""
+        head, both = self._chat.encode(before), self._chat.encode(before + text)
+        return both[len(head) :] if both[: len(head)] == head else self._chat.encode(text)
+
+    def _as_generated(self, reply: Message, opening: str) -> str:
+        text = self._adapter.calls_as_text(reply).text
+        reasoning = reply.reasoning if self.reasons else ""
+        if opening:
+            return f"{reasoning}\n{END_THINK}\n\n{text}"
+        return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}" if reasoning else text
+
+    def _omissions(self, marked: Query, reply: Message, places: dict[str, str]) -> list[str]:
+        shape = (*marked.messages, reply, len(marked.tools), marked.enable_thinking)
+        if shape not in self._omitted:
+            prompt_ids, reply_ids = self.encode_turn(marked, reply)
+            text = self._chat.decode(prompt_ids + reply_ids)
+            self._omitted[shape] = [place for mark, place in places.items() if mark not in text]
+        return self._omitted[shape]
 
 
-def _from_the_user(turns: list[Json]) -> list[Json]:
-    """With an empty first turn, where the assistant began with a greeting."""
-    start = int(turns[0]["role"] == "system")
-    if [turn["role"] for turn in turns[start : start + 1]] == ["user"]:
-        return turns
-    return [*turns[:start], {"role": "user", "content": ""}, *turns[start:]]
+def _too_long(limit: int, size: str = "more") -> RenderError:
+    message = (
+        f"This model's maximum context length is {limit} tokens (model.max_model_len), "
+        f"and the prompt takes {size}."
+    )
+    return RenderError(message, code="context_length_exceeded")
 
 
-def _for_template(message: Json) -> Json:
-    """Templates know no `developer`, and want a call's arguments as an object."""
-    content = message["content"] or ""
-    if not isinstance(content, str):
-        kinds = ", ".join(sorted({str(part.get("type")) for part in content} - {"text"}))
-        raise Refused(f"This model reads only text, not {kinds}.", "messages")
-    role = "system" if message["role"] == "developer" else message["role"]
-    calls = [
-        call
-        | {
-            "function": call["function"]
-            | {"arguments": parsed_arguments(call["function"]["arguments"])}
-        }
-        for call in message.get("tool_calls", [])
+def _marked(query: Query, reply: Message) -> tuple[Query, Message, dict[str, str]]:
+    """A turn of the same shape with a marker for each of its texts, and each marker's place."""
+    places: dict[str, str] = {}
+
+    def mark(place: str) -> str:
+        places[marker := f"mark{len(places)}x"] = place
+        return marker
+
+    messages, marked, any_id = [*query.messages, reply], [], "0" * 9  # some check an id's length
+    # One assistant needs no name, and a tool's message repeats that of its call.
+    assistants = {m.name for m in messages if m.role == "assistant"} - {""}
+    needless = {"tool", "assistant"} if len(assistants) < 2 else {"tool"}
+    for number, message in enumerate(messages, 1):
+        role, name, reasoning = message.role, message.name, message.reasoning
+        where = f"of message {number}, the {role}'s"
+        text = message.text and mark(f"the text {where}")
+        if name and role not in needless and name != role:
+            name = mark(f"the `name` {where}")
+        if reasoning:
+            reasoning = mark(f"the reasoning {where}") if number == len(messages) else "past"
+        place = f"the `tool_calls` {where}"
+        calls = tuple(
+            ToolCall(any_id, mark(place), f'{{"a": "{mark(place)}"}}') for _ in message.tool_calls
+        )
+        call_id = message.tool_call_id and any_id
+        marked.append(Message(role, (TextPart(text),), name, call_id, reasoning, calls))
+    schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+    described = {"description": "a", "parameters": schema}
+    tools = [
+        {"type": "function", "function": {"name": mark("`tools`")} | described} for _ in query.tools
     ]
-    return message | {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})
+    return replace(query, messages=marked[:-1], tools=tools), marked[-1], places
 
 
-def parsed_arguments(arguments: str) -> Any:
-    try:
-        parsed = json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        return arguments
-    return arguments if nests_too_deeply(parsed) else parsed
+def _with_reasoning_apart(reply: Message) -> Message:
+    """Moves reasoning out of the text, or a template that opens it itself would do so twice."""
+    text = reply.text.lstrip()
+    reasoning, end, content = text.removeprefix(THINK).partition(END_THINK)
+    if reply.reasoning or not (text.startswith(THINK) and end and reasoning.strip()):
+        return reply
+    return replace(reply, content=(TextPart(content.lstrip()),), reasoning=reasoning.strip())
 
 
-def _native_format(chat: ChatFormat) -> str | None:
-    """The format that the template writes or teaches, if it shows tools and their results too."""
-    text = _try_calls(chat, 1)
-    if "Sounds the depth." not in text or "Nine in all." not in text:
-        return None
-    written = (name for name, form in TOOL_FORMATS.items() if _writes_calls(chat, form, 1))
-    is_taught = _squeezed(TOOL_FORMATS["hermes"].opening(None)) in _squeezed(text)
-    return next(written, "hermes" if is_taught else None)
-
-
-def _writes_calls(chat: ChatFormat, form: ToolFormat, count: int) -> bool:
-    text = _squeezed(_try_calls(chat, count))
-    return all(_squeezed(form.write([use])) in text for use in _PROBE_USES[:count])
-
-
-def _try_calls(chat: ChatFormat, count: int) -> str:
-    calls = [
-        tool_call(f"probe000{at}", name, json.dumps(arguments))
-        for at, (name, arguments) in enumerate(_PROBE_USES[:count])
-    ]
-    asking = _for_template({"role": "assistant", "content": None, "tool_calls": calls})
-    results = [{"role": "tool", "tool_call_id": c["id"], "content": "Nine in all."} for c in calls]
-    return _try(chat, [_QUESTION, asking, *results], [_PROBE_TOOL])
-
-
-def _try(chat: ChatFormat, messages: list[Json], tools: list[Json] | None = None) -> str:
-    try:
-        return chat.render(messages, tools)
-    except ValueError:
-        return ""
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+def _with_reasoning_inside(reply: Message) -> Message:
+    text = f"{THINK}\n{reply.reasoning}\n{END_THINK}\n\n{reply.text}"
+    return replace(reply, content=(TextPart(text),), reasoning="")

@@ -4,21 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from etude.schema.errors import (
-    Inaccessible,
-)
+from etude.schema.errors import Inaccessible
 
 GENERATION_FILE = "generation_config.json"
 
 
 def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """The tokenizer's comes first. Transformers alone would stop only at the others."""
+    """All end tokens. The first is the tokenizer's, at which Transformers would not stop."""
     ends = dict.fromkeys([tokenizer.eos_token_id, *end_tokens(folder)])
     return [token for token in ends if token is not None]
 
 
 def save_stop_ids(folder: Path, ids: list[int]) -> None:
-    """Into each of a saved model's settings files that has other ones."""
+    """Writes them into each of a saved model's settings files that has other ones."""
     for path in filter(Path.is_file, (folder / "config.json", folder / GENERATION_FILE)):
         settings = json.loads(path.read_bytes())
         ends = settings.get("eos_token_id")
@@ -28,8 +26,8 @@ def save_stop_ids(folder: Path, ids: list[int]) -> None:
 
 
 def end_tokens(folder: Path) -> list[int | None]:
-    """Those of the generation settings, which Transformers takes from the model's if need be."""
-    path = folder / "generation_config.json"
+    """The end tokens of the generation settings, or of the model's where there are none."""
+    path = folder / GENERATION_FILE
     path = path if path.is_file() else folder / "config.json"
     try:
         ends = json.loads(path.read_bytes()).get("eos_token_id")

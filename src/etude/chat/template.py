@@ -8,12 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from etude.schema.errors import (
-    Unloadable,
-    Unsupported,
-)
+from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.records import Json
 
 # Some tokenizers count these as control tokens, but they are part of what the model says.
@@ -23,8 +18,20 @@ _RESULT_TAGS = {"<tool_response>", "</tool_response>"}
 _BREAK = "\ufdd0"
 
 
+class RenderError(ValueError):
+    """A query that the model cannot be given. `param` and `code` are as in OpenAI's errors."""
+
+    def __init__(self, message: str, param: str = "messages", code: str = "invalid_value") -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
 class ChatTemplate:
+    """A model's chat template and tokenizer, in which no message can forge a control token."""
+
     def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
@@ -55,6 +62,7 @@ class ChatTemplate:
         now: datetime | None = None,
         **flags: bool,
     ) -> str:
+        """The prompt for the next assistant turn. `now` takes the place of the clock."""
         given = [messages, tools]
         messages, tools = marked = self.as_text(given)
         try:
@@ -72,13 +80,14 @@ class ChatTemplate:
                 )
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            raise ValueError(f"The model's chat template refuses the messages: {error}") from error
+            raise RenderError(f"The model's chat template refuses the messages: {error}") from error
         # Half a character, which a call's arguments held as an escape, is that escape again.
         text = text.encode(errors="backslashreplace").decode()
         # A template that prints an object as Python does has escaped the breaks in it.
         return text if marked == given else text.replace(ascii(_BREAK)[1:-1], _BREAK)
 
     def as_text(self, value: Any) -> Any:
+        """The value with each control token in it marked to be encoded as text."""
         if isinstance(value, str):
             return self._control_text.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         if isinstance(value, dict):
@@ -87,7 +96,7 @@ class ChatTemplate:
 
     @cached_property
     def _control_text(self) -> re.Pattern[str]:
-        """Some tokenizers, such as DeepSeek's, do not call the tokens of their roles special."""
+        # Some tokenizers, such as DeepSeek's, do not call the tokens of their roles special.
         texts = {
             token.content
             for token in self.tokenizer.added_tokens_decoder.values()
@@ -97,6 +106,7 @@ class ChatTemplate:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
+        """A text's ids. A raw text, which came through no template, gets the start token."""
         if _BREAK in text and not is_raw:
             return [token for part in text.split(_BREAK) if part for token in self.encode(part)]
         if self._backend and not is_raw:
@@ -105,6 +115,7 @@ class ChatTemplate:
         return list(self.tokenizer.encode(text, add_special_tokens=is_raw, verbose=False))
 
     def decode(self, token_ids: list[int]) -> str:
+        """The text without control tokens, except those that mark tool calls and reasoning."""
         spoken = [token for token in token_ids if token not in self._control_ids]
         return str(self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
 
@@ -123,7 +134,7 @@ def _stopped_clock(now: datetime) -> str:
 
 
 def why_unloadable(error: Exception) -> str:
-    """Transformers advises an argument that Etude does not have."""
+    """The error's reason, without Transformers' advice of an argument that Etude lacks."""
     if "trust_remote_code" in str(error):
         return "it needs custom code, which is never run. Use an architecture of Transformers."
     return str(error)

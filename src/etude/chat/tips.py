@@ -2,7 +2,8 @@
 
 import re
 
-from etude.schema.records import Json
+from etude.chat.fitting import with_paragraph
+from etude.schema.messages import Message
 
 # The embedder reads about this much from each end, at four characters a token.
 _END_LENGTH = 400
@@ -10,19 +11,19 @@ _TAG = re.compile(r"</?\w+>")
 _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s")
 
 
-def situation(messages: list[Json]) -> str:
+def situation(messages: list[Message]) -> str:
     """A conversation's start, which has the task, and its end, which has the latest events."""
-    text = "\n".join(_text(m) for m in messages if m["role"] not in ("system", "developer"))
+    text = "\n".join(m.text for m in messages if m.role not in ("system", "developer"))
     return text if len(text) <= 2 * _END_LENGTH else f"{text[:_END_LENGTH]}\n{text[-_END_LENGTH:]}"
 
 
-def with_tips(messages: list[Json], tips: list[str]) -> list[Json]:
-    """At the end, so that all before them is shared with the calls that have other tips."""
+def with_tips(messages: list[Message], tips: list[str]) -> list[Message]:
+    """Adds the tips at the end, so that all before them is shared with calls that have others."""
     lines = "\n".join(["Tips from earlier attempts:", *(f"- {tip}" for tip in tips)])
     *earlier, last = messages
-    if last["role"] == "user":
-        return [*earlier, last | {"content": f"{_text(last)}\n\n{lines}"}]
-    return [*messages, {"role": "user", "content": lines}]
+    if last.role == "user":
+        return [*earlier, with_paragraph(last, lines)]
+    return [*messages, Message.of("user", lines)]
 
 
 def request_for_tip(reward: float) -> str:
@@ -35,7 +36,3 @@ def request_for_tip(reward: float) -> str:
 def read_tip(reply: str) -> str:
     """The first sentence, without the tags that the agent has taught the model to write."""
     return _SENTENCE_END.split(" ".join(_TAG.sub(" ", reply).split()), maxsplit=1)[0]
-
-
-def _text(message: Json) -> str:
-    return str(message.get("content") or "")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from etude.config.components import SamplerSettings
 from etude.config.plans import AgentPlan
 from etude.config.settings import ModelSettings
 from etude.engines.base import Loader, weights_id
-from etude.engines.model import Answer, Deferred, Model, Ready
+from etude.engines.model import DeferredReply, Model, OnProgress, PendingReply
 from etude.engines.registry import sampler_of
 from etude.engines.token_model import TokenModel
 from etude.schema.errors import (
@@ -165,8 +165,8 @@ class RaySampler:
             f"({self._start_seconds:g}). `ray status` shows whether the cluster has room."
         )
 
-    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
-        return Deferred(lambda: self._answer(query, seed))
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> PendingReply:
+        return DeferredReply(lambda: self._answer(query, seed))
 
     async def close(self) -> None:
         pass
@@ -178,10 +178,11 @@ class RaySampler:
             if not left.exception() and (error := left.result()):
                 raise error
 
-    async def _answer(self, query: Query, seed: int) -> Answer:
+    async def _answer(self, query: Query, seed: int) -> Reply:
         while True:
             replica = await self._replica_for(query.group or "")
-            taking, reply = replica.taking, None
+            taking = replica.taking
+            reply: Reply | ApiError | None = None
             asked = replica.actor.answer.remote(self.weights_id, query, seed)
             replica.running += 1
             try:
@@ -195,7 +196,7 @@ class RaySampler:
             if isinstance(reply, ApiError):
                 raise reply
             if reply:
-                return Ready(replace(reply, sampling=reply.sampling | {"replica": replica.number}))
+                return replace(reply, sampling=reply.sampling | {"replica": replica.number})
             if replica.taking is taking:
                 log.warning("Warning: the sampler's replica %d was lost.", replica.number)
                 self._send_weights(replica)

@@ -3,12 +3,11 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from etude.config.settings import Settings
-from etude.engines.model import Answer, Model
+from etude.engines.model import Model, ModelWrapper, OnProgress, PendingReply
 from etude.schema.errors import OutOfBudget, Preempted
 from etude.schema.files import read_json, remove, write_json
 from etude.schema.layout import Project
@@ -59,19 +58,10 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class _Metered:
-    model: Model
+class _Metered(ModelWrapper):
     budget: Budget
 
-    @property
-    def name(self) -> str:
-        return self.model.name
-
-    @property
-    def weights_id(self) -> str:
-        return self.model.weights_id
-
-    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> PendingReply:
         answer = self.model.begin(query, seed, on_progress)
         answer.reply.add_done_callback(self._count)
         return answer
@@ -79,6 +69,3 @@ class _Metered:
     def _count(self, reply: asyncio.Future[Reply]) -> None:
         if not reply.cancelled() and not reply.exception():
             self.budget.tokens += reply.result().prompt_tokens + reply.result().completion_tokens
-
-    async def close(self) -> None:
-        await self.model.close()

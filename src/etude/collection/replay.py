@@ -4,17 +4,18 @@ import asyncio
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from etude.config.secrets import concealed, restored
-from etude.engines.model import Answer, Model, Ready
+from etude.engines.model import ModelWrapper, OnProgress, PendingReply, ReadyReply
 from etude.runner.agent.calling import Stopped
 from etude.schema.errors import InvalidValue
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed, digest
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.schema.messages import AssistantMessage, ToolCall
+from etude.schema.queries import Query, Reply
 from etude.schema.records import Json, Rollout, Task, new_group
 from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
 from etude.schema.rewards import extremes, failures_last
@@ -129,32 +130,22 @@ class ReplayingStore:
 
 
 @dataclass(frozen=True)
-class JournaledModel:
+class JournaledModel(ModelWrapper):
     """A model that keeps its replies in a journal, and gives them again on resuming."""
 
-    model: Model
     role: str
     folder: Path
     seed: int
     _asked: Counter[str] = field(default_factory=Counter)
-    _running: set[Answer] = field(default_factory=set)
+    _running: set[PendingReply] = field(default_factory=set)
 
-    @property
-    def name(self) -> str:
-        return self.model.name
-
-    @property
-    def weights_id(self) -> str:
-        return self.model.weights_id
-
-    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
-        question = digest(self.role, concealed(asdict(query), words=False))
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> PendingReply:
+        messages = [message.to_json() for message in query.messages]
+        question = digest(self.role, concealed(vars(query) | {"messages": messages}, words=False))
         entry = self.folder / f"{question}-{self._asked[question]}.json"
         self._asked[question] += 1
         if entry.exists():
-            saved = restored(read_json(entry)["reply"])
-            fields: Json = saved | {"speech": AssistantMessage(**saved["speech"])}
-            return Ready(Reply(**fields))
+            return ReadyReply(_reply(restored(read_json(entry)["reply"])))
         if query.seed is None:
             seed = derive_seed(self.seed, entry.name)
         self._running.add(answer := self.model.begin(query, seed, on_progress))
@@ -164,7 +155,7 @@ class JournaledModel:
             if reply.cancelled() or reply.exception():
                 return
             said = asdict(reply.result())
-            kept = {"model": self.role, "messages": query.messages, "reply": said}
+            kept = {"model": self.role, "messages": messages, "reply": said}
             write_json(entry, concealed(kept, words=False))
 
         answer.reply.add_done_callback(keep)
@@ -179,6 +170,13 @@ class JournaledModel:
         """Does nothing, since the gateway closes the model itself."""
 
 
+def _reply(saved: Json) -> Reply:
+    said = saved["message"]
+    calls = [ToolCall(**call) for call in said["tool_calls"]]
+    fields: Json = {"message": AssistantMessage(said["content"], said["reasoning"], calls)}
+    return Reply(**saved | fields)
+
+
 def read_journal(folder: Path) -> list[Json]:
     """The journal's entries, in the order that they were answered."""
     entries = sorted(folder.glob("[!.]*.json"), key=lambda entry: entry.stat().st_mtime_ns)
@@ -186,7 +184,7 @@ def read_journal(folder: Path) -> list[Json]:
         {
             "model": entry["model"],
             "messages": entry["messages"],
-            "response": AssistantMessage(**entry["reply"]["speech"]).message,
+            "response": _reply(entry["reply"]).message.to_json(),
             "tokens": entry["reply"]["prompt_tokens"] + entry["reply"]["completion_tokens"],
         }
         for entry in map(read_json, entries)

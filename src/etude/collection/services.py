@@ -25,7 +25,7 @@ from etude.engines.loading import advised, auxiliary_models
 from etude.engines.model import Model
 from etude.engines.registry import sampler_of
 from etude.gateway.recording import Gateway
-from etude.gateway.relay import Relay
+from etude.gateway.swapping import SwappableModel
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import load_runner_spec
 from etude.schema.files import write_text
@@ -64,7 +64,7 @@ class RolloutServices:
     runner_loop: RunnerLoop | RayRunnerPool | None
     address: str  # the gateway's
     at_once: int
-    model: Relay
+    model: SwappableModel
     _policy: Policy
     _load: Loader
     _renewal: Future[None]
@@ -113,7 +113,8 @@ def start_services(
         model = _model_of(policy, load)
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
-        gateway = Gateway(store, queue, relay := Relay(model), helpers, policy.trained_agents)
+        swappable = SwappableModel(model)
+        gateway = Gateway(store, queue, swappable, helpers, policy.trained_agents)
         address = stack.enter_context(hosted(gateway, runners, add_routes, ray_token))
         rules = Rules(
             runners.timeout_seconds,
@@ -136,7 +137,7 @@ def start_services(
                 open_runner_pool(plan, policy.root, address, queue, ray_token)
             )
             runner_loop, at_once = actors, actors.at_once
-        yield RolloutServices(runner_loop, address, at_once, relay, policy, load, renewal)
+        yield RolloutServices(runner_loop, address, at_once, swappable, policy, load, renewal)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from etude.config.sampling import DecodingSettings as DecodingSettings
 from etude.config.sampling import EndpointSettings as EndpointSettings
 from etude.config.sampling import EvaluateSettings as EvaluateSettings
 from etude.config.section import Count, Fraction, Limit, NonNegative, Positive, Section
+from etude.schema.tool_formats import ToolFormatName
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
@@ -78,7 +79,7 @@ class ModelSettings(Section):
     max_model_len: Annotated[int, Field(ge=2)] = 4096
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"
+    tool_format: ToolFormatName = "auto"
     enable_thinking: bool | None = None
     attention: str | None = None
     quantization: dict[str, Any] | None = None

@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from etude.chat.template import ChatTemplate
 from etude.config.components import Component, SamplerSettings, TrainerSettings
 from etude.config.compose import ScopedSettings
 from etude.config.plans import TrainPlan
@@ -23,11 +24,18 @@ from etude.engines.machine import first_gpu, visible_gpus
 from etude.engines.model import Model
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
 from etude.schema.records import Sample
-from etude.schema.sampling import FIXED_NOW, Decoding, Engine
+from etude.schema.sampling import FIXED_NOW, Decoding, Sampler
 from etude.schema.version import Version
 
 # Gives a checkpoint's model, or with None the base model. The one before it answers no more.
 Loader = Callable[[Path | None], Model]
+
+
+class Engine(Protocol):
+    """A running sampler back end, which loads one checkpoint at a time."""
+
+    def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, Sampler]:
+        """A checkpoint's template and sampler, or the base model's. The last sampler is closed."""
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,27 @@
-"""Stands in the model's place for an agent that knows the right reply, so that it is recorded."""
-
-from collections.abc import Callable
+"""The model behind `teacher: expert`, for an agent that knows the right reply itself."""
 
 from etude.config.components import EXPERT
-from etude.engines.model import Ready
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.engines.model import OnProgress, ReadyReply
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
 from etude.utils.http import ApiError
 
 DICTATION = "dictation"
 
 
 class ExpertModel:
+    """A model that replies with what the request dictates, so that the reply is recorded."""
+
     name, weights_id = EXPERT, ""
 
-    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Ready:
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> ReadyReply:
         if not isinstance(text := query.others.get(DICTATION), str):
             message = (
                 f"With `teacher: {EXPERT}` the agent gives each reply itself, as `{DICTATION}` in "
                 "its request. This one did not."
             )
             raise ApiError(400, "invalid_value", message, DICTATION)
-        return Ready(Reply(AssistantMessage(text), "stop", {}, 0, 0, [], [], []))
+        return ReadyReply(Reply(AssistantMessage(text), "stop", {}, 0, 0, [], [], []))
 
     async def close(self) -> None:
         pass

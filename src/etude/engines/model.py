@@ -2,17 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Protocol
 
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
+
+# Told, from any thread, that a reply has grown.
+OnProgress = Callable[[], object] | None
 
 
-class Answer(Protocol):
+class PendingReply(Protocol):
     """A reply in the making."""
 
     @property
     def reply(self) -> asyncio.Future[Reply]:
-        """Fails with an ApiError."""
+        """The finished reply, or an ApiError."""
 
     def so_far(self) -> AssistantMessage:
         """The start of what the reply will say."""
@@ -22,21 +27,41 @@ class Answer(Protocol):
 
 
 class Model(Protocol):
+    """Whatever answers the gateway's queries."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def weights_id(self) -> str: ...
 
-    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> Answer:
-        """Raises ApiError if it cannot be asked this. `on_progress` is called from any thread."""
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> PendingReply:
+        """Starts a reply, or raises ApiError if the model cannot be asked this."""
 
     async def close(self) -> None:
         """Frees what is bound to the gateway's event loop."""
 
 
-class Ready:
-    """An answer that is known at once."""
+@dataclass(frozen=True)
+class ModelWrapper:
+    """The base of a model that passes its queries on to another."""
+
+    model: Model
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def weights_id(self) -> str:
+        return self.model.weights_id
+
+    async def close(self) -> None:
+        await self.model.close()
+
+
+class ReadyReply:
+    """A reply that is known at once."""
 
     def __init__(self, reply: Reply) -> None:
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
@@ -49,15 +74,17 @@ class Ready:
         pass
 
 
-class Deferred:
-    """An answer that can begin only after a wait, which must not hold up the gateway's loop."""
+class DeferredReply:
+    """A reply that can begin only after a wait, which must not hold up the gateway's loop."""
 
-    def __init__(self, begin: Callable[[], Awaitable[Answer]]) -> None:
-        self._answer: Answer | None = None
+    def __init__(self, begin: Callable[[], Awaitable[PendingReply | Reply]]) -> None:
+        self._answer: PendingReply | None = None
 
         async def reply() -> Reply:
-            self._answer = await begin()
-            return await self._answer.reply
+            if isinstance(begun := await begin(), Reply):
+                return begun
+            self._answer = begun
+            return await begun.reply
 
         self.reply: asyncio.Future[Reply] = asyncio.ensure_future(reply())
 

@@ -8,28 +8,31 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 
-from etude.chat.messages import TEMPLATE_OPTIONS
-from etude.chat.parser import ReplyReader
+from etude.chat.openai_format import TEMPLATE_OPTIONS
+from etude.chat.parser import ReplyParser
+from etude.chat.renderer import Renderer
+from etude.chat.template import ChatTemplate, RenderError
 from etude.chat.tips import with_tips
 from etude.config.settings import ModelSettings
-from etude.engines.prompt_encoder import PromptEncoder
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.engines.model import OnProgress
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
-from etude.schema.sampling import ChatFormat, Decoding, Sampler, Token
+from etude.schema.sampling import Decoding, Sampler, Token
 from etude.utils.http import ApiError, unsupported
 
 # The prompt's ids, those without its tips if it has any, how to sample, and how to read the reply.
-_Prepared = tuple[list[int], list[int], Decoding, ReplyReader]
+_Prepared = tuple[list[int], list[int], Decoding, ReplyParser]
 
 
 class TokenModel:
-    """`now` is the present for its chat template, and None is the clock's."""
+    """A sampler behind a renderer. `now` is the chat template's present, or None the clock's."""
 
     def __init__(
         self,
         settings: ModelSettings,
         weights_id: str,
-        chat: ChatFormat,
+        chat: ChatTemplate,
         sampler: Sampler,
         defaults: Decoding,
         lowest_temperature: float = 0,
@@ -37,14 +40,12 @@ class TokenModel:
     ) -> None:
         self.name, self.weights_id = settings.path, weights_id
         self.chat, self.sampler = chat, sampler
-        self._encoder = PromptEncoder(settings, chat, sampler.max_model_len, now)
+        self._renderer = Renderer(chat, settings, now)
         self._defaults, self._lowest_temperature = defaults, lowest_temperature
         # Off the server's loop. Only one, so that calls reach the sampler in the order they came.
         self._thread = ThreadPoolExecutor(1, "etude-tokenizer")
 
-    def begin(
-        self, query: Query, seed: int, on_progress: Callable[[], object] | None
-    ) -> "_Generation":
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> "_Generation":
         for name in query.others:
             if name.startswith(f"{TEMPLATE_OPTIONS}."):
                 message = f"Of {TEMPLATE_OPTIONS}, this model takes only enable_thinking."
@@ -58,18 +59,17 @@ class TokenModel:
         pass
 
     def _prepare(self, query: Query, seed: int) -> _Prepared:
-        limit, defaults, renderer = (
-            self.sampler.max_model_len,
-            self._defaults,
-            self._encoder.renderer,
-        )
-        prompt_ids, opening = self._encoder.encode(query)
+        limit, defaults = self.sampler.max_model_len, self._defaults
+        try:
+            prompt_ids, parser = self._renderer.encode_prompt(query, limit)
+        except RenderError as error:
+            raise ApiError(400, error.code, str(error), error.param) from error
         wanted, without_tips = query.max_tokens or defaults.max_tokens, []
         if query.tips:
             # Tips must not be what cuts a reply short, or has a call refused.
-            with suppress(ApiError):
+            with suppress(RenderError):
                 advised = replace(query, messages=with_tips(query.messages, query.tips))
-                if len(longer := self._encoder.encode(advised)[0]) + wanted <= limit:
+                if len(longer := self._renderer.encode_prompt(advised, limit)[0]) + wanted <= limit:
                     prompt_ids, without_tips = longer, prompt_ids
         temperature = defaults.temperature if query.temperature is None else query.temperature
         decoding = Decoding(
@@ -80,9 +80,7 @@ class TokenModel:
             seed=seed,
             top_logprobs=query.top_logprobs or 0,
         )
-        reasons = renderer.reasons and query.prompt is None
-        reader = ReplyReader(query, renderer.tool_format, reasons, opening)
-        return prompt_ids, without_tips, decoding, reader
+        return prompt_ids, without_tips, decoding, parser
 
 
 class _Generation:
@@ -91,7 +89,7 @@ class _Generation:
         model: TokenModel,
         query: Query,
         prepare: Callable[[], Awaitable[_Prepared]],
-        on_progress: Callable[[], object] | None,
+        on_progress: OnProgress,
     ) -> None:
         self._chat, self._query = model.chat, query
         self._on_progress, self._weights_id = on_progress, model.weights_id
@@ -104,7 +102,7 @@ class _Generation:
 
     def so_far(self) -> AssistantMessage:
         tokens = self._tokens[:]
-        return self._reader.unfinished(self._text(tokens)) if tokens else AssistantMessage()
+        return self._parser.unfinished(self._text(tokens)) if tokens else AssistantMessage()
 
     def break_off(self) -> Reply | None:
         self._is_broken_off = True
@@ -130,7 +128,7 @@ class _Generation:
     async def _complete(
         self, sampler: Sampler, prepare: Callable[[], Awaitable[_Prepared]]
     ) -> Reply:
-        self._prompt_ids, self._without_tips, self._decoding, self._reader = await prepare()
+        self._prompt_ids, self._without_tips, self._decoding, self._parser = await prepare()
         try:
             sampled = sampler.submit(self._prompt_ids, self._decoding, self._hear)
             completion = await asyncio.wrap_future(sampled)
@@ -142,12 +140,12 @@ class _Generation:
     def _reply(self, tokens: list[Token], finish_reason: str) -> Reply:
         # A client may send one seed in every turn, and its calls' ids must still differ.
         turn_seed = self._decoding.seed + len(self._prompt_ids)
-        speech = self._reader.finished(self._text(tokens), turn_seed)
+        message = self._parser.finished(self._text(tokens), turn_seed)
         sampling = asdict(self._decoding) | {"stop": self._query.stop}
         del sampling["top_logprobs"], sampling["left_open"]
         return Reply(
-            speech,
-            "tool_calls" if speech.tool_calls and finish_reason == "stop" else finish_reason,
+            message,
+            "tool_calls" if message.tool_calls and finish_reason == "stop" else finish_reason,
             sampling,
             prompt_tokens=len(self._prompt_ids),
             completion_tokens=len(tokens),
@@ -161,20 +159,18 @@ class _Generation:
         )
 
     def _text(self, tokens: list[Token]) -> str:
-        return self._after_prompt([token.id for token in tokens if not token.is_end])
-
-    def _after_prompt(self, ids: list[int]) -> str:
+        ids = [token.id for token in tokens if not token.is_end]
         if self._query.prompt is None:
             return self._chat.decode(ids)
         return self._continuing(self._prompt_ids[-1], ids)
 
     def _continuing(self, previous: int, ids: list[int]) -> str:
-        """Some tokenizers drop the space that a text starts with, unless a token comes before."""
+        # Some tokenizers drop the space that a text starts with, unless a token comes before.
         before, both = self._chat.decode([previous]), self._chat.decode([previous, *ids])
         return both.removeprefix(before) if both.startswith(before) else self._chat.decode(ids)
 
     def _details(self, tokens: list[Token]) -> list[Json]:
-        """With the ids, these cover the end token too; OpenAI's own leave it out."""
+        """OpenAI's `logprobs.content`, which covers the end token only if ids are wanted."""
 
         def describe(previous: int, token_id: int, logprob: float) -> Json:
             text = self._continuing(previous, [token_id])

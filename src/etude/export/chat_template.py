@@ -4,11 +4,12 @@ import json
 
 from jinja2 import TemplateError
 
-from etude.chat.renderer import Refused, Renderer, parsed_arguments
-from etude.chat.template import ChatTemplate
+from etude.chat.fitting import for_template
+from etude.chat.renderer import Renderer
+from etude.chat.template import ChatTemplate, RenderError
 from etude.config.settings import ModelSettings
-from etude.schema.queries import Query, tool_call
-from etude.schema.records import Json
+from etude.schema.messages import Message, ToolCall
+from etude.schema.queries import Query
 
 TEMPLATE_FILE = "chat_template.jinja"
 
@@ -65,11 +66,11 @@ _PROBE_TOOLS = [
 
 
 def as_trained(chat: ChatTemplate, model: ModelSettings) -> str | None:
-    """None unless it is seen to write what `Renderer` does."""
-    renderer = Renderer(chat, model.tool_format)
+    """A template that is seen to write what `Renderer` does, or None."""
+    renderer = Renderer(chat, model)
     flags = "".join(
         f"{{%- if {name} is undefined %}}{{%- set {name} = {json.dumps(value)} %}}{{%- endif %}}"
-        for name, value in renderer.thinking_flags(model.enable_thinking).items()
+        for name, value in renderer.template_flags().items()
     )
     if renderer.has_native_tools and not flags:
         return chat.source
@@ -83,51 +84,33 @@ def as_trained(chat: ChatTemplate, model: ModelSettings) -> str | None:
     for prelude in [""] if renderer.has_native_tools else preludes:
         # The empty value keeps Jinja from trimming a line break that the template begins with.
         template = f"{flags}{prelude}{{{{- '' }}}}{chat.source}"
-        if all(_agrees(chat, template, renderer, model, probe) for probe in _probes()):
+        if all(_agrees(chat, template, renderer, probe) for probe in _probes()):
             return template
     return None
 
 
 def _probes() -> list[Query]:
-    rule, question = _says("system", "Be brief."), _says("user", "Rain in Zürich?")
-    calls = [tool_call(f"probe000{n}", "rain", '{"city": "Zürich"}') for n in range(2)]
-    results = [_says("tool", "None.") | {"tool_call_id": call["id"]} for call in calls]
-    one = [question, _says("assistant", "") | {"tool_calls": calls[:1]}, results[0]]
-    two = [question, _says("assistant", "I'll look.") | {"tool_calls": calls}, *results]
-    later = [rule, *two, _says("assistant", "No."), question]
+    says = Message.of
+    rule, question = says("system", "Be brief."), says("user", "Rain in Zürich?")
+    calls = tuple(ToolCall(f"probe000{n}", "rain", '{"city": "Zürich"}') for n in range(2))
+    results = [says("tool", "None.", tool_call_id=call.id) for call in calls]
+    one = [question, says("assistant", "", tool_calls=calls[:1]), results[0]]
+    two = [question, says("assistant", "I'll look.", tool_calls=calls), *results]
+    later = [rule, *two, says("assistant", "No."), question]
     talks = ([question], [rule, question], one, later, [*one, question])
     return [Query([question]), *(Query(talk, tools=_PROBE_TOOLS) for talk in talks)]
 
 
-def _agrees(
-    chat: ChatTemplate, template: str, renderer: Renderer, model: ModelSettings, query: Query
-) -> bool:
+def _agrees(chat: ChatTemplate, template: str, renderer: Renderer, query: Query) -> bool:
     try:
-        return renderer.prompt(query, model.enable_thinking).text == str(
+        return renderer.render(query).text == str(
             chat.tokenizer.apply_chat_template(
-                list(map(_with_objects, query.messages)),
+                for_template(query.messages),
                 tools=query.tools or None,
                 chat_template=template,
                 tokenize=False,
                 add_generation_prompt=True,
             )
         )
-    except (Refused, TemplateError, TypeError, LookupError):
+    except (RenderError, TemplateError, TypeError, LookupError):
         return False
-
-
-def _with_objects(message: Json) -> Json:
-    """Servers hand a template each call's arguments as an object."""
-    calls = [
-        call
-        | {
-            "function": (use := call["function"])
-            | {"arguments": parsed_arguments(use["arguments"])}
-        }
-        for call in message.get("tool_calls", [])
-    ]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _says(role: str, content: str) -> Json:
-    return {"role": role, "content": content}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from etude.chat.stopping import GENERATION_FILE, save_stop_ids, stop_ids
+from etude.chat.template import ChatTemplate
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder, pin
@@ -155,7 +156,6 @@ def _name_revision(model: ModelSettings, config: Path) -> None:
 
 def _add_usage(source: _Source, model: Path, out: Path) -> None:
     """Adds how it was prompted, decoded and stopped, where `model`'s files say otherwise."""
-    from etude.chat.template import ChatTemplate
     from etude.export.chat_template import TEMPLATE_FILE, as_trained
 
     chat = ChatTemplate(model)

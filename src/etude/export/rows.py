@@ -2,11 +2,10 @@
 
 import json
 import re
-from itertools import takewhile
 
-from etude.chat.conversations import to_conversations
-from etude.chat.renderer import parsed_arguments
+from etude.chat.fitting import parsed_arguments
 from etude.schema.records import Call, Json
+from etude.schema.transcripts import shared_start, to_conversations
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -30,7 +29,7 @@ def sft_rows(calls: list[Call]) -> list[Json]:
 
 
 def preference_rows(chosen: list[Call], rejected: list[Call]) -> list[Json]:
-    """One for each two conversations that begin alike and then reply differently."""
+    """A row for each two conversations that begin alike and then reply differently."""
     rows = []
     for better, worse in zip(sft_rows(chosen), sft_rows(rejected), strict=False):
         one, other = better["messages"], worse["messages"]
@@ -42,7 +41,7 @@ def preference_rows(chosen: list[Call], rejected: list[Call]) -> list[Json]:
 
 
 def for_datasets(rows: list[Json]) -> list[Json]:
-    """`datasets` takes the columns' types from a file's start, so one of each shape goes first.
+    """The rows with one of each shape first, since `datasets` takes its types from a file's start.
 
     As text, the tools' schemas are safe from Arrow, which would give them all the same fields.
     """
@@ -60,7 +59,7 @@ def for_datasets(rows: list[Json]) -> list[Json]:
 
 
 def _for_templates(message: Json) -> Json:
-    """Chat templates know no `developer`, and want text, and a call's arguments as an object."""
+    # Chat templates know no `developer`, and want text, and a call's arguments as an object.
     role = "system" if message["role"] == "developer" else message["role"]
     plain = message | {"role": role, "content": message.get("content") or ""}
     if calls := message.get("tool_calls"):
@@ -87,12 +86,12 @@ def _parting(one: list[Json], other: list[Json]) -> int | None:
     both = list(zip(one, other, strict=False))
     if all(_gist(ours) == _gist(theirs) for ours, theirs in both):
         return None
-    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))
+    shared = shared_start(one, other)
     return max((at for at, p in enumerate(both[: shared + 1]) if all(map(_is_reply, p))), default=0)
 
 
 def _gist(message: Json) -> object:
-    """Without the tool calls' ids, which are not the model's choice."""
+    """A message without its tool calls' ids, which are not the model's choice."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
     return message["role"], message["content"], message.get("reasoning_content"), calls
 

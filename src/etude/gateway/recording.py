@@ -14,8 +14,8 @@ from fastapi.responses import JSONResponse
 from etude.config.secrets import Redactor
 from etude.engines.model import Model
 from etude.gateway.apis.base import ApiRequest, parse
-from etude.gateway.exchange import Exchange
 from etude.gateway.otlp import read_spans
+from etude.gateway.response import ApiResponse, CallRecorder
 from etude.gateway.routes import add_api_routes, read_json
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
@@ -36,6 +36,8 @@ _SECOND_MODEL = "second_model"
 
 @dataclass(frozen=True)
 class Gateway:
+    """The routes through which a queue's agents call models, and send rewards and spans."""
+
     store: Store
     queue: str
     policy: Model
@@ -66,11 +68,11 @@ class Gateway:
 
     async def _answer(self, kind: type[ApiRequest], request: Request) -> Response:
         lease = await self._authorize(request)
-        return await from_body(request, partial(self._exchange, kind, request, lease))
+        return await from_body(request, partial(self._respond, kind, request, lease))
 
-    def _exchange(
+    def _respond(
         self, kind: type[ApiRequest], request: Request, lease: Lease, body: bytes
-    ) -> Exchange:
+    ) -> ApiResponse:
         # Masked before the model reads it, since the prompt's ids are saved too.
         redact = self.redact.also(lease.key)
         content = redact(read_json(body))
@@ -78,16 +80,22 @@ class Gateway:
         agent = redact(_agent_name(request))
         helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
         model = self.auxiliary[helper] if helper else self.policy
-        is_chosen = is_trained_agent(agent, self.trained_agents)
-        state = redact(request.headers.get(STATE_HEADER))
         names = [] if helper else _names_for_policy(lease.key, agent)
         if parsed.model and parsed.model not in names:
             names.append(parsed.model)
-        refusal = _second_model(names, self.auxiliary) if names[1:] else None
-        caller = _Caller(agent or helper, bool(helper), is_chosen and not helper, state, refusal)
-        recorder = _Recorder(self.store, lease, model, caller, digest(content))
+        recorder = _StoreRecorder(
+            self.store,
+            lease,
+            model,
+            request_id=digest(content),
+            agent=agent or helper,
+            auxiliary=bool(helper),
+            trained=is_trained_agent(agent, self.trained_agents) and not helper,
+            state=redact(request.headers.get(STATE_HEADER)),
+            refusal=_second_model(names, self.auxiliary) if names[1:] else None,
+        )
         # Etude names a rollout by its group and a number, which saves asking the store.
-        return Exchange(parsed, model, recorder, group=lease.rollout_id.rsplit("-", 1)[0])
+        return ApiResponse(parsed, model, recorder, group=lease.rollout_id.rsplit("-", 1)[0])
 
     async def _step_reward(self, request: Request) -> Response:
         lease, content = await self._authorize(request), await from_body(request, read_json)
@@ -121,44 +129,40 @@ class Gateway:
             raise ApiError(400, "invalid_value", str(error)) from None
 
 
-@dataclass(frozen=True)
-class _Caller:
+@dataclass
+class _StoreRecorder(CallRecorder):
+    store: Store
+    lease: Lease
+    model: Model
+    request_id: str
     agent: str | None
     auxiliary: bool
     trained: bool
     state: str | None
     refusal: ApiError | None
-
-
-class _Recorder:
-    def __init__(
-        self, store: Store, lease: Lease, model: Model, caller: _Caller, request_id: str
-    ) -> None:
-        self._store, self._lease, self._model = store, lease, model
-        self._caller, self._request_id = caller, request_id
-        self._started_at = time.time()
-        self._asked: list[tuple[int, Query]] = []
-        self._has_waited = False
+    _started_at: float = field(default_factory=time.time)
+    _asked: list[tuple[int, Query]] = field(default_factory=list)
+    _has_waited: bool = False
 
     async def seeds(self, queries: list[Query]) -> list[int]:
-        if self._caller.refusal:
-            raise self._caller.refusal
+        if self.refusal:
+            raise self.refusal
         try:
-            seed, first = await ask(self._store.begin_calls, self._lease, len(queries))
+            seed, first = await ask(self.store.begin_calls, self.lease, len(queries))
         except StaleAttempt:
             raise _wrong_key() from None
         self._asked = list(enumerate(queries, first))
-        if self._caller.auxiliary:
+        if self.auxiliary:
             # A judge with a seed should treat all the rollouts of a group alike.
             return [(query.seed or 0) + choice for choice, query in enumerate(queries)]
         # A seed fixed in the agent must not make every rollout of a group the same.
         return [derive_seed(seed, index, query.seed) for index, query in self._asked]
 
     async def waiting(self) -> None:
-        """Noted ahead, since an agent that gives up may be scored before that is heard here."""
+        # Noted ahead, since an agent that gives up may be scored before that is heard here.
         self._has_waited = True
         message = (
-            f"the agent gave up on a call that {self._model.name} had not begun to answer. Raise "
+            f"the agent gave up on a call that {self.model.name} had not begun to answer. Raise "
             "its client's timeout, or lower runners.concurrency."
         )
         await self._add_fault(Outcome(Status.TIMED_OUT, error=message))
@@ -173,43 +177,44 @@ class _Recorder:
             # A reply that the client never saw had no part in the reward.
             calls = [replace(call, trainable=False) for call in calls]
         # Only an answer that arrives makes up for an earlier failure of the same request.
-        request_id = self._request_id if was_heard else ""
+        request_id = self.request_id if was_heard else ""
         try:
-            await ask(self._store.add_calls, self._lease, calls, request_id)
+            await ask(self.store.add_calls, self.lease, calls, request_id)
         except StaleAttempt:
             raise _wrong_key() from None
 
     async def failed(self, error: ApiError) -> None:
-        is_full = error.code == "context_length_exceeded" and not self._caller.auxiliary
+        is_full = error.code == "context_length_exceeded" and not self.auxiliary
         if is_full or error.status >= 500 or error.code == _SECOND_MODEL:
             status = Status.CONTEXT_EXCEEDED if is_full else Status.ERRORED
             await self._add_fault(Outcome(status, error=str(error)))
         elif self._has_waited:
             # A refusal ends the wait too.
             with contextlib.suppress(StaleAttempt):
-                await ask(self._store.add_calls, self._lease, [], self._request_id)
+                await ask(self.store.add_calls, self.lease, [], self.request_id)
 
     async def _add_fault(self, fault: Outcome) -> None:
         with contextlib.suppress(StaleAttempt):
-            await ask(self._store.add_fault, self._lease, fault, self._request_id)
+            await ask(self.store.add_fault, self.lease, fault, self.request_id)
 
     def _call(self, index: int, query: Query, reply: Reply) -> Call:
         temperature = reply.sampling.get("temperature", 1.0)
         is_exact = bool(reply.prompt_ids and reply.logprobs)
+        messages = [message.to_json() for message in query.messages]
         return Call(
-            rollout_id=self._lease.rollout_id,
-            attempt=self._lease.attempt,
+            rollout_id=self.lease.rollout_id,
+            attempt=self.lease.attempt,
             index=index,
-            agent=self._caller.agent,
-            state_key=self._caller.state,
-            model=self._model.name,
-            weights_id=reply.weights_id or self._model.weights_id,
-            auxiliary=self._caller.auxiliary,
+            agent=self.agent,
+            state_key=self.state,
+            model=self.model.name,
+            weights_id=reply.weights_id or self.model.weights_id,
+            auxiliary=self.auxiliary,
             # A greedy choice has no policy gradient.
-            trainable=self._caller.trained and is_exact and temperature > 0,
-            messages=query.messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
+            trainable=self.trained and is_exact and temperature > 0,
+            messages=messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
             tools=query.tools or None,
-            response=reply.speech.message,
+            response=reply.message.to_json(),
             prompt_ids=reply.prompt_ids,
             completion_ids=reply.completion_ids,
             logprobs=reply.logprobs,
@@ -235,12 +240,12 @@ def _agent_name(request: Request) -> str | None:
 
 @lru_cache(2**16)
 def _names_for_policy(attempt_key: str, agent: str | None) -> list[str]:
-    """The caller adds to it. A gateway is not told when an attempt ends, so old ones drop out."""
+    """The names that an agent has called the policy by. Those of old attempts drop out."""
     return []
 
 
 def _second_model(names: list[str], auxiliary: Iterable[str]) -> ApiError:
-    """A grader or a simulated user that the policy played would be trained to please itself."""
+    # A grader or a simulated user that the policy played would be trained to please itself.
     message = (
         f"The agent calls two models, {names[0]!r:.100} and {names[1]!r:.100}, and the model that "
         "is being trained would answer both. Give the other one a name under `auxiliary_models` "

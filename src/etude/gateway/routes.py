@@ -1,7 +1,6 @@
-"""The routes of OpenAI's API, and those of `etude serve`, which records nothing."""
+"""The routes of the model APIs, and those of `etude serve`, which records nothing."""
 
 import json
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict
@@ -17,14 +16,13 @@ from etude.gateway.apis.base import ApiRequest, parse
 from etude.gateway.apis.chat import ChatRequest
 from etude.gateway.apis.completions import CompletionRequest
 from etude.gateway.apis.responses import ResponseRequest
-from etude.gateway.exchange import Exchange
-from etude.schema.identity import derive_seed
+from etude.gateway.response import ApiResponse, CallRecorder
 from etude.schema.limits import TOO_DEEP, nests_too_deeply
-from etude.schema.queries import Query, Reply
 from etude.schema.resources import PromptTemplate
 from etude.utils.http import ApiError, check_token, from_body, is_loopback, refuse_web_pages
 
-_APIS: dict[str, type[ApiRequest]] = {
+# By their paths under /v1.
+APIS: dict[str, type[ApiRequest]] = {
     "chat/completions": ChatRequest,
     "completions": CompletionRequest,
     "responses": ResponseRequest,
@@ -51,8 +49,14 @@ def add_api_routes(
         # The policy answers to any name that is not another model's.
         return JSONResponse(next((card for card in cards if card["id"] == name), cards[0]))
 
-    for path, kind in _APIS.items():
-        app.add_route(f"{prefix}/v1/{path}", partial(answer, kind), ["POST"], path)
+    async def call(kind: type[ApiRequest], request: Request) -> Response:
+        try:
+            return await answer(kind, request)
+        except ApiError as error:
+            return kind.error_response(error)
+
+    for path, kind in APIS.items():
+        app.add_route(f"{prefix}/v1/{path}", partial(call, kind), ["POST"], path)
     app.add_route(f"{prefix}/v1/models", models)
     app.add_route(f"{prefix}/v1/models/{{name:path}}", models)
 
@@ -92,25 +96,8 @@ def add_serving_routes(
     async def answer(kind: type[ApiRequest], request: Request) -> Response:
         await authorize(request)
         return await from_body(
-            request, lambda body: Exchange(parse(kind, read_json(body)), model, _Unrecorded())
+            request, lambda body: ApiResponse(parse(kind, read_json(body)), model, CallRecorder())
         )
 
     add_api_routes(app, prefix, answer, authorize, [model.name])
     app.add_route(f"{prefix}/v1/resources", resources)
-
-
-class _Unrecorded:
-    async def seeds(self, queries: list[Query]) -> list[int]:
-        return [
-            secrets.randbits(63) if query.seed is None else derive_seed(query.seed, choice)
-            for choice, query in enumerate(queries)
-        ]
-
-    async def waiting(self) -> None:
-        pass
-
-    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
-        pass
-
-    async def failed(self, error: ApiError) -> None:
-        pass

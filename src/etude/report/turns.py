@@ -1,12 +1,11 @@
 """A rollout as a list of turns, of a size that a page can hold."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from etude.schema.records import Call, Json, Span
-from etude.schema.transcripts import Transcript, already_shown, tool_calls_in
+from etude.schema.records import Json, Span
+from etude.schema.transcripts import CallStep, Transcript, labelled_texts, shown_text, timeline
 
 _CHARACTERS = 1200
 _TURNS = 30
@@ -16,6 +15,8 @@ Kind = Literal["prompt", "reply", "tool", "note"]
 
 @dataclass(frozen=True)
 class Excerpt:
+    """A text, or its two ends."""
+
     head: str
     cut: int = 0  # how many characters come between
     tail: str = ""
@@ -23,6 +24,8 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Turn:
+    """One labelled entry of a transcript as it is shown: a message, a tool call or a span."""
+
     kind: Kind
     label: str
     text: str
@@ -34,8 +37,8 @@ class Turn:
 
 
 def excerpt(value: object, limit: int = _CHARACTERS) -> Excerpt:
-    """Keeps both ends: an answer tends to be at the last."""
-    text = _text(value)
+    """The two ends of a long text, since an answer tends to be at the last."""
+    text = shown_text(value)
     if len(text) <= limit:
         return Excerpt(text)
     return Excerpt(text[: limit - limit // 3], len(text) - limit, text[-(limit // 3) :])
@@ -49,41 +52,28 @@ def abridged(turns: list[Turn]) -> list[Turn]:
 
 
 def turns_of(transcript: Transcript) -> list[Turn]:
-    """A call's history is left out if earlier calls have shown it."""
+    """A rollout's turns, without the history that a call repeats."""
     turns: list[Turn] = []
-    shown: list[list[Json]] = []
-    events: list[Call | Span] = [*transcript.calls, *transcript.spans]
-    for event in sorted(events, key=lambda event: event.started_at):
-        if isinstance(event, Call):
-            turns += _call_turns(event, shown)
-            shown.append([*event.messages, event.response])
-        elif (event.kind, event.name) != ("reward", "final"):
-            attributes = f" {_text(event.attributes)}" * bool(event.attributes)
+    for event in timeline(transcript):
+        if isinstance(event, Span):
+            attributes = f" {shown_text(event.attributes)}" * bool(event.attributes)
             turns.append(Turn("note", event.kind, event.name + attributes))
+        else:
+            turns += _step_turns(event)
     return turns
 
 
-def _call_turns(call: Call, shown: list[list[Json]]) -> Iterator[Turn]:
-    known = already_shown(call.messages, shown)
-    if call.tools and not known:
-        yield Turn("prompt", "tools", ", ".join(tool["function"]["name"] for tool in call.tools))
-    for message in call.messages[known:]:
+def _step_turns(step: CallStep) -> Iterator[Turn]:
+    if step.tools:
+        yield Turn("prompt", "tools", step.tool_names)
+    for message in step.messages:
         role = message["role"]
         yield from message_turns(message, "tool" if role == "tool" else "prompt", role)
+    call = step.call
     speaker = "auxiliary model" if call.auxiliary else call.agent or "model"
     ending = ", at max_tokens" * (call.finish_reason == "length")
     yield from message_turns(call.response, "reply", speaker + ending)
 
 
 def message_turns(message: Json, kind: Kind, label: str) -> Iterator[Turn]:
-    uses = tool_calls_in(message)
-    if reasoning := message.get("reasoning_content"):
-        yield Turn(kind, "reasoning", _text(reasoning))
-    if (content := message.get("content")) or not uses:
-        yield Turn(kind, label, _text(content or ""))
-    for use in uses:
-        yield Turn(kind, "tool call", use)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (Turn(kind, *labelled) for labelled in labelled_texts(message, label))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
+from etude.schema.messages import AssistantMessage, Message, ToolCall
 from etude.schema.records import Json
 
 # Logits that are divided by less could overflow, and the choice is as good as certain.
@@ -11,9 +12,9 @@ _LEAST_TEMPERATURE = 1e-5
 
 @dataclass(frozen=True)
 class Query:
-    """Asks for one reply. What is None was not asked for, and takes the stage's default."""
+    """A request for one reply. What is None was not asked for, and takes the stage's default."""
 
-    messages: list[Json] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
     prompt: str | list[int] | None = None  # in place of messages, and past the chat template
     tools: list[Json] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -34,7 +35,7 @@ class Query:
     passed_on: Json = field(default_factory=dict)
 
     def greedy_if_cold(self) -> Self:
-        """With a temperature and a top-p that log-probabilities can be taken at."""
+        """The query with a temperature and a top-p that log-probabilities can be taken at."""
         is_cold = self.temperature is not None and self.temperature < _LEAST_TEMPERATURE
         if is_cold or self.top_p == 0:
             return replace(self, temperature=0.0, top_p=self.top_p or None)
@@ -47,28 +48,10 @@ class Query:
 
 
 @dataclass(frozen=True)
-class AssistantMessage:
-    """What a model said, in its parts."""
-
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[Json] = field(default_factory=list)
-
-    @property
-    def message(self) -> Json:
-        message: Json = {"role": "assistant", "content": self.content}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        if self.tool_calls:
-            message |= {"content": self.content or None, "tool_calls": self.tool_calls}
-        return message
-
-
-@dataclass(frozen=True)
 class Reply:
-    """The ids and `logprobs` are empty where an endpoint gave none."""
+    """A model's reply to a query. The ids and `logprobs` are empty where an endpoint gave none."""
 
-    speech: AssistantMessage
+    message: AssistantMessage
     finish_reason: str
     sampling: Json
     prompt_tokens: int
@@ -86,8 +69,8 @@ class Reply:
 
     @property
     def tool_calls(self) -> list[Json]:
-        """With the endpoint's own fields."""
-        calls = self.speech.tool_calls
+        """The tool calls for the client, with the endpoint's own fields."""
+        calls = [call.to_json() for call in self.message.tool_calls]
         return list(map(merged, self.extras.get("tool_calls", calls), calls))
 
 
@@ -102,4 +85,5 @@ def merged(extras: Json, known: Json) -> Json:
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    """A tool call in OpenAI's form."""
+    return ToolCall(call_id, name, arguments).to_json()

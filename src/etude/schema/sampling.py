@@ -4,10 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
-
-from etude.schema.records import Json
+from typing import Literal, NamedTuple, Protocol
 
 DECODING_KEYS = ("temperature", "top_p", "max_tokens")
 # What a chat template takes for the present wherever results are compared, cached or trained on.
@@ -16,6 +13,8 @@ FIXED_NOW = datetime(2026, 1, 1, 12)
 
 @dataclass(frozen=True)
 class Decoding:
+    """The sampling parameters of one completion."""
+
     temperature: float
     top_p: float
     max_tokens: int
@@ -29,6 +28,8 @@ class Decoding:
 
 
 class Token(NamedTuple):
+    """One sampled token, with its log-probability and its likeliest rivals."""
+
     id: int
     logprob: float
     likeliest: list[tuple[int, float]]
@@ -41,7 +42,7 @@ Listener = Callable[[Token], bool]
 
 @dataclass(frozen=True)
 class Completion:
-    """`logprobs` are those of the distribution sampled from, after temperature and top-p."""
+    """Sampled ids. `logprobs` are those of the distribution after temperature and top-p."""
 
     token_ids: list[int]
     logprobs: list[float]
@@ -49,6 +50,8 @@ class Completion:
 
 
 class Sampler(Protocol):
+    """Samples completions from one set of weights."""
+
     @property
     def max_model_len(self) -> int: ...
 
@@ -60,40 +63,3 @@ class Sampler(Protocol):
         self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
     ) -> Future[Completion]:
         """Starts a completion. The prompt and `max_tokens` must fit `max_model_len`."""
-
-
-class ChatFormat(Protocol):
-    """A model's chat template and tokenizer."""
-
-    @property
-    def source(self) -> str:
-        """The template's own text."""
-
-    @property
-    def vocabulary_size(self) -> int: ...
-
-    def render(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None = None,
-        now: datetime | None = None,
-        **flags: bool,
-    ) -> str:
-        """The prompt for the next assistant turn; ValueError if the template refuses.
-
-        `now` is what the template takes for the present, in place of the clock.
-        """
-
-    def as_text(self, value: Any) -> Any:
-        """With each control token in it marked to be encoded as text, as `render` does too."""
-
-    def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
-        """A raw text, which came through no template, gets the model's start token."""
-
-    def decode(self, token_ids: list[int]) -> str:
-        """Without control tokens, except those that mark tool calls and reasoning."""
-
-
-class Engine(Protocol):
-    def load(self, checkpoint: Path | None) -> tuple[ChatFormat, Sampler]:
-        """With None, the base model. The last sampler is closed, and its cache goes with it."""

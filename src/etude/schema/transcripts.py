@@ -1,15 +1,10 @@
-"""A rollout with its calls and spans, and its text for a terminal."""
+"""A rollout with its calls and spans, read as new turns, as conversations, or as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from etude.schema.display import json_text, printable
-from etude.schema.records import (
-    Call,
-    Json,
-    Rollout,
-    Span,
-)
+from etude.schema.records import Call, Json, Rollout, Span
 
 _SPAN_WIDTH = 300
 
@@ -23,35 +18,106 @@ class Transcript:
     spans: list[Span]
 
     def __str__(self) -> str:
-
-        return transcript_text(self)
-
-
-def transcript_text(transcript: Transcript) -> str:
-    rollout = transcript.rollout
-    lines = [
-        f"Rollout {rollout.rollout_id} ({rollout.version}, {rollout.split})",
-        f"Task: {json_text(rollout.task)}",
-    ]
-    shown: list[list[Json]] = []
-    events: list[Call | Span] = [*transcript.calls, *transcript.spans]
-    for event in sorted(events, key=lambda event: event.started_at):
-        if isinstance(event, Call):
-            lines += _call_lines(event, shown)
-            shown.append([*event.messages, event.response])
-        elif event.name != "final" or event.kind != "reward":
-            lines += [
-                "",
-                f"{event.kind} {event.name}: {json_text(event.attributes):.{_SPAN_WIDTH}}",
-            ]
-    reward = "no reward" if rollout.reward is None else f"reward {rollout.reward:g}"
-    metrics = "".join(f", {name} {value:g}" for name, value in rollout.metrics.items())
-    lines += ["", f"Result: {rollout.status}, {reward}{metrics}"]
-    lines += [f"Error: {rollout.error}"] if rollout.error else []
-    return printable("\n".join(lines))
+        rollout = self.rollout
+        lines = [
+            f"Rollout {rollout.rollout_id} ({rollout.version}, {rollout.split})",
+            f"Task: {json_text(rollout.task)}",
+        ]
+        for event in timeline(self):
+            if isinstance(event, Span):
+                attributes = json_text(event.attributes)[:_SPAN_WIDTH]
+                lines += ["", f"{event.kind} {event.name}: {attributes}"]
+            else:
+                lines += _step_lines(event)
+        reward = "no reward" if rollout.reward is None else f"reward {rollout.reward:g}"
+        metrics = "".join(f", {name} {value:g}" for name, value in rollout.metrics.items())
+        lines += ["", f"Result: {rollout.status}, {reward}{metrics}"]
+        lines += [f"Error: {rollout.error}"] if rollout.error else []
+        return printable("\n".join(lines))
 
 
-def _call_lines(call: Call, shown: list[list[Json]]) -> Iterator[str]:
+@dataclass(frozen=True)
+class CallStep:
+    """A call, with what a reader has not seen in the calls before it."""
+
+    call: Call
+    messages: list[Json]
+    tools: list[Json] | None  # only where a conversation starts
+
+    @property
+    def tool_names(self) -> str:
+        return ", ".join(tool["function"]["name"] for tool in self.tools or [])
+
+
+def steps(calls: Iterable[Call]) -> Iterator[CallStep]:
+    """Each call, less the start that its messages share with an earlier call's."""
+    # A client sends a reply back with fields added or dropped, so only what is shown counts.
+    shown: list[list[object]] = []
+    for call in calls:
+        *asked, reply = (
+            (message.get("role"), message.get("content") or "", _tool_calls(message))
+            for message in [*call.messages, call.response]
+        )
+        known = max((shared_start(earlier, asked) for earlier in shown), default=0)
+        shown.append([*asked, reply])
+        yield CallStep(call, call.messages[known:], None if known else call.tools)
+
+
+def timeline(transcript: Transcript) -> Iterator[CallStep | Span]:
+    """The calls and spans in the order that they began, without the final reward's span."""
+    spans = [span for span in transcript.spans if (span.kind, span.name) != ("reward", "final")]
+    events: list[Call | Span] = [*transcript.calls, *spans]
+    events.sort(key=lambda event: event.started_at)
+    walked = steps(event for event in events if isinstance(event, Call))
+    return (next(walked) if isinstance(event, Call) else event for event in events)
+
+
+def labelled_texts(message: Json, label: str) -> Iterator[tuple[str, str]]:
+    """A message's reasoning, its content under `label`, and its tool calls, as they are shown."""
+    calls = _tool_calls(message)
+    if reasoning := message.get("reasoning_content"):
+        yield "reasoning", shown_text(reasoning)
+    if (content := message.get("content")) or not calls:
+        yield label, shown_text(content or "")
+    yield from (("tool call", call) for call in calls)
+
+
+def to_conversations(calls: list[Call]) -> list[Json]:
+    """A rollout's own conversations, exactly. A new one starts where an agent's history changed."""
+    conversations: list[Json] = []
+    latest: dict[str | None, Json] = {}
+    for call in calls:
+        if call.auxiliary or not call.is_chat:
+            continue
+        conversation = latest.get(call.agent, {})
+        history = conversation.get("messages", [])
+        is_same = (
+            call.messages[: len(history)] == history and conversation.get("tools") == call.tools
+        )
+        if not (conversation and is_same):
+            conversations.append(conversation := {})
+            latest[call.agent] = conversation
+        conversation["messages"] = [*call.messages, call.response]
+        conversation |= {"tools": call.tools} if call.tools else {}
+    return conversations
+
+
+def shared_start(one: Iterable[object], other: Iterable[object]) -> int:
+    """How many of their first items two lists have in common."""
+    pairs = list(zip(one, other, strict=False))
+    return next((at for at, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+
+
+def shown_text(value: object) -> str:
+    return value if isinstance(value, str) else json_text(value)
+
+
+def _tool_calls(message: Json) -> list[str]:
+    return ["{name}({arguments})".format(**c["function"]) for c in message.get("tool_calls") or []]
+
+
+def _step_lines(step: CallStep) -> Iterator[str]:
+    call = step.call
     notes = [
         call.agent,
         f"{call.prompt_tokens} + {call.completion_tokens} tokens",
@@ -59,41 +125,9 @@ def _call_lines(call: Call, shown: list[list[Json]]) -> Iterator[str]:
         call.auxiliary and "auxiliary",
     ]
     yield f"\nCall {call.index} ({', '.join(note for note in notes if note)})"
-    known = already_shown(call.messages, shown)
-    if call.tools and not known:
-        yield _entry("tools", ", ".join(tool["function"]["name"] for tool in call.tools))
+    entries = [("tools", step.tool_names)] if step.tools else []
     tips = [{"role": "tips", "content": "\n".join(call.tips)}] if call.tips else []
-    for message in list[Json]([*call.messages[known:], *tips, call.response]):
-        if reasoning := message.get("reasoning_content"):
-            yield _entry("reasoning", reasoning)
-        if (content := message.get("content")) is not None:
-            yield _entry(
-                message["role"], content if isinstance(content, str) else json_text(content)
-            )
-        for use in tool_calls_in(message):
-            yield _entry("tool call", use)
-
-
-def already_shown(messages: list[Json], shown: list[list[Json]]) -> int:
-    """How many of the messages start one of the `shown` conversations too."""
-    return max((_repeated(earlier, messages) for earlier in shown), default=0)
-
-
-def _repeated(earlier: list[Json], messages: list[Json]) -> int:
-    """A client sends a reply back with fields added or dropped, so only what is shown counts."""
-    pairs = list(zip(earlier, messages, strict=False))
-    differing = (at for at, (one, other) in enumerate(pairs) if _gist(one) != _gist(other))
-    return next(differing, len(pairs))
-
-
-def _gist(message: Json) -> tuple[str, object, list[str]]:
-    return message["role"], message.get("content") or "", tool_calls_in(message)
-
-
-def tool_calls_in(message: Json) -> list[str]:
-    uses = message.get("tool_calls") or []
-    return ["{name}({arguments})".format(**use["function"]) for use in uses]
-
-
-def _entry(label: str, text: str) -> str:
-    return f"  {label + ':':<11}" + text.replace("\n", "\n" + " " * 13)
+    for message in list[Json]([*step.messages, *tips, call.response]):
+        entries += labelled_texts(message, message["role"])
+    for label, text in entries:
+        yield f"  {label + ':':<11}" + text.replace("\n", "\n" + " " * 13)

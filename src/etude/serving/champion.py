@@ -12,7 +12,7 @@ from etude.engines.loading import open_model
 from etude.engines.model import Model
 from etude.engines.registry import sampler_of
 from etude.evaluation.targets import runnable_model
-from etude.gateway.switch import Switch
+from etude.gateway.swapping import SwappableModel
 from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
 from etude.history.events import shipped_id
@@ -36,7 +36,7 @@ class ChampionFollower:
         self._project, self._history = project, History.of(project)
         merge_backup(self._history, project.history_backup)
         self._first = self._history.shipped or champion_of(project)
-        self.model = Switch()
+        self.model = SwappableModel()
         self.serving: StoredVersion | None = None
 
     @contextmanager

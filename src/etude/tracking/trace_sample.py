@@ -10,7 +10,7 @@ from etude.schema.display import printable
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
 from etude.schema.records import Call, Json, Rollout, Span, Status
 from etude.schema.tables import ROLLOUTS, read_transcripts
-from etude.schema.transcripts import Transcript, already_shown
+from etude.schema.transcripts import Transcript, steps
 from etude.tracking.record import Trace, TraceSpan
 
 _VALIDATION_TASKS = 3
@@ -94,10 +94,8 @@ def to_trace(transcript: Transcript) -> Trace:
 
 def _call_spans(calls: list[Call]) -> Iterator[TraceSpan]:
     """A call shows the messages that no earlier call has shown."""
-    shown: list[list[Json]] = []
-    for number, call in enumerate(calls):
-        known = already_shown(call.messages, shown)
-        shown.append([*call.messages, call.response])
+    for number, step in enumerate(steps(calls)):
+        call = step.call
         usage = {
             "input_tokens": call.prompt_tokens,
             "output_tokens": call.completion_tokens,
@@ -109,11 +107,11 @@ def _call_spans(calls: list[Call]) -> Iterator[TraceSpan]:
             parent=0,
             started_at=call.started_at,
             ended_at=call.ended_at,
-            inputs={"messages": call.messages[known:]},
+            inputs={"messages": step.messages},
             outputs={"choices": [{"message": call.response, "finish_reason": call.finish_reason}]},
             attributes={
                 "mlflow.chat.tokenUsage": usage,
-                "mlflow.chat.tools": None if known else call.tools,
+                "mlflow.chat.tools": step.tools,
                 "step_reward": call.step_reward,
             },
         )

@@ -10,7 +10,6 @@ from typing import Any, TextIO
 
 from etude.algorithms.base import Algorithm, Credit, RolloutBatch, TrainingSignal, Weighting
 from etude.algorithms.search import Search
-from etude.chat.conversations import to_conversations
 from etude.schema import layout
 from etude.schema.files import atomic, write_json
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE
@@ -18,6 +17,7 @@ from etude.schema.memory import read_memory, write_memory
 from etude.schema.records import Call, Ledger, Rollout, Sample, rewards_by_call
 from etude.schema.resources import read_resources, write_resources
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES, open_parquet
+from etude.schema.transcripts import to_conversations
 
 log = logging.getLogger(__name__)
 

@@ -79,23 +79,23 @@ def test_a_calls_arguments_may_be_an_object():
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("row", "named"),
     [
-        ({"dialogue": [ASK, YES]}, "but this has dialogue"),
-        ({"messages": "hello"}, "`messages` must be a list"),
-        ({"messages": [ASK]}, "no assistant's reply"),
-        ({"messages": ["hi"]}, "message 1 of `messages` must be an object"),
-        ({"messages": [ASK, {"role": "critic", "content": "y"}]}, "message 2 of `messages`: role"),
-        ({"messages": [ASK, YES | {"weight": 0.5}]}, "can only be 0 or 1"),
-        ({"messages": [ASK, YES | {"tool_calls": 3}]}, "message 2 of `messages`: tool_calls"),
-        ({"messages": [ASK, YES], "tools": [{}]}, "`tools`: name"),
-        ({"prompt": "q", "chosen": "y"}, "`rejected` must be a text"),
-        ({"prompt": "q", "chosen": " ", "rejected": "n"}, "`chosen` is empty"),
-        ({"chosen": "y", "rejected": "n"}, "need a `prompt`"),
+        ({"dialogue": [ASK, YES]}, "dialogue"),
+        ({"messages": "hello"}, "`messages`.*list"),
+        ({"messages": [ASK]}, "`messages`.*assistant"),
+        ({"messages": ["hi"]}, "message 1 .*`messages`.*object"),
+        ({"messages": [ASK, YES | {"role": "critic"}]}, "message 2 .*`messages`.*role.*critic"),
+        ({"messages": [ASK, YES | {"weight": 0.5}]}, r"`weight`.*0\.5.*0.*1"),
+        ({"messages": [ASK, YES | {"tool_calls": 3}]}, "message 2 .*`messages`.*tool_calls"),
+        ({"messages": [ASK, YES], "tools": [{}]}, "`tools`.*name"),
+        ({"prompt": "q", "chosen": "y"}, "`rejected`.*text"),
+        ({"prompt": "q", "chosen": " ", "rejected": "n"}, "`chosen`.*empty"),
+        ({"chosen": "y", "rejected": "n"}, "`prompt`"),
     ],
 )
-def test_a_bad_row_is_refused_with_its_place(row, message):
-    with pytest.raises(Malformed, match=f"file, line 3: .*{message}"):
+def test_a_bad_row_is_refused_with_its_place(row, named):
+    with pytest.raises(Malformed, match=f"file, line 3: .*{named}"):
         read(**row)
 
 

@@ -16,6 +16,7 @@ from etude.engines.vllm.checks import check_server
 from etude.engines.vllm.server import Adapter, ServerError, VllmServer, unload
 from etude.engines.vllm.settings import arguments
 from etude.schema.errors import Inaccessible, UnknownName, WrongServer
+from etude.schema.messages import Message
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from tests.engines.vllm.opening import open_policy
@@ -125,9 +126,7 @@ def test_a_listener_ends_the_reply_at_its_token(model, attached, root):
 
 def test_the_gateway_records_the_ids_and_the_temperature_used(model, attached, root):
     async def ask(policy, **options):
-        return await policy.begin(
-            Query([{"role": "user", "content": "hi"}], **options), 1, None
-        ).reply
+        return await policy.begin(Query([Message.of("user", "hi")], **options), 1, None).reply
 
     with open_model(model, attached, Decoding(1, 1, 4), root, root / "runs" / "v1") as policy:
         whole = asyncio.run(ask(policy))

@@ -70,7 +70,7 @@ def _references(fields: Json) -> tuple[list[Column], list[str]]:
 
 
 def _fields(fields: Json, prompt: list[Turn], shown: list[str], width: int) -> list[str]:
-    """Those that are not shown anyway."""
+    """The lines of the fields that are not shown anyway."""
     told = "\n".join(turn.text for turn in prompt)
     lines = []
     for name, value in fields.items():
@@ -91,7 +91,7 @@ def _unless_seen(turn: Turn, before: list[Turn]) -> Turn:
 
 
 def _columns(columns: list[Column], width: int) -> list[str]:
-    """One below the other where there is no room for two."""
+    """The columns side by side, or one below the other where there is no room for two."""
     half = (width - len(GUTTER)) // 2
     if len(columns) == 2 and half >= _NARROWEST_COLUMN:
         return ["", *beside(_column(columns[0], half), _column(columns[1], half), half)]

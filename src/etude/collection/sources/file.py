@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cache
 
 from etude.algorithms.imitation import Imitation
-from etude.chat.omissions import WholeTurnWriter
-from etude.chat.renderer import Refused
+from etude.chat.renderer import Renderer
+from etude.chat.template import RenderError
 from etude.collection.sources.base import RolloutSource, Round
 from etude.config.compose import VersionLine, blamed_on
 from etude.config.plans import CollectPlan
@@ -17,11 +16,13 @@ from etude.data.examples.leaks import LeakDetector
 from etude.data.examples.reading import Example, Turn, to_example
 from etude.data.fields import to_task
 from etude.data.rows import Row
-from etude.engines.turn_writers import TurnWriters
+from etude.engines.hub import model_folder
 from etude.schema.errors import MissingValue, Unsupported
 from etude.schema.identity import digest
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
-from etude.schema.records import Call, Json, Rollout, Status, Task, new_group
+from etude.schema.messages import Message
+from etude.schema.queries import Query
+from etude.schema.records import Call, Rollout, Status, Task, new_group
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS, TASKS
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ class FileSource(RolloutSource):
             rows = [(row.place, Task(digest(row.values), row.values)) for row in self._rows(data)]
         held_out = [task for split in ("val", "test") for task in TASKS.read(project.tasks(split))]
         leaks, pattern = LeakDetector(held_out, round.pool), round.pattern()
-        writer_for = cache(TurnWriters(round.plan.model, project.root).whole_writer)
+        renderer = Renderer.for_training(
+            round.plan.model, model_folder(round.plan.model, project.root)
+        )
         rollouts: list[Rollout] = []
 
         def calls() -> Iterator[Call]:
@@ -54,14 +57,13 @@ class FileSource(RolloutSource):
                 sides = [example.chosen, example.rejected][: 1 + self.algorithm.takes_pairs]
                 group_id = digest(pattern.rollout_id, number)
                 group = new_group(pattern, task, group_id, [pattern.seed] * len(sides))
-                writer = writer_for(example.enable_thinking)
                 try:
                     made = [
-                        _call(rollout.rollout_id, index, turn, example.tools, writer, file)
+                        _call(rollout.rollout_id, index, turn, example, renderer, file)
                         for rollout, turns in zip(group, sides, strict=True)
                         for index, turn in enumerate(turns)
                     ]
-                except Refused as error:
+                except RenderError as error:
                     cause = "`enable_thinking`: " * (error.param == "enable_thinking")
                     raise Unsupported(f"{place}: {cause}{error}") from None
                 reason = _objection(example, made, leaks, round.plan.model.max_model_len)
@@ -101,9 +103,11 @@ class FileSource(RolloutSource):
 
 
 def _call(
-    rollout_id: str, index: int, turn: Turn, tools: list[Json], writer: WholeTurnWriter, file: str
+    rollout_id: str, index: int, turn: Turn, example: Example, renderer: Renderer, file: str
 ) -> Call:
-    prompt_ids, completion_ids = writer.ids(turn.messages, tools, turn.reply)
+    *messages, reply = map(Message.from_json, [*turn.messages, turn.reply])
+    query = Query(messages, tools=example.tools, enable_thinking=example.enable_thinking)
+    prompt_ids, completion_ids = renderer.encode_example(query, reply)
     return Call(
         rollout_id=rollout_id,
         attempt=0,
@@ -112,7 +116,7 @@ def _call(
         weights_id="",
         trainable=True,
         messages=turn.messages,
-        tools=tools or None,
+        tools=example.tools or None,
         response=turn.reply,
         prompt_ids=prompt_ids,
         completion_ids=completion_ids,

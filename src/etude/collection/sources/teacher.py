@@ -5,17 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from etude.algorithms.imitation import Imitation
-from etude.chat.renderer import Refused
+from etude.chat.renderer import Renderer
+from etude.chat.template import RenderError
 from etude.collection.services import Policy
 from etude.collection.sources.base import Round
 from etude.collection.sources.policy import PolicySource
 from etude.config.components import SamplerSettings
 from etude.config.secrets import restored
 from etude.config.settings import ModelSettings, Settings
+from etude.engines.hub import model_folder
 from etude.engines.openai.backend import OpenAISettings
-from etude.engines.turn_writers import TurnWriters
 from etude.schema.errors import Unsupported
 from etude.schema.layout import CALLS_FILE
+from etude.schema.messages import Message
+from etude.schema.queries import Query
 from etude.schema.records import Call
 from etude.schema.resources import is_trained_agent
 from etude.schema.tables import CALLS
@@ -48,7 +51,7 @@ class TeacherSource(PolicySource):
 
 def _tokenize(out: Path, model: ModelSettings, trained_agents: str | None, root: Path) -> None:
     """Gives a teacher's calls the ids with which the model would have made them."""
-    writer = TurnWriters(model, root).writer(model.enable_thinking)
+    renderer = Renderer.for_training(model, model_folder(model, root))
 
     def retold(call: Call) -> Call:
         call = replace(call, trainable=False, prompt_ids=[], completion_ids=[], logprobs=[])
@@ -57,9 +60,12 @@ def _tokenize(out: Path, model: ModelSettings, trained_agents: str | None, root:
         is_whole = call.finish_reason in ("stop", "tool_calls")
         try:
             # The store has references where the teacher read and wrote the values of variables.
-            messages, tools, response = restored((call.messages, call.tools or [], call.response))
-            prompt, reply = writer.ids(messages, tools, response, is_whole=is_whole)
-        except Refused as error:
+            recorded, tools = restored(([*call.messages, call.response], call.tools or []))
+            *messages, said = map(Message.from_json, recorded)
+            prompt, reply = renderer.encode_turn(
+                Query(messages, tools=tools), said, is_whole=is_whole
+            )
+        except RenderError as error:
             raise Unsupported(f"the teacher's rollout {call.rollout_id}: {error}") from None
         fits = bool(reply) and len(prompt + reply) <= model.max_model_len
         return replace(call, trainable=fits, prompt_ids=prompt, completion_ids=reply)

@@ -21,6 +21,7 @@ from etude.engines.registry import sampler_of
 from etude.schema.errors import NotInstalled, Outage, Unsupported
 from etude.schema.identity import derive_seed
 from etude.schema.memory import Memory, Retrieval, Tip, read_memory, write_memory
+from etude.schema.messages import Message
 from etude.schema.queries import Query
 from etude.schema.records import Call, Rollout
 from etude.utils.http import ApiError
@@ -103,7 +104,8 @@ async def _generate_tips(model: Model, endings: list[tuple[Rollout, Call]]) -> l
             assert rollout.reward is not None
             text = await _ask(model, last, rollout.reward, derive_seed(rollout.seed, "tip"))
             advance()
-            return Tip(text, situation(last.messages), rollout.reward, rollout.rollout_id)
+            asked = situation(list(map(Message.from_json, last.messages)))
+            return Tip(text, asked, rollout.reward, rollout.rollout_id)
 
         tips = await asyncio.gather(*(write(*ending) for ending in endings))
     return [tip for tip in tips if tip.text]
@@ -111,15 +113,16 @@ async def _generate_tips(model: Model, endings: list[tuple[Rollout, Call]]) -> l
 
 async def _ask(model: Model, last: Call, reward: float, seed: int) -> str:
     """Asks for a tip as the episode's next turn, which is cached; or if that is too long, anew."""
-    episode, request = [*last.messages, last.response], request_for_tip(reward)
+    episode = list(map(Message.from_json, [*last.messages, last.response]))
+    request = request_for_tip(reward)
     for messages in (
-        [*episode, {"role": "user", "content": request}],
-        [{"role": "user", "content": f"{situation(episode)}\n\n{request}"}],
+        [*episode, Message.of("user", request)],
+        [Message.of("user", f"{situation(episode)}\n\n{request}")],
     ):
         query = Query(messages, tools=last.tools or [], tool_choice="none", max_tokens=_TIP_TOKENS)
         try:
             reply = await model.begin(replace(query, tips=[]), seed, None).reply
-            return read_tip(reply.speech.content)
+            return read_tip(reply.message.content)
         except ApiError as error:
             if error.status >= 500:
                 raise Outage(f"the model could not write its tips. {error}") from None

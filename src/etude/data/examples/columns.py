@@ -1,10 +1,10 @@
 """Tells the columns that only describe an example from those that its conversation would lack."""
 
 import re
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from etude.data.examples.fields import is_bookkeeping, parsed, snake_case
+from etude.data.examples.fields import is_bookkeeping, parsed, snake_case, texts_in
 from etude.data.examples.messages import WEIGHTS
 from etude.schema.records import Json
 
@@ -32,13 +32,13 @@ _ROW_WEIGHTS = (*WEIGHTS, "sample_weight", "loss_weight", "loss_scale")
 _NEUTRAL: Json = {"tool_choice": "auto", "function_call": "auto", "response_format": "text"}
 _LABELS = ("label", "kto_tag", "desirable")
 _BAD = ("false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable")
-_NOT_SAID = ("role", "from", "type", "id", "tool_call_id")
+_texts = partial(texts_in, skipped=("role", "from", "type", "id", "tool_call_id"))
 # From here on a text is a sentence and no label. Scripts without spaces are counted by character.
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|\S\s+\S+[.?!]|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{10}")
 
 
 def check_label(columns: Json, reply: str) -> None:
-    """A label that the reply repeats is a class, and no verdict on the reply."""
+    """Refuses a reply that is labelled bad. A label that the reply repeats is only its class."""
     for name, value in columns.items():
         label = str(value).strip().lower()
         if snake_case(name) in _LABELS and label in _BAD and label != reply.strip().lower():
@@ -90,18 +90,8 @@ def _is_lost(name: str, value: Any, asked: str, whole: str) -> bool:
 
 
 def _is_scalar(text: str) -> bool:
-    """As a CSV file holds a count or a flag."""
+    """Whether it is a count or a flag, as a CSV file holds one."""
     return bool(re.fullmatch(r"[-+]?[\d.]+|true|false", text.strip().lower()))
-
-
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        yield from _texts([item for key, item in value.items() if key not in _NOT_SAID])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
 
 
 def _squeezed(text: str) -> str:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -28,7 +29,7 @@ _MISSING = ("null", "None", "nan", "NaN")
 
 
 class Fields:
-    """Null, blank and empty values count as absent, since tables give every row every column."""
+    """An object's fields. Blank ones count as absent, since tables give every row every column."""
 
     def __init__(self, values: Json) -> None:
         self.given = values
@@ -107,6 +108,17 @@ def as_fields(given: Any, example: str) -> Fields:
     if not isinstance(found := parsed(given) if isinstance(given, str) else given, dict):
         raise ValueError(f"must be an object like {example}")
     return Fields(found)
+
+
+def texts_in(value: object, skipped: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every text in a JSON value, but for those under the `skipped` keys."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in skipped]
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, skipped)
+    elif isinstance(value, str):
+        yield value
 
 
 def listed(names: list[str]) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from etude.data.examples.fields import texts_in
 from etude.data.examples.reading import Example, to_example
 from etude.data.questions import plain_text
 from etude.data.rows import Row
@@ -18,11 +19,11 @@ _CLAUSE_END = re.compile(r"(?<=[\n?!\u3002\uff01\uff1a\uff1f\"<>\u201c\u201d])|(
 
 
 class LeakDetector:
-    """Their very prompts, and their texts that no training task has."""
+    """Finds in an example a held-out task's prompt, or a text of one that no training task has."""
 
     def __init__(self, held_out: list[Task], training: list[Task]) -> None:
-        shared = {plain_text(text) for task in training for text in _texts(task.fields)}
-        texts = {text: plain_text(text) for task in held_out for text in _texts(task.fields)}
+        shared = {plain_text(text) for task in training for text in texts_in(task.fields)}
+        texts = {text: plain_text(text) for task in held_out for text in texts_in(task.fields)}
         own = {text: plain for text, plain in texts.items() if plain and plain not in shared}
         self._texts = set(own.values())
         self._long = {
@@ -44,14 +45,6 @@ class LeakDetector:
         return any(text in tidy or _holds(plain, bare) for text, bare in self._long.items())
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
 def _clauses(message: str) -> Iterator[str]:
     """The message, and each short run of its lines and sentences that is more than a number."""
     yield plain_text(message)
@@ -66,7 +59,7 @@ def _clauses(message: str) -> Iterator[str]:
 
 
 def _holds(text: str, part: str) -> bool:
-    """Not as a piece of a longer number: 2 + 2 is not in 2 + 25."""
+    """Whether `part` is in the text, and not within a longer number: 2 + 2 is not in 2 + 25."""
     if part not in text:
         return False
     before, after = (r"(?<!\d)" * part[0].isdigit(), r"(?!\d)" * part[-1].isdigit())

@@ -1,11 +1,11 @@
-"""Messages as OpenAI, ShareGPT, Anthropic, Gemini, Bedrock and vLLM write them."""
+"""Messages and tools as OpenAI, ShareGPT, Anthropic, Gemini, Bedrock and others write them."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from etude.chat.messages import Message
+from etude.chat.openai_format import FunctionSpec, recorded_form
 from etude.data.examples.fields import (
     Fields,
     as_fields,
@@ -16,7 +16,7 @@ from etude.data.examples.fields import (
     problem,
     snake_case,
 )
-from etude.data.examples.tools import read_call
+from etude.schema.queries import tool_call
 from etude.schema.records import Json
 
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
@@ -39,6 +39,9 @@ _OPENING = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|parts|tool_
 _ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""")
 _BODY = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""")
 _TEXT_KINDS = (None, "text", "input_text", "output_text", "refusal")
+_SCHEMA_NAMES = ("parameters", "input_schema", "parameters_json_schema")
+# Keywords of a JSON schema whose values are data, and so may be null.
+_LITERALS = ("default", "const", "enum", "examples")
 
 
 @dataclass
@@ -52,14 +55,14 @@ class _Body:
 
 
 def holds_messages(value: object) -> bool:
-    """Not so a text that merely is JSON, such as `[{"role": "admin"}]`."""
+    """Whether it is messages, and no text that merely is JSON, such as `[{"role": "admin"}]`."""
     if isinstance(value, str):
         return bool(_OPENING.match(value) and _ROLE.search(value) and _BODY.search(value))
     return isinstance(value, list | dict)
 
 
 def read_messages(given: Any, name: str) -> list[Json]:
-    """In the gateway's form, and with `weight: 0` on a reply that is only context."""
+    """Messages in the recorded form, with `weight: 0` on a reply that is only context."""
     messages: list[Json] = []
     for number, item in enumerate(as_list(given, name), 1):
         where = f"message {number} of `{name}`"
@@ -138,13 +141,13 @@ def _spoken(role: str, fields: Fields) -> list[Json]:
 def _calls_of_message(fields: Fields) -> list[Json]:
     if name := fields.find("content", "value", "tool_calls"):
         return _calls(fields.left.pop(name), name)
-    call, fields.left = read_call(fields.left), {}
+    call, fields.left = _read_call(fields.left), {}
     return [call]
 
 
 def _calls(given: Any, name: str) -> list[Json]:
     try:
-        return [read_call(call) for call in as_list(given, name)]
+        return [_read_call(call) for call in as_list(given, name)]
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
@@ -171,7 +174,7 @@ def _result(fields: Fields) -> Json:
 
 
 def _is_part(item: object) -> bool:
-    """As against an item of a result that is a JSON list."""
+    """Whether it is a part of content, and no item of a result that is a JSON list."""
     if not isinstance(item, dict):
         return False
     names = {snake_case(name) for name, value in item.items() if value is not None}
@@ -198,12 +201,12 @@ def _body(content: Any) -> _Body:
 def _add_part(body: _Body, part: Fields) -> None:
     kind = part.take("type")
     if kind in ("tool_use", "tool_call"):
-        body.calls.append(read_call(part.left))
+        body.calls.append(_read_call(part.left))
         return
     if kind == "tool_result":
         body.results.append(_result(part))
     elif call := part.take("tool_use", "function_call"):
-        body.calls.append(read_call(call))
+        body.calls.append(_read_call(call))
     elif result := part.take("tool_result", "function_response"):
         body.results.append(_result(inner := as_fields(result, '{"content": ...}')))
         inner.finish()
@@ -242,6 +245,78 @@ def _is_blank_text(value: object) -> bool:
 def _plain(role: str, body: _Body, **others: Any) -> Json:
     texts = {"content": "\n".join(body.texts), "reasoning_content": "\n".join(body.thoughts)}
     names = {key: str(value) for key, value in others.items() if value is not None}
-    return Message.model_validate(
-        {"role": role, "tool_calls": body.calls, **texts, **names}
-    ).plain()
+    return recorded_form({"role": role, "tool_calls": body.calls, **texts, **names})
+
+
+def read_tools(given: Any, name: str) -> list[Json]:
+    try:
+        return [tool for item in as_list(given, name) for tool in _tools(item)]
+    except ValueError as error:
+        raise ValueError(f"`{name}`: {problem(error)}") from None
+
+
+def _read_call(given: Any) -> Json:
+    outer = as_fields(given, '{"name": ..., "arguments": ...}')
+    call_id = outer.take("call_id", "tool_use_id", "id") or ""
+    outer.take("status")
+    call = _inside(outer, "function")
+    name, arguments = call.take("name"), call.take("arguments", "args", "input", "parameters")
+    call.finish()
+    if not isinstance(name, str):
+        raise ValueError("a call needs its tool's `name`")
+    if (found := parsed(arguments)) is None:
+        arguments = "{}"
+    elif not isinstance(found, dict | str):
+        raise ValueError(f"the `arguments` of {name} must be an object")
+    elif not _is_json(arguments):
+        # Text that is no JSON at all is a malformed call, which a rejected reply may well have.
+        arguments = found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)
+    return tool_call(str(call_id), name, arguments)
+
+
+def _tools(given: Any) -> list[Json]:
+    outer = as_fields(given, '{"name": ..., "parameters": ...}')
+    if group := outer.find("function_declarations", "tools"):
+        members = as_list(outer.left.pop(group), group)
+        outer.finish()
+        return [tool for member in members for tool in _tools(member)]
+    if (kind := outer.take("type")) not in (None, "function", "custom"):
+        raise ValueError(f"a tool of the type {kind} is no function")
+    tool = _inside(outer, "function", "tool_spec")
+    schema = parsed(tool.take(*_SCHEMA_NAMES))
+    if isinstance(schema, dict) and schema.keys() == {"json"}:
+        schema = parsed(schema["json"])
+    known = {name: tool.take(name) for name in ("name", "description", "strict")}
+    tool.finish()
+    known["parameters"] = _schema(schema)
+    # The gateway shows the model these even when they are empty.
+    empty = {k: v for k, v in [("description", ""), ("parameters", {})] if tool.given.get(k) == v}
+    return [FunctionSpec.model_validate(known | empty).tool()]
+
+
+def _inside(outer: Fields, *wrappers: str) -> Fields:
+    if (inner := outer.take(*wrappers)) is None:
+        return outer
+    outer.finish()
+    return as_fields(inner, '{"name": ...}')
+
+
+def _schema(value: Any, *, are_names: bool = False) -> Any:
+    """A schema without the nulls that Arrow left in it: none has a null property or type."""
+    if isinstance(value, list):
+        return [_schema(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    literals = () if are_names else _LITERALS
+    return {
+        key: item if key in literals else _schema(item, are_names=key == "properties")
+        for key, item in value.items()
+        if item is not None or key in literals[:2]
+    }
+
+
+def _is_json(text: object) -> bool:
+    try:
+        return isinstance(text, str) and isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -6,11 +6,17 @@ from typing import Any
 
 from etude.data.examples.columns import check_label, lost
 from etude.data.examples.fields import Fields, as_list, is_missing, listed, parsed, snake_case
-from etude.data.examples.messages import REASONING, holds_messages, read_messages, read_text
-from etude.data.examples.tools import read_tools
+from etude.data.examples.messages import (
+    REASONING,
+    holds_messages,
+    read_messages,
+    read_text,
+    read_tools,
+)
 from etude.data.rows import Row
 from etude.schema.errors import Malformed
 from etude.schema.records import Json
+from etude.schema.transcripts import shared_start
 
 _FORMS = '{"messages": [...]}, or `prompt` with `chosen` and `rejected`, or with `completion`'
 # Each part's names, of which a row's first counts.
@@ -39,7 +45,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Example:
-    """Each side holds the replies to learn from, in order."""
+    """A conversation or a preference pair. Each side holds the replies to learn from, in order."""
 
     chosen: list[Turn]
     rejected: list[Turn]  # empty unless it is a pair
@@ -62,7 +68,7 @@ class _Sides:
 
 
 def to_example(row: Row, *, is_task: bool = False) -> Example:
-    """An agent's task may have columns of its own. Any other row must lose nothing."""
+    """Reads a row. An agent's task may have columns of its own; any other must lose nothing."""
     try:
         return _read(_columns(row.values), is_task)
     except ValueError as error:
@@ -135,7 +141,7 @@ def _pair(row: Fields) -> _Sides:
             prompt = messages[: -len(chosen)] if messages[-len(chosen) :] == chosen else messages
     other, rejected = _side(row, _REJECTED, "assistant")
     whole = [_continued(prompt, chosen, name), _continued(prompt, rejected, other)]
-    shared = len(list(takewhile(lambda both: both[0] == both[1], zip(*whole, strict=False))))
+    shared = shared_start(*whole)
     if whole[0] == whole[1]:
         shared = len(whole[0]) - 1
     if not shared:
@@ -178,7 +184,7 @@ def _side(row: Fields, names: tuple[str, ...], role: str) -> tuple[str, list[Jso
 
 
 def _continued(prompt: list[Json], side: list[Json], name: str) -> list[Json]:
-    """Many data sets repeat the prompt, or its end, before the reply."""
+    """The prompt and then the side, which in many data sets repeats the prompt or its end."""
     if side[: len(prompt)] == prompt:
         return side
     if side[0]["role"] not in ("user", *_RULES):
@@ -199,7 +205,7 @@ def _gist(messages: list[Json]) -> list[tuple[str, str]]:
 
 
 def _add_reasoning(messages: list[Json], row: Fields) -> None:
-    """With several replies it could be anyone's, and is left to be refused."""
+    """Gives the row's reasoning to its one reply. With several, it is left to be refused."""
     replies = [message for message in messages if message["role"] == "assistant"]
     name = row.find(*REASONING)
     if len(replies) != 1 or name is None or "reasoning_content" in replies[0]:
@@ -262,7 +268,7 @@ def _enable_thinking(row: Fields) -> bool | None:
 
 
 def _turns(messages: list[Json], start: int, name: str, row: Fields) -> list[Turn]:
-    """`weight: 0` marks a reply as context only. So is a greeting before the first user's."""
+    """The replies to learn from: not those with `weight: 0`, nor a greeting before any user."""
     first_user = next((at for at, m in enumerate(messages) if m["role"] == "user"), 0)
     plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
     turns = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
-from etude.engines.base import Requirements, SamplerBackend, SmokeTest
+from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTest
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.sizing import (
     Devices,
@@ -16,7 +16,6 @@ from etude.engines.sizing import (
     weight_bytes,
 )
 from etude.schema.errors import Damaged, explain_out_of_memory
-from etude.schema.sampling import Engine
 
 log = logging.getLogger(__name__)
 

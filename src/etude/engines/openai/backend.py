@@ -13,6 +13,7 @@ from etude.config.settings import DecodingSettings, EndpointSettings, ModelSetti
 from etude.engines.base import Loader, SamplerBackend, SmokeTest, weights_id
 from etude.engines.openai.model import EndpointModel, EndpointOutage
 from etude.schema.errors import Outage, WrongServer
+from etude.schema.messages import Message
 from etude.schema.queries import Query, Reply
 from etude.schema.sampling import Decoding
 from etude.utils.http import ApiError
@@ -87,7 +88,7 @@ def probe(
     async def ask(defaults: Decoding | None) -> Reply:
         model = EndpointModel(settings, reveal(settings.api_key), defaults, "", for_training)
         try:
-            return await model.ask(Query([{"role": "user", "content": _QUESTION}]), seed=0)
+            return await model.ask(Query([Message.of("user", _QUESTION)]), seed=0)
         finally:
             await model.close()
 

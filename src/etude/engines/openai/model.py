@@ -1,20 +1,20 @@
 """A model behind any OpenAI-compatible endpoint. The client retries, as Retry-After says."""
 
-import asyncio
 import json
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
-from etude.chat.messages import Message
+from etude.chat.openai_format import OpenAIMessage
 from etude.config.secrets import Redactor
 from etude.config.settings import EndpointSettings
-from etude.schema.queries import AssistantMessage, Query, Reply, merged
+from etude.engines.model import DeferredReply, OnProgress
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply, merged
 from etude.schema.records import Json
 from etude.schema.sampling import DECODING_KEYS, Decoding
 from etude.utils.http import ApiError, bypass_proxies, is_loopback
@@ -30,7 +30,7 @@ _WRITTEN = {
     "choice": {"index", "message", "delta", "text", "logprobs", "finish_reason"}
     | {"token_ids", "prompt_token_ids"},
     "usage": {"prompt_tokens", "completion_tokens", "total_tokens"},
-    "message": set(Message.model_fields),
+    "message": set(OpenAIMessage.model_fields),
 }
 
 
@@ -39,7 +39,7 @@ class EndpointOutage(ApiError):
 
 
 class EndpointModel:
-    """It is sent what the agent set, and those of `defaults` that the user set.
+    """A model at an endpoint. It is sent what the agent set, and the `defaults` that the user set.
 
     `for_training` asks for the sampled ids, and leaves no setting to the endpoint, since training
     must know the distribution that they were drawn from.
@@ -73,8 +73,9 @@ class EndpointModel:
             timeout=settings.timeout_seconds,
         )
 
-    def begin(self, query: Query, seed: int, on_progress: Callable[[], object] | None) -> "_Call":
-        return _Call(asyncio.ensure_future(self.ask(query, seed)))
+    def begin(self, query: Query, seed: int, on_progress: OnProgress) -> DeferredReply:
+        # The endpoint is never asked to stream, so that any failure can be retried.
+        return DeferredReply(lambda: self.ask(query, seed))
 
     async def close(self) -> None:
         await self._client.close()
@@ -106,7 +107,7 @@ class EndpointModel:
         return self._defaults | {name: value for name, value in given.items() if value is not None}
 
     async def _post(self, path: str, body: Json, sampling: Json, added: list[str]) -> Any:
-        """`added` names what the settings gave, and not the agent."""
+        """The endpoint's answer. `added` names what the settings gave, and not the agent."""
         is_chat = path == _CHAT
         is_newer = is_chat and (self._refuses_max_tokens or _NEWER_LIMIT in body)
         named = {
@@ -154,21 +155,8 @@ class EndpointModel:
         )
 
 
-class _Call:
-    """The endpoint is never asked to stream, so that any failure can be retried."""
-
-    def __init__(self, reply: asyncio.Future[Reply]) -> None:
-        self.reply = reply
-
-    def so_far(self) -> AssistantMessage:
-        return AssistantMessage()
-
-    def break_off(self) -> None:
-        self.reply.cancel()
-
-
 def _headers(base_url: str, key: str) -> dict[str, Any]:
-    """The client would send every endpoint the headers that the environment has for OpenAI's."""
+    # The client would send every endpoint the headers that the environment has for OpenAI's.
     url, named = urlsplit(base_url), urlsplit(os.environ.get("OPENAI_BASE_URL", ""))
     is_theirs = f".{url.hostname}".endswith(".api.openai.com") or url[:2] == named[:2]
     custom = re.findall(r"^\s*(.*?)\s*:", os.environ.get("OPENAI_CUSTOM_HEADERS", ""), re.MULTILINE)
@@ -183,7 +171,7 @@ def _request(query: Query, needs_logprobs: bool) -> tuple[str, Json]:
     if query.prompt is not None:
         logprobs = {} if alternatives is None else {"logprobs": alternatives}
         return "/completions", query.passed_on | body | {"prompt": query.prompt, **logprobs}
-    body["messages"] = query.passed_on.get("messages", query.messages)
+    body["messages"] = query.passed_on.get("messages") or [m.to_json() for m in query.messages]
     if alternatives is not None:
         body |= {"logprobs": True} | ({"top_logprobs": alternatives} if alternatives else {})
     if query.enable_thinking is not None:
@@ -206,20 +194,20 @@ def _reply(query: Query, content: Json, sampling: Json) -> Reply:
     extras: Json = {}
     if query.prompt is None:
         said = parts["message"] = choice["message"]
-        parsed = Message.model_validate(said | {"role": "assistant"})
-        message, extras["tool_calls"] = parsed.plain(), [c.whole() for c in parsed.tool_calls]
-        text = message["content"] or said.get("refusal") or ""
-        reasoning = message.get("reasoning_content") or said.get("reasoning") or ""
-        speech = AssistantMessage(str(text), str(reasoning), message.get("tool_calls", []))
+        sent = OpenAIMessage.model_validate(said | {"role": "assistant"})
+        typed, extras["tool_calls"] = sent.typed(), [call.whole() for call in sent.tool_calls]
+        text = typed.to_json()["content"] or said.get("refusal") or ""
+        reasoning = typed.reasoning or said.get("reasoning") or ""
+        message = AssistantMessage(str(text), str(reasoning), [*typed.tool_calls])
         details = logprobs.get("content") or []
     else:
-        speech, details = AssistantMessage(str(choice["text"])), _rows(logprobs)
+        message, details = AssistantMessage(str(choice["text"])), _rows(logprobs)
     for name, part in parts.items():
         extras[name] = {k: v for k, v in part.items() if v is not None and k not in _WRITTEN[name]}
     prompt_ids = content.get("prompt_token_ids") or choice.get("prompt_token_ids") or []
     ids = choice.get("token_ids") or []
     return Reply(
-        speech,
+        message,
         str(choice.get("finish_reason") or "stop"),
         sampling,
         prompt_tokens=int(usage.get("prompt_tokens") or len(prompt_ids)),

@@ -5,14 +5,13 @@ from contextlib import AbstractContextManager
 from etude.config.components import SamplerSettings
 from etude.config.compose import ScopedSettings, blamed_on
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
-from etude.engines.base import Requirements, SamplerBackend, SmokeTest
+from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTest
 from etude.engines.machine import interpreter
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.engines.vllm.checks import check_server, check_settings, check_values
 from etude.engines.vllm.completions import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE
 from etude.engines.vllm.settings import VllmSettings, share_gpus
 from etude.schema.errors import NotEnoughHardware
-from etude.schema.sampling import Engine
 
 
 class VllmBackend(SamplerBackend):

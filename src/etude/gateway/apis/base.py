@@ -1,16 +1,18 @@
-"""What the gateway's three APIs share: reading a request, and the form of writing its replies."""
+"""What the gateway's APIs share: reading a request, and the form of writing its replies."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
+from fastapi import Response
 from pydantic import Field, ValidationError, model_validator
 
-from etude.chat.messages import TEMPLATE_OPTIONS, Many, Part
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.chat.openai_format import TEMPLATE_OPTIONS, Many, Payload
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
@@ -21,7 +23,7 @@ Tokens = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 # Parameters that change no result, and the values at which the others change none.
-HARMLESS = {
+_HARMLESS = {
     "user",
     "metadata",
     "store",
@@ -39,9 +41,7 @@ _NEUTRAL: Json = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
 }
-
-
-Parsed = TypeVar("Parsed", bound=Part)
+Parsed = TypeVar("Parsed", bound=Payload)
 
 
 def parse(kind: type[Parsed], content: object) -> Parsed:
@@ -57,26 +57,28 @@ def parse(kind: type[Parsed], content: object) -> Parsed:
         raise ApiError(400, "invalid_value", f"{param or 'The body'}: {reason}.", param) from None
 
 
-class StreamOptions(Part):
+class _StreamOptions(Payload):
     include_usage: bool = False
 
 
-class TemplateOptions(Part):
+class _TemplateOptions(Payload):
     enable_thinking: bool | None = None
 
 
-class ApiRequest(Part, ABC):
+class ApiRequest(Payload, ABC):
+    """The body of a request. Each API has a subclass, which `routes.APIS` gives a path."""
+
     neutral: ClassVar[Json] = {}
 
     model: str = ""
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: _StreamOptions = _StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
     stop: str | Annotated[Many[str], Field(max_length=64)] = []
     enable_thinking: bool | None = None
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     return_token_ids: bool = False
 
     @model_validator(mode="before")
@@ -90,10 +92,15 @@ class ApiRequest(Part, ABC):
 
     @abstractmethod
     def queries(self) -> list[Query]:
-        """One for each choice."""
+        """The request as queries, one for each choice."""
 
     @abstractmethod
-    def writer(self, model: str) -> "Writer": ...
+    def writer(self, model: str) -> "ReplyWriter[Any]": ...
+
+    @staticmethod
+    def error_response(error: ApiError) -> Response:
+        """A refusal in this API's shape."""
+        return error.response()
 
     @property
     def others(self) -> Json:
@@ -102,7 +109,7 @@ class ApiRequest(Part, ABC):
         return {f"{TEMPLATE_OPTIONS}.{name}": value for name, value in options.items()} | {
             name: value
             for name, value in self.extras.items()
-            if name not in HARMLESS and not _is_neutral(value, neutral.get(name))
+            if name not in _HARMLESS and not _is_neutral(value, neutral.get(name))
         }
 
     def _query(self, passed_on: Json, **own: Any) -> Query:
@@ -131,20 +138,22 @@ def _count(items: object) -> int:
 
 
 def _is_neutral(value: object, neutral: object) -> bool:
-    """Frameworks send whole objects of options, in which those that are not set are null."""
+    # Frameworks send whole objects of options, in which those that are not set are null.
     if isinstance(value, dict):
         inner = neutral if isinstance(neutral, dict) else {}
         return all(_is_neutral(item, inner.get(name)) for name, item in value.items())
     return value in (None, [], neutral)
 
 
-class Writer(ABC):
+Request = TypeVar("Request", bound=ApiRequest)
+
+
+class ReplyWriter(ABC, Generic[Request]):
     """Writes one request's replies, whole or as server-sent events."""
 
-    def __init__(self, id_prefix: str, model: str) -> None:
-        self.id = id_prefix + secrets.token_hex(12)
-        self.model = model
-        self.created = int(time.time())
+    def __init__(self, request: Request, id_prefix: str, model: str) -> None:
+        self.request, self.model = request, model
+        self.id, self.created = id_prefix + secrets.token_hex(12), int(time.time())
 
     @abstractmethod
     def whole(self, replies: list[Reply]) -> Json: ...
@@ -154,13 +163,17 @@ class Writer(ABC):
 
     @abstractmethod
     def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
-        """More reasoning or content. Tool calls come whole, at the end."""
+        """The events for more reasoning or content. Tool calls come whole, at the end."""
 
     @abstractmethod
     def end(self, replies: list[Reply]) -> Iterator[str]: ...
 
     def fail(self, error: ApiError) -> Iterator[str]:
         yield event(error.body)
+
+    def _head(self, kind: str, choices: list[Json], **others: object) -> Json:
+        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return {**head, "choices": choices, **others}
 
 
 def event(data: Json) -> str:

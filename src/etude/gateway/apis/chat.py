@@ -1,43 +1,46 @@
-"""/v1/chat/completions"""
+"""OpenAI's Chat Completions API, /v1/chat/completions."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from etude.chat.messages import (
-    Function,
+from etude.chat.openai_format import (
+    FunctionSpec,
     Many,
-    Message,
-    Named,
-    Part,
+    NamedFunction,
+    OpenAIMessage,
+    Payload,
     tool_settings,
 )
 from etude.gateway.apis import base
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
 
-class Tool(Part):
+class _Tool(Payload):
     type: Literal["function"]
-    function: Function
+    function: FunctionSpec
 
 
-class ToolChoice(Part):
+class _ToolChoice(Payload):
     type: Literal["function"]
-    function: Named
+    function: NamedFunction
 
 
 class ChatRequest(base.ApiRequest):
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    """A request to the Chat Completions API."""
+
+    messages: Annotated[Many[OpenAIMessage], Field(min_length=1)]
     n: Annotated[int, Field(ge=1, le=base.MAX_CHOICES)] = 1
     max_tokens: base.Tokens | None = None
     max_completion_tokens: base.Tokens | None = None
     logprobs: bool = False
     top_logprobs: base.Alternatives = 0
-    tools: Many[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    tools: Many[_Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     def queries(self) -> list[Query]:
@@ -53,7 +56,7 @@ class ChatRequest(base.ApiRequest):
             passed_on["max_completion_tokens"] = self.max_completion_tokens
         query = self._query(
             passed_on,
-            messages=[message.plain() for message in self.messages],
+            messages=[message.typed() for message in self.messages],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             **tool_settings(
@@ -62,15 +65,11 @@ class ChatRequest(base.ApiRequest):
         )
         return [query] * self.n
 
-    def writer(self, model: str) -> base.Writer:
-        return _Writer(self, model)
+    def writer(self, model: str) -> "_Writer":
+        return _Writer(self, "chatcmpl-", model)
 
 
-class _Writer(base.Writer):
-    def __init__(self, request: ChatRequest, model: str) -> None:
-        super().__init__("chatcmpl-", model)
-        self._request = request
-
+class _Writer(base.ReplyWriter[ChatRequest]):
     def whole(self, replies: list[Reply]) -> Json:
         choices = [
             {"index": at, "message": _message(reply), **self._ending(reply)}
@@ -80,7 +79,7 @@ class _Writer(base.Writer):
         return self._head("chat.completion", choices, usage=usage) | self._about_all(replies)
 
     def begin(self) -> Iterator[str]:
-        for choice in range(self._request.n):
+        for choice in range(self.request.n):
             yield self._chunk(choice, {"role": "assistant", "content": ""})
 
     def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
@@ -99,7 +98,7 @@ class _Writer(base.Writer):
             yield base.event(
                 self._head("chat.completion.chunk", [ending]) | self._about_all(replies)
             )
-        if self._request.stream_options.include_usage:
+        if self.request.stream_options.include_usage:
             usage = base.usage(replies, len(replies))
             yield base.event(self._head("chat.completion.chunk", [], usage=usage))
         yield "data: [DONE]\n\n"
@@ -108,21 +107,17 @@ class _Writer(base.Writer):
         choice = {"index": index, "delta": delta, "finish_reason": None}
         return base.event(self._head("chat.completion.chunk", [choice]))
 
-    def _head(self, kind: str, choices: list[Json], **others: object) -> Json:
-        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
-        return {**head, "choices": choices, **others}
-
     def _ending(self, reply: Reply) -> Json:
         details = None if reply.token_details is None else {"content": reply.token_details}
-        ids = {"token_ids": reply.completion_ids} if self._request.return_token_ids else {}
+        ids = {"token_ids": reply.completion_ids} if self.request.return_token_ids else {}
         extras = reply.extras.get("choice", {})
         return {"logprobs": details, "finish_reason": reply.finish_reason, **ids, **extras}
 
     def _about_all(self, replies: list[Reply]) -> Json:
-        ids = {"prompt_token_ids": replies[0].prompt_ids} if self._request.return_token_ids else {}
+        ids = {"prompt_token_ids": replies[0].prompt_ids} if self.request.return_token_ids else {}
         return {**ids, **replies[0].extras.get("response", {})}
 
 
 def _message(reply: Reply) -> Json:
-    calls = {"tool_calls": reply.tool_calls} if reply.speech.tool_calls else {}
-    return {**reply.speech.message, **calls, **reply.extras.get("message", {})}
+    calls = {"tool_calls": reply.tool_calls} if reply.message.tool_calls else {}
+    return {**reply.message.to_json(), **calls, **reply.extras.get("message", {})}

@@ -1,4 +1,4 @@
-"""/v1/completions: text or token ids that go to the model as they are."""
+"""OpenAI's Completions API, /v1/completions: text or ids that go to the model as they are."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,14 +7,19 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StrictInt
 
-from etude.chat.messages import Many
+from etude.chat.openai_format import Many
 from etude.gateway.apis import base
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
+_KIND = "text_completion"
+
 
 class CompletionRequest(base.ApiRequest):
+    """A request to the Completions API."""
+
     neutral: ClassVar[Json] = {"echo": False, "best_of": 1, "suffix": ""}
 
     prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
@@ -33,38 +38,27 @@ class CompletionRequest(base.ApiRequest):
         query = self._query(self.extras, max_tokens=self.max_tokens, top_logprobs=self.logprobs)
         return [replace(query, prompt=prompt) for prompt in prompts for _ in range(self.n)]
 
-    def writer(self, model: str) -> base.Writer:
-        return _Writer(self, model)
+    def writer(self, model: str) -> "_Writer":
+        return _Writer(self, "cmpl-", model)
 
 
-class _Writer(base.Writer):
-    def __init__(self, request: CompletionRequest, model: str) -> None:
-        super().__init__("cmpl-", model)
-        self._request = request
-
+class _Writer(base.ReplyWriter[CompletionRequest]):
     def whole(self, replies: list[Reply]) -> Json:
-        choices = [
-            self._ending(at, reply, reply.speech.content) for at, reply in enumerate(replies)
-        ]
-        usage = base.usage(replies, self._request.n)
-        return {**self._head(choices, usage=usage), **replies[0].extras.get("response", {})}
+        choices = [self._ending(at, r, r.message.content) for at, r in enumerate(replies)]
+        usage = base.usage(replies, self.request.n)
+        return {**self._head(_KIND, choices, usage=usage), **replies[0].extras.get("response", {})}
 
     def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
-        yield base.event(
-            self._head([{"index": choice, "text": new.content, "finish_reason": None}])
-        )
+        delta = {"index": choice, "text": new.content, "finish_reason": None}
+        yield base.event(self._head(_KIND, [delta]))
 
     def end(self, replies: list[Reply]) -> Iterator[str]:
         for choice, reply in enumerate(replies):
-            ending = self._head([self._ending(choice, reply, "")])
+            ending = self._head(_KIND, [self._ending(choice, reply, "")])
             yield base.event(ending | reply.extras.get("response", {}))
-        if self._request.stream_options.include_usage:
-            yield base.event(self._head([], usage=base.usage(replies, self._request.n)))
+        if self.request.stream_options.include_usage:
+            yield base.event(self._head(_KIND, [], usage=base.usage(replies, self.request.n)))
         yield "data: [DONE]\n\n"
-
-    def _head(self, choices: list[Json], **others: object) -> Json:
-        head = {"id": self.id, "object": "text_completion", "created": self.created}
-        return {**head, "model": self.model, "choices": choices, **others}
 
     def _ending(self, index: int, reply: Reply, text: str) -> Json:
         ids = {"prompt_token_ids": reply.prompt_ids, "token_ids": reply.completion_ids}
@@ -73,7 +67,7 @@ class _Writer(base.Writer):
             "text": text,
             "logprobs": None if reply.token_details is None else _columns(reply.token_details),
             "finish_reason": reply.finish_reason,
-            **(ids if self._request.return_token_ids else {}),
+            **(ids if self.request.return_token_ids else {}),
             **reply.extras.get("choice", {}),
         }
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from etude.chat.renderer import Refused, Renderer
+from etude.chat.renderer import Renderer
+from etude.chat.template import ChatTemplate, RenderError
 from etude.config.plans import SetupPlan
 from etude.config.settings import ModelSettings
 from etude.engines.base import SmokeTest
@@ -104,11 +105,10 @@ def _try_models(plan: SetupPlan, root: Path, start: Path | None) -> None:
 
 def _checked_tokenizer(model: ModelSettings, root: Path) -> Callable[[list[int]], str]:
     """Downloads the model, and gives its tokenizer's `decode`."""
-    from etude.chat.template import ChatTemplate
 
     chat = ChatTemplate(download(model, root))
     try:
-        Renderer(chat, model.tool_format).thinking_flags(model.enable_thinking)
-    except Refused as error:
+        Renderer(chat, model).template_flags()
+    except RenderError as error:
         raise InvalidValue(f"model.enable_thinking: {error}") from None
     return lambda ids: str(chat.tokenizer.decode(ids))

@@ -1,9 +1,9 @@
-"""The ways in which models write a tool call as text."""
+"""The ways in which models write a tool call as text. `model.tool_format` names one."""
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from etude.schema.records import Json
 
@@ -12,6 +12,8 @@ ToolUse = tuple[str, Json]  # a tool's name and its arguments
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """A syntax for tool calls: JSON objects, with or without tags around them."""
+
     opener: str  # without one, a reply is calls only if it starts with `{`
     closer: str
     separator: str
@@ -70,6 +72,10 @@ TOOL_FORMATS = {
         "", "", "; ", "parameters", '{"name": <its name>, "parameters": <a JSON object>}'
     ),
 }
+if TYPE_CHECKING:
+    ToolFormatName = str
+else:
+    ToolFormatName = Literal["auto", *TOOL_FORMATS]
 
 
 def without_partial(text: str, markers: Iterable[str]) -> str:

@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from etude.engines.model import Answer, Model
+from etude.engines.model import Model, PendingReply
 from etude.gateway.apis.base import ApiRequest
 from etude.schema.errors import EtudeError
-from etude.schema.queries import AssistantMessage, Query, Reply
+from etude.schema.identity import derive_seed
+from etude.schema.messages import AssistantMessage
+from etude.schema.queries import Query, Reply
 from etude.utils.http import ApiError
 
 log = logging.getLogger(__name__)
@@ -25,20 +28,28 @@ _RETRY_SECONDS = 0.5
 _WAIT_SECONDS = 0.5
 
 
-class CallRecorder(Protocol):
-    """Whoever keeps the record of one request."""
+class CallRecorder:
+    """Seeds one request's queries, and is told how it ends. This base keeps no record."""
 
-    async def seeds(self, queries: list[Query]) -> list[int]: ...
+    async def seeds(self, queries: list[Query]) -> list[int]:
+        return [
+            secrets.randbits(63) if query.seed is None else derive_seed(query.seed, choice)
+            for choice, query in enumerate(queries)
+        ]
 
     async def waiting(self) -> None:
         """The model has said nothing for a while."""
 
-    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None: ...
+    async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
+        """The replies have ended, or the client has left them unfinished."""
 
-    async def failed(self, error: ApiError) -> None: ...
+    async def failed(self, error: ApiError) -> None:
+        """The request is refused, or the model has failed."""
 
 
-class Exchange(Response):
+class ApiResponse(Response):
+    """The response to one API request, which asks the model while it is being sent."""
+
     def __init__(
         self, request: ApiRequest, model: Model, recorder: CallRecorder, group: str | None = None
     ) -> None:
@@ -46,8 +57,8 @@ class Exchange(Response):
         self._model, self._recorder = model, recorder
         self._queries = [replace(query, group=group) for query in request.queries()]
         self._writer = request.writer(model.name)
-        self._streams = request.stream
-        self._answers: list[Answer] = []
+        self._streams, self._error_response = request.stream, request.error_response
+        self._answers: list[PendingReply] = []
         self._sent = [AssistantMessage()] * len(self._queries)
         self._has_begun = False
 
@@ -60,7 +71,7 @@ class Exchange(Response):
                 await self._recorder.answered([*replies], was_heard=True)
                 if not self._streams:
                     return await JSONResponse(self._writer.whole(replies))(scope, receive, send)
-                await self._catch_up([reply.speech for reply in replies])
+                await self._catch_up([reply.message for reply in replies])
                 await self._emit(self._writer.end(replies), is_last=True)
             else:
                 partial = [answer.break_off() for answer in self._answers]
@@ -69,7 +80,7 @@ class Exchange(Response):
             error = problem if isinstance(problem, ApiError) else _unforeseen(problem)
             await self._note(error, gone)
             if not self._has_begun:
-                return await error.response()(scope, receive, send)
+                return await self._error_response(error)(scope, receive, send)
             await self._emit(self._writer.fail(error), is_last=True)
         finally:
             gone.cancel()
@@ -80,7 +91,7 @@ class Exchange(Response):
                     answer.reply.exception()  # or asyncio would log each choice's own failure
 
     async def _note(self, error: ApiError, gone: asyncio.Future[Any]) -> None:
-        """The client waits for a store that is failing, or it could hide the error and score."""
+        # The client waits for a store that is failing, or it could hide the error and score.
         while True:
             with contextlib.suppress(EtudeError):
                 return await self._recorder.failed(error)
@@ -125,10 +136,10 @@ class Exchange(Response):
             if all(answer.so_far() == AssistantMessage() for answer in self._answers):
                 await self._recorder.waiting()
 
-    async def _catch_up(self, speeches: list[AssistantMessage]) -> None:
-        for choice, (sent, speech) in enumerate(zip(self._sent, speeches, strict=True)):
+    async def _catch_up(self, messages: list[AssistantMessage]) -> None:
+        for choice, (sent, message) in enumerate(zip(self._sent, messages, strict=True)):
             new = AssistantMessage(
-                speech.content[len(sent.content) :], speech.reasoning[len(sent.reasoning) :]
+                message.content[len(sent.content) :], message.reasoning[len(sent.reasoning) :]
             )
             if new.content or new.reasoning:
                 self._sent[choice] = AssistantMessage(
@@ -137,7 +148,7 @@ class Exchange(Response):
                 await self._emit(self._writer.more(choice, new))
 
     async def _emit(self, events: Iterable[str], is_last: bool = False) -> None:
-        """The stream begins as late as it can, so that an early failure has its own status."""
+        # The stream begins as late as it can, so that an early failure has its own status.
         opening = ""
         if not self._has_begun:
             self._has_begun, opening = True, "".join(self._writer.begin())
@@ -148,7 +159,7 @@ class Exchange(Response):
 
 
 def _unforeseen(problem: Exception) -> ApiError:
-    """It must be noted as a fault like any other, or an agent that hides it would be scored."""
+    # It must be noted as a fault like any other, or an agent that hides it would be scored.
     if isinstance(problem, EtudeError):
         return ApiError(500, "gateway_error", f"The gateway failed: {problem}")
     log.error("The gateway failed.", exc_info=problem)

@@ -2,13 +2,16 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
 from etude.engines.token_model import TokenModel
-from etude.gateway.relay import Relay
+from etude.gateway.swapping import SwappableModel
 from etude.schema.sampling import Completion, Decoding, Token
+from tests.support.calls import HELLO
 from tests.support.processes import wait_until
+from tests.support.scripted import PATIENCE, Pause, scripted
 from tests.support.stage import chat, recording_gateway, run_agent
 
 
@@ -46,11 +49,11 @@ def test_a_reply_ends_with_the_weights_that_began_it_and_later_calls_wait(tiny_m
         chat(llm)
         return 1.0
 
-    relay = Relay(model("old", old))
-    with recording_gateway(tmp_path / "store.db", relay) as store, ThreadPoolExecutor() as pool:
+    swappable = SwappableModel(model("old", old))
+    with recording_gateway(tmp_path / "store.db", swappable) as store, ThreadPoolExecutor() as pool:
         running = pool.submit(run_agent, store, agent)
         wait_until(lambda: old.asked)
-        handing = pool.submit(relay.hand_over, load)
+        handing = pool.submit(swappable.hand_over, load)
         assert not loading.wait(0.3)
         old.answer()
         assert loading.wait(90) and second_call.wait(90)
@@ -60,3 +63,27 @@ def test_a_reply_ends_with_the_weights_that_began_it_and_later_calls_wait(tiny_m
         handing.result()
         [transcript] = running.result()
     assert [call.weights_id for call in transcript.calls] == ["old", "new"]
+
+
+def test_with_room_for_two_the_new_model_answers_while_the_old_one_finishes(site):
+    closed = []
+
+    @contextmanager
+    def opened(name, *script):
+        yield scripted(list(script), name=name)
+        closed.append(name)
+
+    (model := SwappableModel()).load(opened("old", "Old", pause := Pause()))
+    attempt = site.attempt(model)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(attempt.chat)
+        assert pause.reached.wait(PATIENCE)
+        loading = pool.submit(model.load, opened("new", "New"))
+        wait_until(lambda: model.name == "new")
+        assert (attempt.chat().choices[0].message.content, closed) == ("New", [])
+        pause.over.set()
+        assert running.result().choices[0].message.content == "Old"
+        loading.result()
+    model.unload()
+    refusal = attempt.post("chat/completions", json={"messages": HELLO})
+    assert (refusal.json()["error"]["code"], closed) == ("model_unavailable", ["old", "new"])

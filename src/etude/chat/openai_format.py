@@ -1,11 +1,12 @@
-"""Messages and tools as clients send them, brought to the one form that is recorded."""
+"""Messages and tools in OpenAI's format, as clients and endpoints send them: checked and read."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from etude.schema.errors import suggest
-from etude.schema.queries import merged, tool_call
+from etude.schema.messages import Message, ToolCall, read_content
+from etude.schema.queries import merged
 from etude.schema.records import Json
 from etude.utils.http import ApiError
 
@@ -13,12 +14,11 @@ TEMPLATE_OPTIONS = "chat_template_kwargs"
 Item = TypeVar("Item")
 # A million wrong items must not make a million errors.
 Many = Annotated[list[Item], Field(fail_fast=True)]
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _PART_KEYS = {"type", "text", "refusal", "annotations", "logprobs"}
 
 
-class Part(BaseModel):
-    """A part of a request, in which null means the same as nothing."""
+class Payload(BaseModel):
+    """A JSON object of a request or a response, in which null means the same as nothing."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -34,31 +34,35 @@ class Part(BaseModel):
         return self.model_extra or {}
 
 
-class FunctionCall(Part):
+class _FunctionCall(Payload):
     name: str
     arguments: str = "{}"
 
 
-class ToolCall(Part):
+class OpenAIToolCall(Payload):
+    """A tool call as it was sent."""
+
     id: str = ""
     type: Literal["function"] = "function"
-    function: FunctionCall
+    function: _FunctionCall
 
-    def plain(self) -> Json:
-        return tool_call(self.id, self.function.name, self.function.arguments)
+    def typed(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments)
 
     def whole(self) -> Json:
         # `index` is a call's place in a stream.
         extras = {name: value for name, value in self.extras.items() if name != "index"}
-        return merged(extras | {"function": self.function.extras}, self.plain())
+        return merged(extras | {"function": self.function.extras}, self.typed().to_json())
 
 
-class Message(Part):
+class OpenAIMessage(Payload):
+    """A message as it was sent."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Json] | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: Many[ToolCall] = []
+    name: str = ""
+    tool_call_id: str = ""
+    tool_calls: Many[OpenAIToolCall] = []
     reasoning_content: str | None = None
 
     @model_validator(mode="after")
@@ -69,21 +73,15 @@ class Message(Part):
             raise ValueError("function_call is obsolete; use tool_calls")
         return self
 
-    def plain(self) -> Json:
-        """A reply that the agent sends back comes out as it was recorded."""
-        content = joined(self.content or "")
-        message: Json = {"role": self.role, "content": content}
-        for name in ("name", "tool_call_id", "reasoning_content"):
-            if value := getattr(self, name):
-                message[name] = value
-        if self.tool_calls:
-            calls = [call.plain() for call in self.tool_calls]
-            message |= {"content": content or None, "tool_calls": calls}
-        return message
+    def typed(self) -> Message:
+        """The message that Etude works with. A reply that is sent back equals the recorded one."""
+        content, reasoning = read_content(self.content), self.reasoning_content or ""
+        calls = tuple([call.typed() for call in self.tool_calls])
+        return Message(self.role, content, self.name, self.tool_call_id, reasoning, calls)
 
     def whole(self) -> Json:
-        """With the fields that only an endpoint knows, such as a signature or a cache's mark."""
-        message = self.plain() | self.extras
+        """The message with the fields that only an endpoint knows, such as a signature."""
+        message = self.typed().to_json() | self.extras
         if self.reasoning_content is not None:
             message["reasoning_content"] = self.reasoning_content
             if self.reasoning_content == self.extras.get("reasoning"):
@@ -96,40 +94,43 @@ class Message(Part):
         return message
 
 
+def recorded_form(sent: Json) -> Json:
+    """A message as it is recorded, without the fields that Etude does not know."""
+    return OpenAIMessage.model_validate(sent).typed().to_json()
+
+
 def _chat_part(part: Json) -> Json:
     return part | {"type": "text"} if part.get("type") in ("input_text", "output_text") else part
 
 
-class Function(Part):
+class FunctionSpec(Payload):
+    """The definition of a function that the model may call."""
+
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
     def tool(self) -> Json:
-        known = self.model_dump(include=set(Function.model_fields), exclude_none=True)
+        known = self.model_dump(include=set(FunctionSpec.model_fields), exclude_none=True)
         return {"type": "function", "function": known}
 
     def whole_tool(self) -> Json:
         return merged({"function": self.extras}, self.tool())
 
 
-class Named(Part):
+class NamedFunction(Payload):
+    """The function that `tool_choice` asks for."""
+
     name: str
 
 
-def joined(content: str | list[Json]) -> str | list[Json]:
-    """Parts that are all text become one text. Others stay, for an endpoint that reads them."""
-    if isinstance(content, str):
-        return content
-    texts = [part.get(_TEXT_KEYS.get(str(part.get("type")), "")) for part in content]
-    return "\n".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else content
-
-
-def tool_settings(functions: list[Function], choice: str | Named, parallel: bool) -> Json:
+def tool_settings(
+    functions: list[FunctionSpec], choice: str | NamedFunction, parallel: bool
+) -> Json:
     """The fields of a query that concern tools."""
     names = [function.name for function in functions]
-    name = choice.name if isinstance(choice, Named) else None
+    name = choice.name if isinstance(choice, NamedFunction) else None
     if name is not None and name not in names:
         message = (
             f"tool_choice names '{name}', which is not among the tools. {suggest(name, names)}"

@@ -1,6 +1,6 @@
 import pytest
 
-from etude.chat.tool_formats import TOOL_FORMATS, without_partial
+from etude.schema.tool_formats import TOOL_FORMATS, without_partial
 from tests.support.calls import hermes, llama
 
 HERMES, LLAMA = TOOL_FORMATS["hermes"], TOOL_FORMATS["llama3_json"]
