@@ -16,7 +16,7 @@ import etude
 from etude.cluster.replicas import RaySampler
 from etude.gateway.recording import Gateway
 from etude.gateway.swapping import SwappableModel
-from etude.runner.agent.program import Program
+from etude.runner.agent.harness import AgentHarness
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import RunnerSpec
 from etude.store.routes import add_store_routes
@@ -36,7 +36,7 @@ class InstantReplica:
 
 
 def run_agents(address):
-    spec = RunnerSpec(Program(LightAgent()), concurrency=AT_ONCE)
+    spec = RunnerSpec(AgentHarness(LightAgent()), concurrency=AT_ONCE)
     with etude.open_store(address) as store, RunnerLoop(spec, store, DEFAULT_QUEUE):
         threading.Event().wait()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from doors import DOORS, ROOMS, question
 
 import etude
-from etude.agents.captions import RULES
+from etude.agents.player import FORMAT_RULES
 from etude.config.compose import compose
 from etude.config.overrides import changed_params
 from etude.evaluation.scores import estimate_mean
@@ -58,7 +58,7 @@ def guesser(folder):
     """A checkpoint that has imitated all 81 ways through the house."""
 
     def conversation(way):
-        yield {"role": "system", "content": RULES["naive"]}
+        yield {"role": "system", "content": FORMAT_RULES["naive"]}
         for room, door in zip(ROOMS, way, strict=True):
             yield {"role": "user", "content": question(room)}
             yield {"role": "assistant", "content": door}

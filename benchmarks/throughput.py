@@ -24,7 +24,7 @@ from etude.chat.template import ChatTemplate
 from etude.config.settings import ModelSettings
 from etude.engines.token_model import TokenModel
 from etude.gateway.recording import Gateway
-from etude.runner.agent.program import Program
+from etude.runner.agent.harness import AgentHarness
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import RunnerSpec
 from etude.schema.sampling import Completion, Decoding, Token
@@ -116,7 +116,7 @@ def measure(label: str, agent: Agent, model: TokenModel, count: int) -> float:
             started, cpu_started = time.perf_counter(), time.process_time()
             ids = store.enqueue(tasks)
             with RunnerLoop(
-                RunnerSpec(Program(agent), concurrency=AT_ONCE), store, DEFAULT_QUEUE
+                RunnerSpec(AgentHarness(agent), concurrency=AT_ONCE), store, DEFAULT_QUEUE
             ) as runner_loop:
                 ended = cursor = 0
                 while ended < count:

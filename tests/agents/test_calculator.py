@@ -7,8 +7,7 @@ import pytest
 
 from etude.agents.arithmetic import calculate, format_number
 from etude.agents.calculator import is_correct, read_answer, use_calculator
-from etude.agents.word_problems import generate
-from etude.agents.wordings import WORDINGS
+from etude.agents.word_problems import WORDINGS, generate
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ from itertools import islice
 
 import pytest
 
-from etude.agents.bookings import Request, Room, choose, read_rooms
-from etude.agents.room_requests import generate
+from etude.agents.room_requests import MeetingRequest, Room, choose, generate, read_rooms
 from etude.agents.rooms import list_rooms
 from etude.data.splits import make_splits
 from etude.runner.spec import agent_hash
@@ -134,7 +133,7 @@ def test_the_public_tasks_are_read_as_they_are_and_follow_the_rule(play, configu
     tasks = [task.fields for members in splits.tasks.values() for task in members]
     assert len(tasks) == 57
     for task in tasks:
-        assert choose(rooms, Request(**task["task_input"])) == task["expected_choice"]
+        assert choose(rooms, MeetingRequest(**task["task_input"])) == task["expected_choice"]
     replies = call(task["task_input"]["date"]), task["expected_choice"]
     transcript = play(params, task, *replies)
     assert transcript.rollout.reward == 1

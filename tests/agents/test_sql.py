@@ -11,7 +11,7 @@ import pytest
 
 from etude.agents.sql.agent import SqlAgent
 from etude.agents.sql.matching import is_ordered, matches
-from etude.agents.sql.sandbox import Result
+from etude.agents.sql.sandbox import QueryResult
 from etude.pipeline.checks import check_agent
 from etude.runner.spec import agent_hash, load_agent
 from etude.schema.errors import (
@@ -217,7 +217,7 @@ def test_the_search_for_a_column_order_agrees_with_trying_every_one():
         orders = [
             [tuple(row[n] for n in order) for row in ours] for order in permutations(range(4))
         ]
-        results = Result(list("abcd"), ours), Result(list("abcd"), gold)
+        results = QueryResult(list("abcd"), ours), QueryResult(list("abcd"), gold)
         assert matches(*results, in_order=True) == (gold in orders)
         outcomes.add(is_match := sorted(gold) in map(sorted, orders))
         assert matches(*results, in_order=False) == is_match

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import etude
-from etude.runner.object_fingerprint import describe_object
+from etude.runner.fingerprint import fingerprint_object
 from etude.schema.errors import (
     Conflict,
     InvalidValue,
@@ -207,7 +207,7 @@ agent = make("enclosed")
 def notebook_identity(edited=""):
     namespace = {"__name__": "__main__"}
     exec(NOTEBOOK.replace(f'"{edited}"', '"new"'), namespace)  # noqa: S102
-    return describe_object(namespace["agent"]).digest
+    return fingerprint_object(namespace["agent"]).digest
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from etude.agents.player import Options
+from etude.agents.player import PlayerOptions
 from etude.pipeline.preflight import Preflight
 from etude.schema.errors import UnknownName
 from etude.schema.layout import Project
@@ -41,7 +41,7 @@ def test_every_preset_composes_and_validates(composed, preset):
 )
 def test_an_environment_goes_with_a_gpu_run(composed, task, model, algorithm):
     run = composed(f"task: {task}\nmodel: {model}\n").versions["v1"].settings
-    assert Options(**run.task.options).captioner == "cot"
+    assert PlayerOptions(**run.task.options).captioner == "cot"
     assert (run.algorithm.name, run.collect.max_tokens) == (algorithm, 512)
 
 

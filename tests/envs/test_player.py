@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import etude
-from etude.agents.captions import read_action
+from etude.agents.player import read_action
 from etude.schema.errors import (
     InvalidCode,
     InvalidValue,

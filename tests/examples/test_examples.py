@@ -12,7 +12,7 @@ from etude.config.compose import compose
 from etude.config.references import resolve
 from etude.config.settings import ModelSettings
 from etude.engines.loading import open_model
-from etude.runner.agent.command import Command
+from etude.runner.agent.command import CommandAgent
 from etude.schema.records import Status
 from etude.schema.sampling import Decoding
 from tests.examples.parrot import END, call, save_parrot
@@ -67,7 +67,7 @@ def run(policy, tmp_path):
 
 def agent_in(example):
     if example.endswith(".mjs"):
-        return Command(f"node examples/{example}", REPOSITORY)
+        return CommandAgent(f"node examples/{example}", REPOSITORY)
     return resolve(f"examples/{example}:solve", REPOSITORY)
 
 
@@ -145,7 +145,9 @@ def test_the_readme_gives_settings_that_name_the_example(example, tmp_path):
     [line] = re.findall(rf"`((?:agent|command): [^`]*{example}[^`]*)`", readme)
     (tmp_path / "params.yaml").write_text(re.sub(r"agent: \S+", line, settings))
     task = compose(tmp_path).settings.task
-    named = resolve(task.agent, REPOSITORY) if task.agent else Command(task.command, REPOSITORY)
+    named = (
+        resolve(task.agent, REPOSITORY) if task.agent else CommandAgent(task.command, REPOSITORY)
+    )
     assert named == agent_in(example)
 
 

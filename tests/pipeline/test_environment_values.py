@@ -12,7 +12,7 @@ import etude
 from etude.config.overrides import changed_params, read_overrides
 from etude.config.plans import EvaluatePlan
 from etude.history.card import StoredVersion
-from etude.runner.agent.command import Command
+from etude.runner.agent.command import CommandAgent
 from etude.schema.errors import MissingValue
 from etude.schema.layout import Project
 from etude.schema.resources import ReferringTemplate, read_resources
@@ -131,7 +131,7 @@ def test_a_new_value_reruns_what_an_edit_of_its_setting_would(project, monkeypat
 def test_a_command_is_given_the_text_of_its_templates(tmp_path):
     resources = {"prompt": ReferringTemplate.of("For ${oc.env:TENANT}", "jinja")}
     command, llm = (
-        Command('echo "$ETUDE_RESOURCES"', tmp_path),
+        CommandAgent('echo "$ETUDE_RESOURCES"', tmp_path),
         etude.LLM("http://127.0.0.1:1", "m"),
     )
     printed = asyncio.run(command.run({}, llm, resources))

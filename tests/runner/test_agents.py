@@ -11,8 +11,8 @@ import openai
 import pytest
 
 import etude
-from etude.runner.agent.command import Command
-from etude.runner.agent.hooks import Hooks
+from etude.runner.agent.command import CommandAgent
+from etude.runner.agent.harness import Hooks
 from etude.schema.errors import InvalidCode, UnknownName
 from etude.schema.records import Status
 from tests.support.stage import chat, recording_gateway, run_agent
@@ -111,7 +111,7 @@ def test_a_command_gets_its_task_and_a_model_and_prints_its_reward(staged, tmp_p
     monkeypatch.setenv("ETUDE_TOKEN", "the-stores-own-1")
     (tmp_path / "agent.py").write_text(SCRIPT)
     staged.publish({"prompt": etude.PromptTemplate("abc")})
-    found = run_agent(staged, Command(f"{shlex.quote(sys.executable)} agent.py", tmp_path), 2)
+    found = run_agent(staged, CommandAgent(f"{shlex.quote(sys.executable)} agent.py", tmp_path), 2)
     assert [t.rollout.reward for t in found] == [0, 1]
     assert found[0].rollout.metrics == {"prompt": 3, "has_token": 0}
     assert [[call.trainable for call in t.calls] for t in found] == [[True], [True]]
@@ -127,7 +127,7 @@ def test_a_command_gets_its_task_and_a_model_and_prints_its_reward(staged, tmp_p
     ],
 )
 def test_a_command_that_fails_has_no_reward_and_says_why(staged, tmp_path, line, error):
-    [found] = run_agent(staged, Command(line, tmp_path))
+    [found] = run_agent(staged, CommandAgent(line, tmp_path))
     assert found.rollout.reward is None
     assert error in found.rollout.error
 
@@ -138,7 +138,7 @@ def test_a_command_that_fails_has_no_reward_and_says_why(staged, tmp_path, line,
 )
 def test_a_commands_output_goes_to_its_judge(staged, tmp_path, line, response):
     judge = partial(lambda response, wanted: response == wanted, wanted=response)
-    assert run_agent(staged, Command(line, tmp_path), judge=judge)[0].rollout.reward == 1
+    assert run_agent(staged, CommandAgent(line, tmp_path), judge=judge)[0].rollout.reward == 1
 
 
 def test_hooks_surround_every_attempt_and_only_the_first_can_fail_it(staged, caplog):

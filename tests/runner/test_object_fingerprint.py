@@ -12,7 +12,7 @@ import scipy.interpolate
 import scipy.sparse
 import torch
 
-from etude.runner.object_fingerprint import describe_object
+from etude.runner.fingerprint import fingerprint_object
 
 
 class Slotted:
@@ -62,7 +62,7 @@ DATA = {
 def test_data_that_an_agent_uses_counts_by_its_content(kind):
     def fingerprint(n):
         data = DATA[kind](n)
-        return describe_object(lambda task: data).digest
+        return fingerprint_object(lambda task: data).digest
 
     assert fingerprint(1) == fingerprint(1) != fingerprint(2)
 
@@ -73,6 +73,6 @@ def test_looking_something_up_is_no_edit():
     def agent(task):
         return frame.loc["x", "a"] + frame.a.sum() + rng.random()
 
-    before = describe_object(agent).digest
+    before = fingerprint_object(agent).digest
     agent({})
-    assert describe_object(agent).digest == before
+    assert fingerprint_object(agent).digest == before

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import etude
-from etude.runner.agent.command import Command
+from etude.runner.agent.command import CommandAgent
 from etude.schema.errors import InvalidCode
 from etude.schema.records import Status
 from tests.support.processes import is_gone, wait_until, words_in
@@ -77,7 +77,7 @@ def test_an_agent_that_cannot_reach_a_worker_is_refused(staged):
 
 
 def test_a_hung_command_ends_with_all_that_it_started(impatient, tmp_path):
-    [found] = run_agent(impatient, Command("sleep 600 & echo $$ $! > pids; wait", tmp_path))
+    [found] = run_agent(impatient, CommandAgent("sleep 600 & echo $$ $! > pids; wait", tmp_path))
     assert found.rollout.status is Status.TIMED_OUT
     shell, sleeper = words_in(tmp_path / "pids")
     assert wait_until(lambda: is_gone(shell) and is_gone(sleeper))

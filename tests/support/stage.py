@@ -8,8 +8,7 @@ from etude.config.components import SamplerSettings
 from etude.config.settings import ModelSettings
 from etude.engines.loading import open_model
 from etude.gateway.recording import Gateway
-from etude.runner.agent.hooks import Hooks
-from etude.runner.agent.program import Program
+from etude.runner.agent.harness import AgentHarness, Hooks
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import RunnerSpec
 from etude.schema.sampling import Decoding
@@ -52,7 +51,7 @@ def run_agent(
     ]
     ids = [rollout.rollout_id for rollout in requested]
     store.add_all(DEFAULT_QUEUE, requested, None)
-    spec = RunnerSpec(Program(agent, judge), Hooks(hooks), concurrency, processes)
+    spec = RunnerSpec(AgentHarness(agent, judge), Hooks(hooks), concurrency, processes)
     with RunnerLoop(spec, store, DEFAULT_QUEUE) as runner_loop:
         while not all(rollout.status.is_final for rollout in store.wait(ids, timeout=0.2)):
             runner_loop.check()

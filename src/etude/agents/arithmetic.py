@@ -45,7 +45,7 @@ def _value(node: ast.expr, numbers: list[Fraction]) -> Fraction:
 
 
 def format_number(value: Fraction) -> str:
-    """To four decimal places, without trailing zeros."""
+    """Writes four decimal places at most, without trailing zeros."""
     scaled = round(value * 10_000)
     whole, decimals = divmod(abs(scaled), 10_000)
     return f"{'-' * (scaled < 0)}{whole}.{decimals:04}".rstrip("0").rstrip(".")

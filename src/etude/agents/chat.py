@@ -1,4 +1,4 @@
-"""Stands in for an agent where there is only a file of conversations or preferences."""
+"""The agent and the judge for a file of conversations or preferences."""
 
 import re
 from collections import Counter
@@ -30,7 +30,7 @@ async def reply(task: Json, llm: LLM) -> str:
 
 
 def resemblance(task: Json, response: str) -> dict[str, float]:
-    """For a pair, 0.5 is as near the rejected reply as the chosen one."""
+    """Scores a reply by its overlap with the reference. For a pair, 0.5 is as near to both."""
     example = to_example(Row("the task", task), is_task=True)
     reference = text_of(example.question.reply)
     reward = overlap(response, reference)

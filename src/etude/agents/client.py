@@ -1,4 +1,4 @@
-"""How the bundled agents call a model."""
+"""The OpenAI client of the bundled agents."""
 
 import ssl
 from typing import Any

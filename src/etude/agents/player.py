@@ -1,24 +1,26 @@
-"""One agent for every text environment."""
+"""The agent for text environments: its loop, its prompts and its generator of tasks."""
 
 import asyncio
+import difflib
 import json
 import math
 import random
+import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
 import openai
 from pydantic import Field
 
-from etude.agents.captions import RULES, Captioner, Episode, nearest, read_action, write_action
 from etude.agents.client import connect
 from etude.chat.openai_format import recorded_form
 from etude.config.components import EXPERT
 from etude.config.section import Count, NonNegative, Positive, Section, validated
 from etude.engines.expert import DICTATION
-from etude.envs.catalogue import environment_class
 from etude.envs.interface import SimulatorError, Step
+from etude.envs.registry import environment_class
 from etude.envs.simulator import Simulator
 from etude.gateway.recording import STATE_HEADER
 from etude.runner.tracing import emit_reward
@@ -28,11 +30,21 @@ from etude.schema.records import Json, Rollout, Split
 from etude.schema.resources import LLM, PromptTemplate
 from etude.utils.workers import WorkerPool
 
+ReplyFormat = Literal["cot", "naive"]
+FORMAT_RULES: dict[ReplyFormat, str] = {
+    "cot": "Think inside <think> and </think>, then give one action inside <action> and </action>.",
+    "naive": "Reply with one action, and nothing else.",
+}
+_ACTION = re.compile(r"<action>(.*?)</action>", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>.*</think>\s*<action>", re.DOTALL)
 
-class Options(Section):
+
+class PlayerOptions(Section):
+    """The player's `task.options`."""
+
     environment: str
     settings: dict[str, Any] = Field(default_factory=dict)
-    captioner: Captioner = "cot"
+    captioner: ReplyFormat = "cot"
     prompt_type: Literal["chat", "single"] = "chat"
     history: Annotated[int, Field(ge=0)] | Literal["all"] = 2
     list_actions: bool = False
@@ -43,7 +55,40 @@ class Options(Section):
     simulators: Count = 4
 
 
-class _Costs:
+@dataclass
+class EpisodeHistory:
+    """An episode so far, which can be written as a chat or as a single prompt."""
+
+    system: str
+    goal: str
+    observations: list[str]
+    replies: list[Json] = field(default_factory=list)  # as the model said them
+    actions: list[str] = field(default_factory=list)  # as they were taken
+
+    def as_chat(self) -> list[Json]:
+        first, *later = self.observations
+        messages = [self._opening(), _user(self.goal, first)]
+        for reply, observation in zip(self.replies, later, strict=True):
+            messages += [reply, _user(observation)]
+        return messages
+
+    def as_single(self, steps: int | None) -> list[Json]:
+        """Writes one prompt with the last `steps` steps, or all."""
+        past = [
+            f"Step {number}\nObservation: {observation}\nAction: {action}"
+            for number, (observation, action) in enumerate(
+                zip(self.observations, self.actions, strict=False), 1
+            )
+        ]
+        shown = past if steps is None else past[max(0, len(past) - steps) :]
+        present = f"Step {len(past) + 1}\nObservation: {self.observations[-1]}"
+        return [self._opening(), _user(self.goal, *shown, present)]
+
+    def _opening(self) -> Json:
+        return {"role": "system", "content": self.system}
+
+
+class _StepCosts:
     """Charges the steps that an episode skips, so that doing nothing never beats playing."""
 
     def __init__(self, scale: float, are_free: bool) -> None:
@@ -58,13 +103,13 @@ class _Costs:
             self._lowest = min(self._lowest, self._scale * step.reward)
 
     def skip(self, steps: int) -> float:
-        """What is owed by now, for these and for any whose cost was not known in time."""
+        """Gives what is now owed, for these steps and any whose cost was not known in time."""
         self._skipped += steps
         before, self._charged = self._charged, self._skipped * self._lowest
         return self._charged - before
 
     async def settle(self, left: int, last: Step, simulator: Simulator) -> float:
-        """An unfinished episode that has met no cost takes one step more, to find out."""
+        """Gives the last charge. An episode that has met no cost takes a step to find it."""
         if (left or self._skipped) and not (self._lowest or last.done or self._are_free):
             # The model did not choose this step, so its failure is nobody's.
             with suppress(PolicyFailure, SimulatorError):
@@ -76,8 +121,10 @@ class _Costs:
 
 
 class Player:
+    """An agent that plays a text environment, with one call of the model for each step."""
+
     def __init__(self, **options: object) -> None:
-        self._options = chosen = validated(Options, options, "task.options")
+        self._options = chosen = validated(PlayerOptions, options, "task.options")
         self._kind = environment_class(chosen.environment)
         if hasattr(self._kind, "check"):
             self._kind.check(**chosen.settings)
@@ -90,14 +137,16 @@ class Player:
     async def training_rollout(
         self, task: Json, llm: LLM, rollout: Rollout, prompt: PromptTemplate
     ) -> dict[str, float]:
-        """Held-out rewards have no format penalty. On every split, a skipped step has its cost."""
+        """Plays an episode. Only training has a format penalty; skipped steps always cost."""
         options, rewards, malformed, is_full = self._options, list[float](), 0, False
         penalty = options.format_penalty if rollout.split == "train" else 0.0
-        costs = _Costs(options.reward_scale, getattr(self._kind, "steps_are_free", False))
+        costs = _StepCosts(options.reward_scale, getattr(self._kind, "steps_are_free", False))
         with self._pool.lease() as simulator:
             step: Step = await simulator.acall("reset", task)
-            system = f"{prompt.format(**task)} {RULES[options.captioner]}".strip()
-            episode = Episode(system, step.goal, [await self._shown(step.observation, simulator)])
+            system = f"{prompt.format(**task)} {FORMAT_RULES[options.captioner]}".strip()
+            episode = EpisodeHistory(
+                system, step.goal, [await self._shown(step.observation, simulator)]
+            )
             async with connect(llm) as client:
                 while not step.done and len(episode.actions) < options.max_steps:
                     try:
@@ -108,7 +157,7 @@ class Player:
                             raise
                         break
                     action, is_well_formed = read_action(reply, options.captioner)
-                    earned, seen = -penalty * (not is_well_formed), RULES[options.captioner]
+                    earned, seen = -penalty * (not is_well_formed), FORMAT_RULES[options.captioner]
                     if action is not None:
                         if options.snap:
                             valid = await simulator.acall("valid_actions")
@@ -153,7 +202,7 @@ class Player:
         self,
         client: openai.AsyncOpenAI,
         llm: LLM,
-        episode: Episode,
+        episode: EpisodeHistory,
         step: Step,
         simulator: Simulator,
     ) -> Json:
@@ -180,8 +229,8 @@ _unread: dict[str, dict[str, list[Json]]] = {}
 
 
 def generate(split: Split, seed: int, options: Json) -> Iterator[Json]:
-    """The environment's own split, in a seeded order."""
-    chosen = validated(Options, options, "task.options")
+    """Gives the environment's own split, in a seeded order."""
+    chosen = validated(PlayerOptions, options, "task.options")
     key = json.dumps([chosen.environment, chosen.settings])
     if split not in _unread.get(key, {}):
         _unread[key] = _tasks_of(chosen.environment, chosen.settings)
@@ -199,3 +248,33 @@ def _tasks_of(environment: str, settings: Json) -> dict[str, list[Json]]:
             return {split: simulator.call("tasks", split) for split in get_args(Split)}
         except SimulatorError as error:
             raise InvalidCode(f"the environment {environment} failed: {error}") from None
+
+
+def read_action(reply: Json, captioner: ReplyFormat) -> tuple[str | None, bool]:
+    """Gives the action if there is exactly one, and whether the reply was well formed."""
+    text = reply["content"] or ""
+    if captioner == "naive":
+        return text.strip() or None, bool(text.strip())
+    # An action that is only thought about is not taken.
+    actions = [action.strip() for action in _ACTION.findall(text.rpartition("</think>")[2])]
+    if len(actions) != 1 or not actions[0]:
+        return None, False
+    return actions[0], bool(_THOUGHT.match(text) or reply.get("reasoning_content"))
+
+
+def write_action(action: str, captioner: ReplyFormat) -> str:
+    return (
+        action
+        if captioner == "naive"
+        else f"<think>Next: {action}.</think><action>{action}</action>"
+    )
+
+
+def nearest(action: str, valid: list[str]) -> str:
+    by_lowercase = {choice.lower(): choice for choice in valid}
+    near = difflib.get_close_matches(action.lower(), by_lowercase, n=1, cutoff=0)
+    return by_lowercase[near[0]] if near and action not in valid else action
+
+
+def _user(*paragraphs: str) -> Json:
+    return {"role": "user", "content": "\n\n".join(filter(None, paragraphs))}

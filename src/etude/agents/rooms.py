@@ -4,9 +4,9 @@ from datetime import datetime, time
 from functools import partial
 from pathlib import Path
 
-from etude.agents.bookings import (
+from etude.agents.room_requests import (
     NO_ROOM,
-    Request,
+    MeetingRequest,
     Room,
     read_day,
     read_rooms,
@@ -28,8 +28,8 @@ _DAY_MINUTES = 24 * 60
 async def solve(
     task: Json, llm: LLM, prompt: PromptTemplate, rooms_file: PromptTemplate | None = None
 ) -> dict[str, float]:
-    """`rooms_file` holds a path and not the rooms, or a champion would keep old bookings."""
-    request = validated(Request, Row("the task's task_input", task["task_input"]))
+    """Chooses a room. `rooms_file` holds a path, or a champion would keep old bookings."""
+    request = validated(MeetingRequest, Row("the task's task_input", task["task_input"]))
     rooms = _rooms_of(task, rooms_file)
     choices = [*(room.id for room in rooms), NO_ROOM]
     if (expected := read_choice(task["expected_choice"], choices)) is None:
@@ -46,7 +46,7 @@ async def solve(
 
 
 def read_choice(text: str, choices: list[str]) -> str | None:
-    """The choice, if the whole text is one; so a list of guesses earns nothing."""
+    """Gives the choice if the whole text is one, so a list of guesses earns nothing."""
     by_text = {unadorned(choice).casefold(): choice for choice in choices}
     return by_text.get(unadorned(text).casefold())
 
@@ -70,8 +70,8 @@ def _describe(room: Room, midnight: datetime) -> str:
     )
 
 
-def _variables(request: Request) -> dict[str, object]:
-    """All that a prompt may use, so that no rewrite of it can show the expected choice."""
+def _variables(request: MeetingRequest) -> dict[str, object]:
+    """Gives all that a prompt may use, so that no rewrite of it can show the expected choice."""
     return dict(request) | {
         "time": f"{request.time:%H:%M}",
         "needs": ", ".join(request.needs) or "none",

@@ -45,7 +45,9 @@ class Tool:
 
 
 @dataclass
-class Conversation:
+class ToolLoopResult:
+    """The model's last reply, and how many of its tool calls worked."""
+
     reply: str = ""  # stays empty if the turns ran out
     good_calls: int = 0
     bad_calls: int = 0
@@ -58,9 +60,9 @@ class Conversation:
         }
 
 
-async def converse(llm: LLM, opening: list[Json], tool: Tool, max_turns: int) -> Conversation:
-    """A bad call is answered with what is wrong with it, and the model may try again."""
-    conversation = Conversation()
+async def converse(llm: LLM, opening: list[Json], tool: Tool, max_turns: int) -> ToolLoopResult:
+    """Runs the loop. A bad call is told what is wrong with it, and the model may try again."""
+    conversation = ToolLoopResult()
     messages: list[Any] = [*opening]
     tools: list[Any] = [tool.schema]
     async with connect(llm) as client:
@@ -78,7 +80,7 @@ async def converse(llm: LLM, opening: list[Json], tool: Tool, max_turns: int) ->
     return conversation
 
 
-def _respond(call: Json, tool: Tool, conversation: Conversation) -> Json:
+def _respond(call: Json, tool: Tool, conversation: ToolLoopResult) -> Json:
     asked = call.get("function", {})
     try:
         content = tool.use(asked.get("name"), asked.get("arguments"))
@@ -90,11 +92,11 @@ def _respond(call: Json, tool: Tool, conversation: Conversation) -> Json:
 
 
 def final_answer(reply: str) -> str | None:
-    """All that follows the reply's one `Answer:`; with two, it has not settled on either."""
+    """Gives all that follows the reply's `Answer:`, if it has exactly one."""
     _, *answers = _ANSWER_MARK.split(reply)
     return unadorned(answers[0]) if len(answers) == 1 else None
 
 
 def unadorned(text: str) -> str:
-    """Without Markdown's emphasis, or a full stop."""
+    """Strips Markdown's emphasis, and a full stop."""
     return text.lstrip("* \t\r\n").rstrip(".* \t\r\n")

@@ -15,7 +15,7 @@ from etude.config.presets import interpret
 from etude.config.references import standing_for
 from etude.data.dataset import Source, rows_of
 from etude.data.rows import Row
-from etude.runner.agent.hooks import as_list
+from etude.runner.agent.harness import as_list
 from etude.schema.errors import InputError, InvalidValue, MissingValue
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate

@@ -37,7 +37,7 @@ def run(
     runners = runners.model_copy(update={k: v for k, v in limits.items() if v is not None})
     spec = load_runner_spec(task, runners, root, code_hash)
     if agent or command:
-        spec.program.check(None)
+        spec.harness.check(None)
     location = environment.store_url(store or runners.store)
     if "://" not in location and not Path(location).is_file():
         raise InvalidValue(f"{location} is no store's file. Write a URL as http://host:4747.")

@@ -65,7 +65,7 @@ class RunnerActor:
                         "see that .gitignore keeps back none of the agent's files or task.deps."
                     )
                 spec = load_runner_spec(config.task, config.runners, root)
-                stack.callback(spec.program.close)
+                stack.callback(spec.harness.close)
                 store = stack.enter_context(open_store(config.store, token=config.token))
                 runner_loop = stack.enter_context(RunnerLoop(spec, store, config.queue))
                 while not self._leave.wait(POLL_SECONDS):

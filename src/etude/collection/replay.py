@@ -10,7 +10,7 @@ from pathlib import Path
 
 from etude.config.secrets import concealed, restored
 from etude.engines.model import ModelWrapper, OnProgress, PendingReply, ReadyReply
-from etude.runner.agent.calling import Stopped
+from etude.runner.agent.calling import ThreadCancelled
 from etude.schema.errors import InvalidValue
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed, digest
@@ -126,7 +126,7 @@ class ReplayingStore:
 
     def _go_on(self) -> None:
         if self.stopped.is_set():
-            raise Stopped
+            raise ThreadCancelled
 
 
 @dataclass(frozen=True)

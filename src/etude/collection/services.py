@@ -104,7 +104,7 @@ def start_services(
     helpers = auxiliary_models(plan.auxiliary_models)
     with ExitStack() as stack:
         if spec:
-            stack.callback(spec.program.close)
+            stack.callback(spec.harness.close)
         if budget:
             budget.check()
             helpers = budget.metered(helpers)

@@ -15,7 +15,7 @@ _SEEDS = 10_000  # in each split
 
 
 class GymEnvironment:
-    """`id` is in Gymnasium's registry, or is file.py:name. The other settings are its own."""
+    """An adapter for the environment `id`, of Gymnasium's registry or as file.py:name."""
 
     def __init__(self, id: str, **settings: object) -> None:
         if ".py:" in id:
@@ -36,7 +36,7 @@ class GymEnvironment:
             raise NotInstalled(f"{id} needs Etude's `gym` extra. Install it.")
 
     def tasks(self, split: Split) -> Iterator[Json]:
-        """A task is a seed, and no two splits share one."""
+        """Lists seeds as tasks. No two splits share one."""
         return ({"seed": len(_SPLITS) * n + _SPLITS.index(split)} for n in range(_SEEDS))
 
     def reset(self, task: Json) -> Step:

@@ -5,8 +5,8 @@ import traceback
 from itertools import islice
 from typing import Any
 
-from etude.envs.catalogue import environment_class
 from etude.envs.interface import SimulatorError, Step
+from etude.envs.registry import environment_class
 from etude.schema.errors import InputError, InvalidCode, PolicyFailure
 from etude.schema.records import Json
 from etude.utils.worker_loop import serve

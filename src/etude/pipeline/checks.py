@@ -19,7 +19,7 @@ from etude.engines.openai.backend import stand_in
 from etude.engines.registry import sampler_of, trainer_of
 from etude.gate.notifications import webhook_url
 from etude.history.lookup import check_same_kind_of_weights, find_start
-from etude.runner.agent.program import Program
+from etude.runner.agent.harness import AgentHarness
 from etude.runner.spec import load_agent, load_hooks
 from etude.schema.errors import (
     Conflict,
@@ -55,11 +55,11 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
     with blamed_on(config, "task", "command" if task.command else "agent"):
         agent = load_agent(task, root)
     with blamed_on(config, "task", "options" if task.options else "agent"):
-        program = Program(agent)
-    with blamed_on(config, "task", "command" if task.command else "agent"), closing(program):
-        program.check(names)
-        if program.command:
-            program.command.files()
+        harness = AgentHarness(agent)
+    with blamed_on(config, "task", "command" if task.command else "agent"), closing(harness):
+        harness.check(names)
+        if harness.command:
+            harness.command.files()
     with blamed_on(config, "task", "judge"):
         if task.judge:
             wanted_arguments(resolve_function(task.judge, root), "judge", names)

@@ -1,4 +1,4 @@
-"""The runner that users hold."""
+"""`etude.Runner`, the runner of the Python API."""
 
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -10,10 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.config import environment
-from etude.runner.agent.command import Command
+from etude.runner.agent.command import CommandAgent
 from etude.runner.agent.exits import no_early_success
-from etude.runner.agent.hooks import Hooks
-from etude.runner.agent.program import Program
+from etude.runner.agent.harness import AgentHarness, Hooks
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import RunnerSpec
 from etude.schema.errors import InvalidValue
@@ -45,9 +44,11 @@ class Runner:
         if concurrency < 1 or processes < 0:
             raise InvalidValue("concurrency must be at least 1, and processes at least 0.")
         environment.load_env_file(Path())
-        program = Program(Command(agent, Path.cwd()) if isinstance(agent, str) else agent, judge)
-        program.check(None)
-        self._crew = RunnerSpec(program, Hooks(hooks), concurrency, processes)
+        harness = AgentHarness(
+            CommandAgent(agent, Path.cwd()) if isinstance(agent, str) else agent, judge
+        )
+        harness.check(None)
+        self._spec = RunnerSpec(harness, Hooks(hooks), concurrency, processes)
         self._store = store
 
     def step(
@@ -64,12 +65,12 @@ class Runner:
         if resources is None and self._store is not None:
             with self._open() as store:
                 resources = store.resources()
-        self._crew.program.check(resources or ())
+        self._spec.harness.check(resources or ())
         with TemporaryDirectory() as folder, open_store(Path(folder) / "store.db") as scratch:
             scratch.configure(Rules(max_attempts=1))
             scratch.publish(dict(resources or {}))
             ids = scratch.enqueue([task], split=split)
-            list(poll(replace(self._crew, concurrency=1), scratch, None, idle_seconds=0))
+            list(poll(replace(self._spec, concurrency=1), scratch, None, idle_seconds=0))
             return scratch.transcripts(ids)[0]
 
     def iter(
@@ -80,7 +81,7 @@ class Runner:
         It stops after `idle_seconds` without work, or when closed. What is running is handed back.
         """
         with self._open() as store:
-            yield from poll(self._crew, store, queue, idle_seconds)
+            yield from poll(self._spec, store, queue, idle_seconds)
 
     def _open(self) -> AbstractContextManager[Store]:
         if isinstance(self._store, Store):

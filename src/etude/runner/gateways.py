@@ -1,4 +1,4 @@
-"""Finds the gateway that records an attempt's calls."""
+"""The gateway's address for each attempt."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ import httpx2
 
 from etude.config.environment import DEFAULT_HOST
 from etude.config.settings import EndpointSettings
-from etude.runner.agent.program import Job
+from etude.runner.agent.harness import RolloutRequest
 from etude.schema.resources import LLM
 from etude.store.interface import Store
 from etude.store.types import Attempt
@@ -19,8 +19,8 @@ from etude.utils.http import address_of, bypass_proxies, listening, new_app, ser
 _Key = tuple[str, tuple[tuple[str, LLM], ...]]
 
 
-class Gateways:
-    """A stage has its own. For a queue with none, this serves one in front of its LLM resources."""
+class GatewayResolver:
+    """Finds the gateway that records an attempt's calls, or serves one for a queue with none."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -30,26 +30,26 @@ class Gateways:
         bypass_proxies(DEFAULT_HOST)
 
     @contextmanager
-    def job(self, attempt: Attempt) -> Iterator[Job]:
+    def request(self, attempt: Attempt) -> Iterator[RolloutRequest]:
         rules = attempt.rules
         models = {name: r for name, r in attempt.resources.items() if isinstance(r, LLM)}
         if rules.gateway is not None:
             origin = rules.gateway or str(self._store.url)
             bypass_proxies(str(urlsplit(origin).hostname))
-            yield _job(attempt, origin, rules.model, list(rules.auxiliary_models))
+            yield _request(attempt, origin, rules.model, list(rules.auxiliary_models))
         elif "llm" not in models:
-            yield Job(attempt.rollout, None, attempt.resources)
+            yield RolloutRequest(attempt.rollout, None, attempt.resources)
         else:
             key = (attempt.lease.queue, tuple(models.items()))
             self._users[key] += 1
             try:
                 others = [name for name in models if name != "llm"]
-                yield _job(attempt, self._serve(key), models["llm"].model, others)
+                yield _request(attempt, self._serve(key), models["llm"].model, others)
             finally:
                 self._users[key] -= 1
 
     async def is_up(self, attempt: Attempt) -> bool:
-        """A gateway apart from its store can die unseen, and an agent may score that as a miss."""
+        """Whether the gateway answers. One apart from its store can die unseen by the runner."""
         if not (self._http and attempt.rules.gateway):
             return True
         try:
@@ -84,9 +84,9 @@ class Gateways:
         return self._own[key][0]
 
 
-def _job(attempt: Attempt, origin: str, model: str, auxiliary: list[str]) -> Job:
+def _request(attempt: Attempt, origin: str, model: str, auxiliary: list[str]) -> RolloutRequest:
     lease = attempt.lease
     address = f"{origin}/rollouts/{quote(lease.rollout_id, safe='')}/attempts/{lease.attempt}/v1"
     helpers = {name: LLM(address, name, lease.key).named(name) for name in auxiliary}
     resources = {name: value for name, value in attempt.resources.items() if name != "llm"}
-    return Job(attempt.rollout, LLM(address, model, lease.key), resources | helpers)
+    return RolloutRequest(attempt.rollout, LLM(address, model, lease.key), resources | helpers)

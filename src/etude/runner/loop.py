@@ -1,4 +1,4 @@
-"""A runner's time at a store: it leases attempts, keeps them alive, and hands back what is left."""
+"""A runner's main loop: it leases attempts, runs them, and hands back what is left."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from etude.config.secrets import Redactor
-from etude.runner.agent.hooks import run_hook
-from etude.runner.agent_loop import Displaced, on_agent_loop
-from etude.runner.gateways import Gateways
-from etude.runner.outbox import Outbox
+from etude.runner.agent.calling import EventLoopBlocked, on_agent_loop
+from etude.runner.agent.harness import run_hook
+from etude.runner.gateways import GatewayResolver
 from etude.runner.pools import InProcessAgentPool, SubprocessAgentPool
+from etude.runner.reporter import AttemptReporter
 from etude.runner.spec import RunnerSpec
 from etude.schema.errors import EtudeError, Mismatch
 from etude.schema.records import Rollout, Status
@@ -31,14 +31,14 @@ _RELEASE_SECONDS = 5
 
 
 @dataclass
-class _Held:
+class _ActiveAttempt:
     attempt: Attempt
     work: asyncio.Task[Rollout | None]
     is_running: bool = True
 
 
 class RunnerLoop:
-    """Works in a thread of its own, so that neither an agent nor its caller delays a heartbeat."""
+    """A runner in a thread of its own, where no agent and no caller can delay a heartbeat."""
 
     def __init__(
         self,
@@ -47,12 +47,12 @@ class RunnerLoop:
         queue: str | None,
         on_ended: Callable[[Rollout], object] = lambda rollout: None,
     ) -> None:
-        self._crew, self._store, self._queue, self._on_ended = spec, store, queue, on_ended
-        has_workers = spec.processes and not spec.program.command
-        self._pool = (SubprocessAgentPool if has_workers else InProcessAgentPool)(spec.program)
-        self._gateways, self._redact = Gateways(store), Redactor()
-        self._held: dict[Lease, _Held] = {}
-        self._attending: set[asyncio.Task[None]] = set()
+        self._spec, self._store, self._queue, self._on_ended = spec, store, queue, on_ended
+        has_workers = spec.processes and not spec.harness.command
+        self._pool = (SubprocessAgentPool if has_workers else InProcessAgentPool)(spec.harness)
+        self._gateways, self._redact = GatewayResolver(store), Redactor()
+        self._active: dict[Lease, _ActiveAttempt] = {}
+        self._supervisors: set[asyncio.Task[None]] = set()
         self._freed = asyncio.Event()
         self._leave = threading.Event()
         self._failure: BaseException | None = None
@@ -75,34 +75,33 @@ class RunnerLoop:
             raise self._failure
 
     async def _work(self) -> None:
-        duties = [
-            asyncio.create_task(duty) for duty in (self._take_work(), self._send_heartbeats())
-        ]
-        for duty in duties:
-            duty.add_done_callback(self._note_failure)
+        loops = [asyncio.create_task(each) for each in (self._take_work(), self._send_heartbeats())]
+        for loop in loops:
+            loop.add_done_callback(self._note_failure)
         while not (self._leave.is_set() or self._failure):
             await asyncio.sleep(POLL_SECONDS)
-        for task in [*duties, *(held.work for held in self._held.values())]:
+        for task in [*loops, *(active.work for active in self._active.values())]:
             task.cancel()
-        await asyncio.gather(*duties, *self._attending, return_exceptions=True)
+        await asyncio.gather(*loops, *self._supervisors, return_exceptions=True)
         await self._pool.close()
         await self._gateways.close()
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
-        self._attending.discard(task)
+        self._supervisors.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._failure = self._failure or error
 
     async def _take_work(self) -> None:
         while True:
             self._freed.clear()
-            keys = [new_key() for _ in range(min(self._crew.at_once - len(self._held), PAGE_SIZE))]
+            room = min(self._spec.at_once - len(self._active), PAGE_SIZE)
+            keys = [new_key() for _ in range(room)]
             attempts = await self._lease(keys) if keys else []
             for attempt in attempts:
-                held = _Held(attempt, asyncio.create_task(self._attempt(attempt)))
-                self._held[attempt.lease] = held
-                self._attending.add(attending := asyncio.create_task(self._attend(held)))
-                attending.add_done_callback(self._note_failure)
+                active = _ActiveAttempt(attempt, asyncio.create_task(self._attempt(attempt)))
+                self._active[attempt.lease] = active
+                self._supervisors.add(supervisor := asyncio.create_task(self._supervise(active)))
+                supervisor.add_done_callback(self._note_failure)
             if len(attempts) == PAGE_SIZE:
                 await asyncio.sleep(0)
                 continue
@@ -126,32 +125,32 @@ class RunnerLoop:
         return attempts
 
     def _note_idle(self) -> None:
-        self.idle_seconds = 0 if self._held else time.monotonic() - self._busy_at
+        self.idle_seconds = 0 if self._active else time.monotonic() - self._busy_at
 
     async def _send_heartbeats(self) -> None:
         while True:
-            running = [held for held in self._held.values() if held.is_running]
-            limits = [held.attempt.rules.unresponsive_seconds / 4 for held in running]
-            leases = [held.attempt.lease for held in running]
+            running = [active for active in self._active.values() if active.is_running]
+            limits = [active.attempt.rules.unresponsive_seconds / 4 for active in running]
+            leases = [active.attempt.lease for active in running]
             alive = await ask(self._store.heartbeat, leases) if leases else []
-            for held, is_alive in zip(running, alive, strict=True):
-                if held.is_running and not is_alive:
-                    held.work.cancel()
+            for active, is_alive in zip(running, alive, strict=True):
+                if active.is_running and not is_alive:
+                    active.work.cancel()
             await asyncio.sleep(min([*limits, _HEARTBEAT_SECONDS]) if running else POLL_SECONDS)
 
-    async def _attend(self, held: _Held) -> None:
-        attempt, rollout = held.attempt, None
+    async def _supervise(self, active: _ActiveAttempt) -> None:
+        attempt, rollout = active.attempt, None
         try:
-            with contextlib.suppress(asyncio.CancelledError, StaleAttempt, Displaced):
-                rollout = await held.work
+            with contextlib.suppress(asyncio.CancelledError, StaleAttempt, EventLoopBlocked):
+                rollout = await active.work
         finally:
-            held.is_running = False
+            active.is_running = False
             if rollout is None:
                 await self._release(attempt.lease)
             await self._after(attempt, rollout or replace(attempt.rollout, status=Status.CANCELLED))
             if rollout and rollout.status.is_final:
                 self._on_ended(rollout)
-            del self._held[attempt.lease]
+            del self._active[attempt.lease]
             self._busy_at = time.monotonic()
             self._freed.set()
 
@@ -160,8 +159,8 @@ class RunnerLoop:
             await asyncio.wait_for(ask(self._store.release, lease), _RELEASE_SECONDS)
 
     async def _attempt(self, attempt: Attempt) -> Rollout | None:
-        """None hands the rollout back."""
-        if len({attempt.rules.agent_hash, self._crew.agent_hash} - {None}) > 1:
+        """Runs an attempt, and gives its rollout, or None to hand it back."""
+        if len({attempt.rules.agent_hash, self._spec.agent_hash} - {None}) > 1:
             raise Mismatch(
                 "this runner's agent is not the one that the stage trains. Give both machines the "
                 "same code and the same version of Etude, and start the runner again."
@@ -171,43 +170,43 @@ class RunnerLoop:
             await asyncio.sleep(_RELEASE_SECONDS)
             return None
         await self._await_last_hooks(attempt.lease)
-        outbox = Outbox(self._store, attempt.lease, self._redact)
+        reporter = AttemptReporter(self._store, attempt.lease, self._redact)
         try:
-            outcome = await self._run(attempt, outbox)
+            outcome = await self._run(attempt, reporter)
         finally:
-            outbox.is_open = False
+            reporter.is_open = False
         if not await self._gateways.is_up(attempt):
             return None
-        self._held[attempt.lease].is_running = False
-        return await outbox.finish(outcome)
+        self._active[attempt.lease].is_running = False
+        return await reporter.finish(outcome)
 
     async def _await_last_hooks(self, lease: Lease) -> None:
-        """Or the last attempt's hook could tear down what this one's has set up."""
+        """Waits for earlier attempts, whose hooks could tear down what this one's set up."""
         while lease.attempt > 1 and any(
             (other.queue, other.rollout_id) == (lease.queue, lease.rollout_id)
             and other.attempt < lease.attempt
-            for other in self._held
+            for other in self._active
         ):
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _run(self, attempt: Attempt, outbox: Outbox) -> Outcome:
-        with self._gateways.job(attempt) as job:
+    async def _run(self, attempt: Attempt, reporter: AttemptReporter) -> Outcome:
+        with self._gateways.request(attempt) as request:
             try:
                 async with (
                     self._pool.acquire() as run,
                     asyncio.timeout(attempt.rules.timeout_seconds),
                 ):
-                    for hook in self._crew.hooks.before:
+                    for hook in self._spec.hooks.before:
                         if error := await on_agent_loop(run_hook(hook, attempt.rollout)):
                             return Outcome(Status.ERRORED, error=error)
-                    return await run(job, outbox.add)
+                    return await run(request, reporter.add)
             except TimeoutError:
                 return timed_out(attempt.rules)
 
     async def _after(self, attempt: Attempt, rollout: Rollout) -> None:
-        for hook in self._crew.hooks.after:
+        for hook in self._spec.hooks.after:
             error: str | None = "a hook did not return in time"
-            with contextlib.suppress(TimeoutError, Displaced):
+            with contextlib.suppress(TimeoutError, EventLoopBlocked):
                 async with asyncio.timeout(attempt.rules.timeout_seconds):
                     error = await on_agent_loop(run_hook(hook, rollout))
             if error:

@@ -10,26 +10,26 @@ from typing import Any
 import cloudpickle
 
 from etude.runner import worker
-from etude.runner.agent.program import Breakdown, Job, Program
-from etude.runner.agent_loop import on_agent_loop
-from etude.runner.tracing import Send
+from etude.runner.agent.calling import on_agent_loop
+from etude.runner.agent.harness import AgentHarness, RolloutRequest, RunnerFault
+from etude.runner.tracing import SendSpan
 from etude.schema.errors import InvalidCode, Killed
 from etude.schema.records import Span, Status
 from etude.store.types import Outcome
 from etude.utils.workers import Worker, WorkerDied, WorkerPool
 
-RunRollout = Callable[[Job, Send], Awaitable[Outcome]]
+RunRollout = Callable[[RolloutRequest, SendSpan], Awaitable[Outcome]]
 
 
 class InProcessAgentPool:
     """Runs every rollout in this process, on the agents' event loop."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, harness: AgentHarness) -> None:
+        self._harness = harness
 
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[RunRollout]:
-        yield lambda job, send: on_agent_loop(self._program.run(job, send))
+        yield lambda request, send: on_agent_loop(self._harness.run(request, send))
 
     async def close(self) -> None:
         pass
@@ -38,9 +38,9 @@ class InProcessAgentPool:
 class SubprocessAgentPool:
     """Runs one rollout in each worker process. One that hangs or crashes is replaced."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, harness: AgentHarness) -> None:
         try:
-            self._pickled: bytes = cloudpickle.dumps(program)
+            self._pickled: bytes = cloudpickle.dumps(harness)
         except Exception as error:
             raise InvalidCode(
                 f"the agent cannot be sent to a worker process: {error}. Define it in a module, "
@@ -77,14 +77,14 @@ class _AgentWorker(Worker):
             raise kind(f"a worker process could not load the agent: it {death}") from None
         self.is_loaded = True
 
-    async def run(self, job: Job, send: Send) -> Outcome:
+    async def run(self, request: RolloutRequest, send: SendSpan) -> Outcome:
         self._on_span = send
         try:
-            outcome: Outcome = await self.acall("run", job)
+            outcome: Outcome = await self.acall("run", request)
         except InvalidCode as error:
-            return Breakdown(Status.ERRORED, error=f"its worker process failed with {error}")
+            return RunnerFault(Status.ERRORED, error=f"its worker process failed with {error}")
         except WorkerDied as death:
-            return Breakdown(Status.ERRORED, error=f"its worker process {death}")
+            return RunnerFault(Status.ERRORED, error=f"its worker process {death}")
         return outcome
 
     def receive(self) -> Any:

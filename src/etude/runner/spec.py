@@ -1,4 +1,4 @@
-"""The user's code that the settings name, loaded for a runner, and its identity."""
+"""Loads the agent, judge and hooks that the settings name, and hashes their code."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,11 +7,9 @@ from pathlib import Path
 from etude.config.layers import leaves
 from etude.config.references import module_name, passed, resolve, resolve_function
 from etude.config.settings import RunnerSettings, TaskSettings
-from etude.runner.agent.command import Command
-from etude.runner.agent.hooks import Hooks
-from etude.runner.agent.program import Program, WithOptions
-from etude.runner.command_code import command_code
-from etude.runner.object_fingerprint import describe_object
+from etude.runner.agent.command import CommandAgent
+from etude.runner.agent.harness import AgentFactory, AgentHarness, Hooks
+from etude.runner.fingerprint import command_code, fingerprint_object
 from etude.schema.errors import Conflict
 from etude.schema.identity import digest, path_digest
 from etude.utils.fingerprint import Fingerprints
@@ -25,7 +23,7 @@ _REFERENCE = re.compile(r"(\./)?\w[\w-]*([./][\w-]+)*:[\w-]+")
 class RunnerSpec:
     """What a runner runs, and how many at once."""
 
-    program: Program
+    harness: AgentHarness
     hooks: Hooks = field(default_factory=Hooks)
     concurrency: int = 1
     processes: int = 0
@@ -33,17 +31,19 @@ class RunnerSpec:
 
     @property
     def at_once(self) -> int:
-        processes = self.processes or (_COMMANDS_AT_ONCE if self.program.command else 0)
-        return min(self.concurrency, processes or self.program.capacity or self.concurrency)
+        processes = self.processes or (_COMMANDS_AT_ONCE if self.harness.command else 0)
+        return min(self.concurrency, processes or self.harness.capacity or self.concurrency)
 
 
 def load_agent(task: TaskSettings, root: Path) -> object:
     agent = (
-        Command(task.command, root.resolve()) if task.command else resolve(str(task.agent), root)
+        CommandAgent(task.command, root.resolve())
+        if task.command
+        else resolve(str(task.agent), root)
     )
     if task.options and not isinstance(agent, type):
         raise Conflict("task.options are the keywords of a class, and the agent is no class.")
-    return WithOptions(agent, task.options) if isinstance(agent, type) else agent
+    return AgentFactory(agent, task.options) if isinstance(agent, type) else agent
 
 
 def load_hooks(task: TaskSettings, root: Path) -> Hooks:
@@ -54,17 +54,17 @@ def load_runner_spec(
     task: TaskSettings, runners: RunnerSettings, root: Path, own_hash: str | None = None
 ) -> RunnerSpec:
     judge = resolve_function(task.judge, root) if task.judge else None
-    program = Program(load_agent(task, root), judge)
+    harness = AgentHarness(load_agent(task, root), judge)
     return RunnerSpec(
-        program, load_hooks(task, root), runners.concurrency, runners.processes, own_hash
+        harness, load_hooks(task, root), runners.concurrency, runners.processes, own_hash
     )
 
 
 def agent_hash(task: TaskSettings, root: Path) -> str:
-    """Of the agent, its options, judge and hooks, with all that they import from the project."""
+    """Hashes the agent, its options, judge and hooks, and all they import from the project."""
     files = [root / dependency for dependency in task.deps]
     if task.command:
-        files += command_code(Command(task.command, root.resolve()))
+        files += command_code(CommandAgent(task.command, root.resolve()))
     code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
     # An option may name code too, such as an environment's. Only the project's own is found.
     named = [v for _, v in leaves(task.options) if isinstance(v, str) and _REFERENCE.fullmatch(v)]
@@ -81,11 +81,11 @@ def code_hash(references: list[str], files: list[Path], root: Path) -> str:
             resolve(reference, root)  # which puts the project where its modules are looked for
             modules.add(module_name(reference))
         else:
-            objects.append(describe_object(given))
-    code = Fingerprints(root, modules | {description.home for description in objects})
-    reached = modules.union(*(description.modules for description in objects))
+            objects.append(fingerprint_object(given))
+    code = Fingerprints(root, modules | {fingerprint.home for fingerprint in objects})
+    reached = modules.union(*(fingerprint.modules for fingerprint in objects))
     return digest(
         [code.of(module) for module in sorted(reached)],
-        [description.digest for description in objects],
+        [fingerprint.digest for fingerprint in objects],
         [path_digest(file) for file in files],
     )

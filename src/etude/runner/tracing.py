@@ -21,12 +21,12 @@ from etude.schema.records import Span
 from etude.store.events import make_span, reward_span
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Send = Callable[[Span], object]
+SendSpan = Callable[[Span], object]
 
 
 @dataclass(eq=False)
 class _Recording:
-    add: Send
+    add: SendSpan
 
 
 _current: ContextVar[_Recording | None] = ContextVar("recording", default=None)
@@ -35,7 +35,7 @@ _setup_lock = threading.Lock()
 
 
 @contextmanager
-def recording(send: Send) -> Iterator[None]:
+def recording(send: SendSpan) -> Iterator[None]:
     """Hands each of one attempt's spans to `send`, as it ends."""
     with _setup_lock:
         _listen()
@@ -108,11 +108,11 @@ class _Trace:
 
 
 def _simple(value: object) -> str | float:
-    """OpenTelemetry drops an attribute of any other type."""
+    """Gives an attribute's value in a type that OpenTelemetry keeps."""
     return value if isinstance(value, str | int | float) else json.dumps(value, default=repr)
 
 
-class _Listener(SpanProcessor):
+class _SpanRouter(SpanProcessor):
     def __init__(self) -> None:
         self._owners: WeakValueDictionary[int, _Recording] = WeakValueDictionary()
 
@@ -142,4 +142,4 @@ def _listen() -> None:
     if isinstance(otel.get_tracer_provider(), otel.ProxyTracerProvider):
         otel.set_tracer_provider(TracerProvider())
     if isinstance(provider := otel.get_tracer_provider(), TracerProvider):
-        provider.add_span_processor(_Listener())
+        provider.add_span_processor(_SpanRouter())

@@ -14,7 +14,7 @@ _WATCHED = '(read _; kill -KILL 0) <"/dev/fd/$0" >/dev/null 2>&1 & exec "$@"'
 
 @contextmanager
 def watched(command: Sequence[str]) -> Iterator[tuple[list[str], dict[str, Any]]]:
-    """The command and the options that start it in a group which cannot outlast this block."""
+    """Gives the command and options that start it in a group which cannot outlast this block."""
     far_end, lifeline = os.pipe()
     try:
         options = {"pass_fds": [far_end], "start_new_session": True}
@@ -25,7 +25,7 @@ def watched(command: Sequence[str]) -> Iterator[tuple[list[str], dict[str, Any]]
 
 
 def kill_group(leader: int) -> None:
-    """Safe after the leader has ended: the watcher keeps the id from passing to a stranger."""
+    """Kills a group, safely even after its leader's end: the watcher keeps the id in use."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""How a command that runs until it is told to stop is stopped."""
+"""Waiting, for commands that run until they are told to stop."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def until_stopped() -> Iterator[None]:
-    """Ctrl-C and SIGTERM both leave the block in good order, as a success."""
+    """Has Ctrl-C and SIGTERM leave the block in good order, as a success."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):

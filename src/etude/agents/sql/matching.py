@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from etude.agents.sql.sandbox import Result, Value
+from etude.agents.sql.sandbox import QueryResult, Value
 
 Column = tuple[Value, ...]
 
@@ -12,7 +12,7 @@ _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?(?:\*/|$
 
 
 def is_ordered(query: str) -> bool:
-    """An ORDER BY in a subquery or a window promises nothing about the result's order."""
+    """Whether the query orders its result. An ORDER BY in a subquery or a window does not."""
     depth = 0
     for token in _TOKEN.findall(query):
         depth += (token == "(") - (token == ")")
@@ -21,7 +21,7 @@ def is_ordered(query: str) -> bool:
     return False
 
 
-def matches(result: Result, gold: Result, *, in_order: bool) -> bool:
+def matches(result: QueryResult, gold: QueryResult, *, in_order: bool) -> bool:
     has_shape = len(result.columns) == len(gold.columns) and len(result.rows) == len(gold.rows)
     if result.error or not has_shape or not _is_earned(result, gold):
         return False
@@ -29,19 +29,19 @@ def matches(result: Result, gold: Result, *, in_order: bool) -> bool:
     return Counter(found) == Counter(wanted) if in_order else _can_be_arranged(found, wanted)
 
 
-def _is_earned(result: Result, gold: Result) -> bool:
-    """Any false condition finds nothing, and `SELECT 2` is many a count."""
+def _is_earned(result: QueryResult, gold: QueryResult) -> bool:
+    """Whether it read what the gold query does, since `SELECT 2` is many a count."""
     if len(gold.rows) <= 1 and all(value in (None, 0) for row in gold.rows for value in row):
         return result.reads == gold.reads
     return not gold.reads or not result.reads.isdisjoint(gold.reads)
 
 
-def _columns(result: Result) -> list[Column]:
+def _columns(result: QueryResult) -> list[Column]:
     return [tuple(map(_rounded, column)) for column in zip(*result.rows, strict=True)]
 
 
 def _rounded(value: Value) -> Value:
-    """A sum's last digits depend on the order of its terms."""
+    """Rounds a float, since a sum's last digits depend on the order of its terms."""
     return float(f"{value:.12g}") if isinstance(value, float) and value % 1 else value
 
 

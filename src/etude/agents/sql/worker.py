@@ -25,7 +25,7 @@ _FAULTS_OF_THE_FILE = (
 _ONLY_SELECT = "only a SELECT statement that reads the tables is allowed"
 
 
-class _Guard:
+class _ReadOnlyAuthorizer:
     """Allows only reading, and notes what is read."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Guard:
 
 def run(uri: str, query: str, limits: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
     """Gives the fields of a result. It raises if the file is at fault, and not the query."""
-    guard = _Guard()
+    guard = _ReadOnlyAuthorizer()
     # The timer kills this process. It counts CPU time, so a busy machine costs no reward.
     signal.setitimer(signal.ITIMER_PROF, limits["max_seconds"])
     try:

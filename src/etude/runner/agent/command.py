@@ -24,11 +24,15 @@ _OWN_SECRET = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY")
 
 
 class CommandFailed(Exception):
+    """The error of a command that exits with a failure, or prints no reward."""
+
     pass
 
 
 @dataclass(frozen=True)
-class Command:
+class CommandAgent:
+    """A shell command line, and the folder that it runs in."""
+
     line: str
     folder: Path
 
@@ -39,7 +43,7 @@ class Command:
             )
 
     def files(self) -> list[Path]:
-        """The project's scripts and programs that the line names."""
+        """Lists the project's scripts and programs that the line names."""
         try:
             words = shlex.split(self.line)
         except ValueError as error:
@@ -58,7 +62,7 @@ class Command:
         ]
 
     async def run(self, task: Json, llm: LLM, resources: dict[str, Resource]) -> str:
-        """What it printed."""
+        """Runs it on a task, and gives what it printed."""
         # Files, since a pipe would block on a child that the command left running.
         with TemporaryFile() as given, TemporaryFile() as printed, TemporaryFile() as errors:
             given.write(json.dumps(task).encode() + b"\n")
@@ -83,7 +87,7 @@ async def _run_shell(line: str, **options: Any) -> int:
 
 
 def read_output(printed: str, is_judged: bool) -> object:
-    """The last line, as JSON. For a judge, all the text unless that line holds a "response"."""
+    """Reads the last line as JSON. A judge gets all the text, unless it holds a "response"."""
     last_line = printed.rpartition("\n")[2]
     try:
         result = json.loads(last_line or "null")

@@ -1,4 +1,4 @@
-"""The user's code runs in Etude's process, and must not end it as if the work were done."""
+"""A guard against the user's code ending Etude's process as if the work were done."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ _guarded: list[int] = []
 
 @contextmanager
 def no_early_success() -> Iterator[None]:
-    """Inside it, `os._exit(0)` and another's `sys.exit(0)` are failures, with a message."""
+    """Turns `os._exit(0)`, and a `sys.exit(0)` that is not Etude's, into a failure."""
     _guarded.append(os.getpid())
     _rebind(_real_exit, _failing_exit)
     try:
@@ -38,7 +38,7 @@ def no_early_success() -> Iterator[None]:
 
 
 def _rebind(old: object, new: object) -> None:
-    """In `os`, and in each module that has imported it from there."""
+    """Replaces `_exit` in `os`, and in each module that has imported it from there."""
     for module in list(sys.modules.values()):
         with suppress(AttributeError):
             # Past the module's own lookup, with which a lazy one would load itself.

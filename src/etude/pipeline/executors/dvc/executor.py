@@ -12,7 +12,7 @@ from etude.history.folder import History
 from etude.pipeline.entrypoint import announcing_failure
 from etude.pipeline.executors.base import Executor, Perform, Result
 from etude.pipeline.executors.dvc.handover import leave_params
-from etude.pipeline.executors.dvc.process import Dvc
+from etude.pipeline.executors.dvc.process import DvcClient
 from etude.pipeline.executors.dvc.repo import is_in_dvc_lock
 from etude.pipeline.lock import project_lock
 from etude.schema.errors import NotFound, Outage
@@ -23,7 +23,7 @@ class DvcExecutor(Executor):
     """Has DVC reproduce dvc.yaml a stage at a time, a user's own stages too."""
 
     def __init__(
-        self, project: Project, dvc: Dvc, perform: Perform | None, variables: dict[str, str]
+        self, project: Project, dvc: DvcClient, perform: Perform | None, variables: dict[str, str]
     ) -> None:
         super().__init__(project, None, perform)
         self._dvc = dvc
@@ -100,7 +100,7 @@ def open_executor(
             raise NotFound(f"{path} does not exist. Run this in the project's folder.")
     with (
         project_lock(project, owner) as variables,
-        closing(Dvc(project, owner, variables, on_line)) as dvc,
+        closing(DvcClient(project, owner, variables, on_line)) as dvc,
     ):
         executor = DvcExecutor(project, dvc, perform, variables)
         with announcing_failure(project, lambda: executor.settings):

@@ -22,7 +22,7 @@ _GRACE_SECONDS = 5
 OnLine = Callable[[str], object] | None
 
 
-class Dvc:
+class DvcClient:
     """A client of the DVC worker, whose output goes to `on_line`, or else to this process's own."""
 
     def __init__(

@@ -44,6 +44,8 @@ class _Settings(Section):
 
 
 class AlfWorld:
+    """The environment of ALFWorld's household tasks, in text."""
+
     steps_are_free = True
 
     def __init__(self, **settings: object) -> None:
@@ -61,7 +63,7 @@ class AlfWorld:
         AlfWorld(**settings)
 
     def tasks(self, split: Split) -> Iterator[Json]:
-        """The games that ALFWorld's own loader takes. By the hash, a changed one reruns stages."""
+        """Lists the games that ALFWorld's loader takes, with hashes so an edit reruns stages."""
         folder, found = self._folder / _FOLDERS[split], 0
         for game in sorted(folder.rglob(_GAME)):
             name = game.relative_to(self._folder).as_posix()
@@ -110,7 +112,7 @@ class AlfWorld:
         return list(self._state.admissible_commands)
 
     def expert(self) -> str:
-        """The planner runs only when asked, since it is slower than a step."""
+        """Gives the planner's next action. It plans only when asked, since that is slow."""
         if not self._plan:
             self._env.request_infos.policy_commands = True
             self._state, *_ = self._env.step("")  # which changes nothing

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.references import resolve
+from etude.envs.alfworld import AlfWorld
 from etude.envs.gym import GymEnvironment
-from etude.envs.household import AlfWorld
-from etude.envs.science import ScienceWorld
+from etude.envs.scienceworld import ScienceWorld
 from etude.schema.errors import InvalidCode, UnknownName, suggest
 
 _BUNDLED = {"alfworld": AlfWorld, "gym": GymEnvironment, "scienceworld": ScienceWorld}

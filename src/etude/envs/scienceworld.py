@@ -10,13 +10,7 @@ from pydantic import Field
 
 from etude.config.section import Section, validated
 from etude.envs.interface import Step
-from etude.schema.errors import (
-    InvalidValue,
-    MissingValue,
-    NotInstalled,
-    UnknownName,
-    suggest,
-)
+from etude.schema.errors import InvalidValue, MissingValue, NotInstalled, UnknownName, suggest
 from etude.schema.records import Json, Split
 
 # By default the JVM grows to 1.5 GB, and lists objects in the order of their addresses.
@@ -31,6 +25,8 @@ class _Settings(Section):
 
 
 class ScienceWorld:
+    """The environment of ScienceWorld's experiments, which runs in a JVM."""
+
     steps_are_free = True
 
     def __init__(self, **settings: object) -> None:
@@ -68,12 +64,9 @@ class ScienceWorld:
                 yield {"task_name": name, "variation": variation}
 
     def _names(self) -> list[str]:
-        """Numbers follow get_task_names(), and win over a preset's name."""
-        names, name, number = (
-            self._env.get_task_names(),
-            self._settings.task_name,
-            self._settings.task_num,
-        )
+        """Lists the chosen tasks. A number follows get_task_names(), and wins over a name."""
+        names = self._env.get_task_names()
+        name, number = self._settings.task_name, self._settings.task_num
         if number is not None:
             return list(names if number == _ALL else [names[number]])
         if name not in names:
@@ -99,7 +92,7 @@ class ScienceWorld:
         return Step(self._env.server.step("look around"), goal=goal, metrics={"score": 0.0})
 
     def step(self, action: str) -> Step:
-        """Straight to the server: the wrapper's step lists thousands of valid actions each time."""
+        # Straight to the server: the wrapper's step lists thousands of valid actions each time.
         server = self._env.server
         if self._is_asking and not action.isdigit():
             server.step("")  # or this action would be taken for the answer, and lost
@@ -120,7 +113,7 @@ class ScienceWorld:
         return list(self._env.get_valid_action_object_combinations())
 
     def expert(self) -> str:
-        """Only from an episode's start, since finding the gold path loads the world anew."""
+        """Gives the gold path's next action. Ask from the start, as it loads the world anew."""
         if self._gold is None:
             self._load(self._task, with_gold=True)
             self._gold = iter(self._env.get_gold_action_sequence())
@@ -128,5 +121,5 @@ class ScienceWorld:
         return next(self._gold, "wait")
 
     def close(self) -> None:
-        """The wrapper closes itself when it is collected, and complains if it is closed twice."""
+        # The wrapper closes itself when it is collected, and complains if it is closed twice.
         del self._env

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import etude
-from etude.envs.science import ScienceWorld
+from etude.envs.scienceworld import ScienceWorld
 from etude.envs.simulator import Simulator
 from etude.schema.errors import MissingValue, NotInstalled
 from etude.schema.tables import TASKS

@@ -1,8 +1,8 @@
-"""What the model is shown of a database and of a result."""
+"""Schemas and results as text for the model, and the parsing of its replies."""
 
 import re
 
-from etude.agents.sql.sandbox import Result, Value
+from etude.agents.sql.sandbox import QueryResult, Value
 
 SCHEMA_QUERY = """
 SELECT t.name, c.name, c.type, c.pk, f."table", f."to"
@@ -15,10 +15,13 @@ ORDER BY t.rowid, c.cid
 """
 _VALUE_WIDTH, _LINE_WIDTH = 60, 300
 _PLAIN_NAME = re.compile(r"[^\W\d]\w*")
+_LANGUAGE = re.compile(r"\A(?:sqlite3?|sql)\b", re.IGNORECASE)
+_BARE_QUERY = re.compile(r"\s*(?:select|with)\b", re.IGNORECASE)
+_VERDICT = re.compile(r"verdict\W{0,8}(correct|wrong|incorrect)\b", re.IGNORECASE)
 
 
-def show_schema(schema: Result) -> str:
-    """A line for each table, from the result of SCHEMA_QUERY."""
+def format_schema(schema: QueryResult) -> str:
+    """Writes a line for each table, from the result of SCHEMA_QUERY."""
     tables: dict[str, list[str]] = {}
     for table, column, kind, is_key, parent, target in schema.rows:
         words = [_name(column), str(kind).lower(), "key" if is_key else ""]
@@ -28,7 +31,7 @@ def show_schema(schema: Result) -> str:
     return _readable("\n".join(f"{name}({', '.join(parts)})" for name, parts in tables.items()))
 
 
-def show_result(result: Result, shown_rows: int) -> str:
+def format_result(result: QueryResult, shown_rows: int) -> str:
     if result.error:
         return f"Error: {_cut(result.error, _LINE_WIDTH)}"
     table = [result.columns, *result.rows[:shown_rows]]
@@ -53,5 +56,21 @@ def _cut(text: str, width: int) -> str:
 
 
 def _readable(text: str) -> str:
-    """Bytes that are no UTF-8 are kept apart for comparing, but cannot be sent as JSON."""
+    """Replaces bytes that are no UTF-8, which cannot be sent as JSON."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def read_query(reply: str) -> str | None:
+    """Gives the reply's only code block, or all of a reply that starts as a query does."""
+    match reply.split("```"):
+        case [_, block, _]:
+            return _LANGUAGE.sub("", block).strip() or None
+        case [whole] if _BARE_QUERY.match(whole):
+            return whole.strip()
+    return None
+
+
+def read_verdict(reply: str) -> bool | None:
+    """Whether the checker accepts the query. None unless it gives exactly one verdict."""
+    verdicts = _VERDICT.findall(reply)
+    return verdicts[0].lower() == "correct" if len(verdicts) == 1 else None

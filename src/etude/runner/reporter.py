@@ -1,4 +1,4 @@
-"""All that a runner tells the store about one attempt, in order and with secrets masked."""
+"""What a runner reports to the store."""
 
 import contextlib
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from etude.config.secrets import Redactor, concealed
-from etude.runner.agent.program import Breakdown
+from etude.runner.agent.harness import RunnerFault
 from etude.schema.errors import InputError
 from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
 from etude.schema.records import Rollout, Span, Status
@@ -17,7 +17,9 @@ from etude.store.types import RUNNER_FAULT, Lease, Outcome, StaleAttempt, StoreU
 _ERROR_END_LENGTH = 600
 
 
-class Outbox:
+class AttemptReporter:
+    """Sends one attempt's spans and outcome to the store, in order and with secrets masked."""
+
     def __init__(self, store: Store, lease: Lease, redact: Redactor) -> None:
         self._store, self._lease, self._redact = store, lease, redact.also(lease.key)
         self._lock = threading.Lock()
@@ -26,7 +28,7 @@ class Outbox:
         self.is_open = True
 
     def add(self, span: Span) -> None:
-        """Blocks for a reward alone, which must reach the store before the next call does."""
+        """Queues a span. A reward is sent at once, to reach the store before the next call."""
         if len(self._spans) >= MAX_SPANS:
             self._refusal = TOO_MANY_SPANS
         if self._refusal:
@@ -43,7 +45,7 @@ class Outbox:
 
     @contextlib.contextmanager
     def _noting_refusal(self) -> Iterator[None]:
-        """Spans that the store will not take fail their attempt, and not the runner."""
+        """Has spans that the store refuses fail their attempt, and not the runner."""
         try:
             yield
         except InputError as error:
@@ -58,7 +60,7 @@ class Outbox:
         # Masked before it is shortened, since part of a secret would not be found.
         error = outcome.error and _shortened(_whole(concealed(self._redact(outcome.error))))
         safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))
-        if isinstance(outcome, Breakdown):
+        if isinstance(outcome, RunnerFault):
             # Or the store would blame the error on a full context that the agent had got over.
             await ask(self._store.add_fault, self._lease, safe, RUNNER_FAULT)
         return await ask(self._store.finish, self._lease, safe)
@@ -70,7 +72,7 @@ class Outbox:
 
 
 def _whole(text: str) -> str:
-    """Parquet takes no half characters."""
+    """Replaces half characters, which Parquet refuses."""
     return text.encode(errors="replace").decode()
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import etude
-from etude.envs.household import AlfWorld
+from etude.envs.alfworld import AlfWorld
 from etude.envs.simulator import Simulator
 from etude.schema.errors import (
     Inaccessible,

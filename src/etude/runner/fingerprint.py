@@ -1,15 +1,16 @@
-"""Hashes a function or an object as it is in memory, since a notebook's code is in no file."""
+"""Identifies an agent's code where imports cannot: an object in memory, or a shell command."""
 
-import contextlib
+import ast
 import dataclasses
 import dis
 import hashlib
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from string import Template
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from etude.config.secrets import Redactor
+from etude.runner.agent.command import SCRIPTS, CommandAgent
 from etude.schema.identity import digest
 
 _ARRAYS = ("numpy.ndarray", "torch.Tensor", "pandas.", "polars.", "pyarrow.", "scipy.sparse.")
@@ -38,28 +40,46 @@ _VALUES = (
     "types.SimpleNamespace",
     "uuid.",
 )
+_WORD = re.compile(r"[\w-]+")
+_JAVASCRIPT = (".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx")
+_IMPORT = re.compile(r"""\b(?:from|import|require)[\s(]*["'`]([^"'`\n]+)""")
+_SOURCES = {*SCRIPTS, *_JAVASCRIPT, ".bash", ".rs", ".java", ".pl", ".lua", ".R", ".jl"}
+_MANIFESTS = ("package.json", "Makefile", "pyproject.toml")
+# What is run or imported with no mention of its name: always, and by these programs.
+_UNSPOKEN = {"src", "index", "__init__", "__main__"}
+_IMPLIED = {
+    **{name: {"package"} for name in ("npm", "pnpm", "yarn", "bun")},
+    **{name: {"pyproject"} for name in ("uv", "poetry", "pdm")},
+    "make": {"Makefile"},
+    "cargo": {"main", "lib", "mod"},
+}
+# Installed, or built by the command itself.
+_GENERATED = ("node_modules", "venv", "dist", "build", "target")
+_LONGEST_READ = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class ObjectFingerprint:
+    """An object's hash, and the modules whose files also count."""
+
     digest: str
     home: str  # the module that defines it
     modules: set[str]  # those that it uses, whose files are hashed apart
 
 
-def describe_object(given: object) -> Description:
-    """Follows its own module's functions and classes, and the data that they refer to.
+def fingerprint_object(given: object) -> ObjectFingerprint:
+    """Hashes a function or an object as it is in memory, since a notebook's code is in no file.
 
-    An object of a library counts by its type alone, unless it is data, or holds an array or a
-    function.
+    It follows its own module's functions and classes, and the data that they refer to. An object
+    of a library counts by its type alone, unless it is data, or holds an array or a function.
     """
     target = given.func if isinstance(given, partial) else given
     home = getattr(target, "__module__", None) or type(target).__module__
-    walk = _Walk({"__main__", home})
-    return Description(digest(walk.of(given)), home, walk.modules - {"__main__"})
+    walk = _ObjectWalker({"__main__", home})
+    return ObjectFingerprint(digest(walk.of(given)), home, walk.modules - {"__main__"})
 
 
-class _Walk:
+class _ObjectWalker:
     def __init__(self, own_modules: set[str]) -> None:
         self._own = own_modules
         self._open: set[int] = set()
@@ -151,7 +171,7 @@ class _Walk:
 
 
 def _is_of(value: object, *kinds: str) -> bool:
-    """By name, since most of these libraries are slow to import or not installed."""
+    """Tests the type by name, since most of these libraries are slow to import or absent."""
     return any(f"{k.__module__}.{k.__name__}".startswith(kinds) for k in type(value).__mro__)
 
 
@@ -164,7 +184,7 @@ def _is_data(value: object) -> bool:
 
 
 def _content(value: Any) -> object:
-    """What pickle would save of it."""
+    """Gives what pickle would save of it."""
     if _is_of(value, "torch.Tensor"):
         # Its pickle holds an address.
         flat = value.detach().cpu().to_dense().flatten().contiguous()
@@ -189,6 +209,56 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def _cells(function: FunctionType) -> list[object]:
     contents = []
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             contents.append(cell.cell_contents)
     return contents
+
+
+def command_code(command: CommandAgent) -> list[Path]:
+    """Finds the source files that a command reaches, by reading them and running none.
+
+    A file counts once every word of its path has been named, by the command or by a file that
+    counts. That needs no language's rules of lookup, and leaves out other scripts and data.
+    """
+
+    words = _UNSPOKEN | _shell_words(command.line)
+    files, read = command.files(), 0
+    while True:
+        words = words.union(*map(_words_in, files[read:]))
+        read = len(files)
+        if not (new := set(_named(command.folder, words)).difference(files)):
+            return files
+        files += sorted(new)
+
+
+def _named(folder: Path, words: set[str]) -> Iterator[Path]:
+    for path in folder.glob("[!.]*"):
+        # Go compiles all the files of a folder.
+        is_named = words.issuperset(_WORD.findall(path.stem)) or (
+            path.suffix == ".go" and "go" in words
+        )
+        if is_named and path.is_dir():
+            if path.name not in _GENERATED and not path.is_symlink():
+                yield from _named(path, words)
+        elif is_named and path.is_file() and (path.suffix in _SOURCES or path.name in _MANIFESTS):
+            yield path
+
+
+def _words_in(path: Path) -> set[str]:
+    """Gives a file's words. Only imports count in Python and JavaScript, which may write code."""
+    with path.open("rb") as file:
+        content = file.read(_LONGEST_READ)
+    if path.suffix == ".py":
+        with suppress(SyntaxError, ValueError):
+            nodes = ast.walk(ast.parse(content))
+            imports = [n for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+            return set(_WORD.findall(" ".join(map(ast.unparse, imports))))
+    text = content.decode(errors="replace")
+    if path.suffix in _JAVASCRIPT:
+        return set(_WORD.findall(" ".join(_IMPORT.findall(text))))
+    return _shell_words(text)
+
+
+def _shell_words(text: str) -> set[str]:
+    words = set(_WORD.findall(text))
+    return words.union(*(_IMPLIED.get(word, ()) for word in words))

@@ -1,0 +1,215 @@
+"""Runs one rollout of the user's agent, judge and hooks, and reads what they return."""
+
+import copy
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, SupportsFloat
+
+from etude.runner.agent.calling import call, describe_error
+from etude.runner.agent.command import CommandAgent, CommandFailed, read_output
+from etude.runner.tracing import SendSpan, recording
+from etude.schema.errors import InputError, InvalidCode, MissingValue, PolicyFailure
+from etude.schema.records import Rollout, Status
+from etude.schema.resources import LLM, Resource
+from etude.store.types import Outcome
+from etude.utils.signatures import wanted_arguments
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """What an agent is given for one attempt."""
+
+    rollout: Rollout
+    llm: LLM | None
+    resources: dict[str, Resource]  # with the auxiliary models
+
+
+class RunnerFault(Outcome):
+    """The outcome of an error that nothing the model said can have caused."""
+
+
+@dataclass(frozen=True)
+class AgentFactory:
+    """An agent's class, and the keywords to make its instance with."""
+
+    kind: type
+    options: dict[str, Any]
+
+
+def instance_of(given: object) -> object:
+    given, options = (given.kind, given.options) if isinstance(given, AgentFactory) else (given, {})
+    try:
+        return given(**options) if isinstance(given, type) else given
+    except InputError:
+        raise
+    except Exception as error:
+        raise InvalidCode(
+            f"{getattr(given, '__name__', '')}() failed with {describe_error(error)}. Fix that, or "
+            "give an instance in place of the class."
+        ) from error
+
+
+class AgentHarness:
+    """An agent and its judge behind one `run`, be the agent a function, a class or a command."""
+
+    def __init__(self, agent: object, judge: Callable[..., Any] | None = None) -> None:
+        self._given, self._judge = agent, judge
+        self.command = agent if isinstance(agent, CommandAgent) else None
+        self._instance = None if self.command else instance_of(agent)
+        self._methods = {} if self.command else _methods_of(self._instance)
+        # An agent may have room for only so many rollouts, and the rest would wait on the clock.
+        self.capacity: int | None = getattr(self._instance, "max_rollouts", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker makes its own instance of a class, since a client cannot be pickled.
+        return AgentHarness, (self._given, self._judge)
+
+    def check(self, resources: Collection[str] | None) -> None:
+        for method in self._methods.values():
+            wanted_arguments(method, "agent", resources)
+        if self._judge is not None:
+            wanted_arguments(self._judge, "judge", resources)
+
+    def close(self) -> None:
+        """Closes an instance that it made. One that was given is its owner's to close."""
+        if self._instance is not self._given and hasattr(self._instance, "close"):
+            self._instance.close()
+
+    async def run(self, request: RolloutRequest, send: SendSpan) -> Outcome:
+        """Runs the agent and then the judge. It never raises, even when it is cancelled."""
+        kind = Outcome
+        try:
+            with recording(send):
+                result = await self._act(request)
+                if self._judge is None:
+                    return read_reward(result, "agent")
+                kind = RunnerFault
+                response, metrics = read_response(result)
+                verdict = await _call(self._judge, "judge", request, response=response)
+                return read_reward(verdict, "judge", metrics)
+        except BaseException as error:
+            cause = _cause_in(error)
+            if isinstance(cause, PolicyFailure):
+                return Outcome(Status.FAILED, error=str(cause))
+            is_ours = isinstance(cause, CommandFailed | InputError)
+            return kind(Status.ERRORED, error=str(cause) if is_ours else describe_error(cause))
+
+    async def _act(self, request: RolloutRequest) -> object:
+        if self.command:
+            task, resources = request.rollout.task, request.resources
+            printed = await self.command.run(task, _policy(request), resources)
+            return read_output(printed, is_judged=self._judge is not None)
+        method = self._methods["training" if request.rollout.split == "train" else "validation"]
+        return await _call(method, "agent", request)
+
+
+def _cause_in(error: BaseException) -> BaseException:
+    """Picks one of a task group's errors, and the policy's only if there is no other."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    return min(map(_cause_in, error.exceptions), key=lambda e: isinstance(e, PolicyFailure))
+
+
+def _methods_of(agent: object) -> dict[str, Callable[..., Any]]:
+    training = getattr(agent, "training_rollout", agent)
+    if not callable(training):
+        raise InvalidCode(
+            f"the agent is {agent!r:.60}. Give a function, or a class with a method named "
+            "training_rollout."
+        )
+    return {"training": training, "validation": getattr(agent, "validation_rollout", training)}
+
+
+async def _call(
+    function: Callable[..., Any], role: str, request: RolloutRequest, **others: object
+) -> object:
+    # Copies, so that nothing that an agent does to its task can reach its judge.
+    rollout = replace(request.rollout, task=copy.deepcopy(request.rollout.task))
+    own = {"task": rollout.task, "rollout": rollout, "resources": {**request.resources}}
+    offered = {**request.resources, **own, **others}
+    wanted = wanted_arguments(function, role, request.resources)
+    arguments = {name: _policy(request) if name == "llm" else offered[name] for name in wanted}
+    return await call(function, arguments)
+
+
+def _policy(request: RolloutRequest) -> LLM:
+    if request.llm is None:
+        raise MissingValue('the agent needs a model. Give it the resource {"llm": etude.LLM(...)}.')
+    return request.llm
+
+
+def read_reward(result: object, role: str, metrics: Mapping[str, float] | None = None) -> Outcome:
+    """Reads a reward and metrics. Only an agent's None stands for the sum of its step rewards."""
+    own = {}
+    if isinstance(result, Mapping):
+        if "reward" not in result:
+            hint = " A response needs a judge." * (role == "agent" and "response" in result)
+            raise TypeError(f"the {role} returned a dict without 'reward': {result!r}.{hint}")
+        own, result = _metrics(result, role), result["reward"]
+    if isinstance(result, str) and role == "agent":
+        raise TypeError(f"the agent returned {result!r}. Return a number, or add a judge.")
+    reward = _number(result, role, "reward")
+    is_missing = reward is None and (result is not None or role != "agent")
+    error = f"the {role} returned {result} as its reward" if is_missing else None
+    return Outcome(Status.SUCCEEDED, reward, {**(metrics or {}), **own}, error)
+
+
+def read_response(result: object) -> tuple[object, dict[str, float]]:
+    """Gives what the judge is to score, and the agent's metrics."""
+    if isinstance(result, Mapping) and "response" in result:
+        if "reward" in result:
+            raise TypeError("the agent returned a reward, but has a judge. Remove one of them")
+        return result["response"], _metrics(result, "agent")
+    return result, {}
+
+
+def _metrics(result: Mapping[object, object], role: str) -> dict[str, float]:
+    if not isinstance(nested := result.get("metrics") or {}, Mapping):
+        raise TypeError(f"the {role}'s metrics must be a dict of numbers, not {nested!r}")
+    beside = {k: v for k, v in result.items() if k not in ("reward", "response", "metrics")}
+    numbers = {str(k): _number(v, role, k) for k, v in {**beside, **nested}.items()}
+    if "reward" in numbers:
+        raise TypeError(f"the {role} has a metric named 'reward'. Rename it")
+    return {name: value for name, value in numbers.items() if value is not None}
+
+
+def _number(value: object, role: str, name: object) -> float | None:
+    """Gives a float, or None for NaN and infinity."""
+    if value is None:
+        return None
+    if not isinstance(value, SupportsFloat):
+        raise TypeError(f"the {role}'s {name} must be a number or None, not {value!r}")
+    return float(value) if math.isfinite(value) else None
+
+
+def as_list(hooks: object) -> list[object]:
+    return list(hooks) if isinstance(hooks, Iterable) else [hooks]
+
+
+class Hooks:
+    """The user's methods that run before and after each attempt."""
+
+    def __init__(self, given: Iterable[object] = ()) -> None:
+        self.before: list[Callable[..., Any]] = []
+        self.after: list[Callable[..., Any]] = []
+        for hook in map(instance_of, as_list(given)):
+            before, after = (getattr(hook, f"{when}_rollout", None) for when in ("before", "after"))
+            if not (before or after):
+                raise InvalidCode(
+                    f"the hook {hook!r:.60} needs a method named before_rollout or after_rollout."
+                )
+            self.before += [before] if before else []
+            self.after += [after] if after else []
+        for method in self.before + self.after:
+            wanted_arguments(method, "hook", ())
+
+
+async def run_hook(method: Callable[..., Any], rollout: Rollout) -> str | None:
+    """Runs a hook, and gives its error if it failed."""
+    offered = {"task": rollout.task, "rollout": rollout}
+    try:
+        await call(method, {name: offered[name] for name in wanted_arguments(method, "hook", ())})
+    except BaseException as error:
+        return f"a hook failed with {describe_error(error)}"
+    return None
