@@ -15,7 +15,7 @@ from etude.engines.embedded.tree import TokenTree
 from etude.schema.layout import SAMPLES_FILE, Project
 from etude.schema.records import Sample
 from etude.schema.tables import SAMPLES
-from etude.training.update import minibatches
+from etude.training.learner import minibatches
 
 SQUARE = 2048
 

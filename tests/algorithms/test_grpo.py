@@ -7,7 +7,7 @@ from etude.algorithms.losses import LossInputs
 from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings
 from etude.schema.records import Sample
-from etude.training.update import minibatches
+from etude.training.learner import minibatches
 from tests.support.records import make_rollout
 
 

@@ -14,8 +14,8 @@ from etude.history.folder import History
 from etude.history.provenance import PROVENANCE_FILE
 from etude.training.async_rounds import lags_in
 from etude.training.checkpointer import Checkpointer
+from etude.training.learner import Learner
 from etude.training.placement import LazyTrainer
-from etude.training.update import update
 from tests.chaos.world import GROUP_SIZE, TASKS, TEST_TASKS, VAL_TASKS
 
 
@@ -70,7 +70,7 @@ def check_weights(world):
             for folder in files.round_folders(version):
                 is_streamed = plan.train.max_staleness
                 lags = lags_in(folder / "rollouts", saves.weights) if is_streamed else {}
-                update(plan, folder, saves, trainer, lambda _: None, Budget(files), lags)
+                Learner(plan, trainer, saves, Budget(files), lambda _: None).update(folder, lags)
         assert saves.step > 0
         trained = content(files.checkpoint(version))
         del trained[Path(PROVENANCE_FILE)]  # which the stage adds after the last step

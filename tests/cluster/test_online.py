@@ -14,10 +14,10 @@ from etude.config.components import SamplerSettings, TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.engines.embedded import weights
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.pipeline.stages import train
 from etude.schema.errors import Conflict, NotEnoughHardware, Preempted, Unsupported
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.version import Version
+from etude.training.learner import Learner
 from etude.training.placement import _left_on_cluster, side_by_side
 from tests.pipeline.test_interruption import DIE_IN_TRAIN, forget
 from tests.support.interpreters import python_with
@@ -79,11 +79,12 @@ def test_with_a_lag_sampling_overlaps_training_and_is_bounded_and_corrected(proj
     project.set(task={"agent": "slow.py:solve"}, collect={"tasks": 2, "group_size": 24})
     project.set(train={"online_steps": 5, "max_staleness": 1, "minibatches": 1, "lr": 0.02})
     project.prepare()
-    starts, batches, step, update = [], {}, EmbeddedTrainer.step, train.update
+    starts, batches, step, update = [], {}, EmbeddedTrainer.step, Learner.update
 
-    def keep_start(plan, folder, saves, *others):
+    def keep_start(learner, *others):
+        saves = learner.checkpointer
         starts.append(shutil.copytree(saves.checkpoint, project.root / f"start-{len(starts)}"))
-        update(plan, folder, saves, *others)
+        update(learner, *others)
 
     def step_once_sampled_ahead(self, samples, number):
         ahead = 48 * min(len(starts) + 1, 5)
@@ -91,7 +92,7 @@ def test_with_a_lag_sampling_overlaps_training_and_is_bounded_and_corrected(proj
         batches[len(starts) - 1] = samples
         return step(self, samples, number)
 
-    monkeypatch.setattr(train, "update", keep_start)
+    monkeypatch.setattr(Learner, "update", keep_start)
     monkeypatch.setattr(EmbeddedTrainer, "step", step_once_sampled_ahead)
     project.make("v1")
 

@@ -15,8 +15,8 @@ from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import Diverged
+from etude.training.learner import minibatches
 from etude.training.samples import merge_calls
-from etude.training.update import minibatches
 from tests.support.models import ON_TREE, PLAIN, TOKENS
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import grpo_loss, reply_logits, reply_logprobs, stock_model

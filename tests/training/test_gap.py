@@ -7,7 +7,7 @@ import pytest
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.schema.files import read_jsonl
 from etude.schema.tables import SAMPLES
-from etude.training.update import SamplerGap
+from etude.training.learner import SamplerGap
 
 
 def collect_with_error(project, error):

@@ -13,7 +13,7 @@ from etude.algorithms.ppo import with_advantages
 from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings
 from etude.schema.records import Sample
-from etude.training.update import reweigh
+from etude.training.learner import reweigh
 from tests.support.records import adapted, make_call, make_rollout
 
 SIZE = 200

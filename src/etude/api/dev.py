@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.algorithms.advantages import advantages
 from etude.api.arguments import Arguments, Model, Overrides
-from etude.collection.collector import open_collector
+from etude.collection.collector import RolloutCollector
 from etude.collection.services import Policy
 from etude.config import environment
 from etude.config.compose import Config
@@ -102,7 +102,7 @@ def try_out(
         trained_agents=run.collect.trained_agents,
     )
     with TemporaryDirectory() as folder:
-        with open_collector(plan, Path(folder, "store.db"), None) as collector:
+        with RolloutCollector(plan, Path(folder, "store.db"), None) as collector:
             collector.run(requested, policy)
             collector.save(Path(folder))
         transcripts = read_transcripts(Path(folder))

@@ -3,8 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from etude.collection.budget import Budget
 from etude.collection.services import Policy, RolloutServices, stage_store, start_services
@@ -21,41 +23,33 @@ from etude.utils.progress import progress
 _ERRORS_SHOWN = 3
 
 
-@contextmanager
-def open_collector(
-    plan: AgentPlan,
-    store_path: Path,
-    budget: Budget | None,
-    *,
-    persistent: bool = False,
-    taken: Collection[str] = (),
-) -> Iterator["RolloutCollector"]:
-    """Opens a collector, which may be `persistent` over rounds. `taken` are earlier groups."""
-    with stage_store(plan.runners, store_path) as (store, queue), ExitStack() as stack:
-        yield RolloutCollector(plan, store, queue, budget, stack, persistent, taken)
-
-
+@dataclass
 class RolloutCollector:
     """Runs an agent on tasks. It starts the model and the runners only once there is work."""
 
-    def __init__(
-        self,
-        plan: AgentPlan,
-        store: Store,
-        queue: str,
-        budget: Budget | None,
-        stack: ExitStack,
-        persistent: bool,
-        taken: Collection[str],
-    ) -> None:
-        self.store, self.queue = store, queue
-        self._plan, self._budget, self._stack = plan, budget, stack
-        self._persistent, self._taken = persistent, taken
-        self._staff: RolloutServices | None = None
-        self._cursor = 0
-        # By id and in order, all that was requested and has not been taken; and those that ended.
-        self.requested = {r.rollout_id: r for r in take_back(store, queue, taken)}
-        self.ended: dict[str, Rollout] = {}
+    plan: AgentPlan
+    store_path: Path
+    budget: Budget | None
+    persistent: bool = False  # it keeps its services from one round to the next
+    taken: Collection[str] = ()  # the groups of earlier rounds
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            opening = stage_store(self.plan.runners, self.store_path)
+            self.store, self.queue = stack.enter_context(opening)
+            self._running = stack.enter_context(ExitStack())
+            self._services: RolloutServices | None = None
+            self._cursor = 0
+            # By id and in order: all that was requested and not yet taken, and those that ended.
+            self.requested = {
+                r.rollout_id: r for r in take_back(self.store, self.queue, self.taken)
+            }
+            self.ended: dict[str, Rollout] = {}
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
 
     def run(self, rollouts: list[Rollout], policy: Policy) -> list[Rollout]:
         """Runs those that the store has not finished, and gives all that were ever requested."""
@@ -73,17 +67,17 @@ class RolloutCollector:
         return failures_last(taken)
 
     def services(self, policy: Policy) -> RolloutServices:
-        if self._staff:
-            self._staff.hand_over(policy)
+        if self._services:
+            self._services.hand_over(policy)
         else:
-            where = (self.store, self.queue, self._budget)
-            services = start_services(self._plan, policy, *where, persistent=self._persistent)
-            self._staff = self._stack.enter_context(services)
-        return self._staff
+            where = (self.store, self.queue, self.budget)
+            services = start_services(self.plan, policy, *where, persistent=self.persistent)
+            self._services = self._running.enter_context(services)
+        return self._services
 
     def request(self, rollouts: list[Rollout], policy: Policy) -> None:
         """Queues these. From now on `policy` answers them, and all that have not ended."""
-        rollouts = [rollout for rollout in rollouts if rollout.group_id not in self._taken]
+        rollouts = [rollout for rollout in rollouts if rollout.group_id not in self.taken]
         self.requested |= {rollout.rollout_id: rollout for rollout in rollouts}
         self._catch_up()
         if len(self.ended) < len(self.requested):
@@ -96,24 +90,24 @@ class RolloutCollector:
         self._catch_up()
         if (done := count()) >= total:
             return
-        assert self._staff
-        with progress(label, total, done, self._staff.at_once) as advance:
+        assert self._services
+        with progress(label, total, done, self._services.at_once) as advance:
             while done < total:
                 time.sleep(POLL_SECONDS)
-                self._staff.check()
+                self._services.check()
                 self._catch_up()
                 for _ in range(done, done := min(count(), total)):
                     advance()
-                if self._budget and done < total:
-                    self._budget.check()
+                if self.budget and done < total:
+                    self.budget.check()
 
     def take(self, rollout_ids: list[str]) -> list[Rollout]:
         """Gives these ended rollouts to a round."""
         self._check_errors([self.ended[name] for name in rollout_ids], len(rollout_ids))
-        if not self._persistent:
+        if not self.persistent:
             # Which also records the calls that an agent left unanswered.
-            self._stack.close()
-            self._staff = None
+            self._running.close()
+            self._services = None
         for name in rollout_ids:
             del self.requested[name]
         return [self.ended.pop(name) for name in rollout_ids]
@@ -126,7 +120,7 @@ class RolloutCollector:
 
     def _check_errors(self, ended: Collection[Rollout], requested: int) -> None:
         unscored = [rollout for rollout in ended if rollout.reward is None]
-        if len(unscored) > (limit := self._plan.task.max_error_rate) * requested:
+        if len(unscored) > (limit := self.plan.task.max_error_rate) * requested:
             # So that the next run, once the cause is fixed, tries them again.
             self.store.requeue([rollout.rollout_id for rollout in unscored], self.queue)
             raise too_many_errors(unscored, requested, limit)

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -140,20 +140,12 @@ def start_services(
         yield RolloutServices(runner_loop, address, at_once, swappable, policy, load, renewal)
 
 
-@contextmanager
-def _loader(plan: AgentPlan, policy: Policy, persistent: bool) -> Iterator[Loader]:
+def _loader(plan: AgentPlan, policy: Policy, persistent: bool) -> AbstractContextManager[Loader]:
     if policy.teacher == EXPERT:
-        yield lambda _: ExpertModel()
-        return
-    backend = sampler_of(plan.sampler, policy.root)
-    if backend.runs_on_ray(plan.runners):
-        opening = open_replicas(plan, policy.decoding, policy.root, persistent)
-    else:
-        opening = backend.open(
-            plan.model, policy.decoding, for_training=policy.for_training, persistent=persistent
-        )
-    with opening as load:
-        yield load
+        return nullcontext(lambda _: ExpertModel())
+    if (backend := sampler_of(plan.sampler, policy.root)).runs_on_ray(plan.runners):
+        return open_replicas(plan, policy.decoding, policy.root, persistent)
+    return backend.open(plan.model, policy.decoding, policy.for_training, persistent)
 
 
 def _model_of(policy: Policy, load: Loader) -> Model:

@@ -108,7 +108,6 @@ class SamplerBackend(Backend, ABC):
         self,
         model: ModelSettings,
         defaults: Decoding,
-        *,
         for_training: bool = False,
         persistent: bool = False,
         now: datetime | None = FIXED_NOW,

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from etude.collection.budget import Budget
-from etude.collection.collector import open_collector
+from etude.collection.collector import RolloutCollector
 from etude.collection.services import Policy
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import AuxiliarySettings, ModelSettings
@@ -76,7 +76,7 @@ class EvalTarget:
             root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
         )
         store_path = work / f"{self.name}-{split}-{policy_id}.db"
-        with open_collector(self.plan, store_path, budget) as collector:
+        with RolloutCollector(self.plan, store_path, budget) as collector:
             collector.run(requested, policy)
             return collector.save(out)
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from etude.algorithms.advantages import rewards_of, scored_groups
 from etude.algorithms.base import DynamicSamplingSettings
 from etude.collection.budget import Budget
-from etude.collection.collector import RolloutCollector, open_collector
+from etude.collection.collector import RolloutCollector
 from etude.collection.services import Policy
 from etude.collection.sources.base import RolloutSource, Round
 from etude.config.components import AlgorithmSettings
@@ -35,7 +35,7 @@ class PolicySource(RolloutSource):
 
     def collect(self, round: Round) -> None:
         policy, size = self.policy(round), round.plan.collect.tasks
-        opening = open_collector(round.plan, round.store_path, Budget(round.project))
+        opening = RolloutCollector(round.plan, round.store_path, Budget(round.project))
         with nullcontext(round.collector) if round.collector else opening as collector:
             draws, pattern = 1, round.pattern(policy.teacher)
             while True:

@@ -47,7 +47,6 @@ class OpenAIBackend(SamplerBackend):
         self,
         model: ModelSettings,
         defaults: Decoding,
-        *,
         for_training: bool = False,
         persistent: bool = False,
         now: datetime | None = None,

@@ -29,7 +29,7 @@ Use = Callable[[list[int], Tensor, Tensor], Tensor]
 _LOGITS_AT_ONCE = 2**26
 
 
-class Learner:
+class RankLearner:
     """One rank's shard of the model and the optimizer."""
 
     def __init__(self, job: VerlJob) -> None:

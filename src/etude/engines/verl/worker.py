@@ -71,9 +71,9 @@ def _start(folder: Path, listener: socket.socket | None, job: str, meeting: Any)
         )
     backend = "cpu:gloo,cuda:nccl" if device else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    from etude.engines.verl.learner import Learner
+    from etude.engines.verl.learner import RankLearner
 
-    return Learner(VerlJob.model_validate_json(job))
+    return RankLearner(VerlJob.model_validate_json(job))
 
 
 def _explain(error: Exception) -> Exception:

@@ -1,4 +1,4 @@
-"""Turns a version's parent into the version, in one round or several."""
+"""The `train` stage: turns a version's parent into the version, in one round or several."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from etude.algorithms.registry import algorithm_of
 from etude.collection.budget import Budget
-from etude.collection.collector import open_collector
+from etude.collection.collector import RolloutCollector
 from etude.collection.sources.base import Round
 from etude.collection.sources.registry import source_of
 from etude.config.plans import TrainPlan
@@ -23,9 +23,9 @@ from etude.schema.version import Version, check_intact, has_lost_optimizer
 from etude.tracking.mirror import live_steps
 from etude.training.async_rounds import AsyncRounds, lags_in
 from etude.training.checkpointer import Checkpointer
+from etude.training.learner import Learner, SamplerGap, groups_in
 from etude.training.placement import LazyTrainer, side_by_side
 from etude.training.samples import adapt_round
-from etude.training.update import SamplerGap, groups_in, update
 from etude.utils.work import work_folder
 
 
@@ -45,20 +45,17 @@ def train(project: Project, version: str) -> None:
     with work_folder(project, f"train@{version}", *inputs) as work:
         folders = [project.samples(version).parent]
         folders += [work / "rounds" / str(number) for number in range(1, plan.train.online_steps)]
-        checkpointer = Checkpointer(
-            work / "saves", parent, 1 + len([*takewhile(_is_adapted, folders[1:])])
-        )
+        whole = 1 + len([*takewhile(_is_adapted, folders[1:])])
+        checkpointer = Checkpointer(work / "saves", parent, whole)
+        position = checkpointer.position
         try:
-            if checkpointer.position.round < plan.train.online_steps:
-                _train_rounds(project, plan, version, work, folders, checkpointer)
+            if position.round < plan.train.online_steps:
+                _train_rounds(project, version, work, folders, checkpointer)
         except SamplerGap:
-            for stale in (
-                work / "rounds" / str(checkpointer.position.round),
-                *work.glob("later.*"),
-            ):
+            for stale in (work / "rounds" / str(position.round), *work.glob("later.*")):
                 remove(stale)
             raise
-        write_jsonl(work / "rounds" / STEPS_FILE, checkpointer.position.steps)
+        write_jsonl(work / "rounds" / STEPS_FILE, position.steps)
         copy(work / "rounds", project.rounds(version))
         with atomic(project.checkpoint(version)) as checkpoint:
             copy(checkpointer.checkpoint, checkpoint)
@@ -73,57 +70,45 @@ def _tasks_met(project: Project, folders: list[Path]) -> Iterator[Task]:
                 yield Task(rollout.task_id, rollout.task)
         if (file := folder / "rollouts" / SHOWN_FILE).exists():
             shown = set(read_json(file)["tasks"])
-            yield from (
-                task for task in TASKS.read(project.tasks("train")) if task.task_id in shown
-            )
+            yield from (t for t in TASKS.read(project.tasks("train")) if t.task_id in shown)
 
 
 def _train_rounds(
-    project: Project,
-    plan: TrainPlan,
-    name: str,
-    work: Path,
-    folders: list[Path],
-    checkpointer: Checkpointer,
+    project: Project, name: str, work: Path, folders: list[Path], checkpointer: Checkpointer
 ) -> None:
-    budget, show_steps = Budget(project), live_steps(project, name)
+    plan, budget = TrainPlan.read(project.plan("train", name)), Budget(project)
     later, staleness = plan.later_rounds, plan.train.max_staleness
-    with ExitStack() as stack:
-        placed = stack.enter_context(side_by_side(plan, project.root))
-        trainer = stack.enter_context(
-            LazyTrainer(placed or plan, project.root, persistent=bool(placed))
-        )
+    with (
+        side_by_side(plan, project.root) as placed,
+        LazyTrainer(placed or plan, project.root, persistent=bool(placed)) as trainer,
+        ExitStack() as stack,
+    ):
+        learner = Learner(plan, trainer, checkpointer, budget, live_steps(project, name))
         if placed and trainer.algorithm.trains_weights:
             # Before the sampler, whose replicas fit in whatever room is left.
             budget.check()
             trainer.at(checkpointer.checkpoint)
-        stream = None
+        ahead = None
         if later:
             taken = {group for f in folders[1:] if _is_adapted(f) for group in groups_in(f)}
-            collector = stack.enter_context(
-                open_collector(
-                    later, work / "later.db", budget, persistent=bool(placed), taken=taken
-                )
-            )
-            parent = project.checkpoint(plan.parent)
+            opening = RolloutCollector(later, work / "later.db", budget, bool(placed), taken)
+            collector, parent = stack.enter_context(opening), project.checkpoint(plan.parent)
             first = Round(project, later, parent, name, 0, work, project.rollouts(name), collector)
-            stream = AsyncRounds(first, plan.train, collector) if staleness else None
+            ahead = AsyncRounds(first, plan.train, collector) if staleness else None
         for number, folder in list(enumerate(folders))[checkpointer.position.round :]:
-            rollouts, is_new = folder / "rollouts", number > 0 and not _is_adapted(folder)
-            if stream:
-                stream.sample_with(checkpointer.round_start, number)
+            out, is_new = folder / "rollouts", number > 0 and not _is_adapted(folder)
+            if ahead:
+                ahead.sample_with(checkpointer.round_start, number)
                 if is_new:
-                    stream.collect(number, rollouts)
+                    ahead.collect(number, out)
             elif is_new and later:
-                now = replace(
-                    first, checkpoint=checkpointer.checkpoint, number=number, out=rollouts
-                )
+                now = replace(first, checkpoint=checkpointer.checkpoint, number=number, out=out)
                 source_of(later.algorithm, project.root).collect(now)
-            lags = lags_in(rollouts, checkpointer.weights) if stream else {}
+            lags = lags_in(out, checkpointer.weights) if ahead else {}
             if is_new:
                 too_old = {rollout for rollout, lag in lags.items() if lag > staleness}
-                adapt_round(rollouts, folder / "samples", trainer.algorithm, too_old)
-            update(plan, folder, checkpointer, trainer, show_steps, budget, lags)
+                adapt_round(out, folder / "samples", trainer.algorithm, too_old)
+            learner.update(folder, lags)
 
 
 def _is_adapted(folder: Path) -> bool:
