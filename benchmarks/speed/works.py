@@ -11,8 +11,8 @@ from agents import prompt
 from sides import REPOSITORY, Json, run_measured, run_side
 
 from etude.chat.template import ChatTemplate
+from etude.collection.sources.base import draw
 from etude.config.plans import TrainPlan
-from etude.data.splits import draw
 from etude.engines.hub import model_folder
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS

@@ -2,10 +2,11 @@ import json
 
 import pytest
 
+from etude.collection.sources.base import draw
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.fields import family, to_task
 from etude.data.rows import Row
-from etude.data.splits import draw, make_splits
+from etude.data.splits import make_splits
 from etude.history.folder import History
 from etude.history.splits import read_split_history, record_splits, record_trained
 from etude.schema.errors import MissingValue, NotEnoughData

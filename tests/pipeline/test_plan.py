@@ -91,18 +91,29 @@ def test_a_stage_script_hides_no_package_from_the_agent(project):
     assert "Planned" in project.command(sys.executable, "stages/plan.py", PYTHONPATH="packages")
 
 
-def test_editing_the_library_reruns_the_stages_that_use_that_code(project, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("file", "old", "changed"),
+    [
+        ("algorithms/policy_gradient.py", "log_ratio.abs()", {"v1/train", "v2/train", "report"}),
+        (
+            "engines/embedded/optimizer.py",
+            "import torch",
+            {"v1/train", "v2/train", "report"},
+        ),
+        ("report/templates/page.html", "<body", {"track"}),
+        ("report/summary.py", "def write_summary", ENDING),
+    ],
+)
+def test_editing_the_library_reruns_the_stages_that_use_that_code(
+    project, monkeypatch, tmp_path, file, old, changed
+):
     from etude.utils import fingerprint
 
     shutil.copytree(fingerprint._LIBRARY / "etude", tmp_path / "etude")
     monkeypatch.setattr(fingerprint, "_LIBRARY", tmp_path)
-    trainer = tmp_path / "etude/engines/embedded/trainer.py"
-    trained = {"v1/train", "v2/train", "report"}
-    assert plans_changed_by(project, lambda: trainer.write_text("")) == trained
-    # An algorithm's file holds its credit assignment too.
-    loss = tmp_path / "etude/algorithms/policy_gradient.py"
-    adapted = {"v1/adapt", "v2/adapt"}
-    assert plans_changed_by(project, lambda: loss.write_text("")) == adapted | trained
+    path = tmp_path / "etude" / file
+    edited = path.read_text().replace(old, f"{old} ")
+    assert plans_changed_by(project, lambda: path.write_text(edited)) == changed
 
 
 def test_editing_the_task_file_reruns_tasks(project):

@@ -19,7 +19,9 @@ def test_every_file_of_the_trainer_is_part_of_the_train_stages_plan(
     monkeypatch.setattr(fingerprint, "file_digest", lambda path: hashed.add(path) or "")
     project.set(trainer={"preset": "verl", "python": str(verl_python)})
     project.stage("plan")
-    assert {*(REPOSITORY / "src/etude/engines/verl").glob("[a-z]*.py")} <= hashed
+    folder = REPOSITORY / "src/etude/engines/verl"
+    # Only `plan` checks the keys.
+    assert {*folder.glob("[a-z]*.py")} - hashed == {folder / "keys.py"}
 
 
 def test_a_run_learns_across_trainers_and_outlasts_a_killed_stage(project, verl_python):

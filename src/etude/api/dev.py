@@ -32,6 +32,8 @@ from etude.schema.tables import read_transcripts
 from etude.schema.transcripts import Transcript
 from etude.training.samples import prefix_breaks
 
+__fingerprint__ = False  # a script that holds an agent may call it, but no agent does
+
 
 @dataclass(frozen=True)
 class Tryout:

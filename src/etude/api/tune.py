@@ -39,6 +39,8 @@ from etude.store.client import open_store
 from etude.utils.waiting import until_stopped
 from etude.utils.work import exclusive
 
+__fingerprint__ = False  # a script that holds an agent may call it, but no agent does
+
 _DEFAULT_STEPS = 2
 _MLFLOW_FILES = ("mlflow.db", "mlartifacts")
 _HELD_OUT_SHARE = 0.2

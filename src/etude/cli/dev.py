@@ -1,8 +1,8 @@
 """`etude dev`: runs the agent on a few training tasks, and trains nothing."""
 
 from etude.api.dev import try_out
+from etude.collection.sources.base import draw
 from etude.config.compose import compose
-from etude.data.splits import draw
 from etude.pipeline.splitting import splits_of
 from etude.schema.errors import CheckFailed
 from etude.schema.layout import Project

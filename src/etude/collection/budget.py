@@ -13,6 +13,8 @@ from etude.schema.files import read_json, remove, write_json
 from etude.schema.layout import Project
 from etude.schema.queries import Query, Reply
 
+__fingerprint__ = False  # it can only interrupt a stage, which costs time and no more
+
 
 def begin_budget(project: Project, run: Settings) -> None:
     limits = {"max_hours": run.max_hours, "max_tokens": run.max_auxiliary_tokens}

@@ -19,6 +19,7 @@ _SMALL_SLICE_TASKS = 12
 _MANY_FAMILIES = 10
 # How many times the bound counts a family that it has not seen, at a first try.
 _UNSEEN_WEIGHT = 3.7
+HELD_OUT: tuple[Split, Split] = ("test", "val")
 
 
 @dataclass(frozen=True)

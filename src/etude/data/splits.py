@@ -1,11 +1,9 @@
-"""Disjoint training, validation and test tasks, and the order in which training draws them."""
+"""Disjoint training, validation and test tasks."""
 
 import inspect
-import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +20,6 @@ from etude.schema.errors import Conflict, InputError, InvalidCode, MissingValue,
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
-HELD_OUT: tuple[Split, Split] = ("test", "val")
 # A generator makes up to so many times the test's size, to fill small slices from.
 _SPARE_TEST_TASKS = 5
 _NOT_COUNTING = ", not counting those that a champion or `start` was trained on"
@@ -209,16 +206,6 @@ class _Splitter:
         for number, record in enumerate(records, 1):
             row = to_row(f"{self.task.generator}, {split} task {number}", record)
             yield to_checked_task(row, self.task, self.data)
-
-
-def draw(tasks: list[Task], seed: int, cursor: int, count: int) -> list[Task]:
-    """`count` tasks from position `cursor` of an endless series of shuffled passes."""
-
-    @cache
-    def shuffled(epoch: int) -> list[Task]:
-        return random.Random(derive_seed(seed, "order", epoch)).sample(tasks, len(tasks))
-
-    return [shuffled(at // len(tasks))[at % len(tasks)] for at in range(cursor, cursor + count)]
 
 
 def _records(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterator[object]:

@@ -68,8 +68,6 @@ class Backend(Component):
     It imports its engine only to run it, since `plan` uses it too.
     """
 
-    started_by_name: ClassVar[tuple[str, ...]] = ()  # modules of its own that no import leads to
-
     def runs_on_ray(self, runners: RunnerSettings) -> bool:
         """Whether Ray chooses its nodes."""
         return False

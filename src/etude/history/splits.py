@@ -6,8 +6,7 @@ from pathlib import Path
 
 from etude.config.settings import DataSettings
 from etude.data.catalog import TaskCohort
-from etude.data.holdout import SplitHistory, Splits
-from etude.data.splits import HELD_OUT
+from etude.data.holdout import HELD_OUT, SplitHistory, Splits
 from etude.history.folder import History
 from etude.history.provenance import Provenance
 from etude.schema.identity import digest

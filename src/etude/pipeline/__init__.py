@@ -1,5 +1,7 @@
 """The pipeline: its table of stages, the stages, and the executors that run them."""
 
+__fingerprint__ = False  # a script that holds an agent may call it, but no agent does
+
 
 def run_stage(stage: str, *arguments: str) -> None:
     """Runs a stage of the project in the current folder; the per-version ones take its name."""

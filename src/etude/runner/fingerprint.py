@@ -158,7 +158,7 @@ class _ObjectWalker:
             fields = value.model_fields if issubclass(value, BaseModel) else {}
             own |= {key: (field.default, field.description) for key, field in fields.items()}
             return [name, self.of([value.__doc__, value.__bases__, own])]
-        used, source = {}, ""
+        used, source, last = {}, "", None
         for step in _instructions(value.__code__):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in value.__globals__:
                 used[step.argval] = value.__globals__[step.argval]
@@ -166,8 +166,15 @@ class _ObjectWalker:
                 self.modules.add(source := step.argval)
             elif step.opname == "IMPORT_FROM":
                 self.modules.add(f"{source}.{step.argval}")
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and last in _names_of_etude(used):
+                self.modules.add(f"etude.{step.argval}")
+            last = step.argval
         defaults = [value.__defaults__, value.__kwdefaults__]
         return self.of([value.__code__, defaults, used, _cells(value)])
+
+
+def _names_of_etude(used: dict[str, object]) -> list[str]:
+    return ["etude", *(name for name, value in used.items() if value is sys.modules["etude"])]
 
 
 def _is_of(value: object, *kinds: str) -> bool:

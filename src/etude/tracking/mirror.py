@@ -24,6 +24,8 @@ from etude.tracking.registry import RegisteredModel, adopt_moved_alias, settle_a
 from etude.tracking.run_record import finished_version, run_header, unfinished_version, whole_run
 from etude.tracking.target import TrackingTarget
 
+__fingerprint__ = False  # it only shows what a stage has made
+
 log = logging.getLogger(__name__)
 
 _IDS_FILE = "mlflow.json"

@@ -1,4 +1,8 @@
-"""Hashes the code that a module can reach, by reading its imports and running none of it."""
+"""Hashes the code that a module can reach, by reading its imports and running none of it.
+
+A module of Etude's that sets `__fingerprint__ = False` is left out, with whatever only it reaches.
+It must be one that only watches a stage, or one that starts stages and is called by none.
+"""
 
 import ast
 import importlib.util
@@ -6,58 +10,82 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
-from etude.schema.identity import digest, file_digest
+from etude.schema.identity import digest, file_digest, path_digest
 
 _LIBRARY = Path(__file__).parents[2]
-# These watch a stage and cannot change its result.
-_OBSERVERS = (
-    "etude.tracking.mirror",
-    "etude.utils.progress",
-    "etude.collection.budget",
-    "etude.pipeline.executors.dvc.script",
-)
-# `import etude` offers these, but no agent's behaviour depends on all the stages behind them.
-_DRIVERS = ("etude.api.tune", "etude.api.dev", "etude.api.search")
-
+_OPT_OUT = b"\n__fingerprint__ = False"
 # Parsing all of the library takes a second. It is formatted, so each import begins a line.
 _IMPORT = re.compile(rb"\n *((?:from [\w.]+ )?import (?:\([^)]*\)|.*))")
+_FOR_TYPES = re.compile(rb"\nif TYPE_CHECKING:(?:\r?\n+    .*)+")
+# As for `python -m`. A registry's "module:Class" is none, since only the selected one is run.
+_STARTED_BY_NAME = re.compile(rb'"(etude(?:\.\w+)+)"')
+_LOSS = re.compile(rb"^( *)def .*-> LossOutputs:\n(?:\1 .*\n|\n)*", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class _Module:
+    digest: str
+    digest_without_losses: str
+    uses: frozenset[str]
+    is_left_out: bool
 
 
 class Fingerprints:
-    """Follows imports, late ones too, through Etude, the agent's package and the project."""
+    """Hashes of code, which follow imports through Etude, the agent's package and the project."""
 
     def __init__(self, root: Path, agent_modules: Iterable[str] = ()) -> None:
         self._root = root.resolve()
         self._agent_packages = {module.partition(".")[0] for module in agent_modules}
-        self._read: dict[str, tuple[str, set[str]] | None] = {}
+        self._module = cache(self._find_module)
         self._folders_holding = cache(self._find_folders)
 
-    def of(self, module: str) -> str:
-        hashes = {}
-        seen = {module}
-        pending = [module]
+    def of(self, *modules: str, losses: bool = True) -> str:
+        """One hash of all that these reach.
+
+        Without `losses`, it skips each function that returns LossOutputs. Only a trainer can call
+        one, but it shares its file with the rest of its algorithm.
+        """
+        reached = self._reached(modules).items()
+        return digest({n: m.digest if losses else m.digest_without_losses for n, m in reached})
+
+    def _reached(self, modules: tuple[str, ...]) -> dict[str, _Module]:
+        """Each module that these lead to, by late imports too."""
+        reached, seen, pending = {}, set(modules), list(modules)
         while pending:
             name = pending.pop()
-            if name not in self._read:
-                self._read[name] = self._read_module(name)
-            if found := self._read[name]:
-                hashes[name], imports = found
-                pending += imports - seen - {*_OBSERVERS, *(_DRIVERS if name == "etude" else ())}
-                seen |= imports
-        return digest(hashes)
+            if name in self._exports:
+                uses = self._exports[name]
+            elif (found := self._module(name)) and (name in modules or not found.is_left_out):
+                reached[name], uses = found, found.uses
+            else:
+                continue
+            pending += uses - seen
+            seen |= uses
+        return reached
 
-    def _read_module(self, name: str) -> tuple[str, set[str]] | None:
+    @cached_property
+    def _exports(self) -> dict[str, frozenset[str]]:
+        """The home of each name such as `etude.Dataset`, which is imported only if it is used."""
+        tree = ast.parse((_LIBRARY / "etude/__init__.py").read_bytes())
+        homes = {
+            f"etude.{name.name}": frozenset({str(node.module)})
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ImportFrom)
+            for name in node.names
+        }
+        return homes | {"etude.*": frozenset(homes)}
+
+    def _find_module(self, name: str) -> _Module | None:
         parts = name.split(".")
-        parent = {".".join(parts[:-1])} if parts[0] != "etude" else set()
         for folder in self._folders_holding(parts[0]):
             stem = os.path.join(folder, *parts)  # noqa: PTH118 (pathlib is slow here)
             for file, package in [(f"{stem}/__init__.py", parts), (f"{stem}.py", parts[:-1])]:
                 if os.path.isfile(file):  # noqa: PTH113
-                    imports = _imports(Path(file).read_bytes(), *package)
-                    return file_digest(Path(file)), (imports | parent) - {""}
+                    return _read(Path(file), parts, package)
         return None
 
     def _find_folders(self, package: str) -> list[Path]:
@@ -74,25 +102,46 @@ class Fingerprints:
         return [f for f in folders if f.is_relative_to(self._root) and f.name != "site-packages"]
 
 
+def library_digest(folder: str) -> str:
+    """The hash of a folder of Etude's that holds no code, so that no import leads to it."""
+    return path_digest(_LIBRARY / "etude" / folder)
+
+
+def _read(file: Path, name: list[str], package: list[str]) -> _Module:
+    source, whole = file.read_bytes(), file_digest(file)
+    if name[0] != "etude":
+        parents = {".".join(name[:-1])} if name[1:] else set()
+        return _Module(whole, whole, _uses(source, *package) | parents, is_left_out=False)
+    rest = digest(_LOSS.sub(b"", source).hex()) if b"LossOutputs" in source else whole
+    return _Module(whole, rest, _library_uses(source, *package), _OPT_OUT in source)
+
+
+# Both are cached by the file's content, so no result is ever stale.
 @lru_cache(maxsize=2048)
-def _imports(source: bytes, *package: str) -> set[str]:
-    """The names that a module of `package` imports. Cached by content, so never stale."""
-    if package[:1] == ("etude",):
-        with suppress(SyntaxError):
-            return _imported(ast.parse(b"\n".join(_IMPORT.findall(b"\n" + source))), package)
-    try:
-        return _imported(ast.parse(source), package)
-    except SyntaxError:
-        return set()
+def _library_uses(source: bytes, *package: str) -> frozenset[str]:
+    """The modules that one of Etude's imports as it runs, or starts by their names."""
+    running = _FOR_TYPES.sub(b"", b"\n" + source)
+    named = {name.decode() for name in _STARTED_BY_NAME.findall(running)}
+    return (
+        _uses(b"\n".join(_IMPORT.findall(running)), *package) or _uses(source, *package)
+    ) | named
 
 
-def _imported(tree: ast.AST, package: tuple[str, ...]) -> set[str]:
-    names = set()
-    for node in ast.walk(tree):
+@lru_cache(maxsize=2048)
+def _uses(source: bytes, *package: str) -> frozenset[str]:
+    """The names that a module of `package` imports, and those that it takes from `etude`."""
+    nodes, names, aliases = [], set(), {"etude"}
+    with suppress(SyntaxError):
+        nodes = list(ast.walk(ast.parse(source)))
+    for node in nodes:
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
+            aliases |= {a.asname for a in node.names if a.asname and a.name == "etude"}
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else ()
             home = (*base, node.module) if node.module else base
             names |= {".".join(home), *(".".join([*home, a.name]) for a in node.names)}
-    return names
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
+            names.add(f"etude.{node.attr}")
+    return frozenset(names - {""})

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
+__fingerprint__ = False  # it only shows how far a stage is
+
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 15
 

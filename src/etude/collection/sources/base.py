@@ -1,9 +1,10 @@
 """The base class of the rollout sources, and the round that one collects."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,8 +15,9 @@ from etude.config.components import SamplerSettings
 from etude.config.compose import VersionLine
 from etude.config.plans import CollectPlan
 from etude.config.settings import DecodingSettings, Settings
-from etude.data.splits import draw
-from etude.schema.errors import Unsupported
+from etude.schema.errors import (
+    Unsupported,
+)
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import Project
 from etude.schema.records import Rollout, Task, new_group
@@ -130,3 +132,13 @@ class RolloutSource(ABC):
                 "train.max_staleness is for algorithms that train weights on the model's own "
                 "rollouts. Set it to 0 for this version."
             )
+
+
+def draw(tasks: list[Task], seed: int, cursor: int, count: int) -> list[Task]:
+    """`count` tasks from position `cursor` of an endless series of shuffled passes."""
+
+    @cache
+    def shuffled(epoch: int) -> list[Task]:
+        return random.Random(derive_seed(seed, "order", epoch)).sample(tasks, len(tasks))
+
+    return [shuffled(at // len(tasks))[at % len(tasks)] for at in range(cursor, cursor + count)]

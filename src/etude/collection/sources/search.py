@@ -16,12 +16,11 @@ from etude.collection.budget import Budget
 from etude.collection.collector import take_back, too_many_errors, write_rollouts
 from etude.collection.replay import JournaledModel, ReplayingStore, read_journal
 from etude.collection.services import stage_store, start_services
-from etude.collection.sources.base import RolloutSource, Round
+from etude.collection.sources.base import RolloutSource, Round, draw
 from etude.config.compose import VersionLine
 from etude.config.plans import CollectPlan
 from etude.config.secrets import concealed
 from etude.config.settings import CollectSettings, DecodingSettings, Settings
-from etude.data.splits import draw
 from etude.engines.registry import sampler_of
 from etude.gateway.recording import Gateway
 from etude.gateway.routes import add_serving_routes

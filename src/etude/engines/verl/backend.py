@@ -24,7 +24,6 @@ class VerlBackend(TrainerBackend):
 
     settings: VerlSettings
     is_distributed = True
-    started_by_name = ("etude.engines.verl.worker", "etude.engines.verl.cpu_platform")
 
     def open(self, plan: TrainPlan, checkpoint: Path) -> AbstractContextManager[Trainer]:
         from etude.engines.verl.ray_ranks import open_verl_on_ray

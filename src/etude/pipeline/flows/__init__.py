@@ -19,4 +19,6 @@ except UnicodeDecodeError:
 from etude.pipeline.flows.runs import check_champion, run_pipeline
 from etude.pipeline.flows.serving import serve
 
+__fingerprint__ = False  # a script that holds an agent may call it, but no agent does
+
 __all__ = ["check_champion", "flow", "run_pipeline", "serve"]

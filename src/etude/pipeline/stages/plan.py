@@ -21,6 +21,7 @@ from etude.history.events import promotions
 from etude.history.folder import History
 from etude.history.splits import record_splits
 from etude.pipeline import checks
+from etude.pipeline.graph import stage_named
 from etude.pipeline.preflight import Preflight
 from etude.pipeline.splitting import catalog_last_run, start_path
 from etude.runner.spec import agent_hash
@@ -28,8 +29,9 @@ from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import Project
 from etude.schema.resources import read_resources, to_json
+from etude.tracking import mirror
 from etude.tracking.params import plan_track
-from etude.utils.fingerprint import Fingerprints
+from etude.utils.fingerprint import Fingerprints, library_digest
 
 log = logging.getLogger(__name__)
 
@@ -93,10 +95,8 @@ class Planner:
 
     def _hashes(self, stage: str, *components: object, **others: str) -> dict[str, str]:
         """The hashes of a stage's code, with that of the components which it finds by name."""
-        modules = {f"etude.pipeline.stages.{stage}"}
-        for component in components:
-            modules |= {type(component).__module__, *getattr(component, "started_by_name", ())}
-        return {"library": digest([self._code.of(name) for name in sorted(modules)]), **others}
+        modules = stage_named(stage).module, *(type(found).__module__ for found in components)
+        return {"library": self._code.of(*modules, losses=stage == "train"), **others}
 
     def _own(self, line: VersionLine, keys: Collection[str]) -> dict[str, str]:
         """The hashes of the user's functions and files that these keys of `algorithm` name."""
@@ -215,7 +215,11 @@ class Planner:
         )
 
     def _track(self) -> TrackPlan:
-        hashes = self._hashes("track", mirror=self._code.of("etude.tracking.mirror"))
+        hashes = self._hashes(
+            "track",
+            mirror=self._code.of(mirror.__name__),  # which for other stages only watches
+            page=library_digest("report/templates"),
+        )
         inputs = {"data": self._data_hash, "agent": self._agent_hash}
         own = {
             digest(found)
