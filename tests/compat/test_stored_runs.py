@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import etude
 from etude.cli.main import main
+from etude.config.plans import SetupPlan
 from etude.history.folder import History
 from etude.schema.errors import NewerFormat
 from etude.schema.files import FORMAT_VERSION
@@ -36,6 +37,16 @@ def test_its_tables_hold_all_that_they_held(old):
     for name, rows in old.json("expected.json")["v1"].items():
         assert len(rows) > 100
         assert [{key: row[key] for key in rows[0]} for row in now[name]] == rows
+
+
+def test_its_plans_are_read_and_its_stages_run_from_them(old):
+    first, trained = (Version.read(old.files.checkpoint(name)) for name in ("v0", "v1"))
+    setup = SetupPlan.read(old.files.plan("setup"))
+    assert [each.name for each in (*setup.samplers, *setup.trainers)] == ["embedded"] * 2
+    for stage in [("setup",), ("adapt", "v1"), ("train", "v1")]:
+        old.stage(*stage)
+    assert Version.read(old.files.checkpoint("v0")).weights_id == first.weights_id
+    assert Version.read(old.files.checkpoint("v1")).step == trained.step > 0
 
 
 def test_its_store_goes_on(old):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.section import Limit, Section
@@ -71,6 +71,21 @@ class SetupPlan(Plan):
     advisers: Limit[dict[str, AuxiliarySettings]]  # by the key that names them
     sent: Limit[dict[str, list[DecodingSettings]]]  # to each endpoint, by its key
     trained_on: list[str]  # the keys of the endpoints whose replies are
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Reads the plan of 0.1.0, which had a key for each kind of back end."""
+        if "vllm_servers" not in stored:
+            return stored
+        hosted, trained = stored["endpoint"], stored["training_endpoints"]
+        samplers = [hosted, stored["embedded_sampler"], *trained, *stored["vllm_servers"]]
+        return {"sent": {}, **{key: stored[key] for key in cls.model_fields if key in stored}} | {
+            "is_hosted": bool(hosted),
+            "samplers": [sampler for sampler in samplers if sampler],
+            "trainers": [{}] * stored["embedded_trainer"],
+            "trained_on": [digest(each["base_url"], each["model"]) for each in trained],
+        }
 
 
 class AgentPlan(Plan):

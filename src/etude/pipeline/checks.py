@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import logging
 import os
 from contextlib import closing
 from pathlib import Path
@@ -37,8 +36,6 @@ from etude.schema.version import VERSION_FILE, Version
 from etude.store.client import check_url
 from etude.utils.http import require_token
 from etude.utils.signatures import wanted_arguments
-
-log = logging.getLogger(__name__)
 
 
 def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
@@ -121,9 +118,7 @@ def check_runners(config: Config) -> None:
                     raise NotInstalled("running on Ray needs Etude's `ray` extra. Install it.")
             with blamed_on(scope, "runners", "env"):
                 for name in sorted({*runners.env} - os.environ.keys()):
-                    raise MissingValue(
-                        f"the variable {name} is not set. Set it, or remove it here."
-                    )
+                    raise MissingValue(f"the variable {name} is not set. Set it, or remove it.")
 
 
 def check_paths(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""Makes v0, and tries the model before any long work relies on it."""
+"""The `setup` stage: makes v0, and tries the model before any long work relies on it."""
 
 import logging
 from collections.abc import Callable
@@ -75,13 +75,10 @@ def setup(project: Project) -> None:
 
 
 def _first_templates(history: History) -> dict[str, str]:
-    """Those of the v0 that the first champion came from, for a start that does not say its own."""
+    """The templates of the first champion's v0, for a start that does not say its own."""
     origin = next((event.detail["origin"] for event in promotions(history.events())), None)
-    found = (
-        read_resources(history.stored(origin).checkpoint)
-        if origin and history.has_version(origin)
-        else {}
-    )
+    is_stored = origin and history.has_version(origin)
+    found = read_resources(history.stored(str(origin)).checkpoint) if is_stored else {}
     return {name: digest(saved_form(template)) for name, template in found.items()}
 
 
