@@ -6,8 +6,9 @@ from itertools import islice
 
 import pytest
 
-from etude.agents.room_requests import MeetingRequest, Room, choose, generate, read_rooms
+from etude.agents.room_requests import MeetingRequest, Room, choose, generate, to_rooms
 from etude.agents.rooms import list_rooms
+from etude.data.files import read_file
 from etude.data.splits import make_splits
 from etude.runner.spec import agent_hash
 from etude.schema.errors import Conflict, InvalidValue, MissingValue
@@ -128,7 +129,7 @@ def test_generated_answers_are_the_only_ones_that_the_rule_allows():
 def test_the_public_tasks_are_read_as_they_are_and_follow_the_rule(play, configure, test_data):
     folder = test_data / "room_tasks"
     params = f"{with_file(folder / 'rooms.json')}data: {{path: '{folder / 'room_tasks.jsonl'}'}}"
-    run, rooms = configure(params).settings, read_rooms(folder / "rooms.json")
+    run, rooms = configure(params).settings, to_rooms(read_file(folder / "rooms.json"))
     splits = make_splits(run.task, run.data, 10, 20, folder)
     tasks = [task.fields for members in splits.tasks.values() for task in members]
     assert len(tasks) == 57
@@ -162,7 +163,7 @@ def test_editing_the_rooms_file_changes_the_agent(configure, tmp_path):
 def test_a_bad_room_is_placed_in_its_file(tmp_path, room, kind, message):
     (path := tmp_path / "rooms.json").write_text(json.dumps([ELM, room]))
     with pytest.raises(kind, match=rf"rooms\.json, line 1, item 2: .*{message}"):
-        read_rooms(path)
+        to_rooms(read_file(path))
 
 
 def test_the_agents_load_no_torch():

@@ -30,9 +30,8 @@ async def solve(task: Json, llm: LLM, prompt: PromptTemplate) -> dict[str, float
     expected = expected_answer(task)
     conversation = await converse(llm, opening(task, prompt), CALCULATOR, MAX_TURNS)
     answer = read_number(final_answer(conversation.reply) or "")
-    return conversation.result(
-        is_readable=answer is not None, is_correct=is_correct(answer, {"answer": expected})
-    )
+    is_right = is_correct(answer, {"answer": expected})
+    return conversation.result(is_readable=answer is not None, is_correct=is_right)
 
 
 def opening(task: Json, prompt: PromptTemplate) -> list[Json]:

@@ -74,12 +74,8 @@ class EpisodeHistory:
 
     def as_single(self, steps: int | None) -> list[Json]:
         """Writes one prompt with the last `steps` steps, or all."""
-        past = [
-            f"Step {number}\nObservation: {observation}\nAction: {action}"
-            for number, (observation, action) in enumerate(
-                zip(self.observations, self.actions, strict=False), 1
-            )
-        ]
+        pairs = enumerate(zip(self.observations, self.actions, strict=False), 1)
+        past = [f"Step {n}\nObservation: {seen}\nAction: {action}" for n, (seen, action) in pairs]
         shown = past if steps is None else past[max(0, len(past) - steps) :]
         present = f"Step {len(past) + 1}\nObservation: {self.observations[-1]}"
         return [self._opening(), _user(self.goal, *shown, present)]
@@ -144,18 +140,19 @@ class Player:
         with self._pool.lease() as simulator:
             step: Step = await simulator.acall("reset", task)
             system = f"{prompt.format(**task)} {FORMAT_RULES[options.captioner]}".strip()
-            episode = EpisodeHistory(
-                system, step.goal, [await self._shown(step.observation, simulator)]
-            )
+            opening = await self._shown(step.observation, simulator)
+            episode = EpisodeHistory(system, step.goal, [opening])
             async with connect(llm) as client:
                 while not step.done and len(episode.actions) < options.max_steps:
+                    request = await self._request(llm, episode, step, simulator)
                     try:
-                        reply = await self._ask(client, llm, episode, step, simulator)
+                        completion = await client.chat.completions.create(**request)
                     except openai.BadRequestError as error:
                         # As a failure it would lose its metrics, and shed its penalties.
                         if not (is_full := error.code == "context_length_exceeded"):
                             raise
                         break
+                    reply = recorded_form(completion.choices[0].message.model_dump())
                     action, is_well_formed = read_action(reply, options.captioner)
                     earned, seen = -penalty * (not is_well_formed), FORMAT_RULES[options.captioner]
                     if action is not None:
@@ -174,9 +171,8 @@ class Player:
                     malformed += not is_well_formed
                     episode.replies.append(reply)
                     episode.actions.append(action or "(none)")
-                    episode.observations.append(
-                        "" if step.done else await self._shown(seen, simulator)
-                    )
+                    shown = "" if step.done else await self._shown(seen, simulator)
+                    episode.observations.append(shown)
             steps = len(episode.actions)
             left = (options.max_steps - steps) * is_full
             if owed := await costs.settle(left, step, simulator):
@@ -198,30 +194,18 @@ class Player:
             return observation
         return f"{observation}\nValid actions: {'; '.join(await simulator.acall('valid_actions'))}"
 
-    async def _ask(
-        self,
-        client: openai.AsyncOpenAI,
-        llm: LLM,
-        episode: EpisodeHistory,
-        step: Step,
-        simulator: Simulator,
+    async def _request(
+        self, llm: LLM, episode: EpisodeHistory, step: Step, simulator: Simulator
     ) -> Json:
         options, dictated = self._options, {}
         steps = None if options.history == "all" else options.history
-        messages: list[Any] = (
-            episode.as_chat() if options.prompt_type == "chat" else episode.as_single(steps)
-        )
+        messages = episode.as_chat() if options.prompt_type == "chat" else episode.as_single(steps)
         if llm.model == EXPERT:
             if not hasattr(self._kind, "expert"):
                 raise InvalidCode(f"the environment {options.environment} has no expert().")
             dictated[DICTATION] = write_action(await simulator.acall("expert"), options.captioner)
-        completion = await client.chat.completions.create(
-            model=llm.model,
-            messages=messages,
-            extra_body=dictated,
-            extra_headers={STATE_HEADER: digest(step.observation)},
-        )
-        return recorded_form(completion.choices[0].message.model_dump())
+        extras = {"extra_body": dictated, "extra_headers": {STATE_HEADER: digest(step.observation)}}
+        return {"model": llm.model, "messages": messages, **extras}
 
 
 # One simulator lists all the splits, and each is handed out once, so that none goes stale.
@@ -240,9 +224,8 @@ def generate(split: Split, seed: int, options: Json) -> Iterator[Json]:
 
 def _tasks_of(environment: str, settings: Json) -> dict[str, list[Json]]:
     if not hasattr(environment_class(environment), "tasks"):
-        raise InvalidCode(
-            f"the environment {environment} has no tasks(). Add it, or set data.path."
-        )
+        hint = "Add it, or set data.path."
+        raise InvalidCode(f"the environment {environment} has no tasks(). {hint}")
     with closing(Simulator(environment, settings)) as simulator:
         try:
             return {split: simulator.call("tasks", split) for split in get_args(Split)}
@@ -263,11 +246,8 @@ def read_action(reply: Json, captioner: ReplyFormat) -> tuple[str | None, bool]:
 
 
 def write_action(action: str, captioner: ReplyFormat) -> str:
-    return (
-        action
-        if captioner == "naive"
-        else f"<think>Next: {action}.</think><action>{action}</action>"
-    )
+    thought = f"<think>Next: {action}.</think>"
+    return action if captioner == "naive" else f"{thought}<action>{action}</action>"
 
 
 def nearest(action: str, valid: list[str]) -> str:

@@ -4,12 +4,10 @@ import random
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
 from itertools import cycle
-from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
-from etude.data.files import read_file
 from etude.data.rows import Row
 from etude.schema.errors import Conflict, InvalidValue, MissingValue
 from etude.schema.records import Json, Split
@@ -102,10 +100,6 @@ def choose(rooms: Iterable[Room], request: MeetingRequest) -> str:
     suitable = [room for room in rooms if room.suits(request)]
     best = min(suitable, key=lambda room: (room.capacity, room.distance_m), default=None)
     return best.id if best else NO_ROOM
-
-
-def read_rooms(path: Path) -> list[Room]:
-    return to_rooms(read_file(path))
 
 
 def to_rooms(rows: Iterable[Row]) -> list[Room]:

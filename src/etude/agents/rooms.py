@@ -4,16 +4,9 @@ from datetime import datetime, time
 from functools import partial
 from pathlib import Path
 
-from etude.agents.room_requests import (
-    NO_ROOM,
-    MeetingRequest,
-    Room,
-    read_day,
-    read_rooms,
-    to_rooms,
-    validated,
-)
+from etude.agents.room_requests import NO_ROOM, MeetingRequest, Room, read_day, to_rooms, validated
 from etude.agents.tool_loop import Tool, converse, final_answer, unadorned
+from etude.data.files import read_file
 from etude.data.rows import Row
 from etude.schema.errors import MissingValue, UnknownName, suggest
 from etude.schema.records import Json
@@ -88,4 +81,4 @@ def _rooms_of(task: Json, rooms_file: PromptTemplate | None) -> list[Room]:
             "`task: {preset: rooms, deps: [rooms.json]}` and "
             '`resources: {rooms_file: {template: "${task.deps[0]}"}}`.'
         )
-    return read_rooms(Path(rooms_file.template))
+    return to_rooms(read_file(Path(rooms_file.template)))

@@ -64,12 +64,10 @@ async def converse(llm: LLM, opening: list[Json], tool: Tool, max_turns: int) ->
     """Runs the loop. A bad call is told what is wrong with it, and the model may try again."""
     conversation = ToolLoopResult()
     messages: list[Any] = [*opening]
-    tools: list[Any] = [tool.schema]
+    request: Json = {"model": llm.model, "tools": [tool.schema]}
     async with connect(llm) as client:
         for _ in range(max_turns):
-            reply = await client.chat.completions.create(
-                model=llm.model, messages=messages, tools=tools
-            )
+            reply = await client.chat.completions.create(messages=messages, **request)
             said = reply.choices[0].message
             if not said.tool_calls:
                 conversation.reply = said.content or ""

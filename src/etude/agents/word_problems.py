@@ -6,21 +6,8 @@ from itertools import cycle
 
 from etude.schema.records import Json, Split
 
-_NAMES = (
-    "Ada",
-    "Bo",
-    "Cleo",
-    "Dara",
-    "Emil",
-    "Farah",
-    "Gil",
-    "Hugo",
-    "Ines",
-    "Jin",
-    "Kofi",
-    "Lena",
-)
-_THINGS = ("acorns", "badges", "buttons", "candles", "crayons", "lemons", "magnets", "tickets")
+NAMES = ("Ada", "Bo", "Cleo", "Dara", "Emil", "Farah", "Gil", "Hugo", "Ines", "Jin", "Kofi", "Lena")
+THINGS = ("acorns", "badges", "buttons", "candles", "crayons", "lemons", "magnets", "tickets")
 # Each operation's wordings are dealt out in this order.
 _DEAL: tuple[Split, ...] = ("train", "test", "train", "val", "train", "train")
 # Model-written. The answer is `a` (operation) `b`, and `a` is the larger.
@@ -169,8 +156,8 @@ def generate(split: Split, seed: int) -> Iterator[Json]:
         small = rng.randint(12, 99)
         large = small * rng.randint(11, 60) if operation == "/" else rng.randint(101, 999)
         answers = {"+": large + small, "-": large - small, "*": large * small, "/": large // small}
-        name, other = rng.sample(_NAMES, 2)
+        name, other = rng.sample(NAMES, 2)
         question = next(wordings[operation]).format(
-            a=large, b=small, name=name, other=other, things=rng.choice(_THINGS)
+            a=large, b=small, name=name, other=other, things=rng.choice(THINGS)
         )
         yield {"question": question, "answer": answers[operation], "operation": operation}

@@ -10,13 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast, get_type_hints
 
-from pydantic import (
-    ConfigDict,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    create_model,
-    model_validator,
-)
+import pydantic
 
 from etude.config.section import Count, Limit, NonNegative, Positive, Section
 from etude.schema.errors import suggest
@@ -40,12 +34,12 @@ class ComponentSettings(Section):
     releases stored them all.
     """
 
-    model_config = ConfigDict(polymorphic_serialization=True)
+    model_config = pydantic.ConfigDict(polymorphic_serialization=True)
 
     section: ClassVar[str]
     registry: ClassVar[str]
     name: str
-    _foreign: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _foreign: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
 
     @classmethod
     def of(cls, **values: Any) -> Self:
@@ -83,9 +77,9 @@ class ComponentSettings(Section):
     def check_foreign(self, key: str) -> None:
         """Called for each key of another component's that is not at its default."""
 
-    @model_validator(mode="wrap")
+    @pydantic.model_validator(mode="wrap")
     @classmethod
-    def _select(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _select(cls, values: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(values, dict) or (kind := cls.class_for(values)) is cls:
             return validate(values)
         others = [key for key in values if key not in kind.model_fields]
@@ -116,7 +110,7 @@ def _union(*kinds: type[Section]) -> type[Section]:
     fields: dict[str, Any] = {
         key: (field.annotation, field) for kind in kinds for key, field in kind.model_fields.items()
     }
-    return create_model("AllKeys", __base__=Section, **fields)
+    return pydantic.create_model("AllKeys", __base__=Section, **fields)
 
 
 class AlgorithmSettings(ComponentSettings):
@@ -142,10 +136,8 @@ class AlgorithmSettings(ComponentSettings):
         return self.model_validate(self.model_dump(include={"name", *keys}))
 
     def check_foreign(self, key: str) -> None:
-        owners = " and ".join(
-            name for name, kind in self.owners().items() if key in kind.model_fields
-        )
-        raise ValueError(f"`{key}` is for {owners}, and has no effect on {self.name}")
+        owners = [name for name, kind in self.owners().items() if key in kind.model_fields]
+        raise ValueError(f"`{key}` is for {' and '.join(owners)}, and has no effect on {self.name}")
 
 
 class SamplerSettings(ComponentSettings):

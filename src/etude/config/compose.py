@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -17,24 +17,11 @@ from etude.config.layers import Layer, overridden, read_layer
 from etude.config.presets import Expanded, expand
 from etude.config.referring import Untraceable
 from etude.config.secrets import concealed
+from etude.config.section import explained, first_problem
 from etude.config.settings import Settings, VersionSettings
-from etude.config.verl.section import (
-    Translated,
-    VerlKey,
-    layers_of,
-    read_section,
-    renamed,
-    report,
-    translate,
-)
-from etude.schema.errors import (
-    Conflict,
-    InputError,
-    InvalidValue,
-    MissingValue,
-    UnknownName,
-    suggest,
-)
+from etude.config.verl import section as verl
+from etude.config.verl.section import Translated, VerlKey
+from etude.schema import errors
 from etude.schema.layout import RESERVED_NAMES, START
 from etude.schema.variables import unset_variable
 
@@ -43,7 +30,6 @@ _VERSION_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 _READ_LATER = ("api_key", "webhook", "on_promote")
 # Checkpoints and trackers file results under these names, and a champion must keep its own model
 # when a variable comes to name another. So they are saved by value.
-_KINDS = {"extra_forbidden": UnknownName, "missing": MissingValue}
 _RECORDED = re.compile(
     r"model\..*|(sampler|auxiliary_models\.\w+|evaluate\.baseline)\.model"
     r"|tracking\.(experiment|model_name)|(algorithm|sampler|trainer)\.name"
@@ -92,63 +78,55 @@ class _Scope:
 def compose(root: Path, params: Layer | None = None) -> Config:
     """The run's settings. Later layers win: presets, params.yaml, its `verl`; then a version's."""
     params = params or read_layer(root / "params.yaml")
-    sections = expand(_without(params, "versions", "verl"), root, with_defaults=True)
-    shared = _Scope(sections, read_section(params))
+    sections = expand(params.without("versions", "verl"), root, with_defaults=True)
+    shared = _Scope(sections, verl.read_section(params))
     run = _compose([shared], [])
     versions = {}
     for name, parent in parents_of(params).items():
         line = params.below("versions", name)
-        sections = expand(_without(line, "from", "verl"), root, with_defaults=False)
-        own = _Scope(sections, read_section(line, shared.verl))
+        sections = expand(line.without("from", "verl"), root, with_defaults=False)
+        own = _Scope(sections, verl.read_section(line, shared.verl))
         versions[name] = VersionLine(**vars(_compose([shared, own], run.verl)), parent=parent)
     return Config(**vars(run), versions=versions)
-
-
-def _without(layer: Layer, *keys: str) -> Layer:
-    return replace(layer, values={k: v for k, v in layer.values.items() if k not in keys})
 
 
 def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ScopedSettings:
     def in_force(scope: _Scope, *own: Layer) -> list[Layer]:
         # A line that picks another algorithm takes none of the run's `algorithm` keys.
         is_replaced = scopes[-1].sections.algorithm not in (None, scope.sections.algorithm)
-        return [_without(layer, "algorithm") if is_replaced else layer for layer in own]
+        return [layer.without("algorithm") if is_replaced else layer for layer in own]
 
     # Some of verl's keys are relative to other settings, so those are settled first.
-    layers = [
-        layer
-        for scope in scopes
-        for layer in in_force(
-            scope, *scope.sections.presets, scope.sections.overrides, *renamed(scope.verl)
-        )
-    ]
+    layers: list[Layer] = []
+    for scope in scopes:
+        written = scope.sections
+        layers += in_force(scope, *written.presets, written.overrides, *verl.renamed(scope.verl))
     settled = _validate(layers)
     # A version's own sizes must not change what the run derived for the model.
     fixed = {id(item.key): item for item in of_run if item.is_for_all_versions}
-    verl: list[Translated] = []
+    so_far: list[Translated] = []
     layers, notes = [], []
     for scope in scopes:
         presets, overrides, departures, _ = scope.sections
-        translated = translate(scope.verl, [item.key for item in verl], settled)
+        translated = verl.translate(scope.verl, [item.key for item in so_far], settled)
         translated = [fixed.get(id(item.key), item) for item in translated]
-        translations = layers_of(translated)
+        translations = verl.layers_of(translated)
         layers += in_force(scope, *presets, overrides, *translations)
         notes = [
             *departures,
-            *(note for lower in layers_of(verl) for note in overridden(lower, overrides)),
+            *(note for lower in verl.layers_of(so_far) for note in overridden(lower, overrides)),
             *(note for upper in translations for note in overridden(overrides, upper)),
         ]
-        verl += translated
-    return ScopedSettings(_validate(layers) if verl else settled, layers, verl, notes)
+        so_far += translated
+    return ScopedSettings(_validate(layers) if so_far else settled, layers, so_far, notes)
 
 
 def parents_of(params: Layer) -> dict[str, str]:
     """Each version's parent, with parents before their children."""
     lines = params.values.get("versions")
     if not isinstance(lines, dict) or not lines:
-        raise MissingValue(
-            f"{params.place('versions')}: `versions` needs a line such as `v1: {{from: v0}}`."
-        )
+        place = params.place("versions")
+        raise errors.MissingValue(f"{place}: `versions` needs a line such as `v1: {{from: v0}}`.")
     for name in lines:
         _check_line(params, name)
     ordered: dict[str, str] = {}
@@ -156,7 +134,7 @@ def parents_of(params: Layer) -> dict[str, str]:
         chain: list[str] = []
         while name != START and name not in ordered:
             if name in chain:
-                raise Conflict(
+                raise errors.Conflict(
                     f"{params.place('versions', name)}: {' -> '.join([*chain, name])} is a circle. "
                     f"Every chain of `from` must end at {START}."
                 )
@@ -170,24 +148,25 @@ def _check_line(params: Layer, name: object) -> None:
     lines = params.values["versions"]
     place, line = params.place("versions", str(name)), lines[name]
     if not isinstance(name, str) or not _VERSION_NAME.fullmatch(name):
-        raise InvalidValue(
+        raise errors.InvalidValue(
             f"{place}: '{name}' cannot name a version. Start with a letter, and go on with "
             "letters, digits, - and _."
         )
     if name.lower() in RESERVED_NAMES:
-        raise InvalidValue(f"{place}: the name '{name}' is reserved. Choose another.")
+        raise errors.InvalidValue(f"{place}: the name '{name}' is reserved. Choose another.")
     if not isinstance(line, dict) or "from" not in line:
-        raise MissingValue(f"{place}: {name} needs a parent, as in `{name}: {{from: {START}}}`.")
+        example = f"{name}: {{from: {START}}}"
+        raise errors.MissingValue(f"{place}: {name} needs a parent, as in `{example}`.")
     allowed = ["from", "verl", *VersionSettings.model_fields]
     for key in line:
         if key not in allowed:
-            raise UnknownName(
+            raise errors.UnknownName(
                 f"{params.place('versions', name, str(key))}: a version cannot set '{key}'. "
-                f"{suggest(str(key), allowed)}"
+                f"{errors.suggest(str(key), allowed)}"
             )
     parents = [START, *(str(other) for other in lines if other != name)]
     if line["from"] not in [*parents, name]:
-        raise UnknownName(
+        raise errors.UnknownName(
             f"{place}: {name} is from '{line['from']}', which is not a version. "
             f"Choose from: {', '.join(parents)}."
         )
@@ -203,11 +182,10 @@ def _validate(layers: list[Layer]) -> Settings:
                 merged.merge_with({key: _with_one_source(value) if key == "resources" else value})
             except GrammarParseError:
                 problem = "holds a ${ that is not closed. For a literal ${ write \\${."
-                raise InvalidValue(f"{layer.place(key)}: {key} {problem}") from None
+                raise errors.InvalidValue(f"{layer.place(key)}: {key} {problem}") from None
             except (OmegaConfBaseException, TypeError):
-                raise InvalidValue(
-                    f"{layer.place(key)}: {key} has a list where a mapping belongs, or the reverse."
-                ) from None
+                problem = "has a list where a mapping belongs, or the reverse."
+                raise errors.InvalidValue(f"{layer.place(key)}: {key} {problem}") from None
     try:
         written = _with_keys_unresolved(OmegaConf.to_container(merged))
         resolved = OmegaConf.to_container(OmegaConf.create(written), resolve=True)
@@ -218,12 +196,10 @@ def _validate(layers: list[Layer]) -> Settings:
     except OmegaConfBaseException as error:
         where, literal = str(error.full_key), "For a literal ${ write \\${."
         problem = unset_variable(error) or f"{str(error).splitlines()[0]}. {literal}"
-        kind = MissingValue if unset_variable(error) else InvalidValue
+        kind = errors.MissingValue if unset_variable(error) else errors.InvalidValue
         raise kind(f"{_place(layers, tuple(where.split('.')))}: {where}: {problem}") from None
     except ValidationError as error:
-        # A misspelt key also makes the right one missing; the misspelling is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise _KINDS.get(first["type"], InvalidValue)(concealed(_explain(first, layers))) from None
+        raise _explained(first_problem(error), layers) from None
 
 
 def _with_one_source(resources: Any) -> Any:
@@ -240,32 +216,20 @@ def _with_one_source(resources: Any) -> Any:
 def _with_keys_unresolved(values: Any) -> Any:
     if not isinstance(values, dict):
         return values
-    return {
-        key: value.replace("${", "\\${")
-        if key in _READ_LATER and isinstance(value, str)
-        else value
-        if key == "options"
-        else _with_keys_unresolved(value)
-        for key, value in values.items()
-    }
+    kept = {k: v if k == "options" else _with_keys_unresolved(v) for k, v in values.items()}
+    later = [key for key in _READ_LATER if isinstance(values.get(key), str)]
+    return kept | {key: values[key].replace("${", "\\${") for key in later}
 
 
-def _explain(problem: Any, layers: list[Layer]) -> str:
+def _explained(problem: Any, layers: list[Layer]) -> errors.EtudeError:
     key = tuple(str(part) for part in problem["loc"])
-    place, dotted = _place(layers, key), ".".join(key)
-    if problem["type"] == "extra_forbidden":
-        return f"{place}: unknown key '{dotted}'. {suggest(key[-1], _keys_beside(key))}"
-    if problem["type"] == "missing":
-        return f"{place}: '{dotted}' is missing. Add it."
-    if problem["type"] == "value_error":
-        if (text := str(problem["ctx"]["error"])).startswith(f"{dotted}."):
-            stop = "" if text.endswith("?") else "."
-            return f"{_place(layers, tuple(text.split()[0].split('.')))}: {text}{stop}"
-        return f"{place}: {dotted or 'settings'}: {problem['ctx']['error']}."
-    if problem["type"] == "model_type":
-        return f"{place}: {dotted} must be a mapping of settings, not {problem['input']!r}."
-    expected = problem["msg"].removeprefix("Input ").removeprefix("String ")
-    return f"{place}: {dotted} is {problem['input']!r}, but {expected}."
+    known = _keys_beside(key) if problem["type"] == "extra_forbidden" else []
+    error = explained(problem, dotted := ".".join(key), known)
+    text, own = str(error), str(problem.get("ctx", {}).get("error"))
+    # A section's validator may begin with the key that is at fault, whose line is then shown.
+    if problem["type"] == "value_error" and own.startswith(f"{dotted}."):
+        key, text = tuple(own.split()[0].split(".")), own if own.endswith("?") else f"{own}."
+    return error.reworded(concealed(f"{_place(layers, key)}: {text}"))
 
 
 def _keys_beside(key: tuple[str, ...]) -> list[str]:
@@ -297,17 +261,17 @@ def blamed_on(config: ScopedSettings, *key: str) -> Iterator[None]:
     """Starts an input error's message with the place of the setting behind it."""
     try:
         yield
-    except InputError as error:
+    except errors.InputError as error:
         raise error.reworded(f"{config.place(*key)}: {error}") from error
 
 
 def notes(config: Config) -> Iterator[str]:
     """What overrode what, and what each of verl's keys does. A version adds only what differs."""
-    shared = [*config.notes, *report(config.verl, config.settings)]
+    shared = [*config.notes, *verl.report(config.verl, config.settings)]
     yield from shared
     versions: dict[str, list[str]] = {}
     for name, line in config.versions.items():
-        for note in [*line.notes, *report(line.verl, line.settings)]:
+        for note in [*line.notes, *verl.report(line.verl, line.settings)]:
             if note not in shared:
                 versions.setdefault(note, []).append(name)
     yield from (f"In {', '.join(names)}: {note}" for note, names in versions.items())

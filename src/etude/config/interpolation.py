@@ -13,18 +13,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from etude.config.layers import Key
+from etude.config.layers import Key, value_at
 from etude.config.referring import Untraceable
 from etude.config.secrets import map_text, secret_variables
+from etude.schema import variables
 from etude.schema.errors import InputError
 from etude.schema.records import Json
-from etude.schema.variables import (
-    interpolation,
-    reads_variables,
-    referring,
-    resolve,
-    with_resolvers,
-)
+from etude.schema.variables import interpolation, reads_variables, referring, with_resolvers
 
 _DEFERRED = ("env", "decode", "create")
 # Characters for private use, which stand for a call while OmegaConf resolves all the rest.
@@ -34,7 +29,7 @@ _PLACEHOLDER = "\U0010fff0\\d+\U0010fff1"
 def references_in(written: Any, resolved: Any, skipped: re.Pattern[str]) -> dict[Key, str]:
     """An interpolation for each such setting, which gives its value and names no other."""
     values = {
-        key: _at(resolved, key)
+        key: value_at(resolved, key)
         for key, text in _leaves(written)
         if "${" in text and not skipped.fullmatch(".".join(_as_text(key)))
     }
@@ -48,7 +43,7 @@ def references_at(written: Any, values: dict[tuple[Any, ...], Any]) -> dict[Key,
     deferring = map_text(written, lambda text: with_resolvers(text, "etude.defer", *_DEFERRED))
     found, tree = {}, None
     for key, value in values.items():
-        if reads_variables(text := _at(written, key)) and _gives(text, value):
+        if reads_variables(text := value_at(written, key)) and _gives(text, value):
             found[_as_text(key)] = text
             continue
         try:
@@ -56,7 +51,7 @@ def references_at(written: Any, values: dict[tuple[Any, ...], Any]) -> dict[Key,
         except OmegaConfBaseException:
             raise Untraceable(_as_text(key)) from None
         for below, reference in traced.items():
-            if not _gives(reference, _at(value, below)):
+            if not _gives(reference, value_at(value, below)):
                 raise Untraceable(_as_text(key))
             found[_as_text((*key, *below))] = reference
     return found
@@ -104,7 +99,7 @@ def _defer(resolver: str, *arguments: Any, _parent_: Any, _node_: Any) -> Any:
         return oc.decode(given, _parent_, _node_) if is_decode else oc.create(given, _parent_)
     text = f"${{oc.{resolver}:{','.join(map(calls.argument, arguments))}}}"
     if text in calls.selectors:
-        return resolve(text)
+        return variables.resolve(text)
     calls.texts[placeholder := f"\U0010fff0{len(calls.texts)}\U0010fff1"] = text
     return placeholder
 
@@ -118,26 +113,21 @@ def _trace(tree: Any, key: tuple[Any, ...]) -> dict[tuple[Any, ...], str]:
     _calls.set(calls := _Calls())
     while True:
         try:
-            value = _at(tree, key)
-            value = (
-                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-            )
+            if OmegaConf.is_config(value := value_at(tree, key)):
+                value = OmegaConf.to_container(value, resolve=True)
         except InterpolationKeyError as error:
             selectors = {calls.texts[found] for found in re.findall(_PLACEHOLDER, str(error))}
             if selectors <= calls.selectors:
                 raise
             calls.selectors |= selectors
         else:
-            return {
-                below: calls.written(text)
-                for below, text in _leaves(value)
-                if re.search(_PLACEHOLDER, text)
-            }
+            deferred = [leaf for leaf in _leaves(value) if re.search(_PLACEHOLDER, leaf[1])]
+            return {below: calls.written(text) for below, text in deferred}
 
 
 def _gives(reference: str, value: object) -> bool:
     with suppress(InputError):
-        return bool(resolve(reference) == value)
+        return bool(variables.resolve(reference) == value)
     return False
 
 
@@ -147,12 +137,6 @@ def _leaves(value: Any, key: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
             yield from _leaves(item, (*key, name))
     elif isinstance(value, str):
         yield key, value
-
-
-def _at(value: Any, key: tuple[Any, ...]) -> Any:
-    for name in key:
-        value = value[name]
-    return value
 
 
 def _as_text(key: tuple[Any, ...]) -> Key:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -122,13 +122,23 @@ class Layer:
 
     def below(self, *prefix: str) -> "Layer":
         """The mapping at `prefix`, as a layer of its own."""
-        values = self.values
-        for name in prefix:
-            values = values[name]
         size = len(prefix)
         lines = {key[size:]: line for key, line in self.lines.items() if key[:size] == prefix}
         origins = {key[size:]: text for key, text in self.origins.items() if key[:size] == prefix}
-        return Layer(self.path, values, lines, origins=origins)
+        return Layer(self.path, value_at(self.values, prefix), lines, origins=origins)
+
+    def without(self, *keys: str) -> "Layer":
+        return replace(self, values=without(self.values, *keys))
+
+
+def value_at(values: Any, key: tuple[Any, ...]) -> Any:
+    for name in key:
+        values = values[name]
+    return values
+
+
+def without(values: Json, *keys: str) -> Json:
+    return {key: value for key, value in values.items() if key not in keys}
 
 
 def leaves(values: Mapping[Any, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:

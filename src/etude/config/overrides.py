@@ -92,11 +92,9 @@ def _with_versions(params: Layer, count: int) -> Layer:
     kept = list(parents_of(params))[:count] if written else []
     lines = {name: line for name, line in (written or {}).items() if name in kept}
     last = kept[-1] if kept else "v0"
-    for number in itertools.count(len(kept) + 1):
-        if len(lines) == count:
-            break
-        if (name := f"v{number}") not in lines:
-            lines[name], last = {"from": last}, name
+    unused = (f"v{n}" for n in itertools.count(len(kept) + 1) if f"v{n}" not in kept)
+    for name in itertools.islice(unused, count - len(kept)):
+        lines[name], last = {"from": last}, name
     return replace(params, values=params.values | {"versions": lines})
 
 
@@ -135,12 +133,11 @@ def _inline(value: Any) -> Any:
             if read_value(value) == value:
                 return value
         return DoubleQuotedScalarString(value)
-    if not isinstance(value, dict | list):
+    if isinstance(value, dict):
+        node: Any = CommentedMap({key: _inline(item) for key, item in value.items()})
+    elif isinstance(value, list):
+        node = CommentedSeq(map(_inline, value))
+    else:
         return value
-    node: Any = (
-        CommentedMap({key: _inline(item) for key, item in value.items()})
-        if isinstance(value, dict)
-        else CommentedSeq(map(_inline, value))
-    )
     node.fa.set_flow_style()
     return node

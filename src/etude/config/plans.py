@@ -5,21 +5,9 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from etude.config import settings
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.section import Limit, Section
-from etude.config.settings import (
-    AuxiliarySettings,
-    CollectSettings,
-    DataSettings,
-    DecodingSettings,
-    GateSettings,
-    ModelSettings,
-    PathsSettings,
-    RunnerSettings,
-    TaskSettings,
-    TrackingSettings,
-    TrainSettings,
-)
 from etude.schema.design import SamplingDesign
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest
@@ -50,8 +38,8 @@ def _full_file(path: Path) -> Path:
 
 
 class TasksPlan(Plan):
-    task: TaskSettings
-    data: DataSettings
+    task: settings.TaskSettings
+    data: settings.DataSettings
     val_tasks: int
     test_tasks: int
     slices: list[str] = Field(default_factory=list)
@@ -60,16 +48,16 @@ class TasksPlan(Plan):
 
 class SetupPlan(Plan):
     seed: int
-    model: ModelSettings
+    model: settings.ModelSettings
     start: str | None
     resources: dict[str, PromptTemplate]
     is_hosted: bool  # an endpoint stands in place of the model
-    baseline: AuxiliarySettings | None
+    baseline: settings.AuxiliarySettings | None
     # Only tried, so that adding a version does not make v0 again.
     samplers: Limit[list[SamplerSettings]]
     trainers: Limit[list[TrainerSettings]]
-    advisers: Limit[dict[str, AuxiliarySettings]]  # by the key that names them
-    sent: Limit[dict[str, list[DecodingSettings]]]  # to each endpoint, by its key
+    advisers: Limit[dict[str, settings.AuxiliarySettings]]  # by the key that names them
+    sent: Limit[dict[str, list[settings.DecodingSettings]]]  # to each endpoint, by its key
     trained_on: list[str]  # the keys of the endpoints whose replies are
 
     @model_validator(mode="before")
@@ -92,20 +80,20 @@ class AgentPlan(Plan):
     """All that it takes to run the agent with a checkpoint."""
 
     seed: int
-    task: TaskSettings
-    model: ModelSettings
+    task: settings.TaskSettings
+    model: settings.ModelSettings
     sampler: SamplerSettings
-    runners: Limit[RunnerSettings]
-    auxiliary_models: dict[str, AuxiliarySettings]
+    runners: Limit[settings.RunnerSettings]
+    auxiliary_models: dict[str, settings.AuxiliarySettings]
 
 
 class CollectPlan(AgentPlan):
     parent: str
-    collect: CollectSettings
-    decoding: DecodingSettings
+    collect: settings.CollectSettings
+    decoding: settings.DecodingSettings
     algorithm: AlgorithmSettings  # only what decides the round's rollouts
-    data: DataSettings | None  # with `algorithm.file`
-    embedder: ModelSettings | None = None  # which finds tips
+    data: settings.DataSettings | None  # with `algorithm.file`
+    embedder: settings.ModelSettings | None = None  # which finds tips
 
 
 class AdaptPlan(Plan):
@@ -115,11 +103,11 @@ class AdaptPlan(Plan):
 class TrainPlan(Plan):
     parent: str
     seed: int
-    model: ModelSettings
+    model: settings.ModelSettings
     algorithm: AlgorithmSettings
     trainer: TrainerSettings
-    runners: Limit[RunnerSettings]
-    train: TrainSettings
+    runners: Limit[settings.RunnerSettings]
+    train: settings.TrainSettings
     sampled_by: str
     # For verl's own classes, under "model", "fsdp_config", "optim" and "ref_fsdp_config".
     verl_engine: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -127,7 +115,7 @@ class TrainPlan(Plan):
 
 
 class EvaluatePlan(AgentPlan):
-    decoding: DecodingSettings
+    decoding: settings.DecodingSettings
     samples: int
     pass_reward: float
     split_by: str | None
@@ -138,16 +126,16 @@ class ReportPlan(Plan):
     run: str  # names all that the versions and their scores follow from
     evaluation: EvaluatePlan
     parents: dict[str, str]
-    baseline: AuxiliarySettings | None
-    gate: GateSettings
+    baseline: settings.AuxiliarySettings | None
+    gate: settings.GateSettings
     design: SamplingDesign = SamplingDesign()
     stopped: str | None = None  # why some versions are left out
 
 
 class TrackPlan(Plan):
-    gate: GateSettings
-    tracking: TrackingSettings
-    paths: PathsSettings
+    gate: settings.GateSettings
+    tracking: settings.TrackingSettings
+    paths: settings.PathsSettings
     run_key: str
     run_name: str
     params: dict[str, str]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
-from etude.config.layers import Layer, overridden, read_layer
+from etude.config.layers import Layer, overridden, read_layer, without
 from etude.schema.errors import InvalidValue, MissingValue, UnknownName, suggest
 from etude.schema.records import Json
 
@@ -42,7 +42,7 @@ def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
     brought = Layer(layer.path, {}, {})
     for group, default in DEFAULTS.items():
         choice, offer = _choice(layer, group, root), _choice(brought, group, root)
-        overrides[group] = _without(choice, "preset")
+        overrides[group] = without(choice, "preset")
         needs_default = with_defaults and not {*_DEFINING_KEYS.get(group, [])} & {*choice}
         offered = offer.get("preset", default if needs_default else None)
         if not (name := choice.get("preset", offered)):
@@ -51,15 +51,14 @@ def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
         preset = _read_preset(root, group, str(name), place)
         if group == "model" and preset.values.keys() & {*_BROUGHT}:
             brought = preset
-            preset = replace(preset, values=_without(preset.values, *_BROUGHT))
+            preset = preset.without(*_BROUGHT)
         presets.append(preset)
         algorithm = str(name) if group == "algorithm" else algorithm
         if offer and name == offered:
-            presets.append(replace(brought, values={group: _without(offer, "preset")}))
+            presets.append(replace(brought, values={group: without(offer, "preset")}))
         elif offer:
-            notes.append(
-                f"{place} sets {group} to {name}, over the {offered} of {brought.place(group)}."
-            )
+            other = brought.place(group)
+            notes.append(f"{place} sets {group} to {name}, over the {offered} of {other}.")
     rest = replace(layer, values=overrides)
     for preset in presets:
         if preset.path == brought.path:
@@ -82,10 +81,6 @@ def _choice(layer: Layer, group: str, root: Path) -> Json:
             f"`{group}: {{preset: {DEFAULTS[group]}, ...}}`."
         )
     return choice
-
-
-def _without(values: Json, *keys: str) -> Json:
-    return {key: value for key, value in values.items() if key not in keys}
 
 
 def interpret(group: str, name: str, root: Path) -> dict[str, str]:
@@ -122,4 +117,4 @@ def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
     others = (*_SECTIONS, *(_BROUGHT if group == "model" else ()))
     sections = {key: value for key, value in preset.values.items() if key in others}
     lines = {key if key[0] in others else (group, *key): line for key, line in preset.lines.items()}
-    return Layer(preset.path, {group: _without(preset.values, *others), **sections}, lines)
+    return Layer(preset.path, {group: without(preset.values, *others), **sections}, lines)

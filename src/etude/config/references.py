@@ -11,6 +11,15 @@ from typing import Any
 
 from etude.schema.errors import InvalidCode, InvalidValue, NotFound, UnknownName, suggest
 
+# The names by which such a function may be passed arguments, for each role.
+ARGUMENTS = {
+    "agent": ("task", "llm", "rollout", "resources"),
+    # No `llm`: a judge's calls to the model would be trained on.
+    "judge": ("task", "response", "rollout", "resources"),
+    "algorithm": ("store", "tasks", "held_out", "resources", "adapter", "llm", "options"),
+    "hook": ("task", "rollout"),
+}
+
 _passed: ContextVar[Mapping[str, object]] = ContextVar("passed")
 
 

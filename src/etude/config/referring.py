@@ -5,16 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from pydantic import (
-    BaseModel,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    SerializerFunctionWrapHandler,
-    TypeAdapter,
-    ValidationError,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import ModelWrapValidatorHandler
 from pydantic_core import PydanticSerializationError
 
 from etude.config.layers import Key
@@ -41,19 +33,19 @@ class _Origins:
     unread: dict[str, str] = field(default_factory=dict, compare=False)  # why, by setting
 
 
-class ReferringModel(BaseModel):
+class ReferringModel(pydantic.BaseModel):
     """A model whose dumps hold references to variables, listed under `from_environment`.
 
     Each has a fingerprint there, so the dump changes when a value does. Validating a dump reads
     the variables again. If one is unset, only the use of its setting fails.
     """
 
-    _origins: _Origins = PrivateAttr(default_factory=_Origins)
+    _origins: _Origins = pydantic.PrivateAttr(default_factory=_Origins)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # The last validator runs first, and a section's own must not meet an unread setting.
-        last = model_validator(mode="wrap")(vars(ReferringModel)["_read_references"])
+        last = pydantic.model_validator(mode="wrap")(vars(ReferringModel)["_read_references"])
         setattr(cls, f"_read_references_of_{cls.__name__}", last)
 
     def referring_to(self, references: Mapping[Key, str]) -> Self:
@@ -79,9 +71,8 @@ class ReferringModel(BaseModel):
 
     def by_value(self) -> Self:
         """A copy whose own settings no longer follow the environment."""
-        return self.model_copy(
-            update={key[0]: getattr(self, key[0]) for key in self._origins.references}
-        )
+        names = {key[0] for key in self._origins.references}
+        return self.model_copy(update={name: getattr(self, name) for name in names})
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy, changed = super().model_copy(update=update, deep=deep), update or {}
@@ -91,8 +82,8 @@ class ReferringModel(BaseModel):
         )
         return copy
 
-    @model_serializer(mode="wrap")
-    def dump_with_references(self, dump: SerializerFunctionWrapHandler) -> Any:
+    @pydantic.model_serializer(mode="wrap")
+    def dump_with_references(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
         """The dump. A subclass's own serializer takes this one's place, and so must call it."""
         values, listed = dump(self), []
 
@@ -124,7 +115,7 @@ class ReferringModel(BaseModel):
             values = _changed(values, key, partial(read, key))
         try:
             section = cls._without(values, unread) if unread else validate(values)
-        except ValidationError:
+        except pydantic.ValidationError:
             problem = f"{' or '.join(references.values())} holds a value that does not fit"
             unread = {name: f"{problem} its setting. Fix it." for name, *_ in references}
             section = cls._without(values, unread)
@@ -141,7 +132,7 @@ class ReferringModel(BaseModel):
         """A section that lacks its unread settings. The rest were checked before saving."""
         kind = cls.class_for(values)
         checked = {
-            name: TypeAdapter[Any](known.annotation or Any).validate_python(values[name])
+            name: pydantic.TypeAdapter[Any](known.annotation or Any).validate_python(values[name])
             for name, known in kind.model_fields.items()
             if name in values and name not in unread
         }

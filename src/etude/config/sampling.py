@@ -4,14 +4,8 @@ import re
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    Field,
-    ModelWrapValidatorHandler,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from etude.config.secrets import KEY_REFERENCE
 from etude.config.section import Count, Limit, NonNegative, Positive, Section
@@ -80,8 +74,8 @@ class DecodingSettings(Section):
         """A copy without the other keys of its section."""
         return DecodingSettings(**self.model_dump(include=set(DecodingSettings.model_fields)))
 
-    @model_serializer(mode="wrap")
-    def _save_what_is_left_open(self, dump: SerializerFunctionWrapHandler) -> Json:
+    @pydantic.model_serializer(mode="wrap")
+    def _save_what_is_left_open(self, dump: pydantic.SerializerFunctionWrapHandler) -> Json:
         # A saved plan spells out every default, which would then pass for the user's choice.
         return {**self.dump_with_references(dump), _LEFT_OPEN: self.left_open}
 

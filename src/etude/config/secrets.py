@@ -13,6 +13,7 @@ from etude.schema.variables import is_distinctive, not_set, reference_to, variab
 
 Value = TypeVar("Value")
 _Variables = tuple[tuple[str, str], ...]
+_Masks = dict[str, str]  # what to write in place of each text
 
 KEY_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 MASK = "[secret]"
@@ -58,11 +59,7 @@ def reveal(reference: str | None) -> str | None:
 
 def secret_variables() -> dict[str, str]:
     """The variables that a setting names as a key, are named as one, or hold a password."""
-    return {
-        name: value.strip()
-        for name, value in os.environ.items()
-        if _is_secret(name, value) or any(map(is_distinctive, _passwords(value)))
-    }
+    return {name: value.strip() for name, value in os.environ.items() if _secrets_in(name, value)}
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -80,12 +77,9 @@ def _passwords(value: str) -> Iterator[str]:
             yield from (candidate, unquote(candidate))
 
 
-def _secrets(variables: Iterable[tuple[str, str]]) -> set[str]:
-    found: set[str] = set()
-    for name, value in variables:
-        found |= {value.strip()} if _is_secret(name, value) else set()
-        found |= set(filter(is_distinctive, _passwords(value)))
-    return found
+def _secrets_in(name: str, value: str) -> set[str]:
+    passwords = set(filter(is_distinctive, _passwords(value)))
+    return passwords | {value.strip()} if _is_secret(name, value) else passwords
 
 
 def _spellings(text: str) -> set[str]:
@@ -99,7 +93,7 @@ class Redactor:
 
     def __init__(self, secrets: Iterable[str] | None = None) -> None:
         variables = [*os.environ.items(), *variables_read().items()] if secrets is None else []
-        self._secrets = _secrets(variables) | set(secrets or ())
+        self._secrets = set(secrets or ()).union(*(_secrets_in(*each) for each in variables))
         self._masks = {form: MASK for secret in self._secrets for form in _spellings(secret)}
 
     def also(self, *keys: str) -> "Redactor":
@@ -131,27 +125,20 @@ def restored(value: Value) -> Value:
 
 
 @lru_cache(1)
-def _masks(
-    variables: _Variables, read: _Variables, keys: frozenset[str]
-) -> tuple[dict[str, str], dict[str, str]]:
+def _masks(variables: _Variables, read: _Variables, keys: frozenset[str]) -> tuple[_Masks, _Masks]:
     """The masks of distinctive values, and those of the rest."""
-    found: dict[str, str] = {}
+    found: _Masks = {}
     for name, value in (*read, *variables):
         found |= dict.fromkeys(passwords := [*_passwords(value)], MASK)
+        may_be_key = _KEY_NAME.search(name) and is_distinctive(value)
         if name in keys or _SECRET_NAME.search(name) or _is_secret(name, value):
             found[value.strip()] = MASK
-        elif (
-            (name, value) in read or passwords or (_KEY_NAME.search(name) and is_distinctive(value))
-        ):
+        elif (name, value) in read or passwords or may_be_key:
             # Also as it is after a Redactor has masked the password in it.
-            for text in (value, _replaced(value, dict.fromkeys(_secrets([(name, value)]), MASK))):
+            for text in (value, _replaced(value, dict.fromkeys(_secrets_in(name, value), MASK))):
                 found.setdefault(text.strip(), reference_to(name))
-    distinctive = {
-        form: mask
-        for text, mask in found.items()
-        if is_distinctive(text)
-        for form in _spellings(text)
-    }
+    texts = filter(is_distinctive, found)
+    distinctive = {form: found[text] for text in texts for form in _spellings(text)}
     rest = found.keys() - distinctive.keys()
     return distinctive, {text: found[text] for text in rest if len(text) >= _SHORTEST_WORD}
 
@@ -160,7 +147,7 @@ def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
 
 
-def _replaced(value: Value, masks: dict[str, str]) -> Value:
+def _replaced(value: Value, masks: _Masks) -> Value:
     text = json.dumps(value, default=str) if masks else ""
     if not (found := [old for old in masks if json.dumps(old)[1:-1] in text]):
         return value

@@ -1,12 +1,13 @@
 """What every section of the settings is made of."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+import pydantic
+from pydantic import Field
 
 from etude.config.referring import ReferringModel
-from etude.schema.errors import InvalidValue, MissingValue, UnknownName, suggest
+from etude.schema.errors import InputError, InvalidValue, MissingValue, UnknownName, suggest
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -22,9 +23,9 @@ Limit = Annotated[Value, "limit"]
 class Section(ReferringModel):
     """A group of settings that is frozen, and refuses unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, values: Any) -> Any:
         # YAML reads `yes` as true, which would otherwise pass as the number 1.
@@ -54,16 +55,27 @@ def validated(kind: type[Kind], values: Mapping[str, object], name: str) -> Kind
     """A mapping that the settings pass on unread, such as `task.options`, as a section."""
     try:
         return kind.model_validate(dict(values))
-    except ValidationError as error:
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    key = ".".join([name, *map(str, first["loc"][:1])])
-    if first["type"] == "extra_forbidden":
-        raise UnknownName(
-            f"unknown key '{key}'. {suggest(str(first['loc'][0]), kind.model_fields)}"
-        )
-    if first["type"] == "missing":
-        raise MissingValue(f"'{key}' is missing. Add it.")
-    if first["type"] == "value_error":
-        raise InvalidValue(f"{key}: {first['ctx']['error']}.")
-    expected = first["msg"].removeprefix("Input ").removeprefix("String ")
-    raise InvalidValue(f"{key} is {first['input']!r:.60}, but {expected}.")
+    except pydantic.ValidationError as error:
+        problem = first_problem(error)
+    key = ".".join([name, *map(str, problem["loc"][:1])])
+    raise explained(problem, key, kind.model_fields, width=60)
+
+
+def first_problem(error: pydantic.ValidationError) -> Any:
+    # A misspelt key also makes the right one missing; the misspelling is the cause.
+    return min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+
+
+def explained(problem: Any, key: str, known: Iterable[str], width: int | None = None) -> InputError:
+    """One of pydantic's problems as Etude's error. `known` are the keys of its section."""
+    match problem["type"]:
+        case "extra_forbidden":
+            return UnknownName(f"unknown key '{key}'. {suggest(str(problem['loc'][-1]), known)}")
+        case "missing":
+            return MissingValue(f"'{key}' is missing. Add it.")
+        case "value_error":
+            return InvalidValue(f"{key or 'settings'}: {problem['ctx']['error']}.")
+        case "model_type":
+            return InvalidValue(f"{key} must be a mapping of settings, not {problem['input']!r}.")
+    expected = problem["msg"].removeprefix("Input ").removeprefix("String ")
+    return InvalidValue(f"{key} is {repr(problem['input'])[:width]}, but {expected}.")

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from etude.config.components import EXPERT, AlgorithmSettings, SamplerSettings, TrainerSettings
+from etude.config.references import ARGUMENTS
 from etude.config.sampling import AuxiliarySettings as AuxiliarySettings
 from etude.config.sampling import CollectSettings as CollectSettings
 from etude.config.sampling import DecodingSettings as DecodingSettings
@@ -19,19 +20,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
 
 # What an agent, a judge or an algorithm is passed by these names can be no resource's or model's.
-ARGUMENTS = (
-    "task",
-    "llm",
-    "rollout",
-    "resources",
-    "response",
-    "store",
-    "tasks",
-    "held_out",
-    "adapter",
-    "options",
-    EXPERT,
-)
+_RESERVED = (*dict.fromkeys(name for names in ARGUMENTS.values() for name in names), EXPERT)
 
 
 class TaskSettings(Section):
@@ -230,9 +219,8 @@ class VersionSettings(Section):
     def _check_group_size(cls, collect: CollectSettings, info: ValidationInfo) -> CollectSettings:
         algorithm = info.data.get("algorithm")
         if algorithm and algorithm.needs_groups and collect.group_size == 1:
-            raise ValueError(
-                f"collect.group_size is 1, but {algorithm.name} compares rollouts of one task"
-            )
+            why = f"{algorithm.name} compares rollouts of one task"
+            raise ValueError(f"collect.group_size is 1, but {why}")
         return collect
 
 
@@ -256,10 +244,10 @@ class Settings(VersionSettings):
     @classmethod
     def _check_names(cls, named: dict[str, Any]) -> dict[str, Any]:
         for name in named:
-            if not (name.isascii() and name.isidentifier()) or name in ARGUMENTS:
+            if not (name.isascii() and name.isidentifier()) or name in _RESERVED:
                 raise ValueError(
                     f"'{name}' cannot be a name here. Use letters, digits and _, and none of "
-                    + ", ".join(ARGUMENTS)
+                    + ", ".join(_RESERVED)
                 )
         return named
 

@@ -69,9 +69,8 @@ class AlfWorld:
             name = game.relative_to(self._folder).as_posix()
             if "movable" in name or "Sliced" in name or not game.with_name(_DESCRIPTION).exists():
                 continue
-            if (kind := _type_of(game)) in self._settings.task_types and _read(game).get(
-                "solvable"
-            ):
+            kind = _type_of(game)
+            if kind in self._settings.task_types and _read(game).get("solvable"):
                 found += 1
                 yield {"game": name, "task_type": kind, "hash": file_digest(game)}
         if not found:

@@ -33,9 +33,8 @@ class ScienceWorld:
         from scienceworld import ScienceWorldEnv
 
         self._settings = validated(_Settings, settings, "task.options.settings")
-        os.environ["JAVA_TOOL_OPTIONS"] = (
-            f"{_JAVA_OPTIONS} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
-        )
+        given = os.environ.get("JAVA_TOOL_OPTIONS", "")
+        os.environ["JAVA_TOOL_OPTIONS"] = f"{_JAVA_OPTIONS} {given}"
         self._env: Any = ScienceWorldEnv()
         self._task: Json = {}
         self._gold: Iterator[str] | None = None
@@ -45,16 +44,14 @@ class ScienceWorld:
     def check(**settings: object) -> None:
         chosen = validated(_Settings, settings, "task.options.settings")
         if chosen.task_name is None and chosen.task_num is None:
-            raise MissingValue(
-                "ScienceWorld needs the setting `task_name` or `task_num`; -1 is all."
-            )
+            needed = "the setting `task_name` or `task_num`; -1 is all"
+            raise MissingValue(f"ScienceWorld needs {needed}.")
         if not importlib.util.find_spec("scienceworld"):
             raise NotInstalled("ScienceWorld needs Etude's `scienceworld` extra. Install it.")
         home = os.environ.get("JAVA_HOME")
         if not shutil.which(f"{home}/bin/java" if home else "java"):
-            raise NotInstalled(
-                "ScienceWorld needs Java. Install a runtime, or set JAVA_HOME to one."
-            )
+            hint = "Install a runtime, or set JAVA_HOME to one."
+            raise NotInstalled(f"ScienceWorld needs Java. {hint}")
 
     def tasks(self, split: Split) -> Iterator[Json]:
         for name in self._names():
@@ -75,9 +72,8 @@ class ScienceWorld:
 
     def _load(self, task: Json, *, with_gold: bool = False) -> None:
         try:
-            self._env.load(
-                task["task_name"], int(task["variation"]), self._settings.simplifications, with_gold
-            )
+            name, variation = task["task_name"], int(task["variation"])
+            self._env.load(name, variation, self._settings.simplifications, with_gold)
         except ValueError as error:
             raise InvalidValue(f"ScienceWorld: {error}") from None
 
@@ -101,13 +97,9 @@ class ScienceWorld:
         raw, before = server.getScore(), self._score
         # A wrong `focus` scores -1, which would make doing nothing a strategy.
         self._score = max(raw, 0.0)
-        return Step(
-            observation,
-            reward=self._score - before,
-            done=bool(server.getCompleted()) or raw < 0,
-            won=raw >= 1,
-            metrics={"score": round(100 * self._score)},
-        )
+        done = bool(server.getCompleted()) or raw < 0
+        metrics: dict[str, float] = {"score": round(100 * self._score)}
+        return Step(observation, self._score - before, done, won=raw >= 1, metrics=metrics)
 
     def valid_actions(self) -> list[str]:
         return list(self._env.get_valid_action_object_combinations())

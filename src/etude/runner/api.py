@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -44,9 +44,8 @@ class Runner:
         if concurrency < 1 or processes < 0:
             raise InvalidValue("concurrency must be at least 1, and processes at least 0.")
         environment.load_env_file(Path())
-        harness = AgentHarness(
-            CommandAgent(agent, Path.cwd()) if isinstance(agent, str) else agent, judge
-        )
+        agent = CommandAgent(agent, Path.cwd()) if isinstance(agent, str) else agent
+        harness = AgentHarness(agent, judge)
         harness.check(None)
         self._spec = RunnerSpec(harness, Hooks(hooks), concurrency, processes)
         self._store = store
@@ -96,8 +95,6 @@ def poll(
     with no_early_success(), RunnerLoop(spec, store, queue, ended.put) as runner_loop:
         while idle_seconds is None or runner_loop.idle_seconds <= idle_seconds or not ended.empty():
             runner_loop.check()
-            try:
+            with suppress(Empty):
                 yield ended.get(timeout=POLL_SECONDS)
-            except Empty:
-                continue
         runner_loop.check()

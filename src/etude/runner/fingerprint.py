@@ -22,24 +22,11 @@ from etude.runner.agent.command import SCRIPTS, CommandAgent
 from etude.schema.identity import digest
 
 _ARRAYS = ("numpy.ndarray", "torch.Tensor", "pandas.", "polars.", "pyarrow.", "scipy.sparse.")
-_VALUES = (
-    "array.array",
-    "builtins.complex",
-    "builtins.range",
-    "builtins.slice",
-    "collections.ChainMap",
-    "collections.User",
-    "collections.deque",
-    "datasets.arrow_dataset.",
-    "datasets.table.",
-    "datetime.",
-    "decimal.",
-    "fractions.",
-    "numpy.dtype",
-    "numpy.generic",
-    "types.SimpleNamespace",
-    "uuid.",
-)
+_DATASETS = ("datasets.arrow_dataset.", "datasets.table.")
+_NUMBERS = ("builtins.complex", "decimal.", "fractions.", "numpy.dtype", "numpy.generic")
+_CONTAINERS = ("array.array", "collections.ChainMap", "collections.User", "collections.deque")
+_OTHER_VALUES = ("builtins.range", "builtins.slice", "datetime.", "types.SimpleNamespace", "uuid.")
+_DATA = (*_ARRAYS, *_DATASETS, *_NUMBERS, *_CONTAINERS, *_OTHER_VALUES)
 _WORD = re.compile(r"[\w-]+")
 _JAVASCRIPT = (".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx")
 _IMPORT = re.compile(r"""\b(?:from|import|require)[\s(]*["'`]([^"'`\n]+)""")
@@ -127,7 +114,7 @@ class _ObjectWalker:
     def _state(self, value: Any) -> object:
         if isinstance(value, staticmethod | classmethod):
             return value.__func__
-        if _is_data(value):
+        if _is_of(value, *_DATA):
             return _content(value)
         state = getattr(value, "__dict__", {})
         if dataclasses.is_dataclass(value):
@@ -139,9 +126,7 @@ class _ObjectWalker:
             return [state, [getattr(value, name, None) for name in slots if name[:2] != "__"]]
         if _is_of(value, "torch.nn.modules.module.Module"):
             return value.state_dict()
-        return [
-            item for item in state.values() if isinstance(item, FunctionType) or _is_array(item)
-        ]
+        return [v for v in state.values() if isinstance(v, FunctionType) or _is_of(v, *_ARRAYS)]
 
     def _definition(self, value: FunctionType | type) -> object:
         name = value.__qualname__
@@ -182,14 +167,6 @@ def _is_of(value: object, *kinds: str) -> bool:
     return any(f"{k.__module__}.{k.__name__}".startswith(kinds) for k in type(value).__mro__)
 
 
-def _is_array(value: object) -> bool:
-    return _is_of(value, *_ARRAYS)
-
-
-def _is_data(value: object) -> bool:
-    return _is_of(value, *_ARRAYS, *_VALUES)
-
-
 def _content(value: Any) -> object:
     """Gives what pickle would save of it."""
     if _is_of(value, "torch.Tensor"):
@@ -227,7 +204,6 @@ def command_code(command: CommandAgent) -> list[Path]:
     A file counts once every word of its path has been named, by the command or by a file that
     counts. That needs no language's rules of lookup, and leaves out other scripts and data.
     """
-
     words = _UNSPOKEN | _shell_words(command.line)
     files, read = command.files(), 0
     while True:
@@ -241,9 +217,8 @@ def command_code(command: CommandAgent) -> list[Path]:
 def _named(folder: Path, words: set[str]) -> Iterator[Path]:
     for path in folder.glob("[!.]*"):
         # Go compiles all the files of a folder.
-        is_named = words.issuperset(_WORD.findall(path.stem)) or (
-            path.suffix == ".go" and "go" in words
-        )
+        is_compiled = path.suffix == ".go" and "go" in words
+        is_named = is_compiled or words.issuperset(_WORD.findall(path.stem))
         if is_named and path.is_dir():
             if path.name not in _GENERATED and not path.is_symlink():
                 yield from _named(path, words)

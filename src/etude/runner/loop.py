@@ -190,18 +190,16 @@ class RunnerLoop:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _run(self, attempt: Attempt, reporter: AttemptReporter) -> Outcome:
+        rules = attempt.rules
         with self._gateways.request(attempt) as request:
             try:
-                async with (
-                    self._pool.acquire() as run,
-                    asyncio.timeout(attempt.rules.timeout_seconds),
-                ):
+                async with self._pool.acquire() as run, asyncio.timeout(rules.timeout_seconds):
                     for hook in self._spec.hooks.before:
                         if error := await on_agent_loop(run_hook(hook, attempt.rollout)):
                             return Outcome(Status.ERRORED, error=error)
                     return await run(request, reporter.add)
             except TimeoutError:
-                return timed_out(attempt.rules)
+                return timed_out(rules)
 
     async def _after(self, attempt: Attempt, rollout: Rollout) -> None:
         for hook in self._spec.hooks.after:

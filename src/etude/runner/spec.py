@@ -36,11 +36,8 @@ class RunnerSpec:
 
 
 def load_agent(task: TaskSettings, root: Path) -> object:
-    agent = (
-        CommandAgent(task.command, root.resolve())
-        if task.command
-        else resolve(str(task.agent), root)
-    )
+    command = task.command and CommandAgent(task.command, root.resolve())
+    agent = command or resolve(str(task.agent), root)
     if task.options and not isinstance(agent, type):
         raise Conflict("task.options are the keywords of a class, and the agent is no class.")
     return AgentFactory(agent, task.options) if isinstance(agent, type) else agent
@@ -54,10 +51,8 @@ def load_runner_spec(
     task: TaskSettings, runners: RunnerSettings, root: Path, own_hash: str | None = None
 ) -> RunnerSpec:
     judge = resolve_function(task.judge, root) if task.judge else None
-    harness = AgentHarness(load_agent(task, root), judge)
-    return RunnerSpec(
-        harness, load_hooks(task, root), runners.concurrency, runners.processes, own_hash
-    )
+    harness, hooks = AgentHarness(load_agent(task, root), judge), load_hooks(task, root)
+    return RunnerSpec(harness, hooks, runners.concurrency, runners.processes, own_hash)
 
 
 def agent_hash(task: TaskSettings, root: Path) -> str:

@@ -124,16 +124,11 @@ class _SpanRouter(SpanProcessor):
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context and (owner := self._owners.get(span.context.span_id)):
-            owner.add(
-                make_span(
-                    span.name,
-                    span.attributes or {},
-                    (span.start_time or 0, span.end_time or 0),
-                    otel.format_span_id(span.context.span_id),
-                    otel.format_span_id(span.parent.span_id) if span.parent else None,
-                    None if span.status.is_ok else span.status.description or "failed",
-                )
-            )
+            times = span.start_time or 0, span.end_time or 0
+            own_id = otel.format_span_id(span.context.span_id)
+            parent_id = otel.format_span_id(span.parent.span_id) if span.parent else None
+            error = None if span.status.is_ok else span.status.description or "failed"
+            owner.add(make_span(span.name, span.attributes or {}, times, own_id, parent_id, error))
 
 
 @cache

@@ -1,11 +1,10 @@
 """Child processes that end, with all that they started, when this process is done or dies."""
 
-import contextlib
 import os
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 # The pipe's other end closes however its owner dies, and the watcher then kills its own group.
@@ -26,7 +25,7 @@ def watched(command: Sequence[str]) -> Iterator[tuple[list[str], dict[str, Any]]
 
 def kill_group(leader: int) -> None:
     """Kills a group, safely even after its leader's end: the watcher keeps the id in use."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 
 

@@ -27,11 +27,9 @@ def progress(label: str, total: int, done: int, at_once: int = 1) -> Iterator[Ca
             reached = finished + min(at_once - 1, total - finished) / 2
             left = elapsed * (total - reached) / (reached - done)
             status += f", about {timedelta(seconds=round(left))} left"
-        line = (
-            f"\r{_bar(label, finished, total, status)}{end}"
-            if is_terminal
-            else f"{label}: {status}\n"
-        )
+        line = f"{label}: {status}\n"
+        if is_terminal:
+            line = f"\r{_bar(label, finished, total, status)}{end}"
         # A terminal that has gone must not end the run.
         with suppress(OSError):
             print(line, end="", file=sys.stderr, flush=True)

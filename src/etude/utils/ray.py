@@ -15,12 +15,7 @@ from typing import Any
 
 from etude.config.environment import names_in_env_file
 from etude.config.settings import ModelSettings, RunnerSettings
-from etude.schema.errors import (
-    Inaccessible,
-    Insecure,
-    NotEnoughHardware,
-    Outage,
-)
+from etude.schema.errors import Inaccessible, Insecure, NotEnoughHardware, Outage
 from etude.schema.files import atomic
 from etude.schema.records import Json
 from etude.schema.variables import note_read, variables_read
@@ -32,9 +27,8 @@ _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 # Beside what .gitignore names, since a script's folder may have none.
 _STAY_HERE = ["/.env", "/.dvc", "/.venv*", "/runs", "/history", "/report", "/mlflow.db*"]
 _PIECE_BYTES = 2**26
-CheckpointRefs = dict[
-    str, list[Any]
-]  # by a file's path in the folder, Ray's references to its pieces
+# By a file's path in the folder, Ray's references to its pieces.
+CheckpointRefs = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -63,9 +57,8 @@ class ProjectLocation:
 
 def site_of(root: Path, runners: RunnerSettings) -> ProjectLocation:
     names = {*names_in_env_file(root), *runners.env, "OMP_NUM_THREADS"} - {"CUDA_VISIBLE_DEVICES"}
-    return ProjectLocation(
-        root.resolve(), {name: os.environ[name] for name in names if name in os.environ}
-    )
+    variables = {name: os.environ[name] for name in names if name in os.environ}
+    return ProjectLocation(root.resolve(), variables)
 
 
 @contextmanager
@@ -133,13 +126,9 @@ def _start(scratch: Path) -> Any:
     # Unless its home has this file, Ray asks three clouds' metadata addresses where it is.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     home, os.environ["HOME"] = str(Path.home()), str(scratch)
+    of_workers = {"env_vars": {"HOME": home}}
     try:
-        ray.init(
-            "local",
-            include_dashboard=False,
-            runtime_env={"env_vars": {"HOME": home}},
-            logging_level="warning",
-        )
+        ray.init("local", include_dashboard=False, runtime_env=of_workers, logging_level="warning")
     finally:
         os.environ["HOME"] = home
     return ray

@@ -5,17 +5,11 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from etude.config.references import ARGUMENTS
 from etude.schema.errors import InvalidCode, UnknownName, suggest
 
 Agent = TypeVar("Agent", bound=Callable[..., Any])
 
-_OFFERED = {
-    "agent": ("task", "llm", "rollout", "resources"),
-    # No `llm`: a judge's calls to the model would be trained on.
-    "judge": ("task", "response", "rollout", "resources"),
-    "algorithm": ("store", "tasks", "held_out", "resources", "adapter", "llm", "options"),
-    "hook": ("task", "rollout"),
-}
 _RESOURCE_TYPE = re.compile(r"\b(LLM|PromptTemplate)\b")
 
 
@@ -39,7 +33,7 @@ def wanted_arguments(
         raise InvalidCode(f"the {role} is {function!r:.60}, which is not a function.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidCode(f"{who} yields, but must return its result. Use `return`.")
-    offered = [*_OFFERED[role], *(resources or ())]
+    offered = [*ARGUMENTS[role], *(resources or ())]
     wanted = []
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -22,14 +22,12 @@ def exclusive(project: Project) -> Iterator[None]:
     project.work.mkdir(parents=True, exist_ok=True)
     lock = FileLock(project.work / "lock")
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         log.info("Waiting for another of this project's stages to end.")
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -107,9 +107,8 @@ class SqlAgent:
         result = _NO_QUERY
         if query := prompts.read_query(reply):
             result = await self._sandbox.run(problem.database, query, self._options)
-        is_correct = await asyncio.to_thread(
-            matches, result, problem.gold, in_order=problem.in_order
-        )
+        gold, in_order = problem.gold, problem.in_order
+        is_correct = await asyncio.to_thread(matches, result, gold, in_order=in_order)
         shown = prompts.format_result(result, self._options.shown_rows)
         return QueryDraft(query or reply, shown, bool(query), not result.error, is_correct)
 

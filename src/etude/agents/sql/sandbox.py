@@ -11,15 +11,7 @@ from pydantic import Field
 
 from etude.agents.sql import worker
 from etude.config.section import Count, Section
-from etude.schema.errors import (
-    Insecure,
-    InvalidValue,
-    Killed,
-    Malformed,
-    Mismatch,
-    NotFound,
-    suggest,
-)
+from etude.schema import errors
 from etude.utils import worker_loop
 from etude.utils.workers import Worker, WorkerDied, WorkerPool
 
@@ -67,10 +59,10 @@ class SqlSandbox:
             return QueryResult(**await asyncio.wrap_future(self._threads.submit(call)))
         except WorkerDied as death:
             if death.status != -worker.OUT_OF_TIME:
-                raise Killed(f"the process that runs SQL {death}.") from None
+                raise errors.Killed(f"the process that runs SQL {death}.") from None
             return QueryResult(error=f"the query takes more than {limits.max_seconds:g} seconds")
         except sqlite3.Error as error:
-            raise Malformed(f"{database} cannot be read: {error}. Replace it.") from None
+            raise errors.Malformed(f"{database} cannot be read: {error}. Replace it.") from None
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -86,7 +78,7 @@ class DatabaseFolder:
         self._folder = folder.resolve()
         if not self._names():
             problem = "holds no database" if self._folder.is_dir() else "is no folder"
-            raise NotFound(
+            raise errors.NotFound(
                 f"task.options.databases is {self._folder}, which {problem}. Name the folder "
                 "that holds <db_id>/<db_id>.sqlite, as in "
                 "`task: {preset: sql, options: {databases: spider/database}}`."
@@ -94,15 +86,17 @@ class DatabaseFolder:
 
     def find(self, db_id: str) -> Path:
         if "/" in db_id or not db_id.isprintable() or db_id in ("", ".", ".."):
-            raise InvalidValue(f"the db_id {db_id!r:.60} is no plain name. Give its folder's name.")
+            hint = "Give its folder's name."
+            raise errors.InvalidValue(f"the db_id {db_id!r:.60} is no plain name. {hint}")
         path = self._file(db_id).resolve()
         if not path.is_relative_to(self._folder):
-            raise Insecure(f"the database '{db_id}' links out of {self._folder}. Copy it there.")
+            problem = f"the database '{db_id}' links out of {self._folder}"
+            raise errors.Insecure(f"{problem}. Copy it there.")
         if not path.is_file():
-            raise NotFound(f"{path} does not exist. {suggest(db_id, self._names())}")
+            raise errors.NotFound(f"{path} does not exist. {errors.suggest(db_id, self._names())}")
         # An immutable database is read without its log, and would give old rows.
         if (log := Path(f"{path}-wal")).exists() and log.stat().st_size:
-            raise Mismatch(
+            raise errors.Mismatch(
                 f"{log} holds changes that are not in the database yet. Run "
                 "`PRAGMA wal_checkpoint(TRUNCATE)` on it."
             )

@@ -3,26 +3,12 @@
 from fnmatch import fnmatchcase
 from functools import partial
 
-from etude.config.verl import rules as derived
-from etude.config.verl.rules import (
-    ACTOR,
-    BFLOAT16,
-    CORRECTION,
-    FLOAT32,
-    MODEL,
-    REF,
-    ROLLOUT,
-    Derived,
-    Engine,
-    NoEffect,
-    Only,
-    Rule,
-    Same,
-)
+from etude.config.verl import rules
+from etude.config.verl.rules import ACTOR, MODEL, ROLLOUT, Engine, NoEffect, Only, Rule, Same
 
 
-def _under(prefix: str, rules: dict[str, Rule]) -> dict[str, Rule]:
-    return {f"{prefix}.{key}": rule for key, rule in rules.items()}
+def _under(prefix: str, table: dict[str, Rule]) -> dict[str, Rule]:
+    return {f"{prefix}.{key}": rule for key, rule in table.items()}
 
 
 _NO_KL_REWARD = NoEffect("rewards have no KL term")
@@ -40,14 +26,19 @@ _OWN_VLLM = NoEffect("Etude starts vLLM and hands it the weights")
 _VERSIONS = NoEffect("`versions` and train.online_steps set the length of a run")
 _TRACKING = NoEffect("`tracking` says where a run is logged")
 _STAGES = NoEffect("each version is saved in runs/, and the same command resumes")
+_OWN_DTYPE = Only((*rules.BFLOAT16, *rules.FLOAT32), "model.dtype sets the precision")
+# These go to verl's engine as they are.
+_FSDP_OPTIONS: dict[str, type] = {
+    **dict.fromkeys(("param_offload", "optimizer_offload", "offload_policy"), bool),
+    **dict.fromkeys(("reshard_after_forward", "forward_prefetch", "full_determinism"), bool),
+    **dict.fromkeys(("fsdp_size", "seed"), int),
+    "use_no_sync_for_gradient_accumulation": bool,
+    "wrap_policy.transformer_layer_cls_to_wrap": list,
+}
 
 
 def _worker(section: str) -> dict[str, Rule]:
     """What the actor and the reference model have in common."""
-
-    def engine(**kinds: type) -> dict[str, Rule]:
-        return {key: Engine(f"{section}.{key}", kind) for key, kind in kinds.items()}
-
     in_both_places: dict[str, Rule] = {
         "use_torch_compile": NoEffect("verl compiles only its entropy, and Etude takes its own"),
         "entropy_from_logits_*": _OWN_ENTROPY,
@@ -56,31 +47,17 @@ def _worker(section: str) -> dict[str, Rule]:
         "strategy": Only(("fsdp2", "fsdp"), "FSDP2 always does the training"),
         "ulysses_sequence_parallel_size": Only((1,), "a sample is never split among GPUs"),
     }
-    fsdp: dict[str, Rule] = engine(
-        param_offload=bool,
-        optimizer_offload=bool,
-        offload_policy=bool,
-        reshard_after_forward=bool,
-        fsdp_size=int,
-        forward_prefetch=bool,
-        seed=int,
-        full_determinism=bool,
-        use_no_sync_for_gradient_accumulation=bool,
-    ) | {
-        "wrap_policy.transformer_layer_cls_to_wrap": Engine(
-            f"{section}.wrap_policy.transformer_layer_cls_to_wrap", list
-        ),
+    fsdp: dict[str, Rule] = {
+        **{key: Engine(f"{section}.{key}", kind) for key, kind in _FSDP_OPTIONS.items()},
         "wrap_policy.min_num_params": NoEffect("FSDP2 does not read it"),
         "use_orig_params": NoEffect("FSDP2 does not read it"),
         "turbo_config.*": NoEffect("FSDP2 does not read it"),
         "forward_only": Only((section != "fsdp_config",), "the actor alone is trained"),
-        "dtype": Only((*BFLOAT16, *FLOAT32), "model.dtype sets the precision"),
-        "model_dtype": Derived(partial(derived.stored_dtype, section)),
-        "mixed_precision.param_dtype": Only(
-            (*BFLOAT16, *FLOAT32), "model.dtype sets the precision"
-        ),
-        "mixed_precision.reduce_dtype": Only(FLOAT32, "gradients are summed in float32"),
-        "mixed_precision.buffer_dtype": Only(FLOAT32, "buffers stay in float32"),
+        "dtype": _OWN_DTYPE,
+        "model_dtype": partial(rules.stored_dtype, section),
+        "mixed_precision.param_dtype": _OWN_DTYPE,
+        "mixed_precision.reduce_dtype": Only(rules.FLOAT32, "gradients are summed in float32"),
+        "mixed_precision.buffer_dtype": Only(rules.FLOAT32, "buffers stay in float32"),
     }
     return {
         **in_both_places,
@@ -91,8 +68,8 @@ def _worker(section: str) -> dict[str, Rule]:
 
 
 _ALGORITHM: dict[str, Rule] = {
-    "adv_estimator": Derived(derived.advantage),
-    "norm_adv_by_std_in_grpo": Derived(derived.deviation_switch),
+    "adv_estimator": rules.advantage,
+    "norm_adv_by_std_in_grpo": rules.deviation_switch,
     "use_kl_in_reward": Only((False,), "KL belongs in the loss, with actor.use_kl_loss"),
     "kl_penalty": _NO_KL_REWARD,
     "kl_ctrl.*": _NO_KL_REWARD,
@@ -102,10 +79,10 @@ _ALGORITHM: dict[str, Rule] = {
 
 _DATA: dict[str, Rule] = {
     "train_batch_size": Same("collect.tasks"),
-    "max_prompt_length": Derived(derived.prompt_length),
-    "max_response_length": Derived(derived.response_length),
-    "train_files": Derived(partial(derived.task_file, "data.path")),
-    "val_files": Derived(partial(derived.task_file, "data.val_path")),
+    "max_prompt_length": rules.prompt_length,
+    "max_response_length": rules.response_length,
+    "train_files": partial(rules.task_file, "data.path"),
+    "val_files": partial(rules.task_file, "data.val_path"),
     "truncation": Only(("error",), "a prompt is never cut"),
     "shuffle": Only((True,), "tasks are drawn in an order that `seed` sets"),
     "filter_overlong_prompts": NoEffect("the agent writes the prompts, and a long one is refused"),
@@ -118,7 +95,7 @@ _OPTIMIZER: dict[str, Rule] = {
     "betas": Same("train.betas"),
     "weight_decay": Same("train.weight_decay"),
     "clip_grad": Same("train.max_grad_norm"),
-    "lr_warmup_steps": Derived(derived.warmup_steps),
+    "lr_warmup_steps": rules.warmup_steps,
     "lr_warmup_steps_ratio": Only((0,), "lr_warmup_steps gives the warm-up"),
     "optimizer": Only(("AdamW",), "checkpoints hold the state of torch's AdamW"),
     "optimizer_impl": Only(("torch.optim",), "checkpoints hold the state of torch's AdamW"),
@@ -140,22 +117,22 @@ _ACTOR: dict[str, Rule] = {
     **_under("optim", _OPTIMIZER),
     "fsdp_config.param_offload": Same("trainer.offload_parameters"),
     "fsdp_config.optimizer_offload": Same("trainer.offload_optimizer"),
-    "fsdp_config.mixed_precision.param_dtype": Derived(derived.compute_dtype),
-    "ppo_mini_batch_size": Derived(derived.mini_batch_size),
-    "ppo_micro_batch_size_per_gpu": Derived(derived.micro_batch_size),
+    "fsdp_config.mixed_precision.param_dtype": rules.compute_dtype,
+    "ppo_mini_batch_size": rules.mini_batch_size,
+    "ppo_micro_batch_size_per_gpu": rules.micro_batch_size,
     "ppo_micro_batch_size": Only((None,), "ppo_micro_batch_size_per_gpu has replaced it"),
-    "use_dynamic_bsz": Derived(derived.dynamic_batches),
+    "use_dynamic_bsz": rules.dynamic_batches,
     "ppo_max_token_len_per_gpu": Same("trainer.batch_tokens"),
     "ppo_epochs": Same("train.epochs"),
     "grad_clip": Same("train.max_grad_norm"),
-    "clip_ratio": Derived(derived.clip_ratio),
+    "clip_ratio": rules.clip_ratio,
     "clip_ratio_low": Same("algorithm.clip_low"),
     "clip_ratio_high": Same("algorithm.clip_high"),
     "entropy_coeff": Same("algorithm.entropy"),
-    "use_kl_loss": Derived(derived.kl_switch),
-    "kl_loss_coef": Derived(derived.kl_weight),
+    "use_kl_loss": rules.kl_switch,
+    "kl_loss_coef": rules.kl_weight,
     "kl_loss_type": Only(("low_var_kl", "k3"), "the KL term is the k3 estimator"),
-    "loss_agg_mode": Derived(derived.weighting),
+    "loss_agg_mode": rules.weighting,
     "policy_loss.loss_mode": Only(("vanilla",), "the loss is the clipped policy gradient"),
     "use_remove_padding": Same("trainer.remove_padding"),
     "use_fused_kernels": _NO_FUSING,
@@ -164,10 +141,10 @@ _ACTOR: dict[str, Rule] = {
 }
 
 _MODEL: dict[str, Rule] = {
-    "path": Derived(derived.model_path),
-    "lora_rank": Derived(derived.lora_rank),
-    "lora_alpha": Derived(partial(derived.lora_option, "alpha")),
-    "target_modules": Derived(partial(derived.lora_option, "targets")),
+    "path": rules.model_path,
+    "lora_rank": rules.lora_rank,
+    "lora_alpha": partial(rules.lora_option, "alpha"),
+    "target_modules": partial(rules.lora_option, "targets"),
     "exclude_modules": Only((None,), "target_modules alone chooses the layers"),
     "lora_adapter_path": Only((None,), "`start` names the checkpoint to go on from"),
     "lora.rank": Only((0,), "lora_rank sets the rank under FSDP"),
@@ -192,7 +169,7 @@ _MODEL: dict[str, Rule] = {
 }
 
 _ROLLOUT: dict[str, Rule] = {
-    "name": Derived(derived.sampler_name),
+    "name": rules.sampler_name,
     "n": Same("collect.group_size"),
     "temperature": Same("collect.temperature"),
     "top_p": Same("collect.top_p"),
@@ -208,8 +185,8 @@ _ROLLOUT: dict[str, Rule] = {
     "val_kwargs.n": Same("evaluate.samples"),
     "val_kwargs.top_p": Same("evaluate.top_p"),
     "val_kwargs.top_k": _NO_TOP_K,
-    "val_kwargs.temperature": Derived(derived.validation_temperature),
-    "val_kwargs.do_sample": Derived(derived.greedy_validation),
+    "val_kwargs.temperature": rules.validation_temperature,
+    "val_kwargs.do_sample": rules.greedy_validation,
     "log_prob_*": _SAME_BATCHES,
     "calculate_log_probs": NoEffect("the sampler's log-probabilities are always kept"),
     "mode": _OWN_VLLM,
@@ -219,7 +196,7 @@ _ROLLOUT: dict[str, Rule] = {
 }
 
 _TRAINER: dict[str, Rule] = {
-    "n_gpus_per_node": Derived(derived.gpus),
+    "n_gpus_per_node": rules.gpus,
     "nnodes": Same("trainer.nnodes"),
     "total_epochs": _VERSIONS,
     "total_training_steps": _VERSIONS,
@@ -237,11 +214,11 @@ _TRAINER: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     "model_engine": Only(("dp",), "FSDP2 always does the training"),
     **_under("algorithm", _ALGORITHM),
-    f"{CORRECTION}.rollout_is": Derived(derived.importance_switch),
-    f"{CORRECTION}.rollout_is_threshold": Derived(derived.importance_cap),
+    f"{rules.CORRECTION}.rollout_is": rules.importance_switch,
+    f"{rules.CORRECTION}.rollout_is_threshold": rules.importance_cap,
     **_under("data", _DATA),
     **_under(ACTOR, _ACTOR),
-    **_under(REF, _worker("ref_fsdp_config") | {"log_prob_*": _SAME_BATCHES}),
+    **_under(rules.REF, _worker("ref_fsdp_config") | {"log_prob_*": _SAME_BATCHES}),
     **_under(MODEL, _MODEL),
     **_under(ROLLOUT, _ROLLOUT),
     **_under("trainer", _TRAINER),

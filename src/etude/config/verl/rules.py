@@ -49,13 +49,6 @@ class Same:
 
 
 @dataclass(frozen=True)
-class Derived:
-    """A rule for a key whose meaning depends on its value, or on other keys."""
-
-    function: Callable[[Any, Context], "Outcome"]
-
-
-@dataclass(frozen=True)
 class Only:
     """A rule for a key that may have only the values which Etude acts as anyway."""
 
@@ -76,15 +69,12 @@ class Engine:
     path: str
     kind: type
 
-    def check(self, value: object) -> None:
-        # A whole number will do for a float, but true is no number.
-        if type(value) is not self.kind and (type(value), self.kind) != (int, float):
-            kinds = {bool: "true or false", int: "a whole number", float: "a number"}
-            raise Refusal(f"It must be {kinds.get(self.kind, 'a list')}.")
 
-
-Rule = NoEffect | Same | Derived | Only | Engine
 Outcome = dict[str, Any] | Engine | NoEffect  # the first holds settings by their dotted names
+# A function is the rule for a key whose meaning depends on its value, or on other keys.
+Rule = NoEffect | Same | Only | Engine | Callable[[Any, Context], Outcome]
+
+_NO_FP16 = Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16")
 
 
 def prompt_length(value: Any, context: Context) -> Outcome:
@@ -113,7 +103,7 @@ def micro_batch_size(value: Any, context: Context) -> Outcome:
 
 
 def dynamic_batches(value: Any, context: Context) -> Outcome:
-    if _switch(value):
+    if checked(value, bool):
         return {"trainer.batch_rows": None}
     rows = context.written.get(f"{ACTOR}.ppo_micro_batch_size_per_gpu")
     if (rows := rows or context.settings.trainer.value_of("batch_rows")) is None:
@@ -133,7 +123,7 @@ def advantage(value: Any, context: Context) -> Outcome:
 
 
 def deviation_switch(value: Any, context: Context) -> Outcome:
-    is_divided = _switch(value)
+    is_divided = checked(value, bool)
     if context.written.get("algorithm.adv_estimator", "grpo") != "grpo":
         return NoEffect("adv_estimator is not grpo")
     return {"algorithm.advantage": "grpo" if is_divided else "grpo_no_std"}
@@ -147,7 +137,7 @@ def weighting(value: Any, _: Context) -> Outcome:
 def kl_switch(value: Any, context: Context) -> Outcome:
     usual = context.settings.algorithm.value_of("kl") or _KL_COEFFICIENT
     weight = context.written.get(f"{ACTOR}.kl_loss_coef", usual)
-    return {"algorithm.kl": weight if _switch(value) else 0.0}
+    return {"algorithm.kl": weight if checked(value, bool) else 0.0}
 
 
 def kl_weight(value: Any, context: Context) -> Outcome:
@@ -164,9 +154,8 @@ def importance_switch(value: Any, context: Context) -> Outcome:
 
 
 def importance_cap(value: Any, context: Context) -> Outcome:
-    if context.written.get(
-        f"{CORRECTION}.rollout_is", context.settings.algorithm.value_of("importance_cap")
-    ):
+    cap = context.settings.algorithm.value_of("importance_cap")
+    if context.written.get(f"{CORRECTION}.rollout_is", cap):
         return {"algorithm.importance_cap": value}
     return NoEffect("rollout_is is not token")
 
@@ -192,12 +181,12 @@ def lora_option(name: str, value: Any, context: Context) -> Outcome:
 
 
 def compute_dtype(value: Any, _: Context) -> Outcome:
-    Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16").check(value)
+    _NO_FP16.check(value)
     return {"model.dtype": "float32" if value in FLOAT32 else "auto"}
 
 
 def stored_dtype(section: str, value: Any, context: Context) -> Outcome:
-    Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16").check(value)
+    _NO_FP16.check(value)
     has_adapter = context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora)
     if value in BFLOAT16 and section == "fsdp_config" and not has_adapter:
         raise Refusal("bfloat16 rounds small updates away. Use fp32, or set lora_rank.")
@@ -210,7 +199,7 @@ def sampler_name(value: Any, _: Context) -> Outcome:
 
 
 def greedy_validation(value: Any, _: Context) -> Outcome:
-    if _switch(value):
+    if checked(value, bool):
         return NoEffect("val_kwargs.temperature decides")
     return {"evaluate.temperature": 0.0}
 
@@ -246,7 +235,9 @@ def _count(value: Any) -> int:
     return value
 
 
-def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise Refusal("It must be true or false.")
+def checked(value: Any, kind: type) -> Any:
+    # A whole number will do for a float, but true is no number.
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        kinds = {bool: "true or false", int: "a whole number", float: "a number"}
+        raise Refusal(f"It must be {kinds.get(kind, 'a list')}.")
     return value

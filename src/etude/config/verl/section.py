@@ -12,19 +12,9 @@ from etude.config.interpolation import references_at
 from etude.config.layers import Key, Layer, leaves, nested, shown
 from etude.config.referring import Untraceable
 from etude.config.settings import Settings, VersionSettings
+from etude.config.verl import rules
 from etude.config.verl.keys import rule_for
-from etude.config.verl.rules import (
-    ACTOR,
-    CORRECTION,
-    MODEL,
-    Context,
-    Engine,
-    NoEffect,
-    Only,
-    Outcome,
-    Refusal,
-    Same,
-)
+from etude.config.verl.rules import ACTOR, MODEL, Context, Engine, NoEffect, Only, Outcome, Same
 from etude.schema.errors import Conflict, InvalidValue, Unsupported
 from etude.schema.records import Json
 from etude.schema.variables import resolve, unset_variable
@@ -88,7 +78,7 @@ def read_section(layer: Layer, inherited: Sequence[VerlKey] | None = None) -> li
         found[name] = (("verl", *path), value)
     values = {key.name: key.written(key.value) for key in inherited or []}
     values |= {name: value for name, (_, value) in found.items()}
-    keys = []
+    keys, in_version = [], inherited is not None
     for name, (path, value) in found.items():
         place, line, references = layer.place(*path), layer.lines.get(path, 0), dict[str, str]()
         try:
@@ -97,9 +87,7 @@ def read_section(layer: Layer, inherited: Sequence[VerlKey] | None = None) -> li
         except (OmegaConfBaseException, Untraceable) as error:
             problem = unset_variable(error) or str(error).splitlines()[0].rstrip(".") + "."
             raise InvalidValue(f"{place}: verl's {name}: {problem}") from None
-        keys.append(
-            VerlKey(name, value, place, layer.path, line, inherited is not None, references)
-        )
+        keys.append(VerlKey(name, value, place, layer.path, line, in_version, references))
     return keys
 
 
@@ -128,10 +116,9 @@ def translate(
     for key in keys:
         try:
             translated.append(Translated(key, _outcome(key, context)))
-        except Refusal as hint:
-            raise InvalidValue(
-                f"{key.place}: verl's {key.name} is {shown(key.value)}. {hint}"
-            ) from None
+        except rules.Refusal as hint:
+            problem = f"verl's {key.name} is {shown(key.value)}"
+            raise InvalidValue(f"{key.place}: {problem}. {hint}") from None
     _refuse_disagreement(translated)
     return translated
 
@@ -141,13 +128,8 @@ def layers_of(translated: Sequence[Translated]) -> list[Layer]:
 
 
 def engine_settings(translated: Sequence[Translated], settings: Settings) -> Json:
-    return nested(
-        {
-            t.outcome.path: t.key.value
-            for t in translated
-            if isinstance(t.outcome, Engine) and not _why_unread(t.outcome.path, settings, True)
-        }
-    )
+    given = {t.outcome.path: t.key.value for t in translated if isinstance(t.outcome, Engine)}
+    return nested({path: v for path, v in given.items() if not _why_unread(path, settings, True)})
 
 
 def report(translated: Sequence[Translated], settings: Settings) -> Iterator[str]:
@@ -181,14 +163,12 @@ def _outcome(key: VerlKey, context: Context) -> Outcome | None:
         return rule
     if isinstance(rule, Only):
         return rule.check(key.value)
-    if key.value is None and key.name != f"{CORRECTION}.rollout_is":
+    if key.value is None and key.name != f"{rules.CORRECTION}.rollout_is":
         return NoEffect("it is null")
     if isinstance(rule, Engine):
-        rule.check(key.value)
+        rules.checked(key.value, rule.kind)
         return rule
-    if isinstance(rule, Same):
-        return _in_reach(key, {rule.setting: key.value})
-    outcome = rule.function(key.value, context)
+    outcome = {rule.setting: key.value} if isinstance(rule, Same) else rule(key.value, context)
     return _in_reach(key, outcome) if isinstance(outcome, dict) else outcome
 
 
@@ -224,19 +204,13 @@ def _refuse_disagreement(translated: Sequence[Translated]) -> None:
 def _why_unread(name: str, settings: Settings, is_engines: bool) -> str | None:
     """Why the run's engines would not read this setting of Etude's, or of verl's engine."""
     sampler, trainer = settings.sampler, settings.trainer
-    if is_engines or name.startswith("trainer."):
-        if trainer.name != "verl" and name != "trainer.batch_tokens":
-            return f"the trainer is `{trainer.name}`"
-        if (
-            name == "trainer.batch_tokens"
-            and trainer.name == "verl"
-            and trainer.value_of("batch_rows")
-        ):
-            return "batches have a fixed number of samples"
-        if name.startswith("ref_") and (
-            settings.model.lora or not settings.algorithm.value_of("kl")
-        ):
-            return "only KL on full weights needs a reference model"
+    if name == "trainer.batch_tokens":
+        has_rows = trainer.name == "verl" and trainer.value_of("batch_rows")
+        return "batches have a fixed number of samples" if has_rows else None
+    if (is_engines or name.startswith("trainer.")) and trainer.name != "verl":
+        return f"the trainer is `{trainer.name}`"
+    if name.startswith("ref_") and (settings.model.lora or not settings.algorithm.value_of("kl")):
+        return "only KL on full weights needs a reference model"
     is_servers = name.startswith("sampler.") and name != "sampler.name"
     if is_servers and (sampler.name != "vllm" or sampler.value_of("base_url")):
         return "Etude starts no vLLM server for this sampler"

@@ -26,8 +26,6 @@ _OWN_SECRET = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY")
 class CommandFailed(Exception):
     """The error of a command that exits with a failure, or prints no reward."""
 
-    pass
-
 
 @dataclass(frozen=True)
 class CommandAgent:
@@ -38,9 +36,8 @@ class CommandAgent:
 
     def __post_init__(self) -> None:
         if not self.line.strip() or re.fullmatch(r"[\w./-]+:\w+", self.line):
-            raise InvalidValue(
-                f"'{self.line}' is no shell command. In Python, give the function itself."
-            )
+            hint = "In Python, give the function itself."
+            raise InvalidValue(f"'{self.line}' is no shell command. {hint}")
 
     def files(self) -> list[Path]:
         """Lists the project's scripts and programs that the line names."""
@@ -101,9 +98,7 @@ def read_output(printed: str, is_judged: bool) -> object:
 
 
 def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
-    variables = {
-        name: value for name, value in os.environ.items() if not _OWN_SECRET.fullmatch(name)
-    }
+    variables = {name: text for name, text in os.environ.items() if not _OWN_SECRET.fullmatch(name)}
     if not any(name.startswith("OTEL_EXPORTER_OTLP") for name in variables):
         variables["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{llm.base_url}/traces"
         variables["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{llm.api_key}"
