@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from etude.agents.client import final_answer
 from etude.agents.maths import CALCULATOR, MAX_TURNS, expected_answer, read_number
-from etude.agents.tool_loop import final_answer
 from etude.agents.word_problems import wordings_of
 from etude.schema.errors import InvalidValue
 from etude.schema.records import Status

@@ -15,7 +15,7 @@ from tests.support.processes import wait_until
 
 TRAINING = ["train@v1", "train@v2"]
 ROLLOUTS = [s for s in STAGES if s.startswith(("collect", "evaluate", "train@v2", "report"))]
-RUNNER = r"\S*python\S* -P -m etude.runner.worker"
+RUNNER = r"\S*python\S* -P -m etude.runner.pools"
 RANK = r"\S*python\S* -P -m etude.engines.verl.worker"
 DVC_WORKER = r"\S*python\S* -P -m etude.pipeline.executors.dvc.worker"
 BUSY = r"in use by|is busy|Unable to acquire lock|another dvc command"

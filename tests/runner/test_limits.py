@@ -4,7 +4,7 @@ import openai
 import pytest
 
 import etude
-from etude.runner import reporter as reporter
+from etude.runner import loop
 from etude.schema.errors import TooLarge
 from etude.schema.limits import MAX_NESTING, MAX_TASK_CHARACTERS
 from etude.store import sqlite
@@ -15,7 +15,7 @@ DEEP = json.loads('{"a":' * (MAX_NESTING + 1) + "1" + "}" * (MAX_NESTING + 1))
 
 @pytest.mark.parametrize("make_span", ["trace", "reward"])
 def test_too_many_spans_fail_their_own_attempt_only(staged, monkeypatch, make_span):
-    for module in (reporter, sqlite):
+    for module in (loop, sqlite):
         monkeypatch.setattr(module, "MAX_SPANS", 5)
 
     def agent(task):

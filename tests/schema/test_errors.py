@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from etude import StaleAttempt
-from etude.config.referring import Untraceable
+from etude.config.section import Untraceable
 from etude.pipeline.executors.dvc.handover import leave_failure, take_failure
 from etude.schema import errors
 from etude.schema.errors import EtudeError, InputError, Unsupported, error_of

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from etude.agents.arithmetic import calculate, format_number
 from etude.agents.calculator import is_correct
-from etude.agents.tool_loop import Tool, converse, final_answer
+from etude.agents.client import Tool, converse, final_answer
 from etude.schema.errors import InvalidValue
 from etude.schema.records import Json
 from etude.schema.resources import LLM, PromptTemplate

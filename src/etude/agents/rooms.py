@@ -4,8 +4,8 @@ from datetime import datetime, time
 from functools import partial
 from pathlib import Path
 
+from etude.agents.client import Tool, converse, final_answer, unadorned
 from etude.agents.room_requests import NO_ROOM, MeetingRequest, Room, read_day, to_rooms, validated
-from etude.agents.tool_loop import Tool, converse, final_answer, unadorned
 from etude.data.files import read_file
 from etude.data.rows import Row
 from etude.schema.errors import MissingValue, UnknownName, suggest

@@ -15,9 +15,8 @@ from etude.config.components import ComponentSettings
 from etude.config.interpolation import references_in
 from etude.config.layers import Layer, overridden, read_layer
 from etude.config.presets import Expanded, expand
-from etude.config.referring import Untraceable
 from etude.config.secrets import concealed
-from etude.config.section import explained, first_problem
+from etude.config.section import Untraceable, explained, first_problem
 from etude.config.settings import Settings, VersionSettings
 from etude.config.verl import section as verl
 from etude.config.verl.section import Translated, VerlKey

@@ -29,9 +29,8 @@ def load_env_file(root: Path) -> None:
         # A key may hold ${, which would be taken for a variable and dropped.
         load_dotenv(stream=io.StringIO(_read_env_file(root)), interpolate=False)
     except UnicodeEncodeError:
-        raise Malformed(
-            f"{home(root) / '.env'} holds characters that this locale lacks. Use a UTF-8 one."
-        ) from None
+        problem = "holds characters that this locale lacks. Use a UTF-8 one."
+        raise Malformed(f"{home(root) / '.env'} {problem}") from None
 
 
 def names_in_env_file(root: Path) -> list[str]:

@@ -14,8 +14,8 @@ from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from etude.config.layers import Key, value_at
-from etude.config.referring import Untraceable
 from etude.config.secrets import map_text, secret_variables
+from etude.config.section import Untraceable
 from etude.schema import variables
 from etude.schema.errors import InputError
 from etude.schema.records import Json

@@ -166,10 +166,8 @@ def overridden(lower: Layer, upper: Layer) -> Iterator[str]:
     values = dict(leaves(upper.values))
     for key, value in leaves(lower.values):
         if key in values and values[key] != value:
-            yield (
-                f"{upper.place(*key)} sets {'.'.join(key)} to {shown(values[key])}, over the "
-                f"{shown(value)} of {lower.place(*key)}."
-            )
+            change = f"{'.'.join(key)} to {shown(values[key])}, over the {shown(value)}"
+            yield f"{upper.place(*key)} sets {change} of {lower.place(*key)}."
 
 
 def shown(value: object) -> str:

@@ -109,10 +109,9 @@ def _read_preset(root: Path, group: str, name: str, place: str) -> Layer:
     if name not in names and group in _BROUGHT and name in _BROUGHT[group].components():
         return Layer(root / "params.yaml", {group: {"name": name}}, {})
     if name not in names:
-        hint = " A model may also be a hub id (owner/name) or a folder." * (group == "model")
-        raise UnknownName(
-            f"{place}: no {group} named '{name}' in conf/{group}/. {suggest(name, names)}{hint}"
-        )
+        hint = suggest(name, names)
+        hint += " A model may also be a hub id (owner/name) or a folder." * (group == "model")
+        raise UnknownName(f"{place}: no {group} named '{name}' in conf/{group}/. {hint}")
     preset = read_layer(names[name])
     others = (*_SECTIONS, *(_BROUGHT if group == "model" else ()))
     sections = {key: value for key, value in preset.values.items() if key in others}

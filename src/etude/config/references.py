@@ -65,9 +65,8 @@ def resolve(reference: str, root: Path) -> object:
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = "" if "importlib" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
-        raise InvalidCode(
-            f"importing {source} failed with {type(error).__name__}: {error}{where}."
-        ) from error
+        problem = f"{type(error).__name__}: {error}{where}"
+        raise InvalidCode(f"importing {source} failed with {problem}.") from error
     if (found := getattr(module, name, None)) is None:
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise UnknownName(f"{source} has no function '{name}'. {suggest(name, functions)}")

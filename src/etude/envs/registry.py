@@ -16,10 +16,8 @@ def environment_class(name: str) -> Any:
     if name in _BUNDLED:
         return _BUNDLED[name]
     if ":" not in name:
-        raise UnknownName(
-            f"there is no environment '{name}'. {suggest(name, _BUNDLED)} Or name a class, as "
-            "file.py:name."
-        )
+        hint = f"{suggest(name, _BUNDLED)} Or name a class, as file.py:name."
+        raise UnknownName(f"there is no environment '{name}'. {hint}")
     found = resolve(name, Path())
     for method in ("reset", "step", "valid_actions", "close"):
         if not hasattr(found, method):

@@ -1,33 +1,34 @@
-"""A runner's main loop: it leases attempts, runs them, and hands back what is left."""
+"""A runner's main loop: it leases attempts, runs and reports them, and hands back the rest."""
 
 import asyncio
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from etude.config.secrets import Redactor
+from etude.config.secrets import Redactor, concealed
 from etude.runner.agent.calling import EventLoopBlocked, on_agent_loop
-from etude.runner.agent.harness import run_hook
+from etude.runner.agent.harness import RunnerFault, run_hook
 from etude.runner.gateways import GatewayResolver
 from etude.runner.pools import InProcessAgentPool, SubprocessAgentPool
-from etude.runner.reporter import AttemptReporter
 from etude.runner.spec import RunnerSpec
-from etude.schema.errors import EtudeError, Mismatch
-from etude.schema.records import Rollout, Status
+from etude.schema.errors import EtudeError, InputError, Mismatch
+from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
+from etude.schema.records import Rollout, Span, Status
 from etude.store.client import ask
 from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store, new_key
 from etude.store.states import timed_out
-from etude.store.types import Attempt, Lease, Outcome, StaleAttempt
+from etude.store.types import RUNNER_FAULT, Attempt, Lease, Outcome, StaleAttempt, StoreUnavailable
 from etude.utils.http import allow_many_connections
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
 _RELEASE_SECONDS = 5
+_ERROR_END_LENGTH = 600
 
 
 @dataclass
@@ -35,6 +36,60 @@ class _ActiveAttempt:
     attempt: Attempt
     work: asyncio.Task[Rollout | None]
     is_running: bool = True
+
+
+class AttemptReporter:
+    """Sends one attempt's spans and outcome to the store, in order and with secrets masked."""
+
+    def __init__(self, store: Store, lease: Lease, redact: Redactor) -> None:
+        self._store, self._lease, self._redact = store, lease, redact.also(lease.key)
+        self._lock = threading.Lock()
+        self._spans: list[Span] = []
+        self._refusal: str | None = None
+        self.is_open = True
+
+    def add(self, span: Span) -> None:
+        """Queues a span. A reward is sent at once, to reach the store before the next call."""
+        if len(self._spans) >= MAX_SPANS:
+            self._refusal = TOO_MANY_SPANS
+        if self._refusal:
+            return
+        safe = Span(**self._redact(vars(replace(span, name=_whole(span.name)))))
+        with self._lock:
+            self._spans.append(safe)
+        spans = self._take() if span.kind == "reward" else []
+        while spans and self.is_open:
+            with contextlib.suppress(StoreUnavailable):
+                with contextlib.suppress(StaleAttempt), self._noting_refusal():
+                    self._store.add_spans(self._lease, spans)
+                return
+
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        """Has spans that the store refuses fail their attempt, and not the runner."""
+        try:
+            yield
+        except InputError as error:
+            self._refusal = str(error)
+
+    async def finish(self, outcome: Outcome) -> Rollout:
+        if (spans := self._take()) and not self._refusal:
+            with self._noting_refusal():
+                await ask(self._store.add_spans, self._lease, spans)
+        if self._refusal:
+            outcome = Outcome(Status.ERRORED, error=self._refusal)
+        # Masked before it is shortened, since part of a secret would not be found.
+        error = outcome.error and _shortened(_whole(concealed(self._redact(outcome.error))))
+        safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))
+        if isinstance(outcome, RunnerFault):
+            # Or the store would blame the error on a full context that the agent had got over.
+            await ask(self._store.add_fault, self._lease, safe, RUNNER_FAULT)
+        return await ask(self._store.finish, self._lease, safe)
+
+    def _take(self) -> list[Span]:
+        with self._lock:
+            spans, self._spans = self._spans, []
+        return spans
 
 
 class RunnerLoop:
@@ -209,3 +264,13 @@ class RunnerLoop:
                     error = await on_agent_loop(run_hook(hook, rollout))
             if error:
                 log.warning("Warning: after %s, %s.", rollout.rollout_id, self._redact(error))
+
+
+def _whole(text: str) -> str:
+    """Replaces half characters, which Parquet refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def _shortened(text: str) -> str:
+    size = _ERROR_END_LENGTH
+    return text if len(text) <= 2 * size else f"{text[:size]} ... {text[-size:]}"

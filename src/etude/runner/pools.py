@@ -1,21 +1,25 @@
 """The two places where a runner runs its agent: this process, or worker processes."""
 
 import asyncio
+import pickle
 import signal
 import sys
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
-from etude.runner import worker
-from etude.runner.agent.calling import on_agent_loop
+from etude.runner.agent.calling import describe_error, on_agent_loop
 from etude.runner.agent.harness import AgentHarness, RolloutRequest, RunnerFault
 from etude.runner.tracing import SendSpan
 from etude.schema.errors import InvalidCode, Killed
 from etude.schema.records import Span, Status
 from etude.store.types import Outcome
+from etude.utils.worker_loop import connect_to_parent, send, serve
 from etude.utils.workers import Worker, WorkerDied, WorkerPool
 
 RunRollout = Callable[[RolloutRequest, SendSpan], Awaitable[Outcome]]
@@ -29,7 +33,7 @@ class InProcessAgentPool:
 
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[RunRollout]:
-        yield lambda request, send: on_agent_loop(self._harness.run(request, send))
+        yield lambda request, on_span: on_agent_loop(self._harness.run(request, on_span))
 
     async def close(self) -> None:
         pass
@@ -46,7 +50,7 @@ class SubprocessAgentPool:
                 f"the agent cannot be sent to a worker process: {error}. Define it in a module, "
                 "or make its clients inside it."
             ) from error
-        self._pool = WorkerPool(lambda: _AgentWorker("-P", "-m", worker.__name__))
+        self._pool = WorkerPool(lambda: _AgentWorker("-P", "-m", __name__))
 
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[RunRollout]:
@@ -77,8 +81,8 @@ class _AgentWorker(Worker):
             raise kind(f"a worker process could not load the agent: it {death}") from None
         self.is_loaded = True
 
-    async def run(self, request: RolloutRequest, send: SendSpan) -> Outcome:
-        self._on_span = send
+    async def run(self, request: RolloutRequest, on_span: SendSpan) -> Outcome:
+        self._on_span = on_span
         try:
             outcome: Outcome = await self.acall("run", request)
         except InvalidCode as error:
@@ -93,3 +97,36 @@ class _AgentWorker(Worker):
             if message.kind == "reward":
                 self.send(None)
         return message
+
+
+class _Handler:
+    """The worker process's side. While a rollout runs, it sends the parent its spans."""
+
+    def __init__(self, parent: Connection) -> None:
+        self._parent, self._loop, self._lock = parent, asyncio.Runner(), threading.Lock()
+        self._request: RolloutRequest | None = None
+
+    def load(self, path: list[str], pickled: bytes) -> None:
+        sys.path[:] = path
+        self._harness: AgentHarness = pickle.loads(pickled)
+
+    def run(self, request: RolloutRequest) -> Outcome:
+        self._request = request
+        try:
+            return self._loop.run(self._harness.run(request, partial(self._send_span, request)))
+        finally:
+            with self._lock:
+                self._request = None
+
+    def _send_span(self, request: RolloutRequest, span: Span) -> None:
+        with self._lock:
+            # A thread that outlived its rollout must not add to the next one.
+            if request is self._request:
+                send(self._parent, span)
+                if span.kind == "reward":
+                    self._parent.recv()  # once the store has it
+
+
+if __name__ == "__main__":
+    parent = connect_to_parent()
+    serve(_Handler(parent), lambda error: InvalidCode(describe_error(error)), parent)

@@ -26,9 +26,8 @@ def download(url: str, checkpoint: Path) -> Path:
     """Fetches a checkpoint, unless `checkpoint` is that version already."""
     with storage(url) as (files, path):
         if not files.exists(f"{path}/{VERSION_FILE}"):
-            raise NotFound(
-                f"{url} has no {VERSION_FILE}: it is no checkpoint, or its upload did not finish."
-            )
+            why = "it is no checkpoint, or its upload did not finish"
+            raise NotFound(f"{url} has no {VERSION_FILE}: {why}.")
         identity = files.cat_file(f"{path}/{VERSION_FILE}")
         if checkpoint.exists() and (checkpoint / VERSION_FILE).read_bytes() == identity:
             return checkpoint

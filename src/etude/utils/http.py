@@ -166,9 +166,8 @@ def listening(host: str = DEFAULT_HOST, port: int = 0) -> Iterator[socket.socket
         except (OSError, OverflowError) as error:
             is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
             problem = "it is taken" if is_taken else str(error).rstrip(".")
-            raise Inaccessible(
-                f"cannot listen on {host}, port {port}: {problem}. Choose another."
-            ) from None
+            place = f"{host}, port {port}"
+            raise Inaccessible(f"cannot listen on {place}: {problem}. Choose another.") from None
         listener.listen(2048)
         yield listener
 

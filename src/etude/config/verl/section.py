@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from etude.config.interpolation import references_at
 from etude.config.layers import Key, Layer, leaves, nested, shown
-from etude.config.referring import Untraceable
+from etude.config.section import Untraceable
 from etude.config.settings import Settings, VersionSettings
 from etude.config.verl import rules
 from etude.config.verl.keys import rule_for

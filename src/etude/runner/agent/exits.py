@@ -56,7 +56,5 @@ def _failing_exit(status: int) -> NoReturn:
 
 
 def _complaint(call: str, frame: traceback.FrameSummary) -> str:
-    return (
-        f"{frame.filename}, line {frame.lineno}, called {call} before the work was done. Have it "
-        "return, or raise an error."
-    )
+    place = f"{frame.filename}, line {frame.lineno}"
+    return f"{place}, called {call} before the work was done. Have it return, or raise an error."

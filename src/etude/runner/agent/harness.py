@@ -114,10 +114,8 @@ def _cause_in(error: BaseException) -> BaseException:
 def _methods_of(agent: object) -> dict[str, Callable[..., Any]]:
     training = getattr(agent, "training_rollout", agent)
     if not callable(training):
-        raise InvalidCode(
-            f"the agent is {agent!r:.60}. Give a function, or a class with a method named "
-            "training_rollout."
-        )
+        hint = "Give a function, or a class with a method named training_rollout."
+        raise InvalidCode(f"the agent is {agent!r:.60}. {hint}")
     return {"training": training, "validation": getattr(agent, "validation_rollout", training)}
 
 
@@ -196,9 +194,8 @@ class Hooks:
         for hook in map(instance_of, as_list(given)):
             before, after = (getattr(hook, f"{when}_rollout", None) for when in ("before", "after"))
             if not (before or after):
-                raise InvalidCode(
-                    f"the hook {hook!r:.60} needs a method named before_rollout or after_rollout."
-                )
+                needed = "a method named before_rollout or after_rollout"
+                raise InvalidCode(f"the hook {hook!r:.60} needs {needed}.")
             self.before += [before] if before else []
             self.after += [after] if after else []
         for method in self.before + self.after:
