@@ -62,7 +62,7 @@ def test_a_key_under_a_bare_name_keeps_what_was_named(root, line, path):
     config = as_planned(root, "model.lora.rank=8", "versions.v1.algorithm.kl=0.5")
     assert (config.settings.model.path, config.settings.model.lora.rank) == (path, 8)
     algorithm = config.versions["v1"].settings.algorithm
-    assert (algorithm.name, algorithm.kl) == ("baseline", 0.5)
+    assert (algorithm.name, algorithm.value_of("kl")) == ("baseline", 0.5)
 
 
 @pytest.mark.parametrize(
