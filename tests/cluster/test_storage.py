@@ -25,7 +25,7 @@ from etude.schema.errors import (
     Unsupported,
 )
 from etude.schema.version import Version
-from etude.storage.checkpoints import download, upload
+from etude.storage import download, upload
 from etude.utils.processes import child_process
 from tests.support.probe_agent import generate
 from tests.support.processes import free_port, wait_until, words_in

@@ -36,7 +36,7 @@ from etude.schema.layout import METRICS_FILE, START, SUMMARY_FILE, Project
 from etude.schema.records import Json
 from etude.schema.resources import PromptTemplate
 from etude.store.client import open_store
-from etude.utils.waiting import until_stopped
+from etude.utils.processes import until_stopped
 from etude.utils.work import exclusive
 
 __fingerprint__ = False  # a script that holds an agent may call it, but no agent does

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from etude.schema.layout import Project
-from etude.storage.results import persist
+from etude.storage import persist
 
 
 def run(project: Path) -> None:

@@ -12,7 +12,7 @@ from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.display import printable
 from etude.schema.errors import Conflict, InvalidValue
 from etude.store.client import open_store
-from etude.utils.waiting import until_stopped
+from etude.utils.processes import until_stopped
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from etude.schema.version import Version
 from etude.serving.champion import ChampionFollower, open_stored
 from etude.tracking.mirror import follow_alias
 from etude.utils.http import address_of, listening, new_app, require_token, serving
-from etude.utils.waiting import until_stopped, wait
+from etude.utils.processes import until_stopped, wait
 
 log = logging.getLogger(__name__)
 

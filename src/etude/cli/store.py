@@ -7,7 +7,7 @@ from etude.config import environment
 from etude.store.routes import add_store_routes
 from etude.store.sqlite import SqliteStore
 from etude.utils.http import address_of, listening, new_app, require_token, serving
-from etude.utils.waiting import until_stopped, wait
+from etude.utils.processes import until_stopped, wait
 
 log = logging.getLogger(__name__)
 

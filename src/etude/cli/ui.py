@@ -19,8 +19,7 @@ from etude.tracking.connection import connect, is_server, sqlite_file, without_p
 from etude.tracking.mirror import sync
 from etude.tracking.target import TrackingTarget
 from etude.utils.http import address_of, listening
-from etude.utils.processes import child_process, how_it_ended
-from etude.utils.waiting import until_stopped
+from etude.utils.processes import child_process, how_it_ended, until_stopped
 
 
 def run(project: Path, port: int) -> None:

@@ -35,9 +35,9 @@ from etude.utils.ray import (
     ProjectLocation,
     connected,
     gpus_by_node,
+    locate_project,
     nodes_with,
     pack,
-    site_of,
     threads_for,
     unpack,
 )
@@ -252,7 +252,7 @@ def open_replicas(
             log.warning("Warning: the cluster has room for only %d of sampler.replicas.", room)
             sampler = sampler.model_copy(update={"replicas": room})
         config = ReplicaConfig(
-            site_of(root, plan.runners),
+            locate_project(root, plan.runners),
             plan.model.model_copy(update={"device": "cuda" if gpus else "cpu"}),
             backend.for_one_replica(),
             defaults,

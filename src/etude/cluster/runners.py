@@ -26,7 +26,7 @@ from etude.schema.errors import (
 from etude.store.client import open_store
 from etude.store.interface import POLL_SECONDS
 from etude.utils.http import is_loopback
-from etude.utils.ray import ProjectLocation, connected, nodes_with, site_of
+from etude.utils.ray import ProjectLocation, connected, locate_project, nodes_with
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def open_runner_pool(
         runners,
         store,
         queue,
-        site_of(root, runners),
+        locate_project(root, runners),
         # An object is sent whole, and is the stage's for certain.
         agent_hash=None if objects else plan.hashes.get("agent"),
         objects=objects,

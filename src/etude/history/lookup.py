@@ -14,7 +14,7 @@ from etude.schema.errors import Mismatch, NotFound, UnknownName, suggest
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE, Version
-from etude.storage.checkpoints import download
+from etude.storage import download
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,9 @@
-"""Child processes that end, with all that they started, when this process is done or dies."""
+"""How processes end: a child, with all that it started, and a command that runs until stopped."""
 
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -42,3 +43,19 @@ def how_it_ended(status: int) -> str:
     if status < 0:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"
+
+
+@contextmanager
+def until_stopped() -> Iterator[None]:
+    """Has Ctrl-C and SIGTERM leave the block in good order, as a success."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def wait() -> None:
+    while True:
+        time.sleep(1)

@@ -55,7 +55,7 @@ class ProjectLocation:
         return self.root if (self.root / model.path).is_dir() else Path.cwd()
 
 
-def site_of(root: Path, runners: RunnerSettings) -> ProjectLocation:
+def locate_project(root: Path, runners: RunnerSettings) -> ProjectLocation:
     names = {*names_in_env_file(root), *runners.env, "OMP_NUM_THREADS"} - {"CUDA_VISIBLE_DEVICES"}
     variables = {name: os.environ[name] for name in names if name in os.environ}
     return ProjectLocation(root.resolve(), variables)

@@ -29,9 +29,9 @@ from etude.utils.ray import (
     ProjectLocation,
     connected,
     gpus_by_node,
+    locate_project,
     nodes_with,
     pack,
-    site_of,
     threads_for,
     unpack,
 )
@@ -178,7 +178,7 @@ def open_verl_on_ray(job: VerlJob, root: Path, runners: RunnerSettings) -> Itera
         needs = {"num_gpus": each} if gpus else A_LITTLE
         node = ray.remote(num_cpus=0, **needs)(NodeActor)
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        arguments = site_of(root, runners), threads_for(ray, each)
+        arguments = locate_project(root, runners), threads_for(ray, each)
         actors = [
             node.options(scheduling_strategy=strategy(group, at)).remote(*arguments)
             for at in range(count)

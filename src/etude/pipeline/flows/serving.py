@@ -27,8 +27,7 @@ from etude.schema.errors import (
     ProcessFailed,
 )
 from etude.schema.records import Json
-from etude.utils.processes import child_process, how_it_ended
-from etude.utils.waiting import until_stopped
+from etude.utils.processes import child_process, how_it_ended, until_stopped
 
 _SERVED_KEYS = ("name", "entrypoint", "schedules", "parameters", "description", "tags", "paused")
 _SCHEDULES: dict[str, type[BaseModel]] = {"interval": IntervalSchedule, "rrule": RRuleSchedule}

@@ -10,7 +10,7 @@ from etude.history.folder import History
 from etude.report.page import write_page
 from etude.schema.display import printable
 from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
-from etude.storage.results import persist, store_checkpoints
+from etude.storage import persist, store_checkpoints
 from etude.tracking import mirror
 from etude.utils.work import discard_finished
 

@@ -15,7 +15,7 @@ from etude.pipeline.lock import inherits_lock, lock_for_dvc
 from etude.runner.agent.exits import no_early_success
 from etude.schema.errors import InvalidValue, OutOfBudget
 from etude.schema.layout import Project
-from etude.storage.results import logged
+from etude.storage import logged
 from etude.utils.work import exclusive
 
 

@@ -1,1 +1,0 @@
-"""A run's checkpoints, logs and results on object storage."""
