@@ -36,7 +36,7 @@ DIE_IN_UPLOAD = """
 import itertools, os, signal, sys
 from pathlib import Path
 import fsspec
-from etude.storage.checkpoints import upload
+from etude.storage import upload
 
 kind, calls = type(fsspec.url_to_fs(sys.argv[2])[0]), itertools.count(1)
 put = kind._put_file

@@ -47,7 +47,7 @@ def test_the_first_run_proves_a_gain_and_says_so(first_run):
     assert report["gain"] == pytest.approx(report["best_reward"] - report["baseline_reward"])
     assert "v1 is the champion." in output
     assert "etude ui" in output
-    assert re.search(r"128/128 \[[\d:]+, about [\d:]+ left\]", output)
+    assert re.search(r"128/128 in [\d:]+\n", output)
     assert project.command("git", "status", "--short").split() == ["??", "dvc.lock"]
 
 

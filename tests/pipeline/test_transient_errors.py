@@ -9,7 +9,7 @@ import pytest
 
 from etude.config.settings import EndpointSettings
 from etude.engines.openai.backend import probe
-from etude.engines.vllm.server import Server
+from etude.engines.vllm.server import VllmServer
 from etude.schema.errors import EtudeError, Outage, TransientError, WrongServer
 from etude.utils.http import ApiError
 from tests.support.processes import free_port
@@ -62,7 +62,7 @@ def test_an_endpoint_whatever_the_words(status, may_pass, monkeypatch):
 @pytest.mark.parametrize(("status", "may_pass"), ANSWERS)
 def test_vllm(status, may_pass):
     with answering(status) as url, pytest.raises(EtudeError) as failure:
-        Server(f"{url}/v1", None, 30).models()
+        VllmServer(f"{url}/v1", None, 30).models()
     assert isinstance(failure.value, TransientError) == may_pass
 
 

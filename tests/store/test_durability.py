@@ -12,7 +12,7 @@ from tests.store.support import WON, begin, record_call, span, transcript
 WORKER = """
 import sys
 import etude
-from tests.rollouts.store.support import TOKEN, WON, record_call
+from tests.store.support import TOKEN, WON, record_call
 
 store = etude.open_store(sys.argv[1], token=TOKEN)
 print(flush=True)

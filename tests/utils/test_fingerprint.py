@@ -4,9 +4,9 @@ import ast
 import os
 
 import pytest
-from etude.runner.object_fingerprint import describe_object
 
 import etude
+from etude.runner.fingerprint import fingerprint_object
 from etude.utils import fingerprint
 from etude.utils.fingerprint import Fingerprints
 
@@ -85,7 +85,7 @@ def test_so_does_an_agent_in_memory(tmp_path):
     def reading():
         etude.Dataset("shots.xlsx")
 
-    found = [reached(tmp_path, *describe_object(agent).modules) for agent in (plain, reading)]
+    found = [reached(tmp_path, *fingerprint_object(agent).modules) for agent in (plain, reading)]
     assert [READERS in modules for modules in found] == [False, True]
     assert "etude.runner.tracing" in found[0]
 

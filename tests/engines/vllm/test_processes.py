@@ -21,7 +21,7 @@ from etude.engines.vllm.server import ServerError
 from etude.schema.errors import EtudeError
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
-from etude.utils.ray import Site
+from etude.utils.ray import ProjectLocation
 from tests.engines.vllm.http_server import answering
 from tests.engines.vllm.opening import open_policy
 from tests.support.processes import free_port, is_gone, wait_until
@@ -218,9 +218,11 @@ def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
 
 
 def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypatch):
-    monkeypatch.setattr(Site, "enter", lambda *_: root)
+    monkeypatch.setattr(ProjectLocation, "enter", lambda *_: root)
     sampler = SamplerSettings.of(name="vllm", max_retries=0)
-    replica = ReplicaActor(ReplicaConfig(Site(root, {}), model, sampler, ONE_TOKEN, True, 1))
+    replica = ReplicaActor(
+        ReplicaConfig(ProjectLocation(root, {}), model, sampler, ONE_TOKEN, True, 1)
+    )
 
     async def ask():
         assert await replica.take("base", None) is None
