@@ -3,22 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from etude.envs.interface import Step
-from etude.schema.errors import EtudeError, PolicyFailure
-from etude.schema.resources import LLM, PromptTemplate
-from etude.utils.signatures import rollout
+from etude.envs.interface import Step as Step
+from etude.schema.errors import EtudeError as EtudeError
+from etude.schema.errors import PolicyFailure as PolicyFailure
+from etude.schema.resources import LLM as LLM
+from etude.schema.resources import PromptTemplate as PromptTemplate
+from etude.utils.signatures import rollout as rollout
 
 if TYPE_CHECKING:
-    from etude.api.dev import dev
-    from etude.api.load import load
-    from etude.api.search import algorithm
-    from etude.api.tune import tune
-    from etude.data.dataset import Dataset
-    from etude.runner.api import Runner
-    from etude.runner.tracing import emit_reward, trace
-    from etude.schema.records import Rollout
-    from etude.store.client import open_store
-    from etude.store.types import Outcome, Rules, StaleAttempt
+    from etude.api.dev import dev as dev
+    from etude.api.load import load as load
+    from etude.api.search import algorithm as algorithm
+    from etude.api.tune import tune as tune
+    from etude.data.dataset import Dataset as Dataset
+    from etude.runner.api import Runner as Runner
+    from etude.runner.tracing import emit_reward as emit_reward
+    from etude.runner.tracing import trace as trace
+    from etude.schema.records import Rollout as Rollout
+    from etude.store.client import open_store as open_store
+    from etude.store.types import Outcome as Outcome
+    from etude.store.types import Rules as Rules
+    from etude.store.types import StaleAttempt as StaleAttempt
 
 # Imported at first use, so that `import etude` in an agent costs next to nothing.
 _HOMES = {
@@ -37,29 +42,8 @@ _HOMES = {
     "tune": "api.tune",
 }
 
-__all__ = [
-    "LLM",
-    "Dataset",
-    "EtudeError",
-    "Outcome",
-    "PolicyFailure",
-    "PromptTemplate",
-    "Rollout",
-    "Rules",
-    "Runner",
-    "StaleAttempt",
-    "Step",
-    "algorithm",
-    "dev",
-    "emit_reward",
-    "load",
-    "open_store",
-    "rollout",
-    "trace",
-    "tune",
-]
-
 if not TYPE_CHECKING:
+    __all__ = ["LLM", "EtudeError", "PolicyFailure", "PromptTemplate", "Step", "rollout", *_HOMES]
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

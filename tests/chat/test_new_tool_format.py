@@ -9,7 +9,7 @@ from tests.support.rendering import query_of
 
 
 def test_a_new_format_is_taught_written_and_read(monkeypatch):
-    form = ToolFormat("<use>", "</use>", "\n", "arguments", "<use>a call</use>")
+    form = ToolFormat("<use>", "</use>", "\n", "arguments")
     monkeypatch.setitem(TOOL_FORMATS, "toy", form)
     # The setting's choices were read from the table when it was imported.
     chat, model = chat_template("smollm2"), ModelSettings.model_construct(tool_format="toy")

@@ -4,7 +4,7 @@ import pytest
 
 from etude import Outcome, Rules
 from etude.schema.errors import InvalidValue
-from etude.store.events import reward_span
+from etude.store.types import reward_span
 from tests.store.support import WON, begin, record_call, span, transcript
 from tests.support.records import make_call
 

@@ -191,7 +191,7 @@ def test_an_event_loop_waits_for_its_server_beyond_the_clients_patience(local, w
         pass
 
     async def ask_early(store):
-        asking = asyncio.create_task(client.ask(store.get, ids))
+        asking = asyncio.create_task(client.call_store(store.get, ids))
         await asyncio.to_thread(waits.get, timeout=60)
         with served(local, port=urlsplit(url).port):
             return await asking

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from etude.data.questions import FEW_VALUES, FieldHashes, field_hashes, question_fields, question_of
+from etude.data import questions
+from etude.data.questions import FEW_VALUES, FieldHashes, count_questions, question_of
 from etude.schema.records import Task
 
 Renames = dict[str, str]  # the fields that old and new tasks share, from the old name to the new
@@ -31,19 +32,17 @@ class TaskCatalog:
         others: Sequence[TaskCohort] = (),
     ) -> None:
         """Takes the project's `own` cohorts in order, and a checkpoint's or a sibling's."""
-        marks = {task.task_id: field_hashes(task.fields) for task in tasks}
-        self.fields = question_fields(tasks, marks.values(), reads)
+        marks = {task.task_id: questions.field_hashes(task.fields) for task in tasks}
+        self.fields = questions.question_fields(tasks, marks.values(), reads)
         now, known = TaskCohort(self.fields, marks), _merged([*own, *others])
         self._kept = {new: old for cohort in own for new, old in cohort.kept_ids.items()}
         first_met = {name: n for n, cohort in reversed([*enumerate(own)]) for name in cohort.marks}
         unmet = [name for name in marks if name not in first_met and name not in self._kept]
         self._keep_ids(now, unmet, _merged(own))
         self.marks = {self._kept.get(name, name): found for name, found in marks.items()}
-        self.new = TaskCohort(
-            self.fields,
-            {self._kept.get(name, name): marks[name] for name in sorted(unmet)},
-            {name: self._kept[name] for name in unmet if name in self._kept},
-        )
+        new = {self._kept.get(name, name): marks[name] for name in sorted(unmet)}
+        kept = {name: self._kept[name] for name in unmet if name in self._kept}
+        self.new = TaskCohort(self.fields, new, kept)
         self._question = {n: question_of(m, self.fields) or n for n, m in self.marks.items()}
         self._ids: dict[str, set[str]] = defaultdict(set)
         for name, question in self._question.items():
@@ -161,8 +160,5 @@ def _columns(cohort: TaskCohort) -> Mapping[str, set[str]]:
 
 def _tells_apart(cohort: TaskCohort, fields: list[str]) -> bool:
     """Whether these fields, unlike a label, are enough to know most of its questions by."""
-
-    def distinct(names: list[str]) -> int:
-        return len({question_of(marks, names) for marks in cohort.marks.values()} - {""})
-
-    return 2 * distinct(fields) > distinct(cohort.question)
+    marks = cohort.marks.values()
+    return 2 * count_questions(marks, fields) > count_questions(marks, cohort.question)

@@ -15,16 +15,7 @@ from etude.data.files import kind_of, read_file
 from etude.data.rows import Row, to_row
 from etude.data.storage import is_url, storage
 from etude.data.structs import origin_of, separate_structs
-from etude.schema.errors import (
-    Conflict,
-    InputError,
-    InvalidValue,
-    NotEnoughData,
-    NotInstalled,
-    UnknownName,
-    Unloadable,
-    suggest,
-)
+from etude.schema import errors
 from etude.schema.records import Json
 from etude.schema.text import check_size
 
@@ -50,14 +41,14 @@ class Dataset:
         self._source, self._fields = source, dict(fields or {})
         self._part = {"name": name, "split": split, "revision": revision}
         if not all(isinstance(part, str | None) for part in self._part.values()):
-            raise InvalidValue("name, split and revision must be text.")
+            raise errors.InvalidValue("name, split and revision must be text.")
         if not isinstance(source, str | os.PathLike) and any(self._part.values()):
-            raise Conflict("name, split and revision are for a dataset's id or folder.")
+            raise errors.Conflict("name, split and revision are for a dataset's id or folder.")
 
     def preview(self, n: int = 5) -> list[Json]:
         """The first tasks, as the agent will get them."""
         if n < 0:
-            raise InvalidValue(f"cannot preview {n} tasks.")
+            raise errors.InvalidValue(f"cannot preview {n} tasks.")
         return [row.values for row in self._rows[:n]]
 
     def __iter__(self) -> Iterator[Json]:
@@ -78,9 +69,10 @@ class Dataset:
         if hasattr(source, "itertuples"):
             source = source.to_dict("records")
         if isinstance(source, Mapping) or not isinstance(source, Iterable):
-            raise InvalidValue(f"tasks must be a path or a list of dicts, not {source!r:.60}.")
+            found = repr(source)[:60]
+            raise errors.InvalidValue(f"tasks must be a path or a list of dicts, not {found}.")
         if not (rows := [to_row(f"task {n}", record) for n, record in enumerate(source, 1)]):
-            raise NotEnoughData("the list of tasks is empty.")
+            raise errors.NotEnoughData("the list of tasks is empty.")
         return separate_structs(rows, origin_of(self._source))
 
 
@@ -102,7 +94,7 @@ def read_rows(data: DataSettings, root: Path) -> list[Row]:
     if _HUB_ID.fullmatch(data.path) and not kind_of(local) and not in_project:
         return _read_dataset(data.path, data)
     if (data.name and kind_of(local) != ".xlsx") or data.split or data.revision:
-        raise Conflict(
+        raise errors.Conflict(
             f"data.name, data.split and data.revision are for Hugging Face datasets, but "
             f"{data.path} is read as a file. Remove them."
         )
@@ -122,7 +114,7 @@ def _read_stored(url: str, sheet: str | None) -> list[Row]:
             copy.write_bytes(files.cat_file(path))
         try:
             rows = _read_file(copy, sheet)
-        except InputError as error:
+        except errors.InputError as error:
             raise error.reworded(str(error).replace(str(copy), url)) from None
     return [Row(row.place.replace(str(copy), url), row.values) for row in rows]
 
@@ -131,7 +123,8 @@ def _read_dataset(path: str, data: DataSettings) -> list[Row]:
     try:
         import datasets
     except ImportError:
-        raise NotInstalled(f"reading {path} needs Etude's `datasets` extra. Install it.") from None
+        message = f"reading {path} needs Etude's `datasets` extra. Install it."
+        raise errors.NotInstalled(message) from None
     split = data.split or "train"
     try:
         if (Path(path) / "state.json").is_file() or (Path(path) / "dataset_dict.json").is_file():
@@ -139,13 +132,14 @@ def _read_dataset(path: str, data: DataSettings) -> list[Row]:
         else:
             dataset = datasets.load_dataset(path, data.name, split=split, revision=data.revision)
     except Exception as error:
-        raise Unloadable(
+        raise errors.Unloadable(
             f"the dataset {path} cannot be loaded: {str(error).strip()} "
             "Check data.path, data.name and data.split."
         ) from error
     if isinstance(dataset, datasets.DatasetDict):
         if split not in dataset:
-            raise UnknownName(f"{path} has no split '{split}'. {suggest(split, map(str, dataset))}")
+            hint = errors.suggest(split, map(str, dataset))
+            raise errors.UnknownName(f"{path} has no split '{split}'. {hint}")
         dataset = dataset[split]
     rows = [to_row(f"{path}, row {number}", record) for number, record in enumerate(dataset, 1)]
     return separate_structs(rows, "arrow")

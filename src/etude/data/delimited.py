@@ -8,11 +8,12 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from etude.data.layout.cells import RawRow, without_blanks
-from etude.data.layout.table import LINES_TRIED, find_header, table_rows
+from etude.data.layout.cells import RawRow
+from etude.data.layout.table import LINES_TRIED, find_header, table_rows, without_blanks
 from etude.data.rows import Row
 from etude.schema.errors import Ambiguous, InputError, Malformed, TooLarge
 from etude.schema.limits import MAX_TASK_CHARACTERS, TASK_TOO_LARGE
+from etude.schema.records import Json
 from etude.schema.text import HOLDS_NUL, open_text
 
 _SEPARATORS = ",;\t|"
@@ -119,13 +120,9 @@ def _lines(
             yield text.rstrip("\r\n").removeprefix("\ufeff") + "\n" if text != "\x1a" else ""
 
     file.seek(0)
-    reader = csv.reader(
-        texts(),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
-        skipinitialspace=is_spaced,
-        strict=True,
-    )
+    quoting = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    dialect: Json = {"delimiter": separator, "quoting": quoting, "skipinitialspace": is_spaced}
+    reader = csv.reader(texts(), strict=True, **dialect)
     try:
         for cells in reader:
             yield RawRow(f"{path}, line {number}", cells)

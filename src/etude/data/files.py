@@ -11,19 +11,13 @@ from etude.data.json_rows import read_json_rows
 from etude.data.legacy_sheets import SAVE_AGAIN, read_dif, read_formatted_text, read_sylk
 from etude.data.rows import Row, to_row
 from etude.data.workbooks import read_workbook
-from etude.schema.errors import (
-    Inaccessible,
-    Malformed,
-    NotEnoughData,
-    NotFound,
-    Unsupported,
-    suggest,
-)
+from etude.schema import errors
 from etude.schema.text import check_size
 
 _TEXT_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".prn", ".dif", ".slk")
 _KINDS = (*_TEXT_KINDS, ".xlsx", ".parquet")
 _SAME_AS = {".xlsm": ".xlsx", ".xltx": ".xlsx", ".xltm": ".xlsx", ".tab": ".tsv"}
+_RELATIVE_PATHS = "Paths start at the project's folder."
 _NOT_READ = {
     ".xls": "an Excel 97-2003 workbook",
     ".xlsb": "an Excel binary workbook",
@@ -44,14 +38,14 @@ def kind_of(path: Path) -> str | None:
 def read_file(path: Path, sheet: str | None = None) -> list[Row]:
     if not path.is_file():
         beside = [other.name for other in path.parent.glob("*") if kind_of(other)]
-        hint = suggest(path.name, beside) if beside else "Paths start at the project's folder."
-        raise NotFound(f"{path} does not exist. {hint}")
+        hint = errors.suggest(path.name, beside) if beside else _RELATIVE_PATHS
+        raise errors.NotFound(f"{path} does not exist. {hint}")
     try:
         rows = list(_rows(path, sheet))
     except OSError as error:
-        raise Inaccessible(f"{path} cannot be read: {error.strerror or error}.") from error
+        raise errors.Inaccessible(f"{path} cannot be read: {error.strerror or error}.") from error
     if not rows:
-        raise NotEnoughData(f"{path} holds no tasks.")
+        raise errors.NotEnoughData(f"{path} holds no tasks.")
     return rows
 
 
@@ -72,8 +66,9 @@ def _rows(path: Path, sheet: str | None) -> Iterator[Row]:
         case ".parquet":
             return _read_parquet(path)
     if what := _NOT_READ.get(path.suffix.lower()):
-        raise Unsupported(f"{path}: {what} is not read. {SAVE_AGAIN}")
-    raise Unsupported(f"{path}: unknown kind of file. Save it as one of {', '.join(_KINDS)}.")
+        raise errors.Unsupported(f"{path}: {what} is not read. {SAVE_AGAIN}")
+    kinds = ", ".join(_KINDS)
+    raise errors.Unsupported(f"{path}: unknown kind of file. Save it as one of {kinds}.")
 
 
 def _read_parquet(path: Path) -> Iterator[Row]:
@@ -85,4 +80,4 @@ def _read_parquet(path: Path) -> Iterator[Row]:
             for number, record in enumerate(records, 1):
                 yield to_row(f"{path}, row {number}", record)
     except pa.ArrowException as error:
-        raise Malformed(f"{path}: not a whole Parquet file: {error}") from None
+        raise errors.Malformed(f"{path}: not a whole Parquet file: {error}") from None

@@ -59,15 +59,13 @@ class Holdout:
     ) -> None:
         self._tasks, self._catalog, self._data, self._past = tasks, catalog, data, past
         self._slices, self._test_size = slices, test_size
-        self._family = {
-            task.task_id: catalog.marks[task.task_id].get(data.split_by, "")
-            if data.split_by
-            else catalog.question(task)
-            for task in tasks
-        }
+        self._family: dict[str, str] = {}
         self._members: dict[str, list[Task]] = defaultdict(list)
         for task in tasks:
-            self._members[self._family[task.task_id]].append(task)
+            marks = catalog.marks[task.task_id]
+            kin = marks.get(data.split_by, "") if data.split_by else catalog.question(task)
+            self._family[task.task_id] = kin
+            self._members[kin].append(task)
         self._sizes = {kin: len(self._questions(of)) for kin, of in self._members.items()}
         self._largest = _largest_to_test(self._sizes.values(), test_size)
         self.leaked = self._leaked()
@@ -83,11 +81,8 @@ class Holdout:
             if split_by in marks and task_id in past.trained
         }
         families |= {self._family[name] for name in self._family.keys() & past.trained}
-        return {
-            task.task_id
-            for task in self._tasks
-            if catalog.question(task) in asked or self._family[task.task_id] in families
-        }
+        related = {name for name, kin in self._family.items() if kin in families}
+        return related | {task.task_id for task in self._tasks if catalog.question(task) in asked}
 
     def without_leaks(self, tasks: Iterable[Task]) -> list[Task]:
         return [task for task in tasks if task.task_id not in self.leaked]
@@ -101,12 +96,8 @@ class Holdout:
 
     def unrelated(self, tasks: list[Task], others: list[Task]) -> list[Task]:
         questions, families = self._questions(others), {self._family[t.task_id] for t in others}
-        return [
-            task
-            for task in tasks
-            if self._family[task.task_id] not in families
-            and self._catalog.question(task) not in questions
-        ]
+        strangers = (task for task in tasks if self._family[task.task_id] not in families)
+        return [task for task in strangers if self._catalog.question(task) not in questions]
 
     def ranked(self, pool: list[Task], split: Split, *, with_repeats: bool) -> list[Task]:
         """The tasks that may be held out: first the split's own, then new ones, then another's.
@@ -121,10 +112,8 @@ class Holdout:
 
         place = {task_id: at for at, task_id in enumerate(past.splits.get(split, []))}
         asked_here, tried = catalog.asked_in(place), catalog.asked_in(past.tried)
-        held = {catalog.question(t): t for t in pool if catalog.question(t) in asked_here}
-        places = {
-            q: min(map(place.__getitem__, place.keys() & catalog.ids(t))) for q, t in held.items()
-        }
+        held = {q: catalog.ids(t) for t in pool if (q := catalog.question(t)) in asked_here}
+        places = {q: min(map(place.__getitem__, place.keys() & ids)) for q, ids in held.items()}
         here, in_training = families_in(split), families_in("train")
         elsewhere = families_in("val" if split == "test" else "test")
         order = {kin: digest(seed, self._name(kin)) for kin in self._members}

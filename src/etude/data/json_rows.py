@@ -156,9 +156,8 @@ def _rows_of_object(path: Path, place: str, whole: Json) -> list[Row]:
     found = {keys: items for keys, items in lists.items() if items and isinstance(items[0], dict)}
     if len(found) > 1:
         # A list of authors or of columns may stand beside the tasks.
-        found = (
-            {keys: items for keys, items in found.items() if keys in named or _is_task(items[0])}
-        ) or found
+        likely = {at: items for at, items in found.items() if at in named or _is_task(items[0])}
+        found = likely or found
     if len(found) > 1 or (found and own):
         keys = ", ".join(f"'{'.'.join(keys)}'" for keys in found)
         beside = f" beside '{own[0]}'" if own else ""

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from etude.data.layout.cells import RawRow, without_blanks
-from etude.data.layout.table import LINES_TRIED, find_header, table_rows
+from etude.data.layout.cells import RawRow
+from etude.data.layout.table import LINES_TRIED, find_header, table_rows, without_blanks
 from etude.data.rows import Row
 from etude.data.workbooks import UnreadableCell, cell_text
 from etude.schema.errors import Ambiguous, Malformed
@@ -64,9 +64,8 @@ def _header_at(texts: list[str]) -> int | None:
 def _column_starts(header: str, rows: list[str]) -> list[int]:
     words = list(re.finditer(r"\S+", header))
     starts = [words[0].start()]
-    for (before, word), end in zip(
-        pairwise(words), [*(word.start() for word in words[2:]), None], strict=True
-    ):
+    ends = [*(word.start() for word in words[2:]), None]
+    for (before, word), end in zip(pairwise(words), ends, strict=True):
         at = word.start()
         # One space may also part two words of a name.
         if at - before.end() > 1 or (

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from hashlib import blake2b
 
 from etude.data.fields import flattened
@@ -57,13 +57,15 @@ def question_of(marks: FieldHashes, fields: Iterable[str]) -> str:
     return "".join(marks.get(name, "") for name in fields)
 
 
+def count_questions(marks: Iterable[FieldHashes], fields: list[str]) -> int:
+    return len({question_of(found, fields) for found in marks} - {""})
+
+
 def question_fields(
     tasks: Sequence[Task], marks: Collection[FieldHashes], reads: Collection[str]
 ) -> list[str]:
     """The fields in which two tasks agree if one repeats the other."""
-
-    def distinct(fields: list[str]) -> int:
-        return len({question_of(found, fields) for found in marks} - {""})
+    distinct = partial(count_questions, marks)
 
     def is_fine(fields: list[str]) -> bool:
         return distinct(fields) > 1 and distinct(fields) * _MOST_REPEATS >= len(marks)
@@ -96,11 +98,9 @@ def _candidates(content: list[str], values: dict[str, list[object]]) -> list[lis
         asks, is_name = _mostly(_QUESTION, values[name]), not _mostly(_NO_NAME, values[name])
         return next(named, len(_ASKING)), not asks, is_name
 
-    texts = [
-        name
-        for name in sorted(content, key=unlikeliness)
-        if unlikeliness(name)[0] < len(_ASKING) or _mostly(_SENTENCE, values[name])
-    ]
+    ranked = sorted(content, key=unlikeliness)
+    by_name = {name for name in ranked if unlikeliness(name)[0] < len(_ASKING)}
+    texts = [name for name in ranked if name in by_name or _mostly(_SENTENCE, values[name])]
     # An instruction and its input are one question.
     both = sorted(name for name in texts if _words(name)[-1] in ("instruction", "input"))
     is_pair = {_words(name)[-1] for name in both} == {"instruction", "input"}
@@ -142,9 +142,8 @@ def _plain(value: object) -> str:
         return "\n".join(map(_plain, [t.get("content", t.get("value")) for t in asked] or value))
     if isinstance(value, dict):
         parts = [value["text"]] if value.get("type") == "text" and "text" in value else []
-        return "\n".join(
-            map(_plain, parts or [v for _, v in sorted(value.items()) if v is not None])
-        )
+        parts = parts or [item for _, item in sorted(value.items()) if item is not None]
+        return "\n".join(map(_plain, parts))
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return "" if value is None else plain_text(str(value))

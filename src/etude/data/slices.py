@@ -77,10 +77,8 @@ def _find(name: str, fields: list[str]) -> str:
     found = found or [field for field in fields if plain_name(field) == plain_name(name)]
     found = found or [field for field in fields if is_called(field, name)]
     if not found:
-        raise UnknownName(
-            f"no task has a value for '{name}', which evaluate.slices names. "
-            f"{suggest(name, fields)}"
-        )
+        hint = suggest(name, fields)
+        raise UnknownName(f"no task has a value for '{name}', which evaluate.slices names. {hint}")
     if found[1:]:
         raise Ambiguous(f"'{name}' in evaluate.slices could be {' or '.join(found)}. Write one.")
     return found[0]

@@ -98,24 +98,17 @@ class _Splitter:
         if not rest or any(len(chosen[split]) < size for split, size in carved.items()):
             raise self._too_few(pools["train"], holdout, catalog, carved)
         if len(chosen["test"]) < 2:
-            raise NotEnoughData(
-                f"{data.test_path} has fewer than two distinct tasks{why}. Add some."
-            )
+            problem = f"{data.test_path} has fewer than two distinct tasks{why}"
+            raise NotEnoughData(f"{problem}. Add some.")
         if not chosen["val"]:
-            raise NotEnoughData(
-                f"{data.val_path} has no tasks that are not test tasks too{why}. Add some."
-            )
+            problem = f"{data.val_path} has no tasks that are not test tasks too{why}"
+            raise NotEnoughData(f"{problem}. Add some.")
         design = holdout.design(chosen["test"], extras)
         chosen["test"] += extras
         chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
-        return Splits(
-            chosen,
-            len(read) - len(distinct),
-            len(distinct) - sum(map(len, chosen.values())),
-            [*duplicates(rows, found), *repeats(rows, found, catalog)],
-            design,
-            catalog.new,
-        )
+        unused = len(distinct) - sum(map(len, chosen.values()))
+        notes = [*duplicates(rows, found), *repeats(rows, found, catalog)]
+        return Splits(chosen, len(read) - len(distinct), unused, notes, design, catalog.new)
 
     def _too_few(
         self, pool: list[Task], holdout: Holdout, catalog: TaskCatalog, carved: dict[Split, int]
@@ -153,9 +146,8 @@ class _Splitter:
         claimed: list[Task] = []
         for split, listed in made.items():
             own = [*map(catalog.identified, listed)]
-            chosen[split] = holdout.unrelated(
-                own if split == "train" else holdout.without_leaks(own), claimed
-            )
+            allowed = own if split == "train" else holdout.without_leaks(own)
+            chosen[split] = holdout.unrelated(allowed, claimed)
             claimed += chosen[split]
             unused += len(listed) - len(chosen[split])
             if not chosen[split]:

@@ -6,14 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from etude.config.secrets import Redactor
-from etude.schema.errors import (
-    EtudeError,
-    Inaccessible,
-    NotFound,
-    NotInstalled,
-    Outage,
-    Unsupported,
-)
+from etude.schema import errors
 
 # By a URL's scheme: the extra, and the modules that it brings.
 _EXTRAS = {"s3": ("s3", ["s3fs", "dvc_s3"]), "gs": ("gcs", ["gcsfs", "dvc_gs"])}
@@ -29,10 +22,10 @@ def check_reachable(url: str) -> None:
     if not is_url(url):
         return
     if (scheme := url.partition("://")[0]) not in _EXTRAS:
-        raise Unsupported(f"{scheme}:// is no storage that Etude knows. Use s3:// or gs://.")
+        raise errors.Unsupported(f"{scheme}:// is no storage that Etude knows. Use s3:// or gs://.")
     extra, modules = _EXTRAS[scheme]
     if not all(map(importlib.util.find_spec, modules)):
-        raise NotInstalled(f"{url} needs Etude's `{extra}` extra. Install it.")
+        raise errors.NotInstalled(f"{url} needs Etude's `{extra}` extra. Install it.")
 
 
 @contextmanager
@@ -44,13 +37,13 @@ def storage(url: str) -> Iterator[tuple[Any, str]]:
     options = {"use_listings_cache": False} if is_url(url) else {"auto_mkdir": True}
     try:
         yield fsspec.url_to_fs(url.rstrip("/"), **options)
-    except EtudeError:
+    except errors.EtudeError:
         raise
     except FileNotFoundError:
-        raise NotFound(f"{url} does not exist, or its bucket does not.") from None
+        raise errors.NotFound(f"{url} does not exist, or its bucket does not.") from None
     except Exception as error:
         # Each library has errors of its own, with no common parent.
         said = Redactor()(f"{type(error).__name__}: {error}")
         if isinstance(error, PermissionError) or any(word in said.lower() for word in _REFUSALS):
-            raise Inaccessible(f"{url} was refused. Check the credentials. {said}") from None
-        raise Outage(f"{url} could not be reached. {said}") from None
+            raise errors.Inaccessible(f"{url} was refused. Check the credentials. {said}") from None
+        raise errors.Outage(f"{url} could not be reached. {said}") from None

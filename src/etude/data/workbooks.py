@@ -61,11 +61,8 @@ def _choose_sheet(path: Path, workbook: Any, wanted: str | None) -> str:
         if wanted not in names:
             raise UnknownName(f"{path} has no sheet '{wanted}'. {suggest(wanted, names)}")
         return wanted
-    starts = {
-        sheet.title: start
-        for sheet in workbook.worksheets
-        if sheet.sheet_state == "visible" and (start := _start(sheet))
-    }
+    visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
+    starts = {sheet.title: start for sheet in visible if (start := _start(sheet))}
     tables = [name for name, start in starts.items() if not _is_notes(name, start)] or [*starts]
     if tables[1:]:
         raise Ambiguous(

@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.schema.limits import MAX_BODY_BYTES, MAX_SPANS, TOO_DEEP, nests_too_deeply
 from etude.schema.records import Json, Span
-from etude.store.events import make_span
+from etude.store.types import make_span
 from etude.utils.http import ApiError
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)

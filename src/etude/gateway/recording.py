@@ -22,10 +22,9 @@ from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply
 from etude.schema.records import PROMPT_ROLE, Call, Span, Status
 from etude.schema.resources import AGENT_NAME, is_trained_agent
-from etude.store.client import ask
-from etude.store.events import reward_span
+from etude.store.client import call_store
 from etude.store.interface import Store
-from etude.store.types import Lease, Outcome, StaleAttempt
+from etude.store.types import Lease, Outcome, StaleAttempt, reward_span
 from etude.utils.http import ApiError, bearer_key, from_body, read_body
 
 _ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
@@ -56,13 +55,10 @@ class Gateway:
         for model in (self.policy, *self.auxiliary.values()):
             await model.close()
 
-    def _lease(self, request: Request) -> Lease:
-        place = request.path_params
-        return Lease(self.queue, place["rollout_id"], place["attempt"], bearer_key(request))
-
     async def _authorize(self, request: Request) -> Lease:
-        lease = self._lease(request)
-        if lease.attempt <= sys.maxsize and await ask(self.store.is_running, lease):
+        place = request.path_params
+        lease = Lease(self.queue, place["rollout_id"], place["attempt"], bearer_key(request))
+        if lease.attempt <= sys.maxsize and await call_store(self.store.is_running, lease):
             return lease
         raise _wrong_key()
 
@@ -122,7 +118,7 @@ class Gateway:
 
     async def _add_spans(self, lease: Lease, spans: list[Span]) -> None:
         try:
-            await ask(self.store.add_spans, lease, spans)
+            await call_store(self.store.add_spans, lease, spans)
         except StaleAttempt:
             raise _wrong_key() from None
         except InputError as error:
@@ -148,7 +144,7 @@ class _StoreRecorder(CallRecorder):
         if self.refusal:
             raise self.refusal
         try:
-            seed, first = await ask(self.store.begin_calls, self.lease, len(queries))
+            seed, first = await call_store(self.store.begin_calls, self.lease, len(queries))
         except StaleAttempt:
             raise _wrong_key() from None
         self._asked = list(enumerate(queries, first))
@@ -168,18 +164,15 @@ class _StoreRecorder(CallRecorder):
         await self._add_fault(Outcome(Status.TIMED_OUT, error=message))
 
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
-        calls = [
-            self._call(index, query, reply)
-            for (index, query), reply in zip(self._asked, replies, strict=True)
-            if reply
-        ]
+        pairs = zip(self._asked, replies, strict=True)
+        calls = [self._call(index, query, reply) for (index, query), reply in pairs if reply]
         if not was_heard:
             # A reply that the client never saw had no part in the reward.
             calls = [replace(call, trainable=False) for call in calls]
         # Only an answer that arrives makes up for an earlier failure of the same request.
         request_id = self.request_id if was_heard else ""
         try:
-            await ask(self.store.add_calls, self.lease, calls, request_id)
+            await call_store(self.store.add_calls, self.lease, calls, request_id)
         except StaleAttempt:
             raise _wrong_key() from None
 
@@ -191,11 +184,11 @@ class _StoreRecorder(CallRecorder):
         elif self._has_waited:
             # A refusal ends the wait too.
             with contextlib.suppress(StaleAttempt):
-                await ask(self.store.add_calls, self.lease, [], self.request_id)
+                await call_store(self.store.add_calls, self.lease, [], self.request_id)
 
     async def _add_fault(self, fault: Outcome) -> None:
         with contextlib.suppress(StaleAttempt):
-            await ask(self.store.add_fault, self.lease, fault, self.request_id)
+            await call_store(self.store.add_fault, self.lease, fault, self.request_id)
 
     def _call(self, index: int, query: Query, reply: Reply) -> Call:
         temperature = reply.sampling.get("temperature", 1.0)

@@ -106,12 +106,10 @@ class ApiResponse(Response):
             with contextlib.suppress(RuntimeError):  # the server has stopped
                 loop.call_soon_threadsafe(changed.set)
 
-        for query, seed in zip(
-            self._queries, await self._recorder.seeds(self._queries), strict=True
-        ):
-            self._answers.append(
-                self._model.begin(query, seed, on_progress if self._streams else None)
-            )
+        seeds = await self._recorder.seeds(self._queries)
+        listener = on_progress if self._streams else None
+        for query, seed in zip(self._queries, seeds, strict=True):
+            self._answers.append(self._model.begin(query, seed, listener))
         for future in (gone, *(answer.reply for answer in self._answers)):
             future.add_done_callback(lambda _: changed.set())
         await self._note_silence(changed)
@@ -138,14 +136,11 @@ class ApiResponse(Response):
 
     async def _catch_up(self, messages: list[AssistantMessage]) -> None:
         for choice, (sent, message) in enumerate(zip(self._sent, messages, strict=True)):
-            new = AssistantMessage(
-                message.content[len(sent.content) :], message.reasoning[len(sent.reasoning) :]
-            )
-            if new.content or new.reasoning:
-                self._sent[choice] = AssistantMessage(
-                    sent.content + new.content, sent.reasoning + new.reasoning
-                )
-                await self._emit(self._writer.more(choice, new))
+            text = message.content[len(sent.content) :]
+            thought = message.reasoning[len(sent.reasoning) :]
+            if text or thought:
+                self._sent[choice] = AssistantMessage(sent.content + text, sent.reasoning + thought)
+                await self._emit(self._writer.more(choice, AssistantMessage(text, thought)))
 
     async def _emit(self, events: Iterable[str], is_last: bool = False) -> None:
         # The stream begins as late as it can, so that an early failure has its own status.

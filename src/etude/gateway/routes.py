@@ -36,11 +36,8 @@ def add_api_routes(
     authorize: Callable[[Request], Awaitable[object]],
     model_names: Iterable[str],
 ) -> None:
-    created = int(time.time())
-    cards = [
-        {"id": name, "object": "model", "created": created, "owned_by": "etude"}
-        for name in model_names
-    ]
+    about = {"object": "model", "created": int(time.time()), "owned_by": "etude"}
+    cards = [{"id": name, **about} for name in model_names]
 
     async def models(request: Request) -> Response:
         await authorize(request)

@@ -18,7 +18,7 @@ from etude.runner.spec import RunnerSpec
 from etude.schema.errors import EtudeError, InputError, Mismatch
 from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
 from etude.schema.records import Rollout, Span, Status
-from etude.store.client import ask
+from etude.store.client import call_store
 from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store, new_key
 from etude.store.states import timed_out
 from etude.store.types import RUNNER_FAULT, Attempt, Lease, Outcome, StaleAttempt, StoreUnavailable
@@ -75,7 +75,7 @@ class AttemptReporter:
     async def finish(self, outcome: Outcome) -> Rollout:
         if (spans := self._take()) and not self._refusal:
             with self._noting_refusal():
-                await ask(self._store.add_spans, self._lease, spans)
+                await call_store(self._store.add_spans, self._lease, spans)
         if self._refusal:
             outcome = Outcome(Status.ERRORED, error=self._refusal)
         # Masked before it is shortened, since part of a secret would not be found.
@@ -83,8 +83,8 @@ class AttemptReporter:
         safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))
         if isinstance(outcome, RunnerFault):
             # Or the store would blame the error on a full context that the agent had got over.
-            await ask(self._store.add_fault, self._lease, safe, RUNNER_FAULT)
-        return await ask(self._store.finish, self._lease, safe)
+            await call_store(self._store.add_fault, self._lease, safe, RUNNER_FAULT)
+        return await call_store(self._store.finish, self._lease, safe)
 
     def _take(self) -> list[Span]:
         with self._lock:
@@ -165,7 +165,7 @@ class RunnerLoop:
                     await self._freed.wait()
 
     async def _lease(self, keys: list[str]) -> list[Attempt]:
-        asking = asyncio.create_task(ask(self._store.lease, keys, self._queue))
+        asking = asyncio.create_task(call_store(self._store.lease, keys, self._queue))
         try:
             while not (await asyncio.wait([asking], timeout=_HEARTBEAT_SECONDS))[0]:
                 self._note_idle()
@@ -187,7 +187,7 @@ class RunnerLoop:
             running = [active for active in self._active.values() if active.is_running]
             limits = [active.attempt.rules.unresponsive_seconds / 4 for active in running]
             leases = [active.attempt.lease for active in running]
-            alive = await ask(self._store.heartbeat, leases) if leases else []
+            alive = await call_store(self._store.heartbeat, leases) if leases else []
             for active, is_alive in zip(running, alive, strict=True):
                 if active.is_running and not is_alive:
                     active.work.cancel()
@@ -211,7 +211,7 @@ class RunnerLoop:
 
     async def _release(self, lease: Lease) -> None:
         with contextlib.suppress(EtudeError, TimeoutError):
-            await asyncio.wait_for(ask(self._store.release, lease), _RELEASE_SECONDS)
+            await asyncio.wait_for(call_store(self._store.release, lease), _RELEASE_SECONDS)
 
     async def _attempt(self, attempt: Attempt) -> Rollout | None:
         """Runs an attempt, and gives its rollout, or None to hand it back."""

@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
 from etude.schema.errors import CheckFailed, InvalidCode, InvalidValue
 from etude.schema.records import Span
-from etude.store.events import make_span, reward_span
+from etude.store.types import make_span, reward_span
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SendSpan = Callable[[Span], object]

@@ -79,10 +79,8 @@ class Message:
     def from_json(cls, recorded: Json) -> Self:
         calls = (ToolCall(c["id"], **c["function"]) for c in recorded.get("tool_calls", ()))
         name, call_id = recorded.get("name", ""), recorded.get("tool_call_id", "")
-        content, reasoning = (
-            read_content(recorded["content"]),
-            recorded.get("reasoning_content", ""),
-        )
+        content = read_content(recorded["content"])
+        reasoning = recorded.get("reasoning_content", "")
         return cls(recorded["role"], content, name, call_id, reasoning, tuple(calls))
 
     @property

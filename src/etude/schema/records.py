@@ -207,9 +207,6 @@ class Ledger:
     prefix_breaks: int
 
     def __add__(self, other: "Ledger") -> "Ledger":
-        return Ledger(
-            self.requested + other.requested,
-            self.trained + other.trained,
-            dict(Counter(self.left_out) + Counter(other.left_out)),
-            self.prefix_breaks + other.prefix_breaks,
-        )
+        requested, trained = self.requested + other.requested, self.trained + other.trained
+        left_out = dict(Counter(self.left_out) + Counter(other.left_out))
+        return Ledger(requested, trained, left_out, self.prefix_breaks + other.prefix_breaks)

@@ -10,24 +10,9 @@ from string import Formatter
 from typing import Any, Literal
 from urllib.parse import quote
 
-from etude.schema.errors import (
-    InputError,
-    InvalidValue,
-    Malformed,
-    MissingValue,
-    UnknownName,
-    suggest,
-)
+from etude.schema import errors, variables
 from etude.schema.files import read_json, write_json
 from etude.schema.records import Json
-from etude.schema.variables import (
-    FROM_ENVIRONMENT,
-    fingerprint,
-    is_distinctive,
-    referring,
-    resolve,
-    variables_read,
-)
 from etude.schema.version import RESOURCES_FILE
 
 _ATTEMPT_ADDRESS = re.compile(r"(.*/rollouts/[^/]+/attempts/\d+)(?:/agents/[^/]+)?/v1")
@@ -51,9 +36,8 @@ class LLM:
     def named(self, agent: str) -> "LLM":
         """The same model, at an address that records its calls under this agent's name."""
         if not AGENT_NAME.fullmatch(agent):
-            raise InvalidValue(
-                f"'{agent}' cannot name an agent. Use letters, digits, _, - and dots."
-            )
+            hint = "Use letters, digits, _, - and dots."
+            raise errors.InvalidValue(f"'{agent}' cannot name an agent. {hint}")
         if attempt := _ATTEMPT_ADDRESS.fullmatch(self.base_url):
             return replace(self, base_url=f"{attempt[1]}/agents/{quote(agent)}/v1")
         return self
@@ -67,8 +51,8 @@ class PromptTemplate:
     engine: Literal["f-string", "jinja"] = "f-string"
 
     def __post_init__(self) -> None:
-        if self.engine not in ("f-string", "jinja"):
-            raise UnknownName(f"no template engine '{self.engine}'. Use `f-string` or `jinja`.")
+        if (engine := self.engine) not in ("f-string", "jinja"):
+            raise errors.UnknownName(f"no template engine '{engine}'. Use `f-string` or `jinja`.")
         _variables(self)
 
     @property
@@ -76,14 +60,12 @@ class PromptTemplate:
         return _variables(self)
 
     def format(self, /, **values: object) -> str:
-        """Fills the template in.
-
-        Values that it does not use are ignored, as in `format(**task)`.
-        """
+        """Fills the template in, and ignores unused values, as in `format(**task)`."""
         if self.engine == "jinja":
             return str(_compile(self.template).render(values))
         for name in sorted(self.variables - values.keys()):
-            raise MissingValue(f"the template needs a value for '{name}'. {suggest(name, values)}")
+            hint = errors.suggest(name, values)
+            raise errors.MissingValue(f"the template needs a value for '{name}'. {hint}")
         return self.template.format_map(values)
 
     @classmethod
@@ -92,13 +74,12 @@ class PromptTemplate:
         from pydantic_core import core_schema
 
         def parse(given: Any, validate: Callable[[Any], Any]) -> Any:
-            is_referring = isinstance(given, dict) and FROM_ENVIRONMENT in given
+            is_referring = isinstance(given, dict) and variables.FROM_ENVIRONMENT in given
             return _template(given) if is_referring else validate(given)
 
         dump = core_schema.plain_serializer_function_ser_schema(saved_form)
-        return core_schema.no_info_wrap_validator_function(
-            parse, schema_of(kind), serialization=dump
-        )
+        plain = schema_of(kind)
+        return core_schema.no_info_wrap_validator_function(parse, plain, serialization=dump)
 
 
 class ReferringTemplate(PromptTemplate):
@@ -116,13 +97,14 @@ class ReferringTemplate(PromptTemplate):
         made: PromptTemplate = cls.__new__(cls)
         vars(made).update(reference=reference, engine=engine, fingerprint=fingerprint)
         # A store needs no value. A runner must know it to mask it, though a worker may use it.
-        with suppress(InputError):
-            vars(made)["text"] = str(resolve(reference))
+        with suppress(errors.InputError):
+            vars(made)["text"] = str(variables.resolve(reference))
         return made
 
     @property
     def template(self) -> str:
-        return str(vars(self)["text"] if "text" in vars(self) else resolve(self.reference))
+        known = vars(self)
+        return str(known["text"] if "text" in known else variables.resolve(self.reference))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PromptTemplate) and _identity(self) == _identity(other)
@@ -148,7 +130,7 @@ def _variables(prompt: PromptTemplate) -> frozenset[str]:
     try:
         return frozenset(meta.find_undeclared_variables(_jinja().parse(prompt.template)))
     except TemplateSyntaxError as error:
-        raise Malformed(f"line {error.lineno} of the template: {error.message}") from None
+        raise errors.Malformed(f"line {error.lineno} of the template: {error.message}") from None
 
 
 def _f_string_variables(template: str) -> frozenset[str]:
@@ -156,11 +138,11 @@ def _f_string_variables(template: str) -> frozenset[str]:
     try:
         places = [part[1:3] for part in Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
-        raise Malformed(f"the template is no f-string: {error}. {hint}") from None
+        raise errors.Malformed(f"the template is no f-string: {error}. {hint}") from None
     for name, layout in places:
         # Attributes and indexes would reach from any value into the interpreter.
         if not str(name).isidentifier() or "{" in str(layout):
-            raise Malformed(f"the template's {{{name}}} is not a plain name. {hint}")
+            raise errors.Malformed(f"the template's {{{name}}} is not a plain name. {hint}")
     return frozenset(str(name) for name, _ in places)
 
 
@@ -183,14 +165,15 @@ def saved_form(resource: Resource) -> Json:
         return vars(resource)
     if isinstance(resource, ReferringTemplate):
         reference, known = resource.reference, resource.fingerprint
-        with suppress(InputError):
-            known = fingerprint(reference, resource.template)
+        with suppress(errors.InputError):
+            known = variables.fingerprint(reference, resource.template)
     else:
-        variables = {name: text for name, text in variables_read().items() if is_distinctive(text)}
-        if not (reference := referring(resource.template, variables) or ""):
+        read = variables.variables_read()
+        telling = {name: text for name, text in read.items() if variables.is_distinctive(text)}
+        if not (reference := variables.referring(resource.template, telling) or ""):
             return vars(resource)
-        known = fingerprint(reference, resource.template)
-    return {"template": reference, "engine": resource.engine, FROM_ENVIRONMENT: known}
+        known = variables.fingerprint(reference, resource.template)
+    return {"template": reference, "engine": resource.engine, variables.FROM_ENVIRONMENT: known}
 
 
 def to_json(resources: Mapping[str, Resource]) -> Json:
@@ -205,8 +188,8 @@ def from_json(resources: Json) -> dict[str, Resource]:
 
 
 def _template(fields: Json) -> PromptTemplate:
-    if FROM_ENVIRONMENT in fields:
-        return ReferringTemplate.of(fields["template"], fields["engine"], fields[FROM_ENVIRONMENT])
+    if (key := variables.FROM_ENVIRONMENT) in fields:
+        return ReferringTemplate.of(fields["template"], fields["engine"], fields[key])
     return PromptTemplate(**fields)
 
 

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 from etude.schema.errors import Damaged
 from etude.schema.files import FORMAT_VERSION, atomic, check_format, unreadable
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
-from etude.schema.records import Call, Rollout, Sample, Span, Status, Task
+from etude.schema.records import Call, Rollout, Sample, Span, Split, Status, Task
 from etude.schema.transcripts import Transcript
 
 if TYPE_CHECKING:
@@ -25,27 +24,28 @@ Record = TypeVar("Record")
 _ROWS_PER_GROUP = 2048
 _VERSION_KEY = b"etude.format_version"
 
-# Free-form values are JSON text: Arrow structs would unify different shapes and add null fields.
-_JSON = "json"
-_STATUS = "status"
-_TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
-_INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float64())
-_FLOATS_IF_USED = pa.list_(pa.float64())  # null where the record's list is empty
+# A column's type, by its field's. Any other field is JSON text, since Arrow's structs would unify
+# different shapes and add null fields.
+_ARROW_TYPES: dict[object, pa.DataType] = {
+    **dict.fromkeys([str, str | None, Split, Status], pa.string()),
+    **dict.fromkeys([float, float | None], pa.float64()),
+    **dict.fromkeys([bool, bool | None], pa.bool_()),
+    int: pa.int64(),
+    list[int]: pa.list_(pa.int32()),
+    list[float]: pa.list_(pa.float64()),
+    list[bool]: pa.list_(pa.bool_()),
+}
 
 
-@dataclass(frozen=True)
 class Table(Generic[Record]):
-    """A record's Parquet columns, and how its files are read and written."""
+    """A record's Parquet file. `columns` names the fields that it holds, in their order there."""
 
-    record: type[Record]
-    columns: dict[str, Any]
-
-    @property
-    def schema(self) -> pa.Schema:
-        return pa.schema(
-            {name: _TEXT if isinstance(kind, str) else kind for name, kind in self.columns.items()},
-            metadata={_VERSION_KEY: str(FORMAT_VERSION)},
-        )
+    def __init__(self, record: type[Record], columns: str, null_if_empty: str = "") -> None:
+        self._record, self._types = record, get_type_hints(record)
+        self._columns, self._null_if_empty = columns.split(), null_if_empty.split()
+        self._json = {name for name in self._columns if self._types[name] not in _ARROW_TYPES}
+        types = {name: _ARROW_TYPES.get(self._types[name], pa.string()) for name in self._columns}
+        self.schema = pa.schema(types, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
 
     def write(self, path: Path, records: Iterable[Record]) -> None:
         remaining = iter(records)
@@ -54,24 +54,56 @@ class Table(Generic[Record]):
             pq.ParquetWriter(partial, self.schema, write_page_checksum=True) as writer,
         ):
             while batch := list(islice(remaining, _ROWS_PER_GROUP)):
-                columns = {
-                    name: [_encode(kind, getattr(record, name)) for record in batch]
-                    for name, kind in self.columns.items()
-                }
+                columns = {name: [self._encode(r, name) for r in batch] for name in self._columns}
                 writer.write_table(pa.table(columns, schema=self.schema))
 
     def read(self, path: Path) -> Iterator[Record]:
         with open_parquet(path) as file:
             for batch in file.iter_batches(_ROWS_PER_GROUP):
                 for row in batch.to_pylist():
-                    yield self.record(
-                        **{name: _decode(kind, row[name]) for name, kind in self.columns.items()}
-                    )
+                    yield self._record(**{name: self._decode(row, name) for name in self._columns})
 
     def to_pandas(self, paths: Iterable[Path]) -> "DataFrame":
         tables = [self.schema.empty_table(), *map(read_columns, paths)]
         frame: DataFrame = pa.concat_tables(tables).to_pandas()
         return frame
+
+    def _encode(self, record: Record, name: str) -> object:
+        value = getattr(record, name)
+        if name in self._null_if_empty:
+            return value or None
+        return json.dumps(value) if name in self._json and value is not None else value
+
+    def _decode(self, row: dict[str, Any], name: str) -> object:
+        value = row[name]
+        if self._types[name] is Status:
+            return Status(value)
+        if name in self._null_if_empty:
+            return value or []
+        return json.loads(value) if name in self._json and value is not None else value
+
+
+TASKS = Table(Task, "task_id fields")
+ROLLOUTS = Table(
+    Rollout,
+    "rollout_id task_id group_id version split round seed status reward attempts error task "
+    "metrics started_at ended_at",
+)
+CALLS = Table(
+    Call,
+    "rollout_id attempt index agent model weights_id trainable messages tools response prompt_ids "
+    "completion_ids logprobs temperature sampling finish_reason step_reward state_key auxiliary "
+    "prompt_tokens completion_tokens tips prompt_ids_without_tips started_at ended_at",
+)
+SPANS = Table(
+    Span, "rollout_id attempt index span_id parent_id kind name attributes started_at ended_at"
+)
+SAMPLES = Table(
+    Sample,
+    "sample_id rollout_id group_id input_ids loss_mask loss_weight call_index temperature top_p "
+    "logprobs advantages rewards pair_id is_chosen off_policy",
+    null_if_empty="logprobs advantages rewards",
+)
 
 
 @contextmanager
@@ -101,112 +133,6 @@ def are_whole(folder: Path) -> bool:
     except Damaged:
         return False
     return True
-
-
-def _encode(kind: object, value: object) -> object:
-    if kind is _FLOATS_IF_USED:
-        return value or None
-    return json.dumps(value) if kind is _JSON and value is not None else value
-
-
-def _decode(kind: object, value: Any) -> object:
-    if kind is _STATUS:
-        return Status(value)
-    if kind is _FLOATS_IF_USED:
-        return value or []
-    return json.loads(value) if kind is _JSON and value is not None else value
-
-
-TASKS = Table(Task, {"task_id": _TEXT, "fields": _JSON})
-
-ROLLOUTS = Table(
-    Rollout,
-    {
-        "rollout_id": _TEXT,
-        "task_id": _TEXT,
-        "group_id": _TEXT,
-        "version": _TEXT,
-        "split": _TEXT,
-        "round": _INT,
-        "seed": _INT,
-        "status": _STATUS,
-        "reward": _FLOAT,
-        "attempts": _INT,
-        "error": _TEXT,
-        "task": _JSON,
-        "metrics": _JSON,
-        "started_at": _FLOAT,
-        "ended_at": _FLOAT,
-    },
-)
-
-CALLS = Table(
-    Call,
-    {
-        "rollout_id": _TEXT,
-        "attempt": _INT,
-        "index": _INT,
-        "agent": _TEXT,
-        "model": _TEXT,
-        "weights_id": _TEXT,
-        "trainable": pa.bool_(),
-        "messages": _JSON,
-        "tools": _JSON,
-        "response": _JSON,
-        "prompt_ids": _INTS,
-        "completion_ids": _INTS,
-        "logprobs": _FLOATS,
-        "temperature": _FLOAT,
-        "sampling": _JSON,
-        "finish_reason": _TEXT,
-        "step_reward": _FLOAT,
-        "state_key": _TEXT,
-        "auxiliary": pa.bool_(),
-        "prompt_tokens": _INT,
-        "completion_tokens": _INT,
-        "tips": _JSON,
-        "prompt_ids_without_tips": _INTS,
-        "started_at": _FLOAT,
-        "ended_at": _FLOAT,
-    },
-)
-
-SPANS = Table(
-    Span,
-    {
-        "rollout_id": _TEXT,
-        "attempt": _INT,
-        "index": _INT,
-        "span_id": _TEXT,
-        "parent_id": _TEXT,
-        "kind": _TEXT,
-        "name": _TEXT,
-        "attributes": _JSON,
-        "started_at": _FLOAT,
-        "ended_at": _FLOAT,
-    },
-)
-
-SAMPLES = Table(
-    Sample,
-    {
-        "sample_id": _TEXT,
-        "rollout_id": _TEXT,
-        "group_id": _TEXT,
-        "input_ids": _INTS,
-        "loss_mask": pa.list_(pa.bool_()),
-        "loss_weight": _FLOATS,
-        "call_index": _INTS,
-        "temperature": _FLOATS,
-        "top_p": _FLOATS,
-        "logprobs": _FLOATS_IF_USED,
-        "advantages": _FLOATS_IF_USED,
-        "rewards": _FLOATS_IF_USED,
-        "pair_id": _TEXT,
-        "is_chosen": pa.bool_(),
-        "off_policy": pa.bool_(),
-    },
-)
 
 
 def read_transcripts(folder: Path, only: Collection[str] | None = None) -> list[Transcript]:

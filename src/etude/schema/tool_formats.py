@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from etude.schema.display import json_text
 from etude.schema.records import Json
 
 ToolUse = tuple[str, Json]  # a tool's name and its arguments
@@ -18,15 +19,19 @@ class ToolFormat:
     closer: str
     separator: str
     arguments_key: str
-    example: str
+
+    @property
+    def example(self) -> str:
+        body = f'{{"name": <its name>, "{self.arguments_key}": <a JSON object>}}'
+        return f"{self.opener}\n{body}\n{self.closer}".strip()
 
     def write(self, uses: Iterable[tuple[str, object]]) -> str:
-        bodies = [_json({"name": name, self.arguments_key: given}) for name, given in uses]
+        bodies = [json_text({"name": name, self.arguments_key: given}) for name, given in uses]
         return self.separator.join(f"{self.opener}\n{b}\n{self.closer}".strip() for b in bodies)
 
     def opening(self, name: str | None) -> str:
         """The start of a call, for the model to go on with."""
-        named = f' {_json(name)}, "{self.arguments_key}":' if name else ""
+        named = f' {json_text(name)}, "{self.arguments_key}":' if name else ""
         return f'{self.opener}\n{{"name":{named}'.lstrip()
 
     def text_before_calls(self, text: str) -> str:
@@ -61,16 +66,8 @@ class ToolFormat:
 
 
 TOOL_FORMATS = {
-    "hermes": ToolFormat(
-        "<tool_call>",
-        "</tool_call>",
-        "\n",
-        "arguments",
-        '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>',
-    ),
-    "llama3_json": ToolFormat(
-        "", "", "; ", "parameters", '{"name": <its name>, "parameters": <a JSON object>}'
-    ),
+    "hermes": ToolFormat("<tool_call>", "</tool_call>", "\n", "arguments"),
+    "llama3_json": ToolFormat("", "", "; ", "parameters"),
 }
 if TYPE_CHECKING:
     ToolFormatName = str
@@ -113,7 +110,3 @@ def _read_value(text: str) -> tuple[Any, str]:
     except RecursionError:
         raise ValueError("a call is nested too deeply") from None
     return value, text[end:].lstrip()
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -19,10 +19,8 @@ class Transcript:
 
     def __str__(self) -> str:
         rollout = self.rollout
-        lines = [
-            f"Rollout {rollout.rollout_id} ({rollout.version}, {rollout.split})",
-            f"Task: {json_text(rollout.task)}",
-        ]
+        title = f"Rollout {rollout.rollout_id} ({rollout.version}, {rollout.split})"
+        lines = [title, f"Task: {json_text(rollout.task)}"]
         for event in timeline(self):
             if isinstance(event, Span):
                 attributes = json_text(event.attributes)[:_SPAN_WIDTH]
@@ -91,10 +89,8 @@ def to_conversations(calls: list[Call]) -> list[Json]:
             continue
         conversation = latest.get(call.agent, {})
         history = conversation.get("messages", [])
-        is_same = (
-            call.messages[: len(history)] == history and conversation.get("tools") == call.tools
-        )
-        if not (conversation and is_same):
+        goes_on = call.messages[: len(history)] == history
+        if not (conversation and goes_on and conversation.get("tools") == call.tools):
             conversations.append(conversation := {})
             latest[call.agent] = conversation
         conversation["messages"] = [*call.messages, call.response]
@@ -118,12 +114,8 @@ def _tool_calls(message: Json) -> list[str]:
 
 def _step_lines(step: CallStep) -> Iterator[str]:
     call = step.call
-    notes = [
-        call.agent,
-        f"{call.prompt_tokens} + {call.completion_tokens} tokens",
-        call.finish_reason,
-        call.auxiliary and "auxiliary",
-    ]
+    tokens = f"{call.prompt_tokens} + {call.completion_tokens} tokens"
+    notes = [call.agent, tokens, call.finish_reason, call.auxiliary and "auxiliary"]
     yield f"\nCall {call.index} ({', '.join(note for note in notes if note)})"
     entries = [("tools", step.tool_names)] if step.tools else []
     tips = [{"role": "tips", "content": "\n".join(call.tips)}] if call.tips else []

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -75,11 +76,11 @@ class StoreClient(Store):
     def close(self) -> None:
         self._http.close()
 
-    def _perform(self, name: str, arguments: dict[str, Any]) -> Any:
+    def _perform(self, name: str, **arguments: Any) -> Any:
         body = wire.to_text(arguments)
         if len(body) > MAX_BODY_BYTES and len(items := arguments.get(_LISTS.get(name, ""), ())) > 1:
             for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                self._perform(name, arguments | {_LISTS[name]: half})
+                self._perform(name, **arguments | {_LISTS[name]: half})
             return None
         give_up_at = time.monotonic() + (0 if _caller_retries.get() else self._patience)
         while True:
@@ -119,16 +120,12 @@ class StoreClient(Store):
         raise error_of(cause, f"the store at {self.url} refused: {message}", kind)
 
 
-def _remote(name: str) -> Callable[..., Any]:
-    return wire.checked(name, lambda self, **arguments: self._perform(name, arguments))
-
-
 for _name in OPERATIONS:
-    setattr(StoreClient, _name, _remote(_name))
+    setattr(StoreClient, _name, wire.checked(_name, partial(StoreClient._perform, name=_name)))
 abc.update_abstractmethods(StoreClient)  # type: ignore[type-abstract]
 
 
-async def ask(
+async def call_store(
     operation: Callable[Arguments, Result], *positional: Arguments.args, **named: Arguments.kwargs
 ) -> Result:
     """Calls a store's operation from an event loop. It waits for a server until it is cancelled."""

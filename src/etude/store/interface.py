@@ -7,18 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Self, get_args
 
+from etude.schema import records
 from etude.schema.identity import derive_seed, digest
-from etude.schema.records import (
-    Call,
-    Json,
-    Rollout,
-    Span,
-    Split,
-    Status,
-    Task,
-    new_group,
-    rollout_pattern,
-)
+from etude.schema.records import Call, Json, Rollout, Span, Split, Status, Task
 from etude.schema.resources import Resource
 from etude.schema.transcripts import Transcript
 from etude.store import checks
@@ -60,14 +51,12 @@ class Store(ABC):
         checks.check_list("tasks", tasks)
         checks.check_count("group_size", group_size)
         checks.check_choice("split", split, get_args(Split))
-        rollouts = []
+        pattern, rollouts = records.rollout_pattern("", split), []
         for task in tasks:
             checks.check_task(task)
             group = secrets.token_hex(8)
             seeds = (derive_seed(group, member) for member in range(group_size))
-            rollouts += new_group(
-                rollout_pattern("", split), Task(digest(task), task), group, seeds
-            )
+            rollouts += records.new_group(pattern, Task(digest(task), task), group, seeds)
         self.add_all(queue, rollouts, resources)
         return [rollout.rollout_id for rollout in rollouts]
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from sqlite3 import Connection, Row
+from sqlite3 import Connection
 
 from etude.schema.errors import Conflict, InvalidValue, NotFound, TooLarge
 from etude.schema.identity import digest
@@ -14,18 +14,19 @@ from etude.schema.limits import MAX_SPANS, TOO_MANY_SPANS
 from etude.schema.records import Call, Rollout, Span, Status
 from etude.schema.resources import Resource, from_json, to_json
 from etude.schema.transcripts import Transcript
-from etude.store import events, states, wire
+from etude.store import states, wire
+from etude.store.checks import to_finite
 from etude.store.database import Database
 from etude.store.interface import PAGE_SIZE, Store
+from etude.store.states import RolloutRow
 from etude.store.types import DEFAULT_QUEUE, Attempt, Lease, Outcome, RolloutPage, Rules
 
 _DEFAULT_RULES = wire.to_text(Rules())
-_OLDEST_WAITING = """
-SELECT * FROM rollouts WHERE position = (
+_RUNNING_WITH_KEY = "status = 'running' AND key_hash = ?"
+_OLDEST_WAITING = """position = (
     SELECT min((SELECT min(position) FROM rollouts WHERE queue = name AND status = 'queued'))
-    FROM queues WHERE open_until > :now AND (:queue IS NULL OR name = :queue)
-)
-"""
+    FROM queues WHERE open_until > ? AND (? IS NULL OR name = ?)
+)"""
 
 
 @wire.with_checks
@@ -41,8 +42,8 @@ class SqliteStore(Store):
     def renew_leases(self) -> None:
         """Renews every lease, since no runner could be heard while the server was down."""
         with self._database.transaction() as db:
-            for row in db.execute("SELECT * FROM rollouts WHERE status = 'running'").fetchall():
-                states.renew(db, row)
+            for row in states.select(db, "status = 'running'"):
+                row.renew()
 
     def configure(self, rules: Rules, queue: str = DEFAULT_QUEUE) -> None:
         until = math.inf if rules.gateway is None else time.time() + rules.unresponsive_seconds
@@ -52,9 +53,8 @@ class SqliteStore(Store):
     def add(self, queue: str, rollouts: list[Rollout], resources: int | None) -> None:
         with self._transaction() as db:
             version, _ = _resources(db, resources)
-            db.execute(
-                "INSERT OR IGNORE INTO queues VALUES (?, ?, ?)", (queue, _DEFAULT_RULES, math.inf)
-            )
+            query = "INSERT OR IGNORE INTO queues VALUES (?, ?, ?)"
+            db.execute(query, (queue, _DEFAULT_RULES, math.inf))
             for rollout in rollouts:
                 added = db.execute(
                     "INSERT INTO rollouts (queue, rollout_id, seed, resources) "
@@ -62,59 +62,50 @@ class SqliteStore(Store):
                     (queue, rollout.rollout_id, rollout.seed, version),
                 )
                 if added.rowcount:
-                    db.execute(
-                        "INSERT INTO requests VALUES (?, ?)",
-                        (added.lastrowid, wire.to_text(rollout)),
-                    )
+                    record = wire.to_text(rollout)
+                    db.execute("INSERT INTO requests VALUES (?, ?)", (added.lastrowid, record))
 
     def get(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Rollout]:
         with self._transaction() as db:
-            return [states.to_rollout(db, row) for row in _rows(db, queue, rollout_ids)]
+            return [row.rollout() for row in _rows(db, queue, rollout_ids)]
 
     def page(self, queue: str, after: int, status: Status | None) -> RolloutPage:
-        return self._page(
+        query = (
             "SELECT position AS cursor, * FROM rollouts WHERE queue = :queue AND position > :after "
-            "AND (:status IS NULL OR status = :status) ORDER BY position",
-            after,
-            queue=queue,
-            status=status,
+            "AND (:status IS NULL OR status = :status) ORDER BY position"
         )
+        return self._page(query, after, queue=queue, status=status)
 
     def ended(self, queue: str, after: int) -> RolloutPage:
-        return self._page(
+        query = (
             "SELECT number AS cursor, rollouts.* FROM endings CROSS JOIN rollouts USING (position) "
-            "WHERE endings.queue = :queue AND number > :after ORDER BY number",
-            after,
-            queue=queue,
+            "WHERE endings.queue = :queue AND number > :after ORDER BY number"
         )
+        return self._page(query, after, queue=queue)
 
     def transcripts(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> list[Transcript]:
         with self._transaction() as db:
-            return [
-                Transcript(states.to_rollout(db, row), events.calls(db, row), events.spans(db, row))
-                for row in _rows(db, queue, rollout_ids)
-            ]
+            return [row.transcript() for row in _rows(db, queue, rollout_ids)]
 
     def cancel(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> None:
         with self._transaction() as db:
             for row in _rows(db, queue, rollout_ids):
                 if not Status(row["status"]).is_final:
-                    states.end(db, row, Outcome(Status.CANCELLED, error="it was cancelled"))
+                    row.end(Outcome(Status.CANCELLED, error="it was cancelled"))
 
     def requeue(self, rollout_ids: list[str], queue: str = DEFAULT_QUEUE) -> None:
         with self._transaction() as db:
             for row in _rows(db, queue, rollout_ids):
-                if states.to_rollout(db, row).reward is not None:
+                if row.rollout().reward is not None:
                     raise Conflict(f"{row['rollout_id']} has a reward, and cannot run again.")
                 if Status(row["status"]).is_final:
-                    states.requeue(db, row, reset_failures=True)
+                    row.requeue(reset_failures=True)
 
     def release_running(self, queue: str) -> None:
         # With no look at the clock: the leases of a stage that was killed have all run out.
         with self._database.transaction() as db:
-            query = "SELECT * FROM rollouts WHERE status = 'running' AND +queue = ?"
-            for row in db.execute(query, (queue,)).fetchall():
-                states.requeue(db, row)
+            for row in states.select(db, "status = 'running' AND +queue = ?", queue):
+                row.requeue()
 
     def publish(self, resources: dict[str, Resource]) -> int:
         with self._transaction() as db:
@@ -135,32 +126,33 @@ class SqliteStore(Store):
         attempts = []
         with self._transaction() as db:
             for key in keys:
-                query = "SELECT * FROM rollouts WHERE status = 'running' AND key_hash = ?"
-                if not (row := db.execute(query, (states.key_hash(key),)).fetchone()):
-                    wanted = {"now": time.time(), "queue": queue}
-                    if not (row := db.execute(_OLDEST_WAITING, wanted).fetchone()):
-                        continue  # a later key may be in use
-                    row = states.start(db, row, key)
+                if in_use := states.select(db, _RUNNING_WITH_KEY, states.key_hash(key)):
+                    row = in_use[0]
+                elif waiting := states.select(db, _OLDEST_WAITING, time.time(), queue, queue):
+                    row = waiting[0].start(key)
+                else:
+                    continue  # a later key may be in use
                 lease = Lease(row["queue"], row["rollout_id"], row["attempt"], key)
-                rules = states.rules_of(db, lease.queue)
                 _, given = _resources(db, row["resources"])
-                attempts.append(Attempt(states.to_rollout(db, row), lease, rules, given))
+                attempts.append(Attempt(row.rollout(), lease, row.rules(), given))
         return attempts
 
     def heartbeat(self, leases: list[Lease]) -> list[bool]:
         with self._transaction() as db:
             rows = [states.running(db, lease) for lease in leases]
             for row in filter(None, rows):
-                states.renew(db, row)
+                row.renew()
         return [row is not None for row in rows]
 
     def add_spans(self, lease: Lease, spans: list[Span]) -> None:
         with self._transaction() as db:
             row = states.leased(db, lease)
             for span in spans[: MAX_SPANS + 1]:
-                events.add_span(db, row, span, events.step_reward_in(span))
+                reward = span.attributes.get("reward")
+                step = to_finite("a step reward", reward) if span.kind == "reward" else None
+                row.add_span(span, step)
             # Counted afterwards, since a span that is sent again is not added again.
-            if len(spans) > MAX_SPANS or events.count_spans(db, row) > MAX_SPANS:
+            if len(spans) > MAX_SPANS or row.count_spans() > MAX_SPANS:
                 raise TooLarge(f"{TOO_MANY_SPANS}.")
 
     def finish(self, lease: Lease, outcome: Outcome) -> Rollout:
@@ -168,22 +160,15 @@ class SqliteStore(Store):
             raise InvalidValue(f"a runner cannot end an attempt as {outcome.status}.")
         receipt = digest(lease.key, vars(outcome))
         with self._transaction() as db:
-            if row := states.finished(db, lease, receipt):
-                return states.to_rollout(db, row)
-            row = states.leased(db, lease)
-            faults = [
-                Outcome(Status(status), error=error)
-                for status, error in json.loads(row["faults"]).values()
-            ]
-            steps, rules = events.step_rewards(db, row), states.rules_of(db, lease.queue)
-            outcome = states.final_outcome(outcome, faults, steps, rules)
-            if outcome.reward is not None:
-                events.add_span(db, row, events.reward_span("final", outcome.reward))
-            return states.to_rollout(db, states.end(db, row, outcome, receipt))
+            row = states.lookup(db, lease.queue, lease.rollout_id)
+            if row and (row["attempt"], row["receipt"]) == (lease.attempt, receipt):
+                return row.rollout()
+            states.leased(db, lease).finish(outcome, receipt)
+            return states.find(db, lease.queue, lease.rollout_id).rollout()
 
     def release(self, lease: Lease) -> None:
         with self._transaction() as db:
-            states.requeue(db, states.leased(db, lease))
+            states.leased(db, lease).requeue()
 
     def is_running(self, lease: Lease) -> bool:
         # Asked before every model call, so the usual answer takes no write lock.
@@ -199,33 +184,33 @@ class SqliteStore(Store):
             # A full context is to blame only if the agent goes no further.
             faults = json.loads(row["faults"]).items()
             kept = {request: fault for request, fault in faults if Status(fault[0]).is_retried}
-            states.change(db, row, calls_begun=row["calls_begun"] + count, faults=json.dumps(kept))
+            row.change(calls_begun=row["calls_begun"] + count, faults=json.dumps(kept))
             return row["seed"], row["calls_begun"]
 
     def add_calls(self, lease: Lease, calls: list[Call], request_id: str) -> None:
         with self._transaction() as db:
             row = states.leased(db, lease, or_scored=True)
             for call in calls:
-                events.add_call(db, row, call)
+                row.add_call(call)
             if (faults := json.loads(row["faults"])).pop(request_id, None):
-                states.change(db, row, faults=json.dumps(faults))
+                row.change(faults=json.dumps(faults))
 
     def add_fault(self, lease: Lease, fault: Outcome, request_id: str) -> None:
         with self._transaction() as db:
             row = states.leased(db, lease)
             faults = json.loads(row["faults"]) | {request_id: [fault.status, fault.error]}
-            states.change(db, row, faults=json.dumps(faults))
+            row.change(faults=json.dumps(faults))
 
     def failed_by_model(self, rollout_ids: list[str], queue: str) -> list[str]:
         with self._transaction() as db:
             rows = _rows(db, queue, rollout_ids)
-            return [row["rollout_id"] for row in rows if states.has_model_failed(row)]
+            return [row["rollout_id"] for row in rows if row.has_model_failed()]
 
     def _page(self, query: str, after: int, **others: object) -> RolloutPage:
         with self._transaction() as db:
             rows = db.execute(f"{query} LIMIT {PAGE_SIZE}", {"after": after, **others}).fetchall()
             cursor = rows[-1]["cursor"] if rows else after
-            return RolloutPage([states.to_rollout(db, row) for row in rows], cursor)
+            return RolloutPage([RolloutRow(db, row).rollout() for row in rows], cursor)
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
@@ -238,7 +223,7 @@ class SqliteStore(Store):
             yield db
 
 
-def _rows(db: Connection, queue: str, rollout_ids: list[str]) -> Iterator[Row]:
+def _rows(db: Connection, queue: str, rollout_ids: list[str]) -> Iterator[RolloutRow]:
     return (states.find(db, queue, rollout_id) for rollout_id in rollout_ids)
 
 

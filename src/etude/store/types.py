@@ -1,9 +1,14 @@
 """What the store's operations take and give."""
 
+import json
+import secrets
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from etude.schema.errors import EtudeError, InvalidValue, Outage
-from etude.schema.records import Rollout, Status
+from etude.schema.records import Rollout, Span, Status
 from etude.schema.resources import Resource
 from etude.store.checks import check_count, to_finite, to_status
 
@@ -88,3 +93,24 @@ class RolloutPage:
 
     rollouts: list[Rollout]
     cursor: int
+
+
+def reward_span(name: str, reward: float) -> Span:
+    """A reward's span. The store fills in the rollout, the attempt and the index."""
+    now = time.time()
+    return Span("", 0, 0, "reward", name, {"reward": reward}, now, now, secrets.token_hex(8))
+
+
+def make_span(
+    name: str,
+    attributes: Mapping[str, Any],
+    nanoseconds: tuple[int, int],
+    span_id: str,
+    parent_id: str | None,
+    error: str | None = None,
+) -> Span:
+    """A traced span. The store fills in the rollout, the attempt and the index."""
+    text = json.dumps({**attributes, **({"error": error} if error else {})}, default=repr)
+    start, end = (moment / 1e9 for moment in nanoseconds)
+    values = json.loads(text, parse_constant=str)
+    return Span("", 0, 0, "span", name, values, start, end, span_id, parent_id)

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from functools import cache, wraps
 from typing import Any, TypeVar
 
@@ -24,13 +24,19 @@ _PROBLEMS_SHOWN = 2
 _CALL_TEXTS = ("messages", "tools", "response", "tips", "state_key")
 
 
-@dataclass(frozen=True)
 class Operation:
     """The validators of one operation's arguments and result."""
 
-    signature: inspect.Signature
-    arguments: type[BaseModel]
-    result: TypeAdapter[Any]
+    def __init__(self, name: str) -> None:
+        signature = inspect.signature(getattr(Store, name))
+        _, *parameters = signature.parameters.values()
+        fields: dict[str, Any] = {
+            p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
+        }
+        self.signature = signature.replace(parameters=parameters)
+        strict = ConfigDict(extra="forbid")
+        self.arguments: type[BaseModel] = create_model(name, __config__=strict, **fields)
+        self.result: TypeAdapter[Any] = TypeAdapter(signature.return_annotation)
 
     def bind(self, positional: tuple[object, ...], named: dict[str, object]) -> dict[str, Any]:
         names = self.signature.parameters
@@ -45,23 +51,12 @@ class Operation:
             return vars(self.arguments.model_validate(given))
         except ValidationError as error:
             # Without the values, one of which may be a key.
-            problems = [
-                f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
-                for problem in error.errors()[:_PROBLEMS_SHOWN]
-            ]
+            shown = error.errors()[:_PROBLEMS_SHOWN]
+            problems = [f"{'.'.join(map(str, p['loc'])) or 'arguments'}: {p['msg']}" for p in shown]
             raise InvalidValue("; ".join(problems) + ".") from None
 
 
-@cache
-def operation(name: str) -> Operation:
-    signature = inspect.signature(getattr(Store, name))
-    _, *parameters = signature.parameters.values()
-    fields: dict[str, Any] = {
-        p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
-    }
-    arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-    result = TypeAdapter(signature.return_annotation)
-    return Operation(signature.replace(parameters=parameters), arguments, result)
+operation = cache(Operation)
 
 
 def checked(name: str, perform: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from etude.data.examples.fields import is_bookkeeping, parsed, snake_case, texts_in
-from etude.data.examples.messages import WEIGHTS
 from etude.schema.records import Json
+
+REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+WEIGHTS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 
 _ASKED = (
     "system|sys|developer|preamble|persona|prompt|instruction|input|question|query|context|"
@@ -54,12 +56,8 @@ def lost(columns: Json, asked: object, whole: object) -> list[str]:
     # Many data sets also have the whole example as one text, in some model's template.
     text = _squeezed(str(columns.get("text")))
     is_rendered = all(_squeezed(each) in text for each in _texts(whole))
-    return [
-        name
-        for name, value in columns.items()
-        if _is_lost(snake_case(name), parsed(value), asked_text, whole_text)
-        and not (name == "text" and is_rendered)
-    ]
+    rest = [name for name in columns if not (name == "text" and is_rendered)]
+    return [n for n in rest if _is_lost(snake_case(n), parsed(columns[n]), asked_text, whole_text)]
 
 
 def _is_lost(name: str, value: Any, asked: str, whole: str) -> bool:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from pydantic import ValidationError
-
 from etude.schema.limits import nests_too_deeply
 from etude.schema.records import Json
 
@@ -123,11 +121,3 @@ def texts_in(value: object, skipped: tuple[str, ...] = ()) -> Iterator[str]:
 
 def listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
-
-
-def problem(error: ValueError) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    first = error.errors()[0]
-    text = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    return " ".join(filter(None, [".".join(map(str, first["loc"])), text[0].lower() + text[1:]]))

@@ -26,9 +26,7 @@ class LeakDetector:
         texts = {text: plain_text(text) for task in held_out for text in texts_in(task.fields)}
         own = {text: plain for text, plain in texts.items() if plain and plain not in shared}
         self._texts = set(own.values())
-        self._long = {
-            _tidy(t): plain for t, plain in own.items() if len(t) >= _SHORTEST_TELLING_TEXT
-        }
+        self._long = {_tidy(text): own[text] for text in own if len(text) >= _SHORTEST_TELLING_TEXT}
         self._prompts: set[str] = set()
         for task in held_out:
             with suppress(InputError):

@@ -2,25 +2,18 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+
 from etude.chat.openai_format import FunctionSpec, recorded_form
-from etude.data.examples.fields import (
-    Fields,
-    as_fields,
-    as_list,
-    is_blank,
-    listed,
-    parsed,
-    problem,
-    snake_case,
-)
+from etude.data.examples.columns import REASONING, WEIGHTS
+from etude.data.examples.fields import Fields, as_fields, as_list, listed, parsed, snake_case
 from etude.schema.queries import tool_call
 from etude.schema.records import Json
-
-REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
-WEIGHTS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 
 _CALL = "call"  # a message that is nothing but an assistant's tool call
 _SPELLINGS = {
@@ -68,21 +61,31 @@ def read_messages(given: Any, name: str) -> list[Json]:
         where = f"message {number} of `{name}`"
         if not isinstance(item := parsed(item), dict):
             raise ValueError(f'{where} must be an object like {{"role": ..., "content": ...}}')
-        try:
+        with _located(where):
             _add(messages, Fields(item))
-        except ValueError as error:
-            raise ValueError(f"{where}: {problem(error)}") from None
     return messages
 
 
 def read_text(given: Any, name: str) -> str:
     """A text, or parts that are all text, perhaps in a message."""
-    try:
+    with _located(f"`{name}`"):
         if isinstance(given, dict) and (name_of_parts := Fields(given).find("parts", "content")):
             given = given[name_of_parts]
         return _only_text(given)
+
+
+@contextmanager
+def _located(where: str) -> Iterator[None]:
+    """Says in a ValueError where its problem lies."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        text = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        words = filter(None, [".".join(map(str, first["loc"])), text[0].lower() + text[1:]])
+        raise ValueError(f"{where}: {' '.join(words)}") from None
     except ValueError as error:
-        raise ValueError(f"`{name}`: {problem(error)}") from None
+        raise ValueError(f"{where}: {error}") from None
 
 
 def _add(messages: list[Json], fields: Fields) -> None:
@@ -146,10 +149,8 @@ def _calls_of_message(fields: Fields) -> list[Json]:
 
 
 def _calls(given: Any, name: str) -> list[Json]:
-    try:
+    with _located(name):
         return [_read_call(call) for call in as_list(given, name)]
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
 
 
 def _result(fields: Fields) -> Json:
@@ -239,7 +240,7 @@ def _only_text(content: Any) -> str:
 
 
 def _is_blank_text(value: object) -> bool:
-    return isinstance(value, str) and is_blank(value)
+    return isinstance(value, str) and not value.strip()
 
 
 def _plain(role: str, body: _Body, **others: Any) -> Json:
@@ -249,10 +250,8 @@ def _plain(role: str, body: _Body, **others: Any) -> Json:
 
 
 def read_tools(given: Any, name: str) -> list[Json]:
-    try:
+    with _located(f"`{name}`"):
         return [tool for item in as_list(given, name) for tool in _tools(item)]
-    except ValueError as error:
-        raise ValueError(f"`{name}`: {problem(error)}") from None
 
 
 def _read_call(given: Any) -> Json:

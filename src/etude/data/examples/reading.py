@@ -4,15 +4,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from etude.data.examples.columns import check_label, lost
+from etude.data.examples.columns import REASONING, check_label, lost
 from etude.data.examples.fields import Fields, as_list, is_missing, listed, parsed, snake_case
-from etude.data.examples.messages import (
-    REASONING,
-    holds_messages,
-    read_messages,
-    read_text,
-    read_tools,
-)
+from etude.data.examples.messages import holds_messages, read_messages, read_text, read_tools
 from etude.data.rows import Row
 from etude.schema.errors import Malformed
 from etude.schema.records import Json
@@ -165,10 +159,8 @@ def _prompt(row: Fields) -> list[Json]:
 
 
 def _side(row: Fields, names: tuple[str, ...], role: str) -> tuple[str, list[Json]]:
-    present = (
-        k for n in names for k, v in row.given.items() if snake_case(k) == n and v is not None
-    )
-    name = next(present, names[0])
+    filled = [key for key, value in row.given.items() if value is not None]
+    name = next((key for n in names for key in filled if snake_case(key) == n), names[0])
     # An empty reply is not made up for by another column, which may be a judge's reference.
     wanted = names if role == "user" else (snake_case(name),)
     name, given = row.find(*wanted) or name, row.take(*wanted)

@@ -67,11 +67,9 @@ def task_rows(lines: Sequence[RawRow], columns: set[int]) -> list[RawRow]:
     for what, left_out in non_tasks.items():
         warn_left_out(left_out, what)
     if table.lone:
-        log.warning(
-            "Warning: %s has one value only%s. Remove it if it is a note or a heading.",
-            table.lone[0].place,
-            f", as do {len(table.lone) - 1:,} more" if table.lone[1:] else "",
-        )
+        more = f", as do {len(table.lone) - 1:,} more" if table.lone[1:] else ""
+        hint = "Remove it if it is a note or a heading."
+        log.warning("Warning: %s has one value only%s. %s", table.lone[0].place, more, hint)
     return tasks
 
 
@@ -128,14 +126,12 @@ class _Table:
         filled = line.filled
         lacks = bool(self._required - set(filled))
         is_beside = lacks and min(filled) > min(self._columns)
-        return all(
-            (
-                _UNIT.fullmatch(text)
-                and (lacks or self._kinds.get(at) == "number" or text[0] in "-=:")
-            )
-            or (lacks and self._kinds.get(at) == "number" and kind(text) == "label")
-            for at, text in filled.items()
-        ) and (is_beside or len(filled) > 1 or filled[min(filled)][0] in "-=")
+        for at, text in filled.items():
+            over_numbers = self._kinds.get(at) == "number"
+            is_unit = _UNIT.fullmatch(text) and (lacks or over_numbers or text[0] in "-=:")
+            if not (is_unit or (lacks and over_numbers and kind(text) == "label")):
+                return False
+        return is_beside or len(filled) > 1 or filled[min(filled)][0] in "-="
 
     def is_totals(self, line: RawRow, is_foot: bool, is_apart: bool) -> bool:
         label = _label(line)
@@ -184,9 +180,8 @@ class _Table:
         misfits = self._misfits(line)
         if is_marked and (is_set_off or misfits):
             return True
-        if (is_marked and is_odd and text[0].isalpha()) or (
-            is_apart and misfits and (is_odd or line.is_spaced)
-        ):
+        is_stray = is_apart and misfits and (is_odd or line.is_spaced)
+        if is_stray or (is_marked and is_odd and text[0].isalpha()):
             raise _doubt(line, _NOTE)
         return False
 
@@ -229,9 +224,8 @@ class _Table:
 
     def _is_marked(self, line: RawRow) -> bool:
         label = _label(line)
-        return not _asks(line) and bool(
-            _TOTAL.fullmatch(label) or _LIKE_A_TOTAL.fullmatch(label) or _NOTE_START.match(label)
-        )
+        is_total = _TOTAL.fullmatch(label) or _LIKE_A_TOTAL.fullmatch(label)
+        return bool(is_total or _NOTE_START.match(label)) and not _asks(line)
 
     def _is_odd(self, line: RawRow) -> bool:
         """Whether its first words stand among numbers, or are a label among sentences."""

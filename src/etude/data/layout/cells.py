@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -58,10 +58,8 @@ class RawRow:
     @property
     def is_names(self) -> bool:
         """Whether every value could be a column's name."""
-        return all(
-            _NAME.fullmatch(text) and len(text.split()) <= _MOST_WORDS
-            for text in self.filled.values()
-        )
+        texts = self.filled.values()
+        return all(_NAME.fullmatch(text) and len(text.split()) <= _MOST_WORDS for text in texts)
 
     @property
     def usual_names(self) -> int:
@@ -69,23 +67,6 @@ class RawRow:
         names = {text.lower() for text in self.filled.values() if _NAME.fullmatch(text)}
         words = (re.findall(r"[^\W_]+", name.partition("(")[0]) for name in names)
         return sum(0 < len(each) <= 2 and each[-1] in _USUAL_NAMES for each in words)
-
-
-def without_blanks(given: Iterable[RawRow]) -> list[RawRow]:
-    """The lines that hold something, each marked if it stands apart from the one above."""
-    lines: list[RawRow] = []
-    is_apart = False
-    for line in given:
-        if any(map(str.strip, line.cells)):
-            line.is_apart, is_apart = is_apart, False
-            lines.append(line)
-        elif lines and not line.merged:
-            is_apart = True
-    # Some programs put a blank line after every line.
-    if all(line.is_apart for line in lines[1:]):
-        for line in lines:
-            line.is_apart = False
-    return lines
 
 
 def kind(text: str) -> Kind:

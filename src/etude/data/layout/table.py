@@ -9,15 +9,7 @@ from itertools import pairwise, zip_longest
 from typing import Literal, NamedTuple
 
 from etude.data.layout.body import task_rows
-from etude.data.layout.cells import (
-    PROSE,
-    RawRow,
-    column_kinds,
-    kind,
-    used_columns,
-    warn_left_out,
-    without_blanks,
-)
+from etude.data.layout.cells import PROSE, RawRow, column_kinds, kind, used_columns, warn_left_out
 from etude.data.rows import Row, plain_name, to_row
 from etude.schema.errors import Ambiguous, Malformed
 
@@ -58,6 +50,23 @@ def table_rows(given: Iterable[RawRow], *, is_padded: bool = False) -> Iterator[
         yield to_row(line.place, {name: line.cells[column] for column, name in names.items()})
 
 
+def without_blanks(given: Iterable[RawRow]) -> list[RawRow]:
+    """The lines that hold something, each marked if it stands apart from the one above."""
+    lines: list[RawRow] = []
+    is_apart = False
+    for line in given:
+        if any(map(str.strip, line.cells)):
+            line.is_apart, is_apart = is_apart, False
+            lines.append(line)
+        elif lines and not line.merged:
+            is_apart = True
+    # Some programs put a blank line after every line.
+    if all(line.is_apart for line in lines[1:]):
+        for line in lines:
+            line.is_apart = False
+    return lines
+
+
 def _check(line: RawRow, width: int) -> None:
     if line.fault:
         raise Malformed(line.fault)
@@ -76,12 +85,9 @@ def _warn_of_lost_merges(header: RawRow, tasks: Sequence[RawRow], names: dict[in
     for column, name in names.items():
         values = [text for task in tasks if (text := task.cells[column].strip())]
         is_leading = is_leading and len(values) < len(tasks)
-        if (
-            (is_leading or name in _GROUP_NAMES)
-            and 0 < len(values) < len(tasks)
-            and tasks[0].cells[column].strip()
-            and all(one != other for one, other in pairwise(values))
-        ):
+        has_gaps = len(values) < len(tasks) and tasks[0].cells[column].strip()
+        is_group = is_leading or name in _GROUP_NAMES
+        if is_group and has_gaps and all(one != other for one, other in pairwise(values)):
             log.warning(
                 "Warning: %s: '%s' is empty in %d of %d tasks. If its cells were merged, repeat "
                 "the value in each row, or give the .xlsx file that has them merged.",
@@ -174,9 +180,8 @@ def _follows_titles(above: Sequence[RawRow], line: RawRow, below: Sequence[RawRo
     If not, the table has one column, and this is a value with a separator in it.
     """
     top, texts = above[0], list(line.filled.values())
-    if line.usual_names > line.is_spaced * top.usual_names and (
-        line.is_names or not line.is_spaced
-    ):
+    has_more_names = line.usual_names > line.is_spaced * top.usual_names
+    if has_more_names and (line.is_names or not line.is_spaced):
         return "yes"
     rows = [row for row in below if len(row.filled) > 1]
     if 2 * len(rows) < len(below) or (above[1:] and not rows):
@@ -294,7 +299,5 @@ def _is_task(line: RawRow, rows: Sequence[RawRow]) -> bool:
     if line.usual_names or _contrasts(line, rows):
         return False
     kinds = column_kinds(rows)
-    return any(
-        kind(text) in PROSE and " " in text and kinds.get(column) in PROSE
-        for column, text in line.filled.items()
-    )
+    above_prose = (text for column, text in line.filled.items() if kinds.get(column) in PROSE)
+    return any(kind(text) in PROSE and " " in text for text in above_prose)

@@ -23,16 +23,8 @@ Tokens = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 # Parameters that change no result, and the values at which the others change none.
-_HARMLESS = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-}
+_PROMPT_CACHE = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", *_PROMPT_CACHE}
 _NEUTRAL: Json = {
     "frequency_penalty": 0,
     "presence_penalty": 0,

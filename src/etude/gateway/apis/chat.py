@@ -5,19 +5,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from etude.chat.openai_format import (
-    FunctionSpec,
-    Many,
-    NamedFunction,
-    OpenAIMessage,
-    Payload,
-    tool_settings,
-)
+from etude.chat import openai_format
+from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, Payload
 from etude.gateway.apis import base
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
 from etude.utils.http import ApiError
+
+_CHUNK = "chat.completion.chunk"
 
 
 class _Tool(Payload):
@@ -46,9 +42,8 @@ class ChatRequest(base.ApiRequest):
     def queries(self) -> list[Query]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "invalid_value", "top_logprobs needs logprobs.", "top_logprobs")
-        choice = (
-            self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function
-        )
+        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
+        wanted = choice if isinstance(choice, str) else choice.function
         passed_on = self.extras | {"messages": [message.whole() for message in self.messages]}
         if self.tools:
             passed_on["tools"] = [tool.function.whole_tool() | tool.extras for tool in self.tools]
@@ -59,9 +54,7 @@ class ChatRequest(base.ApiRequest):
             messages=[message.typed() for message in self.messages],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=self.top_logprobs if self.logprobs else None,
-            **tool_settings(
-                [tool.function for tool in self.tools], choice, self.parallel_tool_calls
-            ),
+            **openai_format.tool_settings(functions, wanted, self.parallel_tool_calls),
         )
         return [query] * self.n
 
@@ -95,17 +88,15 @@ class _Writer(base.ReplyWriter[ChatRequest]):
             for at, call in enumerate(reply.tool_calls):
                 yield self._chunk(choice, {"tool_calls": [{"index": at, **call}]})
             ending = {"index": choice, "delta": {}, **self._ending(reply)}
-            yield base.event(
-                self._head("chat.completion.chunk", [ending]) | self._about_all(replies)
-            )
+            yield base.event(self._head(_CHUNK, [ending]) | self._about_all(replies))
         if self.request.stream_options.include_usage:
             usage = base.usage(replies, len(replies))
-            yield base.event(self._head("chat.completion.chunk", [], usage=usage))
+            yield base.event(self._head(_CHUNK, [], usage=usage))
         yield "data: [DONE]\n\n"
 
     def _chunk(self, index: int, delta: Json) -> str:
         choice = {"index": index, "delta": delta, "finish_reason": None}
-        return base.event(self._head("chat.completion.chunk", [choice]))
+        return base.event(self._head(_CHUNK, [choice]))
 
     def _ending(self, reply: Reply) -> Json:
         details = None if reply.token_details is None else {"content": reply.token_details}

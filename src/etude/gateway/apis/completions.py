@@ -28,10 +28,8 @@ class CompletionRequest(base.ApiRequest):
     logprobs: base.Alternatives | None = None
 
     def queries(self) -> list[Query]:
-        is_batch = isinstance(self.prompt, list) and any(
-            type(p) is not int for p in self.prompt[:1]
-        )
-        prompts: Any = self.prompt if is_batch else [self.prompt]
+        is_batch = isinstance(given := self.prompt, list) and given and type(given[0]) is not int
+        prompts: Any = given if is_batch else [given]
         if len(prompts) * self.n > base.MAX_CHOICES:
             message = f"A request may ask for at most {base.MAX_CHOICES} choices in all."
             raise ApiError(400, "invalid_value", message, "n")

@@ -6,14 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from etude.chat.openai_format import (
-    FunctionSpec,
-    Many,
-    NamedFunction,
-    OpenAIMessage,
-    Payload,
-    tool_settings,
-)
+from etude.chat import openai_format
+from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, Payload
 from etude.gateway.apis import base
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply, merged, tool_call
@@ -21,17 +15,11 @@ from etude.schema.records import Json
 from etude.utils.http import ApiError, unsupported
 
 _LOGPROBS = "message.output_text.logprobs"
+_UNKNOWN_ITEM = "an item is a message, function_call, function_call_output or reasoning"
 _SEND_ALL = "Send the whole conversation as `input`."
 # An endpoint is asked through its chat API, which has nothing like these.
 _STATE = ("previous_response_id", "conversation")
-_NOT_IN_CHAT = (
-    *_STATE,
-    "background",
-    "context_management",
-    "max_tool_calls",
-    "prompt",
-    "truncation",
-)
+_NOT_IN_CHAT = ("background", "context_management", "max_tool_calls", "prompt", "truncation")
 # These describe an item, and are no part of the message that it stands for.
 _ITEM_KEYS = ("id", "type", "status", "phase")
 _REASONING_KEYS = ("effort", "summary", "generate_summary")
@@ -78,12 +66,7 @@ _Item = Annotated[
     | Annotated[_FunctionCall, Tag("function_call")]
     | Annotated[_FunctionOutput, Tag("function_call_output")]
     | Annotated[_Reasoning, Tag("reasoning")],
-    Discriminator(
-        _kind,
-        custom_error_type="unknown_item",
-        custom_error_message="an item is a message, function_call, function_call_output or "
-        "reasoning",
-    ),
+    Discriminator(_kind, custom_error_type="unknown_item", custom_error_message=_UNKNOWN_ITEM),
 ]
 
 
@@ -110,14 +93,13 @@ class ResponseRequest(base.ApiRequest):
         passed_on = self._chat_parameters() | {"messages": [m.whole() for m in messages]}
         if self.tools:
             passed_on["tools"] = [tool.whole_tool() for tool in self.tools]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
         query = self._query(
             passed_on,
             messages=[message.typed() for message in messages],
             max_tokens=self.max_output_tokens,
-            top_logprobs=self.top_logprobs
-            if self.top_logprobs or _LOGPROBS in self.include
-            else None,
-            **tool_settings([*self.tools], self.tool_choice, self.parallel_tool_calls),
+            top_logprobs=self.top_logprobs or (0 if _LOGPROBS in self.include else None),
+            **openai_format.tool_settings([*self.tools], choice, parallel),
         )
         return [query]
 
@@ -128,7 +110,7 @@ class ResponseRequest(base.ApiRequest):
         """The parameters that only an endpoint can honour, as its chat API spells them."""
         others = self.others
         parameters = {name: value for name, value in self.extras.items() if name in others}
-        for name in parameters.keys() & _NOT_IN_CHAT:
+        for name in parameters.keys() & (*_STATE, *_NOT_IN_CHAT):
             raise unsupported(name, _SEND_ALL if name in _STATE else "")
         reasoning, text = parameters.pop("reasoning", {}), parameters.pop("text", {})
         if not isinstance(reasoning, dict) or not isinstance(text, dict):
@@ -154,9 +136,7 @@ class ResponseRequest(base.ApiRequest):
         return [base.parse(OpenAIMessage, message) for message in messages]
 
 
-def _add(
-    messages: list[Json], item: OpenAIMessage | _FunctionCall | _FunctionOutput | _Reasoning
-) -> None:
+def _add(messages: list[Json], item: _Item) -> None:
     """Adds an item. One reply's reasoning, text and calls become one message again."""
     last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
     if isinstance(item, _FunctionOutput):
@@ -199,12 +179,9 @@ class _Writer(base.ReplyWriter[ResponseRequest]):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
-        response = self._response(
-            "incomplete" if cut_by else "completed",
-            output=self._items(reply),
-            usage=usage,
-            incomplete_details={"reason": cut_by} if cut_by else None,
-        )
+        status, why = ("incomplete", {"reason": cut_by}) if cut_by else ("completed", None)
+        items = self._items(reply)
+        response = self._response(status, output=items, usage=usage, incomplete_details=why)
         return merged(reply.extras.get("response", {}), response)
 
     def begin(self) -> Iterator[str]:
@@ -259,9 +236,8 @@ class _Writer(base.ReplyWriter[ResponseRequest]):
         begun = item | {"status": "in_progress", "arguments": ""}
         yield self._event("output_item.added", output_index=index, item=begun)
         yield self._event("function_call_arguments.delta", **place, delta=arguments)
-        yield self._event(
-            "function_call_arguments.done", **place, arguments=arguments, name=item["name"]
-        )
+        done = {**place, "arguments": arguments, "name": item["name"]}
+        yield self._event("function_call_arguments.done", **done)
         yield self._event("output_item.done", output_index=index, item=item)
 
     def _items(self, reply: Reply) -> list[Json]:
@@ -286,13 +262,9 @@ class _Writer(base.ReplyWriter[ResponseRequest]):
         return {"item_id": item["id"], "output_index": index, "content_index": 0}
 
     def _response(self, status: str, **others: object) -> Json:
-        head = {
-            "id": self.id,
-            "object": "response",
-            "created_at": self.created,
-            "model": self.model,
-        }
-        return {**head, "status": status, "output": [], "error": None, **self._echoed, **others}
+        head = {"id": self.id, "object": "response", "created_at": self.created}
+        state: Json = {"model": self.model, "status": status, "output": [], "error": None}
+        return {**head, **state, **self._echoed, **others}
 
     def _event(self, name: str, /, **fields: object) -> str:
         data = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
