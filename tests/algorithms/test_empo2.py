@@ -12,8 +12,8 @@ from etude.algorithms.losses import LossInputs
 from etude.algorithms.registry import algorithm_of
 from etude.chat.tips import read_tip, situation, with_tips
 from etude.config.components import AlgorithmSettings
-from etude.schema.memory import Memory, Retrieval, Tip
 from etude.schema.messages import Message
+from etude.schema.version import Memory, Retrieval, Tip
 from etude.training.samples import to_samples
 from tests.support.records import make_call, make_rollout
 

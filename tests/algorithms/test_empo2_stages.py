@@ -12,10 +12,9 @@ from etude.config.components import SamplerSettings
 from etude.config.settings import ModelSettings
 from etude.engines.loading import open_model
 from etude.schema.errors import Unloadable, Unsupported
-from etude.schema.memory import read_memory
 from etude.schema.sampling import Decoding
 from etude.schema.tables import CALLS
-from etude.schema.version import Version
+from etude.schema.version import Version, read_memory
 from tests.support.projects import ProbeProject
 from tests.support.reference import reply_logprobs, stock_model
 from tests.support.stage import chat, client_for, recording_gateway, run_agent

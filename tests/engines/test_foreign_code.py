@@ -12,7 +12,7 @@ from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import load_weights, save_new_adapter
 from etude.engines.retriever import Retriever
 from etude.schema.errors import Damaged, Unloadable
-from etude.schema.memory import Memory, Retrieval
+from etude.schema.version import Memory, Retrieval
 
 
 class Toucher:

@@ -6,7 +6,7 @@ import pytest
 
 from etude.config.components import AlgorithmSettings
 from etude.engines.retriever import Retriever
-from etude.schema.memory import Memory, Retrieval, Tip
+from etude.schema.version import Memory, Retrieval, Tip
 
 LOVELY, SUNNY, STADIUM = (
     "The weather is lovely today.",

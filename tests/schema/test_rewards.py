@@ -1,8 +1,7 @@
 import pytest
 
 from etude.evaluation.scores import pair, summarize
-from etude.schema.records import Status
-from etude.schema.rewards import failures_last
+from etude.schema.records import Status, failures_last
 from tests.support.records import make_rollout
 
 

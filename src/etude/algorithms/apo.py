@@ -15,9 +15,8 @@ from etude.algorithms.search import POLICY, Search, SearchContext, SearchSetting
 from etude.config.compose import VersionLine, blamed_on
 from etude.config.section import Count
 from etude.schema.errors import InputError, InvalidValue, MissingValue, Outage, TooLarge, suggest
-from etude.schema.records import Json, Rollout
+from etude.schema.records import Json, Rollout, extremes, failures_last
 from etude.schema.resources import LLM, PromptTemplate
-from etude.schema.rewards import extremes, failures_last
 from etude.schema.transcripts import Transcript
 
 # Takes a question, and gives the reply and whether it is whole. Raises TooLong.

@@ -19,8 +19,8 @@ from etude.algorithms.losses import (
 from etude.config.components import AlgorithmSettings, Component
 from etude.config.compose import VersionLine, blamed_on
 from etude.config.section import Count
-from etude.schema.memory import Memory
 from etude.schema.records import Call, Rollout, Sample, Status
+from etude.schema.version import Memory
 
 Weighting = Literal["token", "call", "rollout"]
 # By sample id, a value for each sampled token.

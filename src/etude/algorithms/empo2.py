@@ -13,8 +13,8 @@ from etude.algorithms.base import Credit, RolloutBatch
 from etude.algorithms.grpo import GroupRelative, GroupRelativeSettings
 from etude.algorithms.losses import LossInputs, LossOutputs
 from etude.config.section import Count, Fraction, NonNegative
-from etude.schema.memory import Memory, Tip
 from etude.schema.records import Call, Rollout
+from etude.schema.version import Memory, Tip
 
 Mode = Literal["without_tips", "tips_removed", "tips_kept"]
 _MOST_STATES = 100_000

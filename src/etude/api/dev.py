@@ -22,13 +22,13 @@ from etude.engines.verl.keys import check_verl_keys
 from etude.history.lookup import check_version
 from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.preflight import Preflight
-from etude.schema.display import printable
 from etude.schema.errors import InvalidValue
 from etude.schema.identity import derive_seed
 from etude.schema.layout import START, Project
 from etude.schema.records import Task, grouped, new_group, rollout_pattern
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.tables import read_transcripts
+from etude.schema.text import printable
 from etude.schema.transcripts import Transcript
 from etude.training.samples import prefix_breaks
 

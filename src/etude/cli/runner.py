@@ -9,8 +9,8 @@ from etude.config.compose import compose
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.runner.api import poll
 from etude.runner.spec import agent_hash, load_runner_spec
-from etude.schema.display import printable
 from etude.schema.errors import Conflict, InvalidValue
+from etude.schema.text import printable
 from etude.store.client import open_store
 from etude.utils.processes import until_stopped
 

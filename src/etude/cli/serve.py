@@ -16,9 +16,8 @@ from etude.history.folder import History
 from etude.history.lookup import check_version, default_version, find_stored
 from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
-from etude.schema.memory import read_memory
 from etude.schema.resources import PromptTemplate, read_resources
-from etude.schema.version import Version
+from etude.schema.version import Version, read_memory
 from etude.serving.champion import ChampionFollower, open_stored
 from etude.tracking.mirror import follow_alias
 from etude.utils.http import address_of, listening, new_app, require_token, serving

@@ -10,7 +10,7 @@ from etude.data.catalog import TaskCatalog
 from etude.data.dataset import read_rows
 from etude.data.fields import to_task
 from etude.data.splits import duplicates, repeats
-from etude.schema.display import printable_json
+from etude.schema.text import printable_json
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from etude.collection.services import Policy, RolloutServices, stage_store, star
 from etude.config.plans import AgentPlan
 from etude.schema.errors import TooManyErrors
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
-from etude.schema.records import Call, Rollout, Span, Status
-from etude.schema.rewards import failures_last
+from etude.schema.records import Call, Rollout, Span, Status, failures_last
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
 from etude.schema.transcripts import Transcript
 from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store

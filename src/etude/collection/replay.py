@@ -16,9 +16,8 @@ from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed, digest
 from etude.schema.messages import AssistantMessage, ToolCall
 from etude.schema.queries import Query, Reply
-from etude.schema.records import Json, Rollout, Task, new_group
+from etude.schema.records import Json, Rollout, Task, extremes, failures_last, new_group
 from etude.schema.resources import LLM, PromptTemplate, Resource, to_json
-from etude.schema.rewards import extremes, failures_last
 from etude.schema.transcripts import Transcript
 from etude.store import checks
 from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store

@@ -29,9 +29,9 @@ from etude.gateway.swapping import SwappableModel
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import load_runner_spec
 from etude.schema.files import write_text
-from etude.schema.memory import Memory
 from etude.schema.resources import Resource
 from etude.schema.sampling import Decoding
+from etude.schema.version import Memory
 from etude.store.client import open_store
 from etude.store.interface import Store
 from etude.store.routes import add_store_routes

@@ -8,6 +8,7 @@ from etude.data import questions
 from etude.data.questions import FEW_VALUES, FieldHashes, count_questions, question_of
 from etude.schema.records import Task
 
+_Fields = tuple[str, ...]
 Renames = dict[str, str]  # the fields that old and new tasks share, from the old name to the new
 
 
@@ -123,9 +124,7 @@ def _merged(cohorts: Sequence[TaskCohort]) -> list[TaskCohort]:
     return list(kinds.values())
 
 
-def _ways_to_compare(
-    old: TaskCohort, now: TaskCohort
-) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+def _ways_to_compare(old: TaskCohort, now: TaskCohort) -> Iterator[tuple[_Fields, _Fields]]:
     """Old fields and new ones, such that tasks which agree in them ask the same."""
     yield tuple(old.question), tuple(now.question)
     renames = _renames(old, now)

@@ -50,9 +50,8 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Row]:
             name = _choose_sheet(path, results, sheet)
             yield from table_rows(_lines(path, results[name], formulas[name]), is_padded=True)
     except _DAMAGE as error:
-        raise Malformed(
-            f"{path}: not a whole .xlsx file, or one with a password: {error}. Save it again."
-        ) from None
+        problem = f"not a whole .xlsx file, or one with a password: {error}"
+        raise Malformed(f"{path}: {problem}. Save it again.") from None
 
 
 def _choose_sheet(path: Path, workbook: Any, wanted: str | None) -> str:

@@ -11,8 +11,8 @@ from etude.engines.model import Model
 from etude.engines.openai.model import EndpointModel
 from etude.engines.registry import sampler_of
 from etude.engines.tips import TipAugmentedModel
-from etude.schema.memory import Memory
 from etude.schema.sampling import Decoding
+from etude.schema.version import Memory
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from etude.chat.template import why_unloadable
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder
 from etude.schema.errors import Unloadable
-from etude.schema.memory import Memory
+from etude.schema.version import Memory
 
 _MOST_TOKENS = 256
 _CACHED = 4096

@@ -13,8 +13,7 @@ from etude.evaluation.scores import pass_rates, reward_with_interval, summarize
 from etude.schema import layout
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.layout import START, Project
-from etude.schema.records import Json, Rollout, Task
-from etude.schema.rewards import extremes
+from etude.schema.records import Json, Rollout, Task, extremes
 from etude.schema.tables import ROLLOUTS, read_columns
 from etude.schema.version import Version
 

@@ -9,8 +9,7 @@ from statistics import fmean
 
 from etude.data.fields import family
 from etude.schema.design import SamplingDesign
-from etude.schema.records import Json, Rollout, Status, Task
-from etude.schema.rewards import failures_last
+from etude.schema.records import Json, Rollout, Status, Task, failures_last
 
 # Values that may depend on one another share an inner list. The lists are independent.
 Clusters = list[list[float]]

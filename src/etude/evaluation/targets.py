@@ -19,11 +19,10 @@ from etude.history.card import StoredVersion
 from etude.schema.errors import Mismatch
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
-from etude.schema.memory import Memory, read_memory
 from etude.schema.records import Json, Rollout, Split, Task, new_group, rollout_pattern
 from etude.schema.resources import Resource, read_resources, to_json
 from etude.schema.tables import CALLS, ROLLOUTS, read_columns
-from etude.schema.version import Version
+from etude.schema.version import Memory, Version, read_memory
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,7 @@ from etude.history.folder import History
 from etude.schema.files import copy, remove
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, START, Project
-from etude.schema.records import Split
-from etude.schema.rewards import extremes
+from etude.schema.records import Split, extremes
 from etude.schema.tables import ROLLOUTS, TASKS, are_whole
 from etude.schema.version import check_intact
 

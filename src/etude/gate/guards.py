@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from etude.config.settings import GateSettings, GuardSettings
 from etude.evaluation.scores import Evaluation, clustered, estimate_mean, rewards_seen, task_scores
 from etude.schema.errors import suggest
-from etude.schema.rewards import failures_last
+from etude.schema.records import failures_last
 
 # Rates that differ by exactly the limit must not fail by rounding.
 _ROUNDING = 1e-9

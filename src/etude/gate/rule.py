@@ -13,7 +13,7 @@ from etude.history.card import Lineage
 from etude.schema.design import SamplingDesign
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, START
-from etude.schema.rewards import extremes
+from etude.schema.records import extremes
 from etude.schema.version import Version
 
 FALSE_PROMOTIONS = 0.05

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from etude.config.environment import load_env_file
 from etude.config.secrets import concealed
 from etude.runner.agent.exits import no_early_success
-from etude.schema.display import printable
 from etude.schema.errors import EtudeError, OutOfBudget, explain_full_disk
 from etude.schema.layout import Project
+from etude.schema.text import printable
 
 if TYPE_CHECKING:
     from etude.config.settings import Settings

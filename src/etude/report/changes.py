@@ -15,9 +15,8 @@ from etude.history.folder import History
 from etude.report.turns import Excerpt, Turn, abridged, excerpt, turns_of
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, SEARCH_FILE, START, Project
-from etude.schema.records import Json, Rollout
+from etude.schema.records import Json, Rollout, extremes, failures_last
 from etude.schema.resources import PromptTemplate, Resource, read_resources, saved_form
-from etude.schema.rewards import extremes, failures_last
 from etude.schema.tables import ROLLOUTS, read_transcripts
 from etude.schema.transcripts import Transcript
 

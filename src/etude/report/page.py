@@ -19,10 +19,10 @@ from etude.history.folder import History
 from etude.report.changes import changes, diffs, searches
 from etude.report.charts import gain_chart, learning_curve, ledger, length_curve, time_spent
 from etude.report.summary import verdict
-from etude.schema.display import printable
 from etude.schema.errors import Mismatch
 from etude.schema.files import read_json, write_text
 from etude.schema.layout import METRICS_FILE, PAGE_FILE, START, Project
+from etude.schema.text import printable
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

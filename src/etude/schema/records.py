@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import compress
@@ -17,6 +17,7 @@ Value = TypeVar("Value")
 
 # The role under which a call records a prompt that came through no chat template.
 PROMPT_ROLE = "prompt"
+_FAILURE_MARGIN = 0.1  # so that a failure loses to the worst success, and does not tie with it
 
 
 @dataclass(frozen=True)
@@ -210,3 +211,24 @@ class Ledger:
         requested, trained = self.requested + other.requested, self.trained + other.trained
         left_out = dict(Counter(self.left_out) + Counter(other.left_out))
         return Ledger(requested, trained, left_out, self.prefix_breaks + other.prefix_breaks)
+
+
+def extremes(rollouts: Iterable[Rollout], earlier: Iterable[float] = ()) -> list[float]:
+    """The lowest and the highest reward of a success, if there was one."""
+    earned = [r.reward for r in rollouts if r.reward is not None and not r.status.is_policy_failure]
+    earned += earlier
+    return [min(earned), max(earned)] if earned else []
+
+
+def failures_last(rollouts: Sequence[Rollout], earned: Iterable[float] = ()) -> list[Rollout]:
+    """The rollouts, with one reward for all failures, under any success here or in `earned`.
+
+    Where rewards are costs, a failure would otherwise score better than a success.
+    """
+    given = [r.reward for r in rollouts if r.reward is not None and r.status.is_policy_failure]
+    if not given:
+        return list(rollouts)
+    reward = min(given)
+    if (lowest := min(extremes(rollouts, earned), default=reward)) < reward:
+        reward = lowest - _FAILURE_MARGIN * abs(lowest)
+    return [replace(r, reward=reward) if r.status.is_policy_failure else r for r in rollouts]

@@ -1,4 +1,4 @@
-"""Opens text files: Unicode, plain or in gzip."""
+"""Text: opening its files, which are Unicode, plain or in gzip, and printing it safely."""
 
 import gzip
 import io
@@ -16,6 +16,8 @@ from etude.schema.limits import MAX_FILE_BYTES
 HOLDS_NUL = "holds a NUL character, which no text does. Remove it, or save the file again as UTF-8"
 
 _GZIP_START = b"\x1f\x8b"
+# A model's or a tool's text must not be able to move the cursor or recolour the screen.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def read_text(path: Path) -> str:
@@ -70,3 +72,15 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise Malformed(f"{path}: not a whole gzip file: {error}.") from None
     except OSError as error:
         raise Inaccessible(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_json(value: object) -> str:
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json_text(value))
+
+
+def json_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from etude.schema.display import json_text
 from etude.schema.records import Json
+from etude.schema.text import json_text
 
 ToolUse = tuple[str, Json]  # a tool's name and its arguments
 

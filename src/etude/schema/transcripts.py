@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from etude.schema.display import json_text, printable
 from etude.schema.records import Call, Json, Rollout, Span
+from etude.schema.text import json_text, printable
 
 _SPAN_WIDTH = 300
 

@@ -1,6 +1,6 @@
-"""A version's identity, kept in its checkpoint's version.json."""
+"""What a version's checkpoint holds beside its weights: its identity, and its memory of tips."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from etude.schema.errors import Damaged, Malformed
@@ -94,3 +94,49 @@ def _weights_id(checkpoint: Path, base_revision: str) -> str:
 
 def _part_digests(checkpoint: Path, *names: str) -> dict[str, str]:
     return {name: path_digest(checkpoint / name) for name in names if (checkpoint / name).exists()}
+
+
+@dataclass(frozen=True)
+class Tip:
+    """Advice that the model wrote after an episode."""
+
+    text: str
+    situation: str  # it is shown in those like this one
+    score: float  # the reward of the episode that it is about
+    rollout_id: str
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """How tips are found. It is kept with them, so that a version always finds the same ones."""
+
+    embedder: str
+    revision: str
+    min_similarity: float
+    tips_shown: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """EMPO²'s tips and visit counts."""
+
+    retrieval: Retrieval
+    rounds: int = 0  # that it has taken in
+    tips: list[Tip] = field(default_factory=list)  # the oldest first
+    visits: dict[str, int] = field(default_factory=dict)  # episodes by state, the stalest first
+
+
+def read_memory(folder: Path | None) -> Memory | None:
+    if folder is None or not (path := folder / MEMORY_FILE).exists():
+        return None
+    found = read_json(path)
+    try:
+        tips = [Tip(**tip) for tip in found["tips"]]
+        return Memory(Retrieval(**found["retrieval"]), found["rounds"], tips, found["visits"])
+    except (KeyError, TypeError) as error:
+        raise unreadable(path, error) from None
+
+
+def write_memory(folder: Path, memory: Memory | None) -> None:
+    if memory:
+        write_json(folder / MEMORY_FILE, asdict(memory))

@@ -20,7 +20,7 @@ from etude.history.folder import History
 from etude.history.lookup import champion_of
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
-from etude.schema.memory import read_memory
+from etude.schema.version import read_memory
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from etude.schema.display import json_text
 from etude.schema.errors import ServiceFailed
 from etude.schema.identity import digest
+from etude.schema.text import json_text
 from etude.schema.version import OPTIMIZER_FILE
 from etude.tracking.connection import is_server
 from etude.tracking.record import (

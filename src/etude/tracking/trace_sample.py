@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from etude.algorithms.advantages import rewards_of, scored_groups
-from etude.schema.display import printable
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
 from etude.schema.records import Call, Json, Rollout, Span, Status
 from etude.schema.tables import ROLLOUTS, read_transcripts
+from etude.schema.text import printable
 from etude.schema.transcripts import Transcript, steps
 from etude.tracking.record import Trace, TraceSpan
 

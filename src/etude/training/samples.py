@@ -13,11 +13,11 @@ from etude.algorithms.search import Search
 from etude.schema import layout
 from etude.schema.files import atomic, write_json
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE
-from etude.schema.memory import read_memory, write_memory
 from etude.schema.records import Call, Ledger, Rollout, Sample, rewards_by_call
 from etude.schema.resources import read_resources, write_resources
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES, open_parquet
 from etude.schema.transcripts import to_conversations
+from etude.schema.version import read_memory, write_memory
 
 log = logging.getLogger(__name__)
 

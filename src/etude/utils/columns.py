@@ -7,7 +7,7 @@ from io import StringIO
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from etude.schema.display import printable
+from etude.schema.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

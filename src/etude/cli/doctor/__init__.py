@@ -21,9 +21,9 @@ from etude.engines.hub import config_folder
 from etude.engines.openai.backend import probe
 from etude.engines.registry import sampler_of
 from etude.pipeline.preflight import Preflight
-from etude.schema.display import printable
 from etude.schema.errors import CheckFailed, EtudeError
 from etude.schema.layout import Project
+from etude.schema.text import printable
 from etude.utils.http import ApiError
 
 # A person is waiting, so a server that is down is not tried again.

@@ -15,8 +15,7 @@ from etude.config.components import AlgorithmSettings
 from etude.config.compose import VersionLine, blamed_on
 from etude.config.plans import CollectPlan
 from etude.schema.errors import Conflict
-from etude.schema.records import Rollout
-from etude.schema.rewards import failures_last
+from etude.schema.records import Rollout, failures_last
 
 log = logging.getLogger(__name__)
 

@@ -24,11 +24,11 @@ from etude.config.settings import CollectSettings, DecodingSettings, Settings
 from etude.engines.registry import sampler_of
 from etude.gateway.recording import Gateway
 from etude.gateway.routes import add_serving_routes
-from etude.schema.display import printable
 from etude.schema.files import write_json, write_jsonl
 from etude.schema.layout import QUESTIONS_FILE, SEARCH_FILE, SHOWN_FILE
 from etude.schema.records import Json, Rollout, Status, Task
 from etude.schema.resources import LLM, write_resources
+from etude.schema.text import printable
 from etude.store.interface import POLL_SECONDS, Store
 from etude.utils.http import bypass_proxies
 

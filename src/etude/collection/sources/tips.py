@@ -20,10 +20,10 @@ from etude.engines.model import Model
 from etude.engines.registry import sampler_of
 from etude.schema.errors import NotInstalled, Outage, Unsupported
 from etude.schema.identity import derive_seed
-from etude.schema.memory import Memory, Retrieval, Tip, read_memory, write_memory
 from etude.schema.messages import Message
 from etude.schema.queries import Query
 from etude.schema.records import Call, Rollout
+from etude.schema.version import Memory, Retrieval, Tip, read_memory, write_memory
 from etude.utils.http import ApiError
 from etude.utils.loops import run_to_end
 from etude.utils.progress import progress

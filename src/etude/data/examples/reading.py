@@ -263,13 +263,9 @@ def _turns(messages: list[Json], start: int, name: str, row: Fields) -> list[Tur
     """The replies to learn from: not those with `weight: 0`, nor a greeting before any user."""
     first_user = next((at for at, m in enumerate(messages) if m["role"] == "user"), 0)
     plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
-    turns = [
-        Turn(plain[:at], plain[at])
-        for at, message in enumerate(messages)
-        if at >= max(start, first_user + 1)
-        and message["role"] == "assistant"
-        and message.get("weight") != 0
-    ]
+    later = range(max(start, first_user + 1), len(messages))
+    replies = (at for at in later if messages[at]["role"] == "assistant")
+    turns = [Turn(plain[:at], plain[at]) for at in replies if messages[at].get("weight") != 0]
     if not turns:
         unread = lost(row.left, messages, messages)
         raise ValueError(

@@ -24,9 +24,9 @@ from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.executors.base import Result
 from etude.pipeline.executors.dvc.executor import DvcExecutor, open_executor
 from etude.pipeline.executors.dvc.regression import ChampionCheck
-from etude.schema.display import printable
 from etude.schema.errors import EtudeError, ProjectBusy, TransientError
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
+from etude.schema.text import printable
 
 log = logging.getLogger(__name__)
 

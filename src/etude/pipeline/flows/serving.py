@@ -18,7 +18,6 @@ from pydantic import BaseModel, ValidationError
 
 from etude.config.environment import DEFAULT_HOST, origin
 from etude.config.layers import read_layer
-from etude.schema.display import printable
 from etude.schema.errors import (
     EtudeError,
     Inaccessible,
@@ -27,6 +26,7 @@ from etude.schema.errors import (
     ProcessFailed,
 )
 from etude.schema.records import Json
+from etude.schema.text import printable
 from etude.utils.processes import child_process, how_it_ended, until_stopped
 
 _SERVED_KEYS = ("name", "entrypoint", "schedules", "parameters", "description", "tags", "paused")

@@ -8,8 +8,8 @@ from etude.gate.promotion import apply_decision, champion_status
 from etude.history.backup import back_up
 from etude.history.folder import History
 from etude.report.page import write_page
-from etude.schema.display import printable
 from etude.schema.layout import PAGE_FILE, SUMMARY_FILE, Project
+from etude.schema.text import printable
 from etude.storage import persist, store_checkpoints
 from etude.tracking import mirror
 from etude.utils.work import discard_finished
