@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from etude.api.scoring import Evaluator
+from etude.cli.eval import Evaluator
 from etude.config.compose import compose
 from etude.config.layers import read_layer
 from etude.evaluation.scores import estimate_mean, pair

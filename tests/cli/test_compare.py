@@ -16,8 +16,7 @@ import pytest
 from wcwidth import wcswidth
 
 import etude
-from etude.cli.compare.answers import TaskTranscripts
-from etude.cli.compare.sheet import sheets
+from etude.cli.compare import TaskTranscripts, sheets
 from etude.cli.main import main
 from etude.config.plans import EvaluatePlan
 from etude.schema.records import Status, Task

@@ -14,7 +14,7 @@ from etude.evaluation.scores import (
     summarize,
 )
 from etude.schema.records import Status
-from tests.support.records import make_rollout
+from tests.support.records import SCORING, make_rollout
 
 
 def rollouts_of(rewards):
@@ -57,12 +57,12 @@ def test_pass_at_k_is_the_share_of_all_draws_of_k_that_hold_a_pass():
 
 
 def test_a_failed_evaluation_stays_in_the_denominator_as_the_worst_reward():
-    metrics = summarize(rollouts_of([[1.0], [-2.0], [None], [1.0]]), 0.0, 1.0, None)
+    metrics = summarize(rollouts_of([[1.0], [-2.0], [None], [1.0]]), SCORING)
     assert (metrics["reward"], metrics["tasks"], metrics["unscored"]) == (-0.5, 4, 1)
 
 
 def test_one_task_has_no_interval():
-    assert "reward_low" not in summarize(rollouts_of([[1.0, 0.0]]), 0.0, 1.0, None)
+    assert "reward_low" not in summarize(rollouts_of([[1.0, 0.0]]), SCORING)
 
 
 def test_a_failure_on_either_side_counts_against_the_candidate():

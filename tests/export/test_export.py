@@ -24,7 +24,7 @@ from etude.config.settings import ModelSettings
 from etude.data.examples.reading import Turn, to_example
 from etude.data.rows import Row
 from etude.engines.embedded.merge import save_merged
-from etude.export.rows import for_datasets, preference_rows, sft_rows
+from etude.export.conversations import for_datasets, preference_rows, sft_rows
 from etude.schema.errors import (
     Ambiguous,
     CheckFailed,

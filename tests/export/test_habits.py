@@ -11,8 +11,8 @@ from etude.chat.fitting import TemplateAdapter
 from etude.chat.renderer import Renderer
 from etude.config.settings import ModelSettings
 from etude.export.chat_template import as_trained
-from etude.export.generation import save_decoding
-from etude.export.rows import _for_templates
+from etude.export.checkpoints import save_decoding
+from etude.export.conversations import _for_templates
 from etude.schema.sampling import Decoding
 from tests.support.calls import TOOLS, used
 from tests.support.chat_templates import chat_template

@@ -5,13 +5,13 @@ import pytest
 from etude.config.settings import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.decision import title
-from etude.gate.guards import compare_with_past
 from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
+from etude.gate.vetoes import compare_with_past
 from etude.history.card import Lineage
 from etude.schema.design import SamplingDesign
 from etude.schema.layout import CHAMPION, ENDPOINT
 from etude.schema.records import Status
-from tests.support.records import make_rollout
+from tests.support.records import SCORING, make_rollout
 
 
 def scored(name, rewards, length=10, failures=0, **metrics):
@@ -171,5 +171,5 @@ def test_a_guard_stops_any_gain(candidate, guards, breach):
 )
 def test_a_fall_must_be_more_than_noise(now, margin, how):
     past, gate = scored("past", wins(80)), GateSettings(margin=margin)
-    fallen = compare_with_past(past, now, gate, 0.0, None).fallen
+    fallen = compare_with_past(past, now, gate, SCORING).fallen
     assert how in fallen if how else fallen is None

@@ -5,7 +5,7 @@ from scipy.stats import binomtest
 
 from etude.config.settings import GateSettings
 from etude.gate.rule import Gate
-from etude.gate.slices import chance_of_such_a_fall
+from etude.gate.vetoes import chance_of_such_a_fall
 from etude.schema.design import SamplingDesign, SliceTasks
 from tests.gate.test_rule import scored, wins
 

@@ -11,8 +11,8 @@ import pytest
 import yaml
 from dvc.repo import Repo
 
+from etude.cli.init import UndoableWriter
 from etude.cli.main import main
-from etude.cli.scaffold.files import UndoableWriter
 from etude.schema.errors import Conflict, DiskFull, NotInstalled, WouldOverwrite
 from tests.support.projects import REPOSITORY
 

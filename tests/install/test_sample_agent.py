@@ -8,7 +8,7 @@ import pytest
 
 import etude
 from etude.agents import calculator
-from etude.cli.scaffold.sample import sample_agent
+from etude.cli.sample import sample_agent
 from etude.gateway.routes import add_serving_routes
 from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.scripted import ScriptedSampler, scripted

@@ -2,7 +2,7 @@ import pytest
 
 from etude.evaluation.scores import pair, summarize
 from etude.schema.records import Status, failures_last
-from tests.support.records import make_rollout
+from tests.support.records import SCORING, make_rollout
 
 
 def rollouts(*rewards, failures=1, status=Status.FAILED):
@@ -27,4 +27,4 @@ def test_a_failure_scores_under_every_success_that_is_under_its_own_reward(
 def test_failing_every_task_is_no_way_to_win():
     costly, failing = rollouts(-5, -5, failures=0), rollouts(failures=2)
     assert set(pair(costly, failing, 0.0).gains.values()) == {-0.5}
-    assert summarize(failing, 0.0, 1.0, None, earned=[-5, -5])["reward"] == -5.5
+    assert summarize(failing, SCORING, earned=[-5, -5])["reward"] == -5.5

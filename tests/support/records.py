@@ -5,6 +5,8 @@ from pathlib import Path
 from etude.algorithms.base import RolloutBatch
 from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings
+from etude.config.plans import EvaluatePlan
+from etude.config.settings import TaskSettings
 from etude.schema.records import Call, Rollout, Status
 from etude.training.samples import to_samples, trainable_calls
 
@@ -47,3 +49,9 @@ def make_call(rollout_id, index, prompt, reply, top_p=1.0, **others):
         "ended_at": 1.0,
     }
     return Call(rollout_id, index=index, prompt_ids=prompt, completion_ids=reply, **fields | others)
+
+
+# Only what scoring reads: a failure earns 0, and 1 is a pass.
+SCORING = EvaluatePlan.model_construct(
+    task=TaskSettings(agent="a.py:f"), pass_reward=1.0, split_by=None
+)

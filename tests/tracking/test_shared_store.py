@@ -2,9 +2,8 @@
 
 import shutil
 
-from etude.tracking.mirror import sync
+from etude.tracking.mirror import TrackingTarget, sync
 from etude.tracking.record import RunRecord, record_files
-from etude.tracking.target import TrackingTarget
 from tests.tracking.nights import Store
 
 

@@ -6,8 +6,7 @@ import etude
 from etude.schema.records import Span, Status
 from etude.schema.transcripts import Transcript
 from etude.tracking.connection import connect
-from etude.tracking.experiment import log_traces
-from etude.tracking.trace_sample import to_trace
+from etude.tracking.traces import log_traces, to_trace
 from tests.support.records import make_call, make_rollout
 
 

@@ -107,13 +107,10 @@ class Arguments:
         elif isinstance(choice, str):
             choice = interpret("algorithm", choice, Path())
         elif not isinstance(choice, Mapping | None):
-            raise InvalidValue(
-                "algorithm must be a preset's name, a dict of settings or a function."
-            )
+            forms = "a preset's name, a dict of settings or a function"
+            raise InvalidValue(f"algorithm must be {forms}.")
         if choice is not None:
-            named = {
-                key: self._name(key, value) for key, value in choice.items() if callable(value)
-            }
+            named = {key: self._name(key, each) for key, each in choice.items() if callable(each)}
             self.set_group("algorithm", {**choice, **named})
 
     def set_examples(self) -> None:

@@ -96,13 +96,9 @@ def try_out(
     for number, task in enumerate(pool[:n], 1):
         seeds = (derive_seed(run.seed, "dev", number, member) for member in range(group_size))
         requested += new_group(pattern, task, str(number), seeds)
-    policy = Policy(
-        project.root,
-        checkpoint,
-        run.collect.decoding,
-        {**resources, **(read_resources(checkpoint) if checkpoint else {})},
-        trained_agents=run.collect.trained_agents,
-    )
+    own = {**resources, **(read_resources(checkpoint) if checkpoint else {})}
+    decoding, agents = run.collect.decoding, run.collect.trained_agents
+    policy = Policy(project.root, checkpoint, decoding, own, trained_agents=agents)
     with TemporaryDirectory() as folder:
         with RolloutCollector(plan, Path(folder, "store.db"), None) as collector:
             collector.run(requested, policy)

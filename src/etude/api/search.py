@@ -22,6 +22,8 @@ from etude.utils.signatures import wanted_arguments
 
 
 class Algorithm(Protocol):
+    """A function that `@etude.algorithm` has marked."""
+
     def __call__(self, *arguments: Any, **named: Any) -> Any: ...
 
     def run(
@@ -35,6 +37,16 @@ class Algorithm(Protocol):
         queue: str = DEFAULT_QUEUE,
     ) -> dict[str, Resource]:
         """Runs it here, against a store that has runners. Returns the newest resources."""
+        environment.load_env_file(Path())
+        training = [row.values for row in rows_of(tasks)]
+        apart = [] if held_out is None else [row.values for row in rows_of(held_out)]
+        pattern = Rollout(secrets.token_hex(8), "", "", "", "train", 0, secrets.randbits(63), {})
+        store = store or environment.store_url()
+        with nullcontext(store) if isinstance(store, Store) else open_store(store) as opened:
+            start = opened.resources() | dict(resources or {})
+            searched = ReplayingStore(opened, queue, start, pattern)
+            call_algorithm(self, SearchContext(searched, training, apart, {}, False), options or {})
+            return searched.resources()
 
 
 def algorithm(function: Callable[..., Any]) -> Algorithm:
@@ -45,31 +57,6 @@ def algorithm(function: Callable[..., Any]) -> Algorithm:
     `PromptTemplate` or `LLM`. What it publishes last, or returns, is the next version's.
     """
     wanted_arguments(function, "algorithm")
-    vars(function)["run"] = partial(_run_alone, function)
-    return cast(Algorithm, function)
-
-
-def _run_alone(
-    function: Callable[..., Any],
-    store: Store | str | os.PathLike[str] | None = None,
-    *,
-    tasks: Source,
-    held_out: Source | None = None,
-    resources: Mapping[str, Resource] | None = None,
-    options: Mapping[str, Any] | None = None,
-    queue: str = DEFAULT_QUEUE,
-) -> dict[str, Resource]:
-    environment.load_env_file(Path())
-    training = [row.values for row in rows_of(tasks)]
-    apart = [] if held_out is None else [row.values for row in rows_of(held_out)]
-    pattern = Rollout(secrets.token_hex(8), "", "", "", "train", 0, secrets.randbits(63), {})
-    with (
-        nullcontext(store)
-        if isinstance(store, Store)
-        else open_store(store or environment.store_url()) as opened
-    ):
-        searched = ReplayingStore(
-            opened, queue, opened.resources() | dict(resources or {}), pattern
-        )
-        call_algorithm(function, SearchContext(searched, training, apart, {}, False), options or {})
-        return searched.resources()
+    marked = cast(Algorithm, function)
+    vars(function)["run"] = partial(Algorithm.run, marked)
+    return marked

@@ -15,22 +15,14 @@ from etude.config.settings import EvaluateSettings, Settings
 from etude.data.catalog import TaskCatalog
 from etude.data.dataset import Source
 from etude.data.fields import to_task
-from etude.data.rows import Row
-from etude.history.lookup import none_to_ship, version_to_ship
+from etude.history.lookup import check_is_among, none_to_ship, version_to_ship
 from etude.pipeline.entrypoint import announcing_failure, entrypoint
 from etude.pipeline.executors.local import LocalExecutor
 from etude.pipeline.lock import project_lock
 from etude.pipeline.splitting import splits_of
 from etude.runner.api import poll
 from etude.runner.spec import agent_hash, load_runner_spec
-from etude.schema.errors import (
-    Conflict,
-    InvalidValue,
-    NotFound,
-    UnknownName,
-    WouldOverwrite,
-    suggest,
-)
+from etude.schema.errors import Conflict, InvalidValue, NotFound, WouldOverwrite
 from etude.schema.files import read_json, write_text
 from etude.schema.layout import METRICS_FILE, START, SUMMARY_FILE, Project
 from etude.schema.records import Json
@@ -69,8 +61,7 @@ class Tuned:
     def checkpoint_of(self, version: str) -> Path:
         """Any version's, proven or not. A later call with other settings replaces it."""
         project = Project(results=self.folder)
-        if version not in (trained := project.versions()):
-            raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
+        check_is_among(project.versions(), version)
         return project.checkpoint(version)
 
 
@@ -144,9 +135,8 @@ def tune(
 
 def _project(folder: Path, experiment: str) -> Project:
     if not experiment.strip(". ") or "/" in experiment or experiment in _MLFLOW_FILES:
-        raise InvalidValue(
-            f"'{experiment}' cannot name an experiment's folder. Choose another name."
-        )
+        problem = f"'{experiment}' cannot name an experiment's folder."
+        raise InvalidValue(f"{problem} Choose another name.")
     results = folder.expanduser().resolve() / experiment
     if (results / "dvc.yaml").exists():
         raise WouldOverwrite(f"{results} is a DVC project, whose runs this would overwrite.")
@@ -169,20 +159,17 @@ def _set_splits(
     """A split that is given is used whole. One that is not takes a share of `train`."""
     rows = arguments.set_tasks("path", "train", train)
     sizes, defaults = arguments.section("evaluate"), EvaluateSettings()
-    share = int(_HELD_OUT_SHARE * _count_distinct(rows, arguments))
+    with arguments.in_force():
+        run = arguments.compose().settings
+    tasks = [to_task(row, run.data.fields, run.task.reads) for row in rows]
+    questions = set(map(TaskCatalog(tasks, run.task.reads).question, tasks))
+    share = int(_HELD_OUT_SHARE * len(questions))
     for split, source in (("val", val), ("test", test)):
         if source is None:
             size = min(share, getattr(defaults, f"{split}_tasks"))
         else:
             size = len(arguments.set_tasks(f"{split}_path", split, source))
         sizes.setdefault(f"{split}_tasks", max(size, 2))
-
-
-def _count_distinct(rows: list[Row], arguments: Arguments) -> int:
-    with arguments.in_force():
-        run = arguments.compose().settings
-    tasks = [to_task(row, run.data.fields, run.task.reads) for row in rows]
-    return len(set(map(TaskCatalog(tasks, run.task.reads).question, tasks)))
 
 
 def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float | None) -> int:

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from etude.export.checkpoints import export_adapter, export_merged, export_prompt
+from etude.export.checkpoints import CheckpointExporter
 from etude.export.conversations import export_preferences, export_sft
 from etude.export.destination import check_is_new
 from etude.history.lookup import default_version, open_project
@@ -27,11 +27,11 @@ def run(
     name = default_version(files) if version is None else version
     match what:
         case "adapter":
-            export_adapter(files, name, out)
+            CheckpointExporter(files, name).adapter(out)
         case "merged":
-            export_merged(files, name, out)
+            CheckpointExporter(files, name).merged(out)
         case "prompt":
-            export_prompt(files, name, out, resource)
+            CheckpointExporter(files, name).prompt(out, resource)
         case "sft":
             export_sft(files, name, out, min_reward)
         case "preferences":

@@ -11,6 +11,9 @@ from etude.pipeline.entrypoint import user_facing
 
 _HOST = "default: ETUDE_HOST, or 127.0.0.1. Any address but loopback needs ETUDE_TOKEN"
 _PROJECT = "the folder that holds runs/ (default: this one)"
+# Any other command is the function `run` of a module with its name.
+_SHARED = dict.fromkeys(["run", "dev", "gc", "persist", "store", "tasks"], "commands")
+_SHARED |= dict.fromkeys(["promote", "rollback"], "champion")
 
 
 def main(
@@ -19,7 +22,7 @@ def main(
     """Runs a command. `within` sees its failure first, and may pass it on unprinted."""
     options = vars(_parser().parse_args(arguments))
     name = options.pop("subcommand")
-    module, function = ("champion", name) if name in ("promote", "rollback") else (name, "run")
+    module, function = (_SHARED[name], name) if name in _SHARED else (name, "run")
     with user_facing(), within or nullcontext():
         getattr(importlib.import_module(f"etude.cli.{module}"), function)(**options)
 

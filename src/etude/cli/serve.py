@@ -92,9 +92,6 @@ def _answering(
     with serving(app, listener, model.close):
         log.info("%s is at %s/v1", name, address_of(listener))
         if names := ", ".join(templates()):
-            log.info(
-                "It was scored with its prompt templates (%s). Have your agent take them from "
-                "%s/v1/resources.",
-                *(names, address_of(listener)),
-            )
+            hint = f"Have your agent take them from {address_of(listener)}/v1/resources."
+            log.info("It was scored with its prompt templates (%s). %s", names, hint)
         yield

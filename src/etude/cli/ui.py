@@ -16,8 +16,7 @@ from etude.history.folder import History
 from etude.schema.errors import Conflict, NotFound, ProcessFailed
 from etude.schema.layout import Project
 from etude.tracking.connection import connect, is_server, sqlite_file, without_password
-from etude.tracking.mirror import sync
-from etude.tracking.target import TrackingTarget
+from etude.tracking.mirror import TrackingTarget, sync
 from etude.utils.http import address_of, listening
 from etude.utils.processes import child_process, how_it_ended, until_stopped
 
@@ -81,10 +80,9 @@ def _serve(target: TrackingTarget, port: int, address: str) -> None:
 
 
 def _is_up(address: str) -> bool:
-    try:
+    with suppress(httpx2.HTTPError):
         return httpx2.get(f"{address}/health", trust_env=False).is_success
-    except httpx2.HTTPError:
-        return False
+    return False
 
 
 def _announce(url: str) -> None:

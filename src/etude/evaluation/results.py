@@ -37,22 +37,18 @@ class VersionResult:
     seconds: dict[str, float]
     earned: list[float]  # the lowest and highest reward of a success, in training or validation
 
-    @property
-    def train_reward(self) -> float | None:
-        return self.train.get("reward")
+
+RunResults = dict[str, VersionResult]  # by name, from the earliest version on
 
 
-def read_results(project: Project, names: Iterable[str]) -> dict[str, VersionResult]:
+def read_results(project: Project, names: Iterable[str]) -> RunResults:
     """The versions' results on one scale, with any failure under every success."""
     results = {name: read_result(project, name) for name in names}
     plan, earned = EvaluatePlan.read(project.plan("evaluate")), earned_in(results.values())
     for name, result in results.items():
         if result.validation:
-            found = _rollouts([project.evaluation(name)])
-            metrics = summarize(
-                found, plan.task.failure_reward, plan.pass_reward, plan.split_by, earned
-            )
-            results[name] = replace(result, validation=metrics)
+            found = read_rollouts(project.evaluation(name))
+            results[name] = replace(result, validation=summarize(found, plan, earned))
     return results
 
 
@@ -67,7 +63,7 @@ def read_result(project: Project, name: str) -> VersionResult:
     metrics = project.evaluation(name) / layout.METRICS_FILE
     collected = [folder / "rollouts" for folder in rounds]
     evaluated = [metrics.parent] if metrics.exists() else []
-    rollouts, validated = _rollouts(collected), _rollouts(evaluated)
+    rollouts, validated = read_rollouts(*collected), read_rollouts(*evaluated)
     return VersionResult(
         version=Version.read(project.checkpoint(name)),
         validation=read_json(metrics) if evaluated else {},
@@ -90,7 +86,7 @@ def read_result(project: Project, name: str) -> VersionResult:
     )
 
 
-def _rollouts(folders: list[Path]) -> list[Rollout]:
+def read_rollouts(*folders: Path) -> list[Rollout]:
     return [r for folder in folders for r in ROLLOUTS.read(folder / layout.ROLLOUTS_FILE)]
 
 
@@ -99,9 +95,8 @@ def _training_scores(rollouts: list[Rollout], plan: EvaluatePlan) -> dict[str, f
     families, groups = defaultdict(list), scored_groups(rollouts)
     for rollout in rollouts:
         if rollout.reward is not None:
-            families[family(Task(rollout.task_id, rollout.task), plan.split_by)].append(
-                rollout.reward
-            )
+            task = Task(rollout.task_id, rollout.task)
+            families[family(task, plan.split_by)].append(rollout.reward)
     if not groups:
         return {}
     return {

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from math import comb
 from statistics import fmean
 
+from etude.config.plans import EvaluatePlan
 from etude.data.fields import family
 from etude.schema.design import SamplingDesign
 from etude.schema.records import Json, Rollout, Status, Task, failures_last
 
 # Values that may depend on one another share an inner list. The lists are independent.
 Clusters = list[list[float]]
+Earned = Sequence[float]  # rewards that the project has seen elsewhere, in training too
 
 
 @dataclass(frozen=True)
@@ -64,19 +66,13 @@ def task_scores(rollouts: list[Rollout], unscored: float) -> dict[str, float]:
     return {task_id: fmean(values) for task_id, values in rewards.items()}
 
 
-def summarize(
-    rollouts: list[Rollout],
-    failure_reward: float,
-    pass_reward: float,
-    split_by: str | None,
-    earned: Sequence[float] = (),
-) -> Json:
+def summarize(rollouts: list[Rollout], plan: EvaluatePlan, earned: Earned = ()) -> Json:
     """One version's metrics. A rollout with no reward counts as the worst, here or in `earned`."""
     rollouts = failures_last(rollouts, earned)
-    scores = task_scores(rollouts, min(rewards_seen(rollouts, failure_reward, earned)))
+    scores = task_scores(rollouts, min(rewards_seen(rollouts, plan.task.failure_reward, earned)))
     return {
-        **reward_with_interval(clustered(scores, rollouts, split_by)),
-        **pass_rates(rollouts, pass_reward),
+        **reward_with_interval(clustered(scores, rollouts, plan.split_by)),
+        **pass_rates(rollouts, plan.pass_reward),
         "tasks": len(scores),
         "unscored": sum(rollout.reward is None for rollout in rollouts),
         "statuses": dict(sorted(Counter(rollout.status.value for rollout in rollouts).items())),
@@ -121,10 +117,7 @@ def reported_metrics(rollouts: list[Rollout]) -> dict[str, float]:
 
 
 def pair(
-    baseline: list[Rollout],
-    candidate: list[Rollout],
-    failure_reward: float,
-    earned: Sequence[float] = (),
+    baseline: list[Rollout], candidate: list[Rollout], failure_reward: float, earned: Earned = ()
 ) -> PairedScores:
     """Pairs the two sides' task scores. A version compared with itself gains nothing.
 
@@ -149,7 +142,7 @@ def clustered(values: dict[str, float], rollouts: list[Rollout], split_by: str |
 
 
 def rewards_seen(
-    rollouts: list[Rollout], failure_reward: float, earned: Sequence[float] = ()
+    rollouts: list[Rollout], failure_reward: float, earned: Earned = ()
 ) -> list[float]:
     return [failure_reward, *earned, *(r.reward for r in rollouts if r.reward is not None)]
 

@@ -1,10 +1,10 @@
 """Whatever can be scored on held-out tasks: a version, the champion or an endpoint."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from etude.collection.budget import Budget
 from etude.collection.collector import RolloutCollector
@@ -14,12 +14,12 @@ from etude.config.settings import AuxiliarySettings, ModelSettings
 from etude.engines.hub import pin
 from etude.engines.openai.backend import OpenAISettings, stand_in
 from etude.engines.registry import sampler_of
-from etude.evaluation.scores import Evaluation, summarize
+from etude.evaluation.scores import Evaluation
 from etude.history.card import StoredVersion
 from etude.schema.errors import Mismatch
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
-from etude.schema.records import Json, Rollout, Split, Task, new_group, rollout_pattern
+from etude.schema.records import Rollout, Split, Task, new_group, rollout_pattern
 from etude.schema.resources import Resource, read_resources, to_json
 from etude.schema.tables import CALLS, ROLLOUTS, read_columns
 from etude.schema.version import Memory, Version, read_memory
@@ -34,11 +34,36 @@ class EvalTarget:
     checkpoint: Path | None  # None is the plan's model as it comes
     resources: dict[str, Resource]
 
-    @property
-    def weights_id(self) -> str:
-        if self.checkpoint:
-            return Version.read(self.checkpoint).weights_id
-        return str(self.plan.model.revision)
+    @classmethod
+    def of_checkpoint(cls, name: str, plan: EvaluatePlan, checkpoint: Path) -> Self:
+        return cls(name, plan, checkpoint, read_resources(checkpoint))
+
+    @classmethod
+    def of_champion(
+        cls, champion: StoredVersion, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
+    ) -> Self:
+        """The champion as it is served, with today's agent. `resources` fill in those it lacks."""
+        card = champion.card
+        is_same_base = card.model.revision == plan.model.revision
+        is_alike = is_same_base and (card.model.lora is None) == (plan.model.lora is None)
+        model = runnable_model(champion, root)
+        own = {
+            "model": model.model_copy(update={"device": plan.model.device}),
+            # The run's sampler may be a server that has another model.
+            "sampler": plan.sampler if is_alike else card.sampler,
+            "decoding": card.decoding,
+            "with_tips": card.with_tips,
+        }
+        checkpoint = champion.verified()
+        resources = resources | read_resources(checkpoint)
+        return cls(CHAMPION, plan.model_copy(update=own), checkpoint, resources)
+
+    @classmethod
+    def of_endpoint(
+        cls, endpoint: AuxiliarySettings, plan: EvaluatePlan, resources: dict[str, Resource]
+    ) -> Self:
+        own = {"model": stand_in(endpoint), "sampler": OpenAISettings.of_endpoint(endpoint)}
+        return cls(ENDPOINT, plan.model_copy(update=own), None, resources)
 
     @cached_property
     def memory(self) -> Memory | None:
@@ -47,10 +72,10 @@ class EvalTarget:
     @cached_property
     def policy_id(self) -> str:
         """An id that versions share if they answer alike, however far they have trained."""
-        tips = (
-            [asdict(self.memory.retrieval), *map(asdict, self.memory.tips)] if self.memory else []
-        )
-        return digest(self.weights_id, to_json(self.resources), *tips)
+        memory, checkpoint = self.memory, self.checkpoint
+        tips = [asdict(memory.retrieval), *map(asdict, memory.tips)] if memory else []
+        weights = Version.read(checkpoint).weights_id if checkpoint else self.plan.model.revision
+        return digest(str(weights), to_json(self.resources), *tips)
 
     def answers_as(self, other: "EvalTarget") -> bool:
         return (self.policy_id, self.plan.decoding) == (other.policy_id, other.plan.decoding)
@@ -66,41 +91,16 @@ class EvalTarget:
         budget: Budget | None = None,
     ) -> list[Rollout]:
         """Runs the tasks. Every target meets one with the same seeds, which pairs their results."""
-        policy_id = self.policy_id
         pattern, requested = rollout_pattern(self.name, split), []
         for task in tasks:
             seeds = (derive_seed(self.plan.seed, task.task_id, n) for n in range(self.plan.samples))
-            requested += new_group(pattern, task, digest(policy_id, task.task_id), seeds)
-        policy = Policy(
-            root, self.checkpoint, self.plan.decoding.decoding, self.resources, memory=self.memory
-        )
-        store_path = work / f"{self.name}-{split}-{policy_id}.db"
+            requested += new_group(pattern, task, digest(self.policy_id, task.task_id), seeds)
+        decoding = self.plan.decoding.decoding
+        policy = Policy(root, self.checkpoint, decoding, self.resources, memory=self.memory)
+        store_path = work / f"{self.name}-{split}-{self.policy_id}.db"
         with RolloutCollector(self.plan, store_path, budget) as collector:
             collector.run(requested, policy)
             return collector.save(out)
-
-
-def of_checkpoint(name: str, plan: EvaluatePlan, checkpoint: Path) -> EvalTarget:
-    return EvalTarget(name, plan, checkpoint, read_resources(checkpoint))
-
-
-def of_champion(
-    champion: StoredVersion, plan: EvaluatePlan, resources: dict[str, Resource], root: Path
-) -> EvalTarget:
-    """The champion as it is served, with today's agent. `resources` fill in those it lacks."""
-    card = champion.card
-    is_same_base = card.model.revision == plan.model.revision
-    is_alike = is_same_base and (card.model.lora is None) == (plan.model.lora is None)
-    own = {
-        "model": runnable_model(champion, root).model_copy(update={"device": plan.model.device}),
-        # The run's sampler may be a server that has another model.
-        "sampler": plan.sampler if is_alike else card.sampler,
-        "decoding": card.decoding,
-        "with_tips": card.with_tips,
-    }
-    checkpoint = champion.verified()
-    resources = resources | read_resources(checkpoint)
-    return EvalTarget(CHAMPION, plan.model_copy(update=own), checkpoint, resources)
 
 
 def runnable_model(held: StoredVersion, root: Path) -> ModelSettings:
@@ -113,25 +113,14 @@ def runnable_model(held: StoredVersion, root: Path) -> ModelSettings:
     return model
 
 
-def of_endpoint(
-    endpoint: AuxiliarySettings, plan: EvaluatePlan, resources: dict[str, Resource]
-) -> EvalTarget:
-    own = {"model": stand_in(endpoint), "sampler": OpenAISettings.of_endpoint(endpoint)}
-    return EvalTarget(ENDPOINT, plan.model_copy(update=own), None, resources)
-
-
 def cut_off_by_default(target: EvalTarget, folder: Path) -> set[str]:
     """The tasks on which a reply was ended by a `max_tokens` that nobody has set."""
     decoding = target.plan.decoding
     if "max_tokens" not in decoding.left_open:
         return set()
-    cut = {
-        call.rollout_id
-        for call in CALLS.read(folder / CALLS_FILE)
-        if call.finish_reason == "length"
-        and not call.auxiliary
-        and call.sampling.get("max_tokens") == decoding.max_tokens
-    }
+    long = (c for c in CALLS.read(folder / CALLS_FILE) if c.finish_reason == "length")
+    at_limit = (call for call in long if call.sampling.get("max_tokens") == decoding.max_tokens)
+    cut = {call.rollout_id for call in at_limit if not call.auxiliary}
     return {r.task_id for r in ROLLOUTS.read(folder / ROLLOUTS_FILE) if r.rollout_id in cut}
 
 
@@ -141,7 +130,3 @@ def read_evaluation(name: str, folder: Path) -> Evaluation:
     for call in calls.to_pylist():
         tokens[call["rollout_id"]] += 0 if call["auxiliary"] else call["completion_tokens"]
     return Evaluation(name, list(ROLLOUTS.read(folder / ROLLOUTS_FILE)), tokens)
-
-
-def metrics_of(rollouts: list[Rollout], plan: EvaluatePlan, earned: Sequence[float] = ()) -> Json:
-    return summarize(rollouts, plan.task.failure_reward, plan.pass_reward, plan.split_by, earned)

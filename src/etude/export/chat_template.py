@@ -56,13 +56,8 @@ _TOOLS = r"""
 {%- endif %}"""
 
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
-_PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": name, "description": "<é>", "parameters": _PARAMETERS},
-    }
-    for name in ("rain", "wind")
-]
+_FUNCTION = {"description": "<é>", "parameters": _PARAMETERS}
+_PROBE_TOOLS = [{"type": "function", "function": {"name": n} | _FUNCTION} for n in ("rain", "wind")]
 
 
 def as_trained(chat: ChatTemplate, model: ModelSettings) -> str | None:

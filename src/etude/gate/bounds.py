@@ -58,8 +58,7 @@ def values_needed(
     spread = standard_error(clusters) * math.sqrt(sum(map(len, clusters)))
     noise = float(ndtri(1 - alpha) + ndtri(_POWER)) * spread
     # With no spread at all, it takes this much to outweigh the added cluster.
-    ballast = (
-        -math.log(alpha) * (threshold - worst + distance / 2) * max(largest, *map(len, clusters))
-    )
+    size = max(largest, *map(len, clusters))
+    ballast = -math.log(alpha) * (threshold - worst + distance / 2) * size
     root = (noise + math.sqrt(noise**2 + 4 * distance * ballast)) / (2 * distance)
     return math.ceil(root**2)

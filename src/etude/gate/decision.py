@@ -6,8 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from etude.gate.guards import GuardCheck
-from etude.gate.slices import SliceCheck
+from etude.gate.vetoes import GuardCheck, SliceCheck
 from etude.history.card import Lineage
 from etude.schema.files import read_json, write_json
 from etude.schema.layout import CHAMPION, DECISION_FILE, ENDPOINT

@@ -8,22 +8,13 @@ from pathlib import Path
 
 from etude.collection.budget import Budget
 from etude.config.plans import ReportPlan
-from etude.evaluation.results import VersionResult, earned_in
-from etude.evaluation.scores import Evaluation
-from etude.evaluation.targets import (
-    EvalTarget,
-    cut_off_by_default,
-    metrics_of,
-    of_champion,
-    of_checkpoint,
-    of_endpoint,
-    read_evaluation,
-)
+from etude.evaluation.results import RunResults, earned_in
+from etude.evaluation.scores import Evaluation, summarize
+from etude.evaluation.targets import EvalTarget, cut_off_by_default, read_evaluation
 from etude.gate.decision import Decision, hardest
 from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
 from etude.history.card import Lineage
-from etude.history.events import champion_id
-from etude.history.folder import History
+from etude.history.folder import History, champion_id
 from etude.schema.files import copy, remove
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, START, Project
@@ -43,10 +34,8 @@ class GateResult:
     earned: list[float]  # the lowest and the highest reward that the project has seen
 
 
-def run_gate(
-    project: Project, plan: ReportPlan, results: dict[str, VersionResult], work: Path
-) -> GateResult:
-    """Has the gate decide about a run, whose versions' `results` go from the earliest on."""
+def run_gate(project: Project, plan: ReportPlan, results: RunResults, work: Path) -> GateResult:
+    """Has the gate decide about a run."""
     gate = Gate(plan.gate, plan.design, plan.evaluation.task.failure_reward)
     gatherer = EvidenceGatherer(project, plan, results, work)
     selection = gate.select(validation := gatherer.validate())
@@ -68,23 +57,21 @@ def run_gate(
 class EvidenceGatherer:
     """Does the gate's I/O: it scores versions and rivals, counts tries and notes the rewards."""
 
-    def __init__(
-        self, project: Project, plan: ReportPlan, results: dict[str, VersionResult], work: Path
-    ) -> None:
+    def __init__(self, project: Project, plan: ReportPlan, results: RunResults, work: Path) -> None:
         self._project, self._plan, self._work = project, plan, work
         self._history = History.of(project)
         self.earned = self._history.widen_rewards(earned_in(results.values()))
         self._versions = {name: r.version for name, r in results.items() if r.validation}
         self._targets = {
-            name: of_checkpoint(name, plan.evaluation, project.checkpoint(name))
+            name: EvalTarget.of_checkpoint(name, plan.evaluation, project.checkpoint(name))
             for name in self._versions
         }
         occasion = digest(plan.run, [target.policy_id for target in self._targets.values()])
         self._cache = EvalCache(project, work, plan.run, occasion)
         self._champion_id, self._shipped = champion_id(self._history.events()), self._add_shipped()
         if plan.baseline:
-            resources = self._targets[START].resources
-            self._targets[ENDPOINT] = of_endpoint(plan.baseline, plan.evaluation, resources)
+            endpoint, resources = plan.baseline, self._targets[START].resources
+            self._targets[ENDPOINT] = EvalTarget.of_endpoint(endpoint, plan.evaluation, resources)
         self._rivals = [n for n in (self._shipped, plan.baseline and ENDPOINT) if n] or [START]
 
     def _add_shipped(self) -> str | None:
@@ -94,7 +81,7 @@ class EvidenceGatherer:
         if stored.evidence.exists():
             self._note_rewards(read_evaluation(CHAMPION, stored.evidence))
         resources, root = self._targets[START].resources, self._project.root
-        champion = of_champion(stored, self._plan.evaluation, resources, root)
+        champion = EvalTarget.of_champion(stored, self._plan.evaluation, resources, root)
         target = next((t for t in self._targets.values() if t.answers_as(champion)), champion)
         self._targets[target.name] = target
         return target.name
@@ -126,9 +113,8 @@ class EvidenceGatherer:
         targets = [self._targets[name] for name in names]
         key, tasks = cache.key(targets, "test"), self._plan.design.counted(cache.tasks["test"])
         # Counted before any result can be seen.
-        number = self._history.count_try(
-            key, self._versions[candidate].id, tasks, anew=not cache.has(targets, "test")
-        )
+        version_id, anew = self._versions[candidate].id, not cache.has(targets, "test")
+        number = self._history.count_try(key, version_id, tasks, anew=anew)
         *rivals, tested = self.test(names)
         if names[0] != self._shipped:
             # Where it has run so far, it may have had room to finish. A champion is served so.
@@ -153,16 +139,13 @@ class EvidenceGatherer:
 
     def _rewards(self, scored: dict[str, Evaluation]) -> dict[str, float]:
         plan = self._plan.evaluation
-        return {n: metrics_of(e.rollouts, plan, self.earned)["reward"] for n, e in scored.items()}
+        return {n: summarize(e.rollouts, plan, self.earned)["reward"] for n, e in scored.items()}
 
     def _leads_by_an_old_score(self, name: str, scored: dict[str, Evaluation]) -> bool:
         # Then a world that has grown harder since would keep every new version from its try.
         began_at, rewards = Budget(self._project).began_at, self._rewards(scored)
-        newer = [
-            other
-            for other in self._versions
-            if any((r.ended_at or 0) >= began_at for r in scored[other].rollouts)
-        ]
+        ended = {n: [r.ended_at or 0 for r in scored[n].rollouts] for n in self._versions}
+        newer = [n for n, times in ended.items() if any(time >= began_at for time in times)]
         is_old = bool(newer) and name not in newer
         return is_old and all(rewards[name] >= rewards[other] for other in self._versions)
 

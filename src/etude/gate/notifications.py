@@ -15,8 +15,7 @@ from etude.config.environment import home
 from etude.config.plans import TrackPlan
 from etude.config.secrets import KEY_REFERENCE, Redactor, reveal
 from etude.config.settings import GateSettings
-from etude.history.events import GateEvent, champion_id
-from etude.history.folder import History
+from etude.history.folder import GateEvent, History, champion_id
 from etude.schema.errors import EtudeError, InputError, InvalidValue, ProcessFailed
 from etude.schema.layout import Project
 from etude.schema.records import Json

@@ -6,8 +6,14 @@ from etude.config.plans import ReportPlan
 from etude.config.settings import GateSettings
 from etude.gate.decision import Decision
 from etude.history.card import StoredVersion, VersionCard, content_of
-from etude.history.events import GateEvent, champion_id, promotable, promotions, was_rolled_back
-from etude.history.folder import History
+from etude.history.folder import (
+    GateEvent,
+    History,
+    champion_id,
+    promotable,
+    promotions,
+    was_rolled_back,
+)
 from etude.history.splits import record_provenance
 from etude.schema.errors import NotFound
 from etude.schema.files import unreadable
@@ -28,14 +34,8 @@ def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> 
         if decision.outcome != "kept" and keys[-1:] != [decision.key]:
             origin = _store(project, history, decision) if decision.outcome == "passed" else None
             detail = decision.model_dump(include={"candidate", "reason", "champion_id", "try_key"})
-            history.add(
-                decision.outcome,
-                decision.version_id,
-                decision.key,
-                **detail,
-                run=plan.run,
-                origin=origin,
-            )
+            detail |= {"run": plan.run, "origin": origin}
+            history.add(decision.outcome, decision.version_id, decision.key, **detail)
         is_open = (waiting := promotable(history.events())) and waiting.key == decision.key
         if is_open and gate.promote == "auto" and not was_rolled_back(earlier, decision.version_id):
             if "DVC_EXP_BASELINE_REV" in os.environ:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from etude.config.settings import GateSettings
-from etude.evaluation.scores import Evaluation, estimate_mean, pair
+from etude.evaluation.scores import Earned, Evaluation, estimate_mean, pair
 from etude.gate.bounds import lower_bound, values_needed
 from etude.gate.decision import Comparison, Decision, Outcome, hardest, title
-from etude.gate.guards import check_guards
-from etude.gate.slices import check_slices
+from etude.gate.vetoes import check_guards, check_slices
 from etude.history.card import Lineage
 from etude.schema.design import SamplingDesign
 from etude.schema.identity import digest
@@ -59,7 +58,7 @@ class TryEvidence:
     number: int  # one more than any of its tasks has had
     rivals: list[Evaluation]
     candidate: Evaluation
-    earned: Sequence[float] = ()  # rewards that the project has seen elsewhere, in training too
+    earned: Earned = ()
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,8 @@ class Gate:
             return Selection(best, best, rival, "kept", f"{best} is the champion already.")
         taken = {ids[name] for name in validation.rivals}
         new = [name for name in validation.versions if ids[name] not in taken]
-        candidate, called, objection = (
-            validation.highest(new or [best]),
-            validation.title(rival),
-            "",
-        )
+        candidate = validation.highest(new or [best])
+        called, objection = validation.title(rival), ""
         if not new:
             objection = f"No version differs from {called}, so there is nothing to try."
         elif rewards[candidate] <= rewards[rival]:
@@ -110,13 +106,11 @@ class Gate:
         if (outcome is None) != (tried is not None):
             raise ValueError("a try is needed if validation does not decide, and only then")
         if tried:
-            trials = [
-                self.compare(rival, tried.candidate, tried.number, tried.earned)
-                for rival in tried.rivals
-            ]
+            tested, number = tried.candidate, tried.number
+            trials = [self.compare(rival, tested, number, tried.earned) for rival in tried.rivals]
             decisive = hardest(trials)
             outcome = "passed" if decisive.passed else "refused"
-            why = self.explain(decisive, validation.title(decisive.rival), tried.number)
+            why = self.explain(decisive, validation.title(decisive.rival), number)
             reason = f"{name} {'passes the gate' if decisive.passed else 'is refused'}: {why}"
         assert outcome
         version, try_key = validation.versions[name], tried.key if tried else None
@@ -135,11 +129,7 @@ class Gate:
         )
 
     def compare(
-        self,
-        rival: Evaluation,
-        candidate: Evaluation,
-        try_number: int,
-        earned: Sequence[float] = (),
+        self, rival: Evaluation, candidate: Evaluation, try_number: int, earned: Earned = ()
     ) -> Comparison:
         """Bounds the candidate's gain over one rival, and checks the guards and the slices."""
         settings, design, margin = self.settings, self.design, self.settings.margin
@@ -147,9 +137,7 @@ class Gate:
         earned = extremes(rival.rollouts + candidate.rollouts, earned)
         allowed = [*_range_to_allow(settings.reward_range, earned), self.failure_reward]
         allowed += [*paired.before.values(), *paired.after.values()]
-        cut_off = {
-            name: 0.0 for name, gain in paired.gains.items() if gain > 0 and name in rival.cut_off
-        }
+        cut_off = {name: 0.0 for name in rival.cut_off if paired.gains.get(name, 0) > 0}
         worst, gains = min(allowed) - max(allowed), design.clusters(paired.gains | cut_off)
         lost, largest = design.untested_share, max(design.largest_family, *map(len, gains))
         bound = (1 - lost) * lower_bound(gains, worst, alpha_at(try_number), largest) + lost * worst
@@ -186,14 +174,14 @@ class Gate:
         return f"{reason}{f', and {vetoes}' * bool(vetoes)}. {' '.join(advice)}"
 
 
-def _range_to_allow(stated: tuple[float, float], earned: Sequence[float]) -> tuple[float, float]:
+def _range_to_allow(stated: tuple[float, float], earned: Earned) -> tuple[float, float]:
     # An end that rewards have passed is no limit, nor is the furthest of them: go as far again.
     low, high = min([stated[0], *earned]), max([stated[1], *earned])
     return 2 * low - stated[0], 2 * high - stated[1]
 
 
 def _allowances(
-    stated: tuple[float, float], earned: Sequence[float], design: SamplingDesign, cut_off: int
+    stated: tuple[float, float], earned: Earned, design: SamplingDesign, cut_off: int
 ) -> list[str]:
     sentences = []
     if cut_off:
@@ -226,10 +214,8 @@ def _vetoes(trial: Comparison) -> list[str]:
 def _what_would_settle(trial: Comparison) -> str:
     if trial.is_worse:
         return "These tasks settle it: it is not better by the margin."
-    if trial.tasks_to_settle is None:
+    if (needed := trial.tasks_to_settle) is None:
         return "No number of such tasks is likely to settle it."
     if trial.gain > trial.margin:
-        return (
-            f"If the gain is real, about {trial.tasks_to_settle} fresh test tasks would prove it."
-        )
-    return f"It looks no better, which about {trial.tasks_to_settle} fresh test tasks would settle."
+        return f"If the gain is real, about {needed} fresh test tasks would prove it."
+    return f"It looks no better, which about {needed} fresh test tasks would settle."

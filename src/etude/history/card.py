@@ -6,16 +6,10 @@ from pathlib import Path
 from etude.config.components import SamplerSettings
 from etude.config.section import Section
 from etude.config.settings import DecodingSettings, ModelSettings
+from etude.schema import version
 from etude.schema.errors import Damaged
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest
-from etude.schema.version import (
-    ADAPTER_FOLDER,
-    MEMORY_FILE,
-    MODEL_FOLDER,
-    RESOURCES_FILE,
-    VERSION_FILE,
-)
 
 CARD_FILE = "card.json"
 
@@ -83,6 +77,6 @@ class StoredVersion:
 
 def content_of(checkpoint: Path) -> str:
     """A checkpoint's hash, without the optimizer's state, which `etude gc` may free."""
-    names = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER, RESOURCES_FILE, MEMORY_FILE)
-    parts = [checkpoint / name for name in names]
+    weights = (version.VERSION_FILE, version.ADAPTER_FOLDER, version.MODEL_FOLDER)
+    parts = [checkpoint / name for name in (*weights, version.RESOURCES_FILE, version.MEMORY_FILE)]
     return digest([path_digest(part) if part.exists() else None for part in parts])

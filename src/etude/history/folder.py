@@ -1,30 +1,90 @@
-"""The project's history/ folder. It is no output of DVC's, so no rerun or checkout rewinds it."""
+"""The project's history/ folder. It is no output of DVC's, so no rerun or checkout rewinds it.
+
+Its events say what the gate and its user did, in order. The champion and tries follow from them.
+"""
 
 import secrets
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock
 
 from etude.config.environment import home
 from etude.history.card import CARD_FILE, StoredVersion, VersionCard
-from etude.history.events import GateEvent, Kind, champion_id, promotable, promotions, shipped_id
 from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.identity import digest
 from etude.schema.layout import Project
 from etude.schema.records import Json
 
+Kind = Literal["tried", "passed", "refused", "promoted", "rolled_back"]
+
 EVENTS_FILE = "events.json"
 REWARDS_FILE = "rewards.json"
 
 _NAME = "history"
 _RESTORE = "Restore it from runs/_history or a backup."
+
+
+@dataclass(frozen=True)
+class GateEvent:
+    """A try, a decision, a promotion or a rollback."""
+
+    kind: Kind
+    at: float
+    version: str  # a content id
+    key: str = ""  # of the try or the decision
+    detail: Json = field(default_factory=dict)
+
+
+def promotions(events: list[GateEvent]) -> list[GateEvent]:
+    """The promotions that were not rolled back. The last is the champion's."""
+    standing = []
+    for event in events:
+        if event.kind == "promoted":
+            standing.append(event)
+        elif event.kind == "rolled_back":
+            standing.pop()
+    return standing
+
+
+def champion_id(events: list[GateEvent]) -> str | None:
+    return standing[-1].version if (standing := promotions(events)) else None
+
+
+def shipped_id(events: list[GateEvent]) -> str | None:
+    """The champion; or once the first has been rolled back, the v0 that it was trained from."""
+    undone = [event.detail["to"] for event in events if event.kind == "rolled_back"]
+    return champion_id(events) or (undone[-1] if undone else None)
+
+
+def was_rolled_back(events: list[GateEvent], version: str) -> bool:
+    return any(event.kind == "rolled_back" and event.version == version for event in events)
+
+
+def id_to_ship(events: list[GateEvent]) -> str | None:
+    """The champion; or else a version that passed, and that nobody has rolled back."""
+    waiting = promotable(events)
+    is_fit = waiting and not was_rolled_back(events, waiting.version)
+    return champion_id(events) or (waiting.version if waiting and is_fit else None)
+
+
+def promotable(events: list[GateEvent]) -> GateEvent | None:
+    """The newest decision that passed against the present champion."""
+    champion = champion_id(events)
+    withdrawn: set[str] = set()
+    for event in reversed(events):
+        if event.kind == "refused":
+            withdrawn.add(event.version)
+        is_current = event.kind == "passed" and event.detail["champion_id"] == champion
+        if is_current and event.version not in withdrawn:
+            return event
+    return None
 
 
 class History:
@@ -60,9 +120,7 @@ class History:
 
     def read(self, name: str) -> Json:
         """One of the folder's JSON files, or nothing if it is not there yet."""
-        if not (path := self.folder / name).exists():
-            return {}
-        return read_json(path, _RESTORE)
+        return read_json(path, _RESTORE) if (path := self.folder / name).exists() else {}
 
     def update(self, name: str, **values: Any) -> None:
         with self.locked():

@@ -7,8 +7,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from etude.config.plans import ReportPlan
-from etude.history.events import promotions
-from etude.history.folder import History
+from etude.history.folder import History, promotions
 from etude.schema.files import read_json, remove, size_of
 from etude.schema.layout import Project
 from etude.schema.version import OPTIMIZER_FILE, VERSION_FILE, Version
@@ -43,16 +42,12 @@ def _free(paths: list[Path], dry_run: bool) -> int:
     return size
 
 
-def _versions_on_disk(project: Project) -> dict[str, Version]:
-    checkpoints = {name: project.checkpoint(name) for name in project.versions()}
-    return {n: Version.read(c) for n, c in checkpoints.items() if (c / VERSION_FILE).exists()}
-
-
 def old_versions(project: Project, keep: int) -> list[str]:
     """Those whose optimizer state may go: not the newest `keep`, nor any yet to be trained on."""
     if not (plan := project.plan("report")).exists():
         return []
-    parents, found = ReportPlan.read(plan).parents, _versions_on_disk(project)
+    parents, folders = ReportPlan.read(plan).parents, map(project.checkpoint, project.versions())
+    found = {c.parent.name: Version.read(c) for c in folders if (c / VERSION_FILE).exists()}
     trained = [name for name in parents if name in found]
     protected = History.of(project).protected()
     # A budget's end takes the unfinished versions out of the report's plan.
@@ -75,9 +70,8 @@ def old_versions(project: Project, keep: int) -> list[str]:
 
 def _old_champions_states(history: History, keep: int) -> Iterator[Path]:
     kept = history.protected() | {event.version for event in promotions(history.events())[-keep:]}
-    for state in history.versions.glob(f"[!.]*/checkpoint/{OPTIMIZER_FILE}"):
-        if state.parents[1].name not in kept:
-            yield state
+    states = history.versions.glob(f"[!.]*/checkpoint/{OPTIMIZER_FILE}")
+    return (state for state in states if state.parents[1].name not in kept)
 
 
 def _old_evaluations(project: Project, history: History) -> Iterator[Path]:

@@ -8,8 +8,7 @@ from etude.config.settings import ModelSettings
 from etude.data.storage import is_url
 from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
-from etude.history.events import id_to_ship
-from etude.history.folder import History
+from etude.history.folder import History, id_to_ship
 from etude.schema.errors import Mismatch, NotFound, UnknownName, suggest
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
@@ -79,8 +78,7 @@ def name_in_run(project: Project, stored: StoredVersion) -> str | None:
 def check_version(project: Project, version: str, model: ModelSettings) -> Path:
     """The checkpoint of one of the project's own versions."""
     trained = [name for name in project.versions() if project.checkpoint(name).is_dir()]
-    if version not in trained:
-        raise UnknownName(f"the run has no version '{version}'. {suggest(version, trained)}")
+    check_is_among(trained, version)
     checkpoint = project.checkpoint(version)
     if (found := Version.read(checkpoint)).base_revision != model.revision:
         raise Mismatch(
@@ -91,6 +89,11 @@ def check_version(project: Project, version: str, model: ModelSettings) -> Path:
         log.warning("Warning: %s is left from an earlier run, and is no part of this one.", version)
     check_same_kind_of_weights(checkpoint, model)
     return checkpoint
+
+
+def check_is_among(versions: list[str], name: str) -> None:
+    if name not in versions:
+        raise UnknownName(f"the run has no version '{name}'. {suggest(name, versions)}")
 
 
 def check_same_kind_of_weights(checkpoint: Path, model: ModelSettings) -> None:

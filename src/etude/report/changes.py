@@ -100,9 +100,7 @@ class _Sides:
         self._unscored = [max(seen), min(seen)][-len(folders) :]
         self.scores = list(map(task_scores, self._rollouts, self._unscored))
         before, after = self.scores[0], self.scores[-1]
-        self.gains = {
-            task_id: after[task_id] - before[task_id] for task_id in before.keys() & after
-        }
+        self.gains = {task: after[task] - before[task] for task in before.keys() & after}
 
     def transcripts(self, task_ids: list[str]) -> dict[str, list[Transcript]]:
         pairs = {task_id: self._typical_pair(task_id) for task_id in task_ids}
@@ -142,17 +140,16 @@ def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) ->
     # A file's conversation has its question among its messages, and a reference is no title.
     title = next((key for key in texts if key not in _REFERENCES), None)
     asked = [turn.text for turn in turns[0][:shared] if turn.label == "user"]
+    sides = [
+        ExampleSide(r, abridged(own[shared:]), excerpt(r.error) if r.error else None)
+        for r, own in zip((transcript.rollout for transcript in pair), turns, strict=True)
+    ]
     return TaskExample(
         title=excerpt(fields.pop(title) if title else asked[-1] if asked else fields, 300),
         fields={key[:60]: excerpt(value, 150) for key, value in islice(fields.items(), _FIELDS)},
         scores=scores,
         prompt=abridged(turns[0][:shared]),
-        sides=[
-            ExampleSide(
-                t.rollout, abridged(own[shared:]), excerpt(e) if (e := t.rollout.error) else None
-            )
-            for t, own in zip(pair, turns, strict=True)
-        ],
+        sides=sides,
     )
 
 

@@ -34,6 +34,8 @@ _ACTIVITIES = {
     "evaluate": "Rollouts on validation tasks",
 }
 
+Interval = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -73,7 +75,7 @@ class CurvePoint:
     name: str
     x: float
     value: float
-    interval: tuple[float, float] | None
+    interval: Interval | None
     parent: "CurvePoint | None"
 
 
@@ -109,9 +111,7 @@ def length_curve(lengths: Mapping[str, float], parents: Mapping[str, str]) -> Cu
 
 
 def _points(
-    values: Mapping[str, float],
-    intervals: Mapping[str, tuple[float, float]],
-    parents: Mapping[str, str],
+    values: Mapping[str, float], intervals: Mapping[str, Interval], parents: Mapping[str, str]
 ) -> list[CurvePoint]:
     """Gives each version a column of its own, since two branches may be at the same step."""
     points: dict[str, CurvePoint] = {}
@@ -131,7 +131,7 @@ class GainMark:
 
     rival: str
     mean: float
-    interval: tuple[float, float] | None
+    interval: Interval | None
     trial: Comparison | None  # None if the gate had nothing to try
 
 
@@ -148,10 +148,8 @@ def gain_chart(metrics: Json, trials: list[Comparison], margin: float) -> GainCh
     if metrics["gain"] is None or metrics["best"] == metrics["baseline"]:
         return None
     others = {trial.rival: trial for trial in trials}
-    interval = metrics["gain_low"], metrics["gain_high"]
-    first = GainMark(
-        metrics["baseline"], metrics["gain"], interval, others.pop(metrics["baseline"], None)
-    )
+    rival, interval = metrics["baseline"], (metrics["gain_low"], metrics["gain_high"])
+    first = GainMark(rival, metrics["gain"], interval, others.pop(rival, None))
     gains = [first, *(GainMark(trial.rival, trial.gain, None, trial) for trial in others.values())]
     marks = [0, margin, *interval, *(mark for t in trials for mark in (t.gain, t.lower_bound))]
     return GainChart(Axis.around(marks), gains)

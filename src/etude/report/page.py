@@ -36,9 +36,7 @@ def write_page(project: Project) -> None:
     if candidate is None or candidate.version.id != decision.version_id:
         raise Mismatch(f"{project.report} is of an earlier run. `dvc repro` finishes this one.")
     scores = {name: result.validation for name, result in results.items() if result.validation}
-    lengths = {
-        name: read_evaluation(name, project.evaluation(name)).measures["length"] for name in scores
-    }
+    lengths = {n: read_evaluation(n, project.evaluation(n)).measures["length"] for n in scores}
     rivals = {metrics["baseline"], *(trial.rival for trial in decision.trials)}
     levels = {n: r for n, r in decision.validation.items() if n in rivals or n not in results}
     page = _render(

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from etude.config.plans import ReportPlan
-from etude.evaluation.results import VersionResult
+from etude.evaluation.results import RunResults
 from etude.gate.decision import Decision, hardest, title
-from etude.history.events import champion_id, promotable
-from etude.history.folder import History
+from etude.history.folder import History, champion_id, promotable
 from etude.schema.files import atomic, write_text
 from etude.schema.layout import SUMMARY_FILE
 from etude.schema.records import Json
@@ -22,11 +21,7 @@ Tone = Literal["good", "open", "bad", "plain"]
 
 
 def write_summary(
-    folder: Path,
-    results: dict[str, VersionResult],
-    plan: ReportPlan,
-    metrics: Json,
-    decision: Decision,
+    folder: Path, results: RunResults, plan: ReportPlan, metrics: Json, decision: Decision
 ) -> None:
     sentences = filter(None, [plan.stopped, scores_sentence(metrics), decision.reason])
     text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
@@ -42,19 +37,12 @@ def write_summary(
     _write_csv(folder / "steps.csv", _STEP_COLUMNS, steps)
 
 
-def _versions(results: dict[str, VersionResult], parents: dict[str, str]) -> str:
+def _versions(results: RunResults, parents: dict[str, str]) -> str:
     rows = [("version", "from", "step", "trained on", "train reward", "val reward")]
-    rows += [
-        (
-            name,
-            parents.get(name, "-"),
-            str(result.version.step),
-            f"{result.trained}/{result.requested}" if result.requested else "-",
-            "-" if result.train_reward is None else f"{result.train_reward:.3f}",
-            f"{result.validation['reward']:.3f}" if result.validation else "-",
-        )
-        for name, result in results.items()
-    ]
+    for name, result in results.items():
+        trained = f"{result.trained}/{result.requested}" if result.requested else "-"
+        train, val = (f"{s['reward']:.3f}" if s else "-" for s in (result.train, result.validation))
+        rows.append((name, parents.get(name, "-"), str(result.version.step), trained, train, val))
     return table(rows)
 
 

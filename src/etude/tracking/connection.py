@@ -11,14 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from etude.config.environment import home
 from etude.config.settings import TrackingSettings
-from etude.schema.errors import (
-    Insecure,
-    InvalidValue,
-    Malformed,
-    MissingValue,
-    ServiceFailed,
-    UnknownName,
-)
+from etude.schema import errors
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
 # Those that have a model registry.
@@ -68,17 +61,17 @@ def check_uri(uri: str, place: str, *, is_saved: bool) -> None:
     try:
         parts = urlsplit(uri)
     except ValueError as error:
-        raise Malformed(f"{place} is not a URI: {error}.") from None
+        raise errors.Malformed(f"{place} is not a URI: {error}.") from None
     if "://" not in uri and uri != "databricks":
-        raise InvalidValue(f"{place} needs a scheme, such as http:// or sqlite:///.")
+        raise errors.InvalidValue(f"{place} needs a scheme, such as http:// or sqlite:///.")
     scheme = parts.scheme.partition("+")[0] or uri
     if scheme not in _SCHEMES and scheme not in entry_points(group="mlflow.tracking_store").names:
         known = ", ".join(_SCHEMES)
-        raise UnknownName(f"{place} has the unknown scheme '{scheme}'. Use one of {known}.")
+        raise errors.UnknownName(f"{place} has the unknown scheme '{scheme}'. Use one of {known}.")
     if scheme in ("http", "https") and not parts.hostname:
-        raise MissingValue(f"{place} names no server.")
+        raise errors.MissingValue(f"{place} names no server.")
     if is_saved and parts.password:
-        raise Insecure(
+        raise errors.Insecure(
             f"{place} holds a password, which would be saved with the run. "
             f"Remove it, and set {URI_VARIABLE} in the environment."
         )
@@ -107,4 +100,5 @@ def connect(uri: str) -> Any:
     try:
         return answered.result(_FIRST_ANSWER_SECONDS)
     except TimeoutError:
-        raise ServiceFailed(f"it did not answer within {_FIRST_ANSWER_SECONDS} seconds") from None
+        problem = f"it did not answer within {_FIRST_ANSWER_SECONDS} seconds"
+        raise errors.ServiceFailed(problem) from None

@@ -3,26 +3,32 @@
 import logging
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
+from etude.config.compose import compose
+from etude.config.environment import home
 from etude.config.plans import TrackPlan
+from etude.config.settings import TrackingSettings
 from etude.evaluation.results import read_result
 from etude.history.folder import History
+from etude.schema.errors import EtudeError
 from etude.schema.files import read_json, write_json
+from etude.schema.identity import digest
 from etude.schema.layout import Project
 from etude.schema.records import Json
 from etude.schema.version import VERSION_FILE, Version
-from etude.tracking.connection import connect, is_server, sqlite_file, without_password
+from etude.tracking import connection
 from etude.tracking.experiment import MlflowExperiment
 from etude.tracking.monitors import sync_monitor
 from etude.tracking.record import RunRecord, VersionRecord, read_records, record_files
 from etude.tracking.registry import RegisteredModel, adopt_moved_alias, settle_alias
 from etude.tracking.run_record import finished_version, run_header, unfinished_version, whole_run
-from etude.tracking.target import TrackingTarget
 
 __fingerprint__ = False  # it only shows what a stage has made
 
@@ -33,6 +39,98 @@ _LIVE_SECONDS = 60
 _REST_SECONDS = 600  # after a live update that failed
 _LOCK_SECONDS = 5
 _SYNCED_FILE = "synced.json"
+_SHARED_NAMES = ("etude", "default")  # of the pipeline's experiment, and of `tune`'s
+
+
+@dataclass(frozen=True)
+class TrackingTarget:
+    """A project's trackers: its MLflow store, its model's name there, and the other monitors."""
+
+    settings: TrackingSettings
+    folder: Path  # of the default store
+    history: History
+
+    @staticmethod
+    def of(project: Project) -> "TrackingTarget":
+        """The target of the last plan, which may have had overrides, or else of params.yaml."""
+        history, plan = History.of(project), project.plan("track")
+        has_params = not project.results and (project.root / "params.yaml").exists()
+        if plan.exists():
+            settings = TrackPlan.read(plan).tracking
+        else:
+            settings = compose(project.root).settings.tracking if has_params else TrackingSettings()
+        # `tune`'s experiments lie side by side, and share one store.
+        is_experiment = project.results or (not has_params and plan.exists())
+        folder = history.folder.parent
+        return TrackingTarget(settings, home(folder.parent) if is_experiment else folder, history)
+
+    @property
+    def has_mlflow(self) -> bool:
+        return "mlflow" in self.settings.monitors
+
+    @property
+    def uri(self) -> str:
+        return connection.tracking_uri(self.settings, self.folder)
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / "mlartifacts"
+
+    @property
+    def model_name(self) -> str:
+        return self.in_registry(self.settings.registered_name)
+
+    def in_registry(self, name: str) -> str:
+        """The name to register under. One that nobody chose serves only in an own store."""
+        file = connection.sqlite_file(self.uri)
+        is_own_store = file is not None and file.resolve().is_relative_to(self.folder.resolve())
+        if is_own_store or name not in _SHARED_NAMES or name == self.settings.model_name:
+            return name
+        return _name_on_shared_store(name, self.uri, self.history)
+
+    @contextmanager
+    def writing(self, patience: float = -1) -> Iterator[None]:
+        """Locks the trackers, as MLflow has no get-or-create. The history's lock stays free."""
+        self.history.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.history.folder / "trackers.lock", timeout=patience):
+            yield
+
+    def warn(self, monitor: str, error: Exception) -> None:
+        cause: BaseException = error
+        # MLflow's message wraps the system's in several others.
+        while (inner := cause.__cause__ or cause.__context__) and not isinstance(cause, EtudeError):
+            cause = inner
+        where = f"MLflow at {self.uri}" if monitor == "mlflow" else monitor
+        problem = connection.without_password(str(cause), self.uri).partition("\n")[0].rstrip(".")
+        log.warning(
+            "Warning: %s was not updated: %.300s. Nothing is lost, and the next `dvc repro` "
+            "catches up.",
+            connection.without_password(where, self.uri),
+            problem or type(cause).__name__,
+        )
+
+
+def _name_on_shared_store(name: str, uri: str, history: History) -> str:
+    """The bare name unless it is another project's, and then one that all clones find."""
+    known, key = history.local.get("model_names", {}), digest(uri, name)
+    if key in known:
+        return str(known[key])
+    records = [record for _, record in read_records(record_files(history.records))]
+    if not records:
+        return name  # and nothing to register under it
+    client, own = connection.connect(uri), f"{name}-{digest(records[0].ended_at)[:8]}"
+    bare = RegisteredModel(client, name)
+    is_ours = not bare.exists() or any(bare.has(record.candidate) for record in records)
+    if is_ours and not RegisteredModel(client, own).exists():
+        own = name
+    else:
+        log.warning(
+            "In MLflow's registry this project is '%s', since '%s' is another's there. Its "
+            "champion is models:/%s@champion. To choose a name, set tracking.model_name.",
+            *(own, name, own),
+        )
+    history.note(model_names=known | {key: own})
+    return own
 
 
 def save_record(project: Project) -> None:
@@ -47,12 +145,11 @@ def follow_alias(project: Project) -> None:
     """Adopts an alias that was moved by hand. What goes wrong is left for `sync` to report."""
     try:
         target = TrackingTarget.of(project)
-        history, file = target.history, sqlite_file(target.uri)
+        history, file = target.history, connection.sqlite_file(target.uri)
         if not (target.has_mlflow and history.events()) or (file and not file.exists()):
             return
-        if not adopt_moved_alias(
-            history, RegisteredModel(connect(target.uri), target.model_name).alias()
-        ):
+        model = RegisteredModel(connection.connect(target.uri), target.model_name)
+        if not adopt_moved_alias(history, model.alias()):
             with target.writing(_LOCK_SECONDS):
                 MlflowSync(project, target).settle_alias()
     except Exception:
@@ -83,8 +180,8 @@ def _sync_mlflow(project: Project, target: TrackingTarget) -> None:
     if ids.get("run_id") or not (run_id := mlflow.experiment.find(ids.get("record", ""))):
         return
     write_json(path, ids | {"run_id": run_id, "versions": mlflow.experiment.children(run_id)})
-    if is_server(uri := target.uri):
-        print(f"MLflow has the run at {without_password(uri, uri)}")
+    if connection.is_server(uri := target.uri):
+        print(f"MLflow has the run at {connection.without_password(uri, uri)}")
     else:
         option = f" --project {shlex.quote(str(project.results))}" if project.results else ""
         print(f"To compare it with other runs, run `etude ui{option}`.")
@@ -129,7 +226,7 @@ class MlflowSync:
 
     def __init__(self, project: Project, target: TrackingTarget) -> None:
         self._project, self._target, self._history = project, target, target.history
-        self._client = connect(target.uri)
+        self._client = connection.connect(target.uri)
         self.experiment = self._open(target.settings.experiment)
 
     def write_missing(self) -> None:

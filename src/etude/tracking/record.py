@@ -106,9 +106,7 @@ class RunRecord(BaseModel, frozen=True):
         for version in self.versions:
             for name, series in version.run_metrics.items():
                 points.setdefault((name, series.axis), {}).update(series.values)
-        curves = {
-            name: MetricSeries(axis=axis, values=values) for (name, axis), values in points.items()
-        }
+        curves = {name: MetricSeries(axis=axis, values=at) for (name, axis), at in points.items()}
         return curves | self.verdict
 
     @classmethod

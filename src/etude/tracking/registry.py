@@ -12,8 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from etude.gate.promotion import adopt
-from etude.history.events import GateEvent, champion_id
-from etude.history.folder import History
+from etude.history.folder import GateEvent, History, champion_id
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION
 from etude.tracking.record import CandidateRecord
@@ -49,13 +48,8 @@ class RegisteredModel:
         if not self.exists():
             self._client.create_registered_model(self.model_name)
         tags = {_ID_TAG: candidate.version_id, "name": candidate.name}
-        version = self._client.create_model_version(
-            self.model_name,
-            source=f"runs:/{run_id}/checkpoint",
-            run_id=run_id,
-            tags=tags | candidate.lineage | candidate.gate,
-        )
-        return str(version.version)
+        source, tags = f"runs:/{run_id}/checkpoint", tags | candidate.lineage | candidate.gate
+        return str(self._client.create_model_version(self.model_name, source, run_id, tags).version)
 
     def number_of(self, version_id: str) -> str | None:
         numbers = [int(version.version) for version in self._versions(version_id)]

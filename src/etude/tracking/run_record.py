@@ -13,70 +13,56 @@ from etude.schema.identity import digest, path_digest
 from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE, Project
 from etude.schema.records import Json
 from etude.schema.version import Version
-from etude.tracking.record import (
-    Axis,
-    CandidateRecord,
-    Metrics,
-    MetricSeries,
-    RunHeader,
-    RunRecord,
-    VersionRecord,
-)
-from etude.tracking.trace_sample import sample_traces
+from etude.tracking import record
+from etude.tracking.traces import sample_traces
 
 _SPENT = ("prompt", "completion", "auxiliary")
 _LONGEST_TAG = 5000
 _REWARD = ("reward", "reward_low", "reward_high")
 
 
-def run_header(plan: TrackPlan) -> RunHeader:
+def run_header(plan: TrackPlan) -> record.RunHeader:
     """A run's name and params, with each line of `versions`, or some runs would look alike."""
     lines = {}
     for number, (name, params) in enumerate(list(plan.version_params.items())[1:], 1):
         own = [f"{k}={v}" for k, v in params.items() if k != "from" and plan.params.get(k) != v]
         lines[f"versions.{number}"] = ", ".join([f"{name} from {params['from']}", *own])
-    return RunHeader(key=plan.run_key, name=plan.run_name, params=plan.params | lines)
+    return record.RunHeader(key=plan.run_key, name=plan.run_name, params=plan.params | lines)
 
 
 def unfinished_version(
     project: Project, plan: TrackPlan, name: str, steps: list[Json]
-) -> VersionRecord:
+) -> record.VersionRecord:
     params = plan.version_params[name]
-    return VersionRecord(
-        heading=RunHeader(
-            key=digest(name, params, _inputs(project, name, params)), name=name, params=params
-        ),
-        is_on_trunk=name in _trunk(plan),
-        metrics=_step_metrics(steps),
-    )
+    key, is_on_trunk = digest(name, params, _inputs(project, name, params)), name in _trunk(plan)
+    heading = record.RunHeader(key=key, name=name, params=params)
+    metrics = _step_metrics(steps)
+    return record.VersionRecord(heading=heading, is_on_trunk=is_on_trunk, metrics=metrics)
 
 
 def finished_version(
     project: Project, plan: TrackPlan, name: str, result: VersionResult, spent: int | None = None
-) -> VersionRecord:
+) -> record.VersionRecord:
     """An evaluated version's record. `spent` is the tokens collected to get this far."""
     values: Json = {"val": result.validation, "tokens": result.tokens, "seconds": result.seconds}
     if name != START:
         ledger = {"requested": result.requested, "trained": result.trained}
         values |= {"train": result.train, "rollouts": ledger | {"left_out": result.left_out}}
-    record = unfinished_version(project, plan, name, result.steps)
+    unfinished = unfinished_version(project, plan, name, result.steps)
     number = list(plan.version_params).index(name)
-    metrics = record.metrics | _at("version", number, values)
+    metrics = unfinished.metrics | _at("version", number, values)
     if spent is not None:
         metrics |= _at("version", number, {"tokens": {"spent": spent}})
-        metrics |= _at(
-            "tokens", spent, {"by_tokens": {k: result.validation.get(k) for k in _REWARD}}
-        )
-    seconds = sum(result.seconds.values())
-    return record.model_copy(
-        update={"version_id": result.version.id, "metrics": metrics, "seconds": seconds}
-    )
+        reward = {key: result.validation.get(key) for key in _REWARD}
+        metrics |= _at("tokens", spent, {"by_tokens": reward})
+    known = {"version_id": result.version.id, "seconds": sum(result.seconds.values())}
+    return unfinished.model_copy(update={**known, "metrics": metrics})
 
 
-def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
+def whole_run(project: Project, plan: TrackPlan) -> record.RunRecord:
     decision, verdict = Decision.read(project.report), read_json(project.report / METRICS_FILE)
     traces = sample_traces(project, list(plan.version_params), decision.candidate)
-    versions: list[VersionRecord] = []
+    versions: list[record.VersionRecord] = []
     spent: dict[str | None, int] = {None: 0}
     for name, result in read_results(project, plan.version_params).items():
         params = plan.version_params[name]
@@ -92,7 +78,7 @@ def whole_run(project: Project, plan: TrackPlan) -> RunRecord:
         "gate": {"try": decision.try_number, "lower_bound": min(bounds, default=None)},
         "slices": _slice_figures(decision),
     }
-    return RunRecord(
+    return record.RunRecord(
         experiment=plan.tracking.experiment,
         model_name=plan.tracking.registered_name,
         heading=run_header(plan),
@@ -128,9 +114,9 @@ def _slice_figures(decision: Decision) -> Json:
     return figures
 
 
-def _candidate(decision: Decision) -> CandidateRecord:
+def _candidate(decision: Decision) -> record.CandidateRecord:
     lineage = decision.lineage
-    return CandidateRecord(
+    return record.CandidateRecord(
         name=decision.candidate,
         version_id=decision.version_id,
         was_champion=decision.version_id == decision.champion_id,
@@ -165,16 +151,19 @@ def _trunk(plan: TrackPlan) -> list[str]:
     return names
 
 
-def _step_metrics(steps: list[Json]) -> Metrics:
+def _step_metrics(steps: list[Json]) -> record.Metrics:
     points: dict[str, dict[int, float]] = {}
     for step in steps:
         for name, value in _numbers({"train": step | {"step": None, "round": None}}):
             points.setdefault(name, {})[step["step"]] = value
-    return {name: MetricSeries(axis="step", values=values) for name, values in points.items()}
+    return {name: record.MetricSeries(axis="step", values=at) for name, at in points.items()}
 
 
-def _at(axis: Axis, step: int, values: Json) -> Metrics:
-    return {name: MetricSeries(axis=axis, values={step: value}) for name, value in _numbers(values)}
+def _at(axis: record.Axis, step: int, values: Json) -> record.Metrics:
+    return {
+        name: record.MetricSeries(axis=axis, values={step: value})
+        for name, value in _numbers(values)
+    }
 
 
 def _safe(name: str) -> str:

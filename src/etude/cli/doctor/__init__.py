@@ -2,22 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-from etude.cli.doctor.engines import (
-    Check,
-    Finding,
-    Interpreters,
-    check_engine,
-    checking,
-    read_shape,
-)
+from etude.cli.doctor.engines import Check, EngineChecks, Finding, checking
 from etude.cli.output import print_lines
 from etude.config.compose import compose, notes
 from etude.config.secrets import Redactor
 from etude.config.settings import ModelSettings
 from etude.engines.base import SamplerBackend, SmokeTest
-from etude.engines.hub import config_folder
 from etude.engines.openai.backend import probe
 from etude.engines.registry import sampler_of
 from etude.pipeline.preflight import Preflight
@@ -48,7 +39,7 @@ def examine(project: Project) -> Iterator[Finding]:
 
 
 def _checks(project: Project) -> Iterator[Check]:
-    config, interpreters = None, Interpreters(project.root)
+    config, engines = None, EngineChecks(project.root)
     with checking("settings") as check:
         config = compose(project.root)
         check.say(f"params.yaml composes, with {', '.join(config.versions)}.")
@@ -58,7 +49,7 @@ def _checks(project: Project) -> Iterator[Check]:
     # A run on an endpoint alone needs none of the packages that are asked about.
     is_hosted = config is not None and not sampler_of(config.settings.sampler).loads_weights
     if not is_hosted:
-        yield interpreters.ask("etude", None)[0]
+        yield engines.environment("etude", None)[0]
     if config is None:
         return
     preflight = Preflight(project, config)
@@ -77,31 +68,8 @@ def _checks(project: Project) -> Iterator[Check]:
     with suppress(EtudeError):
         model = preflight.model
     if not is_hosted:
-        yield from _check_engines(preflight, model, interpreters)
+        yield from engines.run(preflight, model)
     yield from _check_endpoints(preflight, model)
-
-
-def _check_engines(
-    preflight: Preflight, model: ModelSettings, interpreters: Interpreters
-) -> Iterator[Check]:
-    root, shape, has_tree = preflight.project.root, None, False
-    with checking("model") as check:
-        shape = read_shape(preflight.model, config_folder(model, root))
-        check.say(
-            f"{model.path} has {shape.parameters:,} parameters, and {shape.trainable:,} are "
-            "trained. Memory is estimated from these and its layers' sizes, not measured."
-        )
-    yield check
-    # Every trainer, since its memory follows from the version's algorithm too.
-    uses = [*preflight.backends(), *preflight.trainers()]
-    needs = [backend.requirements(scope.settings.runners) for scope, backend in uses]
-    if shape and any(each and each.package == "etude" for each in needs):
-        with checking("token tree") as check:
-            has_tree = _check_tree(check, model, root)
-        yield check
-    for scope, backend in uses:
-        run = scope.settings.model_copy(update={"model": model})
-        yield from check_engine(backend, run, interpreters, shape, has_tree)
 
 
 def _check_endpoints(preflight: Preflight, model: ModelSettings) -> Iterator[Check]:
@@ -128,27 +96,3 @@ def _naming(section: str) -> Iterator[None]:
         if not isinstance(cause := error.__cause__, ApiError):
             raise
         raise error.reworded(f"{cause} Check base_url, model and api_key in {section}.") from None
-
-
-def _check_tree(check: Check, model: ModelSettings, root: Path) -> bool:
-    from etude.engines.embedded.attention import why_tree_unsupported
-    from etude.engines.embedded.weights import read_config, tiny_random_model
-
-    config = read_config(config_folder(model, root))
-    try:
-        reason = why_tree_unsupported(tiny_random_model(config))
-    except Exception as error:
-        # Not every architecture can be shrunk.
-        check.say(
-            f"a miniature fails with {type(error).__name__}. `setup` tries the model.", "skip"
-        )
-        return False
-    if reason:
-        check.say(
-            f"the embedded engine will take its slower plain path, because {reason}. For speed, "
-            "choose another model, or vLLM and verl.",
-            "warn",
-        )
-    else:
-        check.say("it matches a plain pass in a miniature of the model, with random weights.")
-    return reason is None

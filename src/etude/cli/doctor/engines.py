@@ -13,18 +13,11 @@ from typing import Literal
 
 from etude.config.settings import ModelSettings, Settings
 from etude.engines.base import Backend
+from etude.engines.hub import config_folder
 from etude.engines.machine import first_gpu, interpreter, visible_gpus
-from etude.engines.sizing import (
-    Devices,
-    MemoryEstimate,
-    ModelShape,
-)
-from etude.schema.errors import (
-    EtudeError,
-    NotEnoughHardware,
-    NotInstalled,
-    ProcessFailed,
-)
+from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
+from etude.pipeline.preflight import Preflight
+from etude.schema.errors import EtudeError, NotEnoughHardware, NotInstalled, ProcessFailed
 
 Status = Literal["ok", "note", "warn", "FAIL", "skip"]
 GIB = 2**30
@@ -96,9 +89,8 @@ def take_inventory(package: str, python: Path) -> Inventory:
     with suppress(ValueError, IndexError, TypeError):
         return Inventory(**json.loads(ran.stdout.splitlines()[-1]))
     said = ran.stderr.strip().rpartition("\n")[2] or "nothing"
-    raise ProcessFailed(
-        f"{python} is no working Python 3.11 or later: it says {said}. {_hint(package)}"
-    )
+    problem = f"{python} is no working Python 3.11 or later: it says {said}."
+    raise ProcessFailed(f"{problem} {_hint(package)}")
 
 
 def check_versions(check: Check, package: str, python: Path, found: Inventory) -> None:
@@ -155,14 +147,16 @@ def _hint(package: str) -> str:
     return f"Set {setting}; in Etude's repository, `make env-{package}` makes the environment."
 
 
-class Interpreters:
-    """The Pythons that the engines run in. Each is asked once what it has."""
+class EngineChecks:
+    """The checks of a project's engines, with what the later ones need from the earlier."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root, self._has_tree = root, False
+        self._shape: ModelShape | None = None
         self._asked: dict[tuple[str, str | None], tuple[Check, Inventory | None]] = {}
 
-    def ask(self, package: str, setting: str | None) -> tuple[Check, Inventory | None]:
+    def environment(self, package: str, setting: str | None) -> tuple[Check, Inventory | None]:
+        """Checks the Python that an engine runs in. Each is asked once what it has."""
         if (package, setting) not in self._asked:
             found = None
             with checking(f"{package} environment") as check:
@@ -174,39 +168,73 @@ class Interpreters:
             self._asked[package, setting] = check, found
         return self._asked[package, setting]
 
-
-def check_engine(
-    backend: Backend,
-    run: Settings,
-    interpreters: Interpreters,
-    shape: ModelShape | None,
-    has_tree: bool,
-) -> Iterator[Check]:
-    if not (needs := backend.requirements(run.runners)):
-        return
-    check, found = interpreters.ask(needs.package, needs.python)
-    yield check
-    devices = None
-    with checking(f"{needs.label} devices") as check:
-        if found is None or found.problems:
-            check.say("fix its environment first.", "skip")
-        else:
-            backend.check_torch(run.model, found.cuda, len(found.gpus))
-            devices = check_devices(check, found, run.model.device, needs.devices, needs.hint)
-    yield check
-    if found and devices:
-        with checking(f"{needs.label} loading") as check:
-            _check_loading(run.model, needs.package, found, devices)
+    def run(self, preflight: Preflight, model: ModelSettings) -> Iterator[Check]:
+        with checking("model") as check:
+            self._shape = shape = read_shape(preflight.model, config_folder(model, self._root))
+            check.say(
+                f"{model.path} has {shape.parameters:,} parameters, and {shape.trainable:,} are "
+                "trained. Memory is estimated from these and its layers' sizes, not measured."
+            )
         yield check
-    with checking(f"{needs.label} memory") as check:
-        if shape is None or devices is None:
-            check.say("this needs the model's shape and the devices.", "skip")
-        else:
-            estimate = needs.estimate(shape, run, devices)
-            if has_tree and estimate.tree_problem:
-                check.say(estimate.tree_problem, "FAIL")
-            check_memory(check, estimate, devices)
-    yield check
+        # Every trainer, since its memory follows from the version's algorithm too.
+        uses = [*preflight.backends(), *preflight.trainers()]
+        needs = [backend.requirements(scope.settings.runners) for scope, backend in uses]
+        if self._shape and any(each and each.package == "etude" for each in needs):
+            with checking("token tree") as check:
+                self._has_tree = _check_tree(check, model, self._root)
+            yield check
+        for scope, backend in uses:
+            yield from self._engine(backend, scope.settings.model_copy(update={"model": model}))
+
+    def _engine(self, backend: Backend, run: Settings) -> Iterator[Check]:
+        if not (needs := backend.requirements(run.runners)):
+            return
+        check, found = self.environment(needs.package, needs.python)
+        yield check
+        devices = None
+        with checking(f"{needs.label} devices") as check:
+            if found is None or found.problems:
+                check.say("fix its environment first.", "skip")
+            else:
+                backend.check_torch(run.model, found.cuda, len(found.gpus))
+                devices = check_devices(check, found, run.model.device, needs.devices, needs.hint)
+        yield check
+        if found and devices:
+            with checking(f"{needs.label} loading") as check:
+                _check_loading(run.model, needs.package, found, devices)
+            yield check
+        with checking(f"{needs.label} memory") as check:
+            if self._shape is None or devices is None:
+                check.say("this needs the model's shape and the devices.", "skip")
+            else:
+                estimate = needs.estimate(self._shape, run, devices)
+                if self._has_tree and estimate.tree_problem:
+                    check.say(estimate.tree_problem, "FAIL")
+                check_memory(check, estimate, devices)
+        yield check
+
+
+def _check_tree(check: Check, model: ModelSettings, root: Path) -> bool:
+    from etude.engines.embedded.attention import why_tree_unsupported
+    from etude.engines.embedded.weights import read_config, tiny_random_model
+
+    config = read_config(config_folder(model, root))
+    try:
+        reason = why_tree_unsupported(tiny_random_model(config))
+    except Exception as error:
+        # Not every architecture can be shrunk.
+        kind = type(error).__name__
+        check.say(f"a miniature fails with {kind}. `setup` tries the model.", "skip")
+        return False
+    if reason:
+        check.say(
+            f"the embedded engine will take its slower plain path, because {reason}. For speed, "
+            "choose another model, or vLLM and verl.",
+            "warn",
+        )
+    else:
+        check.say("it matches a plain pass in a miniature of the model, with random weights.")
+    return reason is None
 
 
 def _check_loading(model: ModelSettings, package: str, found: Inventory, devices: Devices) -> None:

@@ -4,7 +4,8 @@ import logging
 
 from etude.collection.budget import Budget
 from etude.config.plans import EvaluatePlan
-from etude.evaluation.targets import metrics_of, of_checkpoint
+from etude.evaluation.scores import summarize
+from etude.evaluation.targets import EvalTarget
 from etude.schema.files import write_json, write_text
 from etude.schema.identity import digest, file_digest
 from etude.schema.layout import METRICS_FILE, Project
@@ -22,10 +23,10 @@ def evaluate(project: Project, version: str) -> None:
     key, version_id = evaluation_key(project, plan, version), Version.read(checkpoint).id
     tasks = list(TASKS.read(project.tasks("val")))
     with work_folder(project, f"evaluate@{version}", key) as work:
-        rollouts = of_checkpoint(version, plan, checkpoint).run(
+        rollouts = EvalTarget.of_checkpoint(version, plan, checkpoint).run(
             tasks, "val", project.root, work=work, out=out, budget=Budget(project, stops=False)
         )
-        metrics = metrics_of(rollouts, plan)
+        metrics = summarize(rollouts, plan)
         write_json(out / METRICS_FILE, metrics)
         write_json(
             project.score(version),

@@ -17,8 +17,7 @@ from etude.config.verl.section import engine_settings
 from etude.engines.base import SamplerBackend, TrainerBackend
 from etude.engines.registry import sampler_of, trainer_of
 from etude.history.backup import check_up_to_date, merge_backup
-from etude.history.events import promotions
-from etude.history.folder import History
+from etude.history.folder import History, promotions
 from etude.history.splits import record_splits
 from etude.pipeline import checks
 from etude.pipeline.graph import stage_named

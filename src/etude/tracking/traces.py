@@ -1,4 +1,4 @@
-"""Picks the few rollouts that become traces, and cuts them down to fit a run's record."""
+"""Traces: picks a few rollouts, cuts them down to fit a run's record, and logs them to MLflow."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from etude.algorithms.advantages import rewards_of, scored_groups
-from etude.schema.layout import ROLLOUTS_FILE, START, Project
+from etude.evaluation.results import read_rollouts
+from etude.schema.identity import digest
+from etude.schema.layout import START, Project
 from etude.schema.records import Call, Json, Rollout, Span, Status
-from etude.schema.tables import ROLLOUTS, read_transcripts
-from etude.schema.text import printable
+from etude.schema.tables import read_transcripts
+from etude.schema.text import json_text, printable
 from etude.schema.transcripts import Transcript, steps
 from etude.tracking.record import Trace, TraceSpan
 
@@ -18,6 +20,7 @@ _TRAINED_VERSIONS = 6
 _MOST_SPANS = 40
 _TRACE_BYTES = 30_000
 _TEXT_LENGTHS = (4000, 1000, 250, 60)
+_PREVIEW_LENGTH = 250
 
 
 def sample_traces(project: Project, names: list[str], candidate: str) -> dict[str, list[Trace]]:
@@ -27,20 +30,15 @@ def sample_traces(project: Project, names: list[str], candidate: str) -> dict[st
     picks = {n * (len(trained) - 1) // (_TRAINED_VERSIONS - 1) for n in range(_TRAINED_VERSIONS)}
     for name in (name for number, name in enumerate(trained) if number in picks):
         folder = project.rollouts(name)
-        traces[name] += _traces(folder, _best_and_worst(_rollouts(folder)))
-    before, after = (
-        {r.task_id: r for r in _rollouts(project.evaluation(name))} for name in (START, candidate)
-    )
+        traces[name] += _traces(folder, _best_and_worst(read_rollouts(folder)))
+    before = {r.task_id: r for r in read_rollouts(project.evaluation(START))}
+    after = {r.task_id: r for r in read_rollouts(project.evaluation(candidate))}
     tasks = [task for task in before if task in after]
     tasks.sort(key=lambda task: -_spread([before[task], after[task]]))
     for name, rollouts in {START: before, candidate: after}.items():
         chosen = [rollouts[task] for task in tasks[:_VALIDATION_TASKS]]
         traces[name] += _traces(project.evaluation(name), chosen)
     return traces
-
-
-def _rollouts(folder: Path) -> list[Rollout]:
-    return list(ROLLOUTS.read(folder / ROLLOUTS_FILE))
 
 
 def _spread(rollouts: list[Rollout]) -> float:
@@ -96,11 +94,8 @@ def _call_spans(calls: list[Call]) -> Iterator[TraceSpan]:
     """A call shows the messages that no earlier call has shown."""
     for number, step in enumerate(steps(calls)):
         call = step.call
-        usage = {
-            "input_tokens": call.prompt_tokens,
-            "output_tokens": call.completion_tokens,
-            "total_tokens": call.prompt_tokens + call.completion_tokens,
-        }
+        usage = {"input_tokens": call.prompt_tokens, "output_tokens": call.completion_tokens}
+        usage["total_tokens"] = call.prompt_tokens + call.completion_tokens
         yield TraceSpan(
             name=call.agent or (call.model if call.auxiliary else "policy"),
             kind="CHAT_MODEL",
@@ -166,3 +161,70 @@ def _cut(value: Any, length: int) -> Any:
     if isinstance(value, dict):
         return {printable(key): _cut(value[key], length) for key in list(value)[: length // 4]}
     return value
+
+
+def log_traces(client: Any, experiment_id: str, run_id: str, traces: list[Trace]) -> None:
+    """Logs rollouts as traces, built from MLflow's entities with ids that follow from them.
+
+    Its tracer would choose random ids, write to the global tracking URI, and only log a failure.
+    """
+    if not traces:
+        return
+    from mlflow.tracing.client import TracingClient
+
+    found = client.search_traces(locations=[experiment_id], run_id=run_id, include_spans=False)
+    known = {trace.info.trace_id for trace in found}
+    wanted = {f"tr-{digest(run_id)}{digest(trace.tags)}": trace for trace in traces}
+    new = {trace_id: trace for trace_id, trace in wanted.items() if trace_id not in known}
+    if not new:
+        return
+    tracing = TracingClient(client.tracking_uri)
+    spans = [_span(key, n, span) for key, each in new.items() for n, span in enumerate(each.spans)]
+    try:
+        tracing.log_spans(experiment_id, spans)
+    except NotImplementedError:
+        return  # a server older than 3.4, which can still take all the rest
+    # This ties a trace to its run, so one that was cut short is not among the known.
+    for trace_id, trace in new.items():
+        tracing.start_trace(_info(trace_id, trace, experiment_id, run_id))
+
+
+def _span(trace_id: str, number: int, span: TraceSpan) -> Any:
+    from mlflow.entities import Span
+
+    attributes = span.attributes | {
+        "mlflow.traceRequestId": trace_id,
+        "mlflow.spanType": span.kind,
+        "mlflow.spanInputs": span.inputs,
+        "mlflow.spanOutputs": span.outputs,
+    }
+    return Span.from_dict(
+        {
+            "trace_id": trace_id,
+            "span_id": digest(trace_id, number),
+            "parent_span_id": None if span.parent is None else digest(trace_id, span.parent),
+            "name": span.name,
+            "start_time_unix_nano": int(span.started_at * 1e9),
+            "end_time_unix_nano": int(span.ended_at * 1e9),
+            "status": {"code": "ERROR" if span.error else "OK", "message": span.error or ""},
+            "attributes": {k: json_text(v) for k, v in attributes.items() if v is not None},
+        }
+    )
+
+
+def _info(trace_id: str, trace: Trace, experiment_id: str, run_id: str) -> Any:
+    from mlflow.entities import Feedback, TraceInfo, TraceLocation, TraceState
+
+    whole = trace.spans[0]
+    return TraceInfo(
+        trace_id=trace_id,
+        trace_location=TraceLocation.from_experiment_id(experiment_id),
+        request_time=int(whole.started_at * 1000),
+        execution_duration=int((whole.ended_at - whole.started_at) * 1000),
+        state=TraceState.ERROR if whole.error else TraceState.OK,
+        request_preview=json_text(whole.inputs)[:_PREVIEW_LENGTH],
+        response_preview=json_text(whole.outputs)[:_PREVIEW_LENGTH],
+        trace_metadata={"mlflow.sourceRun": run_id, "mlflow.trace_schema.version": "3"},
+        tags=trace.tags | {"mlflow.traceName": whole.name},
+        assessments=[] if trace.reward is None else [Feedback("reward", trace.reward)],
+    )

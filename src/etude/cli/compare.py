@@ -1,19 +1,37 @@
-"""Lays one task out as text: what both versions were told, their answers, and any references."""
+"""`etude compare`: shows two versions' answers to validation tasks. It reads no test task."""
 
+import logging
+import random
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
-from etude.cli.compare.answers import TaskTranscripts
+from etude.cli import output
+from etude.config.plans import EvaluatePlan
 from etude.data.examples.fields import snake_case
 from etude.data.examples.messages import holds_messages
 from etude.data.examples.reading import PROMPT, to_example
 from etude.data.rows import Row
+from etude.engines.machine import free_devices
+from etude.evaluation.targets import EvalTarget
+from etude.history.lookup import check_version, find_champion, name_in_run, open_project
+from etude.pipeline.stages.evaluate import evaluation_key
 from etude.report.turns import Turn, excerpt, message_turns, turns_of
-from etude.schema.errors import InputError
-from etude.schema.records import Json
+from etude.schema.errors import InputError, NotFound
+from etude.schema.files import read_json
+from etude.schema.layout import CHAMPION, ROLLOUTS_FILE, START, Project
+from etude.schema.records import Json, Task
+from etude.schema.resources import read_resources
+from etude.schema.tables import ROLLOUTS, TASKS, read_transcripts
 from etude.schema.transcripts import Transcript
 from etude.utils.columns import GUTTER, beside, wrap
+
+log = logging.getLogger(__name__)
 
 _NARROWEST_COLUMN = 24
 _SHORT = 300  # characters of a field or a span; replies are shown whole
@@ -21,14 +39,89 @@ _SHORT = 300  # characters of a field or a span; replies are shown whole
 Column = tuple[str, list[Turn]]
 
 
+def run(first: str, second: str, tasks: int, seed: int, project: Path) -> None:
+    names = [first, second]
+    found = answers(open_project(project), names, tasks, seed)
+    output.show(sheets(found, names, output.screen().columns))
+
+
+@dataclass(frozen=True)
+class TaskTranscripts:
+    """A task, with each version's transcript of it."""
+
+    task: Task
+    transcripts: list[Transcript]  # one of each version, with the same seed
+
+
+def answers(project: Project, names: list[str], count: int, seed: int) -> list[TaskTranscripts]:
+    """What the versions answer to a sample of the tasks."""
+    plan = EvaluatePlan.read(project.plan("evaluate"))
+    pool = sorted(TASKS.read(project.tasks("val")), key=lambda task: task.task_id)
+    # So that asking for more tasks keeps the first ones.
+    random.Random(seed).shuffle(pool)
+    tasks = pool[:count]
+    records = [_record(project, plan, name) for name in names]
+    if all(records):
+        sides = [_read(folder, tasks) for folder in records if folder]
+    else:
+        # Both, since the agent may have been edited since the other's were recorded.
+        lacking = " and ".join(n for n, folder in zip(names, records, strict=True) if not folder)
+        references = filter(None, [plan.task.agent, plan.task.judge, *plan.task.hooks])
+        if any(reference.startswith("<") for reference in references):
+            raise NotFound(
+                f"this run has no validation rollouts of {lacking}, and its agent was passed to "
+                "`tune`, so it cannot be run from here. Compare versions that were evaluated."
+            )
+        once = plan.model_copy(update={"samples": 1})
+        targets = [_target(project, once, name) for name in names]
+        log.info("This run has no validation rollouts of %s, so the agent runs now.", lacking)
+        sides = [_run(project, target, tasks) for target in targets]
+    return [TaskTranscripts(task, [side[task.task_id] for side in sides]) for task in tasks]
+
+
+def _record(project: Project, plan: EvaluatePlan, name: str) -> Path | None:
+    """The version's validation rollouts, if they are of the present tasks and settings."""
+    if (own := name_in_run(project, find_champion(project)) if name == CHAMPION else name) is None:
+        return None
+    if name != CHAMPION:
+        check_version(project, own, plan.model)
+    score, folder = project.score(own), project.evaluation(own)
+    if not (score.exists() and (folder / ROLLOUTS_FILE).exists()):
+        return None
+    return folder if read_json(score)["key"] == evaluation_key(project, plan, own) else None
+
+
+def _target(project: Project, plan: EvaluatePlan, name: str) -> EvalTarget:
+    if name == CHAMPION:
+        resources = read_resources(project.checkpoint(START))
+        return EvalTarget.of_champion(find_champion(project), plan, resources, project.root)
+    return EvalTarget.of_checkpoint(name, plan, project.checkpoint(name))
+
+
+def _run(project: Project, target: EvalTarget, tasks: list[Task]) -> dict[str, Transcript]:
+    # What the agent prints is no part of the comparison.
+    with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        out = Path(folder, "out")
+        target.run(tasks, "val", project.root, work=Path(folder), out=out)
+        free_devices()
+        return _read(out, tasks)
+
+
+def _read(folder: Path, tasks: list[Task]) -> dict[str, Transcript]:
+    """Each task's transcript: of its samples, the one with the lowest seed."""
+    rollouts = sorted(ROLLOUTS.read(folder / ROLLOUTS_FILE), key=lambda rollout: -rollout.seed)
+    by_task = {rollout.task_id: rollout.rollout_id for rollout in rollouts}
+    found = read_transcripts(folder, {by_task[task.task_id] for task in tasks})
+    return {transcript.rollout.task_id: transcript for transcript in found}
+
+
 def sheets(found: list[TaskTranscripts], names: list[str], width: int) -> Iterator[list[str]]:
-    """The lines of each task. The last one's end with the mean rewards."""
+    """Each task's lines: the prompt, the answers, any references, and last the mean rewards."""
     before: list[Turn] = []
     for number, answers in enumerate(found, 1):
         turns = [turns_of(transcript) for transcript in answers.transcripts]
-        alike = takewhile(
-            lambda b: b[0] == b[1] and b[0].kind == "prompt", zip(*turns, strict=False)
-        )
+        pairs = zip(*turns, strict=False)
+        alike = takewhile(lambda both: both[0] == both[1] and both[0].kind == "prompt", pairs)
         prompt = [both[0] for both in alike]
         references, shown = _references(answers.task.fields)
         lines = [*wrap(f"Task {number} of {len(found)}", width), "=" * width]
@@ -76,9 +169,8 @@ def _fields(fields: Json, prompt: list[Turn], shown: list[str], width: int) -> l
     for name, value in fields.items():
         is_told = isinstance(value, str) and " " in value and value in told
         # An agent of the user's own may have told the model something else, or nothing.
-        is_untold = (
-            snake_case(name) in PROMPT and not holds_messages(value) and str(value) not in told
-        )
+        is_prompt = snake_case(name) in PROMPT and not holds_messages(value)
+        is_untold = is_prompt and str(value) not in told
         is_example = name in shown and not is_untold
         if not (is_told or is_example):
             lines += wrap(f"{name}: {_short(value)}", width)
