@@ -124,7 +124,7 @@ def test_dpo_sums_over_all_of_a_rollouts_turns(
     samples, own = with_reference(samples, reference), {}
     if in_two_passes:
         samples, own = algorithm_of(AlgorithmSettings.of(name="dpo")).separate(
-            samples, lambda: trainer.score(samples)
+            samples, lambda: trainer.compute_logprobs(samples)["logprobs"]
         )
     metrics = assert_same(trainer, samples, plain, loss) | own
     assert metrics["loss"] == pytest.approx(loss.item(), 1e-5)

@@ -10,7 +10,7 @@ import torch
 from etude.algorithms.base import TrainingSignal
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.settings import ModelSettings, TrainSettings
-from etude.engines.embedded import scoring, tree_decoder
+from etude.engines.embedded import decoders, scoring
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.sampler import EmbeddedEngine
 from etude.engines.embedded.trainer import EmbeddedTrainer
@@ -57,10 +57,10 @@ def test_scores_come_in_the_order_given(tiny_model, tmp_path, architecture):
     folder = tiny_model(architecture)
     trainer = trainer_for(settings_for(folder, lora=None), tmp_path, budget=10)
     calls = [([9, 8], [7, 6, 5]), ([2, 3], [4]), ([9, 8], [2, 2]), ([5], [6, 7, 8, 9])]
-    scores = trainer.score([sample_of(*call) for call in calls])
+    scores = trainer.compute_logprobs([sample_of(*call) for call in calls])["logprobs"]
     expected = [reply_logprobs(stock_model(folder), *call, 1.0, 1.0).tolist() for call in calls]
     assert scores == [pytest.approx(values, abs=1e-5) for values in expected]
-    assert trainer.score([]) == []
+    assert trainer.compute_logprobs([])["logprobs"] == []
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -103,24 +103,24 @@ def test_an_adapter_on_quantized_weights_is_trained_and_sampled_unmerged(
     save_new_adapter(settings, tiny_model(), 0, tmp_path / "v0")
     trainer = trainer_for(settings, tmp_path / "v0")
     assert any(f"Linear{bits}bit" in type(m).__name__ for m in trainer.weights.model.modules())
-    [before] = trainer.score([sample_of(PROMPT, [5, 6])])
+    [before] = trainer.compute_logprobs([sample_of(PROMPT, [5, 6])])["logprobs"]
     trainer.step([sample := sample_of(PROMPT, [5, 6], logprobs=before)], 1)
-    assert sum(trainer.score([sample])[0]) > sum(before) + 0.1
+    assert sum(trainer.compute_logprobs([sample])["logprobs"][0]) > sum(before) + 0.1
     trainer.save(tmp_path / "v1")
     sampled = complete(settings, tmp_path / "v1")
-    [trained] = trainer.score([sample_of(PROMPT, sampled.token_ids)])
+    [trained] = trainer.compute_logprobs([sample_of(PROMPT, sampled.token_ids)])["logprobs"]
     assert sampled.logprobs == pytest.approx(trained, abs=1e-4)
 
 
 def test_training_out_of_memory_names_the_setting_to_lower(tiny_model, tmp_path, monkeypatch):
     trainer = trainer_for(settings_for(tiny_model(), lora=None), tmp_path)
     monkeypatch.setattr(scoring, "score", exhaust_memory)
-    for work in (trainer.score, lambda samples: trainer.step(samples, 1)):
+    for work in (trainer.compute_logprobs, lambda samples: trainer.step(samples, 1)):
         with pytest.raises(OutOfMemory, match=r"trainer\.batch_tokens"):
             work([sample_of(PROMPT, [5])])
     monkeypatch.setattr(scoring, "score", lambda *_: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent tensor size"):
-        trainer.score([sample_of(PROMPT, [5])])
+        trainer.compute_logprobs([sample_of(PROMPT, [5])])["logprobs"]
 
 
 def test_sampling_out_of_memory_names_the_settings_to_lower(tiny_model, monkeypatch):
@@ -129,7 +129,7 @@ def test_sampling_out_of_memory_names_the_settings_to_lower(tiny_model, monkeypa
 
     with pytest.raises(OutOfMemory, match=r"sampler\.cache_mb"):
         complete(settings_for(tiny_model()), cache_mb=2**42)
-    monkeypatch.setattr(tree_decoder, "draw", fail_as_a_gpu_does)
+    monkeypatch.setattr(decoders, "draw", fail_as_a_gpu_does)
     with pytest.raises(OutOfMemory, match=r"sampler\.cache_mb"):
         complete(settings_for(tiny_model()))
 

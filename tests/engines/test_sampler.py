@@ -8,10 +8,9 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from etude.config.components import SamplerSettings
+from etude.engines.embedded.decoders import Request, TreeDecoder
 from etude.engines.embedded.distribution import draw, score
-from etude.engines.embedded.request import Request
 from etude.engines.embedded.sampler import EmbeddedSampler
-from etude.engines.embedded.tree_decoder import TreeDecoder
 from etude.schema.errors import TooLarge
 from etude.schema.sampling import Decoding
 from tests.support.models import END, ON_TREE, PLAIN, TOKENS

@@ -82,7 +82,9 @@ def assert_embedded_gradients(job, tmp_path, top_p=1.0):
     with open_verl(job, Path()) as verl:
         for step, batch in enumerate([samples[:5], samples[5:6]], 1):
             reference = embedded(job, before)
-            torch.testing.assert_close(verl.score(batch), reference.score(batch), atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                verl.score(batch), reference.compute_logprobs(batch)["logprobs"], atol=1e-4, rtol=0
+            )
             wanted = reference.backward(batch)
             metrics = verl.step(batch, step)
             verl.save(before := tmp_path / str(step))

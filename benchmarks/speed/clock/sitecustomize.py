@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 ARITHMETIC = {
-    "etude.engines.embedded.tree_decoder": "TreeDecoder.step",
+    "etude.engines.embedded.decoders": "TreeDecoder.step",
     "etude.engines.embedded.trainer": "EmbeddedTrainer.step",
 }
 spent: list[float] = []

@@ -132,9 +132,8 @@ def tool_settings(
     names = [function.name for function in functions]
     name = choice.name if isinstance(choice, NamedFunction) else None
     if name is not None and name not in names:
-        message = (
-            f"tool_choice names '{name}', which is not among the tools. {suggest(name, names)}"
-        )
+        hint = suggest(name, names)
+        message = f"tool_choice names '{name}', which is not among the tools. {hint}"
         raise ApiError(400, "invalid_value", message, "tool_choice")
     if choice == "required" and not names:
         raise ApiError(400, "invalid_value", "tool_choice needs some tools.", "tool_choice")

@@ -29,15 +29,13 @@ class ReplyParser:
         if self._reasons and text.lstrip().startswith(THINK) and END_THINK not in text:
             text = without_partial(text, [END_THINK])
         reasoning, content = self._split_reasoning(text)
-        return AssistantMessage(
-            self._format.text_before_calls(content) if self._tools else content, reasoning
-        )
+        shown = self._format.text_before_calls(content) if self._tools else content
+        return AssistantMessage(shown, reasoning)
 
     def finished(self, text: str, seed: int) -> AssistantMessage:
         """The whole message. A malformed call stays in the content, for the agent to deal with."""
-        reasoning, content = self._split_reasoning(
-            self._opening + _before_stop(text, self._query.stop)
-        )
+        text = self._opening + _before_stop(text, self._query.stop)
+        reasoning, content = self._split_reasoning(text)
         try:
             around, uses = self._format.read(content) if self._tools else (content, [])
         except ValueError:
@@ -48,9 +46,8 @@ class ReplyParser:
             ToolCall(f"call_{digest(seed, at)}", name, json.dumps(given, ensure_ascii=False))
             for at, (name, given) in enumerate(uses)
         ]
-        return AssistantMessage(
-            around, reasoning, calls if self._query.parallel_tool_calls else calls[:1]
-        )
+        calls = calls if self._query.parallel_tool_calls else calls[:1]
+        return AssistantMessage(around, reasoning, calls)
 
     def _split_reasoning(self, text: str) -> tuple[str, str]:
         if not (self._reasons and text.lstrip().startswith(THINK)):

@@ -9,8 +9,7 @@ from typing import Self
 
 from etude.chat.fitting import TemplateAdapter
 from etude.chat.parser import END_THINK, THINK, ReplyParser, check_strict_schemas
-from etude.chat.stopping import stop_ids
-from etude.chat.template import ChatTemplate, RenderError
+from etude.chat.template import ChatTemplate, RenderError, stop_ids
 from etude.config.settings import ModelSettings
 from etude.schema.errors import Unsupported
 from etude.schema.messages import Message, TextPart, ToolCall

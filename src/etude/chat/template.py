@@ -1,14 +1,14 @@
-"""The one place where a model's chat template is applied."""
+"""A model's tokenizer: the one place where its chat template is applied, and its end tokens."""
 
 import json
 import re
 import string
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from etude.schema.errors import Unloadable, Unsupported
+from etude.schema.errors import Inaccessible, Unloadable, Unsupported
 from etude.schema.records import Json
 
 # Some tokenizers count these as control tokens, but they are part of what the model says.
@@ -16,6 +16,7 @@ _MARKERS = {"<tool_call>", "</tool_call>", "<think>", "</think>"}
 _RESULT_TAGS = {"<tool_response>", "</tool_response>"}
 # Unicode keeps it for a program's own use. `encode` ends a token there, and leaves it out.
 _BREAK = "\ufdd0"
+GENERATION_FILE = "generation_config.json"
 
 
 class RenderError(ValueError):
@@ -30,18 +31,14 @@ class ChatTemplate:
     """A model's chat template and tokenizer, in which no message can forge a control token."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = load_tokenizer(folder)
         except (OSError, ValueError) as error:
-            raise Unloadable(
-                f"{folder}: the model's tokenizer cannot be loaded: {why_unloadable(error)}"
-            ) from error
+            why = why_unloadable(error)
+            raise Unloadable(f"{folder}: the model's tokenizer cannot be loaded: {why}") from error
         if not (template := self.tokenizer.chat_template):
-            raise Unsupported(
-                f"{folder}: the model has no chat template. Choose an instruction-tuned model."
-            )
+            hint = "Choose an instruction-tuned model."
+            raise Unsupported(f"{folder}: the model has no chat template. {hint}")
         self.source = template if isinstance(template, str) else "".join(template.values())
         self.vocabulary_size = len(self.tokenizer)
         self._backend = getattr(self.tokenizer, "backend_tokenizer", None)
@@ -69,16 +66,8 @@ class ChatTemplate:
             source = self.tokenizer.get_chat_template(tools=tools)
             if now and "strftime_now" in source:
                 source = _stopped_clock(now) + source
-            text = str(
-                self.tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools,
-                    chat_template=source,
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    **flags,
-                )
-            )
+            apply = partial(self.tokenizer.apply_chat_template, tools=tools, chat_template=source)
+            text = str(apply(messages, tokenize=False, add_generation_prompt=True, **flags))
         except Exception as error:  # a template is a program, and may fail in any way
             raise RenderError(f"The model's chat template refuses the messages: {error}") from error
         # Half a character, which a call's arguments held as an escape, is that escape again.
@@ -133,8 +122,43 @@ def _stopped_clock(now: datetime) -> str:
     )
 
 
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def copy_tokenizer(base: Path, folder: Path) -> None:
+    """Gives a saved model its base's tokenizer and end tokens."""
+    tokenizer = load_tokenizer(base)
+    tokenizer.save_pretrained(folder)
+    save_stop_ids(folder, stop_ids(base, tokenizer))
+
+
 def why_unloadable(error: Exception) -> str:
     """The error's reason, without Transformers' advice of an argument that Etude lacks."""
     if "trust_remote_code" in str(error):
         return "it needs custom code, which is never run. Use an architecture of Transformers."
     return str(error)
+
+
+def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
+    """All end tokens: the tokenizer's, at which Transformers would not stop, then the model's."""
+    path = folder / GENERATION_FILE
+    path = path if path.is_file() else folder / "config.json"
+    try:
+        ends = json.loads(path.read_bytes()).get("eos_token_id")
+    except (OSError, ValueError) as error:
+        raise Inaccessible(f"{path} cannot be read: {error}") from error
+    ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def save_stop_ids(folder: Path, ids: list[int]) -> None:
+    """Writes them into each of a saved model's settings files that has other ones."""
+    for path in filter(Path.is_file, (folder / "config.json", folder / GENERATION_FILE)):
+        settings = json.loads(path.read_bytes())
+        ends = settings.get("eos_token_id")
+        if ids and {*ids} != {*(ends if isinstance(ends, list) else [ends])}:
+            settings["eos_token_id"] = ids if ids[1:] else ids[0]
+            path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

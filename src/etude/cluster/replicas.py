@@ -19,33 +19,17 @@ from etude.engines.base import Loader, weights_id
 from etude.engines.model import DeferredReply, Model, OnProgress, PendingReply
 from etude.engines.registry import sampler_of
 from etude.engines.token_model import TokenModel
-from etude.schema.errors import (
-    EtudeError,
-    NotEnoughHardware,
-    Outage,
-    ProcessFailed,
-)
+from etude.schema.errors import EtudeError, NotEnoughHardware, Outage, ProcessFailed
 from etude.schema.queries import Query, Reply
 from etude.schema.sampling import Decoding
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, VERSION_FILE
+from etude.utils import ray as ray_utils
 from etude.utils.http import ApiError
-from etude.utils.ray import (
-    A_LITTLE,
-    CheckpointRefs,
-    ProjectLocation,
-    connected,
-    gpus_by_node,
-    locate_project,
-    nodes_with,
-    pack,
-    threads_for,
-    unpack,
-)
+
+log = logging.getLogger(__name__)
 
 # After so many, the cause is the work itself, and its calls fail.
 _MAX_RESTARTS = 3
-log = logging.getLogger(__name__)
-
 _GROUPS_REMEMBERED = 100_000
 _STRAGGLER_SECONDS = 10
 _LEAVE_SECONDS = 150
@@ -53,7 +37,7 @@ _LEAVE_SECONDS = 150
 
 @dataclass(frozen=True)
 class ReplicaConfig:
-    site: ProjectLocation
+    site: ray_utils.ProjectLocation
     model: ModelSettings
     sampler: SamplerSettings
     defaults: Decoding
@@ -74,7 +58,9 @@ class ReplicaActor:
         self._model: Model | None = None
         self._loading = asyncio.Lock()
 
-    async def take(self, weights_id: str, refs: CheckpointRefs | None) -> EtudeError | None:
+    async def take(
+        self, weights_id: str, refs: ray_utils.CheckpointRefs | None
+    ) -> EtudeError | None:
         async with self._loading:
             try:
                 if not self._model or self._model.weights_id != weights_id:
@@ -84,7 +70,7 @@ class ReplicaActor:
                 return error
         return None
 
-    def _take(self, refs: CheckpointRefs | None) -> Model:
+    def _take(self, refs: ray_utils.CheckpointRefs | None) -> Model:
         config = self._config
         if not self._load:
             try:
@@ -94,7 +80,7 @@ class ReplicaActor:
             backend = sampler_of(config.sampler, config.site.root_of(config.model))
             opening = backend.open(config.model, config.defaults, persistent=config.persistent)
             self._load = self._engine.enter_context(opening)
-        return self._load(unpack(refs, self._folder / "checkpoint") if refs else None)
+        return self._load(ray_utils.unpack(refs, self._folder / "checkpoint") if refs else None)
 
     async def answer(self, weights_id: str, query: Query, seed: int) -> Reply | ApiError | None:
         """The reply, or None if it lacks those weights, as when it or its engine was lost."""
@@ -141,7 +127,7 @@ class RaySampler:
         self.name, self.weights_id = name, ""
         self._ray, self._start_seconds = ray, start_seconds
         self._replicas = [_Replica(*numbered) for numbered in enumerate(actors)]
-        self._refs: CheckpointRefs | None = None
+        self._refs: ray_utils.CheckpointRefs | None = None
         self._homes: OrderedDict[str, _Replica] = OrderedDict()
 
     def load(self, checkpoint: Path | None) -> Model:
@@ -149,7 +135,7 @@ class RaySampler:
         expected = [replica for replica in self._replicas if is_first or replica.is_ready]
         self.weights_id = weights_id(checkpoint)
         parts = (VERSION_FILE, ADAPTER_FOLDER, MODEL_FOLDER)
-        self._refs = pack(checkpoint, *parts) if checkpoint else None
+        self._refs = ray_utils.pack(checkpoint, *parts) if checkpoint else None
         for replica in self._replicas:
             self._send_weights(replica)
         wait([r.taking for r in self._replicas], self._start_seconds, FIRST_COMPLETED)
@@ -202,14 +188,13 @@ class RaySampler:
                 self._send_weights(replica)
 
     async def _replica_for(self, group: str) -> _Replica:
-        if not (home := self._homes.get(group)) or not home.is_ready:
-            while not (ready := self._ready()):
-                self._raise_failures()
-                await asyncio.sleep(0.1)
-            if (home := self._homes.get(group)) not in ready:
+        while not (home := self._homes.get(group)) or not home.is_ready:
+            if ready := self._ready():
                 home = min(ready, key=lambda replica: (replica.running, replica.groups))
                 home.groups += 1
-        assert home
+                break
+            self._raise_failures()
+            await asyncio.sleep(0.1)
         self._homes[group] = home
         self._homes.move_to_end(group)
         if len(self._homes) > _GROUPS_REMEMBERED:
@@ -240,40 +225,27 @@ def open_replicas(
     plan: AgentPlan, defaults: Decoding, root: Path, persistent: bool
 ) -> Iterator[Loader]:
     sampler, backend = plan.sampler, sampler_of(plan.sampler, root)
-    with connected(root) as ray:
-        gpus = gpus_by_node(ray, plan.model)
+    with ray_utils.connected(root) as ray, ExitStack() as stack:
+        gpus = ray_utils.gpus_by_node(ray, plan.model)
         each = backend.gpus_per_replica
         room = sum(count // each for count in gpus) if gpus else sampler.replicas
         if not room:
-            raise NotEnoughHardware(
-                f"no node has the {each} GPUs of sampler.tensor_parallel. Lower it."
-            )
+            message = f"no node has the {each} GPUs of sampler.tensor_parallel. Lower it."
+            raise NotEnoughHardware(message)
         if room < sampler.replicas:
             log.warning("Warning: the cluster has room for only %d of sampler.replicas.", room)
             sampler = sampler.model_copy(update={"replicas": room})
-        config = ReplicaConfig(
-            locate_project(root, plan.runners),
-            plan.model.model_copy(update={"device": "cuda" if gpus else "cpu"}),
-            backend.for_one_replica(),
-            defaults,
-            persistent,
-            threads_for(ray, math.ceil(sampler.replicas / max(len(nodes_with(ray, "CPU")), 1))),
-        )
-        kind = ray.remote(
-            num_cpus=0,
-            num_gpus=each * bool(gpus),
-            max_restarts=-1,
-            scheduling_strategy="SPREAD",
-            **A_LITTLE,
-        )(ReplicaActor)
+        site, one = ray_utils.locate_project(root, plan.runners), backend.for_one_replica()
+        model = plan.model.model_copy(update={"device": "cuda" if gpus else "cpu"})
+        on_a_node = math.ceil(sampler.replicas / max(len(ray_utils.nodes_with(ray, "CPU")), 1))
+        threads = ray_utils.threads_for(ray, on_a_node)
+        config = ReplicaConfig(site, model, one, defaults, persistent, threads)
+        needs = {"num_cpus": 0, "num_gpus": each * bool(gpus), **ray_utils.A_LITTLE}
+        kind = ray.remote(max_restarts=-1, scheduling_strategy="SPREAD", **needs)(ReplicaActor)
         log.info("Starting %d replicas of the sampler on Ray.", sampler.replicas)
         actors = [kind.remote(config) for _ in range(sampler.replicas)]
         replicas = RaySampler(ray, actors, plan.model.path, sampler.start_seconds)
-        try:
-            yield replicas.load
-        finally:
-            try:
-                replicas.dismiss()
-            finally:
-                for actor in actors:
-                    ray.kill(actor)
+        for actor in actors:
+            stack.callback(ray.kill, actor)
+        stack.callback(replicas.dismiss)
+        yield replicas.load

@@ -4,7 +4,7 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,7 @@ from etude.config.references import passed, standing_for
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.runner.loop import RunnerLoop
 from etude.runner.spec import agent_hash, load_runner_spec
-from etude.schema.errors import (
-    Conflict,
-    EtudeError,
-    InputError,
-    Killed,
-    Mismatch,
-    ProcessFailed,
-)
+from etude.schema.errors import Conflict, EtudeError, InputError, Killed, Mismatch, ProcessFailed
 from etude.store.client import open_store
 from etude.store.interface import POLL_SECONDS
 from etude.utils.http import is_loopback
@@ -106,7 +99,7 @@ class RayRunnerPool:
             kind = error.reworded if isinstance(error, InputError) else ProcessFailed
             raise kind(f"a Ray runner stopped: {error}")
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         """Ends the runners. Those at work run their hooks and close their agents."""
         asked = [actor.leave.remote() for actor in self._actors]
         # One that is still waiting for a CPU has nothing to finish.
@@ -124,17 +117,10 @@ def open_runner_pool(
     task, runners = plan.task, plan.runners
     references = filter(None, [task.agent, task.judge, *task.hooks])
     objects = {name: found for name in references if (found := passed(name)) is not None}
-    config = RunnerActorConfig(
-        task,
-        runners,
-        store,
-        queue,
-        locate_project(root, runners),
-        # An object is sent whole, and is the stage's for certain.
-        agent_hash=None if objects else plan.hashes.get("agent"),
-        objects=objects,
-        token=token,
-    )
+    site = locate_project(root, runners)
+    # An object is sent whole, and is the stage's for certain.
+    expected = None if objects else plan.hashes.get("agent")
+    config = RunnerActorConfig(task, runners, store, queue, site, expected, objects, token)
     with connected(root) as ray:
         nodes = nodes_with(ray, "CPU")
         is_wide = any(node["NodeManagerHostname"] != socket.gethostname() for node in nodes)
@@ -147,8 +133,5 @@ def open_runner_pool(
         log.info("Starting %d Ray runners on %d nodes.", size, len(nodes))
         if size > (free := ray.available_resources().get("CPU", 0)):
             log.warning("Warning: the cluster has %g CPUs free, so some runners must wait.", free)
-        started = RayRunnerPool(ray, config, size)
-        try:
-            yield started
-        finally:
-            started.dismiss()
+        with closing(RayRunnerPool(ray, config, size)) as pool:
+            yield pool

@@ -13,13 +13,8 @@ from etude.chat.template import ChatTemplate
 from etude.config.components import Component, SamplerSettings, TrainerSettings
 from etude.config.compose import ScopedSettings
 from etude.config.plans import TrainPlan
-from etude.config.settings import (
-    DecodingSettings,
-    EndpointSettings,
-    ModelSettings,
-    RunnerSettings,
-    Settings,
-)
+from etude.config.sampling import DecodingSettings, EndpointSettings
+from etude.config.settings import ModelSettings, RunnerSettings, Settings
 from etude.engines.machine import first_gpu, visible_gpus
 from etude.engines.model import Model
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape

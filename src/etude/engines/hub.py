@@ -44,18 +44,15 @@ def model_folder(model: ModelSettings, root: Path, *, with_weights: bool = True)
     """The pinned model's files, downloaded if need be."""
     if (folder := _local_folder(model, root)) is not None:
         return folder
+    unused = ["*/*"] if with_weights else ["*/*", "*.safetensors"]
     try:
-        return Path(
-            snapshot_download(
-                model.path,
-                revision=model.revision,
-                allow_patterns=_MODEL_FILES,
-                ignore_patterns=["*/*"] if with_weights else ["*/*", "*.safetensors"],
-            )
+        found = snapshot_download(
+            model.path, revision=model.revision, allow_patterns=_MODEL_FILES, ignore_patterns=unused
         )
     except Exception as error:
         kind = Outage if _may_pass(error) else ServiceFailed
         raise kind(f"{model.path} could not be downloaded: {error}") from error
+    return Path(found)
 
 
 def download(model: ModelSettings, root: Path) -> Path:

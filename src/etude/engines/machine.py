@@ -12,6 +12,7 @@ from etude.config.environment import home
 from etude.engines.runtime import return_freed_memory
 from etude.schema.errors import NotFound, NotInstalled
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"  # the network interface
 _SETTINGS = {"verl": "trainer.python", "vllm": "sampler.python"}
 _LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 

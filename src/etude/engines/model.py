@@ -15,9 +15,7 @@ OnProgress = Callable[[], object] | None
 class PendingReply(Protocol):
     """A reply in the making."""
 
-    @property
-    def reply(self) -> asyncio.Future[Reply]:
-        """The finished reply, or an ApiError."""
+    reply: asyncio.Future[Reply]  # the finished reply, or an ApiError
 
     def so_far(self) -> AssistantMessage:
         """The start of what the reply will say."""

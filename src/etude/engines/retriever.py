@@ -5,9 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel
 
-from etude.chat.template import why_unloadable
+from etude.chat.template import load_tokenizer, why_unloadable
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder
 from etude.schema.errors import Unloadable
@@ -26,12 +26,11 @@ class Retriever:
         folder = model_folder(embedder, root)
         options = {"dtype": torch.float32, "use_safetensors": True, "use_kernels": False}
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = load_tokenizer(folder)
             self._model = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
-            raise Unloadable(
-                f"algorithm.embedder cannot be loaded: {why_unloadable(error)}"
-            ) from error
+            reason = why_unloadable(error)
+            raise Unloadable(f"algorithm.embedder cannot be loaded: {reason}") from error
         self._lock = threading.Lock()
         # A group's rollouts meet the same situations.
         self.embed = lru_cache(_CACHED)(self._embed)
@@ -50,8 +49,6 @@ class Retriever:
         """Embeds one text alone: a batch's rounding could move a cosine across the threshold."""
         # A tokenizer refuses half a character.
         text = text.encode(errors="replace").decode()
-        inputs = self._tokenizer(
-            text, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt"
-        )
-        states = self._model(**inputs).last_hidden_state[0]
+        batch = self._tokenizer(text, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt")
+        states = self._model(**batch).last_hidden_state[0]
         return torch.nn.functional.normalize(states.mean(0), dim=0)

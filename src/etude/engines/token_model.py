@@ -1,15 +1,12 @@
 """A model that is asked in token ids, so that what it sampled is known exactly."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from functools import partial
 
 from etude.chat.openai_format import TEMPLATE_OPTIONS
-from etude.chat.parser import ReplyParser
 from etude.chat.renderer import Renderer
 from etude.chat.template import ChatTemplate, RenderError
 from etude.chat.tips import with_tips
@@ -21,29 +18,23 @@ from etude.schema.records import Json
 from etude.schema.sampling import Decoding, Sampler, Token
 from etude.utils.http import ApiError, unsupported
 
-# The prompt's ids, those without its tips if it has any, how to sample, and how to read the reply.
-_Prepared = tuple[list[int], list[int], Decoding, ReplyParser]
 
-
+@dataclass(eq=False)
 class TokenModel:
-    """A sampler behind a renderer. `now` is the chat template's present, or None the clock's."""
+    """A sampler behind a renderer."""
 
-    def __init__(
-        self,
-        settings: ModelSettings,
-        weights_id: str,
-        chat: ChatTemplate,
-        sampler: Sampler,
-        defaults: Decoding,
-        lowest_temperature: float = 0,
-        now: datetime | None = None,
-    ) -> None:
-        self.name, self.weights_id = settings.path, weights_id
-        self.chat, self.sampler = chat, sampler
-        self._renderer = Renderer(chat, settings, now)
-        self._defaults, self._lowest_temperature = defaults, lowest_temperature
+    settings: ModelSettings
+    weights_id: str
+    chat: ChatTemplate
+    sampler: Sampler
+    defaults: Decoding
+    lowest_temperature: float = 0
+    now: datetime | None = None  # the chat template's present, or None for the clock's
+
+    def __post_init__(self) -> None:
+        self.name, self.renderer = self.settings.path, Renderer(self.chat, self.settings, self.now)
         # Off the server's loop. Only one, so that calls reach the sampler in the order they came.
-        self._thread = ThreadPoolExecutor(1, "etude-tokenizer")
+        self.tokenizing = ThreadPoolExecutor(1, "etude-tokenizer")
 
     def begin(self, query: Query, seed: int, on_progress: OnProgress) -> "_Generation":
         for name in query.others:
@@ -51,54 +42,22 @@ class TokenModel:
                 message = f"Of {TEMPLATE_OPTIONS}, this model takes only enable_thinking."
                 raise ApiError(400, "invalid_value", message, name)
             raise unsupported(name)
-        loop, query = asyncio.get_running_loop(), query.greedy_if_cold()
-        prepare = partial(loop.run_in_executor, self._thread, self._prepare, query, seed)
-        return _Generation(self, query, prepare, on_progress)
+        return _Generation(self, query.greedy_if_cold(), seed, on_progress)
 
     async def close(self) -> None:
         pass
 
-    def _prepare(self, query: Query, seed: int) -> _Prepared:
-        limit, defaults = self.sampler.max_model_len, self._defaults
-        try:
-            prompt_ids, parser = self._renderer.encode_prompt(query, limit)
-        except RenderError as error:
-            raise ApiError(400, error.code, str(error), error.param) from error
-        wanted, without_tips = query.max_tokens or defaults.max_tokens, []
-        if query.tips:
-            # Tips must not be what cuts a reply short, or has a call refused.
-            with suppress(RenderError):
-                advised = replace(query, messages=with_tips(query.messages, query.tips))
-                if len(longer := self._renderer.encode_prompt(advised, limit)[0]) + wanted <= limit:
-                    prompt_ids, without_tips = longer, prompt_ids
-        temperature = defaults.temperature if query.temperature is None else query.temperature
-        decoding = Decoding(
-            # Raised here and not by the sampler, so that the record has what was used.
-            temperature=temperature and max(temperature, self._lowest_temperature),
-            top_p=query.top_p or defaults.top_p,
-            max_tokens=min(wanted, limit - len(prompt_ids)),
-            seed=seed,
-            top_logprobs=query.top_logprobs or 0,
-        )
-        return prompt_ids, without_tips, decoding, parser
-
 
 class _Generation:
-    def __init__(
-        self,
-        model: TokenModel,
-        query: Query,
-        prepare: Callable[[], Awaitable[_Prepared]],
-        on_progress: OnProgress,
-    ) -> None:
-        self._chat, self._query = model.chat, query
-        self._on_progress, self._weights_id = on_progress, model.weights_id
+    """One reply, from its prompt's ids to its parsed message."""
+
+    def __init__(self, model: TokenModel, query: Query, seed: int, on_progress: OnProgress) -> None:
+        self._model, self._query, self._on_progress = model, query, on_progress
         self._tokens: list[Token] = []
         self._is_broken_off = False
         # Enough tokens to hold any stop text, so that the sampler's thread seldom decodes them all.
         self._window = max((len(marker.encode()) for marker in query.stop), default=0) + 1
-        work = self._complete(model.sampler, prepare)
-        self.reply: asyncio.Future[Reply] = asyncio.ensure_future(work)
+        self.reply: asyncio.Future[Reply] = asyncio.ensure_future(self._complete(seed))
 
     def so_far(self) -> AssistantMessage:
         tokens = self._tokens[:]
@@ -125,12 +84,35 @@ class _Generation:
             text = self._text(self._tokens)
         return any(marker in text for marker in self._query.stop)
 
-    async def _complete(
-        self, sampler: Sampler, prepare: Callable[[], Awaitable[_Prepared]]
-    ) -> Reply:
-        self._prompt_ids, self._without_tips, self._decoding, self._parser = await prepare()
+    def _prepare(self, seed: int) -> None:
+        """Encodes the prompt, and settles how to sample and how to read the reply."""
+        model, query, defaults = self._model, self._query, self._model.defaults
+        limit, wanted = model.sampler.max_model_len, query.max_tokens or defaults.max_tokens
         try:
-            sampled = sampler.submit(self._prompt_ids, self._decoding, self._hear)
+            self._prompt_ids, self._parser = model.renderer.encode_prompt(query, limit)
+        except RenderError as error:
+            raise ApiError(400, error.code, str(error), error.param) from error
+        self._without_tips: list[int] = []
+        if query.tips:
+            # Tips must not be what cuts a reply short, or has a call refused.
+            with suppress(RenderError):
+                advised = replace(query, messages=with_tips(query.messages, query.tips))
+                if len(longer := model.renderer.encode_prompt(advised, limit)[0]) + wanted <= limit:
+                    self._prompt_ids, self._without_tips = longer, self._prompt_ids
+        temperature = defaults.temperature if query.temperature is None else query.temperature
+        self._decoding = Decoding(
+            # Raised here and not by the sampler, so that the record has what was used.
+            temperature=temperature and max(temperature, model.lowest_temperature),
+            top_p=query.top_p or defaults.top_p,
+            max_tokens=min(wanted, limit - len(self._prompt_ids)),
+            seed=seed,
+            top_logprobs=query.top_logprobs or 0,
+        )
+
+    async def _complete(self, seed: int) -> Reply:
+        await asyncio.wrap_future(self._model.tokenizing.submit(self._prepare, seed))
+        try:
+            sampled = self._model.sampler.submit(self._prompt_ids, self._decoding, self._hear)
             completion = await asyncio.wrap_future(sampled)
         except Exception as error:
             message = f"The sampler failed: {type(error).__name__}: {error}"
@@ -155,19 +137,20 @@ class _Generation:
             token_details=None if self._query.top_logprobs is None else self._details(tokens),
             tips=(self._query.tips or []) if self._without_tips else [],
             prompt_ids_without_tips=self._without_tips,
-            weights_id=self._weights_id,
+            weights_id=self._model.weights_id,
         )
 
     def _text(self, tokens: list[Token]) -> str:
         ids = [token.id for token in tokens if not token.is_end]
         if self._query.prompt is None:
-            return self._chat.decode(ids)
+            return self._model.chat.decode(ids)
         return self._continuing(self._prompt_ids[-1], ids)
 
     def _continuing(self, previous: int, ids: list[int]) -> str:
         # Some tokenizers drop the space that a text starts with, unless a token comes before.
-        before, both = self._chat.decode([previous]), self._chat.decode([previous, *ids])
-        return both.removeprefix(before) if both.startswith(before) else self._chat.decode(ids)
+        decode = self._model.chat.decode
+        before, both = decode([previous]), decode([previous, *ids])
+        return both.removeprefix(before) if both.startswith(before) else decode(ids)
 
     def _details(self, tokens: list[Token]) -> list[Json]:
         """OpenAI's `logprobs.content`, which covers the end token only if ids are wanted."""

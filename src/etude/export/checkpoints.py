@@ -6,8 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from etude.chat.stopping import GENERATION_FILE, save_stop_ids, stop_ids
-from etude.chat.template import ChatTemplate
+from etude.chat.template import GENERATION_FILE, ChatTemplate, save_stop_ids, stop_ids
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder, pin

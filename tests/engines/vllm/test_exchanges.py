@@ -13,7 +13,7 @@ from etude.config.components import SamplerSettings
 from etude.config.settings import LoraSettings
 from etude.engines.loading import open_model
 from etude.engines.vllm.checks import check_server
-from etude.engines.vllm.server import Adapter, ServerError, VllmServer, unload
+from etude.engines.vllm.server import Adapter, ServerError, VllmServer
 from etude.engines.vllm.settings import arguments
 from etude.schema.errors import Inaccessible, UnknownName, WrongServer
 from etude.schema.messages import Message
@@ -145,13 +145,13 @@ def test_adapters_that_killed_stages_left_are_swept(model, attached, root):
     Adapter("someone-elses", left.folder, left.rank).load(server)
     with open_policy(model, attached, root, v2):
         assert adapters_on(attached) == ["someone-elses", Adapter.read(v2 / "adapter").name]
-    unload(server, "someone-elses")
+    server.unload("someone-elses")
 
 
 def test_an_adapter_that_the_server_lost_is_loaded_again(model, attached, root):
     checkpoint = root / "runs" / "v1"
     with open_policy(model, attached, root, checkpoint) as (_, sampler):
-        unload(VllmServer.attached(attached), Adapter.read(checkpoint / "adapter").name)
+        VllmServer.attached(attached).unload(Adapter.read(checkpoint / "adapter").name)
         completion, _ = sample(sampler, Decoding(1, 1, max_tokens=2, seed=1))
     assert completion.logprobs == expected(root, checkpoint, completion)
 

@@ -21,7 +21,6 @@ _IMPLEMENTATION = "etude_tree"
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
-
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
@@ -47,13 +46,9 @@ def _decode_index(
     lengths = np.repeat([len(tail) for tail in tails], heads)
     starts, width = np.concatenate([[0], lengths.cumsum()]), len(trunk) + int(lengths.max())
     shifts = np.arange(len(lengths)) * width + len(trunk) - starts[:-1]
-    pattern = torch.sparse_csr_tensor(
-        torch.from_numpy(starts),
-        torch.from_numpy(columns),
-        torch.zeros(len(columns)),
-        (len(lengths), capacity * key_heads),
-        check_invariants=False,
-    )
+    rows, entries = torch.from_numpy(starts), torch.from_numpy(columns)
+    zeros, shape = torch.zeros(len(columns)), (len(lengths), capacity * key_heads)
+    pattern = torch.sparse_csr_tensor(rows, entries, zeros, shape, check_invariants=False)
     places = torch.from_numpy(np.arange(len(columns)) + np.repeat(shifts, lengths))
     return DecodeIndex(_as_slice_if_unbroken(trunk), pattern, places, width)
 
@@ -182,10 +177,8 @@ def _tree_attention(
     if paths:
         if (kind := (query.shape[1], key.shape[1], window)) not in tree_pass.indexes:
             tree_pass.indexes[kind] = _decode_index(paths, key, query.shape[1], window)
-        parts.append(
-            _decode_attention(tree_pass.indexes[kind], query[: len(paths)], key, value, scaling)
-        )
-        query = query[len(paths) :]
+        decoding, query = query[: len(paths)], query[len(paths) :]
+        parts.append(_decode_attention(tree_pass.indexes[kind], decoding, key, value, scaling))
     if tree_pass.blocks:
         parts.append(BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window))
     return (torch.cat(parts) if len(parts) > 1 else parts[0])[None], None

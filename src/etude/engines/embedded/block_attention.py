@@ -78,15 +78,10 @@ def _block(pieces: list[Branch], first_row: int, device: torch.device) -> Attent
         tail_positions[columns] = depths
         mask[rows, columns] = depths <= positions[rows, None]
         row = rows.stop
-    arrays = (
-        positions,
-        np.concatenate([trunk, tail_keys]),
-        np.concatenate([np.arange(len(trunk)), tail_positions]),
-        mask,
-    )
-    return AttentionBlock(
-        slice(first_row, first_row + row), *(torch.from_numpy(a).to(device) for a in arrays)
-    )
+    keys = np.concatenate([trunk, tail_keys])
+    key_positions = np.concatenate([np.arange(len(trunk)), tail_positions])
+    tensors = (torch.from_numpy(a).to(device) for a in (positions, keys, key_positions, mask))
+    return AttentionBlock(slice(first_row, first_row + row), *tensors)
 
 
 class BlockAttention(torch.autograd.Function):

@@ -18,14 +18,13 @@ _PREFERS_ONEDNN = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
-
+# For these, MKL is up to twice as fast with the weight on the left.
+_FEW_ROWS = range(4, 56)
 
 if _PREFERS_ONEDNN:
     # torch and oneDNN each keep a kernel for the last 1,024 shapes, and few row counts come again.
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-# For these, MKL is up to twice as fast with the weight on the left.
-_FEW_ROWS = range(4, 56)
 
 
 def is_cpu_float(tensor_or_model: Any) -> bool:

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from etude.chat.stopping import save_stop_ids, stop_ids
+from etude.chat.template import load_tokenizer, save_stop_ids, stop_ids
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.weights import is_quantized, load_tokenizer, load_weights
+from etude.engines.embedded.weights import is_quantized, load_weights
 from etude.engines.hub import model_folder
 from etude.engines.machine import free_devices
 from etude.schema.errors import CheckFailed, EtudeError, InputError, Unsupported

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -23,14 +24,9 @@ class Optimizer:
     """AdamW with gradient clipping and the learning rate's schedule."""
 
     def __init__(self, parameters: dict[str, torch.nn.Parameter], settings: TrainSettings) -> None:
-        self._parameters = parameters
-        self._settings = settings
-        self._adam = torch.optim.AdamW(
-            parameters.values(),
-            betas=settings.betas,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._parameters, self._settings = parameters, settings
+        weights, betas, decay = parameters.values(), settings.betas, settings.weight_decay
+        self._adam = torch.optim.AdamW(weights, betas=betas, weight_decay=decay, fused=True)
 
     def step(self, global_step: int) -> dict[str, float]:
         """Applies the gradients as step number `global_step`, counted from 1, and clears them."""
@@ -45,12 +41,8 @@ class Optimizer:
         return {"grad_norm": float(norm), "lr": lr}
 
     def save(self, path: Path) -> None:
-        tensors = {
-            f"{name}/{part}": tensor.contiguous()
-            for name, parameter in self._parameters.items()
-            for part, tensor in self._adam.state.get(parameter, {}).items()
-        }
-        save_file(tensors, path)
+        state = named_state(self._adam, self._parameters)
+        save_file({name: tensor.contiguous() for name, tensor in state.items()}, path)
 
     def load(self, path: Path) -> None:
         numbers = {name: number for number, name in enumerate(self._parameters)}
@@ -61,13 +53,17 @@ class Optimizer:
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
 
 
+def named_state(adam: Any, parameters: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """An optimizer's state, by the names that its file has."""
+    states = {name: adam.state.get(parameter, {}) for name, parameter in parameters.items()}
+    return {f"{name}/{part}": t for name, state in states.items() for part, t in state.items()}
+
+
 def learning_rate(settings: TrainSettings, global_step: int) -> float:
-    """Steps count from 1."""
+    """The rate after a linear warm-up. Steps count from 1."""
     return settings.lr * min(1.0, global_step / (settings.warmup_steps + 1))
 
 
 def not_finite(global_step: int) -> EtudeError:
-    return Diverged(
-        f"the gradient of step {global_step} is not finite, so it was not applied. "
-        "Try a lower train.lr."
-    )
+    problem = f"the gradient of step {global_step} is not finite, so it was not applied."
+    return Diverged(f"{problem} Try a lower train.lr.")

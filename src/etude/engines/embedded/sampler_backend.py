@@ -8,13 +8,7 @@ from typing import Any
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
 from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTest
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
-from etude.engines.sizing import (
-    Devices,
-    MemoryEstimate,
-    ModelShape,
-    number_size,
-    weight_bytes,
-)
+from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.schema.errors import Damaged, explain_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -31,7 +25,7 @@ class EmbeddedSamplerBackend(SamplerBackend):
         return closing(EmbeddedEngine(model, self.settings, self.root, persistent))
 
     def smoke_test(self, test: SmokeTest) -> str:
-        from etude.engines.embedded.tree_decoder import cache_capacity
+        from etude.engines.embedded.decoders import cache_capacity
 
         model, has_tree = load_and_try(test, self.root)
         found = f"The sampler runs on {model.device} in {model.dtype}."
@@ -44,22 +38,16 @@ class EmbeddedSamplerBackend(SamplerBackend):
         return Requirements("embedded sampler", self._memory)
 
     def _memory(self, shape: ModelShape, run: Settings, devices: Devices) -> MemoryEstimate:
-        size, length, cache = (
-            bytes_per_number(run.model, devices),
-            run.model.max_model_len,
-            self.settings.cache_mb,
-        )
+        size, length = bytes_per_number(run.model, devices), run.model.max_model_len
+        cache = self.settings.cache_mb
         one_call = length * (shape.per_cached_token + shape.hidden) * size / 2**20
         problem = (
             f"sampler.cache_mb does not hold one call of {length} tokens. Raise it to "
             f"{int(one_call) + 1} or more, or lower model.max_model_len."
         )
-        return MemoryEstimate(
-            {"weights": weight_bytes(shape, run.model, size), "cache": cache * 2**20},
-            {},
-            "Lower sampler.cache_mb, or choose a smaller model.",
-            tree_problem=problem if cache < one_call else None,
-        )
+        fixed = {"weights": weight_bytes(shape, run.model, size), "cache": cache * 2**20}
+        hint = "Lower sampler.cache_mb, or choose a smaller model."
+        return MemoryEstimate(fixed, {}, hint, tree_problem=problem if cache < one_call else None)
 
 
 def bytes_per_number(model: ModelSettings, devices: Devices) -> int:

@@ -53,17 +53,15 @@ def plain_scores(
     output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
     paths = [at * padded.shape[1] + np.arange(len(row)) for at, row in enumerate(rows)]
     nodes = _choosing_nodes(samples, paths)
-    scores = _score(
-        samples, nodes, output.logits.flatten(0, 1), torch.nn.Identity(), trains_entropy
-    )
+    logits = output.logits.flatten(0, 1)
+    scores = _score(samples, nodes, logits, torch.nn.Identity(), trains_entropy)
     hidden = _rows(output.hidden_states[-1].flatten(0, 1), nodes) if with_hidden else None
     return TokenScores(*scores, hidden)
 
 
 def _choosing_nodes(samples: Sequence[Sample], paths: list[NodeIds]) -> NodeIds:
-    return np.concatenate(
-        [p[np.array(s.loss_mask[1:])] for s, p in zip(samples, paths, strict=True)]
-    )
+    masks = (np.array(sample.loss_mask[1:]) for sample in samples)
+    return np.concatenate([path[mask] for path, mask in zip(paths, masks, strict=True)])
 
 
 def _rows(states: Tensor, nodes: NodeIds) -> Tensor:
@@ -99,10 +97,8 @@ def _score(
         for at, chunk in enumerate(chunks)
     ]
     order = torch.cat(members).argsort()
-    logprobs, entropy = (
-        torch.cat(parts).index_select(0, order) for parts in zip(*results, strict=True)
-    )
-    return logprobs, entropy
+    logprobs, entropy = (torch.cat(parts) for parts in zip(*results, strict=True))
+    return logprobs.index_select(0, order), entropy.index_select(0, order)
 
 
 def is_frozen_head(head: Any) -> bool:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from etude.algorithms.losses import LossOutputs, gather_inputs
@@ -13,20 +14,20 @@ from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings, TrainerSettings
 from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.attention import why_tree_unsupported
-from etude.engines.embedded.optimizer import Optimizer
+from etude.engines.embedded.optimizer import Optimizer, read_tensors
 from etude.engines.embedded.scoring import plain_scores, sampled, tree_scores
 from etude.engines.embedded.tree import pack, pack_whole
-from etude.engines.embedded.value_head import ValueHead
 from etude.engines.embedded.weights import load_weights
 from etude.engines.runtime import share_cores, training_lock
 from etude.schema.errors import explain_out_of_memory
 from etude.schema.records import Sample
-from etude.schema.version import OPTIMIZER_FILE
+from etude.schema.version import OPTIMIZER_FILE, VALUE_FOLDER
 
 _MEMORY_HINT = (
     "Lower trainer.batch_tokens, which leaves the gradient the same. A longer sample goes alone, "
     "so next lower model.max_model_len, set model.lora, or use `trainer: verl`."
 )
+_CRITIC_FILE = "weights.safetensors"
 
 
 class EmbeddedTrainer:
@@ -80,10 +81,6 @@ class EmbeddedTrainer:
             for name, found in {"loss": outputs.loss, **outputs.metrics}.items():
                 means[name] += float(shares @ found.detach())
         return {**means, "tokens": len(all_weights)}
-
-    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """The log-probabilities of each sample's sampled tokens, in the order given."""
-        return self.compute_logprobs(samples)["logprobs"]
 
     @explain_out_of_memory("training", _MEMORY_HINT)
     @torch.no_grad()
@@ -139,3 +136,28 @@ class EmbeddedTrainer:
         adapter = self.weights.adapter
         with nullcontext() if adapter is None else adapter.disable_adapter():
             return self._scores(self._base, batch)[0]
+
+
+class ValueHead:
+    """PPO's critic. Its files are apart from the policy's, so that any algorithm can go on."""
+
+    def __init__(
+        self, width: int, device: torch.device, train: TrainSettings, checkpoint: Path
+    ) -> None:
+        self.layer = torch.nn.Linear(width, 1, device=device)
+        for parameter in self.layer.parameters():
+            torch.nn.init.zeros_(parameter)
+        self.optimizer = Optimizer(dict(self.layer.named_parameters()), train)
+        if (folder := checkpoint / VALUE_FOLDER).is_dir():
+            self.layer.load_state_dict(read_tensors(folder / _CRITIC_FILE))
+            self.optimizer.load(folder / OPTIMIZER_FILE)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        # At unit length, since the states' size differs tenfold between models.
+        values: Tensor = self.layer(torch.nn.functional.normalize(hidden.float(), dim=-1))
+        return values[:, 0]
+
+    def save(self, checkpoint: Path) -> None:
+        (folder := checkpoint / VALUE_FOLDER).mkdir()
+        save_file(self.layer.state_dict(), folder / _CRITIC_FILE)
+        self.optimizer.save(folder / OPTIMIZER_FILE)

@@ -11,17 +11,8 @@ from etude.config.components import TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.config.settings import RunnerSettings, Settings
 from etude.engines.base import Requirements, SmokeTest, Trainer, TrainerBackend
-from etude.engines.embedded.sampler_backend import (
-    bytes_per_number,
-    load_and_try,
-)
-from etude.engines.sizing import (
-    Devices,
-    MemoryEstimate,
-    ModelShape,
-    training_state,
-    weight_bytes,
-)
+from etude.engines.embedded.sampler_backend import bytes_per_number, load_and_try
+from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, training_state, weight_bytes
 
 
 class EmbeddedTrainerSettings(TrainerSettings):
@@ -41,8 +32,9 @@ class EmbeddedTrainerBackend(TrainerBackend):
     def open(self, plan: TrainPlan, checkpoint: Path) -> AbstractContextManager[Trainer]:
         from etude.engines.embedded.trainer import EmbeddedTrainer
 
-        what = (plan.model, plan.algorithm, self.settings, plan.train)
-        return nullcontext(EmbeddedTrainer(*what, self.root, checkpoint))
+        model, algorithm, root = plan.model, plan.algorithm, self.root
+        trainer = EmbeddedTrainer(model, algorithm, self.settings, plan.train, root, checkpoint)
+        return nullcontext(trainer)
 
     def smoke_test(self, test: SmokeTest) -> str:
         model, _ = load_and_try(test, self.root)

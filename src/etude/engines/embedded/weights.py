@@ -13,24 +13,12 @@ from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from etude.chat.stopping import save_stop_ids, stop_ids
-from etude.chat.template import why_unloadable
+from etude.chat.template import copy_tokenizer, why_unloadable
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.kernels import (
-    speed_up_adapter,
-    speed_up_layers,
-)
+from etude.engines.embedded.kernels import speed_up_adapter, speed_up_layers
 from etude.engines.hub import model_folder
 from etude.engines.runtime import keep_freed_memory
-from etude.schema.errors import (
-    InvalidValue,
-    NotEnoughHardware,
-    UnknownName,
-    Unloadable,
-    Unsupported,
-    explain_out_of_memory,
-    suggest,
-)
+from etude.schema import errors
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
@@ -41,13 +29,11 @@ _SMALL = {
     "intermediate_size": 64,
     "moe_intermediate_size": 64,
 }
-
-
-transformers.logging.disable_progress_bar()
-
 LOADING_HINT = (
     "Choose a smaller model, or with LoRA set model.dtype to bfloat16 or set model.quantization."
 )
+
+transformers.logging.disable_progress_bar()
 
 
 @dataclass(frozen=True)
@@ -75,9 +61,7 @@ class Weights:
     def save(self, checkpoint: Path) -> None:
         if self.adapter is None:
             self.model.save_pretrained(checkpoint / MODEL_FOLDER)
-            tokenizer = load_tokenizer(self.folder)
-            tokenizer.save_pretrained(checkpoint / MODEL_FOLDER)
-            save_stop_ids(checkpoint / MODEL_FOLDER, stop_ids(self.folder, tokenizer))
+            copy_tokenizer(self.folder, checkpoint / MODEL_FOLDER)
             return
         folder = checkpoint / ADAPTER_FOLDER
         self.adapter.save_pretrained(folder, save_embedding_layers=False)
@@ -90,12 +74,12 @@ class Weights:
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
-@explain_out_of_memory("loading the model", LOADING_HINT)
+@errors.explain_out_of_memory("loading the model", LOADING_HINT)
 def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = None) -> Weights:
     """The checkpoint's weights or the base model's, with dropout off."""
     folder = model_folder(settings, root)
-    has_model = checkpoint is not None and (checkpoint / MODEL_FOLDER).is_dir()
-    source = checkpoint / MODEL_FOLDER if checkpoint and has_model else folder
+    own = checkpoint / MODEL_FOLDER if checkpoint else None
+    source = own if own and own.is_dir() else folder
     try:
         model = load_model(settings, source)
         adapter = None
@@ -109,7 +93,8 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
     except (OSError, ValueError, SafetensorError) as error:
         if source != folder:
             raise unreadable(source, error) from error
-        raise Unloadable(f"{source} cannot be loaded as a language model: {error}") from error
+        message = f"{source} cannot be loaded as a language model: {error}"
+        raise errors.Unloadable(message) from error
     return Weights(settings, folder, model.eval(), adapter)
 
 
@@ -136,22 +121,18 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
         if not given and isinstance(error, TypeError):
             raise
         how = f"with this {' and '.join(given)}" if given else "as a language model"
-        raise Unloadable(f"{source} cannot be loaded {how}: {why_unloadable(error)}") from error
+        why = why_unloadable(error)
+        raise errors.Unloadable(f"{source} cannot be loaded {how}: {why}") from error
     if not is_quantized(model):
         speed_up_layers(model)
     elif settings.lora is None:
-        raise Unsupported(
-            f"{source} is quantized, so only an adapter can be trained. Set model.lora."
-        )
+        message = f"{source} is quantized, so only an adapter can be trained. Set model.lora."
+        raise errors.Unsupported(message)
     for layer in model.modules():
         # Or bitsandbytes repacks 4-bit weights for a CPU kernel that has no backward pass.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     return model
-
-
-def load_tokenizer(folder: Path) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def is_quantized(model: Any) -> bool:
@@ -165,7 +146,8 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
     # PEFT objects only when no target at all matches.
     for target in lora.targets if isinstance(lora.targets, list) else []:
         if target.rpartition(".")[2] not in layers:
-            raise UnknownName(f"model.lora.targets: no layer '{target}'. {suggest(target, layers)}")
+            hint = errors.suggest(target, layers)
+            raise errors.UnknownName(f"model.lora.targets: no layer '{target}'. {hint}")
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
     )
@@ -173,7 +155,7 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
     try:
         adapter = get_peft_model(base.model, config)
     except ValueError as error:
-        raise InvalidValue(f"model.lora.targets: {error}") from error
+        raise errors.InvalidValue(f"model.lora.targets: {error}") from error
     return Weights(base.settings, base.folder, base.model.eval(), adapter)
 
 
@@ -182,7 +164,7 @@ def _device(settings: ModelSettings) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(settings.device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise NotEnoughHardware(
+        raise errors.NotEnoughHardware(
             f"model.device is {settings.device}, but torch sees "
             f"{torch.cuda.device_count()} CUDA devices. Use `auto` or `cpu`."
         )
@@ -190,14 +172,10 @@ def _device(settings: ModelSettings) -> torch.device:
 
 
 def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
-    if settings.dtype == "auto":
-        is_half = (
-            device.type == "cuda"
-            and settings.lora
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        return torch.bfloat16 if is_half else torch.float32
-    return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
+    is_half = settings.dtype == "bfloat16"
+    if settings.dtype == "auto" and device.type == "cuda" and settings.lora:
+        is_half = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_half else torch.float32
 
 
 class ReloadableWeights:
@@ -239,9 +217,8 @@ def read_config(folder: Path) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise Unloadable(
-            f"{folder} cannot be loaded as a language model: {why_unloadable(error)}"
-        ) from error
+        why = why_unloadable(error)
+        raise errors.Unloadable(f"{folder} cannot be loaded as a language model: {why}") from error
 
 
 def meta_weights(settings: ModelSettings, folder: Path) -> Weights:
@@ -280,5 +257,5 @@ def _build(config: Any) -> Any:
             config, dtype=torch.float32, trust_remote_code=False
         )
     except ValueError as error:
-        problem = str(error).splitlines()[0]
-        raise Unloadable(f"{config.name_or_path} is not a language model: {problem}") from error
+        name, problem = config.name_or_path, str(error).splitlines()[0]
+        raise errors.Unloadable(f"{name} is not a language model: {problem}") from error

@@ -110,13 +110,11 @@ class EndpointModel:
         """The endpoint's answer. `added` names what the settings gave, and not the agent."""
         is_chat = path == _CHAT
         is_newer = is_chat and (self._refuses_max_tokens or _NEWER_LIMIT in body)
-        named = {
-            _NEWER_LIMIT if is_newer and k == "max_tokens" else k: v for k, v in sampling.items()
-        }
+        limit = _NEWER_LIMIT if is_newer else "max_tokens"
+        named = {limit if name == "max_tokens" else name: value for name, value in sampling.items()}
+        sent = {**body, **named, "model": self.name}
         try:
-            return await self._client.post(
-                path, body={**body, **named, "model": self.name}, cast_to=object
-            )
+            return await self._client.post(path, body=sent, cast_to=object)
         except openai.APIStatusError as error:
             is_renamed = (error.code, error.param) == ("unsupported_parameter", "max_tokens") or (
                 error.status_code == 400 and _USE_NEWER_LIMIT.search(error.message)
@@ -150,9 +148,8 @@ class EndpointModel:
 
     def _failure(self, problem: str, is_outage: bool = False) -> ApiError:
         message = f"The model {self.name} at {self._client.base_url} {problem}"
-        return (EndpointOutage if is_outage else ApiError)(
-            502, "endpoint_error", self._redact(message)
-        )
+        kind = EndpointOutage if is_outage else ApiError
+        return kind(502, "endpoint_error", self._redact(message))
 
 
 def _headers(base_url: str, key: str) -> dict[str, Any]:
@@ -214,9 +211,7 @@ def _reply(query: Query, content: Json, sampling: Json) -> Reply:
         completion_tokens=int(usage.get("completion_tokens") or len(ids)),
         prompt_ids=list(map(int, prompt_ids)),
         completion_ids=list(map(int, ids)),
-        logprobs=[float(detail["logprob"]) for detail in details]
-        if len(details) == len(ids)
-        else [],
+        logprobs=[float(row["logprob"]) for row in details] if len(details) == len(ids) else [],
         token_details=None if query.top_logprobs is None else details,
         extras=extras,
     )
@@ -224,15 +219,10 @@ def _reply(query: Query, content: Json, sampling: Json) -> Reply:
 
 def _rows(columns: Json) -> list[Json]:
     """The older API's log-probabilities, in the form of the chat API's."""
-    tokens = columns.get("tokens") or []
+    tokens, logprobs = columns.get("tokens") or [], columns.get("token_logprobs") or []
     alternatives = columns.get("top_logprobs") or [None] * len(tokens)
-    return [
-        {
-            "token": token,
-            "logprob": logprob,
-            "top_logprobs": [{"token": t, "logprob": p} for t, p in (others or {}).items()],
-        }
-        for token, logprob, others in zip(
-            tokens, columns.get("token_logprobs") or [], alternatives, strict=True
-        )
-    ]
+    rows = []
+    for token, logprob, others in zip(tokens, logprobs, alternatives, strict=True):
+        likeliest = [{"token": t, "logprob": p} for t, p in (others or {}).items()]
+        rows.append({"token": token, "logprob": logprob, "top_logprobs": likeliest})
+    return rows

@@ -62,9 +62,8 @@ class VerlBackend(TrainerBackend):
         gpus = visible_gpus() if is_here else []
         with blamed_on(scope, "trainer", "devices"):
             if gpus and wanted > (free := len(gpus[first_gpu(device) :])):
-                raise NotEnoughHardware(
-                    f"verl needs {wanted} GPUs, but {free} are visible. {_HINT}"
-                )
+                message = f"verl needs {wanted} GPUs, but {free} are visible. {_HINT}"
+                raise NotEnoughHardware(message)
 
     def requirements(self, runners: RunnerSettings) -> Requirements:
         python, devices = self.settings.python, self.settings.devices
@@ -89,12 +88,8 @@ class VerlBackend(TrainerBackend):
         kept = shape.layers * shape.per_layer
         if trainer.gradient_checkpointing:
             kept = shape.layers * shape.hidden + shape.per_layer
-        return MemoryEstimate(
-            fixed,
-            {
-                f"activations of {tokens} tokens": tokens * kept * size,
-                "logits": tokens * shape.vocabulary * _LOGIT_COPIES * size,
-            },
-            f"Lower trainer.{'batch_rows' if rows else 'batch_tokens'} and model.max_model_len, "
-            "set model.lora, or use more GPUs.",
-        )
+        peak: dict[str, float] = {f"activations of {tokens} tokens": tokens * kept * size}
+        peak["logits"] = tokens * shape.vocabulary * _LOGIT_COPIES * size
+        batch = "trainer.batch_rows" if rows else "trainer.batch_tokens"
+        hint = f"Lower {batch} and model.max_model_len, set model.lora, or use more GPUs."
+        return MemoryEstimate(fixed, peak, hint)

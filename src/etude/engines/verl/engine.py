@@ -1,17 +1,28 @@
-"""verl's FSDP2 engine, set up from Etude's settings."""
+"""verl's FSDP2 engine, set up from Etude's settings, and saved as the embedded trainer saves."""
 
 import importlib.util
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import get_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import distribute_tensor
+from transformers import AutoConfig, AutoModelForCausalLM
 from verl.trainer.config import CheckpointConfig
 from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from etude.engines.embedded.optimizer import named_state
 from etude.engines.verl.job import VerlJob
 from etude.schema.errors import Unloadable, Unsupported
-from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
+from etude.schema.files import unreadable
+from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, OPTIMIZER_FILE
+
+_PEFT_PREFIX = "base_model.model."
 
 
 class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
@@ -53,11 +64,9 @@ def build_engine(job: VerlJob, *, is_reference: bool = False) -> FsdpEngine:
     on_gpu = torch.cuda.is_available()
     has_model = not is_reference and (job.checkpoint / MODEL_FOLDER).is_dir()
     folder = job.checkpoint / MODEL_FOLDER if has_model else job.base
-    is_half = job.model.dtype == "bfloat16" or (
-        job.model.dtype == "auto"
-        and on_gpu
-        and torch.cuda.is_bf16_supported(including_emulation=False)
-    )
+    is_half = job.model.dtype == "bfloat16"
+    if job.model.dtype == "auto" and on_gpu:
+        is_half = torch.cuda.is_bf16_supported(including_emulation=False)
     sharding = {
         "strategy": "fsdp2",
         "use_torch_compile": False,
@@ -78,12 +87,9 @@ def build_engine(job: VerlJob, *, is_reference: bool = False) -> FsdpEngine:
         "clip_grad": job.train.max_grad_norm,
         **job.overrides.get("optim", {}),
     }
-    engine = FsdpEngine(
-        HFModelConfig(**_model_keywords(job, folder, on_gpu and is_half)),
-        FSDPEngineConfig(**sharding),
-        FSDPOptimizerConfig(**optimizer),
-        CheckpointConfig(),
-    )
+    model = HFModelConfig(**_model_keywords(job, folder, on_gpu and is_half))
+    fsdp, adam = FSDPEngineConfig(**sharding), FSDPOptimizerConfig(**optimizer)
+    engine = FsdpEngine(model, fsdp, adam, CheckpointConfig())
     try:
         engine.initialize()
     except (OSError, ImportError) as error:
@@ -124,3 +130,75 @@ def _turn_dropout_off(model: torch.nn.Module) -> None:
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
                 setattr(module, name, 0.0)
+
+
+def save_shards(engine: FsdpEngine, base: Path, adapter_config: bytes | None, folder: Path) -> None:
+    """Saves a checkpoint. Every rank helps to gather what is trained, and the first one writes."""
+    trained = _trained(engine)
+    if (whole := _gather(named_state(engine.optimizer, trained))) is not None:
+        save_file(whole, folder / OPTIMIZER_FILE)
+    del whole
+    if (whole := _gather(trained)) is None:
+        return
+    if adapter_config:
+        _save_adapter(engine.module, whole, adapter_config, folder / ADAPTER_FOLDER)
+    else:
+        _save_model(engine.module, whole, base, folder / MODEL_FOLDER)
+
+
+def load_optimizer(engine: FsdpEngine, path: Path) -> None:
+    """Shards the optimizer's state. The file holds whole tensors, for any number of ranks."""
+    trained = _trained(engine)
+    try:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                name, _, part = key.rpartition("/")
+                parameter, tensor = trained[name], file.get_tensor(key).clone()
+                if tensor.ndim:
+                    mesh, placements = parameter.device_mesh, parameter.placements
+                    shard = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+                    tensor = shard.to(parameter.device, parameter.dtype)
+                elif engine.optimizer.defaults.get("fused"):
+                    tensor = tensor.to(parameter.device)
+                engine.optimizer.state[parameter][part] = tensor
+    except (OSError, SafetensorError) as error:
+        raise unreadable(path, error) from error
+
+
+def _trained(engine: FsdpEngine) -> dict[str, Any]:
+    # After a forward pass the outermost module holds whole copies in place of its shards.
+    engine.module.reshard()
+    parameters = engine.module.named_parameters()
+    return {name.removeprefix(_PEFT_PREFIX): p for name, p in parameters if p.requires_grad}
+
+
+def _gather(tensors: dict[str, Any]) -> dict[str, Tensor] | None:
+    is_first = torch.distributed.get_rank() == 0
+    gathered = {}
+    for name, tensor in tensors.items():
+        whole = tensor.detach()
+        if hasattr(whole, "full_tensor"):
+            whole = whole.to(whole.device_mesh.device_type).full_tensor()
+        if is_first:
+            gathered[name] = whole.to("cpu", torch.float32, copy=True).contiguous()
+    return gathered if is_first else None
+
+
+def _save_adapter(model: Any, weights: dict[str, Tensor], config: bytes, folder: Path) -> None:
+    named = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
+    adapter = get_peft_model_state_dict(model, named, save_embedding_layers=False)
+    folder.mkdir()
+    save_file(adapter, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    (folder / "adapter_config.json").write_bytes(config)
+
+
+def _save_model(model: Any, weights: dict[str, Tensor], base: Path, folder: Path) -> None:
+    # A stock model writes them, since FSDP renames the class and verl edits the config.
+    config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    with torch.device("meta"):
+        stock = AutoModelForCausalLM.from_config(config, dtype="float32", trust_remote_code=False)
+    saved = stock.state_dict().keys()
+    buffers = {name: b.cpu() for name, b in model.named_buffers() if name in saved}
+    stock.save_pretrained(folder, state_dict=weights | buffers)
+    if (base / "generation_config.json").exists():
+        shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")

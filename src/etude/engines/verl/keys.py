@@ -11,13 +11,7 @@ import yaml
 from etude.config.compose import Config
 from etude.config.verl.keys import RULES, hint_for, is_unlisted
 from etude.engines.machine import interpreter, package_folder
-from etude.schema.errors import (
-    InputError,
-    ProcessFailed,
-    UnknownName,
-    Unsupported,
-    suggest,
-)
+from etude.schema.errors import InputError, ProcessFailed, UnknownName, Unsupported, suggest
 from etude.schema.records import Json
 
 # Hydra's composition of ppo_trainer.yaml, which verl ships as one file.
@@ -36,9 +30,8 @@ class VerlSchema:
         try:
             values = dict(_flat(yaml.safe_load((package / _COMPOSED).read_bytes())))
         except (OSError, yaml.YAMLError, AttributeError):
-            raise ProcessFailed(
-                f"verl's {package / _COMPOSED} cannot be read. Install verl again."
-            ) from None
+            message = f"verl's {package / _COMPOSED} cannot be read. Install verl again."
+            raise ProcessFailed(message) from None
         return cls(values, [key for key, value in values.items() if value == {}])
 
     def __contains__(self, key: str) -> bool:
@@ -46,9 +39,8 @@ class VerlSchema:
 
     def nearest(self, key: str) -> str:
         """The same key in another section, or else the first part that is off, fixed."""
-        *section, word = self._known_start(key)
-        start, rest = "".join(f"{part}." for part in section), key.split(".")[len(section) + 1 :]
-        name = key.rpartition(".")[2]
+        start, word = self._first_unknown(key)
+        rest, name = key.split(".")[start.count(".") + 1 :], key.rpartition(".")[2]
         spelt = difflib.get_close_matches(word, self._under(start), n=1, cutoff=0.75)
         near = [start + ".".join([other, *rest]) for other in spelt]
         moved = [other for other in self.keys if other.endswith(f".{name}")]
@@ -56,22 +48,19 @@ class VerlSchema:
         return f"Did you mean '{near[0]}'?" if near else ""
 
     def hint(self, key: str) -> str:
-        *section, word = self._known_start(key)
+        start, word = self._first_unknown(key)
         if below := self._under(f"{key}."):
             return f"It is a section, with the keys {', '.join(sorted(below))}."
-        start = "".join(f"{part}." for part in section)
         if start[:-1] in self.keys:
             return f"Give {start[:-1]} a value, not a mapping."
         return self.nearest(key) or suggest(word, self._under(start))
 
-    def _known_start(self, key: str) -> list[str]:
-        """Its parts, up to and with the first that verl does not have."""
-        parts, start = key.split("."), ""
-        for size, part in enumerate(parts, 1):
-            if part not in self._under(start):
-                return parts[:size]
-            start += f"{part}."
-        return parts
+    def _first_unknown(self, key: str) -> tuple[str, str]:
+        """The start that verl has, and the part after it: one that verl lacks, or else the last."""
+        start, (word, *rest) = "", key.split(".")
+        while rest and word in self._under(start):
+            start, word = f"{start}{word}.", rest.pop(0)
+        return start, word
 
     def _under(self, start: str) -> set[str]:
         return {key[len(start) :].partition(".")[0] for key in self.keys if key.startswith(start)}

@@ -16,11 +16,10 @@ from etude.algorithms.losses import gather_inputs
 from etude.algorithms.registry import algorithm_of
 from etude.engines.embedded.distribution import score
 from etude.engines.embedded.optimizer import learning_rate, not_finite
-from etude.engines.verl import state
-from etude.engines.verl.engine import FsdpEngine, build_engine
+from etude.engines.verl.engine import FsdpEngine, build_engine, load_optimizer, save_shards
 from etude.engines.verl.job import VerlJob
 from etude.schema.records import Sample
-from etude.schema.version import OPTIMIZER_FILE
+from etude.schema.version import ADAPTER_FOLDER, OPTIMIZER_FILE
 
 Rows = Sequence[Sample | None]
 # Takes a pass's rows by number, with their log-probabilities and entropies, and gives the loss.
@@ -33,16 +32,17 @@ class RankLearner:
     """One rank's shard of the model and the optimizer."""
 
     def __init__(self, job: VerlJob) -> None:
-        self._job = job
+        self._job, self._batch_rows = job, job.trainer.batch_rows
         self._algorithm = algorithm_of(job.algorithm, job.root)
         self._engine = build_engine(job)
+        config = job.checkpoint / ADAPTER_FOLDER / "adapter_config.json"
         # Now, since the checkpoint may be a save that the next one replaces.
-        self._adapter_config = state.read_adapter_config(job)
+        self._adapter_config = config.read_bytes() if job.model.lora else None
         needs_copy = self._algorithm.needs.base_logprobs and job.model.lora is None
         self._reference = build_engine(job, is_reference=True) if needs_copy else None
         if (job.checkpoint / OPTIMIZER_FILE).exists():
             with self._engine.train_mode():
-                state.load_optimizer(self._engine, job.checkpoint / OPTIMIZER_FILE)
+                load_optimizer(self._engine, job.checkpoint / OPTIMIZER_FILE)
         self._packs = bool(self._engine.use_remove_padding)
         self.warnings = []
         # Always run: FSDP fixes its dtypes at the first pass, which must have the adapter on.
@@ -75,13 +75,9 @@ class RankLearner:
 
         def loss(numbers: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
             chosen = [samples[number] for number in numbers]
-            inputs = gather_inputs(
-                chosen,
-                logprobs,
-                entropy if needs.entropy_gradient else entropy.detach(),
-                logprobs.new_tensor([x for n in numbers for x in base[n]]) if base else None,
-            )
-            outputs = self._algorithm.loss(inputs)
+            entropy = entropy if needs.entropy_gradient else entropy.detach()
+            of_base = logprobs.new_tensor([x for n in numbers for x in base[n]]) if base else None
+            outputs = self._algorithm.loss(gather_inputs(chosen, logprobs, entropy, of_base))
             shares = logprobs.new_tensor(_sampled(chosen, "loss_weight")) / total_weight
             for name, values in {"loss": outputs.loss, **outputs.metrics}.items():
                 parts[name] += float((shares * values.detach()).sum())
@@ -100,7 +96,7 @@ class RankLearner:
 
     def save(self, folder: Path) -> None:
         with self._engine.train_mode():
-            state.save(self._engine, self._job.base, self._adapter_config, folder)
+            save_shards(self._engine, self._job.base, self._adapter_config, folder)
 
     def _base_logprobs(self, samples: list[Sample]) -> list[list[float]]:
         with nullcontext() if self._reference else self._engine.disable_adapter():
@@ -121,14 +117,13 @@ class RankLearner:
             tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
             return torch.nested.as_nested_tensor(tensors, layout=torch.jagged)
 
-        settings = self._job.trainer
         columns = {
             "input_ids": jagged([sample.input_ids for sample in samples]),
             "position_ids": jagged([range(len(sample.input_ids)) for sample in samples]),
             "loss_mask": jagged([sample.loss_mask for sample in samples]),
             "number": torch.arange(len(samples)),
         }
-        rows_at_once = settings.batch_rows and math.gcd(settings.batch_rows, len(samples))
+        rows_at_once = self._batch_rows and math.gcd(self._batch_rows, len(samples))
         # verl holds every rank's budget against the longest sample of any.
         longest = torch.tensor(max(len(sample.input_ids) for sample in samples))
         torch.distributed.all_reduce(longest, torch.distributed.ReduceOp.MAX)
@@ -137,20 +132,15 @@ class RankLearner:
             "use_remove_padding": self._packs,
             "use_dynamic_bsz": not rows_at_once,
             "micro_batch_size_per_gpu": rows_at_once,
-            "max_token_len_per_gpu": max(settings.batch_tokens, int(longest)),
+            "max_token_len_per_gpu": max(self._job.trainer.batch_tokens, int(longest)),
         }
         return tensordict_utils.get_tensordict(columns, non_tensor_dict=options)
 
     def _do_packed_rows_leak(self) -> bool:
         """A recurrent or convolution layer carries one row's state into the next."""
-        same = _row([5, 6, 7, 8])
-        job = self._job
-        settings = job.trainer.model_copy(update={"batch_rows": 2})
-        self._job = job.model_copy(update={"trainer": settings})
-        try:
-            one, other = (self.score([_row([first] * 4), same])[1] for first in (3, 4))
-        finally:
-            self._job = job
+        same, self._batch_rows = _row([5, 6, 7, 8]), 2
+        one, other = (self.score([_row([first] * 4), same])[1] for first in (3, 4))
+        self._batch_rows = self._job.trainer.batch_rows
         leak = torch.tensor(math.dist(one, other))
         torch.distributed.all_reduce(leak, torch.distributed.ReduceOp.MAX)
         return bool(leak > 1e-4)

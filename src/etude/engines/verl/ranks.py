@@ -4,24 +4,26 @@ They run the common worker loop, but are not `Worker`s: torchrun is their parent
 to a socket of ours, and each call goes to all of them at once.
 """
 
-import contextlib
+import logging
 import os
 import socket
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from subprocess import DEVNULL, STDOUT, Popen, TimeoutExpired, run
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.config.secrets import Redactor
+from etude.engines.machine import first_gpu, interpreter, visible_gpus
 from etude.engines.verl.job import Rendezvous, VerlJob
-from etude.schema.errors import EtudeError, Killed, OutOfMemory, ProcessFailed
+from etude.schema import errors
 from etude.utils.processes import child_process
 from etude.utils.worker_loop import send
+
+log = logging.getLogger(__name__)
 
 _LOG_LINES = 25
 _EXIT_SECONDS = 30
@@ -30,7 +32,6 @@ _OUT_OF_MEMORY = (
     "trainer.gradient_checkpointing, trainer.offload_optimizer or model.lora, or raise "
     "trainer.devices."
 )
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _DEFAULT_VARIABLES = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -48,8 +49,8 @@ _ON_CPU = {
 class Ranks:
     """The running ranks of this machine."""
 
-    def __init__(self, launcher: subprocess.Popen[bytes], log: Path) -> None:
-        self._launcher, self._log = launcher, log
+    def __init__(self, launcher: Popen[bytes], log_file: Path) -> None:
+        self._launcher, self._log_file = launcher, log_file
         self.connections: list[Connection] = []
         self._owed: Counter[Connection] = Counter()
 
@@ -85,28 +86,32 @@ class Ranks:
         checkpoint.mkdir(parents=True, exist_ok=True)
         self.ask("save", [(checkpoint.resolve(),)] * len(self))
 
-    def exit_error(self) -> EtudeError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+    def exit_error(self) -> errors.EtudeError:
+        with suppress(TimeoutExpired):
             self._launcher.wait(_EXIT_SECONDS)
-        lines = self._log.read_text(errors="replace").splitlines()
+        lines = self._log_file.read_text(errors="replace").splitlines()
         # torchrun's own traceback follows the cause, and would push it out of sight.
         own = next((at for at, line in enumerate(lines) if "failed (exitcode" in line), len(lines))
         shown = "\n".join(lines[: own + 1][-_LOG_LINES:])
         cause = f"\nA rank was killed. If the system did that, {_OUT_OF_MEMORY}"
         hint = cause if "exitcode: -9" in shown else ""
-        kind = Killed if hint else ProcessFailed
+        kind = errors.Killed if hint else errors.ProcessFailed
         return kind(Redactor()(f"verl stopped. The end of its log:\n{shown}{hint}"))
 
 
-def _failure(error: EtudeError | MemoryError) -> EtudeError:
+def _failure(error: errors.EtudeError | MemoryError) -> errors.EtudeError:
     if isinstance(error, MemoryError):
-        return OutOfMemory(f"{_OUT_OF_MEMORY}\n{error}")
+        return errors.OutOfMemory(f"{_OUT_OF_MEMORY}\n{error}")
     return error.reworded(Redactor()(str(error)))
 
 
 @contextmanager
-def started(python: Path, count: int, gpus: Sequence[str], network: str | None) -> Iterator[Ranks]:
-    """Starts ranks that listen on the interface `network`. With None, torch chooses."""
+def started(job: VerlJob, root: Path, network: str | None) -> Iterator[Ranks]:
+    """This machine's ranks, with nothing loaded, on the interface `network` or torch's choice."""
+    python = interpreter("verl", job.trainer.python, root)
+    gpus = _gpus(job, python)
+    count = len(gpus) or job.trainer.devices or 1
+    log.info("Starting verl on %s.", f"GPU {', '.join(gpus)}" if gpus else f"CPU x {count}")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="etude-")))
         # Etude alone, and none of the packages beside it, whose versions verl may not take.
@@ -115,22 +120,17 @@ def started(python: Path, count: int, gpus: Sequence[str], network: str | None) 
         listener.bind(str(folder / "socket"))
         listener.listen(count)
         listener.settimeout(0.2)
-        launcher = stack.enter_context(
-            child_process(
-                _command(python, count, folder),
-                env=_variables(count, gpus, folder, network),
-                stdin=subprocess.DEVNULL,
-                stdout=stack.enter_context((folder / "log").open("wb")),
-                stderr=subprocess.STDOUT,
-            )
-        )
+        line, env = _command(python, count, folder), _variables(count, gpus, folder, network)
+        output = stack.enter_context((folder / "log").open("wb"))
+        starting = child_process(line, env=env, stdin=DEVNULL, stdout=output, stderr=STDOUT)
+        launcher = stack.enter_context(starting)
         ranks = Ranks(launcher, folder / "log")
         by_rank: dict[int, Connection] = {}
         stack.callback(_await_exit, launcher)
         while len(by_rank) < count:
             if launcher.poll() is not None:
                 raise ranks.exit_error()
-            with contextlib.suppress(TimeoutError, EOFError):
+            with suppress(TimeoutError, EOFError):
                 # A rank ends when this closes, however the stage ends.
                 connection = stack.enter_context(Connection(listener.accept()[0].detach()))
                 by_rank[connection.recv()] = connection
@@ -138,10 +138,37 @@ def started(python: Path, count: int, gpus: Sequence[str], network: str | None) 
         yield ranks
 
 
-def _await_exit(launcher: subprocess.Popen[bytes]) -> None:
+def _gpus(job: VerlJob, python: Path) -> list[str]:
+    """The ranks' GPUs, as CUDA_VISIBLE_DEVICES names them. With none, verl runs on the CPU."""
+    device, wanted = job.model.device, job.trainer.devices
+    if device == "cpu":
+        return []
+    # verl's torch is asked, since Etude's own may be a CPU build.
+    script = "import torch; print(torch.cuda.device_count())"
+    asked = run([python, "-P", "-c", script], capture_output=True, text=True)
+    if asked.returncode:
+        raise errors.NotInstalled(f"{python} cannot import torch: {asked.stderr.strip()[-300:]}")
+    count = int(asked.stdout.split()[-1])
+    # On a machine with GPUs, a torch that sees none is a fault and no reason for a dry run.
+    if device == "auto" and not count and not visible_gpus():
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = (visible.split(",") if visible else [*map(str, range(count))])[:count]
+    first = first_gpu(device)
+    wanted = wanted or (1 if ":" in device else max(count, 1))
+    if first + wanted > count:
+        raise errors.NotEnoughHardware(
+            f"trainer.devices and model.device ask for {first + wanted} GPUs, but verl's torch "
+            f"sees {count}. Lower trainer.devices, run `etude doctor`, or set model.device to "
+            "`cpu` for a dry run."
+        )
+    return names[first : first + wanted]
+
+
+def _await_exit(launcher: Popen[bytes]) -> None:
     """Has torchrun end the ranks and free the devices, since each is in a group of its own."""
     launcher.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
+    with suppress(TimeoutExpired):
         launcher.wait(_EXIT_SECONDS)
 
 
@@ -157,9 +184,7 @@ def _command(python: Path, count: int, folder: Path) -> list[str]:
     ]
 
 
-def _variables(
-    count: int, gpus: Sequence[str], folder: Path, network: str | None
-) -> dict[str, str]:
+def _variables(count: int, gpus: list[str], folder: Path, network: str | None) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // count))}
     devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else _ON_CPU

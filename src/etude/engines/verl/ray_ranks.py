@@ -13,39 +13,23 @@ from etude.config.settings import RunnerSettings
 from etude.engines.hub import model_folder
 from etude.engines.machine import interpreter
 from etude.engines.verl.job import Rendezvous, VerlJob
-from etude.engines.verl.trainer import VerlTrainer, launched
-from etude.schema.errors import (
-    EtudeError,
-    Killed,
-    NotEnoughHardware,
-    Outage,
-    ProcessFailed,
-    TransientError,
-)
+from etude.engines.verl.ranks import started
+from etude.engines.verl.trainer import VerlTrainer
+from etude.schema.errors import EtudeError, Killed, NotEnoughHardware, Outage, ProcessFailed
 from etude.schema.files import remove
-from etude.utils.ray import (
-    A_LITTLE,
-    CheckpointRefs,
-    ProjectLocation,
-    connected,
-    gpus_by_node,
-    locate_project,
-    nodes_with,
-    pack,
-    threads_for,
-    unpack,
-)
+from etude.utils import ray as ray_utils
 
 log = logging.getLogger(__name__)
 
 _ROOM_SECONDS = 900
 _LEAVE_SECONDS = 40
+_LOST = "a node of the trainer was lost. The same command continues from the last save."
 
 
 class NodeActor:
     """One node's share of verl's ranks, as a Ray actor."""
 
-    def __init__(self, site: ProjectLocation, threads: int) -> None:
+    def __init__(self, site: ray_utils.ProjectLocation, threads: int) -> None:
         self._site, self._root, self._stack = site, site.enter(threads), ExitStack()
         self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="etude-")))
 
@@ -56,18 +40,18 @@ class NodeActor:
         except EtudeError as error:
             return error
 
-    def _launch(self, job: VerlJob, refs: CheckpointRefs) -> None:
+    def _launch(self, job: VerlJob, refs: ray_utils.CheckpointRefs) -> None:
         import ray
 
         own = {
             "base": model_folder(job.model, self._site.root_of(job.model)).resolve(),
-            "checkpoint": unpack(refs, self._folder / "start"),
+            "checkpoint": ray_utils.unpack(refs, self._folder / "start"),
             "root": self._root,
         }
         self._job, self._host = job.model_copy(update=own), ray.util.get_node_ip_address()
         interfaces = psutil.net_if_addrs().items()
         name = next((n for n, all_ in interfaces if self._host in (a.address for a in all_)), None)
-        self._ranks = self._stack.enter_context(launched(self._job, self._root, name))
+        self._ranks = self._stack.enter_context(started(self._job, self._root, name))
 
     def _listen(self) -> tuple[str, int]:
         return self._host, self._ranks.ask("listen", [(self._host,)] * len(self._ranks))[0]
@@ -81,10 +65,10 @@ class NodeActor:
     def _ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self._ranks.ask(command, arguments)
 
-    def _save(self) -> CheckpointRefs:
+    def _save(self) -> ray_utils.CheckpointRefs:
         """The checkpoint's files, which only the first node has."""
         self._ranks.save(folder := self._folder / "saved")
-        refs = pack(folder)
+        refs = ray_utils.pack(folder)
         remove(folder)
         return refs
 
@@ -105,7 +89,7 @@ class RayRankGroup:
     def start(self, job: VerlJob) -> list[str]:
         """Starts the ranks, and gives verl's warnings."""
         count = len(self._actors)
-        self._do("launch", [(job, pack(job.checkpoint))] * count)
+        self._do("launch", [(job, ray_utils.pack(job.checkpoint))] * count)
         [(host, port)] = self._do("listen", [()])
         meetings = [(Rendezvous(host, port, at * self._each, len(self)),) for at in range(count)]
         return list(self._do("start", meetings)[0])
@@ -117,10 +101,10 @@ class RayRankGroup:
 
     def save(self, checkpoint: Path) -> None:
         try:
-            unpack(self._do("save", [()] * len(self._actors))[0], checkpoint)
+            ray_utils.unpack(self._do("save", [()] * len(self._actors))[0], checkpoint)
         except self._ray.exceptions.ObjectLostError:
             self._is_busy = True
-            raise self._lost() from None
+            raise Killed(_LOST) from None
 
     def dismiss(self) -> None:
         # Ranks that wait for a failed one would never answer. They end with their actor.
@@ -138,11 +122,11 @@ class RayRankGroup:
             try:
                 answers[done] = self._ray.get(done)
             except self._ray.exceptions.RayActorError:
-                raise self._lost() from None
+                raise Killed(_LOST) from None
             except self._ray.exceptions.RayError as fault:
                 raise ProcessFailed(f"a node of the trainer failed. {fault}") from None
             if isinstance(error := answers[done], EtudeError):
-                raise self._lost() if self._has_lost_one(waiting) else error
+                raise Killed(_LOST) if self._has_lost_one(waiting) else error
         self._is_busy = False
         return [answers[one] for one in asked]
 
@@ -152,37 +136,31 @@ class RayRankGroup:
         lost = self._ray.exceptions.RayActorError
         return any(isinstance(one.future().exception(), lost) for one in done)
 
-    def _lost(self) -> TransientError:
-        return Killed(
-            "a node of the trainer was lost. The same command continues from the last save."
-        )
-
 
 @contextmanager
 def open_verl_on_ray(job: VerlJob, root: Path, runners: RunnerSettings) -> Iterator[VerlTrainer]:
     count = job.trainer.nnodes
-    with connected(root) as ray, ExitStack() as stack:
-        gpus = gpus_by_node(ray, job.model)
+    with ray_utils.connected(root) as ray, ExitStack() as stack:
+        gpus = ray_utils.gpus_by_node(ray, job.model)
         each = job.trainer.devices or min(gpus, default=1)
-        if (fit := sum(n >= each for n in gpus) if gpus else len(nodes_with(ray, "CPU"))) < count:
+        fit = sum(n >= each for n in gpus) if gpus else len(ray_utils.nodes_with(ray, "CPU"))
+        if fit < count:
             kind = f" with {each} GPUs" * bool(gpus)
             raise NotEnoughHardware(
                 f"trainer.nnodes is {count}, but the Ray cluster has {fit} nodes{kind}. Lower it "
                 "or trainer.devices, or set RAY_ADDRESS to a larger cluster."
             )
-        bundle = {"GPU": each} if gpus else A_LITTLE
+        bundle = {"GPU": each} if gpus else ray_utils.A_LITTLE
         group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
         stack.callback(ray.util.remove_placement_group, group)
         if not group.wait(_ROOM_SECONDS):
             raise Outage("the Ray cluster had no room for the trainer. See `ray status`.")
-        needs = {"num_gpus": each} if gpus else A_LITTLE
+        needs = {"num_gpus": each} if gpus else ray_utils.A_LITTLE
         node = ray.remote(num_cpus=0, **needs)(NodeActor)
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        arguments = locate_project(root, runners), threads_for(ray, each)
-        actors = [
-            node.options(scheduling_strategy=strategy(group, at)).remote(*arguments)
-            for at in range(count)
-        ]
+        site, threads = ray_utils.locate_project(root, runners), ray_utils.threads_for(ray, each)
+        placed = [node.options(scheduling_strategy=strategy(group, at)) for at in range(count)]
+        actors = [one.remote(site, threads) for one in placed]
         stack.callback((nodes := RayRankGroup(ray, actors, each)).dismiss)
         log.info("Starting verl on %d nodes, with %d ranks on each.", count, each)
         python = str(interpreter("verl", job.trainer.python, root).absolute())

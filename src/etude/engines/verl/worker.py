@@ -18,7 +18,8 @@ class _Handler:
     """Sets the rank up. Every other call goes to its learner."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._learner = folder, None
+        self._folder = folder
+        self._learner: Any = None
         self._listener: socket.socket | None = None
 
     def listen(self, host: str) -> Any:
@@ -27,8 +28,29 @@ class _Handler:
         return self._listener.getsockname()[1]
 
     def start(self, job: str, meeting: Any) -> Any:
-        self._learner = learner = _start(self._folder, self._listener, job, meeting)
-        return learner.warnings
+        import torch
+        from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
+
+        from etude.engines.verl.job import VerlJob
+
+        device = None
+        if torch.cuda.is_available():
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store: Any = FileStore(str(self._folder / "group"), size)
+        if meeting:
+            rank, size = meeting.first_rank + rank, meeting.ranks
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+            listening = self._listener.detach() if self._listener and not rank else None
+            store = TCPStore(
+                meeting.host, meeting.port, size, is_master=not rank, master_listen_fd=listening
+            )
+        backend = "cpu:gloo,cuda:nccl" if device else "gloo"
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+        from etude.engines.verl.learner import RankLearner
+
+        self._learner = RankLearner(VerlJob.model_validate_json(job))
+        return self._learner.warnings
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._learner, method)
@@ -49,31 +71,6 @@ def _listen(stage: Connection, commands: "SimpleQueue[Any]") -> None:
     finally:
         # At once, since the main thread may be waiting for a rank that is gone.
         os._exit(0)
-
-
-def _start(folder: Path, listener: socket.socket | None, job: str, meeting: Any) -> Any:
-    import torch
-    from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
-
-    from etude.engines.verl.job import VerlJob
-
-    device = None
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store: Any = FileStore(str(folder / "group"), size)
-    if meeting:
-        rank, size = meeting.first_rank + rank, meeting.ranks
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-        listening = listener.detach() if listener and not rank else None
-        store = TCPStore(
-            meeting.host, meeting.port, size, is_master=not rank, master_listen_fd=listening
-        )
-    backend = "cpu:gloo,cuda:nccl" if device else "gloo"
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    from etude.engines.verl.learner import RankLearner
-
-    return RankLearner(VerlJob.model_validate_json(job))
 
 
 def _explain(error: Exception) -> Exception:

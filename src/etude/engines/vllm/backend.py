@@ -13,6 +13,10 @@ from etude.engines.vllm.completions import HIGHEST_TEMPERATURE, LOWEST_TEMPERATU
 from etude.engines.vllm.settings import VllmSettings, share_gpus
 from etude.schema.errors import NotEnoughHardware
 
+_MEMORY_HINT = (
+    "Raise sampler.tensor_parallel or sampler.gpu_memory_utilization, or lower model.max_model_len."
+)
+
 
 class VllmBackend(SamplerBackend):
     """Samples through vLLM's servers, which it starts or attaches to."""
@@ -80,10 +84,5 @@ class VllmBackend(SamplerBackend):
         size, split = number_size(run.model, devices.are_gpus), self.settings.tensor_parallel
         weights = weight_bytes(shape, run.model, size)
         cache = run.model.max_model_len * shape.per_cached_token * size
-        return MemoryEstimate(
-            {"weights": weights / split, "cache for one call": cache / split},
-            {},
-            "Raise sampler.tensor_parallel or sampler.gpu_memory_utilization, or lower "
-            "model.max_model_len.",
-            self.settings.gpu_memory_utilization,
-        )
+        fixed = {"weights": weights / split, "cache for one call": cache / split}
+        return MemoryEstimate(fixed, {}, _MEMORY_HINT, self.settings.gpu_memory_utilization)

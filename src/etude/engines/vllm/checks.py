@@ -8,24 +8,9 @@ from etude.config.secrets import reveal
 from etude.config.settings import ModelSettings
 from etude.engines.machine import interpreter, package_folder
 from etude.engines.vllm.completions import BadStream, StreamParser, request_body
-from etude.engines.vllm.server import (
-    Adapter,
-    ServerError,
-    ServerOutage,
-    VllmServer,
-    trial_adapter,
-    unload,
-)
+from etude.engines.vllm.server import Adapter, ServerError, ServerOutage, VllmServer, trial_adapter
 from etude.engines.vllm.settings import VllmSettings, check_args, lora_capacity, share_gpus
-from etude.schema.errors import (
-    Inaccessible,
-    InputError,
-    Outage,
-    UnknownName,
-    Unsupported,
-    WrongServer,
-    suggest,
-)
+from etude.schema.errors import Inaccessible, Outage, UnknownName, Unsupported, WrongServer, suggest
 from etude.schema.records import Json
 from etude.schema.sampling import Decoding, Token
 
@@ -57,9 +42,7 @@ def check_settings(model: ModelSettings, sampler: VllmSettings, root: Path) -> N
 
 
 def check_server(model: ModelSettings, sampler: VllmSettings, root: Path) -> None:
-    """Tries the server at `sampler.base_url`, if there is one, and leaves it as it was."""
-    if not sampler.base_url:
-        return
+    """Tries the server at `sampler.base_url`, and leaves it as it was."""
     check_values(model, sampler)
     server = VllmServer.attached(sampler)
     check_sampling(server, model, sampler, root)
@@ -68,14 +51,12 @@ def check_server(model: ModelSettings, sampler: VllmSettings, root: Path) -> Non
     with tempfile.TemporaryDirectory(prefix=".adapter-", dir=root) as folder:
         adapter = trial_adapter(Path(folder), model.lora.rank)
         try:
-            adapter.load(server)
-        except ServerOutage:
-            raise
-        except ServerError as error:
+            load_on_attached(server, adapter)
+        except WrongServer as error:
             # A model may lack the trial's layer, which vLLM notices after all else has passed.
             if "expected target modules" not in str(error):
-                raise cannot_load(adapter, error) from None
-        unload(server, adapter.name)
+                raise
+        server.unload(adapter.name)
 
 
 def check_sampling(
@@ -100,12 +81,18 @@ def check_sampling(
     return str(card["id"])
 
 
-def cannot_load(adapter: Adapter, error: ServerError) -> InputError:
-    return WrongServer(
-        f"an adapter could not be loaded. {error} The server needs --enable-lora, "
-        f"--max-lora-rank {lora_capacity(adapter.rank)} or more, "
-        f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to read {adapter.folder.parent} by that path."
-    )
+def load_on_attached(server: VllmServer, adapter: Adapter) -> None:
+    """Loads an adapter on a server that is not ours, or says what that server lacks."""
+    try:
+        adapter.load(server)
+    except ServerOutage:
+        raise
+    except ServerError as error:
+        raise WrongServer(
+            f"an adapter could not be loaded. {error} The server needs --enable-lora, "
+            f"--max-lora-rank {lora_capacity(adapter.rank)} or more, "
+            f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to read {adapter.folder.parent} by that path."
+        ) from None
 
 
 def _base_card(server: VllmServer, model: ModelSettings, sampler: VllmSettings, root: Path) -> Json:

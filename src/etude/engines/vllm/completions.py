@@ -19,6 +19,10 @@ class BadStream(Exception):
     """A stream that cannot be read. Its message continues a sentence about the server."""
 
 
+class BusyStream(BadStream):
+    """A stream that vLLM ended because its queue was full."""
+
+
 def request_body(
     name: str, prompt_ids: list[int], decoding: Decoding, stop_ids: Collection[int]
 ) -> Json:
@@ -43,10 +47,6 @@ def request_body(
         "return_tokens_as_token_ids": True,
         "stream": True,
     }
-
-
-class BusyStream(BadStream):
-    """A stream that vLLM ended because its queue was full."""
 
 
 class StreamParser:
@@ -85,9 +85,8 @@ class StreamParser:
             self.is_cut_short = bool(self._listener and self._listener(token)) and not token.is_end
             is_stop = token.is_end or self.is_cut_short
             if is_stop or len(self._ids) == self._decoding.max_tokens:
-                self.completion = Completion(
-                    self._ids, self._logprobs, "stop" if is_stop else "length"
-                )
+                ids, logprobs = self._ids, self._logprobs
+                self.completion = Completion(ids, logprobs, "stop" if is_stop else "length")
                 return
 
     def _tokens(self, event: Json) -> Iterator[Token]:

@@ -5,16 +5,15 @@ from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from etude.chat.stopping import end_tokens
-from etude.chat.template import ChatTemplate
+from etude.chat.template import ChatTemplate, stop_ids
 from etude.config.environment import home
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder
 from etude.engines.machine import free_devices, interpreter
-from etude.engines.vllm.checks import cannot_load, check_sampling, check_settings
+from etude.engines.vllm.checks import check_sampling, check_settings, load_on_attached
 from etude.engines.vllm.launch import started
 from etude.engines.vllm.sampler import VllmSampler
-from etude.engines.vllm.server import Adapter, ServerError, ServerOutage, VllmServer, sweep, unload
+from etude.engines.vllm.server import Adapter, VllmServer, sweep
 from etude.engines.vllm.settings import SERVED_NAME, VllmSettings, arguments, share_gpus
 from etude.schema.errors import Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
@@ -49,10 +48,9 @@ class VllmEngine(ExitStack):
             self._attach(adapter)
         else:
             self._start(full or self._base, adapter)
-        ends = [self._chat.tokenizer.eos_token_id, *end_tokens(full or self._base)]
-        stop_ids = {token for token in ends if token is not None}
+        ends = {*stop_ids(full or self._base, self._chat.tokenizer)}
         weights, limit = adapter or self._base_name, self._model.max_model_len
-        sampler = VllmSampler(self._servers, weights, limit, stop_ids)
+        sampler = VllmSampler(self._servers, weights, limit, ends)
         return self._chat, self._for_weights.enter_context(closing(sampler))
 
     def _start(self, folder: Path, adapter: Adapter | None) -> None:
@@ -67,7 +65,7 @@ class VllmEngine(ExitStack):
             self._servers = self._for_servers.enter_context(started(python, line, shares, settings))
         for server in self._servers:
             if self._loaded and adapter:
-                unload(server, self._loaded.name)
+                server.unload(self._loaded.name)
             if adapter:
                 adapter.load(server)
         self._loaded = adapter
@@ -81,13 +79,8 @@ class VllmEngine(ExitStack):
         # `tune` may keep its runs outside the project.
         runs = [folder for folder in adapter.folder.parents if folder.name == "runs"][:1]
         sweep(server, [home(self._root), *runs], adapter)
-        try:
-            adapter.load(server)
-        except ServerOutage:
-            raise
-        except ServerError as error:
-            raise cannot_load(adapter, error) from None
-        self._for_weights.callback(unload, server, adapter.name)
+        load_on_attached(server, adapter)
+        self._for_weights.callback(server.unload, adapter.name)
 
 
 def _part(checkpoint: Path | None, name: str) -> Path | None:

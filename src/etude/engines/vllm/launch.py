@@ -1,17 +1,17 @@
 """Starts servers, and sees them gone again."""
 
-import contextlib
 import logging
 import re
 import secrets
 import shutil
 import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, STDOUT, TimeoutExpired
 
 from etude.config.secrets import Redactor
 from etude.engines.vllm.server import ServerError, VllmServer
@@ -92,67 +92,56 @@ def started(
         _raise_if_dead(replicas)
 
 
+@dataclass
 class _Replica:
-    def __init__(
-        self,
-        python: Path,
-        arguments: list[str],
-        gpus: list[str],
-        log_file: Path,
-        settings: VllmSettings,
-    ) -> None:
-        self._python, self._arguments, self._gpus = python, arguments, gpus
-        self._log_file, self._settings = log_file, settings
-        self._running = ExitStack()
-        self._starts = 0
-        self._is_up = False
+    """One server's process, which is started again if its port was taken."""
+
+    python: Path
+    arguments: list[str]
+    gpus: list[str]
+    log_file: Path
+    settings: VllmSettings
+
+    def __post_init__(self) -> None:
+        self._running, self._starts, self._is_up = ExitStack(), 0, False
         self._start()
 
     def _start(self) -> None:
         self._starts += 1
         # Whoever holds the port, only our server can know its second name.
         port, self._key, self._mark = _free_port(), secrets.token_hex(24), secrets.token_hex(8)
-        line = [str(self._python), *self._arguments]
+        line = [str(self.python), *self.arguments]
         line += ["--port", str(port), "--served-model-name", SERVED_NAME, self._mark]
-        with self._log_file.open("wb") as output:
-            starting = child_process(
-                line,
-                env=environment(self._python, self._gpus, self._key, self._log_file.parent),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
+        env = environment(self.python, self.gpus, self._key, self.log_file.parent)
+        with self.log_file.open("wb") as output:
+            starting = child_process(line, env=env, stdin=DEVNULL, stdout=output, stderr=STDOUT)
             self.process = process = self._running.enter_context(starting)
-        self.server = VllmServer(
-            f"http://{HOST}:{port}/v1",
-            self._key,
-            self._settings.timeout_seconds,
-            self._settings.max_retries,
-            has_ended=lambda: process.poll() is not None,
-        )
+        url, has_ended = f"http://{HOST}:{port}/v1", lambda: process.poll() is not None
+        timeout, retries = self.settings.timeout_seconds, self.settings.max_retries
+        self.server = VllmServer(url, self._key, timeout, retries, has_ended)
 
     def is_ready(self) -> bool:
         if (status := self.process.poll()) is not None:
-            is_taken = "address already in use" in read_log(self._log_file).lower()
+            is_taken = "address already in use" in read_log(self.log_file).lower()
             if not is_taken or self._starts == _PORTS_TRIED:
                 raise self.failure(f"{how_it_ended(status)} while starting")
             self.stop()
             self._start()
             return False
         brief = VllmServer(self.server.base_url, self._key, _ANSWER_SECONDS)
-        with contextlib.suppress(ServerError):
+        with suppress(ServerError):
             self._is_up = brief.is_healthy() and self._mark in (c["id"] for c in brief.models())
         return self._is_up
 
     def failure(self, what: str) -> ServerFailure:
-        return ServerFailure(f"vLLM {what}. {explain(self._log_file, self._key)}")
+        return ServerFailure(f"vLLM {what}. {explain(self.log_file, self._key)}")
 
     def ask_to_end(self) -> None:
         self.process.terminate()
 
     def stop(self) -> None:
         # Time to give back its shared memory, which would outlast a kill.
-        with self._running, contextlib.suppress(subprocess.TimeoutExpired):
+        with self._running, suppress(TimeoutExpired):
             self.process.wait(_GRACE_SECONDS if self._is_up else 0)
         _wait_for_group(self.process.pid)
 

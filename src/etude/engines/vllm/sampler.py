@@ -17,6 +17,7 @@ from etude.schema.sampling import Completion, Decoding, Listener
 
 _REMEMBERED = 100_000
 _SLACK = 16
+_CLOSED = "the sampler was closed"
 # vLLM closes a connection that has been idle for 5 seconds.
 _ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=3)
 
@@ -69,10 +70,9 @@ class VllmSampler:
         stop_ids: Collection[int],
     ) -> None:
         self.max_model_len = max_model_len
-        self._servers = servers
+        self._servers, self._stop_ids = servers, stop_ids
         self._replicas = [_Replica(server, weights) for server in servers]
         self._name = weights if isinstance(weights, str) else weights.name
-        self._stop_ids = stop_ids
         self._router = PrefixRouter(len(servers))
         self._lock = threading.Lock()
         self._is_closed = False
@@ -96,7 +96,7 @@ class VllmSampler:
         future.set_running_or_notify_cancel()
         with self._lock:
             if self._is_closed:
-                future.set_exception(_closed())
+                future.set_exception(RuntimeError(_CLOSED))
             else:
                 self._loop.call_soon_threadsafe(self._begin, body, reading, future)
         return future
@@ -131,7 +131,7 @@ class VllmSampler:
 
         def end(call: asyncio.Task[None]) -> None:
             self._calls.remove(call)
-            if error := _closed() if call.cancelled() else call.exception():
+            if error := RuntimeError(_CLOSED) if call.cancelled() else call.exception():
                 future.set_exception(error)
 
         self._calls.add(call := self._loop.create_task(complete()))
@@ -207,7 +207,3 @@ class _Replica:
             yield client
         finally:
             self._idle.append(client)
-
-
-def _closed() -> Exception:
-    return RuntimeError("the sampler was closed")

@@ -20,8 +20,7 @@ from etude.schema.files import unreadable
 from etude.schema.identity import path_digest
 from etude.schema.records import Json
 
-BUSY_STATUSES = (408, 429, 502, 503, 504)
-
+_BUSY_STATUSES = (408, 429, 502, 503, 504)
 _LONGEST_PAUSE = 30
 _PREFIX = "etude-"
 
@@ -36,8 +35,6 @@ class ServerError(ServiceFailed):
 
 class ServerOutage(Outage, ServerError):
     """A server does not answer, or is busy."""
-
-    pass
 
 
 @dataclass(frozen=True)
@@ -82,6 +79,11 @@ class VllmServer:
         except (ValueError, LookupError, TypeError):
             raise self.error(f"lists no models, but says {response.text!a:.200}", 200) from None
 
+    def unload(self, name: str) -> None:
+        """Unloads an adapter, and never fails: the next stage's sweep takes what is left."""
+        with contextlib.suppress(ServerError):
+            replace(self, max_retries=0).ask("unload_lora_adapter", {"lora_name": name})
+
     def ask(self, path: str, body: Json | None = None) -> httpx2.Response:
         method, url = "GET" if body is None else "POST", f"{self.base_url}/{path}"
         attempt = 0
@@ -122,7 +124,7 @@ class VllmServer:
 
     def error(self, problem: str, status: int | None = None) -> ServerError:
         message = Redactor().also(self.key or "")(f"vLLM at {self.base_url} {problem}")
-        kind = ServerOutage if status is None or status in BUSY_STATUSES else ServerError
+        kind = ServerOutage if status is None or status in _BUSY_STATUSES else ServerError
         return kind(message[:1000].rstrip(". \n") + ".", status)
 
 
@@ -176,12 +178,6 @@ def trial_adapter(folder: Path, rank: int) -> Adapter:
     return Adapter.read(folder)
 
 
-def unload(server: VllmServer, name: str) -> None:
-    """Unloads an adapter, and never fails: the next stage's sweep takes what is left."""
-    with contextlib.suppress(ServerError):
-        replace(server, max_retries=0).ask("unload_lora_adapter", {"lora_name": name})
-
-
 def sweep(server: VllmServer, project: list[Path], coming: Adapter) -> None:
     """Unloads what this project's killed stages left. A sampler that is alive loads its own again.
 
@@ -191,4 +187,4 @@ def sweep(server: VllmServer, project: list[Path], coming: Adapter) -> None:
         is_ours = card["id"].startswith(_PREFIX) and card.get("parent")
         is_here = any(map(Path(card.get("root") or "").is_relative_to, project))
         if is_ours and (is_here or card["id"] == coming.name):
-            unload(server, card["id"])
+            server.unload(card["id"])

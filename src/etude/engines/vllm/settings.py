@@ -1,7 +1,6 @@
 """The vLLM sampler's settings, and the GPUs, arguments and environment that they give a server."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from etude.config.components import SamplerSettings
 from etude.config.sampling import EndpointSettings
 from etude.config.section import Count, Limit
 from etude.config.settings import ModelSettings
-from etude.engines.machine import first_gpu, visible_gpus
+from etude.engines.machine import LOOPBACK, first_gpu, visible_gpus
 from etude.schema.errors import Conflict, InvalidValue, NotEnoughHardware, TooLarge
 
 HOST = "127.0.0.1"
@@ -122,7 +121,6 @@ def arguments(
 
 
 def environment(python: Path, gpus: list[str], key: str, scratch: Path) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     # The first would give all replicas one port; the second opens routes that no key guards.
     dropped = ("VLLM_PORT", "VLLM_SERVER_DEV_MODE")
     return {
@@ -139,8 +137,8 @@ def environment(python: Path, gpus: list[str], key: str, scratch: Path) -> dict[
         "VLLM_RPC_BASE_PATH": str(scratch),
         "VLLM_HOST_IP": HOST,
         "VLLM_LOOPBACK_IP": HOST,
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
         "VLLM_NO_USAGE_STATS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "DO_NOT_TRACK": "1",

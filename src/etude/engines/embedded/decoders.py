@@ -1,0 +1,178 @@
+"""The embedded sampler's requests, and its two ways to decode them: on a tree, or as rows."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from etude.engines.embedded.attention import KVCache, tree_hidden_states
+from etude.engines.embedded.distribution import draw, likeliest
+from etude.engines.embedded.settings import EmbeddedSamplerSettings
+from etude.engines.embedded.tree import Branch, NodeIds, PrefixCache, TokenTree
+from etude.schema.errors import TooLarge
+from etude.schema.sampling import Completion, Decoding, Listener, Token
+
+_HEAD_ROWS = 64
+_BATCH_SIZE = 32
+
+
+@dataclass(eq=False)
+class Request:
+    """One completion in progress, with the future that its caller waits on."""
+
+    prompt_ids: list[int]
+    decoding: Decoding
+    stop_ids: Collection[int]
+    listener: Listener | None = None
+
+    def __post_init__(self) -> None:
+        self.future: Future[Completion] = Future()
+        self.token_ids: list[int] = []
+        self._logprobs: list[float] = []
+        # Its own stream, so that what else is in the batch cannot change its draws.
+        self.random = random.Random(self.decoding.seed)
+        self.future.set_running_or_notify_cancel()
+
+    @property
+    def settings(self) -> tuple[float, float]:
+        return float(self.decoding.temperature), float(self.decoding.top_p)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.decoding.max_tokens - len(self.token_ids)
+
+    def append(self, token: int, logprob: float, logits: Tensor) -> None:
+        """Adds a token, and resolves the future if it is the last."""
+        self.token_ids.append(token)
+        self._logprobs.append(logprob)
+        is_end, count = token in self.stop_ids, self.decoding.top_logprobs
+        others = likeliest(logits, *self.settings, count) if count else []
+        is_stopped = self.listener and self.listener(Token(token, logprob, others, is_end))
+        if is_end or is_stopped:
+            self.future.set_result(Completion(self.token_ids, self._logprobs, "stop"))
+        elif self.tokens_left == 0:
+            self.future.set_result(Completion(self.token_ids, self._logprobs, "length"))
+
+
+class TreeDecoder:
+    """Decodes all running requests together, one token a step, on a cached token tree."""
+
+    def __init__(self, model: Any, settings: EmbeddedSamplerSettings, max_model_len: int) -> None:
+        self._model = model
+        self._batch_tokens = settings.batch_tokens
+        capacity = cache_capacity(model, settings, max_model_len)
+        self._cache = PrefixCache(capacity)
+        self._memory = KVCache(capacity)
+        self._paths: dict[Request, NodeIds] = {}
+
+    @property
+    def running(self) -> list[Request]:
+        return list(self._paths)
+
+    def step(self, waiting: deque[Request]) -> None:
+        """Gives one more token to each running request, and to those admitted from `waiting`."""
+        branches = []
+        # Neighbours in the tree share keys, so they should share attention blocks.
+        for request in sorted(self._paths, key=lambda request: request.prompt_ids):
+            branches.append(self._cache.hold(request.token_ids[-1:], self._paths[request]))
+            self._paths[request] = branches[-1].path
+        branches += self._admit(waiting)
+        if uncomputed := [branch for branch in branches if branch.tokens]:
+            tree_hidden_states(self._model, uncomputed, self._memory)
+        self._draw_tokens()
+        for request in self.running:
+            if request.future.done():
+                self._cache.release(self._paths.pop(request))
+
+    def _admit(self, waiting: deque[Request]) -> list[Branch]:
+        """Admits the requests whose longest reply fits, so that none is ever preempted."""
+        branches: list[Branch] = []
+        promised = sum(request.tokens_left for request in self._paths)
+        new_tokens = 0
+        while waiting and new_tokens < self._batch_tokens:
+            promised += waiting[0].tokens_left
+            if self._cache.room_after(waiting[0].prompt_ids) < promised:
+                break
+            branches.append(self._cache.hold(waiting[0].prompt_ids))
+            self._paths[waiting.popleft()] = branches[-1].path
+            new_tokens += len(branches[-1].tokens)
+        return branches
+
+    def _draw_tokens(self) -> None:
+        """Draws each request's token. The head runs once for each distinct node and setting."""
+        sharing = defaultdict(list)
+        for request, path in self._paths.items():
+            sharing[int(path[-1]), request.settings].append(request)
+        distinct = list(sharing)
+        for start in range(0, len(distinct), _HEAD_ROWS):
+            chunk = distinct[start : start + _HEAD_ROWS]
+            hidden = self._memory["hidden"][[node for node, _ in chunk]]
+            _draw_for([sharing[key] for key in chunk], self._model.get_output_embeddings()(hidden))
+
+
+def _draw_for(groups: list[list[Request]], logits: Tensor) -> list[int]:
+    """Draws each request a token from its group's row of logits. A finished one ignores it."""
+    requests = [request for group in groups for request in group]
+    rows = [row for row, group in enumerate(groups) for _ in group]
+    uniforms = [request.random.random() for request in requests]
+    tokens, logprobs = draw(logits, [group[0].settings for group in groups], rows, uniforms)
+    for request, token, logprob, row in zip(requests, tokens, logprobs, rows, strict=True):
+        if not request.future.done():
+            request.append(token, logprob, logits[row])
+    return tokens
+
+
+@torch.inference_mode()
+def cache_capacity(model: Any, settings: EmbeddedSamplerSettings, max_model_len: int) -> int:
+    one_node = KVCache(1)
+    tree_hidden_states(model, [TokenTree().extend([0])], one_node)
+    megabytes = one_node.bytes_per_node / 2**20
+    capacity = int(settings.cache_mb / megabytes)
+    if capacity < max_model_len:
+        raise TooLarge(
+            f"sampler.cache_mb holds {capacity} tokens of this model, but one call "
+            f"may take {max_model_len}. Raise it to {int(max_model_len * megabytes) + 1} or more, "
+            "or lower model.max_model_len."
+        )
+    return capacity
+
+
+class PlainDecoder:
+    """Decodes with Transformers' own `generate`, for models that a tree cannot express."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # The model's own defaults, such as a repetition penalty, would change the distribution.
+        model.generation_config = GenerationConfig(do_sample=False)
+        self.running: list[Request] = []
+
+    def step(self, waiting: deque[Request]) -> None:
+        """Completes one batch. Its prompts are equally long: padding leaks into recurrent state."""
+        length = len(waiting[0].prompt_ids)
+        self.running = [request for request in waiting if len(request.prompt_ids) == length]
+        del self.running[_BATCH_SIZE:]
+        for request in self.running:
+            waiting.remove(request)
+        prompts = torch.tensor([r.prompt_ids for r in self.running], device=self._model.device)
+        self._model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=max(request.tokens_left for request in self.running),
+            logits_processor=[self._force_drawn_tokens],
+            stopping_criteria=[self._finished],
+        )
+        self.running = []
+
+    def _force_drawn_tokens(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+        tokens = _draw_for([[request] for request in self.running], logits)
+        chosen = torch.tensor(tokens, device=logits.device)[:, None]
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
+
+    def _finished(self, input_ids: Tensor, scores: Tensor, **_: object) -> Tensor:
+        return torch.tensor([r.future.done() for r in self.running], device=input_ids.device)
