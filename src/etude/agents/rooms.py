@@ -25,11 +25,9 @@ async def solve(
     request = validated(MeetingRequest, Row("the task's task_input", task["task_input"]))
     rooms = _rooms_of(task, rooms_file)
     choices = [*(room.id for room in rooms), NO_ROOM]
-    if (expected := read_choice(task["expected_choice"], choices)) is None:
-        raise UnknownName(
-            f"the task expects '{task['expected_choice']}', which is none of the rooms. "
-            + suggest(task["expected_choice"], choices)
-        )
+    if (expected := read_choice(written := task["expected_choice"], choices)) is None:
+        hint = suggest(written, choices)
+        raise UnknownName(f"the task expects '{written}', which is none of the rooms. {hint}")
     description = "Lists the rooms and their bookings on a date (YYYY-MM-DD)."
     tool = Tool("list_rooms", description, "date", partial(list_rooms, rooms))
     question = {"role": "user", "content": prompt.format(**_variables(request))}

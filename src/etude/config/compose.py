@@ -159,10 +159,9 @@ def _check_line(params: Layer, name: object) -> None:
     allowed = ["from", "verl", *VersionSettings.model_fields]
     for key in line:
         if key not in allowed:
-            raise errors.UnknownName(
-                f"{params.place('versions', name, str(key))}: a version cannot set '{key}'. "
-                f"{errors.suggest(str(key), allowed)}"
-            )
+            place = params.place("versions", name, str(key))
+            hint = errors.suggest(str(key), allowed)
+            raise errors.UnknownName(f"{place}: a version cannot set '{key}'. {hint}")
     parents = [START, *(str(other) for other in lines if other != name)]
     if line["from"] not in [*parents, name]:
         raise errors.UnknownName(

@@ -96,10 +96,8 @@ class DatabaseFolder:
             raise errors.NotFound(f"{path} does not exist. {errors.suggest(db_id, self._names())}")
         # An immutable database is read without its log, and would give old rows.
         if (log := Path(f"{path}-wal")).exists() and log.stat().st_size:
-            raise errors.Mismatch(
-                f"{log} holds changes that are not in the database yet. Run "
-                "`PRAGMA wal_checkpoint(TRUNCATE)` on it."
-            )
+            hint = "Run `PRAGMA wal_checkpoint(TRUNCATE)` on it."
+            raise errors.Mismatch(f"{log} holds changes that are not in the database yet. {hint}")
         return path
 
     def _file(self, db_id: str) -> Path:

@@ -195,10 +195,8 @@ def _refuse_disagreement(translated: Sequence[Translated]) -> None:
         for setting, value in item.targets.items():
             other, earlier = seen.setdefault(setting, (key.name, value))
             if earlier != value:
-                raise Conflict(
-                    f"{key.place}: verl's {key.name} and {other} give {setting} different "
-                    "values. Remove one."
-                )
+                both = f"verl's {key.name} and {other}"
+                raise Conflict(f"{key.place}: {both} give {setting} different values. Remove one.")
 
 
 def _why_unread(name: str, settings: Settings, is_engines: bool) -> str | None:
