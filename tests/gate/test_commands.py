@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 import threading
 import urllib.request
 
@@ -16,7 +17,6 @@ from etude.schema.errors import (
     Damaged,
     Insecure,
     InvalidValue,
-    Mismatch,
     MissingValue,
     NotFound,
     ProcessFailed,
@@ -137,11 +137,10 @@ def test_a_clone_that_has_not_pulled_does_not_run(promoted):
     (promoted.root / "dvc.lock").write_text(
         "stages:\n  track:\n    outs:\n    - path: runs/_history\n"
     )
-    promoted.stage("plan")
+    promoted.command(sys.executable, "stages/plan.py")
     shutil.rmtree(promoted.history.folder)
     shutil.rmtree(promoted.files.history_backup)
-    with pytest.raises(Mismatch, match="`dvc pull`"):
-        promoted.stage("plan")
+    assert "`dvc pull`" in promoted.command(sys.executable, "stages/plan.py", status=2)
 
 
 def test_a_webhook_that_is_down_gets_its_news_later(waiting, webhook, monkeypatch, caplog):

@@ -46,8 +46,8 @@ class Fingerprints:
     def of(self, *modules: str, losses: bool = True) -> str:
         """One hash of all that these reach.
 
-        Without `losses`, it skips each function that returns LossOutputs. Only a trainer can call
-        one, but it shares its file with the rest of its algorithm.
+        Without `losses`, it skips the module that defines LossOutputs, and each function that
+        returns them. Only a trainer calls one, but it shares its algorithm's file.
         """
         reached = self._reached(modules).items()
         return digest({n: m.digest if losses else m.digest_without_losses for n, m in reached})
@@ -113,6 +113,7 @@ def _read(file: Path, name: list[str], package: list[str]) -> _Module:
         parents = {".".join(name[:-1])} if name[1:] else set()
         return _Module(whole, whole, _uses(source, *package) | parents, is_left_out=False)
     rest = digest(_LOSS.sub(b"", source).hex()) if b"LossOutputs" in source else whole
+    rest = "" if b"\nclass LossOutputs" in source else rest
     return _Module(whole, rest, _library_uses(source, *package), _OPT_OUT in source)
 
 
