@@ -13,11 +13,11 @@ from etude.algorithms.registry import algorithm_of
 from etude.chat.tips import read_tip, situation, with_tips
 from etude.config.components import AlgorithmSettings
 from etude.schema.messages import Message
-from etude.schema.version import Memory, Retrieval, Tip
+from etude.schema.version import Memory, Tip, TipRetrieval
 from etude.training.samples import to_samples
 from tests.support.records import make_call, make_rollout
 
-EMPTY = Memory(Retrieval("", "", 0.5, 10))
+EMPTY = Memory(TipRetrieval("", "", 0.5, 10))
 
 
 def algorithm(**keys):

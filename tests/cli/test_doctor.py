@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from etude.cli.doctor import engines
-from etude.cli.doctor.engines import GIB, Inventory
+from etude.cli.doctor.engines import GIB, InterpreterInfo
 from etude.cli.main import main
 from etude.pipeline.stages.plan import plan
 from etude.schema.errors import InputError, TooLarge
 from etude.schema.layout import Project
 from tests.support.interpreters import python_with
 
-SOUND = Inventory(
+SOUND = InterpreterInfo(
     "3.11.0",
     dict.fromkeys(["etude", "verl", "vllm", "torch", "transformers", "peft"], "0.9.1"),
     problems=[],

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 import etude
 from etude.api.dev import Tryout
 from etude.api.load import Frames
-from etude.api.search import Algorithm
+from etude.api.search import SearchFunction
 from etude.api.tune import Tuned
 from etude.cli.main import _parser
 from etude.config.components import ComponentSettings
@@ -32,7 +32,7 @@ from etude.utils.http import new_app
 
 SNAPSHOT = Path(__file__).with_name("public.txt")
 REPOSITORY = Path(__file__).parents[2]
-RETURNED = (Algorithm, Attempt, Call, Frames, Span, Status, Store, Transcript, Tryout, Tuned)
+RETURNED = (Attempt, Call, Frames, Span, Status, Store, Transcript, Tryout, Tuned)
 
 
 def signature(function):
@@ -63,6 +63,7 @@ def python():
     named = {f"etude.{name}": getattr(etude, name) for name in etude.__all__}
     named |= {f"etude.pipeline.flows.{n}": getattr(flows, n) for n in flows.__all__ if n != "flow"}
     named |= {"etude.pipeline.run_stage": run_stage} | {kind.__name__: kind for kind in RETURNED}
+    named["Algorithm"] = SearchFunction  # what `etude.algorithm` returns
     for name, value in named.items():
         yield from described(name, value)
 
@@ -109,7 +110,7 @@ def files():
     for preset in REPOSITORY.glob("conf/*/*.yaml"):
         yield f"preset {preset.parent.name}: {preset.stem}"
     for name, table in vars(tables).items():
-        if isinstance(table, tables.Table):
+        if isinstance(table, tables.ParquetTable):
             yield from (f"column {name.lower()}.{f.name}: {f.type}" for f in table.schema)
 
 

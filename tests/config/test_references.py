@@ -13,7 +13,7 @@ from etude.config.secrets import Redactor, concealed, restored
 from etude.config.section import Section
 from etude.config.settings import Settings, TaskSettings
 from etude.schema.errors import InvalidValue, MissingValue, Unsupported
-from etude.schema.resources import PromptTemplate, ReferringTemplate, from_json, to_json
+from etude.schema.resources import EnvAwareTemplate, PromptTemplate, from_json, to_json
 from etude.schema.variables import interpolation, resolve
 
 PASSWORD = "made-up-pass-7391"
@@ -157,7 +157,7 @@ def test_a_refusal_names_the_variable_and_not_its_value(composed, text, kind, me
 
 
 def test_a_template_is_saved_with_references_whoever_made_it(monkeypatch):
-    written = ReferringTemplate.of("${oc.env:STAGE} {x} ${oc.env:WORD}", "f-string")
+    written = EnvAwareTemplate.of("${oc.env:STAGE} {x} ${oc.env:WORD}", "f-string")
     edited = replace(written, template=written.template + " ${x}")
     saved = to_json({"written": written, "edited": edited})
     assert PASSWORD not in json.dumps(saved)

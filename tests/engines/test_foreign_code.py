@@ -12,7 +12,7 @@ from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import load_weights, save_new_adapter
 from etude.engines.retriever import Retriever
 from etude.schema.errors import Damaged, Unloadable
-from etude.schema.version import Memory, Retrieval
+from etude.schema.version import Memory, TipRetrieval
 
 
 class Toucher:
@@ -42,7 +42,7 @@ def test_a_models_own_code_is_not_run_though_the_terminal_says_yes(
         lambda: load_weights(settings, tmp_path),
         lambda: save_new_adapter(settings, folder, 0, tmp_path / "checkpoint"),
         lambda: ChatTemplate(folder),
-        lambda: Retriever(Memory(Retrieval(str(folder), "any", 0, 1)), tmp_path),
+        lambda: Retriever(Memory(TipRetrieval(str(folder), "any", 0, 1)), tmp_path),
     ):
         with pytest.raises(Unloadable, match="custom code"):
             load()

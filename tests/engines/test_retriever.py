@@ -6,7 +6,7 @@ import pytest
 
 from etude.config.components import AlgorithmSettings
 from etude.engines.retriever import Retriever
-from etude.schema.version import Memory, Retrieval, Tip
+from etude.schema.version import Memory, Tip, TipRetrieval
 
 LOVELY, SUNNY, STADIUM = (
     "The weather is lovely today.",
@@ -17,7 +17,7 @@ LOVELY, SUNNY, STADIUM = (
 
 def retriever(tips):
     usual = AlgorithmSettings.of(name="empo2")
-    retrieval = Retrieval(usual.embedder, "main", usual.min_similarity, usual.tips_shown)
+    retrieval = TipRetrieval(usual.embedder, "main", usual.min_similarity, usual.tips_shown)
     return Retriever(Memory(retrieval, tips=[Tip(*tip, "") for tip in tips]), Path())
 
 

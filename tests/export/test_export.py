@@ -21,7 +21,7 @@ import etude
 from etude.chat.template import ChatTemplate
 from etude.cli.main import main
 from etude.config.settings import ModelSettings
-from etude.data.examples.reading import Turn, to_example
+from etude.data.examples.reading import PromptCompletion, to_example
 from etude.data.rows import Row
 from etude.engines.embedded.merge import save_merged
 from etude.export.conversations import for_datasets, preference_rows, sft_rows
@@ -124,7 +124,7 @@ def examples(path):
 
 def turns(messages, start):
     return [
-        Turn(messages[:at], message)
+        PromptCompletion(messages[:at], message)
         for at, message in enumerate(messages)
         if at >= start and message["role"] == "assistant"
     ]

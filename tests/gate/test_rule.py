@@ -5,10 +5,10 @@ import pytest
 from etude.config.settings import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.decision import title
-from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
+from etude.gate.rule import Gate, HeldOutEvidence, ValidationEvidence
 from etude.gate.vetoes import compare_with_past
 from etude.history.card import Lineage
-from etude.schema.design import SamplingDesign
+from etude.schema.design import HoldoutDesign
 from etude.schema.layout import CHAMPION, ENDPOINT
 from etude.schema.records import Status
 from tests.support.records import SCORING, make_rollout
@@ -35,7 +35,7 @@ def wins(count, size=100):
 
 def trial(candidate, rival=None, number=1, design=None, earned=(), **gate):
     rival = rival or scored("v0", wins(40), polite=0.9)
-    return Gate(GateSettings(**gate), design or SamplingDesign()).compare(
+    return Gate(GateSettings(**gate), design or HoldoutDesign()).compare(
         rival, candidate, number, earned
     )
 
@@ -73,7 +73,7 @@ def test_a_candidate_must_beat_every_rival_in_a_try(endpoint_wins, outcome):
     rewards = {"v0": 0.1, "v1": 0.8, "v2": 0.7, CHAMPION: 0.4, ENDPOINT: 0.5}
     gate, validation = Gate(GateSettings()), validated(rewards, [CHAMPION, ENDPOINT], CHAMPION)
     rivals = [scored(CHAMPION, wins(40)), scored(ENDPOINT, wins(endpoint_wins))]
-    decision = gate.decide(validation, TryEvidence("key", 2, rivals, scored("v1", wins(80))))
+    decision = gate.decide(validation, HeldOutEvidence("key", 2, rivals, scored("v1", wins(80))))
     assert (decision.outcome, decision.version_id, decision.try_number) == (outcome, "id-v1", 2)
     assert (decision.champion_id, decision.lineage.parent) == ("old", "id-v0")
     assert [trial.passed for trial in decision.trials] == [True, outcome == "passed"]
@@ -106,14 +106,14 @@ def test_related_tasks_count_as_one():
     candidate = scored("v1", wins(75))
     assert trial(candidate).passed
     books = {str(number): str(number // 25) for number in range(100)}
-    assert not trial(candidate, design=SamplingDesign(families=books)).passed
+    assert not trial(candidate, design=HoldoutDesign(families=books)).passed
 
 
 def test_families_that_the_test_did_not_draw_are_allowed_for():
     candidate = scored("v1", wins(75))
-    assert not trial(candidate, design=SamplingDesign(largest_family=20)).passed
+    assert not trial(candidate, design=HoldoutDesign(largest_family=20)).passed
     whole = trial(candidate).lower_bound
-    part = trial(candidate, design=SamplingDesign(untested_share=0.25))
+    part = trial(candidate, design=HoldoutDesign(untested_share=0.25))
     assert part.lower_bound == pytest.approx(0.75 * whole - 0.25)
     assert "25.0% of the tasks are in data.split_by families too large" in Gate.explain(
         part, "v0", 1

@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 from etude.config.settings import GateSettings
 from etude.gate.rule import Gate
 from etude.gate.vetoes import chance_of_such_a_fall
-from etude.schema.design import SamplingDesign, SliceTasks
+from etude.schema.design import HoldoutDesign, SliceTasks
 from tests.gate.test_rule import scored, wins
 
 
@@ -32,7 +32,7 @@ def test_the_size_of_a_change_counts():
 def design(extras=0):
     ids = [str(number) for number in range(200)]
     slices = [SliceTasks("kind", "few", ids[:20]), SliceTasks("kind", "many", ids[20:])]
-    return SamplingDesign([*slices, SliceTasks("kind", "none", [])], ids[:extras])
+    return HoldoutDesign([*slices, SliceTasks("kind", "none", [])], ids[:extras])
 
 
 def test_a_slice_that_falls_vetoes_any_gain_unless_its_field_is_excused():
@@ -72,7 +72,7 @@ def test_a_classifier_may_give_up_some_of_the_one_label_that_its_rival_guesses(
     field, on_yes, kept, passes
 ):
     ids = [str(number) for number in range(200)]
-    halves = SamplingDesign(
+    halves = HoldoutDesign(
         [SliceTasks(field, "no", ids[:100]), SliceTasks(field, "yes", ids[100:])]
     )
     sides = scored("v0", wins(100) + wins(on_yes)), scored("v1", wins(kept) + wins(100))

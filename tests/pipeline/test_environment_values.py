@@ -15,7 +15,7 @@ from etude.history.card import StoredVersion
 from etude.runner.agent.command import CommandAgent
 from etude.schema.errors import MissingValue
 from etude.schema.layout import Project
-from etude.schema.resources import ReferringTemplate, read_resources
+from etude.schema.resources import EnvAwareTemplate, read_resources
 from tests.support.stage import chat
 
 PASSWORD = "made-up-pass-7391"
@@ -129,7 +129,7 @@ def test_a_new_value_reruns_what_an_edit_of_its_setting_would(project, monkeypat
 
 
 def test_a_command_is_given_the_text_of_its_templates(tmp_path):
-    resources = {"prompt": ReferringTemplate.of("For ${oc.env:TENANT}", "jinja")}
+    resources = {"prompt": EnvAwareTemplate.of("For ${oc.env:TENANT}", "jinja")}
     command, llm = (
         CommandAgent('echo "$ETUDE_RESOURCES"', tmp_path),
         etude.LLM("http://127.0.0.1:1", "m"),

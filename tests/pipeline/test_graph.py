@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import etude.pipeline
-from etude.pipeline.executors.dvc.regression import ChampionCheck
+from etude.pipeline.executors.dvc.regression import RegressionCheck
 from etude.pipeline.executors.local import LocalExecutor
 from etude.pipeline.graph import STAGES, in_order, stage_named
 from etude.schema.errors import UnknownName
@@ -90,4 +90,4 @@ def test_run_stage_refuses_what_the_table_lacks(project, words, named):
 def test_the_champions_check_fails_with_its_childs_own_kind_of_error(project):
     project.set(trian={})
     with pytest.raises(UnknownName, match="'trian'"):
-        ChampionCheck(project.files, {}).run()
+        RegressionCheck(project.files, {}).run()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from etude import StaleAttempt
-from etude.config.section import Untraceable
+from etude.config.section import EnvReferenceError
 from etude.pipeline.executors.dvc.handover import leave_failure, take_failure
 from etude.schema import errors
 from etude.schema.errors import EtudeError, InputError, Unsupported, error_of
@@ -25,7 +25,7 @@ def test_a_kind_survives(kind, tmp_path):
 
 
 def test_a_subclass_with_no_code_is_reworded_as_its_kind():
-    error = Untraceable(("train",)).reworded("line 1: it broke")
+    error = EnvReferenceError(("train",)).reworded("line 1: it broke")
     assert (type(error), str(error)) == (Unsupported, "line 1: it broke")
 
 

@@ -7,7 +7,7 @@ import pytest
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.schema.files import read_jsonl
 from etude.schema.tables import SAMPLES
-from etude.training.learner import SamplerGap
+from etude.training.learner import LogprobMismatch
 
 
 def collect_with_error(project, error):
@@ -23,7 +23,7 @@ def collect_with_error(project, error):
 def test_a_gap_that_rounding_cannot_explain_stops_training_with_nothing_saved(project, cap):
     project.set(algorithm={"importance_cap": cap}, trainer={"save_seconds": 0})
     collect_with_error(project, -1)
-    with pytest.raises(SamplerGap, match=r"\b1 from"):
+    with pytest.raises(LogprobMismatch, match=r"\b1 from"):
         project.stage("train", "v1")
     assert not list(project.files.work.glob("train@v1/*/saves/0*"))
 

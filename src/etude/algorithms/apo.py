@@ -12,14 +12,14 @@ from string import Formatter
 
 from etude.algorithms.advantages import rewards_of
 from etude.algorithms.search import POLICY, Search, SearchContext, SearchSettings
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.section import Count
 from etude.schema.errors import InputError, InvalidValue, MissingValue, Outage, TooLarge, suggest
 from etude.schema.records import Json, Rollout, extremes, failures_last
 from etude.schema.resources import LLM, PromptTemplate
 from etude.schema.transcripts import Transcript
 
-# Takes a question, and gives the reply and whether it is whole. Raises TooLong.
+# Takes a question, and gives the reply and whether it is whole. Raises ContextOverflow.
 Ask = Callable[[str], tuple[str, bool]]
 _TRANSCRIPT_LENGTHS = (8000, 2000, 500)  # in characters, tried in turn
 _TAGGED = re.compile(r"<prompt>((?:(?!</?prompt>).)*)</prompt>", re.DOTALL)
@@ -57,7 +57,7 @@ log = logging.getLogger(__name__)
 _CRITICS_AT_ONCE = 8
 
 
-class TooLong(TooLarge):
+class ContextOverflow(TooLarge):
     """The question does not fit the model's context."""
 
 
@@ -69,7 +69,7 @@ def critique(ask: Ask, prompt: PromptTemplate, transcripts: list[Transcript]) ->
     for length in _TRANSCRIPT_LENGTHS[:-1]:
         try:
             return ask(question(length))[0].strip()
-        except TooLong:
+        except ContextOverflow:
             continue
     return ask(question(_TRANSCRIPT_LENGTHS[-1]))[0].strip()
 
@@ -84,7 +84,7 @@ def edit(ask: Ask, prompt: PromptTemplate, advice: str) -> str | None:
     rule += " placeholder." if is_jinja else " placeholder. Write any other brace twice."
     try:
         reply, is_whole = ask(_EDIT.format(template=prompt.template, critique=advice, rule=rule))
-    except TooLong:
+    except ContextOverflow:
         return None
     # The last, since a model may first repeat its instructions or the old template.
     if (tagged := _TAGGED.findall(reply)) and (is_whole or reply.count("<prompt>") == len(tagged)):
@@ -146,7 +146,7 @@ def ask_model(
                 temperature=temperature,
             ).choices
         except openai.APIStatusError as error:
-            kind = TooLong if error.code == "context_length_exceeded" else InvalidValue
+            kind = ContextOverflow if error.code == "context_length_exceeded" else InvalidValue
             said = error.body.get("message") if isinstance(error.body, dict) else error.message
             raise (Outage if error.status_code >= 500 else kind)(
                 f"APO's {role} failed. {said}"
@@ -194,7 +194,7 @@ class Apo(Search):
         critic, editor = asking(adviser, "critic"), asking(settings.editor or adviser, "editor")
         return BeamSearch(context, critic, editor, settings).run()
 
-    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+    def check(self, line: VersionConfig, templates: Collection[str], tasks: int) -> None:
         super().check(line, templates, tasks)
         with blamed_on(line, "algorithm", "resource"):
             if not templates:

@@ -17,7 +17,7 @@ from etude.algorithms.losses import (
     users_loss,
 )
 from etude.config.components import AlgorithmSettings, Component
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.section import Count
 from etude.schema.records import Call, Rollout, Sample, Status
 from etude.schema.version import Memory
@@ -126,7 +126,7 @@ class Algorithm(Component, ABC):
         """The auxiliary models that it asks, by the key that names each."""
         return {}
 
-    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+    def check(self, line: VersionConfig, templates: Collection[str], tasks: int) -> None:
         """Raises unless the version can run, with these templates and so many training tasks."""
 
 
@@ -161,7 +161,7 @@ class TokenLossAlgorithm(Algorithm):
     def functions(self) -> dict[str, str]:
         return {"loss": self.settings.loss} if self.settings.loss else {}
 
-    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+    def check(self, line: VersionConfig, templates: Collection[str], tasks: int) -> None:
         super().check(line, templates, tasks)
         if self.settings.loss:
             with blamed_on(line, "algorithm", "loss"):

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import Field
 
-from etude.algorithms.search import Search, SearchContext, SearchSettings, SearchStore
-from etude.config.compose import VersionLine, blamed_on
+from etude.algorithms.search import RolloutQueue, Search, SearchContext, SearchSettings
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.references import resolve_function
 from etude.schema.errors import MissingValue, UnknownName
 from etude.schema.records import Json, Rollout, Task
@@ -42,7 +42,7 @@ class CustomSearch(Search):
         takes = inspect.signature(self._function).parameters
         return tasks if "tasks" in takes else tasks[: self.settings.held_out_tasks]
 
-    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+    def check(self, line: VersionConfig, templates: Collection[str], tasks: int) -> None:
         super().check(line, templates, tasks)
         with blamed_on(line, "algorithm", "function"):
             if not self.settings.function:
@@ -76,7 +76,7 @@ def call_algorithm(
         store.publish(result)
 
 
-def _conversations(store: SearchStore, rollouts: Iterable[Rollout | str]) -> list[Json]:
+def _conversations(store: RolloutQueue, rollouts: Iterable[Rollout | str]) -> list[Json]:
     ids = [rollout.rollout_id if isinstance(rollout, Rollout) else rollout for rollout in rollouts]
     return [
         conversation

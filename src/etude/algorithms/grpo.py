@@ -8,7 +8,7 @@ from pydantic import field_validator
 from etude.algorithms.advantages import ESTIMATORS, Estimator, estimator, scored_groups
 from etude.algorithms.base import Credit, DynamicSamplingSettings, RolloutBatch, TrainingSignal
 from etude.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.schema.errors import suggest
 from etude.schema.records import Rollout
 
@@ -56,7 +56,7 @@ class GroupRelative(PolicyGradient):
         name = self.settings.advantage
         return super().functions | ({} if name in ESTIMATORS else {"advantage": name})
 
-    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+    def check(self, line: VersionConfig, templates: Collection[str], tasks: int) -> None:
         super().check(line, templates, tasks)
         with blamed_on(line, "algorithm", "advantage"):
             estimator(self.settings.advantage, self.root)

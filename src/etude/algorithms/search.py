@@ -7,7 +7,7 @@ from typing import Protocol
 
 from etude.algorithms.base import Algorithm, Credit, RolloutBatch
 from etude.config.components import AlgorithmSettings
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.section import Count
 from etude.schema.errors import NotEnoughData
 from etude.schema.records import Json, Rollout, Task
@@ -17,7 +17,7 @@ from etude.schema.transcripts import Transcript
 POLICY = "llm"  # its name among a search's models
 
 
-class SearchStore(Protocol):
+class RolloutQueue(Protocol):
     """The store as a search sees it."""
 
     def publish(self, resources: Mapping[str, Resource]) -> int:
@@ -42,7 +42,7 @@ class SearchStore(Protocol):
 class SearchContext:
     """What a search works with."""
 
-    store: SearchStore
+    store: RolloutQueue
     tasks: list[Json]
     held_out: list[Json]  # training tasks that are set apart to score candidates
     models: dict[str, LLM]
@@ -72,7 +72,7 @@ class Search(Algorithm):
     def assign_credit(self, batch: RolloutBatch) -> Credit:
         return {rollout.rollout_id: "searched" for rollout in batch.rollouts}
 
-    def check(self, line: VersionLine, templates: Collection[str], tasks: int) -> None:
+    def check(self, line: VersionConfig, templates: Collection[str], tasks: int) -> None:
         with blamed_on(line, "algorithm", "held_out_tasks"):
             if (held_out := self.settings.held_out_tasks) >= tasks:
                 raise NotEnoughData(

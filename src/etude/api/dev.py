@@ -10,7 +10,7 @@ from typing import Any
 from etude.algorithms.advantages import advantages
 from etude.api.arguments import Arguments, Model, Overrides
 from etude.collection.collector import RolloutCollector
-from etude.collection.services import Policy
+from etude.collection.services import PolicySpec
 from etude.config import environment
 from etude.config.compose import Config
 from etude.config.plans import AgentPlan
@@ -98,7 +98,7 @@ def try_out(
         requested += new_group(pattern, task, str(number), seeds)
     own = {**resources, **(read_resources(checkpoint) if checkpoint else {})}
     decoding, agents = run.collect.decoding, run.collect.trained_agents
-    policy = Policy(project.root, checkpoint, decoding, own, trained_agents=agents)
+    policy = PolicySpec(project.root, checkpoint, decoding, own, trained_agents=agents)
     with TemporaryDirectory() as folder:
         with RolloutCollector(plan, Path(folder, "store.db"), None) as collector:
             collector.run(requested, policy)

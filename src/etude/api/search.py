@@ -21,7 +21,7 @@ from etude.store.types import DEFAULT_QUEUE
 from etude.utils.signatures import wanted_arguments
 
 
-class Algorithm(Protocol):
+class SearchFunction(Protocol):
     """A function that `@etude.algorithm` has marked."""
 
     def __call__(self, *arguments: Any, **named: Any) -> Any: ...
@@ -49,7 +49,7 @@ class Algorithm(Protocol):
             return searched.resources()
 
 
-def algorithm(function: Callable[..., Any]) -> Algorithm:
+def algorithm(function: Callable[..., Any]) -> SearchFunction:
     """Marks a function, sync or async, as an algorithm, and checks its parameters.
 
     It is passed those that it names of `store`, `tasks`, `held_out`, `resources`, `adapter`, `llm`
@@ -57,6 +57,6 @@ def algorithm(function: Callable[..., Any]) -> Algorithm:
     `PromptTemplate` or `LLM`. What it publishes last, or returns, is the next version's.
     """
     wanted_arguments(function, "algorithm")
-    marked = cast(Algorithm, function)
-    vars(function)["run"] = partial(Algorithm.run, marked)
+    marked = cast(SearchFunction, function)
+    vars(function)["run"] = partial(SearchFunction.run, marked)
     return marked

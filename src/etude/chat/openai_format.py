@@ -17,7 +17,7 @@ Many = Annotated[list[Item], Field(fail_fast=True)]
 _PART_KEYS = {"type", "text", "refusal", "annotations", "logprobs"}
 
 
-class Payload(BaseModel):
+class OpenAIObject(BaseModel):
     """A JSON object of a request or a response, in which null means the same as nothing."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -34,12 +34,12 @@ class Payload(BaseModel):
         return self.model_extra or {}
 
 
-class _FunctionCall(Payload):
+class _FunctionCall(OpenAIObject):
     name: str
     arguments: str = "{}"
 
 
-class OpenAIToolCall(Payload):
+class OpenAIToolCall(OpenAIObject):
     """A tool call as it was sent."""
 
     id: str = ""
@@ -55,7 +55,7 @@ class OpenAIToolCall(Payload):
         return merged(extras | {"function": self.function.extras}, self.typed().to_json())
 
 
-class OpenAIMessage(Payload):
+class OpenAIMessage(OpenAIObject):
     """A message as it was sent."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -103,7 +103,7 @@ def _chat_part(part: Json) -> Json:
     return part | {"type": "text"} if part.get("type") in ("input_text", "output_text") else part
 
 
-class FunctionSpec(Payload):
+class FunctionSpec(OpenAIObject):
     """The definition of a function that the model may call."""
 
     name: Annotated[str, Field(min_length=1)]
@@ -119,7 +119,7 @@ class FunctionSpec(Payload):
         return merged({"function": self.extras}, self.tool())
 
 
-class NamedFunction(Payload):
+class NamedFunction(OpenAIObject):
     """The function that `tool_choice` asks for."""
 
     name: str

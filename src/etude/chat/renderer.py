@@ -23,7 +23,7 @@ _CUT_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptText:
     """The text that a model is to continue."""
 
     text: str
@@ -70,7 +70,7 @@ class Renderer:
             )
         return {}
 
-    def render(self, query: Query) -> Prompt:
+    def render(self, query: Query) -> PromptText:
         """The prompt for a query's messages and tools."""
         flags = self.template_flags(query.enable_thinking)
         text = self._adapter.render(query.messages, query.tools, flags)
@@ -80,7 +80,7 @@ class Renderer:
             only, *others = query.callable_tools
             forced = self.tool_format.opening(None if others else only)
             forced = f"\n{END_THINK}\n\n{forced}" if is_thinking else forced
-        return Prompt(text + self._chat.as_text(forced), THINK * is_thinking + forced)
+        return PromptText(text + self._chat.as_text(forced), THINK * is_thinking + forced)
 
     def encode_prompt(self, query: Query, limit: int) -> tuple[list[int], ReplyParser]:
         """A query's ids, fewer than `limit`, and the parser of the reply that follows them.

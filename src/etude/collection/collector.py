@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from etude.collection.budget import Budget
-from etude.collection.services import Policy, RolloutServices, stage_store, start_services
+from etude.collection.services import PolicySpec, RolloutServices, stage_store, start_services
 from etude.config.plans import AgentPlan
 from etude.schema.errors import TooManyErrors
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
@@ -50,7 +50,7 @@ class RolloutCollector:
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)
 
-    def run(self, rollouts: list[Rollout], policy: Policy) -> list[Rollout]:
+    def run(self, rollouts: list[Rollout], policy: PolicySpec) -> list[Rollout]:
         """Runs those that the store has not finished, and gives all that were ever requested."""
         self.request(rollouts, policy)
         label = f"{rollouts[0].version} on {rollouts[0].split} tasks"
@@ -65,7 +65,7 @@ class RolloutCollector:
         write_rollouts(self.store, self.queue, taken := self.take([*self.requested]), out)
         return failures_last(taken)
 
-    def services(self, policy: Policy) -> RolloutServices:
+    def services(self, policy: PolicySpec) -> RolloutServices:
         if self._services:
             self._services.hand_over(policy)
         else:
@@ -74,7 +74,7 @@ class RolloutCollector:
             self._services = self._running.enter_context(services)
         return self._services
 
-    def request(self, rollouts: list[Rollout], policy: Policy) -> None:
+    def request(self, rollouts: list[Rollout], policy: PolicySpec) -> None:
         """Queues these. From now on `policy` answers them, and all that have not ended."""
         rollouts = [rollout for rollout in rollouts if rollout.group_id not in self.taken]
         self.requested |= {rollout.rollout_id: rollout for rollout in rollouts}

@@ -44,7 +44,7 @@ _STORE_PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicySpec:
     """What the agent runs with."""
 
     root: Path
@@ -65,7 +65,7 @@ class RolloutServices:
     address: str  # the gateway's
     at_once: int
     model: SwappableModel
-    _policy: Policy
+    _policy: PolicySpec
     _load: Loader
     _renewal: Future[None]
 
@@ -80,7 +80,7 @@ class RolloutServices:
         if self.runner_loop:
             self.runner_loop.check()
 
-    def hand_over(self, policy: Policy) -> None:
+    def hand_over(self, policy: PolicySpec) -> None:
         """Changes to the next round's weights and tips. All else must be the same."""
         if policy != self._policy and not policy.teacher:
             self.model.hand_over(lambda: _model_of(policy, self._load))
@@ -90,7 +90,7 @@ class RolloutServices:
 @contextmanager
 def start_services(
     plan: AgentPlan,
-    policy: Policy,
+    policy: PolicySpec,
     store: Store,
     queue: str,
     budget: Budget | None,
@@ -140,7 +140,9 @@ def start_services(
         yield RolloutServices(runner_loop, address, at_once, swappable, policy, load, renewal)
 
 
-def _loader(plan: AgentPlan, policy: Policy, persistent: bool) -> AbstractContextManager[Loader]:
+def _loader(
+    plan: AgentPlan, policy: PolicySpec, persistent: bool
+) -> AbstractContextManager[Loader]:
     if policy.teacher == EXPERT:
         return nullcontext(lambda _: ExpertModel())
     if (backend := sampler_of(plan.sampler, policy.root)).runs_on_ray(plan.runners):
@@ -148,7 +150,7 @@ def _loader(plan: AgentPlan, policy: Policy, persistent: bool) -> AbstractContex
     return backend.open(plan.model, policy.decoding, policy.for_training, persistent)
 
 
-def _model_of(policy: Policy, load: Loader) -> Model:
+def _model_of(policy: PolicySpec, load: Loader) -> Model:
     return advised(load(policy.checkpoint), policy.memory, policy.root)
 
 

@@ -14,10 +14,10 @@ from pydantic import BaseModel, ValidationError
 from etude.config.components import ComponentSettings
 from etude.config.interpolation import references_in
 from etude.config.layers import Layer, overridden, read_layer
-from etude.config.presets import Expanded, expand
+from etude.config.presets import ExpandedLayer, expand
 from etude.config.secrets import concealed
-from etude.config.section import Untraceable, explained, first_problem
-from etude.config.settings import Settings, VersionSettings
+from etude.config.section import EnvReferenceError, explained, first_problem
+from etude.config.settings import OverridableSettings, Settings
 from etude.config.verl import section as verl
 from etude.config.verl.section import Translated, VerlKey
 from etude.schema import errors
@@ -36,7 +36,7 @@ _RECORDED = re.compile(
 
 
 @dataclass(frozen=True)
-class ScopedSettings:
+class ResolvedConfig:
     """The settings of the run, or of one version."""
 
     settings: Settings
@@ -49,20 +49,20 @@ class ScopedSettings:
 
 
 @dataclass(frozen=True)
-class VersionLine(ScopedSettings):
+class VersionConfig(ResolvedConfig):
     """The settings of one line under `versions`."""
 
     parent: str
 
 
 @dataclass(frozen=True)
-class Config(ScopedSettings):
+class Config(ResolvedConfig):
     """The run's settings, and those of each version."""
 
-    versions: dict[str, VersionLine]  # parents come before their children
+    versions: dict[str, VersionConfig]  # parents come before their children
 
     @property
-    def everywhere(self) -> list[ScopedSettings]:
+    def everywhere(self) -> list[ResolvedConfig]:
         return [self, *self.versions.values()]
 
 
@@ -70,7 +70,7 @@ class Config(ScopedSettings):
 class _Scope:
     """What was written for the run, or in one version's line."""
 
-    sections: Expanded
+    sections: ExpandedLayer
     verl: list[VerlKey]
 
 
@@ -85,11 +85,11 @@ def compose(root: Path, params: Layer | None = None) -> Config:
         line = params.below("versions", name)
         sections = expand(line.without("from", "verl"), root, with_defaults=False)
         own = _Scope(sections, verl.read_section(line, shared.verl))
-        versions[name] = VersionLine(**vars(_compose([shared, own], run.verl)), parent=parent)
+        versions[name] = VersionConfig(**vars(_compose([shared, own], run.verl)), parent=parent)
     return Config(**vars(run), versions=versions)
 
 
-def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ScopedSettings:
+def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ResolvedConfig:
     def in_force(scope: _Scope, *own: Layer) -> list[Layer]:
         # A line that picks another algorithm takes none of the run's `algorithm` keys.
         is_replaced = scopes[-1].sections.algorithm not in (None, scope.sections.algorithm)
@@ -117,7 +117,7 @@ def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ScopedSettings:
             *(note for upper in translations for note in overridden(overrides, upper)),
         ]
         so_far += translated
-    return ScopedSettings(_validate(layers) if so_far else settled, layers, so_far, notes)
+    return ResolvedConfig(_validate(layers) if so_far else settled, layers, so_far, notes)
 
 
 def parents_of(params: Layer) -> dict[str, str]:
@@ -156,7 +156,7 @@ def _check_line(params: Layer, name: object) -> None:
     if not isinstance(line, dict) or "from" not in line:
         example = f"{name}: {{from: {START}}}"
         raise errors.MissingValue(f"{place}: {name} needs a parent, as in `{example}`.")
-    allowed = ["from", "verl", *VersionSettings.model_fields]
+    allowed = ["from", "verl", *OverridableSettings.model_fields]
     for key in line:
         if key not in allowed:
             place = params.place("versions", name, str(key))
@@ -189,7 +189,7 @@ def _validate(layers: list[Layer]) -> Settings:
         resolved = OmegaConf.to_container(OmegaConf.create(written), resolve=True)
         references = references_in(written, resolved, _RECORDED)
         return Settings.model_validate(resolved).referring_to(references)
-    except Untraceable as error:
+    except EnvReferenceError as error:
         raise error.reworded(f"{_place(layers, error.key)}: {error}") from None
     except OmegaConfBaseException as error:
         where, literal = str(error.full_key), "For a literal ${ write \\${."
@@ -255,7 +255,7 @@ def _place(layers: list[Layer], key: tuple[str, ...]) -> str:
 
 
 @contextmanager
-def blamed_on(config: ScopedSettings, *key: str) -> Iterator[None]:
+def blamed_on(config: ResolvedConfig, *key: str) -> Iterator[None]:
     """Starts an input error's message with the place of the setting behind it."""
     try:
         yield

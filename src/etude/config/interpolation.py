@@ -15,7 +15,7 @@ from omegaconf.resolvers import oc
 
 from etude.config.layers import Key, value_at
 from etude.config.secrets import map_text, secret_variables
-from etude.config.section import Untraceable
+from etude.config.section import EnvReferenceError
 from etude.schema import variables
 from etude.schema.errors import InputError
 from etude.schema.records import Json
@@ -49,10 +49,10 @@ def references_at(written: Any, values: dict[tuple[Any, ...], Any]) -> dict[Key,
         try:
             traced = _trace(tree := tree or OmegaConf.create(deferring), key)
         except OmegaConfBaseException:
-            raise Untraceable(_as_text(key)) from None
+            raise EnvReferenceError(_as_text(key)) from None
         for below, reference in traced.items():
             if not _gives(reference, value_at(value, below)):
-                raise Untraceable(_as_text(key))
+                raise EnvReferenceError(_as_text(key))
             found[_as_text((*key, *below))] = reference
     return found
 

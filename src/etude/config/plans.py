@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from etude.config import settings
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.section import Limit, Section
-from etude.schema.design import SamplingDesign
+from etude.schema.design import HoldoutDesign
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest
 from etude.schema.resources import PromptTemplate
@@ -128,7 +128,7 @@ class ReportPlan(Plan):
     parents: dict[str, str]
     baseline: settings.AuxiliarySettings | None
     gate: settings.GateSettings
-    design: SamplingDesign = SamplingDesign()
+    design: HoldoutDesign = HoldoutDesign()
     stopped: str | None = None  # why some versions are left out
 
 

@@ -26,7 +26,7 @@ _SECTIONS = ("data", "collect", "train", "evaluate", "resources")
 _BROUGHT = {kind.section: kind for kind in (AlgorithmSettings, SamplerSettings, TrainerSettings)}
 
 
-class Expanded(NamedTuple):
+class ExpandedLayer(NamedTuple):
     """A layer, split into the presets that it picks and its own overrides."""
 
     presets: list[Layer]
@@ -35,7 +35,7 @@ class Expanded(NamedTuple):
     algorithm: str | None  # the preset that it picks
 
 
-def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
+def expand(layer: Layer, root: Path, *, with_defaults: bool) -> ExpandedLayer:
     """The presets that `layer` picks, and `layer` with only its own overrides left."""
     presets, notes, algorithm = [], [], None
     overrides = dict(layer.values)
@@ -63,7 +63,7 @@ def expand(layer: Layer, root: Path, *, with_defaults: bool) -> Expanded:
     for preset in presets:
         if preset.path == brought.path:
             notes += overridden(preset, rest)
-    return Expanded(presets, rest, notes, algorithm)
+    return ExpandedLayer(presets, rest, notes, algorithm)
 
 
 def _choice(layer: Layer, group: str, root: Path) -> Json:

@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 Limit = Annotated[Value, "limit"]
 
 
-class Untraceable(errors.Unsupported):
+class EnvReferenceError(errors.Unsupported):
     """A setting takes from the environment in a way that no reference can stand for."""
 
     def __init__(self, key: Key) -> None:
@@ -43,7 +43,7 @@ class _Origins:
     unread: dict[str, str] = field(default_factory=dict, compare=False)  # why, by setting
 
 
-class ReferringModel(pydantic.BaseModel):
+class EnvAwareModel(pydantic.BaseModel):
     """A model whose dumps hold references to variables, listed under `from_environment`.
 
     Each has a fingerprint there, so the dump changes when a value does. Validating a dump reads
@@ -55,7 +55,7 @@ class ReferringModel(pydantic.BaseModel):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # The last validator runs first, and a section's own must not meet an unread setting.
-        last = pydantic.model_validator(mode="wrap")(vars(ReferringModel)["_read_references"])
+        last = pydantic.model_validator(mode="wrap")(vars(EnvAwareModel)["_read_references"])
         setattr(cls, f"_read_references_of_{cls.__name__}", last)
 
     def referring_to(self, references: Mapping[Key, str]) -> Self:
@@ -63,14 +63,14 @@ class ReferringModel(pydantic.BaseModel):
         for key, reference in references.items():
             value: Any = self
             for at, name in enumerate(key):
-                if isinstance(value, ReferringModel):
+                if isinstance(value, EnvAwareModel):
                     owner, below = value, key[at:]
                     value = getattr(value, name, None)
                 else:
                     value = value.get(name) if isinstance(value, dict) else None
             parts = value.values() if isinstance(value, dict) else [value]
-            if any(isinstance(part, ReferringModel) for part in parts):
-                raise Untraceable(key)
+            if any(isinstance(part, EnvAwareModel) for part in parts):
+                raise EnvReferenceError(key)
             # A section may take null for a key that was left out.
             if below[0] in owner.model_fields_set:
                 owner._origins = _Origins(owner._origins.references | {below: reference})
@@ -169,7 +169,7 @@ class ReferringModel(pydantic.BaseModel):
 
 
 def _unread_in(value: object) -> Iterator[str]:
-    if isinstance(value, ReferringModel):
+    if isinstance(value, EnvAwareModel):
         yield from value._origins.unread.values()
         value = vars(value)
     for part in value.values() if isinstance(value, dict) else value if type(value) is list else ():
@@ -186,7 +186,7 @@ def _changed(values: Any, key: Key, change: Callable[[Any], Any]) -> Any:
     return [inner(v) if str(at) == key[0] else v for at, v in enumerate(values)]
 
 
-class Section(ReferringModel):
+class Section(EnvAwareModel):
     """A group of settings that is frozen, and refuses unknown keys."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)

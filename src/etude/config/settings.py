@@ -82,7 +82,7 @@ class ModelSettings(Section):
         return self
 
 
-class TemplateSettings(Section):
+class PromptSettings(Section):
     template: str | None = None
     file: str | None = None
     engine: Literal["f-string", "jinja"] = "f-string"
@@ -204,7 +204,7 @@ class PathsSettings(Section):
         return self
 
 
-class VersionSettings(Section):
+class OverridableSettings(Section):
     """The sections that a line under `versions` may override."""
 
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings.of)
@@ -224,7 +224,7 @@ class VersionSettings(Section):
         return collect
 
 
-class Settings(VersionSettings):
+class Settings(OverridableSettings):
     seed: int = 0
     task: TaskSettings
     model: ModelSettings
@@ -237,7 +237,7 @@ class Settings(VersionSettings):
     keep: Count | None = None
     tracking: TrackingSettings = TrackingSettings()
     paths: PathsSettings = PathsSettings()
-    resources: dict[str, TemplateSettings] = {}
+    resources: dict[str, PromptSettings] = {}
     auxiliary_models: dict[str, AuxiliarySettings] = {}
 
     @field_validator("resources", "auxiliary_models")

@@ -13,7 +13,7 @@ Renames = dict[str, str]  # the fields that old and new tasks share, from the ol
 
 
 @dataclass(frozen=True)
-class TaskCohort:
+class FirstSeenTasks:
     """The tasks that one run was the first to meet. History stores its fields by these names."""
 
     question: list[str]  # the fields that said what they ask
@@ -29,13 +29,13 @@ class TaskCatalog:
         self,
         tasks: Sequence[Task],
         reads: Collection[str],
-        own: Sequence[TaskCohort] = (),
-        others: Sequence[TaskCohort] = (),
+        own: Sequence[FirstSeenTasks] = (),
+        others: Sequence[FirstSeenTasks] = (),
     ) -> None:
         """Takes the project's `own` cohorts in order, and a checkpoint's or a sibling's."""
         marks = {task.task_id: questions.field_hashes(task.fields) for task in tasks}
         self.fields = questions.question_fields(tasks, marks.values(), reads)
-        now, known = TaskCohort(self.fields, marks), _merged([*own, *others])
+        now, known = FirstSeenTasks(self.fields, marks), _merged([*own, *others])
         self._kept = {new: old for cohort in own for new, old in cohort.kept_ids.items()}
         first_met = {name: n for n, cohort in reversed([*enumerate(own)]) for name in cohort.marks}
         unmet = [name for name in marks if name not in first_met and name not in self._kept]
@@ -43,13 +43,13 @@ class TaskCatalog:
         self.marks = {self._kept.get(name, name): found for name, found in marks.items()}
         new = {self._kept.get(name, name): marks[name] for name in sorted(unmet)}
         kept = {name: self._kept[name] for name in unmet if name in self._kept}
-        self.new = TaskCohort(self.fields, new, kept)
+        self.new = FirstSeenTasks(self.fields, new, kept)
         self._question = {n: question_of(m, self.fields) or n for n, m in self.marks.items()}
         self._ids: dict[str, set[str]] = defaultdict(set)
         for name, question in self._question.items():
             self._ids[question].add(name)
         for old in known:
-            self._add_former_ids(old, TaskCohort(self.fields, self.marks))
+            self._add_former_ids(old, FirstSeenTasks(self.fields, self.marks))
         self._add_edited([*own, *others])
         self._arrival = {
             question: min(first_met.get(name, len(own)) for name in ids)
@@ -76,7 +76,7 @@ class TaskCatalog:
         wanted = set(task_ids)
         return {question for question, ids in self._ids.items() if not ids.isdisjoint(wanted)}
 
-    def _keep_ids(self, now: TaskCohort, unmet: list[str], known: list[TaskCohort]) -> None:
+    def _keep_ids(self, now: FirstSeenTasks, unmet: list[str], known: list[FirstSeenTasks]) -> None:
         taken = {self._kept.get(name, name) for name in now.marks}
         for old in known if unmet else []:
             renames = _renames(old, now)
@@ -89,7 +89,7 @@ class TaskCatalog:
                     self._kept[name] = former
                     taken.add(former)
 
-    def _add_former_ids(self, old: TaskCohort, now: TaskCohort) -> None:
+    def _add_former_ids(self, old: FirstSeenTasks, now: FirstSeenTasks) -> None:
         for then, fields in set(_ways_to_compare(old, now)):
             former = defaultdict(list)
             for name, marks in old.marks.items():
@@ -98,7 +98,7 @@ class TaskCatalog:
             for question, asked in pairs:
                 self._ids[question].update(former.get(asked, ()) if asked else ())
 
-    def _add_edited(self, cohorts: list[TaskCohort]) -> None:
+    def _add_edited(self, cohorts: list[FirstSeenTasks]) -> None:
         """Finds reworded tasks by a field such as a row's id, if it also finds unchanged ones."""
         owners: dict[str, dict[str, str]] = defaultdict(dict)
         for name, marks in self.marks.items():
@@ -115,16 +115,16 @@ class TaskCatalog:
             self._ids[question].add(name)
 
 
-def _merged(cohorts: Sequence[TaskCohort]) -> list[TaskCohort]:
+def _merged(cohorts: Sequence[FirstSeenTasks]) -> list[FirstSeenTasks]:
     """Merges the cohorts that have the same fields, since a year of nights leaves hundreds."""
-    kinds: dict[object, TaskCohort] = {}
+    kinds: dict[object, FirstSeenTasks] = {}
     for cohort in cohorts:
         key = (tuple(cohort.question), frozenset(_columns(cohort)))
-        kinds.setdefault(key, TaskCohort(cohort.question, {})).marks.update(cohort.marks)
+        kinds.setdefault(key, FirstSeenTasks(cohort.question, {})).marks.update(cohort.marks)
     return list(kinds.values())
 
 
-def _ways_to_compare(old: TaskCohort, now: TaskCohort) -> Iterator[tuple[_Fields, _Fields]]:
+def _ways_to_compare(old: FirstSeenTasks, now: FirstSeenTasks) -> Iterator[tuple[_Fields, _Fields]]:
     """Old fields and new ones, such that tasks which agree in them ask the same."""
     yield tuple(old.question), tuple(now.question)
     renames = _renames(old, now)
@@ -137,7 +137,7 @@ def _ways_to_compare(old: TaskCohort, now: TaskCohort) -> Iterator[tuple[_Fields
             yield tuple(then), tuple(fields)
 
 
-def _renames(old: TaskCohort, now: TaskCohort) -> Renames:
+def _renames(old: FirstSeenTasks, now: FirstSeenTasks) -> Renames:
     before, after = _columns(old), _columns(now)
     renames = {name: name for name in sorted(before.keys() & after.keys())}
     for name in sorted(before.keys() - after.keys()):
@@ -149,7 +149,7 @@ def _renames(old: TaskCohort, now: TaskCohort) -> Renames:
     return renames
 
 
-def _columns(cohort: TaskCohort) -> Mapping[str, set[str]]:
+def _columns(cohort: FirstSeenTasks) -> Mapping[str, set[str]]:
     columns = defaultdict(set)
     for marks in cohort.marks.values():
         for name, mark in marks.items():
@@ -157,7 +157,7 @@ def _columns(cohort: TaskCohort) -> Mapping[str, set[str]]:
     return dict(columns)
 
 
-def _tells_apart(cohort: TaskCohort, fields: list[str]) -> bool:
+def _tells_apart(cohort: FirstSeenTasks, fields: list[str]) -> bool:
     """Whether these fields, unlike a label, are enough to know most of its questions by."""
     marks = cohort.marks.values()
     return 2 * count_questions(marks, fields) > count_questions(marks, cohort.question)

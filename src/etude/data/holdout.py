@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from etude.config.settings import DataSettings
-from etude.data.catalog import TaskCatalog, TaskCohort
+from etude.data.catalog import FirstSeenTasks, TaskCatalog
 from etude.data.fields import family
 from etude.data.slices import ARRIVAL, Slice, Slices
-from etude.schema.design import SamplingDesign, SliceTasks
+from etude.schema.design import HoldoutDesign, SliceTasks
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
@@ -29,8 +29,8 @@ class SplitHistory:
     splits: Mapping[str, list[str]] = field(default_factory=dict)
     trained: Set[str] = frozenset()  # by `start`, or by a version that passed the gate
     tried: Set[str] = frozenset()  # by the gate
-    batches: Sequence[TaskCohort] = ()
-    foreign: Sequence[TaskCohort] = ()  # those of `start`, and of other experiments
+    batches: Sequence[FirstSeenTasks] = ()
+    foreign: Sequence[FirstSeenTasks] = ()  # those of `start`, and of other experiments
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Splits:
     duplicates: int  # dropped
     unused: int  # related to a held-out task or in a held-out file, with no room in its split
     repeats: Sequence[str]  # a sentence on each kind of duplicate or repeat, with an example
-    design: SamplingDesign
-    new: TaskCohort  # the tasks that no earlier run has met
+    design: HoldoutDesign
+    new: FirstSeenTasks  # the tasks that no earlier run has met
 
 
-class Holdout:
+class HoldoutSplitter:
     """Chooses held-out tasks, so that no relative of one is, or has been, trained on."""
 
     def __init__(
@@ -192,12 +192,12 @@ class Holdout:
                 short |= {key: short[key] - 1 for key in helped}
         return extras
 
-    def design(self, even: list[Task], extras: list[Task]) -> SamplingDesign:
+    def design(self, even: list[Task], extras: list[Task]) -> HoldoutDesign:
         test = [*even, *extras]
         families = {task.task_id: self._family[task.task_id] for task in even}
         ids, tested = {task.task_id for task in test}, Counter(families.values())
         untested = [n for kin, n in self._sizes.items() if n > self._largest and kin not in tested]
-        return SamplingDesign(
+        return HoldoutDesign(
             [SliceTasks(*key, sorted(members & ids)) for key, members in self._slices.items()],
             [task.task_id for task in extras],
             {task_id: kin for task_id, kin in families.items() if tested[kin] > 1},

@@ -13,7 +13,7 @@ from etude.config.settings import DataSettings, TaskSettings
 from etude.data.catalog import TaskCatalog
 from etude.data.dataset import read_rows
 from etude.data.fields import family, respelled, to_checked_task
-from etude.data.holdout import Holdout, SplitHistory, Splits
+from etude.data.holdout import HoldoutSplitter, SplitHistory, Splits
 from etude.data.rows import Row, to_row
 from etude.data.slices import by_arrival, slices_of
 from etude.schema.errors import Conflict, InputError, InvalidCode, MissingValue, NotEnoughData
@@ -77,7 +77,7 @@ class _Splitter:
         catalog = TaskCatalog([*distinct.values()], task.reads, past.batches, past.foreign)
         everything = [catalog.identified(member) for _, member in sorted(distinct.items())]
         slices = slices_of(everything, self.named) | by_arrival(everything, catalog.arrival)
-        holdout = Holdout(everything, catalog, slices, data, past, sizes["test"])
+        holdout = HoldoutSplitter(everything, catalog, slices, data, past, sizes["test"])
         # A task that is in a held-out file is never trained on, nor are its relatives.
         pools: dict[str, list[Task]] = {}
         claimed: list[Task] = []
@@ -111,7 +111,11 @@ class _Splitter:
         return Splits(chosen, len(read) - len(distinct), unused, notes, design, catalog.new)
 
     def _too_few(
-        self, pool: list[Task], holdout: Holdout, catalog: TaskCatalog, carved: dict[Split, int]
+        self,
+        pool: list[Task],
+        holdout: HoldoutSplitter,
+        catalog: TaskCatalog,
+        carved: dict[Split, int],
     ) -> InputError:
         data, why = self.data, _NOT_COUNTING if holdout.leaked else ""
         count = holdout.count(holdout.without_leaks(pool))
@@ -141,7 +145,7 @@ class _Splitter:
         catalog = TaskCatalog(everything, task.reads, past.batches, past.foreign)
         everything = [*map(catalog.identified, everything)]
         slices = slices_of(everything, self.named)
-        holdout = Holdout(everything, catalog, slices, data, past, sizes["test"])
+        holdout = HoldoutSplitter(everything, catalog, slices, data, past, sizes["test"])
         chosen: dict[Split, list[Task]] = {}
         claimed: list[Task] = []
         for split, listed in made.items():

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from etude.config.references import passed
-from etude.config.settings import TemplateSettings
+from etude.config.settings import PromptSettings
 from etude.schema.errors import MissingValue
 from etude.schema.resources import PromptTemplate
 from etude.schema.text import read_text
 
 
-def read_template(source: TemplateSettings, root: Path) -> PromptTemplate:
+def read_template(source: PromptSettings, root: Path) -> PromptTemplate:
     if source.file is None:
         return PromptTemplate(str(source.template), source.engine)
     if isinstance(given := passed(source.file), PromptTemplate):

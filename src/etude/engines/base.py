@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 
 from etude.chat.template import ChatTemplate
 from etude.config.components import Component, SamplerSettings, TrainerSettings
-from etude.config.compose import ScopedSettings
+from etude.config.compose import ResolvedConfig
 from etude.config.plans import TrainPlan
 from etude.config.sampling import DecodingSettings, EndpointSettings
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
@@ -34,7 +34,7 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class SmokeTest:
+class SmokeTestInputs:
     """What a back end is tried with, before any long work relies on it."""
 
     model: ModelSettings
@@ -67,13 +67,13 @@ class Backend(Component):
         """Whether Ray chooses its nodes."""
         return False
 
-    def check(self, scope: ScopedSettings) -> None:
+    def check(self, scope: ResolvedConfig) -> None:
         """Raises unless it can do what these settings ask of it, on any machine."""
 
-    def check_machine(self, scope: ScopedSettings) -> None:
+    def check_machine(self, scope: ResolvedConfig) -> None:
         """Raises unless this machine has its packages and its GPUs."""
 
-    def smoke_test(self, test: SmokeTest) -> str | None:
+    def smoke_test(self, test: SmokeTestInputs) -> str | None:
         """Tries it before any long work relies on it, and may say what it found."""
 
     def requirements(self, runners: RunnerSettings) -> Requirements | None:

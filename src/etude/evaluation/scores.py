@@ -9,7 +9,7 @@ from statistics import fmean
 
 from etude.config.plans import EvaluatePlan
 from etude.data.fields import family
-from etude.schema.design import SamplingDesign
+from etude.schema.design import HoldoutDesign
 from etude.schema.records import Json, Rollout, Status, Task, failures_last
 
 # Values that may depend on one another share an inner list. The lists are independent.
@@ -156,7 +156,7 @@ class Evaluation:
     reply_tokens: Mapping[str, int]  # the policy's, by rollout id
     cut_off: Set[str] = frozenset()  # tasks on which a reply met a limit that nobody chose
 
-    def only(self, design: SamplingDesign) -> "Evaluation":
+    def only(self, design: HoldoutDesign) -> "Evaluation":
         """The evaluation on the even sample alone."""
         extras = set(design.extras)
         return replace(self, rollouts=[r for r in self.rollouts if r.task_id not in extras])

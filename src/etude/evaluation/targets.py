@@ -8,7 +8,7 @@ from typing import Self
 
 from etude.collection.budget import Budget
 from etude.collection.collector import RolloutCollector
-from etude.collection.services import Policy
+from etude.collection.services import PolicySpec
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import AuxiliarySettings, ModelSettings
 from etude.engines.hub import pin
@@ -96,7 +96,7 @@ class EvalTarget:
             seeds = (derive_seed(self.plan.seed, task.task_id, n) for n in range(self.plan.samples))
             requested += new_group(pattern, task, digest(self.policy_id, task.task_id), seeds)
         decoding = self.plan.decoding.decoding
-        policy = Policy(root, self.checkpoint, decoding, self.resources, memory=self.memory)
+        policy = PolicySpec(root, self.checkpoint, decoding, self.resources, memory=self.memory)
         store_path = work / f"{self.name}-{split}-{self.policy_id}.db"
         with RolloutCollector(self.plan, store_path, budget) as collector:
             collector.run(requested, policy)

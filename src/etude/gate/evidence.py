@@ -12,7 +12,7 @@ from etude.evaluation.results import RunResults, earned_in
 from etude.evaluation.scores import Evaluation, summarize
 from etude.evaluation.targets import EvalTarget, cut_off_by_default, read_evaluation
 from etude.gate.decision import Decision, hardest
-from etude.gate.rule import Gate, TryEvidence, ValidationEvidence
+from etude.gate.rule import Gate, HeldOutEvidence, ValidationEvidence
 from etude.history.card import Lineage
 from etude.history.folder import History, champion_id
 from etude.schema.files import copy, remove
@@ -105,7 +105,7 @@ class EvidenceGatherer:
             lineage=_lineage(self._project.root, self._plan.hashes["data"]),
         )
 
-    def run_try(self, candidate: str) -> TryEvidence:
+    def run_try(self, candidate: str) -> HeldOutEvidence:
         """Spends one of the test tasks' tries on the candidate and its rivals."""
         # An error and not a refusal, which would stand after the file has been restored.
         check_intact(self._project.checkpoint(candidate))
@@ -120,7 +120,7 @@ class EvidenceGatherer:
             # Where it has run so far, it may have had room to finish. A champion is served so.
             cut_off = cut_off_by_default(targets[0], self._project.test(names[0]))
             rivals[0] = replace(rivals[0], cut_off=cut_off)
-        return TryEvidence(key, number, rivals, tested, self.earned)
+        return HeldOutEvidence(key, number, rivals, tested, self.earned)
 
     def test(self, names: list[str]) -> list[Evaluation]:
         """Scores these on the test tasks, together."""

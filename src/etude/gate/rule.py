@@ -9,7 +9,7 @@ from etude.gate.bounds import lower_bound, values_needed
 from etude.gate.decision import Comparison, Decision, Outcome, hardest, title
 from etude.gate.vetoes import check_guards, check_slices
 from etude.history.card import Lineage
-from etude.schema.design import SamplingDesign
+from etude.schema.design import HoldoutDesign
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, START
 from etude.schema.records import extremes
@@ -51,7 +51,7 @@ class ValidationEvidence:
 
 
 @dataclass(frozen=True)
-class TryEvidence:
+class HeldOutEvidence:
     """The rollouts of one try on the test tasks."""
 
     key: str
@@ -77,7 +77,7 @@ class Gate:
     """Decides whether the evidence proves a run's candidate better than each of its rivals."""
 
     settings: GateSettings
-    design: SamplingDesign = field(default_factory=SamplingDesign)
+    design: HoldoutDesign = field(default_factory=HoldoutDesign)
     failure_reward: float = 0.0
 
     def select(self, validation: ValidationEvidence) -> Selection:
@@ -99,7 +99,9 @@ class Gate:
             )
         return Selection(best, candidate, rival, "refused" if objection else None, objection)
 
-    def decide(self, validation: ValidationEvidence, tried: TryEvidence | None = None) -> Decision:
+    def decide(
+        self, validation: ValidationEvidence, tried: HeldOutEvidence | None = None
+    ) -> Decision:
         """The decision. `tried` is given just when `select` leaves the outcome open."""
         selection = self.select(validation)
         name, outcome, reason, trials = selection.candidate, selection.outcome, selection.reason, []
@@ -181,7 +183,7 @@ def _range_to_allow(stated: tuple[float, float], earned: Earned) -> tuple[float,
 
 
 def _allowances(
-    stated: tuple[float, float], earned: Earned, design: SamplingDesign, cut_off: int
+    stated: tuple[float, float], earned: Earned, design: HoldoutDesign, cut_off: int
 ) -> list[str]:
     sentences = []
     if cut_off:

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from etude.data.catalog import TaskCohort
+from etude.data.catalog import FirstSeenTasks
 from etude.data.questions import field_hashes, question_fields
 from etude.schema.files import read_json, write_json
 from etude.schema.records import Task
@@ -17,7 +17,7 @@ PROVENANCE_FILE = "provenance.json"
 class Provenance(BaseModel, frozen=True):
     """The tasks that a checkpoint's line was trained on, and the templates that it began with."""
 
-    trained: list[TaskCohort] = []
+    trained: list[FirstSeenTasks] = []
     is_whole: bool = True  # not if an ancestor has no such file, and never passed the gate here
     # By name, a hash of each template as the settings gave it, before any search rewrote it.
     templates: dict[str, str] = {}
@@ -42,5 +42,5 @@ class Provenance(BaseModel, frozen=True):
         fields = sorted({name for found in marks.values() for name in found})
         if are_examples:
             fields = question_fields([*new.values()], marks.values(), ())
-        batches = [TaskCohort(fields, marks)] if new else []
+        batches = [FirstSeenTasks(fields, marks)] if new else []
         return self.model_copy(update={"trained": [*self.trained, *batches]})

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from etude.config.settings import DataSettings
-from etude.data.catalog import TaskCohort
+from etude.data.catalog import FirstSeenTasks
 from etude.data.holdout import HELD_OUT, SplitHistory, Splits
 from etude.history.folder import History
 from etude.history.provenance import Provenance
@@ -56,19 +56,19 @@ def _trained_ids(history: History, origin: Provenance) -> set[str]:
     return origin.task_ids.union(*(found["train"] for found in splits))
 
 
-def batches_of(history: History) -> list[TaskCohort]:
+def batches_of(history: History) -> list[FirstSeenTasks]:
     files = sorted((history.folder / TASKS_FOLDER).glob("[!.]*.json"))
-    return [TaskCohort(**history.read(f"{TASKS_FOLDER}/{file.name}")) for file in files]
+    return [FirstSeenTasks(**history.read(f"{TASKS_FOLDER}/{file.name}")) for file in files]
 
 
-def add_batch(history: History, batch: TaskCohort) -> None:
+def add_batch(history: History, batch: FirstSeenTasks) -> None:
     """Adds a batch's new tasks. No file is ever changed, so that backups only add."""
     with history.locked():
         batches = batches_of(history)
         known = {task_id for earlier in batches for task_id in earlier.marks}
         marks = {n: m for n, m in batch.marks.items() if n not in known or batch.kept_ids}
         if marks:
-            content = vars(TaskCohort(batch.question, marks, batch.kept_ids))
+            content = vars(FirstSeenTasks(batch.question, marks, batch.kept_ids))
             history.update(f"{TASKS_FOLDER}/{len(batches):06}-{digest(content)}.json", **content)
 
 

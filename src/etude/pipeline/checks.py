@@ -30,7 +30,7 @@ from etude.schema.errors import (
     WouldOverwrite,
 )
 from etude.schema.layout import Project
-from etude.schema.resources import PromptTemplate, ReferringTemplate, saved_form
+from etude.schema.resources import EnvAwareTemplate, PromptTemplate, saved_form
 from etude.schema.variables import reference_to
 from etude.schema.version import VERSION_FILE, Version
 from etude.store.client import check_url
@@ -46,7 +46,7 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
         with blamed_on(config, "resources", name):
             resources[name] = read_template(source, root)
         if reference := source.reference("template"):
-            resources[name] = ReferringTemplate.of(reference, source.engine)
+            resources[name] = EnvAwareTemplate.of(reference, source.engine)
     _check_secrets(config, resources)
     names = [*resources, *run.auxiliary_models]
     with blamed_on(config, "task", "command" if task.command else "agent"):

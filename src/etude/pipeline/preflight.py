@@ -7,7 +7,7 @@ from pathlib import Path
 from etude.algorithms.registry import algorithm_of
 from etude.collection.sources.base import RolloutSource
 from etude.collection.sources.registry import source_of
-from etude.config.compose import Config, ScopedSettings, VersionLine, blamed_on
+from etude.config.compose import Config, ResolvedConfig, VersionConfig, blamed_on
 from etude.config.settings import DecodingSettings, EndpointSettings, ModelSettings
 from etude.data.holdout import Splits
 from etude.engines.base import Backend, SamplerBackend, TrainerBackend
@@ -68,23 +68,23 @@ class Preflight:
     def start(self) -> Path | None:
         return checks.check_start(self.config, self.model, self.project)
 
-    def source(self, line: VersionLine) -> RolloutSource:
+    def source(self, line: VersionConfig) -> RolloutSource:
         return source_of(line.settings.algorithm, self._root)
 
-    def samplers(self) -> Iterator[tuple[ScopedSettings, SamplerBackend]]:
+    def samplers(self) -> Iterator[tuple[ResolvedConfig, SamplerBackend]]:
         """The run's sampler, and each version's."""
         for scope in self.config.everywhere:
             yield scope, sampler_of(scope.settings.sampler, self._root)
 
-    def trainers(self) -> Iterator[tuple[ScopedSettings, TrainerBackend]]:
+    def trainers(self) -> Iterator[tuple[ResolvedConfig, TrainerBackend]]:
         """The trainer of each version that trains weights."""
         for line in self.config.versions.values():
             if algorithm_of(line.settings.algorithm).trains_weights:
                 yield line, trainer_of(line.settings.trainer, self._root)
 
-    def backends(self) -> list[tuple[ScopedSettings, Backend]]:
+    def backends(self) -> list[tuple[ResolvedConfig, Backend]]:
         """Each sampler and trainer once, with the first place that uses it on such runners."""
-        first: dict[str, tuple[ScopedSettings, Backend]] = {}
+        first: dict[str, tuple[ResolvedConfig, Backend]] = {}
         for scope, backend in (*self.samplers(), *self.trainers()):
             on_ray = backend.runs_on_ray(scope.settings.runners)
             first.setdefault(f"{backend.settings!r} {on_ray}", (scope, backend))
@@ -113,7 +113,7 @@ class Preflight:
         samplers = [sampler_of(line.settings.sampler) for line in lines]
         return sorted({s.endpoint.key for s in samplers if s.endpoint and not s.loads_weights})
 
-    def algorithm_hashes(self, line: VersionLine) -> dict[str, str]:
+    def algorithm_hashes(self, line: VersionConfig) -> dict[str, str]:
         """The hashes of the user's functions and files, by the key of `algorithm` that names each.
 
         It checks the version's algorithm. Fifty versions with one read its file and its code once.
@@ -160,7 +160,7 @@ class Preflight:
             self._check_lag(line)
         return "the samplers and trainers suit the model and the versions."
 
-    def _check_sampler(self, name: str, line: VersionLine) -> None:
+    def _check_sampler(self, name: str, line: VersionConfig) -> None:
         """Nothing can give an endpoint new weights, so it can stand for v0 alone."""
         shared, own = self._run.sampler, line.settings.sampler
         trains = algorithm_of(line.settings.algorithm).trains_weights
@@ -179,7 +179,7 @@ class Preflight:
                     f"Use `{own.name}` only in a line from {START}, with one round."
                 )
 
-    def _check_lag(self, line: VersionLine) -> None:
+    def _check_lag(self, line: VersionConfig) -> None:
         run = line.settings
         if run.train.max_staleness and run.train.online_steps > 1:
             with blamed_on(line, "train", "max_staleness"):
@@ -208,7 +208,7 @@ class Preflight:
             self.algorithm_hashes(line)
         return "each version's has what it needs."
 
-    def _check_advisers(self, line: VersionLine) -> None:
+    def _check_advisers(self, line: VersionConfig) -> None:
         known = self._run.auxiliary_models
         for role, name in algorithm_of(line.settings.algorithm).advisers.items():
             if name not in known:
@@ -219,7 +219,7 @@ class Preflight:
                 )
 
 
-def _check_temperature(scope: ScopedSettings, section: str) -> None:
+def _check_temperature(scope: ResolvedConfig, section: str) -> None:
     sampler = sampler_of(scope.settings.sampler)
     if getattr(scope.settings, section).temperature > sampler.highest_temperature:
         raise TooLarge(

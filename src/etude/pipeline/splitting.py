@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from etude.config.settings import DataSettings, Settings, TaskSettings
-from etude.data.catalog import TaskCatalog, TaskCohort
+from etude.data.catalog import FirstSeenTasks, TaskCatalog
 from etude.data.holdout import SplitHistory, Splits
 from etude.data.splits import make_splits
 from etude.history.folder import History
@@ -42,7 +42,7 @@ def catalog_last_run(project: Project, task: TaskSettings) -> None:
             add_batch(history, batch)
 
 
-def _last_runs_batch(project: Project, task: TaskSettings) -> list[TaskCohort]:
+def _last_runs_batch(project: Project, task: TaskSettings) -> list[FirstSeenTasks]:
     folder = project.tasks("train").parent
     if not (folder.is_dir() and are_whole(folder)):
         return []

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from etude.schema.records import Json, Span
-from etude.schema.transcripts import CallStep, Transcript, labelled_texts, shown_text, timeline
+from etude.schema.transcripts import (
+    Transcript,
+    TranscriptTurn,
+    labelled_texts,
+    shown_text,
+    timeline,
+)
 
 _CHARACTERS = 1200
 _TURNS = 30
@@ -63,7 +69,7 @@ def turns_of(transcript: Transcript) -> list[Turn]:
     return turns
 
 
-def _step_turns(step: CallStep) -> Iterator[Turn]:
+def _step_turns(step: TranscriptTurn) -> Iterator[Turn]:
     if step.tools:
         yield Turn("prompt", "tools", step.tool_names)
     for message in step.messages:

@@ -11,7 +11,7 @@ from typing import Self
 
 from etude.config.secrets import Redactor, concealed
 from etude.runner.agent.calling import EventLoopBlocked, on_agent_loop
-from etude.runner.agent.harness import RunnerFault, run_hook
+from etude.runner.agent.harness import FaultOutcome, run_hook
 from etude.runner.gateways import GatewayResolver
 from etude.runner.pools import InProcessAgentPool, SubprocessAgentPool
 from etude.runner.spec import RunnerSpec
@@ -81,7 +81,7 @@ class AttemptReporter:
         # Masked before it is shortened, since part of a secret would not be found.
         error = outcome.error and _shortened(_whole(concealed(self._redact(outcome.error))))
         safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))
-        if isinstance(outcome, RunnerFault):
+        if isinstance(outcome, FaultOutcome):
             # Or the store would blame the error on a full context that the agent had got over.
             await call_store(self._store.add_fault, self._lease, safe, RUNNER_FAULT)
         return await call_store(self._store.finish, self._lease, safe)

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from etude.runner.agent.calling import describe_error, on_agent_loop
-from etude.runner.agent.harness import AgentHarness, RolloutRequest, RunnerFault
+from etude.runner.agent.harness import AgentHarness, FaultOutcome, RolloutRequest
 from etude.runner.tracing import SendSpan
 from etude.schema.errors import InvalidCode, Killed
 from etude.schema.records import Span, Status
@@ -86,9 +86,9 @@ class _AgentWorker(Worker):
         try:
             outcome: Outcome = await self.acall("run", request)
         except InvalidCode as error:
-            return RunnerFault(Status.ERRORED, error=f"its worker process failed with {error}")
+            return FaultOutcome(Status.ERRORED, error=f"its worker process failed with {error}")
         except WorkerDied as death:
-            return RunnerFault(Status.ERRORED, error=f"its worker process {death}")
+            return FaultOutcome(Status.ERRORED, error=f"its worker process {death}")
         return outcome
 
     def receive(self) -> Any:

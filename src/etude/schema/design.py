@@ -17,7 +17,7 @@ class SliceTasks:
 
 
 @dataclass(frozen=True)
-class SamplingDesign:
+class HoldoutDesign:
     """How the test tasks were drawn. By default they are an even sample, and none is related."""
 
     slices: list[SliceTasks] = field(default_factory=list)

@@ -82,7 +82,7 @@ class PromptTemplate:
         return core_schema.no_info_wrap_validator_function(parse, plain, serialization=dump)
 
 
-class ReferringTemplate(PromptTemplate):
+class EnvAwareTemplate(PromptTemplate):
     """A template that holds a variable's value. If that is unset, only its use fails."""
 
     reference: str
@@ -163,7 +163,7 @@ def saved_form(resource: Resource) -> Json:
     """A resource as JSON. A template has references in place of any variables' values."""
     if isinstance(resource, LLM):
         return vars(resource)
-    if isinstance(resource, ReferringTemplate):
+    if isinstance(resource, EnvAwareTemplate):
         reference, known = resource.reference, resource.fingerprint
         with suppress(errors.InputError):
             known = variables.fingerprint(reference, resource.template)
@@ -189,7 +189,7 @@ def from_json(resources: Json) -> dict[str, Resource]:
 
 def _template(fields: Json) -> PromptTemplate:
     if (key := variables.FROM_ENVIRONMENT) in fields:
-        return ReferringTemplate.of(fields["template"], fields["engine"], fields[key])
+        return EnvAwareTemplate.of(fields["template"], fields["engine"], fields[key])
     return PromptTemplate(**fields)
 
 

@@ -37,7 +37,7 @@ _ARROW_TYPES: dict[object, pa.DataType] = {
 }
 
 
-class Table(Generic[Record]):
+class ParquetTable(Generic[Record]):
     """A record's Parquet file. `columns` names the fields that it holds, in their order there."""
 
     def __init__(self, record: type[Record], columns: str, null_if_empty: str = "") -> None:
@@ -83,22 +83,22 @@ class Table(Generic[Record]):
         return json.loads(value) if name in self._json and value is not None else value
 
 
-TASKS = Table(Task, "task_id fields")
-ROLLOUTS = Table(
+TASKS = ParquetTable(Task, "task_id fields")
+ROLLOUTS = ParquetTable(
     Rollout,
     "rollout_id task_id group_id version split round seed status reward attempts error task "
     "metrics started_at ended_at",
 )
-CALLS = Table(
+CALLS = ParquetTable(
     Call,
     "rollout_id attempt index agent model weights_id trainable messages tools response prompt_ids "
     "completion_ids logprobs temperature sampling finish_reason step_reward state_key auxiliary "
     "prompt_tokens completion_tokens tips prompt_ids_without_tips started_at ended_at",
 )
-SPANS = Table(
+SPANS = ParquetTable(
     Span, "rollout_id attempt index span_id parent_id kind name attributes started_at ended_at"
 )
-SAMPLES = Table(
+SAMPLES = ParquetTable(
     Sample,
     "sample_id rollout_id group_id input_ids loss_mask loss_weight call_index temperature top_p "
     "logprobs advantages rewards pair_id is_chosen off_policy",
@@ -117,7 +117,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
         raise unreadable(path, error) from error
 
 
-def read_columns(path: Path, *columns: str) -> pa.Table:
+def read_columns(path: Path, *columns: str) -> pa.ParquetTable:
     """The file's named columns, or all of them."""
     with open_parquet(path) as file:
         return file.read(columns or None)

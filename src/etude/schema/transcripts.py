@@ -35,7 +35,7 @@ class Transcript:
 
 
 @dataclass(frozen=True)
-class CallStep:
+class TranscriptTurn:
     """A call, with what a reader has not seen in the calls before it."""
 
     call: Call
@@ -47,7 +47,7 @@ class CallStep:
         return ", ".join(tool["function"]["name"] for tool in self.tools or [])
 
 
-def steps(calls: Iterable[Call]) -> Iterator[CallStep]:
+def steps(calls: Iterable[Call]) -> Iterator[TranscriptTurn]:
     """Each call, less the start that its messages share with an earlier call's."""
     # A client sends a reply back with fields added or dropped, so only what is shown counts.
     shown: list[list[object]] = []
@@ -58,10 +58,10 @@ def steps(calls: Iterable[Call]) -> Iterator[CallStep]:
         )
         known = max((shared_start(earlier, asked) for earlier in shown), default=0)
         shown.append([*asked, reply])
-        yield CallStep(call, call.messages[known:], None if known else call.tools)
+        yield TranscriptTurn(call, call.messages[known:], None if known else call.tools)
 
 
-def timeline(transcript: Transcript) -> Iterator[CallStep | Span]:
+def timeline(transcript: Transcript) -> Iterator[TranscriptTurn | Span]:
     """The calls and spans in the order that they began, without the final reward's span."""
     spans = [span for span in transcript.spans if (span.kind, span.name) != ("reward", "final")]
     events: list[Call | Span] = [*transcript.calls, *spans]
@@ -112,7 +112,7 @@ def _tool_calls(message: Json) -> list[str]:
     return ["{name}({arguments})".format(**c["function"]) for c in message.get("tool_calls") or []]
 
 
-def _step_lines(step: CallStep) -> Iterator[str]:
+def _step_lines(step: TranscriptTurn) -> Iterator[str]:
     call = step.call
     tokens = f"{call.prompt_tokens} + {call.completion_tokens} tokens"
     notes = [call.agent, tokens, call.finish_reason, call.auxiliary and "auxiliary"]

@@ -107,7 +107,7 @@ class Tip:
 
 
 @dataclass(frozen=True)
-class Retrieval:
+class TipRetrieval:
     """How tips are found. It is kept with them, so that a version always finds the same ones."""
 
     embedder: str
@@ -120,7 +120,7 @@ class Retrieval:
 class Memory:
     """EMPO²'s tips and visit counts."""
 
-    retrieval: Retrieval
+    retrieval: TipRetrieval
     rounds: int = 0  # that it has taken in
     tips: list[Tip] = field(default_factory=list)  # the oldest first
     visits: dict[str, int] = field(default_factory=dict)  # episodes by state, the stalest first
@@ -132,7 +132,7 @@ def read_memory(folder: Path | None) -> Memory | None:
     found = read_json(path)
     try:
         tips = [Tip(**tip) for tip in found["tips"]]
-        return Memory(Retrieval(**found["retrieval"]), found["rounds"], tips, found["visits"])
+        return Memory(TipRetrieval(**found["retrieval"]), found["rounds"], tips, found["visits"])
     except (KeyError, TypeError) as error:
         raise unreadable(path, error) from None
 

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from etude.config.compose import Config, ScopedSettings
+from etude.config.compose import Config, ResolvedConfig
 from etude.config.plans import TrackPlan
 from etude.config.settings import ModelSettings, TrackingSettings
 from etude.config.verl.section import engine_settings
@@ -88,7 +88,7 @@ def check_tracking(config: Config) -> None:
             )
 
 
-def _params(scope: ScopedSettings, resolved: Json) -> dict[str, str]:
+def _params(scope: ResolvedConfig, resolved: Json) -> dict[str, str]:
     values = scope.settings.without_limits(*_NO_PARAMS)
     baseline = scope.settings.evaluate.baseline
     values["evaluate"]["baseline"] = baseline.model if baseline else CHAMPION

@@ -77,7 +77,7 @@ class VersionRecord(BaseModel, frozen=True):
         return {n: s for n, s in self.metrics.items() if self.is_on_trunk or s.axis == "version"}
 
 
-class CandidateRecord(BaseModel, frozen=True):
+class ModelVersionRecord(BaseModel, frozen=True):
     """The gate's candidate, with the tags that it gets in the model registry."""
 
     name: str
@@ -97,7 +97,7 @@ class RunRecord(BaseModel, frozen=True):
     verdict: Metrics
     tags: dict[str, str]
     files: dict[str, str]  # the report's, by name
-    candidate: CandidateRecord
+    candidate: ModelVersionRecord
     ended_at: float
 
     @property

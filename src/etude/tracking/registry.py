@@ -15,7 +15,7 @@ from etude.gate.promotion import adopt
 from etude.history.folder import GateEvent, History, champion_id
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION
-from etude.tracking.record import CandidateRecord
+from etude.tracking.record import ModelVersionRecord
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class RegisteredModel:
     def __init__(self, client: Any, model_name: str) -> None:
         self._client, self.model_name = client, model_name
 
-    def register(self, candidate: CandidateRecord, run_id: str) -> str:
+    def register(self, candidate: ModelVersionRecord, run_id: str) -> str:
         """Registers a version once, and gives its number. A later decision replaces its tags."""
         if number := self.number_of(candidate.version_id):
             if not candidate.was_champion:
@@ -55,7 +55,7 @@ class RegisteredModel:
         numbers = [int(version.version) for version in self._versions(version_id)]
         return str(min(numbers)) if numbers else None
 
-    def has(self, candidate: CandidateRecord) -> bool:
+    def has(self, candidate: ModelVersionRecord) -> bool:
         """Whether it is here with its lineage: two projects may start from the same weights."""
         versions = self._versions(candidate.version_id)
         return any(candidate.lineage.items() <= version.tags.items() for version in versions)

@@ -114,9 +114,9 @@ def _slice_figures(decision: Decision) -> Json:
     return figures
 
 
-def _candidate(decision: Decision) -> record.CandidateRecord:
+def _candidate(decision: Decision) -> record.ModelVersionRecord:
     lineage = decision.lineage
-    return record.CandidateRecord(
+    return record.ModelVersionRecord(
         name=decision.candidate,
         version_id=decision.version_id,
         was_champion=decision.version_id == decision.champion_id,

@@ -28,7 +28,7 @@ Lags = Mapping[str, int]  # in rounds, by rollout id; empty where sampling waits
 _CAP_FOR_LAG = 2.0
 
 
-class SamplerGap(CheckFailed):
+class LogprobMismatch(CheckFailed):
     """The round's samples are not from the weights that are being trained."""
 
 
@@ -120,7 +120,7 @@ class Learner:
 
     def _check_gap(self, gap: float) -> None:
         if not gap <= (limit := self.plan.train.max_logprob_gap):
-            raise SamplerGap(
+            raise LogprobMismatch(
                 f"the sampler's log-probabilities are {gap:.3g} from the trainer's on average, "
                 f"which is past train.max_logprob_gap ({limit:g}) and more than rounding explains. "
                 "Nothing was learned from them. The sampler probably has other weights, or does "

@@ -9,7 +9,7 @@ import pytest
 from openai import AsyncOpenAI
 
 from etude.agents import chat
-from etude.data.examples.reading import Example, Turn, to_example
+from etude.data.examples.reading import Example, PromptCompletion, to_example
 from etude.data.rows import Row
 from etude.schema.errors import Malformed
 from etude.schema.queries import tool_call
@@ -68,7 +68,7 @@ NAMED = {"name": "dim", "description": "Dims."}
     ],
 )
 def test_a_system_text_a_prompt_and_a_reply_in_any_spelling(row):
-    assert read(row) == Example([Turn([RULE, ASK], YES)], [], [])
+    assert read(row) == Example([PromptCompletion([RULE, ASK], YES)], [], [])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,9 @@ def test_a_system_text_a_prompt_and_a_reply_in_any_spelling(row):
     ],
 )
 def test_a_pair_in_any_spelling(row):
-    assert read(row) == Example([Turn([RULE, ASK], YES)], [Turn([RULE, ASK], NO)], [])
+    assert read(row) == Example(
+        [PromptCompletion([RULE, ASK], YES)], [PromptCompletion([RULE, ASK], NO)], []
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,10 @@ def test_a_pair_in_any_spelling(row):
 )
 def test_tools_calls_and_results_in_any_spelling(columns, call, result):
     asking = says("assistant", None, tool_calls=[tool_call("", "dim", '{"level": 3}')])
-    turns = [Turn([ASK], asking), Turn([ASK, asking, says("tool", "ok")], YES)]
+    turns = [
+        PromptCompletion([ASK], asking),
+        PromptCompletion([ASK, asking, says("tool", "ok")], YES),
+    ]
     assert read(columns | {"messages": [ASK, call, result, YES]}) == Example(turns, [], [TOOL])
 
 
@@ -174,7 +179,7 @@ def test_a_schema_keeps_a_null_default_and_loses_null_properties():
     ],
 )
 def test_reasoning_in_any_spelling(row):
-    assert read(row).chosen == [Turn([ASK], YES | {"reasoning_content": "Hm."})]
+    assert read(row).chosen == [PromptCompletion([ASK], YES | {"reasoning_content": "Hm."})]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +194,7 @@ def test_reasoning_in_any_spelling(row):
     ],
 )
 def test_a_masked_reply_and_a_history_are_context(row):
-    assert read(row).chosen == [Turn([ASK, NO, ASK], YES)]
+    assert read(row).chosen == [PromptCompletion([ASK, NO, ASK], YES)]
 
 
 def test_a_prompt_is_not_lost_because_the_reply_repeats_it():

@@ -43,7 +43,7 @@ class SqlOptions(QueryLimits):
 
 
 @dataclass(frozen=True)
-class PreparedTask:
+class SqlTask:
     """A task's database, its schema as text, and the gold query's result."""
 
     database: Path
@@ -100,7 +100,7 @@ class SqlAgent:
             "rewrites": float(len(drafts) - 1),
         }
 
-    async def prepare(self, task: Json) -> PreparedTask:
+    async def prepare(self, task: Json) -> SqlTask:
         """Runs the gold query before the model is asked, so a broken task costs no sampling."""
         database = self._databases.find(str(task["db_id"]))
         # A process's limit on memory can be lowered, and never raised again.
@@ -115,9 +115,9 @@ class SqlAgent:
                 f"{gold.error}. Fix it, or raise the limit in task.options if it met one."
             )
         shown = format_schema(schema)
-        return PreparedTask(database, shown, gold, is_ordered(task["query"]))
+        return SqlTask(database, shown, gold, is_ordered(task["query"]))
 
-    async def try_out(self, problem: PreparedTask, reply: str) -> QueryDraft:
+    async def try_out(self, problem: SqlTask, reply: str) -> QueryDraft:
         result = _NO_QUERY
         if query := read_query(reply):
             result = await self._sandbox.run(problem.database, query, self._options)

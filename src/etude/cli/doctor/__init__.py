@@ -8,7 +8,7 @@ from etude.cli.output import print_lines
 from etude.config.compose import compose, notes
 from etude.config.secrets import Redactor
 from etude.config.settings import ModelSettings
-from etude.engines.base import SamplerBackend, SmokeTest
+from etude.engines.base import SamplerBackend, SmokeTestInputs
 from etude.engines.openai.backend import probe
 from etude.engines.registry import sampler_of
 from etude.pipeline.preflight import Preflight
@@ -73,7 +73,7 @@ def _checks(project: Project) -> Iterator[Check]:
 
 
 def _check_endpoints(preflight: Preflight, model: ModelSettings) -> Iterator[Check]:
-    test = SmokeTest(model, preflight.sent(), preflight.trained_on())
+    test = SmokeTestInputs(model, preflight.sent(), preflight.trained_on())
     for _, backend in preflight.backends():
         if isinstance(backend, SamplerBackend) and backend.endpoint:
             with checking(f"sampler at {backend.endpoint.base_url}") as check, _naming("sampler"):

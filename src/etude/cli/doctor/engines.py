@@ -68,7 +68,7 @@ def checking(subject: str) -> Iterator[Check]:
 
 
 @dataclass(frozen=True)
-class Inventory:
+class InterpreterInfo:
     """The packages and GPUs that an interpreter has."""
 
     python: str
@@ -78,7 +78,7 @@ class Inventory:
     gpus: list[tuple[str, int]]  # names and bytes
 
 
-def take_inventory(package: str, python: Path) -> Inventory:
+def take_inventory(package: str, python: Path) -> InterpreterInfo:
     script = Path(__file__).with_name("inventory.py")
     modules = [*_SHOWN[package], *_ALSO_NEEDED.get(package, [])]
     command = [str(python), "-B", "-P", str(script), *modules]
@@ -87,13 +87,13 @@ def take_inventory(package: str, python: Path) -> Inventory:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProcessFailed(f"{python} does not run: {error}. {_hint(package)}") from None
     with suppress(ValueError, IndexError, TypeError):
-        return Inventory(**json.loads(ran.stdout.splitlines()[-1]))
+        return InterpreterInfo(**json.loads(ran.stdout.splitlines()[-1]))
     said = ran.stderr.strip().rpartition("\n")[2] or "nothing"
     problem = f"{python} is no working Python 3.11 or later: it says {said}."
     raise ProcessFailed(f"{problem} {_hint(package)}")
 
 
-def check_versions(check: Check, package: str, python: Path, found: Inventory) -> None:
+def check_versions(check: Check, package: str, python: Path, found: InterpreterInfo) -> None:
     if found.problems:
         raise NotInstalled(f"in {python}, {'; '.join(found.problems)}. {_hint(package)}")
     versions = ", ".join(f"{name} {found.versions[name] or '?'}" for name in _SHOWN[package])
@@ -103,7 +103,7 @@ def check_versions(check: Check, package: str, python: Path, found: Inventory) -
 
 
 def check_devices(
-    check: Check, found: Inventory, device: str, wanted: int | None, hint: str
+    check: Check, found: InterpreterInfo, device: str, wanted: int | None, hint: str
 ) -> Devices:
     """The devices that an engine would take. With nothing `wanted`, every GPU."""
     if device == "cpu" or (device == "auto" and not found.gpus):
@@ -153,9 +153,11 @@ class EngineChecks:
     def __init__(self, root: Path) -> None:
         self._root, self._has_tree = root, False
         self._shape: ModelShape | None = None
-        self._asked: dict[tuple[str, str | None], tuple[Check, Inventory | None]] = {}
+        self._asked: dict[tuple[str, str | None], tuple[Check, InterpreterInfo | None]] = {}
 
-    def environment(self, package: str, setting: str | None) -> tuple[Check, Inventory | None]:
+    def environment(
+        self, package: str, setting: str | None
+    ) -> tuple[Check, InterpreterInfo | None]:
         """Checks the Python that an engine runs in. Each is asked once what it has."""
         if (package, setting) not in self._asked:
             found = None
@@ -237,7 +239,9 @@ def _check_tree(check: Check, model: ModelSettings, root: Path) -> bool:
     return reason is None
 
 
-def _check_loading(model: ModelSettings, package: str, found: Inventory, devices: Devices) -> None:
+def _check_loading(
+    model: ModelSettings, package: str, found: InterpreterInfo, devices: Devices
+) -> None:
     given = model.quantization or {}
     is_bitsandbytes = given.get("load_in_4bit") or given.get("load_in_8bit")
     if is_bitsandbytes and not found.versions.get("bitsandbytes"):

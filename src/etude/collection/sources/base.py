@@ -10,9 +10,9 @@ from typing import ClassVar
 
 from etude.algorithms.base import Algorithm
 from etude.collection.collector import RolloutCollector
-from etude.collection.services import Policy
+from etude.collection.services import PolicySpec
 from etude.config.components import SamplerSettings
-from etude.config.compose import VersionLine
+from etude.config.compose import VersionConfig
 from etude.config.plans import CollectPlan
 from etude.config.settings import DecodingSettings, Settings
 from etude.schema.errors import (
@@ -99,9 +99,9 @@ class RolloutSource(ABC):
         """Whether the very ids that the policy sampled are trained on."""
         return self.samples_policy and self.algorithm.trains_weights
 
-    def policy(self, round: Round) -> Policy:
+    def policy(self, round: Round) -> PolicySpec:
         """What the agent runs with."""
-        return Policy(
+        return PolicySpec(
             round.project.root,
             round.checkpoint,
             round.plan.decoding.decoding,
@@ -117,11 +117,11 @@ class RolloutSource(ABC):
     def decoding(self, run: Settings) -> DecodingSettings:
         return run.collect
 
-    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+    def plan(self, plan: CollectPlan, line: VersionConfig) -> CollectPlan:
         """The stage's plan with what only this source reads."""
         return plan
 
-    def check(self, line: VersionLine) -> dict[str, str]:
+    def check(self, line: VersionConfig) -> dict[str, str]:
         """Raises unless the version can be collected. Gives the hashes of files that it reads."""
         return {}
 

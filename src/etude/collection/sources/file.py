@@ -8,12 +8,12 @@ from etude.algorithms.imitation import Imitation
 from etude.chat.renderer import Renderer
 from etude.chat.template import RenderError
 from etude.collection.sources.base import RolloutSource, Round
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.plans import CollectPlan
 from etude.config.settings import DataSettings, Settings
 from etude.data.dataset import read_rows
 from etude.data.examples.leaks import LeakDetector
-from etude.data.examples.reading import Example, Turn, to_example
+from etude.data.examples.reading import Example, PromptCompletion, to_example
 from etude.data.fields import to_task
 from etude.data.rows import Row
 from etude.engines.hub import model_folder
@@ -83,10 +83,10 @@ class FileSource(RolloutSource):
     def sampler(self, run: Settings) -> None:
         return None
 
-    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+    def plan(self, plan: CollectPlan, line: VersionConfig) -> CollectPlan:
         return plan.model_copy(update={"data": line.settings.data})
 
-    def check(self, line: VersionLine) -> dict[str, str]:
+    def check(self, line: VersionConfig) -> dict[str, str]:
         with blamed_on(line, "algorithm", "file"):
             return {"file": digest([row.values for row in self._rows(line.settings.data)])}
 
@@ -103,7 +103,12 @@ class FileSource(RolloutSource):
 
 
 def _call(
-    rollout_id: str, index: int, turn: Turn, example: Example, renderer: Renderer, file: str
+    rollout_id: str,
+    index: int,
+    turn: PromptCompletion,
+    example: Example,
+    renderer: Renderer,
+    file: str,
 ) -> Call:
     *messages, reply = map(Message.from_json, [*turn.messages, turn.reply])
     query = Query(messages, tools=example.tools, enable_thinking=example.enable_thinking)

@@ -9,10 +9,10 @@ from etude.algorithms.advantages import rewards_of, scored_groups
 from etude.algorithms.base import DynamicSamplingSettings
 from etude.collection.budget import Budget
 from etude.collection.collector import RolloutCollector
-from etude.collection.services import Policy
+from etude.collection.services import PolicySpec
 from etude.collection.sources.base import RolloutSource, Round
 from etude.config.components import AlgorithmSettings
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.plans import CollectPlan
 from etude.schema.errors import Conflict
 from etude.schema.records import Rollout, failures_last
@@ -47,7 +47,7 @@ class PolicySource(RolloutSource):
             self.before_saving(round, collector, policy)
             log_mean_reward(collector.save(round.out))
 
-    def before_saving(self, round: Round, collector: RolloutCollector, policy: Policy) -> None:
+    def before_saving(self, round: Round, collector: RolloutCollector, policy: PolicySpec) -> None:
         """Called once all rollouts have ended, while the model is still loaded."""
 
     def _draws_again(self, ended: list[Rollout], draws: int, is_partial: bool) -> bool:
@@ -68,12 +68,12 @@ class PolicySource(RolloutSource):
     def keys(self) -> Collection[str]:
         return ("groups_with_signal", "max_draws", "advantage") if self._dynamic else ()
 
-    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+    def plan(self, plan: CollectPlan, line: VersionConfig) -> CollectPlan:
         # All that learn from the policy's plain rollouts can share them.
         is_plain = type(self) is PolicySource and self.is_on_policy and not self.keys
         return plan.model_copy(update={"algorithm": AlgorithmSettings.of()}) if is_plain else plan
 
-    def check(self, line: VersionLine) -> dict[str, str]:
+    def check(self, line: VersionConfig) -> dict[str, str]:
         settings, tasks = self._dynamic, line.settings.collect.tasks
         with blamed_on(line, "algorithm", "groups_with_signal"):
             if settings and (settings.groups_with_signal or 0) > settings.max_draws * tasks:

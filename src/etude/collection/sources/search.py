@@ -17,7 +17,7 @@ from etude.collection.collector import take_back, too_many_errors, write_rollout
 from etude.collection.replay import JournaledModel, ReplayingStore, read_journal
 from etude.collection.services import stage_store, start_services
 from etude.collection.sources.base import RolloutSource, Round, draw
-from etude.config.compose import VersionLine
+from etude.config.compose import VersionConfig
 from etude.config.plans import CollectPlan
 from etude.config.secrets import concealed
 from etude.config.settings import CollectSettings, DecodingSettings, Settings
@@ -106,7 +106,7 @@ class SearchSource(RolloutSource):
     def decoding(self, run: Settings) -> DecodingSettings:
         return run.evaluate if self.algorithm.decodes_as_evaluated else run.collect
 
-    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+    def plan(self, plan: CollectPlan, line: VersionConfig) -> CollectPlan:
         # Of `collect`, a search uses only the decoding.
         return plan.model_copy(update={"collect": CollectSettings()})
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from etude.algorithms.imitation import Imitation
 from etude.chat.renderer import Renderer
 from etude.chat.template import RenderError
-from etude.collection.services import Policy
+from etude.collection.services import PolicySpec
 from etude.collection.sources.base import Round
 from etude.collection.sources.policy import PolicySource
 from etude.config.components import SamplerSettings
@@ -36,7 +36,7 @@ class TeacherSource(PolicySource):
             round.out, round.plan.model, round.plan.collect.trained_agents, round.project.root
         )
 
-    def policy(self, round: Round) -> Policy:
+    def policy(self, round: Round) -> PolicySpec:
         teacher = self.algorithm.settings.teacher
         return replace(super().policy(round), checkpoint=None, teacher=teacher)
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from etude.algorithms.empo2 import Empo2, remember, states_reached
 from etude.chat.tips import read_tip, request_for_tip, situation
 from etude.collection.collector import RolloutCollector
-from etude.collection.services import Policy
+from etude.collection.services import PolicySpec
 from etude.collection.sources.base import Round
 from etude.collection.sources.policy import PolicySource, no_lag
-from etude.config.compose import VersionLine, blamed_on
+from etude.config.compose import VersionConfig, blamed_on
 from etude.config.plans import CollectPlan
 from etude.config.settings import ModelSettings
 from etude.engines.hub import pin
@@ -23,7 +23,7 @@ from etude.schema.identity import derive_seed
 from etude.schema.messages import Message
 from etude.schema.queries import Query
 from etude.schema.records import Call, Rollout
-from etude.schema.version import Memory, Retrieval, Tip, read_memory, write_memory
+from etude.schema.version import Memory, Tip, TipRetrieval, read_memory, write_memory
 from etude.utils.http import ApiError
 from etude.utils.loops import run_to_end
 from etude.utils.progress import progress
@@ -41,17 +41,17 @@ class TipSource(PolicySource):
     def _memory(self, round: Round) -> Memory:
         settings, embedder = self.algorithm.settings, round.plan.embedder
         assert embedder
-        retrieval = Retrieval(
+        retrieval = TipRetrieval(
             embedder.path, str(embedder.revision), settings.min_similarity, settings.tips_shown
         )
         return replace(read_memory(round.checkpoint) or Memory(retrieval), retrieval=retrieval)
 
-    def policy(self, round: Round) -> Policy:
+    def policy(self, round: Round) -> PolicySpec:
         memory = self._memory(round)
         is_shown = self.algorithm.mode_of(memory.rounds + 1) != "without_tips"
         return replace(super().policy(round), memory=memory if is_shown else None)
 
-    def before_saving(self, round: Round, collector: RolloutCollector, policy: Policy) -> None:
+    def before_saving(self, round: Round, collector: RolloutCollector, policy: PolicySpec) -> None:
         settings, model = self.algorithm.settings, collector.services(policy).model
         endings, reached, advised = [], [], 0
         for transcript in collector.transcripts():
@@ -74,10 +74,10 @@ class TipSource(PolicySource):
     def keys(self) -> Collection[str]:
         return ("tips_share", "memory_size", "embedder", "min_similarity", "tips_shown")
 
-    def plan(self, plan: CollectPlan, line: VersionLine) -> CollectPlan:
+    def plan(self, plan: CollectPlan, line: VersionConfig) -> CollectPlan:
         return plan.model_copy(update={"embedder": self._embedder(line)})
 
-    def check(self, line: VersionLine) -> dict[str, str]:
+    def check(self, line: VersionConfig) -> dict[str, str]:
         with blamed_on(line, "sampler"):
             if not sampler_of(line.settings.sampler).loads_weights:
                 raise Unsupported(
@@ -90,7 +90,7 @@ class TipSource(PolicySource):
     def check_lag(self) -> None:
         raise no_lag(self.algorithm.settings.name)
 
-    def _embedder(self, line: VersionLine) -> ModelSettings:
+    def _embedder(self, line: VersionConfig) -> ModelSettings:
         with blamed_on(line, "algorithm", "embedder"):
             if not importlib.util.find_spec("torch"):
                 raise NotInstalled("finding tips needs Etude's `embedded` extra. Install it.")

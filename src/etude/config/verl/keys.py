@@ -4,7 +4,16 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from etude.config.verl import rules
-from etude.config.verl.rules import ACTOR, MODEL, ROLLOUT, Engine, NoEffect, Only, Rule, Same
+from etude.config.verl.rules import (
+    ACTOR,
+    MODEL,
+    ROLLOUT,
+    Alias,
+    FixedValue,
+    NoEffect,
+    PassThrough,
+    Rule,
+)
 
 
 def _under(prefix: str, table: dict[str, Rule]) -> dict[str, Rule]:
@@ -13,20 +22,22 @@ def _under(prefix: str, table: dict[str, Rule]) -> dict[str, Rule]:
 
 _NO_KL_REWARD = NoEffect("rewards have no KL term")
 _NO_QAT: dict[str, Rule] = {
-    "qat.enable": Only((False,), "Etude has no quantization-aware training"),
+    "qat.enable": FixedValue((False,), "Etude has no quantization-aware training"),
     "qat.*": NoEffect("Etude has no quantization-aware training"),
 }
-_NO_FUSING = Only((False,), "Etude's loss needs the logits, and fuses no kernels")
+_NO_FUSING = FixedValue((False,), "Etude's loss needs the logits, and fuses no kernels")
 _OWN_ENTROPY = NoEffect("Etude's loss takes the entropy itself, in pieces")
 _CONSTANT_RATE = "the learning rate is constant after train.warmup_steps"
 _SAME_BATCHES = NoEffect("log-probabilities are taken in the trainer's own batches")
-_OWN_FILES = Only((None,), "the model, its tokenizer and its template all come from model.path")
-_NO_TOP_K = Only((-1, 0), "sampling has a temperature and top-p alone")
+_OWN_FILES = FixedValue(
+    (None,), "the model, its tokenizer and its template all come from model.path"
+)
+_NO_TOP_K = FixedValue((-1, 0), "sampling has a temperature and top-p alone")
 _OWN_VLLM = NoEffect("Etude starts vLLM and hands it the weights")
 _VERSIONS = NoEffect("`versions` and train.online_steps set the length of a run")
 _TRACKING = NoEffect("`tracking` says where a run is logged")
 _STAGES = NoEffect("each version is saved in runs/, and the same command resumes")
-_OWN_DTYPE = Only((*rules.BFLOAT16, *rules.FLOAT32), "model.dtype sets the precision")
+_OWN_DTYPE = FixedValue((*rules.BFLOAT16, *rules.FLOAT32), "model.dtype sets the precision")
 # These go to verl's engine as they are.
 _FSDP_OPTIONS: dict[str, type] = {
     **dict.fromkeys(("param_offload", "optimizer_offload", "offload_policy"), bool),
@@ -44,20 +55,22 @@ def _worker(section: str) -> dict[str, Rule]:
         "entropy_from_logits_*": _OWN_ENTROPY,
         "entropy_checkpointing": _OWN_ENTROPY,
         "pad_to_length*": NoEffect("packed samples are not padded"),
-        "strategy": Only(("fsdp2", "fsdp"), "FSDP2 always does the training"),
-        "ulysses_sequence_parallel_size": Only((1,), "a sample is never split among GPUs"),
+        "strategy": FixedValue(("fsdp2", "fsdp"), "FSDP2 always does the training"),
+        "ulysses_sequence_parallel_size": FixedValue((1,), "a sample is never split among GPUs"),
     }
     fsdp: dict[str, Rule] = {
-        **{key: Engine(f"{section}.{key}", kind) for key, kind in _FSDP_OPTIONS.items()},
+        **{key: PassThrough(f"{section}.{key}", kind) for key, kind in _FSDP_OPTIONS.items()},
         "wrap_policy.min_num_params": NoEffect("FSDP2 does not read it"),
         "use_orig_params": NoEffect("FSDP2 does not read it"),
         "turbo_config.*": NoEffect("FSDP2 does not read it"),
-        "forward_only": Only((section != "fsdp_config",), "the actor alone is trained"),
+        "forward_only": FixedValue((section != "fsdp_config",), "the actor alone is trained"),
         "dtype": _OWN_DTYPE,
         "model_dtype": partial(rules.stored_dtype, section),
         "mixed_precision.param_dtype": _OWN_DTYPE,
-        "mixed_precision.reduce_dtype": Only(rules.FLOAT32, "gradients are summed in float32"),
-        "mixed_precision.buffer_dtype": Only(rules.FLOAT32, "buffers stay in float32"),
+        "mixed_precision.reduce_dtype": FixedValue(
+            rules.FLOAT32, "gradients are summed in float32"
+        ),
+        "mixed_precision.buffer_dtype": FixedValue(rules.FLOAT32, "buffers stay in float32"),
     }
     return {
         **in_both_places,
@@ -70,7 +83,7 @@ def _worker(section: str) -> dict[str, Rule]:
 _ALGORITHM: dict[str, Rule] = {
     "adv_estimator": rules.advantage,
     "norm_adv_by_std_in_grpo": rules.deviation_switch,
-    "use_kl_in_reward": Only((False,), "KL belongs in the loss, with actor.use_kl_loss"),
+    "use_kl_in_reward": FixedValue((False,), "KL belongs in the loss, with actor.use_kl_loss"),
     "kl_penalty": _NO_KL_REWARD,
     "kl_ctrl.*": _NO_KL_REWARD,
     "gamma": NoEffect("GRPO does not discount"),
@@ -78,63 +91,67 @@ _ALGORITHM: dict[str, Rule] = {
 }
 
 _DATA: dict[str, Rule] = {
-    "train_batch_size": Same("collect.tasks"),
+    "train_batch_size": Alias("collect.tasks"),
     "max_prompt_length": rules.prompt_length,
     "max_response_length": rules.response_length,
     "train_files": partial(rules.task_file, "data.path"),
     "val_files": partial(rules.task_file, "data.val_path"),
-    "truncation": Only(("error",), "a prompt is never cut"),
-    "shuffle": Only((True,), "tasks are drawn in an order that `seed` sets"),
+    "truncation": FixedValue(("error",), "a prompt is never cut"),
+    "shuffle": FixedValue((True,), "tasks are drawn in an order that `seed` sets"),
     "filter_overlong_prompts": NoEffect("the agent writes the prompts, and a long one is refused"),
     "return_raw_chat": NoEffect("the agent writes the prompts"),
     "val_batch_size": NoEffect("runners.concurrency sets how many rollouts run at once"),
 }
 
 _OPTIMIZER: dict[str, Rule] = {
-    "lr": Same("train.lr"),
-    "betas": Same("train.betas"),
-    "weight_decay": Same("train.weight_decay"),
-    "clip_grad": Same("train.max_grad_norm"),
+    "lr": Alias("train.lr"),
+    "betas": Alias("train.betas"),
+    "weight_decay": Alias("train.weight_decay"),
+    "clip_grad": Alias("train.max_grad_norm"),
     "lr_warmup_steps": rules.warmup_steps,
-    "lr_warmup_steps_ratio": Only((0,), "lr_warmup_steps gives the warm-up"),
-    "optimizer": Only(("AdamW",), "checkpoints hold the state of torch's AdamW"),
-    "optimizer_impl": Only(("torch.optim",), "checkpoints hold the state of torch's AdamW"),
-    "lr_scheduler_type": Only(("constant",), _CONSTANT_RATE),
-    "warmup_style": Only(("constant", None), _CONSTANT_RATE),
+    "lr_warmup_steps_ratio": FixedValue((0,), "lr_warmup_steps gives the warm-up"),
+    "optimizer": FixedValue(("AdamW",), "checkpoints hold the state of torch's AdamW"),
+    "optimizer_impl": FixedValue(("torch.optim",), "checkpoints hold the state of torch's AdamW"),
+    "lr_scheduler_type": FixedValue(("constant",), _CONSTANT_RATE),
+    "warmup_style": FixedValue(("constant", None), _CONSTANT_RATE),
     "min_lr_ratio": NoEffect(_CONSTANT_RATE),
     "num_cycles": NoEffect(_CONSTANT_RATE),
     "total_training_steps": NoEffect(_CONSTANT_RATE),
     "zero_indexed_step": NoEffect(_CONSTANT_RATE),
-    "override_optimizer_config": Only((None,), "only its eps, foreach and fused are passed on"),
-    "override_optimizer_config.eps": Engine("optim.override_optimizer_config.eps", float),
-    "override_optimizer_config.foreach": Engine("optim.override_optimizer_config.foreach", bool),
-    "override_optimizer_config.fused": Engine("optim.override_optimizer_config.fused", bool),
+    "override_optimizer_config": FixedValue(
+        (None,), "only its eps, foreach and fused are passed on"
+    ),
+    "override_optimizer_config.eps": PassThrough("optim.override_optimizer_config.eps", float),
+    "override_optimizer_config.foreach": PassThrough(
+        "optim.override_optimizer_config.foreach", bool
+    ),
+    "override_optimizer_config.fused": PassThrough("optim.override_optimizer_config.fused", bool),
 }
 
 _ACTOR: dict[str, Rule] = {
     **_worker("fsdp_config"),
     **_NO_QAT,
     **_under("optim", _OPTIMIZER),
-    "fsdp_config.param_offload": Same("trainer.offload_parameters"),
-    "fsdp_config.optimizer_offload": Same("trainer.offload_optimizer"),
+    "fsdp_config.param_offload": Alias("trainer.offload_parameters"),
+    "fsdp_config.optimizer_offload": Alias("trainer.offload_optimizer"),
     "fsdp_config.mixed_precision.param_dtype": rules.compute_dtype,
     "ppo_mini_batch_size": rules.mini_batch_size,
     "ppo_micro_batch_size_per_gpu": rules.micro_batch_size,
-    "ppo_micro_batch_size": Only((None,), "ppo_micro_batch_size_per_gpu has replaced it"),
+    "ppo_micro_batch_size": FixedValue((None,), "ppo_micro_batch_size_per_gpu has replaced it"),
     "use_dynamic_bsz": rules.dynamic_batches,
-    "ppo_max_token_len_per_gpu": Same("trainer.batch_tokens"),
-    "ppo_epochs": Same("train.epochs"),
-    "grad_clip": Same("train.max_grad_norm"),
+    "ppo_max_token_len_per_gpu": Alias("trainer.batch_tokens"),
+    "ppo_epochs": Alias("train.epochs"),
+    "grad_clip": Alias("train.max_grad_norm"),
     "clip_ratio": rules.clip_ratio,
-    "clip_ratio_low": Same("algorithm.clip_low"),
-    "clip_ratio_high": Same("algorithm.clip_high"),
-    "entropy_coeff": Same("algorithm.entropy"),
+    "clip_ratio_low": Alias("algorithm.clip_low"),
+    "clip_ratio_high": Alias("algorithm.clip_high"),
+    "entropy_coeff": Alias("algorithm.entropy"),
     "use_kl_loss": rules.kl_switch,
     "kl_loss_coef": rules.kl_weight,
-    "kl_loss_type": Only(("low_var_kl", "k3"), "the KL term is the k3 estimator"),
+    "kl_loss_type": FixedValue(("low_var_kl", "k3"), "the KL term is the k3 estimator"),
     "loss_agg_mode": rules.weighting,
-    "policy_loss.loss_mode": Only(("vanilla",), "the loss is the clipped policy gradient"),
-    "use_remove_padding": Same("trainer.remove_padding"),
+    "policy_loss.loss_mode": FixedValue(("vanilla",), "the loss is the clipped policy gradient"),
+    "use_remove_padding": Alias("trainer.remove_padding"),
     "use_fused_kernels": _NO_FUSING,
     "shuffle": NoEffect("groups are always shuffled, by `seed`"),
     "checkpoint.*": _STAGES,
@@ -145,45 +162,45 @@ _MODEL: dict[str, Rule] = {
     "lora_rank": rules.lora_rank,
     "lora_alpha": partial(rules.lora_option, "alpha"),
     "target_modules": partial(rules.lora_option, "targets"),
-    "exclude_modules": Only((None,), "target_modules alone chooses the layers"),
-    "lora_adapter_path": Only((None,), "`start` names the checkpoint to go on from"),
-    "lora.rank": Only((0,), "lora_rank sets the rank under FSDP"),
+    "exclude_modules": FixedValue((None,), "target_modules alone chooses the layers"),
+    "lora_adapter_path": FixedValue((None,), "`start` names the checkpoint to go on from"),
+    "lora.rank": FixedValue((0,), "lora_rank sets the rank under FSDP"),
     "lora.*": NoEffect("lora_rank, lora_alpha and target_modules describe the adapter"),
-    "enable_gradient_checkpointing": Same("trainer.gradient_checkpointing"),
-    "use_remove_padding": Same("trainer.remove_padding"),
-    "override_config.attn_implementation": Same("model.attention"),
-    "override_config.*drop*": Only((0,), "dropout is always off"),
-    "enable_activation_offload": Engine("model.enable_activation_offload", bool),
+    "enable_gradient_checkpointing": Alias("trainer.gradient_checkpointing"),
+    "use_remove_padding": Alias("trainer.remove_padding"),
+    "override_config.attn_implementation": Alias("model.attention"),
+    "override_config.*drop*": FixedValue((0,), "dropout is always off"),
+    "enable_activation_offload": PassThrough("model.enable_activation_offload", bool),
     "use_shm": NoEffect("verl would reuse its copy of a folder whose weights have changed"),
     "hf_config_path": _OWN_FILES,
     "tokenizer_path": _OWN_FILES,
     "custom_chat_template": _OWN_FILES,
-    "trust_remote_code": Only((False,), "a model's own code is never run"),
-    "external_lib": Only((None,), "a model's own code is never run"),
+    "trust_remote_code": FixedValue((False,), "a model's own code is never run"),
+    "external_lib": FixedValue((None,), "a model's own code is never run"),
     "use_liger": _NO_FUSING,
     "use_fused_kernels": _NO_FUSING,
     "fused_kernel_options.*": NoEffect("no kernels are fused"),
     "tiled_mlp.*": NoEffect("verl's FSDP engine does not read it"),
-    "mtp.enable": Only((False,), "Etude has no multi-token prediction"),
+    "mtp.enable": FixedValue((False,), "Etude has no multi-token prediction"),
     "mtp.*": NoEffect("Etude has no multi-token prediction"),
 }
 
 _ROLLOUT: dict[str, Rule] = {
     "name": rules.sampler_name,
-    "n": Same("collect.group_size"),
-    "temperature": Same("collect.temperature"),
-    "top_p": Same("collect.top_p"),
+    "n": Alias("collect.group_size"),
+    "temperature": Alias("collect.temperature"),
+    "top_p": Alias("collect.top_p"),
     "top_k": _NO_TOP_K,
-    "do_sample": Only((True,), "a greedy reply teaches nothing"),
-    "max_model_len": Same("model.max_model_len"),
-    "tensor_model_parallel_size": Same("sampler.tensor_parallel"),
-    "gpu_memory_utilization": Same("sampler.gpu_memory_utilization"),
-    "multi_turn.format": Same("model.tool_format"),
+    "do_sample": FixedValue((True,), "a greedy reply teaches nothing"),
+    "max_model_len": Alias("model.max_model_len"),
+    "tensor_model_parallel_size": Alias("sampler.tensor_parallel"),
+    "gpu_memory_utilization": Alias("sampler.gpu_memory_utilization"),
+    "multi_turn.format": Alias("model.tool_format"),
     "multi_turn.enable": NoEffect("the agent takes as many turns as it likes"),
-    "engine_kwargs.vllm.tool_call_parser": Same("model.tool_format"),
+    "engine_kwargs.vllm.tool_call_parser": Alias("model.tool_format"),
     "engine_kwargs.vllm.enable_auto_tool_choice": NoEffect("the gateway reads tool calls"),
-    "val_kwargs.n": Same("evaluate.samples"),
-    "val_kwargs.top_p": Same("evaluate.top_p"),
+    "val_kwargs.n": Alias("evaluate.samples"),
+    "val_kwargs.top_p": Alias("evaluate.top_p"),
     "val_kwargs.top_k": _NO_TOP_K,
     "val_kwargs.temperature": rules.validation_temperature,
     "val_kwargs.do_sample": rules.greedy_validation,
@@ -197,7 +214,7 @@ _ROLLOUT: dict[str, Rule] = {
 
 _TRAINER: dict[str, Rule] = {
     "n_gpus_per_node": rules.gpus,
-    "nnodes": Same("trainer.nnodes"),
+    "nnodes": Alias("trainer.nnodes"),
     "total_epochs": _VERSIONS,
     "total_training_steps": _VERSIONS,
     "save_freq": _STAGES,
@@ -212,7 +229,7 @@ _TRAINER: dict[str, Rule] = {
 }
 
 RULES: dict[str, Rule] = {
-    "model_engine": Only(("dp",), "FSDP2 always does the training"),
+    "model_engine": FixedValue(("dp",), "FSDP2 always does the training"),
     **_under("algorithm", _ALGORITHM),
     f"{rules.CORRECTION}.rollout_is": rules.importance_switch,
     f"{rules.CORRECTION}.rollout_is_threshold": rules.importance_cap,

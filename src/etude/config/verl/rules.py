@@ -26,11 +26,11 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Context:
+class RuleContext:
     """What a derived key is read against."""
 
     written: Mapping[str, Any]  # the keys of verl's that are in force
-    settings: Settings  # with the `Same` keys applied
+    settings: Settings  # with the `Alias` keys applied
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class NoEffect:
 
 
 @dataclass(frozen=True)
-class Same:
+class Alias:
     """A rule for a key that means what one setting of Etude's does."""
 
     setting: str
 
 
 @dataclass(frozen=True)
-class Only:
+class FixedValue:
     """A rule for a key that may have only the values which Etude acts as anyway."""
 
     values: tuple[object, ...]
@@ -63,21 +63,21 @@ class Only:
 
 
 @dataclass(frozen=True)
-class Engine:
+class PassThrough:
     """A rule for a key that goes to one of verl's own classes, at this path."""
 
     path: str
     kind: type
 
 
-Outcome = dict[str, Any] | Engine | NoEffect  # the first holds settings by their dotted names
+Outcome = dict[str, Any] | PassThrough | NoEffect  # the first holds settings by their dotted names
 # A function is the rule for a key whose meaning depends on its value, or on other keys.
-Rule = NoEffect | Same | Only | Engine | Callable[[Any, Context], Outcome]
+Rule = NoEffect | Alias | FixedValue | PassThrough | Callable[[Any, RuleContext], Outcome]
 
-_NO_FP16 = Only((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16")
+_NO_FP16 = FixedValue((*BFLOAT16, *FLOAT32), "nothing here scales the loss for fp16")
 
 
-def prompt_length(value: Any, context: Context) -> Outcome:
+def prompt_length(value: Any, context: RuleContext) -> Outcome:
     written, settings = context.written, context.settings
     if written.get(f"{ROLLOUT}.max_model_len"):
         return NoEffect("rollout.max_model_len is set")
@@ -87,22 +87,22 @@ def prompt_length(value: Any, context: Context) -> Outcome:
     return {"model.max_model_len": _count(value) + reply}
 
 
-def response_length(value: Any, _: Context) -> Outcome:
+def response_length(value: Any, _: RuleContext) -> Outcome:
     return {"collect.max_tokens": _count(value), "evaluate.max_tokens": value}
 
 
-def mini_batch_size(value: Any, context: Context) -> Outcome:
+def mini_batch_size(value: Any, context: RuleContext) -> Outcome:
     # verl counts the tasks in a step, and Etude the steps in a pass.
     return {"train.minibatches": math.ceil(context.settings.collect.tasks / _count(value))}
 
 
-def micro_batch_size(value: Any, context: Context) -> Outcome:
+def micro_batch_size(value: Any, context: RuleContext) -> Outcome:
     if context.written.get(f"{ACTOR}.use_dynamic_bsz"):
         return NoEffect("use_dynamic_bsz is true")
     return {"trainer.batch_rows": value}
 
 
-def dynamic_batches(value: Any, context: Context) -> Outcome:
+def dynamic_batches(value: Any, context: RuleContext) -> Outcome:
     if checked(value, bool):
         return {"trainer.batch_rows": None}
     rows = context.written.get(f"{ACTOR}.ppo_micro_batch_size_per_gpu")
@@ -111,106 +111,106 @@ def dynamic_batches(value: Any, context: Context) -> Outcome:
     return {"trainer.batch_rows": rows}
 
 
-def clip_ratio(value: Any, context: Context) -> Outcome:
+def clip_ratio(value: Any, context: RuleContext) -> Outcome:
     sides = [s for s in ("low", "high") if context.written.get(f"{ACTOR}.clip_ratio_{s}") is None]
     return {f"algorithm.clip_{side}": value for side in sides} or NoEffect("both sides are set")
 
 
-def advantage(value: Any, context: Context) -> Outcome:
-    Only(("grpo", "rloo"), "the verl trainer has no critic here, and so no PPO").check(value)
+def advantage(value: Any, context: RuleContext) -> Outcome:
+    FixedValue(("grpo", "rloo"), "the verl trainer has no critic here, and so no PPO").check(value)
     is_divided = context.written.get("algorithm.norm_adv_by_std_in_grpo", True)
     return {"algorithm.advantage": "grpo_no_std" if value == "grpo" and not is_divided else value}
 
 
-def deviation_switch(value: Any, context: Context) -> Outcome:
+def deviation_switch(value: Any, context: RuleContext) -> Outcome:
     is_divided = checked(value, bool)
     if context.written.get("algorithm.adv_estimator", "grpo") != "grpo":
         return NoEffect("adv_estimator is not grpo")
     return {"algorithm.advantage": "grpo" if is_divided else "grpo_no_std"}
 
 
-def weighting(value: Any, _: Context) -> Outcome:
-    Only(("token-mean", "seq-mean-token-mean"), "the loss is a weighted mean").check(value)
+def weighting(value: Any, _: RuleContext) -> Outcome:
+    FixedValue(("token-mean", "seq-mean-token-mean"), "the loss is a weighted mean").check(value)
     return {"algorithm.weighting": "token" if value == "token-mean" else "rollout"}
 
 
-def kl_switch(value: Any, context: Context) -> Outcome:
+def kl_switch(value: Any, context: RuleContext) -> Outcome:
     usual = context.settings.algorithm.value_of("kl") or _KL_COEFFICIENT
     weight = context.written.get(f"{ACTOR}.kl_loss_coef", usual)
     return {"algorithm.kl": weight if checked(value, bool) else 0.0}
 
 
-def kl_weight(value: Any, context: Context) -> Outcome:
+def kl_weight(value: Any, context: RuleContext) -> Outcome:
     if context.written.get(f"{ACTOR}.use_kl_loss", context.settings.algorithm.value_of("kl")):
         return {"algorithm.kl": value}
     return NoEffect("use_kl_loss is not true")
 
 
-def importance_switch(value: Any, context: Context) -> Outcome:
-    Only(("token", None), "Etude weighs each token alone").check(value)
+def importance_switch(value: Any, context: RuleContext) -> Outcome:
+    FixedValue(("token", None), "Etude weighs each token alone").check(value)
     usual = context.settings.algorithm.value_of("importance_cap") or _IMPORTANCE_CAP
     cap = context.written.get(f"{CORRECTION}.rollout_is_threshold", usual)
     return {"algorithm.importance_cap": cap if value else None}
 
 
-def importance_cap(value: Any, context: Context) -> Outcome:
+def importance_cap(value: Any, context: RuleContext) -> Outcome:
     cap = context.settings.algorithm.value_of("importance_cap")
     if context.written.get(f"{CORRECTION}.rollout_is", cap):
         return {"algorithm.importance_cap": value}
     return NoEffect("rollout_is is not token")
 
 
-def warmup_steps(value: Any, _: Context) -> Outcome:
+def warmup_steps(value: Any, _: RuleContext) -> Outcome:
     return {"train.warmup_steps": 0 if value == -1 else value}
 
 
-def model_path(value: Any, context: Context) -> Outcome:
+def model_path(value: Any, context: RuleContext) -> Outcome:
     is_same = value == context.settings.model.path
     # A preset's commit belongs to the preset's model.
     return {"model.path": value} | ({} if is_same else {"model.revision": None})
 
 
-def lora_rank(value: Any, _: Context) -> Outcome:
+def lora_rank(value: Any, _: RuleContext) -> Outcome:
     return {"model.lora": None} if value == 0 else {"model.lora.rank": value}
 
 
-def lora_option(name: str, value: Any, context: Context) -> Outcome:
+def lora_option(name: str, value: Any, context: RuleContext) -> Outcome:
     if context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora):
         return {f"model.lora.{name}": value}
     return NoEffect("the run trains full weights")
 
 
-def compute_dtype(value: Any, _: Context) -> Outcome:
+def compute_dtype(value: Any, _: RuleContext) -> Outcome:
     _NO_FP16.check(value)
     return {"model.dtype": "float32" if value in FLOAT32 else "auto"}
 
 
-def stored_dtype(section: str, value: Any, context: Context) -> Outcome:
+def stored_dtype(section: str, value: Any, context: RuleContext) -> Outcome:
     _NO_FP16.check(value)
     has_adapter = context.written.get(f"{MODEL}.lora_rank", context.settings.model.lora)
     if value in BFLOAT16 and section == "fsdp_config" and not has_adapter:
         raise Refusal("bfloat16 rounds small updates away. Use fp32, or set lora_rank.")
-    return Engine(f"{section}.model_dtype", str)
+    return PassThrough(f"{section}.model_dtype", str)
 
 
-def sampler_name(value: Any, _: Context) -> Outcome:
-    Only(("vllm",), "Etude has no other of verl's samplers").check(value)
+def sampler_name(value: Any, _: RuleContext) -> Outcome:
+    FixedValue(("vllm",), "Etude has no other of verl's samplers").check(value)
     return {"sampler.name": value}
 
 
-def greedy_validation(value: Any, _: Context) -> Outcome:
+def greedy_validation(value: Any, _: RuleContext) -> Outcome:
     if checked(value, bool):
         return NoEffect("val_kwargs.temperature decides")
     return {"evaluate.temperature": 0.0}
 
 
-def validation_temperature(value: Any, context: Context) -> Outcome:
+def validation_temperature(value: Any, context: RuleContext) -> Outcome:
     if context.written.get(f"{ROLLOUT}.val_kwargs.do_sample") is False:
         return NoEffect("val_kwargs.do_sample is false")
     return {"evaluate.temperature": value}
 
 
-def gpus(value: Any, context: Context) -> Outcome:
+def gpus(value: Any, context: RuleContext) -> Outcome:
     # As in verl, the sampler's servers share out the same GPUs.
     count, sampler = _count(value), context.settings.sampler
     is_vllm = context.written.get(f"{ROLLOUT}.name", sampler.name) == "vllm"
@@ -222,7 +222,7 @@ def gpus(value: Any, context: Context) -> Outcome:
     return {"trainer.devices": count, "sampler.replicas": nodes * count // each}
 
 
-def task_file(setting: str, value: Any, _: Context) -> Outcome:
+def task_file(setting: str, value: Any, _: RuleContext) -> Outcome:
     files = value if isinstance(value, list) else [value]
     if len(files) != 1:
         raise Refusal("Give one file.")

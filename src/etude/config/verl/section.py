@@ -10,11 +10,20 @@ from omegaconf.errors import OmegaConfBaseException
 
 from etude.config.interpolation import references_at
 from etude.config.layers import Key, Layer, leaves, nested, shown
-from etude.config.section import Untraceable
-from etude.config.settings import Settings, VersionSettings
+from etude.config.section import EnvReferenceError
+from etude.config.settings import OverridableSettings, Settings
 from etude.config.verl import rules
 from etude.config.verl.keys import rule_for
-from etude.config.verl.rules import ACTOR, MODEL, Context, Engine, NoEffect, Only, Outcome, Same
+from etude.config.verl.rules import (
+    ACTOR,
+    MODEL,
+    Alias,
+    FixedValue,
+    NoEffect,
+    Outcome,
+    PassThrough,
+    RuleContext,
+)
 from etude.schema.errors import Conflict, InvalidValue, Unsupported
 from etude.schema.records import Json
 from etude.schema.variables import resolve, unset_variable
@@ -42,7 +51,7 @@ class VerlKey:
         if repr(value) in self.references:
             return self.references[repr(value)]
         if repr([value]) in self.references:
-            raise Unsupported(f"{self.place}: verl's {Untraceable((self.name,))}")
+            raise Unsupported(f"{self.place}: verl's {EnvReferenceError((self.name,))}")
         return [*map(self.written, value)] if isinstance(value, list) else value
 
 
@@ -55,7 +64,7 @@ class Translated:
 
     @property
     def targets(self) -> dict[str, Any]:
-        if isinstance(self.outcome, Engine):
+        if isinstance(self.outcome, PassThrough):
             return {self.outcome.path: self.key.value}
         return self.outcome if isinstance(self.outcome, dict) else {}
 
@@ -84,7 +93,7 @@ def read_section(layer: Layer, inherited: Sequence[VerlKey] | None = None) -> li
         try:
             if isinstance(value, str) and "${" in value:
                 value, references = _resolved(name, values)
-        except (OmegaConfBaseException, Untraceable) as error:
+        except (OmegaConfBaseException, EnvReferenceError) as error:
             problem = unset_variable(error) or str(error).splitlines()[0].rstrip(".") + "."
             raise InvalidValue(f"{place}: verl's {name}: {problem}") from None
         keys.append(VerlKey(name, value, place, layer.path, line, in_version, references))
@@ -104,14 +113,14 @@ def renamed(keys: Sequence[VerlKey]) -> list[Layer]:
     return [
         key.layer(_in_reach(key, {rule.setting: key.value}))
         for key in keys
-        if isinstance(rule := rule_for(key.name), Same) and key.value is not None
+        if isinstance(rule := rule_for(key.name), Alias) and key.value is not None
     ]
 
 
 def translate(
     keys: Sequence[VerlKey], inherited: Sequence[VerlKey], settings: Settings
 ) -> list[Translated]:
-    context = Context({key.name: key.value for key in [*inherited, *keys]}, settings)
+    context = RuleContext({key.name: key.value for key in [*inherited, *keys]}, settings)
     translated = []
     for key in keys:
         try:
@@ -128,7 +137,7 @@ def layers_of(translated: Sequence[Translated]) -> list[Layer]:
 
 
 def engine_settings(translated: Sequence[Translated], settings: Settings) -> Json:
-    given = {t.outcome.path: t.key.value for t in translated if isinstance(t.outcome, Engine)}
+    given = {t.outcome.path: t.key.value for t in translated if isinstance(t.outcome, PassThrough)}
     return nested({path: v for path, v in given.items() if not _why_unread(path, settings, True)})
 
 
@@ -140,7 +149,7 @@ def report(translated: Sequence[Translated], settings: Settings) -> Iterator[str
             verdict = "changes nothing" if outcome.is_met else "has no effect here"
             yield f"{start} {verdict}: {outcome.reason}."
         elif outcome is not None:
-            targets, is_engines = item.targets, isinstance(outcome, Engine)
+            targets, is_engines = item.targets, isinstance(outcome, PassThrough)
             reasons = {name: _why_unread(name, settings, is_engines) for name in targets}
             if all(reasons.values()):
                 yield f"{start} has no effect here: {next(iter(reasons.values()))}."
@@ -157,18 +166,18 @@ def report(translated: Sequence[Translated], settings: Settings) -> Iterator[str
         )
 
 
-def _outcome(key: VerlKey, context: Context) -> Outcome | None:
+def _outcome(key: VerlKey, context: RuleContext) -> Outcome | None:
     rule = rule_for(key.name)
     if rule is None or isinstance(rule, NoEffect):
         return rule
-    if isinstance(rule, Only):
+    if isinstance(rule, FixedValue):
         return rule.check(key.value)
     if key.value is None and key.name != f"{rules.CORRECTION}.rollout_is":
         return NoEffect("it is null")
-    if isinstance(rule, Engine):
+    if isinstance(rule, PassThrough):
         rules.checked(key.value, rule.kind)
         return rule
-    outcome = {rule.setting: key.value} if isinstance(rule, Same) else rule(key.value, context)
+    outcome = {rule.setting: key.value} if isinstance(rule, Alias) else rule(key.value, context)
     return _in_reach(key, outcome) if isinstance(outcome, dict) else outcome
 
 
@@ -185,7 +194,7 @@ def _in_reach(key: VerlKey, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_versions_own(setting: str) -> bool:
-    return setting.partition(".")[0] in VersionSettings.model_fields
+    return setting.partition(".")[0] in OverridableSettings.model_fields
 
 
 def _refuse_disagreement(translated: Sequence[Translated]) -> None:

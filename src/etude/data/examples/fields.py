@@ -26,7 +26,7 @@ _ENVELOPE = re.compile(r"id|type|index|cache_control|logprobs|extra_content|\w*s
 _MISSING = ("null", "None", "nan", "NaN")
 
 
-class Fields:
+class FieldReader:
     """An object's fields. Blank ones count as absent, since tables give every row every column."""
 
     def __init__(self, values: Json) -> None:
@@ -102,10 +102,10 @@ def as_list(given: Any, name: str) -> list[Any]:
     return found if isinstance(found, list) else [found]
 
 
-def as_fields(given: Any, example: str) -> Fields:
+def as_fields(given: Any, example: str) -> FieldReader:
     if not isinstance(found := parsed(given) if isinstance(given, str) else given, dict):
         raise ValueError(f"must be an object like {example}")
-    return Fields(found)
+    return FieldReader(found)
 
 
 def texts_in(value: object, skipped: tuple[str, ...] = ()) -> Iterator[str]:

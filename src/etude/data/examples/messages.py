@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from etude.chat.openai_format import FunctionSpec, recorded_form
 from etude.data.examples.columns import REASONING, WEIGHTS
-from etude.data.examples.fields import Fields, as_fields, as_list, listed, parsed, snake_case
+from etude.data.examples.fields import FieldReader, as_fields, as_list, listed, parsed, snake_case
 from etude.schema.queries import tool_call
 from etude.schema.records import Json
 
@@ -62,14 +62,16 @@ def read_messages(given: Any, name: str) -> list[Json]:
         if not isinstance(item := parsed(item), dict):
             raise ValueError(f'{where} must be an object like {{"role": ..., "content": ...}}')
         with _located(where):
-            _add(messages, Fields(item))
+            _add(messages, FieldReader(item))
     return messages
 
 
 def read_text(given: Any, name: str) -> str:
     """A text, or parts that are all text, perhaps in a message."""
     with _located(f"`{name}`"):
-        if isinstance(given, dict) and (name_of_parts := Fields(given).find("parts", "content")):
+        if isinstance(given, dict) and (
+            name_of_parts := FieldReader(given).find("parts", "content")
+        ):
             given = given[name_of_parts]
         return _only_text(given)
 
@@ -88,7 +90,7 @@ def _located(where: str) -> Iterator[None]:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _add(messages: list[Json], fields: Fields) -> None:
+def _add(messages: list[Json], fields: FieldReader) -> None:
     spelling = fields.take("role", "from", "speaker") or fields.take("type")
     if (role := _ROLES.get(snake_case(str(spelling)))) is None:
         raise ValueError(f"role should be system, user, assistant or tool, not {spelling!r}")
@@ -111,7 +113,7 @@ def _add(messages: list[Json], fields: Fields) -> None:
         messages += made
 
 
-def _is_context(fields: Fields) -> bool:
+def _is_context(fields: FieldReader) -> bool:
     if (name := fields.find(*WEIGHTS)) is None:
         return False
     if (weight := fields.take(*WEIGHTS)) not in (0, 1):
@@ -119,7 +121,7 @@ def _is_context(fields: Fields) -> bool:
     return not weight
 
 
-def _spoken(role: str, fields: Fields) -> list[Json]:
+def _spoken(role: str, fields: FieldReader) -> list[Json]:
     names = ("content", "value", "text", "parts", "refusal")
     body = _body(fields.take(*names))
     if not body.texts:
@@ -141,7 +143,7 @@ def _spoken(role: str, fields: Fields) -> list[Json]:
     return [*body.results, _plain(role, body, name=fields.take("name"))]
 
 
-def _calls_of_message(fields: Fields) -> list[Json]:
+def _calls_of_message(fields: FieldReader) -> list[Json]:
     if name := fields.find("content", "value", "tool_calls"):
         return _calls(fields.left.pop(name), name)
     call, fields.left = _read_call(fields.left), {}
@@ -153,7 +155,7 @@ def _calls(given: Any, name: str) -> list[Json]:
         return [_read_call(call) for call in as_list(given, name)]
 
 
-def _result(fields: Fields) -> Json:
+def _result(fields: FieldReader) -> Json:
     """A tool's message, from one or from a part."""
     names = ("content", "value", "output", "response", "text", "parts")
     if (content := fields.take(*names)) is None:
@@ -199,7 +201,7 @@ def _body(content: Any) -> _Body:
     return body
 
 
-def _add_part(body: _Body, part: Fields) -> None:
+def _add_part(body: _Body, part: FieldReader) -> None:
     kind = part.take("type")
     if kind in ("tool_use", "tool_call"):
         body.calls.append(_read_call(part.left))
@@ -293,7 +295,7 @@ def _tools(given: Any) -> list[Json]:
     return [FunctionSpec.model_validate(known | empty).tool()]
 
 
-def _inside(outer: Fields, *wrappers: str) -> Fields:
+def _inside(outer: FieldReader, *wrappers: str) -> FieldReader:
     if (inner := outer.take(*wrappers)) is None:
         return outer
     outer.finish()

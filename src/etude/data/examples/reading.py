@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from etude.data.examples.columns import REASONING, check_label, lost
-from etude.data.examples.fields import Fields, as_list, is_missing, listed, parsed, snake_case
+from etude.data.examples.fields import FieldReader, as_list, is_missing, listed, parsed, snake_case
 from etude.data.examples.messages import holds_messages, read_messages, read_text, read_tools
 from etude.data.rows import Row
 from etude.schema.errors import Malformed
@@ -30,7 +30,7 @@ _RULES = ("system", "developer")
 
 
 @dataclass(frozen=True)
-class Turn:
+class PromptCompletion:
     """A reply, with all that came before it."""
 
     messages: list[Json]
@@ -41,14 +41,14 @@ class Turn:
 class Example:
     """A conversation or a preference pair. Each side holds the replies to learn from, in order."""
 
-    chosen: list[Turn]
-    rejected: list[Turn]  # empty unless it is a pair
+    chosen: list[PromptCompletion]
+    rejected: list[PromptCompletion]  # empty unless it is a pair
     tools: list[Json]
     enable_thinking: bool | None = None
     columns: list[str] = field(default_factory=list, compare=False)  # that it was read from
 
     @property
-    def question(self) -> Turn:
+    def question(self) -> PromptCompletion:
         """What it is asked when held out: where a pair parts, or else its last reply."""
         return self.chosen[0] if self.rejected else self.chosen[-1]
 
@@ -69,17 +69,17 @@ def to_example(row: Row, *, is_task: bool = False) -> Example:
         raise Malformed(f"{row.place}: {error}.") from None
 
 
-def _columns(values: Json) -> Fields:
+def _columns(values: Json) -> FieldReader:
     names = set(map(snake_case, values))
     values = {k: v for k, v in values.items() if f"meta_{snake_case(k)}" not in names}
     # OpenAI's preference files keep the messages and tools under `input`.
     request = parsed(values.get("input")) if "preferred_output" in names else None
     if isinstance(request, dict):
-        values = {k: v for k, v in values.items() if k != "input"} | Fields(request).left
-    return Fields(values)
+        values = {k: v for k, v in values.items() if k != "input"} | FieldReader(request).left
+    return FieldReader(values)
 
 
-def _read(row: Fields, is_task: bool) -> Example:
+def _read(row: FieldReader, is_task: bool) -> Example:
     name = row.find(*_TOOLS) or "tools"
     tools = read_tools(row.take(*_TOOLS), name)
     is_pair = any(not is_missing(row.left.get(row.find(*n) or "")) for n in (_CHOSEN, _REJECTED))
@@ -98,7 +98,7 @@ def _read(row: Fields, is_task: bool) -> Example:
     return Example(chosen, others[0] if others else [], tools, thinking, row.taken)
 
 
-def _single(row: Fields) -> _Sides:
+def _single(row: FieldReader) -> _Sides:
     name, messages = _conversation(row)
     is_answered = bool(messages) and messages[-1]["role"] == "assistant"
     if messages and (is_answered or not row.find(*_COMPLETION)):
@@ -122,7 +122,7 @@ def _single(row: Fields) -> _Sides:
     return sides
 
 
-def _pair(row: Fields) -> _Sides:
+def _pair(row: FieldReader) -> _Sides:
     name, messages = _conversation(row)
     if messages and not row.find(*_CHOSEN) and messages[-1]["role"] == "assistant":
         prompt, chosen = messages[:-1], messages
@@ -143,12 +143,12 @@ def _pair(row: Fields) -> _Sides:
     return _Sides({name: whole[0], other: whole[1]}, shared)
 
 
-def _conversation(row: Fields) -> tuple[str, list[Json]]:
+def _conversation(row: FieldReader) -> tuple[str, list[Json]]:
     name = row.find(*_MESSAGES) or "messages"
     return name, read_messages(row.take(*_MESSAGES), name)
 
 
-def _prompt(row: Fields) -> list[Json]:
+def _prompt(row: FieldReader) -> list[Json]:
     if not row.find(*PROMPT):
         return []
     name, prompt = _side(row, PROMPT, "user")
@@ -158,7 +158,7 @@ def _prompt(row: Fields) -> list[Json]:
     return prompt
 
 
-def _side(row: Fields, names: tuple[str, ...], role: str) -> tuple[str, list[Json]]:
+def _side(row: FieldReader, names: tuple[str, ...], role: str) -> tuple[str, list[Json]]:
     filled = [key for key, value in row.given.items() if value is not None]
     name = next((key for n in names for key in filled if snake_case(key) == n), names[0])
     # An empty reply is not made up for by another column, which may be a judge's reference.
@@ -196,7 +196,7 @@ def _gist(messages: list[Json]) -> list[tuple[str, str]]:
     return [(message["role"], (message["content"] or "").strip()) for message in messages]
 
 
-def _add_reasoning(messages: list[Json], row: Fields) -> None:
+def _add_reasoning(messages: list[Json], row: FieldReader) -> None:
     """Gives the row's reasoning to its one reply. With several, it is left to be refused."""
     replies = [message for message in messages if message["role"] == "assistant"]
     name = row.find(*REASONING)
@@ -209,7 +209,7 @@ def _add_reasoning(messages: list[Json], row: Fields) -> None:
         replies[0]["reasoning_content"] = row.take(*REASONING)
 
 
-def _add_opening(sides: _Sides, row: Fields) -> None:
+def _add_opening(sides: _Sides, row: FieldReader) -> None:
     """Puts the row's system text and its history before each side."""
     first = next(iter(sides.messages.values()))
     at = len(list(takewhile(lambda m: m["role"] in _RULES, first[: sides.start or None])))
@@ -242,11 +242,11 @@ def _history(given: Any, name: str) -> list[Json]:
     return read_messages(messages, name)
 
 
-def _enable_thinking(row: Fields) -> bool | None:
+def _enable_thinking(row: FieldReader) -> bool | None:
     options = parsed(row.take("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise ValueError("`chat_template_kwargs` must be an object")
-    others = Fields(options)
+    others = FieldReader(options)
     given = [each.take("enable_thinking") for each in (others, row)]
     if others.left:
         raise ValueError(
@@ -259,13 +259,15 @@ def _enable_thinking(row: Fields) -> bool | None:
     return next(iter(flags), None)
 
 
-def _turns(messages: list[Json], start: int, name: str, row: Fields) -> list[Turn]:
+def _turns(messages: list[Json], start: int, name: str, row: FieldReader) -> list[PromptCompletion]:
     """The replies to learn from: not those with `weight: 0`, nor a greeting before any user."""
     first_user = next((at for at, m in enumerate(messages) if m["role"] == "user"), 0)
     plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
     later = range(max(start, first_user + 1), len(messages))
     replies = (at for at in later if messages[at]["role"] == "assistant")
-    turns = [Turn(plain[:at], plain[at]) for at in replies if messages[at].get("weight") != 0]
+    turns = [
+        PromptCompletion(plain[:at], plain[at]) for at in replies if messages[at].get("weight") != 0
+    ]
     if not turns:
         unread = lost(row.left, messages, messages)
         raise ValueError(

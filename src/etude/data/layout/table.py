@@ -95,16 +95,16 @@ def _warn_of_lost_merges(header: RawRow, tasks: Sequence[RawRow], names: dict[in
             )
 
 
-class Header(NamedTuple):
+class HeaderPosition(NamedTuple):
     """Where a table's header is."""
 
     at: int  # how many lines stand above it
     doubt: str = ""  # why it cannot be relied on
 
 
-def find_header(lines: Sequence[RawRow]) -> Header:
+def find_header(lines: Sequence[RawRow]) -> HeaderPosition:
     """The first line, unless a later one is clearly the header. `lines` has no blank ones."""
-    lines, header = list(lines[:LINES_TRIED]), Header(0)
+    lines, header = list(lines[:LINES_TRIED]), HeaderPosition(0)
     for at in range(1, min(len(lines), _MOST_TITLES + 1)):
         above, line, below = lines[header.at : at], lines[at], lines[at + 1 :]
         if line.cells == above[0].cells:
@@ -112,12 +112,12 @@ def find_header(lines: Sequence[RawRow]) -> Header:
         is_first_of_several = len(line.filled) > 1 and all(len(a.filled) == 1 for a in above)
         verdict = (_follows_titles if is_first_of_several else _outranks)(above, line, below)
         if verdict == "yes":
-            header = Header(at)
+            header = HeaderPosition(at)
             lines[at] = _with_upper_row(lines[at - 1], line, used_columns(below, share=0.5))
         elif verdict == "maybe" and not header.doubt:
-            header = Header(at if is_first_of_several else header.at, _doubt(above[0]))
+            header = HeaderPosition(at if is_first_of_several else header.at, _doubt(above[0]))
     if not header.doubt and _is_task(lines[header.at], lines[header.at + 1 :]):
-        return Header(
+        return HeaderPosition(
             header.at,
             f"{lines[header.at].place} looks like a task or a title, and not like a header. Start "
             "the table with a line that names its columns, such as: question",

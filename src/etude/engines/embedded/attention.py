@@ -25,7 +25,7 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
 @dataclass(frozen=True)
-class DecodeIndex:
+class DecodeKVIndex:
     """The keys that a decoding step reads in place: those that all rows see, and each row's own."""
 
     trunk: Tensor | slice
@@ -37,7 +37,7 @@ class DecodeIndex:
 
 def _decode_index(
     paths: Sequence[NodeIds], keys: Tensor, heads: int, window: int | None
-) -> DecodeIndex:
+) -> DecodeKVIndex:
     capacity, key_heads, _ = keys.shape
     trunk = paths[0][:0] if window else shared_trunk(paths)
     tails = [np.sort(path[-window:] if window else path[len(trunk) :]) for path in paths]
@@ -50,7 +50,7 @@ def _decode_index(
     zeros, shape = torch.zeros(len(columns)), (len(lengths), capacity * key_heads)
     pattern = torch.sparse_csr_tensor(rows, entries, zeros, shape, check_invariants=False)
     places = torch.from_numpy(np.arange(len(columns)) + np.repeat(shifts, lengths))
-    return DecodeIndex(_as_slice_if_unbroken(trunk), pattern, places, width)
+    return DecodeKVIndex(_as_slice_if_unbroken(trunk), pattern, places, width)
 
 
 def _as_slice_if_unbroken(nodes: NodeIds) -> Tensor | slice:
@@ -60,7 +60,7 @@ def _as_slice_if_unbroken(nodes: NodeIds) -> Tensor | slice:
 
 
 def _decode_attention(
-    indexes: DecodeIndex, query: Tensor, keys: Tensor, values: Tensor, scale: float
+    indexes: DecodeKVIndex, query: Tensor, keys: Tensor, values: Tensor, scale: float
 ) -> Tensor:
     """Attention for one new token a branch. All tensors are [rows or nodes, heads, size]."""
     (rows, heads, size), key_heads, pattern = query.shape, keys.shape[1], indexes.pattern
@@ -111,7 +111,7 @@ class _Pass:
     paths: list[NodeIds]
     blocks: list[AttentionBlock]
     memory: KVCache | None
-    indexes: dict[object, DecodeIndex] = field(default_factory=dict)
+    indexes: dict[object, DecodeKVIndex] = field(default_factory=dict)
 
 
 def tree_hidden_states(

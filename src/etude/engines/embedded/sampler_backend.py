@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
-from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTest
+from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTestInputs
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.schema.errors import Damaged, explain_out_of_memory
@@ -24,7 +24,7 @@ class EmbeddedSamplerBackend(SamplerBackend):
 
         return closing(EmbeddedEngine(model, self.settings, self.root, persistent))
 
-    def smoke_test(self, test: SmokeTest) -> str:
+    def smoke_test(self, test: SmokeTestInputs) -> str:
         from etude.engines.embedded.decoders import cache_capacity
 
         model, has_tree = load_and_try(test, self.root)
@@ -54,7 +54,7 @@ def bytes_per_number(model: ModelSettings, devices: Devices) -> int:
     return number_size(model, devices.are_gpus and model.lora is not None)
 
 
-def load_and_try(test: SmokeTest, root: Path) -> tuple[Any, bool]:
+def load_and_try(test: SmokeTestInputs, root: Path) -> tuple[Any, bool]:
     """The model, and whether it runs on a token tree. The sampler and the trainer try it once."""
     from etude.engines.embedded.attention import why_tree_unsupported
     from etude.engines.embedded.weights import LOADING_HINT, load_weights

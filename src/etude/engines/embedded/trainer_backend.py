@@ -10,7 +10,7 @@ from etude.algorithms.registry import algorithm_of
 from etude.config.components import TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.config.settings import RunnerSettings, Settings
-from etude.engines.base import Requirements, SmokeTest, Trainer, TrainerBackend
+from etude.engines.base import Requirements, SmokeTestInputs, Trainer, TrainerBackend
 from etude.engines.embedded.sampler_backend import bytes_per_number, load_and_try
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, training_state, weight_bytes
 
@@ -36,7 +36,7 @@ class EmbeddedTrainerBackend(TrainerBackend):
         trainer = EmbeddedTrainer(model, algorithm, self.settings, plan.train, root, checkpoint)
         return nullcontext(trainer)
 
-    def smoke_test(self, test: SmokeTest) -> str:
+    def smoke_test(self, test: SmokeTestInputs) -> str:
         model, _ = load_and_try(test, self.root)
         return f"The trainer runs on {model.device} in {model.dtype}."
 

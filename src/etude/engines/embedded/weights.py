@@ -37,7 +37,7 @@ transformers.logging.disable_progress_bar()
 
 
 @dataclass(frozen=True)
-class Weights:
+class LoadedModel:
     """A loaded model, with its adapter if it has one."""
 
     settings: ModelSettings
@@ -75,7 +75,9 @@ class Weights:
 
 
 @errors.explain_out_of_memory("loading the model", LOADING_HINT)
-def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = None) -> Weights:
+def load_weights(
+    settings: ModelSettings, root: Path, checkpoint: Path | None = None
+) -> LoadedModel:
     """The checkpoint's weights or the base model's, with dropout off."""
     folder = model_folder(settings, root)
     own = checkpoint / MODEL_FOLDER if checkpoint else None
@@ -95,7 +97,7 @@ def load_weights(settings: ModelSettings, root: Path, checkpoint: Path | None = 
             raise unreadable(source, error) from error
         message = f"{source} cannot be loaded as a language model: {error}"
         raise errors.Unloadable(message) from error
-    return Weights(settings, folder, model.eval(), adapter)
+    return LoadedModel(settings, folder, model.eval(), adapter)
 
 
 def load_model(settings: ModelSettings, source: Path) -> Any:
@@ -139,7 +141,7 @@ def is_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None
 
 
-def with_new_adapter(base: Weights, seed: int) -> Weights:
+def with_new_adapter(base: LoadedModel, seed: int) -> LoadedModel:
     lora = base.settings.lora
     assert lora is not None
     layers = {name.rpartition(".")[2] for name, _ in base.model.named_modules()}
@@ -156,7 +158,7 @@ def with_new_adapter(base: Weights, seed: int) -> Weights:
         adapter = get_peft_model(base.model, config)
     except ValueError as error:
         raise errors.InvalidValue(f"model.lora.targets: {error}") from error
-    return Weights(base.settings, base.folder, base.model.eval(), adapter)
+    return LoadedModel(base.settings, base.folder, base.model.eval(), adapter)
 
 
 def _device(settings: ModelSettings) -> torch.device:
@@ -181,7 +183,7 @@ def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
 class ReloadableWeights:
     """A sampler's model that takes new weights in place, and then answers as if newly loaded."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: LoadedModel) -> None:
         self._settings, self._has_adapter = weights.settings, weights.adapter is not None
         # As the adapter's file names them.
         self._parameters = {
@@ -221,10 +223,10 @@ def read_config(folder: Path) -> Any:
         raise errors.Unloadable(f"{folder} cannot be loaded as a language model: {why}") from error
 
 
-def meta_weights(settings: ModelSettings, folder: Path) -> Weights:
+def meta_weights(settings: ModelSettings, folder: Path) -> LoadedModel:
     """The model on the meta device, where it has its shape and takes no memory."""
     with torch.device("meta"):
-        return Weights(settings, folder, _build(read_config(folder)))
+        return LoadedModel(settings, folder, _build(read_config(folder)))
 
 
 def save_new_adapter(settings: ModelSettings, folder: Path, seed: int, checkpoint: Path) -> None:

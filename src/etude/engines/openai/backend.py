@@ -10,7 +10,7 @@ from pydantic import model_validator
 from etude.config.components import SamplerSettings
 from etude.config.secrets import reveal
 from etude.config.settings import DecodingSettings, EndpointSettings, ModelSettings
-from etude.engines.base import Loader, SamplerBackend, SmokeTest, weights_id
+from etude.engines.base import Loader, SamplerBackend, SmokeTestInputs, weights_id
 from etude.engines.openai.model import EndpointModel, EndpointOutage
 from etude.schema.errors import Outage, WrongServer
 from etude.schema.messages import Message
@@ -54,7 +54,7 @@ class OpenAIBackend(SamplerBackend):
         key = reveal(self.settings.api_key)
         yield lambda at: EndpointModel(self.settings, key, defaults, weights_id(at), for_training)
 
-    def smoke_test(self, test: SmokeTest) -> str:
+    def smoke_test(self, test: SmokeTestInputs) -> str:
         settings, is_trained_on = self.settings, self.settings.key in test.trained_on
         reply = probe(settings, test.sent.get(settings.key, []), for_training=is_trained_on)
         where = f"{settings.model} at {settings.base_url}"

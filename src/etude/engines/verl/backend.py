@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from etude.algorithms.registry import algorithm_of
-from etude.config.compose import ScopedSettings, blamed_on
+from etude.config.compose import ResolvedConfig, blamed_on
 from etude.config.plans import TrainPlan
 from etude.config.references import passed
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
@@ -43,7 +43,7 @@ class VerlBackend(TrainerBackend):
             return open_verl_on_ray(job, self.root, plan.runners)
         return open_verl(job, self.root)
 
-    def check(self, scope: ScopedSettings) -> None:
+    def check(self, scope: ResolvedConfig) -> None:
         with blamed_on(scope, "model", "quantization"):
             if scope.settings.model.quantization:
                 raise Unsupported(
@@ -54,7 +54,7 @@ class VerlBackend(TrainerBackend):
             if passed(algorithm_of(scope.settings.algorithm).functions.get("loss", "")) is not None:
                 raise Unsupported("verl's processes import a loss by name. Write file.py:name.")
 
-    def check_machine(self, scope: ScopedSettings) -> None:
+    def check_machine(self, scope: ResolvedConfig) -> None:
         with blamed_on(scope, "trainer", "python"):
             package_folder("verl", interpreter("verl", self.settings.python, self.root))
         device, wanted = scope.settings.model.device, self.settings.devices or 1

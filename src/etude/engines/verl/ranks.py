@@ -46,7 +46,7 @@ _ON_CPU = {
 }
 
 
-class Ranks:
+class LocalRankGroup:
     """The running ranks of this machine."""
 
     def __init__(self, launcher: Popen[bytes], log_file: Path) -> None:
@@ -106,7 +106,7 @@ def _failure(error: errors.EtudeError | MemoryError) -> errors.EtudeError:
 
 
 @contextmanager
-def started(job: VerlJob, root: Path, network: str | None) -> Iterator[Ranks]:
+def started(job: VerlJob, root: Path, network: str | None) -> Iterator[LocalRankGroup]:
     """This machine's ranks, with nothing loaded, on the interface `network` or torch's choice."""
     python = interpreter("verl", job.trainer.python, root)
     gpus = _gpus(job, python)
@@ -124,7 +124,7 @@ def started(job: VerlJob, root: Path, network: str | None) -> Iterator[Ranks]:
         output = stack.enter_context((folder / "log").open("wb"))
         starting = child_process(line, env=env, stdin=DEVNULL, stdout=output, stderr=STDOUT)
         launcher = stack.enter_context(starting)
-        ranks = Ranks(launcher, folder / "log")
+        ranks = LocalRankGroup(launcher, folder / "log")
         by_rank: dict[int, Connection] = {}
         stack.callback(_await_exit, launcher)
         while len(by_rank) < count:

@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 
 from etude.config.components import SamplerSettings
-from etude.config.compose import ScopedSettings, blamed_on
+from etude.config.compose import ResolvedConfig, blamed_on
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
-from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTest
+from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTestInputs
 from etude.engines.machine import interpreter
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.engines.vllm.checks import check_server, check_settings, check_values
@@ -48,11 +48,11 @@ class VllmBackend(SamplerBackend):
         python = interpreter("vllm", self.settings.python, self.root).absolute()
         return super().for_one_replica().model_copy(update={"python": str(python)})
 
-    def check(self, scope: ScopedSettings) -> None:
+    def check(self, scope: ResolvedConfig) -> None:
         with blamed_on(scope, "sampler"):
             check_values(scope.settings.model, self.settings)
 
-    def check_machine(self, scope: ScopedSettings) -> None:
+    def check_machine(self, scope: ResolvedConfig) -> None:
         model = scope.settings.model
         if self.runs_on_ray(scope.settings.runners):
             # Ray's nodes have GPUs of their own.
@@ -60,7 +60,7 @@ class VllmBackend(SamplerBackend):
         with blamed_on(scope, "sampler"):
             check_settings(model, self.settings, self.root)
 
-    def smoke_test(self, test: SmokeTest) -> str | None:
+    def smoke_test(self, test: SmokeTestInputs) -> str | None:
         if self.starts_servers:
             return None
         check_server(test.model, self.settings, self.root)

@@ -19,7 +19,7 @@ class BadStream(Exception):
     """A stream that cannot be read. Its message continues a sentence about the server."""
 
 
-class BusyStream(BadStream):
+class QueueFull(BadStream):
     """A stream that vLLM ended because its queue was full."""
 
 
@@ -91,7 +91,7 @@ class StreamParser:
 
     def _tokens(self, event: Json) -> Iterator[Token]:
         if "error" in event:
-            kind = BusyStream if event["error"].get("code") == 503 else BadStream
+            kind = QueueFull if event["error"].get("code") == 503 else BadStream
             raise kind(f"failed while sampling: {event['error']['message']}")
         count = self._decoding.top_logprobs
         for choice in event["choices"]:

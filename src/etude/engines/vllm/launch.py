@@ -53,11 +53,11 @@ _HINTS = {
 }
 
 
-class ServerFailure(ProcessFailed):
+class ServerCrash(ProcessFailed):
     """A server of ours failed. Its message names a log, which is therefore kept."""
 
 
-class _ServerLost(Killed, ServerFailure):
+class _ServerLost(Killed, ServerCrash):
     """A server died that had been working."""
 
 
@@ -133,8 +133,8 @@ class _Replica:
             self._is_up = brief.is_healthy() and self._mark in (c["id"] for c in brief.models())
         return self._is_up
 
-    def failure(self, what: str) -> ServerFailure:
-        return ServerFailure(f"vLLM {what}. {explain(self.log_file, self._key)}")
+    def failure(self, what: str) -> ServerCrash:
+        return ServerCrash(f"vLLM {what}. {explain(self.log_file, self._key)}")
 
     def ask_to_end(self) -> None:
         self.process.terminate()
@@ -162,7 +162,7 @@ def _scratch() -> Iterator[Path]:
     folder, is_needed = Path(tempfile.mkdtemp(prefix="etude-vllm-")), False
     try:
         yield folder
-    except ServerFailure:
+    except ServerCrash:
         is_needed = True
         raise
     finally:

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import httpx2
 
-from etude.engines.vllm.completions import BadStream, BusyStream, StreamParser, request_body
+from etude.engines.vllm.completions import BadStream, QueueFull, StreamParser, request_body
 from etude.engines.vllm.server import Adapter, VllmServer
 from etude.schema.records import Json
 from etude.schema.sampling import Completion, Decoding, Listener
@@ -155,7 +155,7 @@ class _Replica:
                 error = None if response.is_success else server.refusal(response)
             except httpx2.HTTPError as cause:
                 error = server.silence(cause)
-            except BusyStream as problem:
+            except QueueFull as problem:
                 error = server.error(str(problem), 503)
             except BadStream as problem:
                 raise server.error(str(problem)) from None

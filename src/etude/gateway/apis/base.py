@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 from fastapi import Response
 from pydantic import Field, ValidationError, model_validator
 
-from etude.chat.openai_format import TEMPLATE_OPTIONS, Many, Payload
+from etude.chat.openai_format import TEMPLATE_OPTIONS, Many, OpenAIObject
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
@@ -33,7 +33,7 @@ _NEUTRAL: Json = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
 }
-Parsed = TypeVar("Parsed", bound=Payload)
+Parsed = TypeVar("Parsed", bound=OpenAIObject)
 
 
 def parse(kind: type[Parsed], content: object) -> Parsed:
@@ -49,15 +49,15 @@ def parse(kind: type[Parsed], content: object) -> Parsed:
         raise ApiError(400, "invalid_value", f"{param or 'The body'}: {reason}.", param) from None
 
 
-class _StreamOptions(Payload):
+class _StreamOptions(OpenAIObject):
     include_usage: bool = False
 
 
-class _TemplateOptions(Payload):
+class _TemplateOptions(OpenAIObject):
     enable_thinking: bool | None = None
 
 
-class ApiRequest(Payload, ABC):
+class ApiRequest(OpenAIObject, ABC):
     """The body of a request. Each API has a subclass, which `routes.APIS` gives a path."""
 
     neutral: ClassVar[Json] = {}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from etude.chat import openai_format
-from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, Payload
+from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, OpenAIObject
 from etude.gateway.apis import base
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
@@ -16,12 +16,12 @@ from etude.utils.http import ApiError
 _CHUNK = "chat.completion.chunk"
 
 
-class _Tool(Payload):
+class _Tool(OpenAIObject):
     type: Literal["function"]
     function: FunctionSpec
 
 
-class _ToolChoice(Payload):
+class _ToolChoice(OpenAIObject):
     type: Literal["function"]
     function: NamedFunction
 

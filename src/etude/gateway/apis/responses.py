@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag
 
 from etude.chat import openai_format
-from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, Payload
+from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, OpenAIObject
 from etude.gateway.apis import base
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply, merged, tool_call
@@ -29,22 +29,22 @@ _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class _FunctionCall(Payload):
+class _FunctionCall(OpenAIObject):
     call_id: str
     name: str
     arguments: str
 
 
-class _FunctionOutput(Payload):
+class _FunctionOutput(OpenAIObject):
     call_id: str
     output: str | Many[Json]
 
 
-class _Thought(Payload):
+class _Thought(OpenAIObject):
     text: str
 
 
-class _Reasoning(Payload):
+class _Reasoning(OpenAIObject):
     content: Many[_Thought] = []
     summary: Many[_Thought] = []
 

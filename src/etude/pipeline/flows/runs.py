@@ -23,7 +23,7 @@ from etude.history.folder import History
 from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.executors.base import Result
 from etude.pipeline.executors.dvc.executor import DvcExecutor, open_executor
-from etude.pipeline.executors.dvc.regression import ChampionCheck
+from etude.pipeline.executors.dvc.regression import RegressionCheck
 from etude.schema.errors import EtudeError, ProjectBusy, TransientError
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
 from etude.schema.text import printable
@@ -73,7 +73,7 @@ def check_champion(
     def body(executor: DvcExecutor, summary: list[str]) -> State[Any]:
         if not executor.has_champion():
             return Completed(name="Skipped", message="There is no champion to check.")
-        check = ChampionCheck(Project(), executor.variables)
+        check = RegressionCheck(Project(), executor.variables)
         try:
             executor.perform("check", check.run)
         finally:

@@ -10,7 +10,7 @@ from etude.algorithms.registry import algorithm_of
 from etude.collection.budget import begin_budget
 from etude.config import plans
 from etude.config.components import SamplerSettings
-from etude.config.compose import Config, VersionLine, compose, notes
+from etude.config.compose import Config, VersionConfig, compose, notes
 from etude.config.plans import TrackPlan
 from etude.config.settings import Settings
 from etude.config.verl.section import engine_settings
@@ -97,7 +97,7 @@ class Planner:
         modules = stage_named(stage).module, *(type(found).__module__ for found in components)
         return {"library": self._code.of(*modules, losses=stage == "train"), **others}
 
-    def _own(self, line: VersionLine, keys: Collection[str]) -> dict[str, str]:
+    def _own(self, line: VersionConfig, keys: Collection[str]) -> dict[str, str]:
         """The hashes of the user's functions and files that these keys of `algorithm` name."""
         return {k: found for k, found in self._found.algorithm_hashes(line).items() if k in keys}
 
@@ -171,7 +171,7 @@ class Planner:
             design=self.splits.design,
         )
 
-    def _collect(self, line: VersionLine) -> plans.CollectPlan:
+    def _collect(self, line: VersionConfig) -> plans.CollectPlan:
         settings, source = line.settings, self._found.source(line)
         sampler = source.sampler(settings) or settings.sampler
         plan = plans.CollectPlan(
@@ -190,13 +190,13 @@ class Planner:
         hashes = plan.hashes | code | self._own(line, source.keys) | data
         return plan.model_copy(update={"hashes": hashes})
 
-    def _adapt(self, line: VersionLine) -> plans.AdaptPlan:
+    def _adapt(self, line: VersionConfig) -> plans.AdaptPlan:
         algorithm = algorithm_of(settings := line.settings.algorithm)
         keys = type(settings).model_fields.keys() - {*algorithm.loss_keys}
         hashes = self._hashes("adapt", algorithm) | self._own(line, keys)
         return plans.AdaptPlan(hashes=hashes, algorithm=settings.only(*keys))
 
-    def _train(self, line: VersionLine) -> plans.TrainPlan:
+    def _train(self, line: VersionConfig) -> plans.TrainPlan:
         settings = line.settings
         used = algorithm_of(settings.algorithm), trainer_of(settings.trainer)
         return plans.TrainPlan(

@@ -9,7 +9,7 @@ from etude.chat.renderer import Renderer
 from etude.chat.template import ChatTemplate, RenderError
 from etude.config.plans import SetupPlan
 from etude.config.settings import ModelSettings
-from etude.engines.base import SmokeTest
+from etude.engines.base import SmokeTestInputs
 from etude.engines.hub import download, model_folder
 from etude.engines.openai.backend import probe
 from etude.engines.registry import sampler_of, trainer_of
@@ -86,7 +86,7 @@ def _try_models(plan: SetupPlan, root: Path, start: Path | None) -> None:
     for role, endpoint in {"evaluate.baseline": plan.baseline, **plan.advisers}.items():
         if endpoint:
             probe(endpoint, plan.sent.get(endpoint.key, []), role=role)
-    test = SmokeTest(plan.model, plan.sent, plan.trained_on, start)
+    test = SmokeTestInputs(plan.model, plan.sent, plan.trained_on, start)
     samplers = [sampler_of(settings, root) for settings in plan.samplers]
     attached = [sampler for sampler in samplers if sampler.endpoint and sampler.loads_weights]
     for sampler in attached:

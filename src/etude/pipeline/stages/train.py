@@ -23,7 +23,7 @@ from etude.schema.version import Version, check_intact, has_lost_optimizer
 from etude.tracking.mirror import live_steps
 from etude.training.async_rounds import AsyncRounds, lags_in
 from etude.training.checkpointer import Checkpointer
-from etude.training.learner import Learner, SamplerGap, groups_in
+from etude.training.learner import Learner, LogprobMismatch, groups_in
 from etude.training.placement import LazyTrainer, side_by_side
 from etude.training.samples import adapt_round
 from etude.utils.work import work_folder
@@ -51,7 +51,7 @@ def train(project: Project, version: str) -> None:
         try:
             if position.round < plan.train.online_steps:
                 _train_rounds(project, version, work, folders, checkpointer)
-        except SamplerGap:
+        except LogprobMismatch:
             for stale in (work / "rounds" / str(position.round), *work.glob("later.*")):
                 remove(stale)
             raise

@@ -25,7 +25,7 @@ class RolloutRequest:
     resources: dict[str, Resource]  # with the auxiliary models
 
 
-class RunnerFault(Outcome):
+class FaultOutcome(Outcome):
     """The outcome of an error that nothing the model said can have caused."""
 
 
@@ -84,7 +84,7 @@ class AgentHarness:
                 result = await self._act(request)
                 if self._judge is None:
                     return read_reward(result, "agent")
-                kind = RunnerFault
+                kind = FaultOutcome
                 response, metrics = read_response(result)
                 verdict = await _call(self._judge, "judge", request, response=response)
                 return read_reward(verdict, "judge", metrics)

@@ -24,7 +24,7 @@ main(within=handing_over_failure(Project()))
 """
 
 
-class ChampionCheck:
+class RegressionCheck:
     """Evaluates the champion again, and keeps its `scores` whether it holds or has fallen."""
 
     def __init__(self, project: Project, variables: Mapping[str, str]) -> None:
