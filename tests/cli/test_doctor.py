@@ -191,6 +191,13 @@ def test_a_large_run_is_weighed_against_the_gpus(doctor, machine, large):
     assert re.match("FAIL .*needs a GPU", line(printed, "vLLM devices"))
 
 
+def test_an_adapter_in_float32_fails_on_vllms_gpus_under_ray_too(doctor, machine, large):
+    machine(gpus=8)
+    status, printed = doctor(model=large | {"dtype": "float32", "lora": {}}, runners="ray")
+    assert status == 1
+    assert re.match("FAIL .*model.dtype", line(printed, "vLLM devices"))
+
+
 def test_each_endpoint_is_asked(doctor, machine, served, monkeypatch):
     monkeypatch.setenv("SERVED_KEY", served.api_key)
     endpoint = {"base_url": served.base_url, "model": "tiny", "api_key": "${oc.env:SERVED_KEY}"}

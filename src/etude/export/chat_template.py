@@ -71,7 +71,7 @@ def as_trained(chat: ChatTemplate, model: ModelSettings) -> str | None:
         return chat.source
     if not isinstance(chat.tokenizer.chat_template, str):
         return None
-    form = json.dumps(vars(renderer.tool_format))
+    form = json.dumps(vars(renderer.tool_format) | {"example": renderer.tool_format.example})
     preludes = [
         f"{{%- set etude_form = {form} %}}{{%- set etude_system = '{role}' %}}{_TOOLS}"
         for role in ("system", "user")

@@ -8,7 +8,7 @@ from etude.config.settings import ModelSettings, RunnerSettings, Settings
 from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTestInputs
 from etude.engines.machine import interpreter
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
-from etude.engines.vllm.checks import check_server, check_settings, check_values
+from etude.engines.vllm.checks import check_dtype, check_server, check_settings, check_values
 from etude.engines.vllm.completions import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE
 from etude.engines.vllm.settings import VllmSettings, share_gpus
 from etude.schema.errors import NotEnoughHardware
@@ -75,6 +75,7 @@ class VllmBackend(SamplerBackend):
         return Requirements("vLLM", self._memory, "vllm", self.settings.python, gpus, hint)
 
     def check_torch(self, model: ModelSettings, cuda: str | None, gpus: int) -> None:
+        check_dtype(model, on_gpu=bool(gpus) and model.device != "cpu")
         if cuda and (model.device == "cpu" or not gpus):
             raise NotEnoughHardware(
                 "this build of vLLM needs a GPU. Give it one, or use `sampler: embedded`."

@@ -35,10 +35,12 @@ def check_settings(model: ModelSettings, sampler: VllmSettings, root: Path) -> N
         reveal(sampler.api_key)
         return
     package_folder("vllm", interpreter("vllm", sampler.python, root))
-    if any(share_gpus(model, sampler)) and model.lora and model.dtype == "float32":
-        raise Unsupported(
-            "on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to auto or bfloat16."
-        )
+    check_dtype(model, on_gpu=any(share_gpus(model, sampler)))
+
+
+def check_dtype(model: ModelSettings, on_gpu: bool) -> None:
+    if on_gpu and model.lora and model.dtype == "float32":
+        raise Unsupported("on a GPU, vLLM runs adapters only in 16 bits. Set model.dtype to auto.")
 
 
 def check_server(model: ModelSettings, sampler: VllmSettings, root: Path) -> None:
