@@ -117,7 +117,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
         raise unreadable(path, error) from error
 
 
-def read_columns(path: Path, *columns: str) -> pa.ParquetTable:
+def read_columns(path: Path, *columns: str) -> pa.Table:
     """The file's named columns, or all of them."""
     with open_parquet(path) as file:
         return file.read(columns or None)
