@@ -140,6 +140,14 @@ def test_setup_sizes_the_cache_only_if_some_version_samples_with_it(project, vll
         project.prepare()
 
 
+def test_a_version_on_engines_that_setup_does_not_try_leaves_its_plan(project, verl, vllm):
+    project.stage("plan")
+    before = project.json("runs/plan/setup.json")
+    project.set(versions={"v2": {"from": "v1", "trainer": verl, "sampler": vllm}})
+    project.stage("plan")
+    assert project.json("runs/plan/setup.json") == before
+
+
 def test_setup_tries_a_versions_attached_server(project):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

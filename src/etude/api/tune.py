@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from etude.algorithms.registry import algorithm_of
 from etude.api.arguments import Algorithm, Arguments, Model, Overrides
+from etude.collection.sources.registry import source_of
 from etude.config import environment
 from etude.config.settings import EvaluateSettings, Settings
 from etude.data.catalog import TaskCatalog
@@ -179,7 +179,7 @@ def _count_steps(files: Project, run: Settings, steps: int | None, epochs: float
         raise Conflict("give either steps or epochs.")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf:
         raise InvalidValue(f"epochs must be a number above 0, not {epochs!r}.")
-    if algorithm_of(run.algorithm).source == "file":
+    if source_of(run.algorithm, files.root).reads_examples:
         return math.ceil(epochs)
     pool = splits_of(files, run).tasks["train"]
     return math.ceil(epochs * len(pool) / run.collect.tasks)

@@ -4,6 +4,7 @@ Each owns its settings, so they are defined in the packages above this one. They
 their registry's name, and only the selected ones are imported.
 """
 
+import inspect
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -110,7 +111,14 @@ def _union(*kinds: type[Section]) -> type[Section]:
     fields: dict[str, Any] = {
         key: (field.annotation, field) for kind in kinds for key, field in kind.model_fields.items()
     }
-    return pydantic.create_model("AllKeys", __base__=Section, **fields)
+    checks: dict[str, Any] = {
+        name: pydantic.field_validator(*check.info.fields, mode=check.info.mode)(
+            inspect.getattr_static(kind, name)
+        )
+        for kind in kinds
+        for name, check in kind.__pydantic_decorators__.field_validators.items()
+    }
+    return pydantic.create_model("AllKeys", __base__=Section, __validators__=checks, **fields)
 
 
 class AlgorithmSettings(ComponentSettings):

@@ -86,6 +86,11 @@ def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None
         if run.gate.webhook:
             webhook_url(run.gate.webhook)
     saved = [item for settings in everywhere for item in settings.model_dump().items()]
+    # As they were written too, since a dump lacks the keys of other components.
+    layers = [layer.values for scope in config.everywhere for layer in scope.layers]
+    saved += [
+        (key, layer.get(key)) for layer in layers for key in ("algorithm", "sampler", "trainer")
+    ]
     saved += [("resources", saved_form(resource)) for resource in resources.values()]
     for variable, secret in secret_variables().items():
         for section, values in saved:

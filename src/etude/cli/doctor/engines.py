@@ -24,7 +24,6 @@ GIB = 2**30
 _SHOWN = {
     "etude": ["etude", "torch", "transformers", "peft"],
     "verl": ["verl", "torch", "transformers", "peft"],
-    "vllm": ["vllm", "torch", "transformers"],
 }
 # verl imports the first three without declaring them, and Etude's worker needs the last.
 _ALSO_NEEDED = {"verl": ["cachetools", "fastapi", "uvicorn", "pydantic"]}
@@ -80,7 +79,7 @@ class InterpreterInfo:
 
 def take_inventory(package: str, python: Path) -> InterpreterInfo:
     script = Path(__file__).with_name("inventory.py")
-    modules = [*_SHOWN[package], *_ALSO_NEEDED.get(package, [])]
+    modules = [*_shown(package), *_ALSO_NEEDED.get(package, [])]
     command = [str(python), "-B", "-P", str(script), *modules]
     try:
         ran = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
@@ -96,7 +95,7 @@ def take_inventory(package: str, python: Path) -> InterpreterInfo:
 def check_versions(check: Check, package: str, python: Path, found: InterpreterInfo) -> None:
     if found.problems:
         raise NotInstalled(f"in {python}, {'; '.join(found.problems)}. {_hint(package)}")
-    versions = ", ".join(f"{name} {found.versions[name] or '?'}" for name in _SHOWN[package])
+    versions = ", ".join(f"{name} {found.versions[name] or '?'}" for name in _shown(package))
     check.say(f"{python} has Python {found.python}, {versions}.")
     if package == "verl" and not (found.versions["verl"] or "").startswith(_VERL_SERIES):
         check.say(f"Etude is tested with verl {_VERL_SERIES}x only. {_hint(package)}", "warn")
@@ -138,6 +137,10 @@ def main_memory() -> int:
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
+
+
+def _shown(package: str) -> list[str]:
+    return _SHOWN.get(package, [package, "torch", "transformers"])
 
 
 def _hint(package: str) -> str:

@@ -81,6 +81,7 @@ class RolloutSource(ABC):
     """Who answers in an algorithm's rounds: the policy, a teacher, a file or a search."""
 
     samples_policy: ClassVar[bool] = False
+    reads_examples: ClassVar[bool] = False  # the same in every round, in place of tasks
 
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm

@@ -32,6 +32,7 @@ class FileSource(RolloutSource):
     """A file's examples. Each row becomes a group, and each reply a call. None has a reward."""
 
     algorithm: Imitation
+    reads_examples = True
 
     @property
     def _file(self) -> str:

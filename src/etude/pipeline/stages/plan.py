@@ -115,7 +115,10 @@ class Planner:
     def _setup(self) -> plans.SetupPlan:
         found, run = self._found, self._run
         tried = [backend for _, backend in found.backends()]
-        kinds = sorted({digest(b.settings.section, b.settings.without_limits()) for b in tried})
+        # One that has an interpreter of its own is first started by the stage that uses it.
+        needs = [(backend, backend.requirements(run.runners)) for backend in tried]
+        here = [backend for backend, need in needs if not need or need.package == "etude"]
+        kinds = sorted({digest(b.settings.section, b.settings.without_limits()) for b in here})
         return plans.SetupPlan(
             hashes=self._hashes("setup", start=_start_hash(self._start), tried=digest(kinds)),
             seed=run.seed,

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from etude.algorithms.registry import algorithm_of
 from etude.collection.budget import Budget
 from etude.collection.collector import RolloutCollector
 from etude.collection.sources.base import Round
@@ -32,8 +31,8 @@ from etude.utils.work import work_folder
 def train(project: Project, version: str) -> None:
     plan = TrainPlan.read(project.plan("train", version))
     parent = project.checkpoint(plan.parent)
-    algorithm = algorithm_of(plan.algorithm, project.root)
-    if algorithm.trains_weights and has_lost_optimizer(parent):
+    source = source_of(plan.algorithm, project.root)
+    if source.algorithm.trains_weights and has_lost_optimizer(parent):
         raise NotFound(
             f"{version} needs the optimizer's state of {plan.parent}, which `keep` or `etude gc` "
             "has freed. Go on from a newer version, or run `dvc repro --force` to train them all "
@@ -60,7 +59,7 @@ def train(project: Project, version: str) -> None:
         with atomic(project.checkpoint(version)) as checkpoint:
             copy(checkpointer.checkpoint, checkpoint)
             origin, met = Provenance.read(parent) or Provenance(), _tasks_met(project, folders)
-            origin.after_training_on(met, are_examples=algorithm.source == "file").write(checkpoint)
+            origin.after_training_on(met, are_examples=source.reads_examples).write(checkpoint)
 
 
 def _tasks_met(project: Project, folders: list[Path]) -> Iterator[Task]:
