@@ -274,7 +274,7 @@ def test_algorithms_share_the_first_rollouts_and_a_line_starts_from_its_own_pres
     lines = {name: {"from": "v0", "algorithm": name} for name in ("grpo", "rloo", "sft")}
     project.set(algorithm={"preset": "rloo", "kl": 0.5}, versions=lines)
     found = {name: line.settings.algorithm for name, line in compose(project.root).versions.items()}
-    assert [(found[n].advantage, found[n].kl) for n in lines] == [
+    assert [(found[n].value_of("advantage"), found[n].value_of("kl")) for n in lines] == [
         ("grpo", 0),
         ("rloo", 0.5),
         ("grpo", 0),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -85,7 +85,10 @@ def compose(root: Path, params: Layer | None = None) -> Config:
         line = params.below("versions", name)
         sections = expand(line.without("from", "verl"), root, with_defaults=False)
         own = _Scope(sections, verl.read_section(line, shared.verl))
-        versions[name] = VersionConfig(**vars(_compose([shared, own], run.verl)), parent=parent)
+        found = _compose([shared, own], run.verl)
+        # The tasks are the run's, though data.path may refer to a key that the line overrides.
+        settings = found.settings.model_copy(update={"data": run.settings.data})
+        versions[name] = VersionConfig(**vars(replace(found, settings=settings)), parent=parent)
     return Config(**vars(run), versions=versions)
 
 

@@ -162,6 +162,10 @@ def served_project(project, folder, mlflow):
             by_hand = project.command("dvc", "repro", status=255)
             second = project.command("etude", "run", status=5)
             is_untouched = project.snapshot() == before
+            # Prefect's scheduler may have been adding runs as their schedule was deleted.
+            for run in prefect.runs("SCHEDULED"):
+                with suppress(httpx2.HTTPStatusError):
+                    prefect.call("DELETE", f"flow_runs/{run['id']}")
             poll(lambda: len(prefect.runs("SCHEDULED", "PENDING", "RUNNING")) == 1)
         [first] = prefect.runs("RUNNING")
         yield prefect, prefect.finish(first), (refused, by_hand, second, is_untouched)

@@ -196,7 +196,7 @@ class Planner:
     def _adapt(self, line: VersionConfig) -> plans.AdaptPlan:
         algorithm = algorithm_of(settings := line.settings.algorithm)
         keys = type(settings).model_fields.keys() - {*algorithm.loss_keys}
-        hashes = self._hashes("adapt", algorithm) | self._own(line, keys)
+        hashes = self._hashes("adapt", algorithm) | self._own(line, keys & {*algorithm.functions})
         return plans.AdaptPlan(hashes=hashes, algorithm=settings.only(*keys))
 
     def _train(self, line: VersionConfig) -> plans.TrainPlan:
