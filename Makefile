@@ -1,7 +1,8 @@
 PYTHON ?= python3
 READY := .venv/.ready
 EXAMPLES_READY := .venv/agentscope/.ready examples/node_modules/.ready
-WORKERS := 2
+# Tests often wait for a process or a server, so a third worker keeps two cores busy.
+WORKERS := 3
 PYTEST = .venv/bin/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 # $(call install,ENVIRONMENT) is pip's command, or uv's if UV names that program.
 install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet
@@ -27,8 +28,7 @@ run: $(READY)
 test: examples
 	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
 
-# The next three in one run. They often wait for a server, so a third worker keeps two cores busy.
-test-slow: WORKERS := 3
+# The next three in one run.
 test-slow: $(READY) browser
 	$(PYTEST) $(UNATTENDED) $(ALGORITHMS) tests/envs
 

@@ -61,8 +61,8 @@ def test_rounds_give_the_weights_of_as_many_versions_and_load_each_model_once(
     project.prepare()
     for version in chain:
         project.make(version)
-    loads, load = [], weights.load_model
-    monkeypatch.setattr(weights, "load_model", lambda *a: loads.append(a) or load(*a))
+    loads, load = [], weights.LoadedModel
+    monkeypatch.setattr(weights, "LoadedModel", lambda *a: loads.append(a) or load(*a))
     project.make("online")
     assert len(loads) == 3  # by collect, and by the train stage's sampler and trainer
     assert weights_of(project, "online") == weights_of(project, "v4") != weights_of(project, "v3")

@@ -211,5 +211,5 @@ def test_a_failed_stage_sends_its_log_to_a_persist_root_that_is_a_folder(project
     project.prepare()
     project.command(sys.executable, "stages/evaluate.py", "v0", status=4, PROBE_OUTAGE="1")
     [log] = (tmp_path / "kept").glob("*/logs/stages.log")
-    assert "evaluate@v0: TransientError" in log.read_text()
+    assert "evaluate@v0: TooManyErrors" in log.read_text()
     assert "the judge is down" in log.read_text()
