@@ -49,6 +49,12 @@ def test_its_plans_are_read_and_its_stages_run_from_them(old):
     assert Version.read(old.files.checkpoint("v1")).step == trained.step > 0
 
 
+def test_its_validation_rollouts_are_compared_without_running_the_agent(old, capsys):
+    (old.root / "probe_agent.py").unlink()
+    main(["compare", "v0", "champion"])
+    assert "val 0" in capsys.readouterr().out
+
+
 def test_its_store_goes_on(old):
     ids = old.json("expected.json")["store"]
 

@@ -88,7 +88,7 @@ def _record(project: Project, plan: EvaluatePlan, name: str) -> Path | None:
     score, folder = project.score(own), project.evaluation(own)
     if not (score.exists() and (folder / ROLLOUTS_FILE).exists()):
         return None
-    return folder if read_json(score)["key"] == evaluation_key(project, plan, own) else None
+    return folder if read_json(score)["key"] == evaluation_key(project, own) else None
 
 
 def _target(project: Project, plan: EvaluatePlan, name: str) -> EvalTarget:

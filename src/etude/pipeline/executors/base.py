@@ -105,6 +105,6 @@ def _is_current(project: Project, plan: ReportPlan, name: str) -> bool:
     if not ((checkpoint / VERSION_FILE).exists() and score.exists()):
         return False
     parent = Version.read(project.checkpoint(plan.parents[name]))
-    now = {"key": evaluation_key(project, plan.evaluation, name), "recipe": recipe(project, name)}
+    now = {"key": evaluation_key(project, name), "recipe": recipe(project, name)}
     is_scored = now.items() <= read_json(score).items()
     return is_scored and Version.read(checkpoint).parent == parent.id

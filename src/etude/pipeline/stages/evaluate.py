@@ -6,7 +6,7 @@ from etude.collection.budget import Budget
 from etude.config.plans import EvaluatePlan
 from etude.evaluation.scores import summarize
 from etude.evaluation.targets import EvalTarget
-from etude.schema.files import write_json, write_text
+from etude.schema.files import read_json, write_json, write_text
 from etude.schema.identity import digest, file_digest
 from etude.schema.layout import METRICS_FILE, Project
 from etude.schema.tables import TASKS
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def evaluate(project: Project, version: str) -> None:
     plan = EvaluatePlan.read(project.plan("evaluate"))
     checkpoint, out = project.checkpoint(version), project.evaluation(version)
-    key, version_id = evaluation_key(project, plan, version), Version.read(checkpoint).id
+    key, version_id = evaluation_key(project, version), Version.read(checkpoint).id
     tasks = list(TASKS.read(project.tasks("val")))
     with work_folder(project, f"evaluate@{version}", key) as work:
         rollouts = EvalTarget.of_checkpoint(version, plan, checkpoint).run(
@@ -38,9 +38,12 @@ def evaluate(project: Project, version: str) -> None:
     show_version(project, version)
 
 
-def evaluation_key(project: Project, plan: EvaluatePlan, version: str) -> str:
-    version_id = Version.read(project.checkpoint(version)).id
-    return digest(plan.key, file_digest(project.tasks("val")), version_id)
+def evaluation_key(project: Project, version: str) -> str:
+    # From the plan's file, since another release may dump the same settings otherwise.
+    plan = digest(read_json(project.plan("evaluate")))
+    return digest(
+        plan, file_digest(project.tasks("val")), Version.read(project.checkpoint(version)).id
+    )
 
 
 def recipe(project: Project, version: str) -> str:
