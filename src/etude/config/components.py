@@ -84,7 +84,8 @@ class ComponentSettings(Section):
         if not isinstance(values, dict) or (kind := cls.class_for(values)) is cls:
             return validate(values)
         others = [key for key in values if key not in kind.model_fields]
-        foreign = {key: values[key] for key in others if key in cls.all_keys().model_fields}
+        known = cls.all_keys().model_fields if others else {}
+        foreign = {key: values[key] for key in others if key in known}
         settings = kind.model_validate({k: v for k, v in values.items() if k not in foreign})
         if foreign:
             settings._foreign = cls.all_keys()(**foreign).model_dump(exclude_defaults=True)

@@ -138,9 +138,11 @@ class Planner:
             trained_on=found.trained_on(),
         )
 
-    def _agent(self, stage: str, settings: Settings, sampler: SamplerSettings) -> dict[str, Any]:
+    def _agent(
+        self, stage: str, settings: Settings, sampler: SamplerSettings, *components: object
+    ) -> dict[str, Any]:
         return {
-            "hashes": self._hashes(stage, sampler_of(sampler), agent=self._agent_hash),
+            "hashes": self._hashes(stage, sampler_of(sampler), *components, agent=self._agent_hash),
             "seed": settings.seed,
             "task": settings.task,
             "model": self.model,
@@ -177,8 +179,10 @@ class Planner:
     def _collect(self, line: VersionConfig) -> plans.CollectPlan:
         settings, source = line.settings, self._found.source(line)
         sampler = source.sampler(settings) or settings.sampler
+        # Rollouts that no setting of the algorithm's decides do not depend on its code either.
+        deciding = [source.algorithm] if source.keys else []
         plan = plans.CollectPlan(
-            **self._agent("collect", settings, sampler),
+            **self._agent("collect", settings, sampler, source, *deciding),
             decoding=source.decoding(settings).alone(),
             parent=line.parent,
             collect=settings.collect,
@@ -186,11 +190,8 @@ class Planner:
             data=None,
         )
         plan = source.plan(plan, line)
-        # Rollouts that no setting of the algorithm's decides do not depend on its code either.
-        deciding = [source.algorithm] if source.keys else []
-        code = self._hashes("collect", sampler_of(sampler), source, *deciding)
         data = {"data": self._data_hash} if plan.data else {}
-        hashes = plan.hashes | code | self._own(line, source.keys) | data
+        hashes = plan.hashes | self._own(line, source.keys) | data
         return plan.model_copy(update={"hashes": hashes})
 
     def _adapt(self, line: VersionConfig) -> plans.AdaptPlan:
