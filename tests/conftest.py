@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,19 @@ def tiny_model(tmp_path_factory):
         if not (folder / architecture).exists():
             save_tiny_model(architecture, folder / architecture)
         return folder / architecture
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    """As `tiny_model`, with a tokenizer that can spell JSON."""
+    from tests.support.models import save_byte_model
+
+    @cache
+    def get(architecture="llama"):
+        save_byte_model(architecture, folder := tmp_path_factory.mktemp("bytes"))
+        return folder
 
     return get
 

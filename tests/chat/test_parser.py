@@ -6,7 +6,7 @@ from etude.chat.parser import ReplyParser
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query
 from etude.schema.tool_formats import TOOL_FORMATS
-from tests.support.calls import TOOLS, WEATHER, hermes, llama, uses
+from tests.support.calls import TOOLS, hermes, llama
 
 PIECES = ["<think>", "</think>", "<tool_call>", hermes(), llama(), "{", "<", "\n", " ", "a", "b"]
 
@@ -56,19 +56,3 @@ def test_a_model_that_does_not_reason_keeps_the_tags_as_content():
 def test_one_bad_call_leaves_the_whole_reply_as_content():
     text = f"{hermes()}\n<tool_call>oops</tool_call>"
     assert reader(tools=TOOLS).finished(text, 0) == AssistantMessage(text)
-
-
-def test_only_a_strict_tool_checks_its_arguments():
-    strict = [{"type": "function", "function": WEATHER | {"strict": True}}]
-    wrong = hermes().replace('"Zürich"', "5")
-    assert reader(tools=strict).finished(wrong, 0) == AssistantMessage(wrong)
-    lenient = reader(tools=TOOLS).finished(wrong, 0).to_json()
-    assert uses(lenient["tool_calls"]) == [("weather", {"city": 5})]
-    assert len(reader(tools=strict).finished(hermes(), 0).tool_calls) == 1
-
-
-def test_a_schema_that_cannot_be_resolved_fits_no_call():
-    function = WEATHER | {"strict": True, "parameters": {"$ref": "#/$defs/missing"}}
-    assert reader(tools=[{"function": function}]).finished(hermes(), 0) == AssistantMessage(
-        hermes()
-    )

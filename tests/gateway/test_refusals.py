@@ -84,6 +84,11 @@ def test_a_body_that_is_not_json_is_refused(attempt, body):
         ({"max_tokens": 0}, "max_tokens"),
         ({"top_p": 1.5}, "top_p"),
         ({"stop": [1]}, "stop.0"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"logit_bias": {"99999999": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"tools": [{"type": "custom"}]}, "tools.0.type"),
         ({"tools": [{"type": "function", "function": BAD_SCHEMA}]}, "tools.0.function"),
@@ -102,14 +107,7 @@ def test_a_bad_value_is_refused_by_name(attempt, body, param):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [
-        ("presence_penalty", 0.5),
-        ("logit_bias", {"5": -100}),
-        ("response_format", {"type": "json_object"}),
-        ("reasoning_effort", "low"),
-        ("functions", [WEATHER]),
-        ("top_k", 5),
-    ],
+    [("functions", [WEATHER]), ("modalities", ["audio"]), ("web_search_options", {"a": 1})],
 )
 def test_an_unsupported_parameter_is_refused_even_in_a_stream(attempt, name, value):
     with pytest.raises(openai.BadRequestError) as refused:
@@ -120,7 +118,8 @@ def test_an_unsupported_parameter_is_refused_even_in_a_stream(attempt, name, val
 
 def test_parameters_that_change_nothing_are_accepted(attempt):
     neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}}
-    attempt.chat(user="me", store=True, stop=None, tools=[], audio=None, **neutral)
+    vendors = {"reasoning_effort": "low", "service_tier": "flex", "verbosity": "low", "store": True}
+    attempt.chat(user="me", **vendors, stop=None, tools=[], audio=None, **neutral)
     assert len(attempt.calls) == 1
 
 

@@ -65,7 +65,9 @@ def test_output_items_that_are_sent_back_continue_the_same_sample(site, text):
 
 
 def test_a_named_tool_is_called(site):
-    attempt = site.attempt(scripted(" {}}"))
+    attempt = site.attempt(
+        scripted('<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>')
+    )
     choice = {"type": "function", "name": "clock"}
     [item] = respond(attempt, tools=FLAT_TOOLS, tool_choice=choice).output
     assert (item.name, item.arguments) == ("clock", "{}")

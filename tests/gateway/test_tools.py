@@ -68,28 +68,6 @@ def test_reasoning_that_the_template_strips_starts_a_new_sample(site, template):
 
 
 @pytest.mark.parametrize(
-    ("template", "choice", "rest"),
-    [
-        ("smollm2", "required", hermes().partition('"name":')[2]),
-        ("always_thinks", "required", hermes().partition('"name":')[2]),
-        ("hermes", "weather", hermes().partition('"arguments":')[2]),
-        ("llama", "required", llama().partition('"name":')[2]),
-        ("llama", "weather", llama().partition('"parameters":')[2]),
-    ],
-)
-def test_a_required_call_is_begun_in_the_prompt_and_only_its_rest_is_trained(
-    site, template, choice, rest
-):
-    attempt = site.attempt(model := scripted(rest, "It rains.", template=template))
-    named = {"type": "function", "function": {"name": choice}}
-    converse(attempt, tool_choice=choice if choice == "required" else named)
-    first = attempt.calls[0]
-    assert uses(first.response["tool_calls"]) == [("weather", {"city": "Zürich"})]
-    assert (first.response["content"], model.chat.decode(first.completion_ids)) == (None, rest)
-    assert prefix_breaks(attempt.calls) == (template == "always_thinks")
-
-
-@pytest.mark.parametrize(
     ("text", "options"),
     [
         (hermes().replace('"}}', '"'), {"tools": TOOLS}),

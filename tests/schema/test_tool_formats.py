@@ -8,12 +8,11 @@ OSLO = ("weather", {"city": "Oslo"})
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_what_a_format_writes_it_reads_and_can_begin(name):
+def test_what_a_format_writes_it_reads(name):
     form = TOOL_FORMATS[name]
     uses = [("echo", {"text": '</tool_call>; "<tool_call>" {é}', "n": [1, None]}), ("clock", {})]
     text = form.write(uses)
     assert form.read(text) == ("", uses)
-    assert text.startswith(form.opening("echo")) and text.startswith(form.opening(None))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import string
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
@@ -33,12 +33,20 @@ ARCHITECTURES = {
 }
 ON_TREE = ["llama", "qwen2", "qwen3", "mistral", "gemma3_text"]
 PLAIN = ["lfm2", "granite"]
+_JSON_TEXT = '{"name": "card", "arguments": {"city": ["Zürich", null, true]}, "n": [{}, 10]}, {""}'
 
 
 def save_tiny_model(architecture, folder):
+    backend = Tokenizer(BPE({token: at for at, token in enumerate(TOKENS)}, [("a", "b")]))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(SPECIAL)
+    _save(architecture, folder, backend, len(TOKENS), TEMPLATE)
+
+
+def _save(architecture, folder, backend, logits, template):
     config = transformers.AutoConfig.for_model(
         architecture,
-        vocab_size=len(TOKENS),
+        vocab_size=logits,
         hidden_size=32,
         intermediate_size=64,
         num_hidden_layers=2,
@@ -53,11 +61,24 @@ def save_tiny_model(architecture, folder):
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    backend = Tokenizer(BPE({token: at for at, token in enumerate(TOKENS)}, [("a", "b")]))
-    backend.decoder = decoders.Fuse()
-    backend.add_special_tokens(SPECIAL)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=TOKENS[END]
     )
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
+
+
+def save_byte_model(architecture, folder, template=TEMPLATE):
+    """Its tokenizer spells any text, in tokens that run across JSON's punctuation as real ones do.
+
+    As with Qwen, there are more logits than tokens.
+    """
+    backend = Tokenizer(BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([_JSON_TEXT], trainer)
+    _save(architecture, folder, backend, backend.get_vocab_size() + 37, template)

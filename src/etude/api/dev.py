@@ -98,7 +98,11 @@ def try_out(
         requested += new_group(pattern, task, str(number), seeds)
     own = {**resources, **(read_resources(checkpoint) if checkpoint else {})}
     decoding, agents = run.collect.decoding, run.collect.trained_agents
-    policy = PolicySpec(project.root, checkpoint, decoding, own, trained_agents=agents)
+    explores = sampler_of(run.sampler).loads_weights
+    sampling = run.collect.agent_sampling if explores else "reseeded"
+    policy = PolicySpec(
+        project.root, checkpoint, decoding, own, trained_agents=agents, sampling=sampling
+    )
     with TemporaryDirectory() as folder:
         with RolloutCollector(plan, Path(folder, "store.db"), None) as collector:
             collector.run(requested, policy)

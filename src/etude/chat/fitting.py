@@ -48,14 +48,10 @@ class TemplateAdapter:
         twice = _try(chat, _TWICE)
         self._takes_repeats = all(message.text in twice for message in _TWICE)
 
-    def render(self, messages: list[Message], tools: list[Json], flags: dict[str, bool]) -> str:
+    def render(self, messages: list[Message], tools: list[Json], flags: Json) -> str:
         """The prompt's text. What the template refuses is tried again as text, in strict turns."""
         messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-        # `strict` is checked on the reply, and would only lengthen the prompt.
-        tools = [
-            tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}}
-            for tool in tools
-        ]
+        tools = without_strict(tools)  # which the grammar sees to
         guided = self._with_guide(messages, tools) if tools else messages
         messages, tools = (messages, tools) if self.has_native_tools else (guided, [])
         try:
@@ -80,11 +76,7 @@ class TemplateAdapter:
     def _with_guide(self, messages: list[Message], tools: list[Json]) -> list[Message]:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         guide = f"You can use these tools:\n{listing}\nTo use one, reply in this form:\n"
-        guide += self.tool_format.example
-        first, *rest = messages
-        if first.role == "system":
-            return [with_paragraph(first, guide), *rest]
-        return [Message.of("system", guide), *messages]
+        return with_instruction(messages, guide + self.tool_format.example)
 
     def _in_known_roles(self, messages: list[Message], strictly: bool = False) -> list[Message]:
         """Gives a message that the template would refuse or drop to a role that it knows."""
@@ -132,6 +124,21 @@ def parsed_arguments(arguments: str) -> Any:
     return arguments if nests_too_deeply(parsed) else parsed
 
 
+def without_strict(tools: list[Json]) -> list[Json]:
+    return [
+        tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}}
+        for tool in tools
+    ]
+
+
+def with_instruction(messages: list[Message], text: str) -> list[Message]:
+    """The messages with a paragraph added to the system's."""
+    first, *rest = messages
+    if first.role in ("system", "developer"):
+        return [with_paragraph(first, text), *rest]
+    return [Message.of("system", text), *messages]
+
+
 def with_paragraph(message: Message, text: str) -> Message:
     return replace(message, content=(*message.content, _BLANK, TextPart(text)))
 
@@ -162,7 +169,7 @@ def _native_format(chat: ChatTemplate) -> str | None:
     if "Sounds the depth." not in text or "Nine in all." not in text:
         return None
     written = (name for name, form in TOOL_FORMATS.items() if _writes_calls(chat, form, 1))
-    is_taught = _squeezed(TOOL_FORMATS["hermes"].opening(None)) in _squeezed(text)
+    is_taught = f'{TOOL_FORMATS["hermes"].opener}{{"name":' in _squeezed(text)
     return next(written, "hermes" if is_taught else None)
 
 

@@ -119,6 +119,32 @@ class FunctionSpec(OpenAIObject):
         return merged({"function": self.extras}, self.tool())
 
 
+class SchemaFormat(OpenAIObject):
+    """A named JSON schema for a reply."""
+
+    name: str = "reply"
+    description: str | None = None
+    schema_: Json = Field({"type": "object"}, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(OpenAIObject):
+    """The form that a reply's content must have."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _match_the_type(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema) or "schema" in self.extras:
+            raise ValueError("a schema goes in `json_schema`, with the type `json_schema`")
+        return self
+
+    def to_json(self) -> Json | None:
+        """A query's `response_format`, which is None for free text."""
+        return None if self.type == "text" else self.model_dump(by_alias=True, exclude_none=True)
+
+
 class NamedFunction(OpenAIObject):
     """The function that `tool_choice` asks for."""
 

@@ -1,25 +1,30 @@
 """Messages to token ids and back, for one chat template."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from etude.chat.fitting import TemplateAdapter
-from etude.chat.parser import END_THINK, THINK, ReplyParser, check_strict_schemas
+from etude.chat.fitting import TemplateAdapter, with_instruction
+from etude.chat.parser import END_THINK, THINK, ReplyParser
 from etude.chat.template import ChatTemplate, RenderError, stop_ids
 from etude.config.settings import ModelSettings
 from etude.schema.errors import Unsupported
 from etude.schema.messages import Message, TextPart, ToolCall
 from etude.schema.queries import Query
+from etude.schema.records import Json
 from etude.schema.sampling import FIXED_NOW
+from etude.schema.text import json_text
 
 # A tokenizer takes some hundred bytes for each character, so a long text is counted in pieces.
 _PIECE = 2**15
 # Far more than the tokens that a cut between two pieces adds.
 _CUT_TOKENS = 64
+_PROBE_SCHEMA = {"type": "object", "properties": {"fathoms": {"type": "number"}}}
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,8 @@ class PromptText:
     """The text that a model is to continue."""
 
     text: str
-    opening: str = ""  # the end of `text` that begins the reply, and that the model did not choose
+    opening: str = ""  # the end of `text` that begins the reply: the tag that opens reasoning
+    may_reason: bool = False
 
 
 class Renderer:
@@ -71,43 +77,53 @@ class Renderer:
         return {}
 
     def render(self, query: Query) -> PromptText:
-        """The prompt for a query's messages and tools."""
-        flags = self.template_flags(query.enable_thinking)
-        text = self._adapter.render(query.messages, query.tools, flags)
+        """The prompt for a query's messages, tools and schema."""
+        messages, flags = query.messages, dict[str, Any](self.template_flags(query.enable_thinking))
+        if (form := query.response_format) and "json_schema" in form and self._takes_schemas:
+            flags |= _schema_variables(form)
+        elif form:
+            messages = with_instruction(messages, format_instruction(form))
+        text = self._adapter.render(messages, query.tools, flags)
         is_thinking = self.reasons and text.rstrip().endswith(THINK)
-        forced = ""
-        if query.tool_choice == "required":
-            only, *others = query.callable_tools
-            forced = self.tool_format.opening(None if others else only)
-            forced = f"\n{END_THINK}\n\n{forced}" if is_thinking else forced
-        return PromptText(text + self._chat.as_text(forced), THINK * is_thinking + forced)
+        has_thought = text.rstrip().endswith(END_THINK) or flags.get("enable_thinking") is False
+        return PromptText(text, THINK * is_thinking, self.reasons and not has_thought)
+
+    @cached_property
+    def _takes_schemas(self) -> bool:
+        """Whether the template has a place of its own for a reply's schema."""
+        form = {"type": "json_schema", "json_schema": {"name": "probe", "schema": _PROBE_SCHEMA}}
+        with suppress(RenderError):
+            question = [Message.of("user", "Deep?")]
+            return "fathoms" in self._adapter.render(question, [], _schema_variables(form))
+        return False
 
     def encode_prompt(self, query: Query, limit: int) -> tuple[list[int], ReplyParser]:
         """A query's ids, fewer than `limit`, and the parser of the reply that follows them.
 
         Refusing a prompt costs little, however long it is.
         """
-        opening = ""
+        prompt = PromptText("")
         if query.prompt is None:
             # Each takes a token at the least, and some templates are slow for many.
             if len(query.messages) + len(query.tools) >= limit:
                 raise _too_long(limit)
             prompt = self.render(query)
-            ids, opening = self._encode(prompt.text, limit, is_raw=False), prompt.opening
+            ids = self._encode(prompt.text, limit, is_raw=False)
         elif isinstance(query.prompt, str):
             ids = self._encode(query.prompt, limit, is_raw=True)
         else:
             ids = query.prompt
         if len(ids) >= limit:
             raise _too_long(limit, str(len(ids)))
-        if not ids or not 0 <= min(ids) <= max(ids) < self._chat.vocabulary_size:
-            last = self._chat.vocabulary_size - 1
+        last = self._chat.vocabulary_size - 1
+        if not ids or not 0 <= min(ids) <= max(ids) <= last:
             message = f"The prompt must be one or more tokens, with ids from 0 to {last}."
             raise RenderError(message, "prompt")
-        # Last, since it is slow for a schema that no context could hold.
-        check_strict_schemas(query.tools)
+        if any(token > last for token, _ in query.controls.logit_bias):
+            message = f"logit_bias takes this model's own token ids, from 0 to {last}."
+            raise RenderError(message, "logit_bias")
         reasons = self.reasons and query.prompt is None
-        return ids, ReplyParser(query, self.tool_format, reasons, opening)
+        return ids, ReplyParser(query, self.tool_format, reasons, prompt.opening, prompt.may_reason)
 
     def encode_turn(
         self, query: Query, reply: Message, *, is_whole: bool = True
@@ -187,6 +203,20 @@ class Renderer:
             text = self._chat.decode(prompt_ids + reply_ids)
             self._omitted[shape] = [place for mark, place in places.items() if mark not in text]
         return self._omitted[shape]
+
+
+def format_instruction(form: Json) -> str:
+    """What tells a model a `response_format`."""
+    if not (named := form.get("json_schema")):
+        return "Reply with a JSON object."
+    purpose = f"\n{named['description']}" if named.get("description") else ""
+    return f"Reply with JSON that fits this schema:\n{json_text(named['schema'])}{purpose}"
+
+
+def _schema_variables(form: Json) -> Json:
+    """A `response_format` under each of the names by which some template knows it."""
+    text = json_text(schema := form["json_schema"]["schema"])
+    return {"response_format": form, "response_schema": schema, "json_schema": text}
 
 
 def _too_long(limit: int, size: str = "more") -> RenderError:

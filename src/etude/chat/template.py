@@ -3,6 +3,7 @@
 import json
 import re
 import string
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -57,11 +58,11 @@ class ChatTemplate:
         messages: list[Json],
         tools: list[Json] | None = None,
         now: datetime | None = None,
-        **flags: bool,
+        **flags: Any,
     ) -> str:
         """The prompt for the next assistant turn. `now` takes the place of the clock."""
-        given = [messages, tools]
-        messages, tools = marked = self.as_text(given)
+        given = [messages, tools, flags]
+        messages, tools, flags = marked = self.as_text(given)
         try:
             source = self.tokenizer.get_chat_template(tools=tools)
             if now and "strftime_now" in source:
@@ -93,6 +94,16 @@ class ChatTemplate:
         }
         longest_first = sorted(texts - _MARKERS - _RESULT_TAGS, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The control token with which the template ends a reply, if it has one."""
+        said = ("user", "Deep?"), ("assistant", "Nine in all."), ("user", "Sure?")
+        with suppress(RenderError):
+            text = self.render([{"role": role, "content": content} for role, content in said])
+            after = self.encode(text.partition("Nine in all.")[2])
+            return next((token for token in after[:1] if token in self._control_ids), None)
+        return None
 
     def encode(self, text: str, *, is_raw: bool = False) -> list[int]:
         """A text's ids. A raw text, which came through no template, gets the start token."""

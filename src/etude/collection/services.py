@@ -30,7 +30,7 @@ from etude.runner.loop import RunnerLoop
 from etude.runner.spec import load_runner_spec
 from etude.schema.files import write_text
 from etude.schema.resources import Resource
-from etude.schema.sampling import Decoding
+from etude.schema.sampling import AgentSampling, Decoding
 from etude.schema.version import Memory
 from etude.store.client import open_store
 from etude.store.interface import Store
@@ -53,6 +53,7 @@ class PolicySpec:
     resources: dict[str, Resource]
     for_training: bool = False
     trained_agents: str | None = None
+    sampling: AgentSampling = "kept"
     teacher: str | None = None  # who answers in the model's place
     memory: Memory | None = None  # whose tips the model is shown
 
@@ -114,7 +115,7 @@ def start_services(
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
         swappable = SwappableModel(model)
-        gateway = Gateway(store, queue, swappable, helpers, policy.trained_agents)
+        gateway = Gateway(store, queue, swappable, helpers, policy.trained_agents, policy.sampling)
         address = stack.enter_context(hosted(gateway, runners, add_routes, ray_token))
         rules = Rules(
             runners.timeout_seconds,

@@ -11,7 +11,7 @@ from etude.config.secrets import KEY_REFERENCE
 from etude.config.section import Count, Limit, NonNegative, Positive, Section
 from etude.schema.identity import digest
 from etude.schema.records import Json
-from etude.schema.sampling import DECODING_KEYS, Decoding
+from etude.schema.sampling import DECODING_KEYS, AgentSampling, Decoding
 
 TopP = Annotated[float, Field(gt=0, le=1)]
 
@@ -95,7 +95,12 @@ class CollectSettings(DecodingSettings):
     tasks: Count = 32
     group_size: Count = 8
     temperature: Positive = 1.0
+    override_sampling: bool = True  # its temperature and top-p replace the agent's
     trained_agents: str | None = None
+
+    @property
+    def agent_sampling(self) -> AgentSampling:
+        return "replaced" if self.override_sampling else "reseeded"
 
     @field_validator("trained_agents")
     @classmethod

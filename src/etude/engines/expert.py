@@ -15,6 +15,8 @@ class ExpertModel:
     name, weights_id = EXPERT, ""
 
     def begin(self, query: Query, seed: int, on_progress: OnProgress) -> ReadyReply:
+        if query.counts_only:
+            return ReadyReply(Reply.of_count(0))
         if not isinstance(text := query.others.get(DICTATION), str):
             message = (
                 f"With `teacher: {EXPERT}` the agent gives each reply itself, as `{DICTATION}` in "

@@ -3,9 +3,10 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 
+from etude.chat.grammar import GrammarCompiler
 from etude.chat.openai_format import TEMPLATE_OPTIONS
 from etude.chat.renderer import Renderer
 from etude.chat.template import ChatTemplate, RenderError
@@ -15,7 +16,7 @@ from etude.engines.model import OnProgress
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
-from etude.schema.sampling import Decoding, Sampler, Token
+from etude.schema.sampling import DECODING_KEYS, Decoding, Sampler, Token
 from etude.utils.http import ApiError, unsupported
 
 
@@ -35,6 +36,9 @@ class TokenModel:
         self.name, self.renderer = self.settings.path, Renderer(self.chat, self.settings, self.now)
         # Off the server's loop. Only one, so that calls reach the sampler in the order they came.
         self.tokenizing = ThreadPoolExecutor(1, "etude-tokenizer")
+        # Apart, so that a large schema holds up no free call.
+        self.compiling = ThreadPoolExecutor(1, "etude-grammar")
+        self.grammars = GrammarCompiler(self.chat)
 
     def begin(self, query: Query, seed: int, on_progress: OnProgress) -> "_Generation":
         for name in query.others:
@@ -88,10 +92,7 @@ class _Generation:
         """Encodes the prompt, and settles how to sample and how to read the reply."""
         model, query, defaults = self._model, self._query, self._model.defaults
         limit, wanted = model.sampler.max_model_len, query.max_tokens or defaults.max_tokens
-        try:
-            self._prompt_ids, self._parser = model.renderer.encode_prompt(query, limit)
-        except RenderError as error:
-            raise ApiError(400, error.code, str(error), error.param) from error
+        self._prompt_ids, self._parser = model.renderer.encode_prompt(query, limit)
         self._without_tips: list[int] = []
         if query.tips:
             # Tips must not be what cuts a reply short, or has a call refused.
@@ -107,13 +108,32 @@ class _Generation:
             max_tokens=min(wanted, limit - len(self._prompt_ids)),
             seed=seed,
             top_logprobs=query.top_logprobs or 0,
+            controls=query.controls,
         )
 
+    def _constrain(self) -> None:
+        grammar = self._model.grammars.write(self._parser)
+        controls = self._query.controls._replace(grammar=grammar)
+        matcher = self._model.grammars.matcher(grammar)
+        self._decoding = replace(self._decoding, controls=controls, matcher=matcher)
+
     async def _complete(self, seed: int) -> Reply:
-        await asyncio.wrap_future(self._model.tokenizing.submit(self._prepare, seed))
+        try:
+            await asyncio.wrap_future(self._model.tokenizing.submit(self._prepare, seed))
+            if self._query.counts_only:
+                return Reply.of_count(len(self._prompt_ids))
+            if self._query.is_constrained:
+                await asyncio.wrap_future(self._model.compiling.submit(self._constrain))
+            return await self._sample()
+        except RenderError as error:
+            raise ApiError(400, error.code, str(error), error.param) from error
+
+    async def _sample(self) -> Reply:
         try:
             sampled = self._model.sampler.submit(self._prompt_ids, self._decoding, self._hear)
             completion = await asyncio.wrap_future(sampled)
+        except RenderError:
+            raise  # the grammar has outgrown its limits
         except Exception as error:
             message = f"The sampler failed: {type(error).__name__}: {error}"
             raise ApiError(500, "sampler_error", message) from error
@@ -121,10 +141,11 @@ class _Generation:
 
     def _reply(self, tokens: list[Token], finish_reason: str) -> Reply:
         # A client may send one seed in every turn, and its calls' ids must still differ.
-        turn_seed = self._decoding.seed + len(self._prompt_ids)
+        decoding = self._decoding
+        turn_seed = decoding.seed + len(self._prompt_ids)
         message = self._parser.finished(self._text(tokens), turn_seed)
-        sampling = asdict(self._decoding) | {"stop": self._query.stop}
-        del sampling["top_logprobs"], sampling["left_open"]
+        sampling = {name: getattr(decoding, name) for name in (*DECODING_KEYS, "seed")}
+        sampling |= {"stop": self._query.stop, **decoding.controls.to_json()}
         return Reply(
             message,
             "tool_calls" if message.tool_calls and finish_reason == "stop" else finish_reason,
@@ -134,6 +155,7 @@ class _Generation:
             prompt_ids=self._prompt_ids,
             completion_ids=[token.id for token in tokens],
             logprobs=[token.logprob for token in tokens],
+            forced=[token.is_forced for token in tokens] if decoding.matcher else [],
             token_details=None if self._query.top_logprobs is None else self._details(tokens),
             tips=(self._query.tips or []) if self._without_tips else [],
             prompt_ids_without_tips=self._without_tips,

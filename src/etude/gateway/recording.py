@@ -22,6 +22,7 @@ from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply
 from etude.schema.records import PROMPT_ROLE, Call, Span, Status
 from etude.schema.resources import AGENT_NAME, is_trained_agent
+from etude.schema.sampling import AgentSampling
 from etude.store.client import call_store
 from etude.store.interface import Store
 from etude.store.types import Lease, Outcome, StaleAttempt, reward_span
@@ -42,6 +43,7 @@ class Gateway:
     policy: Model
     auxiliary: Mapping[str, Model] = field(default_factory=dict)
     trained_agents: str | None = None  # a pattern
+    sampling: AgentSampling = "reseeded"
     redact: Redactor = field(default_factory=Redactor)
 
     def add_routes(self, app: FastAPI) -> None:
@@ -79,6 +81,9 @@ class Gateway:
         names = [] if helper else _names_for_policy(lease.key, agent)
         if parsed.model and parsed.model not in names:
             names.append(parsed.model)
+        trained = is_trained_agent(agent, self.trained_agents) and not helper
+        # An agent that is not trained has nothing to explore for.
+        sampling = "reseeded" if self.sampling == "replaced" and not trained else self.sampling
         recorder = _StoreRecorder(
             self.store,
             lease,
@@ -86,12 +91,12 @@ class Gateway:
             request_id=digest(content),
             agent=agent or helper,
             auxiliary=bool(helper),
-            trained=is_trained_agent(agent, self.trained_agents) and not helper,
+            trained=trained,
+            sampling=sampling,
             state=redact(request.headers.get(STATE_HEADER)),
             refusal=_second_model(names, self.auxiliary) if names[1:] else None,
         )
-        # Etude names a rollout by its group and a number, which saves asking the store.
-        return ApiResponse(parsed, model, recorder, group=lease.rollout_id.rsplit("-", 1)[0])
+        return ApiResponse(parsed, model, recorder)
 
     async def _step_reward(self, request: Request) -> Response:
         lease, content = await self._authorize(request), await from_body(request, read_json)
@@ -134,11 +139,17 @@ class _StoreRecorder(CallRecorder):
     agent: str | None
     auxiliary: bool
     trained: bool
+    sampling: AgentSampling
     state: str | None
     refusal: ApiError | None
     _started_at: float = field(default_factory=time.time)
     _asked: list[tuple[int, Query]] = field(default_factory=list)
     _has_waited: bool = False
+
+    def adjusted(self, query: Query) -> Query:
+        # Etude names a rollout by its group and a number, which saves asking the store.
+        query = replace(query, group=self.lease.rollout_id.rsplit("-", 1)[0])
+        return query.exploring() if self.sampling == "replaced" else query
 
     async def seeds(self, queries: list[Query]) -> list[int]:
         if self.refusal:
@@ -151,6 +162,8 @@ class _StoreRecorder(CallRecorder):
         if self.auxiliary:
             # A judge with a seed should treat all the rollouts of a group alike.
             return [(query.seed or 0) + choice for choice, query in enumerate(queries)]
+        if self.sampling == "kept" and queries[0].seed is not None:
+            return await super().seeds(queries)
         # A seed fixed in the agent must not make every rollout of a group the same.
         return [derive_seed(seed, index, query.seed) for index, query in self._asked]
 
@@ -193,6 +206,8 @@ class _StoreRecorder(CallRecorder):
     def _call(self, index: int, query: Query, reply: Reply) -> Call:
         temperature = reply.sampling.get("temperature", 1.0)
         is_exact = bool(reply.prompt_ids and reply.logprobs)
+        # Neither a greedy choice nor a forced one has a policy gradient.
+        has_choice = temperature > 0 and not (reply.forced and all(reply.forced))
         messages = [message.to_json() for message in query.messages]
         return Call(
             rollout_id=self.lease.rollout_id,
@@ -203,14 +218,15 @@ class _StoreRecorder(CallRecorder):
             model=self.model.name,
             weights_id=reply.weights_id or self.model.weights_id,
             auxiliary=self.auxiliary,
-            # A greedy choice has no policy gradient.
-            trainable=self.trained and is_exact and temperature > 0,
+            trainable=self.trained and is_exact and has_choice,
             messages=messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
             tools=query.tools or None,
+            response_format=query.response_format,
             response=reply.message.to_json(),
             prompt_ids=reply.prompt_ids,
             completion_ids=reply.completion_ids,
             logprobs=reply.logprobs,
+            forced=reply.forced,
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,
             tips=reply.tips,

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from fastapi import Response
@@ -31,6 +30,10 @@ _WAIT_SECONDS = 0.5
 class CallRecorder:
     """Seeds one request's queries, and is told how it ends. This base keeps no record."""
 
+    def adjusted(self, query: Query) -> Query:
+        """The query as the model is to get it."""
+        return query
+
     async def seeds(self, queries: list[Query]) -> list[int]:
         return [
             secrets.randbits(63) if query.seed is None else derive_seed(query.seed, choice)
@@ -50,12 +53,10 @@ class CallRecorder:
 class ApiResponse(Response):
     """The response to one API request, which asks the model while it is being sent."""
 
-    def __init__(
-        self, request: ApiRequest, model: Model, recorder: CallRecorder, group: str | None = None
-    ) -> None:
+    def __init__(self, request: ApiRequest, model: Model, recorder: CallRecorder) -> None:
         super().__init__()
         self._model, self._recorder = model, recorder
-        self._queries = [replace(query, group=group) for query in request.queries()]
+        self._queries = list(map(recorder.adjusted, request.queries()))
         self._writer = request.writer(model.name)
         self._streams, self._error_response = request.stream, request.error_response
         self._answers: list[PendingReply] = []

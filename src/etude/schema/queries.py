@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from etude.schema.messages import AssistantMessage, Message, ToolCall
 from etude.schema.records import Json
+from etude.schema.sampling import NO_CONTROLS, LogitControls
 
 # Logits that are divided by less could overflow, and the choice is as good as certain.
 _LEAST_TEMPERATURE = 1e-5
@@ -20,14 +21,17 @@ class Query:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None  # the one that is required
     parallel_tool_calls: bool = True
+    response_format: Json | None = None  # `json_object` or `json_schema`, as the chat API has it
     enable_thinking: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
     seed: int | None = None
+    controls: LogitControls = NO_CONTROLS  # but the grammar, which depends on the model
     stop: list[str] = field(default_factory=list)
     top_logprobs: int | None = None  # None asks for no log-probabilities at all
     wants_ids: bool = False
+    counts_only: bool = False  # only the reply's `prompt_tokens` is wanted
     tips: list[str] | None = None  # None leaves them to the model's memory, if it has one
     others: Json = field(default_factory=dict)  # parameters that only an endpoint can honour
     group: str | None = None  # the rollouts of one task, whose calls share their prompts' start
@@ -40,6 +44,27 @@ class Query:
         if is_cold or self.top_p == 0:
             return replace(self, temperature=0.0, top_p=self.top_p or None)
         return self
+
+    def exploring(self) -> Self:
+        """The query with its randomness left to the stage."""
+        controls = self.controls
+        if controls.top_k == 1 or controls.min_p == 1:  # greedy by another name
+            controls = controls._replace(top_k=0, min_p=0.0)
+        return replace(self, temperature=None, top_p=None, seed=None, controls=controls)
+
+    @property
+    def reply_schema(self) -> Json | None:
+        """The JSON schema of the reply's content, if it has to be JSON."""
+        if not self.response_format:
+            return None
+        schema: Json = self.response_format.get("json_schema", {}).get("schema", {"type": "object"})
+        return schema
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether its reply is sampled under a grammar."""
+        is_strict = any(tool.get("strict") for tool in self.callable_tools.values())
+        return bool(self.response_format) or self.tool_choice == "required" or is_strict
 
     @property
     def callable_tools(self) -> dict[str, Json]:
@@ -59,6 +84,7 @@ class Reply:
     prompt_ids: list[int]
     completion_ids: list[int]
     logprobs: list[float]
+    forced: list[bool] = field(default_factory=list)  # for each id, under a grammar
     token_details: list[Json] | None = None  # OpenAI's `logprobs.content`, if it was asked for
     tips: list[str] = field(default_factory=list)  # those that it was shown
     prompt_ids_without_tips: list[int] = field(default_factory=list)
@@ -66,6 +92,11 @@ class Reply:
     # An endpoint's own fields, for the client. They were in its `response`, `choice`, `usage` and
     # `message`, each an object here, and in its `tool_calls`, a list with an object for each call.
     extras: Json = field(default_factory=dict)
+
+    @classmethod
+    def of_count(cls, prompt_tokens: int) -> Self:
+        """The reply to a query that only counts."""
+        return cls(AssistantMessage(), "stop", {}, prompt_tokens, 0, [], [], [])
 
     @property
     def tool_calls(self) -> list[Json]:

@@ -128,6 +128,13 @@ class Call:
     # What the gateway added to `messages`. `prompt_ids` has them.
     tips: list[str] = field(default_factory=list)
     prompt_ids_without_tips: list[int] = field(default_factory=list)  # empty with no tips
+    response_format: Json | None = None
+    forced: list[bool] = field(default_factory=list)  # for each sampled id, under a grammar
+
+    @property
+    def chosen(self) -> list[bool]:
+        """For each id of the reply, whether the model chose it."""
+        return [not forced for forced in self.forced] or [True] * len(self.completion_ids)
 
     @property
     def state(self) -> str:
@@ -185,7 +192,11 @@ class Sample:
     pair_id: str | None = None
     is_chosen: bool | None = None
     off_policy: bool = False  # some of its replies were sampled after another prompt
-    # These two follow from the value head at the start of a round, and are in no file.
+    # For each reply that has LogitControls: those, and its "start" and "end" in `input_ids`.
+    controls: list[Json] = field(default_factory=list)
+    # The rest are in no file. Masks follow from the grammars, and are None outside one.
+    masks: list[bytes | None] = field(default_factory=list)
+    # These two follow from the value head at the start of a round.
     values: list[float] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
 

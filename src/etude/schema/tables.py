@@ -61,26 +61,27 @@ class ParquetTable(Generic[Record]):
         with open_parquet(path) as file:
             for batch in file.iter_batches(_ROWS_PER_GROUP):
                 for row in batch.to_pylist():
-                    yield self._record(**{name: self._decode(row, name) for name in self._columns})
+                    # A column that an older file lacks takes its field's default.
+                    known = (name for name in self._columns if name in row)
+                    yield self._record(**{name: self._decode(row, name) for name in known})
 
     def to_pandas(self, paths: Iterable[Path]) -> "DataFrame":
         tables = [self.schema.empty_table(), *map(read_columns, paths)]
-        frame: DataFrame = pa.concat_tables(tables).to_pandas()
+        frame: DataFrame = pa.concat_tables(tables, promote_options="default").to_pandas()
         return frame
 
     def _encode(self, record: Record, name: str) -> object:
         value = getattr(record, name)
-        if name in self._null_if_empty:
-            return value or None
+        value = (value or None) if name in self._null_if_empty else value
         return json.dumps(value) if name in self._json and value is not None else value
 
     def _decode(self, row: dict[str, Any], name: str) -> object:
         value = row[name]
         if self._types[name] is Status:
             return Status(value)
-        if name in self._null_if_empty:
-            return value or []
-        return json.loads(value) if name in self._json and value is not None else value
+        if value is None:
+            return [] if name in self._null_if_empty else None
+        return json.loads(value) if name in self._json else value
 
 
 TASKS = ParquetTable(Task, "task_id fields")
@@ -93,7 +94,8 @@ CALLS = ParquetTable(
     Call,
     "rollout_id attempt index agent model weights_id trainable messages tools response prompt_ids "
     "completion_ids logprobs temperature sampling finish_reason step_reward state_key auxiliary "
-    "prompt_tokens completion_tokens tips prompt_ids_without_tips started_at ended_at",
+    "prompt_tokens completion_tokens tips prompt_ids_without_tips started_at ended_at "
+    "response_format forced",
 )
 SPANS = ParquetTable(
     Span, "rollout_id attempt index span_id parent_id kind name attributes started_at ended_at"
@@ -101,8 +103,8 @@ SPANS = ParquetTable(
 SAMPLES = ParquetTable(
     Sample,
     "sample_id rollout_id group_id input_ids loss_mask loss_weight call_index temperature top_p "
-    "logprobs advantages rewards pair_id is_chosen off_policy",
-    null_if_empty="logprobs advantages rewards",
+    "logprobs advantages rewards pair_id is_chosen off_policy controls",
+    null_if_empty="logprobs advantages rewards controls",
 )
 
 

@@ -29,11 +29,6 @@ class ToolFormat:
         bodies = [json_text({"name": name, self.arguments_key: given}) for name, given in uses]
         return self.separator.join(f"{self.opener}\n{b}\n{self.closer}".strip() for b in bodies)
 
-    def opening(self, name: str | None) -> str:
-        """The start of a call, for the model to go on with."""
-        named = f' {json_text(name)}, "{self.arguments_key}":' if name else ""
-        return f'{self.opener}\n{{"name":{named}'.lstrip()
-
     def text_before_calls(self, text: str) -> str:
         """The part of an unfinished reply that no further text can turn into a call."""
         if not self.opener:

@@ -21,7 +21,7 @@ Kind = TypeVar("Kind", bound=type[Store])
 PREFIX = "/store"
 
 _PROBLEMS_SHOWN = 2
-_CALL_TEXTS = ("messages", "tools", "response", "tips", "state_key")
+_CALL_TEXTS = ("messages", "tools", "response", "tips", "state_key", "response_format")
 
 
 class Operation:

@@ -13,8 +13,9 @@ from etude.algorithms.search import Search
 from etude.schema import layout
 from etude.schema.files import atomic, write_json
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE
-from etude.schema.records import Call, Ledger, Rollout, Sample, rewards_by_call
+from etude.schema.records import Call, Ledger, Rollout, Sample, Value, rewards_by_call
 from etude.schema.resources import read_resources, write_resources
+from etude.schema.sampling import LogitControls
 from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES, open_parquet
 from etude.schema.transcripts import to_conversations
 from etude.schema.version import read_memory, write_memory
@@ -23,10 +24,11 @@ log = logging.getLogger(__name__)
 
 _ADVICE = {
     "tied_rewards": "rollouts of the same task all scored the same. Try other tasks, a finer "
-    "reward, or a higher collect.temperature or collect.group_size",
-    "no_trainable_calls": "the agent did not call llm.base_url, or asked for temperature 0, or "
-    "collect.trained_agents matches none of its names; or a teacher's conversations are longer "
-    "than model.max_model_len",
+    "reward, a higher collect.group_size, or with collect.override_sampling on, a higher "
+    "collect.temperature",
+    "no_trainable_calls": "the agent did not call the model, or its schema left no choice, or "
+    "collect.trained_agents matches none of its names; or collect.override_sampling is off and it "
+    "is greedy; or a teacher's conversations are longer than model.max_model_len",
     "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
     "from a teacher or a file",
     "too_long": "the examples are longer than model.max_model_len",
@@ -72,7 +74,7 @@ def _without_tips(call: Call) -> Call:
 def merge_calls(
     rollout: Rollout, calls: list[Call], signal: TrainingSignal, weighting: Weighting = "token"
 ) -> list[Sample]:
-    tokens, samples = sum(len(call.completion_ids) for call in calls), []
+    tokens, samples = sum(sum(call.chosen) for call in calls), []
     rewards = rewards_by_call(calls, signal.reward)
     for number, chain in enumerate(_chains(calls)):
         sample = Sample(
@@ -84,7 +86,7 @@ def merge_calls(
             off_policy=signal.drops_tips and any(call.tips for call in chain),
         )
         for call in chain:
-            sharing = {"token": 1, "call": len(call.completion_ids), "rollout": tokens}[weighting]
+            sharing = {"token": 1, "call": sum(call.chosen), "rollout": tokens}[weighting]
             gain = signal.advantage
             advantage = gain[call.index] if isinstance(gain, dict) else gain
             _append(sample, call, 1 / sharing, advantage, rewards.get(call.index))
@@ -124,21 +126,32 @@ def _append(
 ) -> None:
     context = call.prompt_ids[len(sample.input_ids) :]
     given, sampled = len(context), len(call.completion_ids)
-    # Only a policy gradient is about the distribution that the reply was drawn from.
+    # Only a policy gradient is about the distribution that the reply was drawn from. A grammar
+    # holds when the model is used too, so imitation keeps it.
     is_on_policy = (advantage, reward) != (None, None)
     temperature, top_p = (call.temperature, call.sampling["top_p"]) if is_on_policy else (1.0, 1.0)
+    controls = LogitControls.from_json(call.sampling)
+    if kept := (controls if is_on_policy else LogitControls(controls.grammar)).to_json():
+        start = len(call.prompt_ids)
+        sample.controls.append({"start": start, "end": start + sampled, **kept})
+    chosen = [False] * given + call.chosen
+
+    def where_chosen(value: Value, otherwise: Value) -> list[Value]:
+        return [value if is_chosen else otherwise for is_chosen in chosen]
+
     sample.input_ids.extend(context + call.completion_ids)
-    sample.loss_mask.extend([False] * given + [True] * sampled)
-    sample.loss_weight.extend([0.0] * given + [weight] * sampled)
-    sample.call_index.extend([-1] * given + [call.index] * sampled)
-    sample.temperature.extend([1.0] * given + [temperature] * sampled)
-    sample.top_p.extend([1.0] * given + [top_p] * sampled)
+    sample.loss_mask.extend(chosen)
+    sample.loss_weight.extend(where_chosen(weight, 0.0))
+    sample.call_index.extend(where_chosen(call.index, -1))
+    sample.temperature.extend(where_chosen(temperature, 1.0))
+    sample.top_p.extend(where_chosen(top_p, 1.0))
     if is_on_policy:
         sample.logprobs.extend([0.0] * given + call.logprobs)
     if advantage is not None:
-        sample.advantages.extend([0.0] * given + [advantage] * sampled)
+        sample.advantages.extend(where_chosen(advantage, 0.0))
     if reward is not None:
-        sample.rewards.extend([0.0] * (given + sampled - 1) + [reward])
+        sample.rewards.extend([0.0] * len(chosen))
+        sample.rewards[-1 - chosen[::-1].index(True)] = reward
 
 
 def adapt_round(

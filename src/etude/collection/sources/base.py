@@ -15,9 +15,7 @@ from etude.config.components import SamplerSettings
 from etude.config.compose import VersionConfig
 from etude.config.plans import CollectPlan
 from etude.config.settings import DecodingSettings, Settings
-from etude.schema.errors import (
-    Unsupported,
-)
+from etude.schema.errors import Unsupported
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import Project
 from etude.schema.records import Rollout, Task, new_group
@@ -109,6 +107,7 @@ class RolloutSource(ABC):
             read_resources(round.checkpoint),
             for_training=self.is_on_policy,
             trained_agents=round.plan.collect.trained_agents,
+            sampling=round.plan.collect.agent_sampling if self.is_on_policy else "reseeded",
         )
 
     def sampler(self, run: Settings) -> SamplerSettings | None:

@@ -60,11 +60,10 @@ def _tokenize(out: Path, model: ModelSettings, trained_agents: str | None, root:
         is_whole = call.finish_reason in ("stop", "tool_calls")
         try:
             # The store has references where the teacher read and wrote the values of variables.
-            recorded, tools = restored(([*call.messages, call.response], call.tools or []))
-            *messages, said = map(Message.from_json, recorded)
-            prompt, reply = renderer.encode_turn(
-                Query(messages, tools=tools), said, is_whole=is_whole
-            )
+            *messages, said = map(Message.from_json, restored([*call.messages, call.response]))
+            tools, form = restored((call.tools or [], call.response_format))
+            query = Query(messages, tools=tools, response_format=form)
+            prompt, reply = renderer.encode_turn(query, said, is_whole=is_whole)
         except RenderError as error:
             raise Unsupported(f"the teacher's rollout {call.rollout_id}: {error}") from None
         fits = bool(reply) and len(prompt + reply) <= model.max_model_len

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from etude.chat.grammar import GrammarError
 from etude.engines.embedded.attention import KVCache, tree_hidden_states
-from etude.engines.embedded.distribution import draw, likeliest
+from etude.engines.embedded.distribution import Step, draw, likeliest
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import Branch, NodeIds, PrefixCache, TokenTree
 from etude.schema.errors import TooLarge
-from etude.schema.sampling import Completion, Decoding, Listener, Token
+from etude.schema.sampling import NO_CONTROLS, Completion, Decoding, Listener, Token
 
 _HEAD_ROWS = 64
 _BATCH_SIZE = 32
@@ -47,21 +48,50 @@ class Request:
     def tokens_left(self) -> int:
         return self.decoding.max_tokens - len(self.token_ids)
 
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt_ids + self.token_ids
+
+    @property
+    def step(self) -> Step | None:
+        """What controls its next token's logits, if anything does."""
+        if (controls := self.decoding.controls) == NO_CONTROLS:
+            return None
+        matcher, ids = self.decoding.matcher, self.ids
+        return Step(
+            controls, matcher.mask if matcher else None, ids, len(self.prompt_ids), len(ids)
+        )
+
     def append(self, token: int, logprob: float, logits: Tensor) -> None:
-        """Adds a token, and resolves the future if it is the last."""
-        self.token_ids.append(token)
-        self._logprobs.append(logprob)
-        is_end, count = token in self.stop_ids, self.decoding.top_logprobs
-        others = likeliest(logits, *self.settings, count) if count else []
-        is_stopped = self.listener and self.listener(Token(token, logprob, others, is_end))
-        if is_end or is_stopped:
+        """Adds a drawn token, and those that it forces. The last one resolves the future."""
+        count = self.decoding.top_logprobs
+        others = likeliest(logits, *self.settings, count, self.step) if count else []
+        self._add(Token(token, logprob, others, token in self.stop_ids))
+        self.fast_forward()
+
+    def fast_forward(self) -> None:
+        """Adds the tokens that the grammar forces, which need no pass of the model."""
+        matcher = self.decoding.matcher
+        while matcher and not self.future.done() and (token := matcher.forced) is not None:
+            self._add(Token.forced(token, token in self.stop_ids, self.decoding))
+
+    def _add(self, token: Token) -> None:
+        self.token_ids.append(token.id)
+        self._logprobs.append(token.logprob)
+        is_stopped = self.listener and self.listener(token)
+        if token.is_end or is_stopped:
             self.future.set_result(Completion(self.token_ids, self._logprobs, "stop"))
         elif self.tokens_left == 0:
             self.future.set_result(Completion(self.token_ids, self._logprobs, "length"))
+        elif self.decoding.matcher:
+            try:
+                self.decoding.matcher.consume(token.id)
+            except GrammarError as error:  # which must not stop the other requests
+                self.future.set_exception(error)
 
 
 class TreeDecoder:
-    """Decodes all running requests together, one token a step, on a cached token tree."""
+    """Decodes all running requests together, one drawn token a step, on a cached token tree."""
 
     def __init__(self, model: Any, settings: EmbeddedSamplerSettings, max_model_len: int) -> None:
         self._model = model
@@ -80,7 +110,9 @@ class TreeDecoder:
         branches = []
         # Neighbours in the tree share keys, so they should share attention blocks.
         for request in sorted(self._paths, key=lambda request: request.prompt_ids):
-            branches.append(self._cache.hold(request.token_ids[-1:], self._paths[request]))
+            path = self._paths[request]
+            new = request.token_ids[len(path) - len(request.prompt_ids) :]
+            branches.append(self._cache.hold(new, path))
             self._paths[request] = branches[-1].path
         branches += self._admit(waiting)
         if uncomputed := [branch for branch in branches if branch.tokens]:
@@ -97,9 +129,9 @@ class TreeDecoder:
         new_tokens = 0
         while waiting and new_tokens < self._batch_tokens:
             promised += waiting[0].tokens_left
-            if self._cache.room_after(waiting[0].prompt_ids) < promised:
+            if self._cache.room_after(ids := waiting[0].ids) < promised:
                 break
-            branches.append(self._cache.hold(waiting[0].prompt_ids))
+            branches.append(self._cache.hold(ids))
             self._paths[waiting.popleft()] = branches[-1].path
             new_tokens += len(branches[-1].tokens)
         return branches
@@ -108,24 +140,24 @@ class TreeDecoder:
         """Draws each request's token. The head runs once for each distinct node and setting."""
         sharing = defaultdict(list)
         for request, path in self._paths.items():
-            sharing[int(path[-1]), request.settings].append(request)
+            controls = request.decoding.controls, len(request.token_ids)
+            sharing[int(path[-1]), request.settings, controls].append(request)
         distinct = list(sharing)
         for start in range(0, len(distinct), _HEAD_ROWS):
             chunk = distinct[start : start + _HEAD_ROWS]
-            hidden = self._memory["hidden"][[node for node, _ in chunk]]
+            hidden = self._memory["hidden"][[node for node, *_ in chunk]]
             _draw_for([sharing[key] for key in chunk], self._model.get_output_embeddings()(hidden))
 
 
-def _draw_for(groups: list[list[Request]], logits: Tensor) -> list[int]:
-    """Draws each request a token from its group's row of logits. A finished one ignores it."""
+def _draw_for(groups: list[list[Request]], logits: Tensor) -> None:
+    """Draws each request a token from its group's row of logits."""
     requests = [request for group in groups for request in group]
     rows = [row for row, group in enumerate(groups) for _ in group]
     uniforms = [request.random.random() for request in requests]
-    tokens, logprobs = draw(logits, [group[0].settings for group in groups], rows, uniforms)
+    settings, steps = [group[0].settings for group in groups], [group[0].step for group in groups]
+    tokens, logprobs = draw(logits, settings, rows, uniforms, steps)
     for request, token, logprob, row in zip(requests, tokens, logprobs, rows, strict=True):
-        if not request.future.done():
-            request.append(token, logprob, logits[row])
-    return tokens
+        request.append(token, logprob, logits[row])
 
 
 @torch.inference_mode()
@@ -154,12 +186,12 @@ class PlainDecoder:
 
     def step(self, waiting: deque[Request]) -> None:
         """Completes one batch. Its prompts are equally long: padding leaks into recurrent state."""
-        length = len(waiting[0].prompt_ids)
-        self.running = [request for request in waiting if len(request.prompt_ids) == length]
+        length = len(waiting[0].ids)
+        self.running = [request for request in waiting if len(request.ids) == length]
         del self.running[_BATCH_SIZE:]
         for request in self.running:
             waiting.remove(request)
-        prompts = torch.tensor([r.prompt_ids for r in self.running], device=self._model.device)
+        prompts = torch.tensor([r.ids for r in self.running], device=self._model.device)
         self._model.generate(
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
@@ -170,7 +202,11 @@ class PlainDecoder:
         self.running = []
 
     def _force_drawn_tokens(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        tokens = _draw_for([[request] for request in self.running], logits)
+        # A request that is ahead of the model has forced tokens to feed it first.
+        at, running = input_ids.shape[1], self.running
+        if due := [n for n, r in enumerate(running) if len(r.ids) == at and not r.future.done()]:
+            _draw_for([[running[row]] for row in due], logits[due])
+        tokens = [request.ids[: at + 1][-1] for request in running]
         chosen = torch.tensor(tokens, device=logits.device)[:, None]
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
 

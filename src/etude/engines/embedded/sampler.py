@@ -83,14 +83,19 @@ class EmbeddedSampler:
                 self._changed.wait_for(
                     lambda: self._arrived or waiting or decoder.running or self._stopped_by
                 )
-                waiting.extend(self._arrived)
-                self._arrived.clear()
+                arrived, self._arrived = self._arrived, []
+                waiting.extend(arrived)
                 if self._stopped_by:
                     break
             begin_sampling(self)
             try:
-                with explain_out_of_memory("sampling", hint):
-                    decoder.step(waiting)
+                for request in arrived:
+                    request.fast_forward()
+                    if request.future.done():
+                        waiting.remove(request)
+                if waiting or decoder.running:
+                    with explain_out_of_memory("sampling", hint):
+                        decoder.step(waiting)
             except Exception as error:
                 # A step that fails leaves half-written nodes, so nothing more may be sampled.
                 self._stop(error)

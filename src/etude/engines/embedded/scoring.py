@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from etude.engines.embedded.attention import tree_hidden_states
-from etude.engines.embedded.distribution import score
+from etude.engines.embedded.distribution import Steps, forbidden, score, steps_of
 from etude.engines.embedded.kernels import product
 from etude.engines.embedded.tree import NodeIds, TokenTree
 from etude.schema.records import Sample
+from etude.schema.sampling import NO_CONTROLS
 
 _LOGITS_AT_ONCE = 2**24
 # Further down probabilities would be denormal numbers, which processors multiply slowly.
@@ -72,17 +73,24 @@ def _score(
     samples: Sequence[Sample], nodes: NodeIds, states: Tensor, head: Any, trains_entropy: bool
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropies. `head` runs once for each node and setting with a loss."""
+    steps = steps_of(samples)
     wanted = [nodes, sampled(samples, "temperature"), sampled(samples, "top_p")]
-    distinct, inverse = np.unique(np.stack(wanted, axis=1), axis=0, return_inverse=True)
-    node, temperature, top_p = torch.from_numpy(distinct).to(states.device).unbind(1)
+    wanted += [_kinds(steps)] if steps else []
+    distinct, first, inverse = np.unique(
+        np.stack(wanted, axis=1), return_index=True, return_inverse=True, axis=0
+    )
+    node, temperature, top_p, *_ = torch.from_numpy(distinct).to(states.device).unbind(1)
+    steps = [steps[at] for at in first] if steps else []
     rows = torch.from_numpy(inverse).to(states.device)
     tokens = torch.from_numpy(sampled(samples, "input_ids")).to(states.device)
     size = max(1, _LOGITS_AT_ONCE // getattr(head, "out_features", states.shape[1]))
-    is_one_pass = is_frozen_head(head) and not trains_entropy and bool((top_p >= 1).all())
+    only_masks = all(s.controls._replace(grammar="") == NO_CONTROLS for s in steps if s)
+    is_plain = only_masks and bool((top_p >= 1).all())
+    is_one_pass = is_frozen_head(head) and not trains_entropy and is_plain
 
     def score_chunk(hidden: Tensor, start: int, members: Tensor) -> tuple[Tensor, Tensor]:
         part = slice(start, start + size)
-        chosen = rows[members] - start, tokens[members]
+        chosen = rows[members] - start, tokens[members], steps[part]
         if is_one_pass:
             return score_frozen(head.weight, hidden, temperature[part].float(), *chosen)
         return score(head(hidden), temperature[part].float(), top_p[part].float(), *chosen)
@@ -101,6 +109,13 @@ def _score(
     return logprobs.index_select(0, order), entropy.index_select(0, order)
 
 
+def _kinds(steps: Steps) -> NodeIds:
+    """A number for each step, which those share that are alike if they are at one node."""
+    numbers: dict[object, int] = {}
+    keys = (step and (step.controls, step.start) for step in steps)
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
 def is_frozen_head(head: Any) -> bool:
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return False
@@ -108,9 +123,14 @@ def is_frozen_head(head: Any) -> bool:
 
 
 def score_frozen(
-    weight: Tensor, hidden: Tensor, temperature: Tensor, rows: Tensor, tokens: Tensor
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    steps: Steps = (),
 ) -> tuple[Tensor, Tensor]:
-    """As `score` with no top-p, through a frozen head, without keeping or remaking logits.
+    """As `score` with only masks, through a frozen head, without keeping or remaking logits.
 
     A log-probability's slope is its token's row of the head less the row that is expected, so the
     forward pass can give it at once. The entropy has no gradient, and is 0 if nothing has one.
@@ -118,6 +138,8 @@ def score_frozen(
     scaled = hidden / temperature[:, None]
     with torch.no_grad():
         logits = product(scaled, weight)
+        if (ruled_out := forbidden(steps, logits)) is not None:
+            logits.masked_fill_(ruled_out, -torch.inf)
         highest = logits.amax(-1, keepdim=True)
         chosen = logits.sub_(highest)[rows, tokens]
         total = logits.clamp_(min=_LOWEST_LOGIT).exp_().sum(-1, keepdim=True)

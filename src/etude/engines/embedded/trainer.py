@@ -11,6 +11,7 @@ from torch import Tensor
 
 from etude.algorithms.losses import LossOutputs, gather_inputs
 from etude.algorithms.registry import algorithm_of
+from etude.chat.grammar import SampleMasker
 from etude.config.components import AlgorithmSettings, TrainerSettings
 from etude.config.settings import ModelSettings, TrainSettings
 from etude.engines.embedded.attention import why_tree_unsupported
@@ -44,6 +45,7 @@ class EmbeddedTrainer:
         checkpoint: Path,
     ) -> None:
         self.weights = load_weights(model, root, checkpoint)
+        self._with_masks = SampleMasker(self.weights.folder)
         share_cores()
         chosen = algorithm_of(algorithm, root)
         self._loss, self._needs = chosen.loss, chosen.needs
@@ -70,7 +72,7 @@ class EmbeddedTrainer:
 
     def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Adds the gradient of the weighted mean loss over all sampled tokens, in micro-batches."""
-        all_weights = sampled(samples, "loss_weight")
+        samples, all_weights = self._with_masks(samples), sampled(samples, "loss_weight")
         means: dict[str, float] = defaultdict(float)
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
@@ -86,6 +88,7 @@ class EmbeddedTrainer:
     @torch.no_grad()
     def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
+        samples = self._with_masks(samples)
         for indices in self._micro_batches(samples):
             batch = [samples[index] for index in indices]
             with training_lock():

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import openai
 
+from etude.chat.fitting import without_strict
 from etude.chat.openai_format import OpenAIMessage
 from etude.config.secrets import Redactor
 from etude.config.settings import EndpointSettings
@@ -16,7 +17,7 @@ from etude.engines.model import DeferredReply, OnProgress
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply, merged
 from etude.schema.records import Json
-from etude.schema.sampling import DECODING_KEYS, Decoding
+from etude.schema.sampling import DECODING_KEYS, Decoding, LogitControls
 from etude.utils.http import ApiError, bypass_proxies, is_loopback
 
 # Only OpenAI's own API has a code for it.
@@ -81,12 +82,11 @@ class EndpointModel:
         await self._client.close()
 
     async def ask(self, query: Query, seed: int) -> Reply:
+        if query.counts_only:
+            # No API that all endpoints share counts without sampling.
+            query = replace(query, max_tokens=1)
         if self._for_training:
-            # Penalties and constraints would sample from a distribution that training lacks.
-            for name in [*query.others, *["tool_choice"] * (query.tool_choice == "required")]:
-                message = f"'{name}' cannot be used on an endpoint whose replies are trained on."
-                raise ApiError(400, "unsupported_parameter", message, name)
-            query = query.greedy_if_cold()
+            query = _unconstrained(query).greedy_if_cold()
         sampling = self._sampling(query, seed)
         asked = replace(query, wants_ids=True) if self._for_training else query
         path, body = _request(asked, self._for_training)
@@ -152,6 +152,23 @@ class EndpointModel:
         return kind(502, "endpoint_error", self._redact(message))
 
 
+def _unconstrained(query: Query) -> Query:
+    """A query whose replies can be trained on. How an endpoint masks tokens cannot be known."""
+    constraints = {
+        "tool_choice": query.tool_choice == "required",
+        "response_format": query.response_format,
+    }
+    for name in [*query.others, *query.controls.to_json(), *filter(constraints.get, constraints)]:
+        message = (
+            f"'{name}' cannot be used on an endpoint whose replies are trained on. Use the "
+            "sampler `embedded` or `vllm`."
+        )
+        raise ApiError(400, "unsupported_parameter", message, name)
+    passed_on = {k: v for k, v in query.passed_on.items() if k not in LogitControls._fields}
+    tools = without_strict(passed_on.get("tools", query.tools))
+    return replace(query, passed_on=passed_on | ({"tools": tools} if tools else {}))
+
+
 def _headers(base_url: str, key: str) -> dict[str, Any]:
     # The client would send every endpoint the headers that the environment has for OpenAI's.
     url, named = urlsplit(base_url), urlsplit(os.environ.get("OPENAI_BASE_URL", ""))
@@ -171,6 +188,8 @@ def _request(query: Query, needs_logprobs: bool) -> tuple[str, Json]:
     body["messages"] = query.passed_on.get("messages") or [m.to_json() for m in query.messages]
     if alternatives is not None:
         body |= {"logprobs": True} | ({"top_logprobs": alternatives} if alternatives else {})
+    if query.response_format:
+        body["response_format"] = query.response_format
     if query.enable_thinking is not None:
         body["chat_template_kwargs"] = {"enable_thinking": query.enable_thinking}
     if query.tools:

@@ -14,7 +14,7 @@ from verl.utils import tensordict_utils
 
 from etude.algorithms.losses import gather_inputs
 from etude.algorithms.registry import algorithm_of
-from etude.engines.embedded.distribution import score
+from etude.engines.embedded.distribution import score, steps_of
 from etude.engines.embedded.optimizer import learning_rate, not_finite
 from etude.engines.verl.engine import FsdpEngine, build_engine, load_optimizer, save_shards
 from etude.engines.verl.job import VerlJob
@@ -171,6 +171,10 @@ def _scores(logits: Tensor, samples: list[Sample]) -> tuple[Tensor, Tensor]:
     size = max(1, _LOGITS_AT_ONCE // logits.shape[1])
     rows = torch.arange(len(tokens), device=logits.device) % size
     chunks = zip(*(t.split(size) for t in (logits, temperature, top_p, rows, tokens)), strict=True)
-    results = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+    steps = steps_of(samples)
+    results = [
+        checkpoint(score, *chunk, steps[at * size : (at + 1) * size], use_reentrant=False)
+        for at, chunk in enumerate(chunks)
+    ]
     logprobs, entropy = (torch.cat(parts) for parts in zip(*results, strict=True))
     return logprobs, entropy

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from etude.algorithms.registry import algorithm_of
+from etude.chat.grammar import SampleMasker
 from etude.chat.template import copy_tokenizer
 from etude.engines.machine import LOOPBACK
 from etude.engines.verl.job import VerlJob
@@ -36,9 +37,12 @@ class VerlTrainer:
     def __init__(self, job: VerlJob, ranks: RankGroup) -> None:
         self._job, self._ranks = job, ranks
         self._algorithm = algorithm_of(job.algorithm, job.root)
+        # Here, so that the ranks need no tokenizer.
+        self._with_masks = SampleMasker(job.base)
 
     def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
         samples, of_pairs = self._algorithm.separate(samples, lambda: self.score(samples))
+        samples = self._with_masks(samples)
         total = sum(sum(sample.loss_weight) for sample in samples)
         shares = [(_pick(samples, share), total, global_step) for share in self._deal(samples)]
         answers = self._ranks.ask("step", shares)
@@ -49,7 +53,7 @@ class VerlTrainer:
         return {**means, **of_pairs, "tokens": tokens, **answers[0][1]}
 
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        shares = self._deal(samples)
+        samples, shares = self._with_masks(samples), self._deal(samples)
         answers = self._ranks.ask("score", [(_pick(samples, share),) for share in shares])
         found = dict(zip(chain(*shares), chain(*answers), strict=True))
         return [found[index] for index in range(len(samples))]

@@ -26,6 +26,9 @@ class QueueFull(BadStream):
 def request_body(
     name: str, prompt_ids: list[int], decoding: Decoding, stop_ids: Collection[int]
 ) -> Json:
+    controls = decoding.controls.to_json()
+    if grammar := controls.pop("grammar", None):
+        controls["structured_outputs"] = {"grammar": grammar}
     return {
         "model": name,
         "prompt": prompt_ids,
@@ -41,6 +44,7 @@ def request_body(
         "repetition_penalty": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
+        **controls,
         "ignore_eos": True,
         "stop_token_ids": sorted(stop_ids),
         "return_token_ids": True,
@@ -80,14 +84,30 @@ class StreamParser:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise BadStream(f"sent no token ids with log-probabilities: {line!a:.300}") from None
         for token in tokens:
-            self._ids.append(token.id)
-            self._logprobs.append(token.logprob)
-            self.is_cut_short = bool(self._listener and self._listener(token)) and not token.is_end
-            is_stop = token.is_end or self.is_cut_short
-            if is_stop or len(self._ids) == self._decoding.max_tokens:
-                ids, logprobs = self._ids, self._logprobs
-                self.completion = Completion(ids, logprobs, "stop" if is_stop else "length")
+            self._add(self._followed(token))
+            if self.completion:
                 return
+
+    def _followed(self, token: Token) -> Token:
+        """The token, checked against the grammar that the trainer will apply."""
+        if not (matcher := self._decoding.matcher):
+            return token
+        if not matcher.allows(token.id):
+            raise BadStream(
+                "drew a token that the grammar rules out. Start it with its tokenizer, and with "
+                "--structured-outputs-config.backend guidance."
+            )
+        is_forced = matcher.forced is not None
+        matcher.consume(token.id)
+        return Token.forced(token.id, token.is_end, self._decoding) if is_forced else token
+
+    def _add(self, token: Token) -> None:
+        self._ids.append(token.id)
+        self._logprobs.append(token.logprob)
+        self.is_cut_short = bool(self._listener and self._listener(token)) and not token.is_end
+        is_stop = token.is_end or self.is_cut_short
+        if is_stop or len(self._ids) == self._decoding.max_tokens:
+            self.completion = Completion(self._ids, self._logprobs, "stop" if is_stop else "length")
 
     def _tokens(self, event: Json) -> Iterator[Token]:
         if "error" in event:

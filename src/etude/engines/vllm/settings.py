@@ -30,6 +30,10 @@ _RESERVED = {
         "Training needs the log-probabilities of the distribution that each call asks for.",
     ),
     **dict.fromkeys(
+        ["--skip-tokenizer-init", "--structured-outputs-config"],
+        "Schemas are enforced by llguidance, as in training, which needs the tokenizer.",
+    ),
+    **dict.fromkeys(
         [
             *("--host", "--port", "--uds", "--grpc", "--grpc-port", "--api-key", "--config"),
             *("--served-model-name", "--pipeline-parallel-size", "-pp", "--nnodes"),
@@ -97,7 +101,7 @@ def arguments(
     """The arguments that all replicas share. `rank` is that of the adapter to come, if any."""
     # Of a repeated flag vLLM keeps the last, so sampler.args can change only these first ones.
     line = ["-P", "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
-    line += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+    line += ["--disable-uvicorn-access-log"]
     if rank:
         line += ["--enable-lora", "--max-lora-rank", str(lora_capacity(rank))]
     if method := _quantization_method(model):
@@ -116,6 +120,7 @@ def arguments(
         *("--max-model-len", str(model.max_model_len)),
         *("--logprobs-mode", "processed_logprobs"),
         *("--generation-config", "vllm"),
+        *("--structured-outputs-config.backend", "guidance"),
         *("--host", HOST),
     ]
 

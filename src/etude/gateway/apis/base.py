@@ -14,6 +14,7 @@ from etude.chat.openai_format import TEMPLATE_OPTIONS, Many, OpenAIObject
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
+from etude.schema.sampling import LogitControls
 from etude.utils.http import ApiError
 
 MAX_CHOICES = 128
@@ -21,18 +22,16 @@ _MAX_ITEMS = 50_000
 
 Tokens = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 
-# Parameters that change no result, and the values at which the others change none.
-_PROMPT_CACHE = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", *_PROMPT_CACHE}
-_NEUTRAL: Json = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "verbosity": "medium",
-    "response_format": {"type": "text"},
-    "modalities": ["text"],
+# Parameters that only a vendor can act on, and the values at which the others change nothing.
+_FOR_VENDORS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("reasoning_effort", "verbosity", "cache_control"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
+_NEUTRAL: Json = {"response_format": {"type": "text"}, "modalities": ["text"]}
 Parsed = TypeVar("Parsed", bound=OpenAIObject)
 
 
@@ -67,6 +66,12 @@ class ApiRequest(OpenAIObject, ABC):
     stream_options: _StreamOptions = _StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # -1 is off too, as in vLLM
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    frequency_penalty: _Penalty = 0
+    presence_penalty: _Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    logit_bias: Annotated[_Biases, Field(max_length=1024)] = {}
     seed: int | None = None
     stop: str | Annotated[Many[str], Field(max_length=64)] = []
     enable_thinking: bool | None = None
@@ -101,7 +106,7 @@ class ApiRequest(OpenAIObject, ABC):
         return {f"{TEMPLATE_OPTIONS}.{name}": value for name, value in options.items()} | {
             name: value
             for name, value in self.extras.items()
-            if name not in _HARMLESS and not _is_neutral(value, neutral.get(name))
+            if name not in _FOR_VENDORS and not _is_neutral(value, neutral.get(name))
         }
 
     def _query(self, passed_on: Json, **own: Any) -> Query:
@@ -109,15 +114,27 @@ class ApiRequest(OpenAIObject, ABC):
         templating = self.model_dump(include={"enable_thinking"}, exclude_none=True)
         if options.extras:
             templating[TEMPLATE_OPTIONS] = options.extras
+        # As they were sent, since an endpoint's own defaults need not be neutral.
+        controls = self.model_dump(
+            mode="json", include={*LogitControls._fields}, exclude_unset=True
+        )
         return Query(
             temperature=self.temperature,
             top_p=self.top_p,
             seed=self.seed,
+            controls=LogitControls(
+                logit_bias=tuple(sorted(self.logit_bias.items())),
+                repetition_penalty=self.repetition_penalty,
+                frequency_penalty=self.frequency_penalty,
+                presence_penalty=self.presence_penalty,
+                min_p=self.min_p,
+                top_k=max(self.top_k, 0),
+            ),
             stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
             enable_thinking=options.enable_thinking if thinking is None else thinking,
             wants_ids=self.return_token_ids,
             others=self.others,
-            passed_on=passed_on | templating,
+            passed_on=passed_on | templating | controls,
             **own,
         )
 

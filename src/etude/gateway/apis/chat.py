@@ -38,6 +38,7 @@ class ChatRequest(base.ApiRequest):
     tools: Many[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    response_format: openai_format.ResponseFormat = openai_format.ResponseFormat(type="text")
 
     def queries(self) -> list[Query]:
         if self.top_logprobs and not self.logprobs:
@@ -53,6 +54,7 @@ class ChatRequest(base.ApiRequest):
             passed_on,
             messages=[message.typed() for message in self.messages],
             max_tokens=self.max_completion_tokens or self.max_tokens,
+            response_format=self.response_format.to_json(),
             top_logprobs=self.top_logprobs if self.logprobs else None,
             **openai_format.tool_settings(functions, wanted, self.parallel_tool_calls),
         )

@@ -1,0 +1,129 @@
+"""JSON schemas as pydantic and zod write them, restated in the keywords that llguidance enforces.
+
+A restated schema may allow fewer values than the original, and never more.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from etude.schema.records import Json
+
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_BRANCHES = ("anyOf", "oneOf", "allOf")
+_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_BRANCHES)
+# `x-guidance` would let a schema turn its own enforcement off.
+_ANNOTATIONS = ("title", "description", "default", "examples", "x-guidance")
+_OF_TEXT = ("type", "string")
+_KNOWN_FORMATS = {
+    *("date-time", "date", "time", "duration"),
+    *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
+}
+_UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+_PYDANTIC_FORMATS: dict[str, Json] = {
+    **{name: {} for name in ("binary", "password", "path")},
+    **{f"uuid{version}": {"pattern": _UUID.format(version)} for version in range(1, 9)},
+    "ipvanyaddress": {"format": "ipv4"},
+}
+# The starts of their patterns that look ahead, as llguidance cannot.
+_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)"
+_ZOD_HOSTNAME = r"^(?=.{1,253}\.?$)"
+_ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)"
+_PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)"
+
+
+def enforceable(schema: Json) -> Json:
+    """A copy for llguidance. Whatever is left that it cannot enforce, it refuses by name."""
+    root = copy.deepcopy(schema)
+    nodes = list(_walk(root))
+    may_close = not any(map(_adds_properties, nodes))
+    for node in nodes:
+        for name in _ANNOTATIONS:
+            node.pop(name, None)
+        _restate_text(node)
+        _restate_branches(node)
+        _restate_names(node, root)
+        if may_close:
+            _close(node)
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+    return root
+
+
+def _walk(node: Any) -> Iterator[Json]:
+    """A schema and all that it holds, but for values that only look like one."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _walk(item)
+    elif isinstance(node, dict):
+        yield node
+        for name, value in node.items():
+            if name in _SCHEMAS_BY_NAME and isinstance(value, dict):
+                yield from _walk([*value.values()])
+            elif name in _SUBSCHEMAS:
+                yield from _walk(value)
+
+
+def _adds_properties(node: Json) -> bool:
+    """Whether it builds one object from several schemas, none of which has all its keys."""
+    is_mixed = node.keys() & {"$ref", *_BRANCHES} and node.keys() & {"properties", "required"}
+    parts = node.get("allOf")
+    return bool(is_mixed or (isinstance(parts, list) and parts[1:] and "type" not in node))
+
+
+def _close(node: Json) -> None:
+    """Allows only the listed properties, or a small model would go on inventing others."""
+    listed, required = node.get("properties"), node.get("required", [])
+    if listed and "minProperties" not in node and all(name in listed for name in required):
+        node.setdefault("additionalProperties", False)
+
+
+def _restate_text(node: Json) -> None:
+    form, pattern = str(node.get("format")), str(node.get("pattern"))
+    if "format" in node and form not in _KNOWN_FORMATS:
+        # zod names a format of its own beside the patterns that define it.
+        if "pattern" in node or "allOf" in node:
+            del node["format"]
+        elif form in _PYDANTIC_FORMATS or node.get("type") in ("integer", "number"):
+            del node["format"]
+            node |= _PYDANTIC_FORMATS.get(form, {})
+    if pattern.startswith(_ZOD_EMAIL):
+        local = r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*"
+        node["pattern"] = local + pattern.removeprefix(_ZOD_EMAIL)
+    elif pattern.startswith(_ZOD_HOSTNAME) and "maxLength" not in node:
+        node |= {"pattern": "^" + pattern.removeprefix(_ZOD_HOSTNAME), "maxLength": 253}
+    elif pattern.startswith(_ZOD_DURATION) and form == "duration":
+        del node["pattern"]
+
+
+def _restate_branches(node: Json) -> None:
+    if node.get("not") == {}:
+        node.clear()
+        node["enum"] = []
+    match node:
+        case {"oneOf": _, "discriminator": {"propertyName": str(tag)}} if "anyOf" not in node:
+            # With its tag a value fits one branch alone, though each may have a default for it.
+            node |= {"anyOf": node.pop("oneOf"), "type": "object"}
+            node["required"] = [*node.get("required", []), tag]
+        case {"anyOf": [{"type": "number"}, {"pattern": str(pattern)}, *_] as branches}:
+            if pattern.startswith(_PYDANTIC_DECIMAL):
+                del branches[1]
+
+
+def _restate_names(node: Json, root: Json) -> None:
+    """Rewrites `propertyNames`, which a dict or a record has for the type of its keys."""
+    names = node.get("propertyNames")
+    if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+        return
+    if (reference := str(names.get("$ref"))).startswith("#/$defs/") and len(names) == 1:
+        names = root.get("$defs", {}).get(reference.removeprefix("#/$defs/"), names)
+    values = node.get("additionalProperties", {})
+    match [(k, v) for k, v in names.items() if k not in _ANNOTATIONS and (k, v) != _OF_TEXT]:
+        case [("enum", list(keys))]:
+            node |= {"properties": dict.fromkeys(map(str, keys), values)}
+            node["additionalProperties"] = False
+        case [("pattern", str(pattern))]:
+            node |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+        case [_, *_]:
+            return
+    del node["propertyNames"]
