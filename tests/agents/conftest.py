@@ -26,7 +26,7 @@ def play(tmp_path, configure):
     def transcript(params, task, *replies):
         config, path = configure(params), tmp_path / f"{next(numbers)}.db"
         with recording_gateway(path, scripted(*replies), max_attempts=1) as store:
-            store.publish(check_agent(config, tmp_path))
+            store.publish(check_agent(config, tmp_path).resources)
             return run_agent(store, load_agent(config.settings.task, tmp_path), task=task)[0]
 
     return transcript

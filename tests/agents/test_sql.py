@@ -122,7 +122,7 @@ def test_only_the_chosen_agent_is_trained(configure, tmp_path, chosen):
     config = configure(f"{SQL}\ncollect: {{trained_agents: {chosen}}}")
     run, model = config.settings, scripted(WRONG, REJECT, GOLD)
     with recording_gateway(tmp_path / "s.db", model, None, run.collect.trained_agents) as store:
-        store.publish(check_agent(config, tmp_path))
+        store.publish(check_agent(config, tmp_path).resources)
         calls = run_agent(store, load_agent(run.task, tmp_path), task=TASK)[0].calls
     assert len(calls) == 3
     assert [call.agent for call in calls if call.trainable] == [chosen]

@@ -92,12 +92,9 @@ def yields(task):
     ("agent", "judge", "kind", "hint"),
     [
         (yields, None, InvalidCode, "`return`"),
-        (lambda task, /: 0, None, InvalidCode, "`/`"),
         (lambda self, task: 0, None, UnknownName, "'self'.*training_rollout"),
-        (lambda prompt: 0, None, UnknownName, "'prompt'.*etude.PromptTemplate"),
         (object(), None, InvalidCode, "<object .*training_rollout"),
         (partial, None, InvalidCode, r"partial\(\).*instance"),
-        (lambda: 0, lambda task, respons: 0, UnknownName, "'respons'.*'response'"),
         (lambda: 0, lambda llm: 0, InvalidCode, "`llm`"),
         (lambda: 0, "judge.py", InvalidCode, "'judge.py'"),
     ],

@@ -20,6 +20,7 @@ from etude.data.fields import to_task
 from etude.engines.registry import sampler_of
 from etude.engines.verl.keys import check_verl_keys
 from etude.history.lookup import check_version
+from etude.pipeline.checks import check_fields
 from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.preflight import Preflight
 from etude.schema.errors import InvalidValue
@@ -81,6 +82,7 @@ def try_out(
     run = config.settings
     check_verl_keys(config, project.root)
     preflight = Preflight(project, config)
+    check_fields(config, preflight.agent, {"train": pool})
     resources, model = preflight.resources, preflight.model
     checkpoint = check_version(project, version, model) if version else preflight.start
     plan = AgentPlan(

@@ -1,14 +1,16 @@
 """Settings that name a Python object, as `module:function` or `path/to/file.py:function`."""
 
+import ast
 import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from etude.config.placeholders import placeholders
 from etude.schema.errors import InvalidCode, InvalidValue, NotFound, UnknownName, suggest
 
 # The names by which such a function may be passed arguments, for each role.
@@ -45,6 +47,23 @@ def resolve_function(reference: str, root: Path) -> Callable[..., Any]:
     if not callable(function := resolve(reference, root)):
         raise InvalidCode(f"{reference} is not a function.")
     return function
+
+
+def resolve_agent(reference: str, root: Path) -> object:
+    """The agent. Its module may build a client on import with no key set, unless it takes `llm`."""
+    with placeholders(None if _takes_llm(reference, root) else "loading"):
+        return resolve(reference, root)
+
+
+def _takes_llm(reference: str, root: Path) -> bool:
+    """Reads the definition in the project's source, since this must be known before the import."""
+    path, name = module_name(reference).replace(".", "/"), reference.partition(":")[2]
+    for file in (root / f"{path}.py", root / path / "__init__.py"):
+        with suppress(OSError, SyntaxError, ValueError):
+            found = [n for n in ast.parse(file.read_bytes()).body if getattr(n, "name", "") == name]
+            inner = [node for definition in found for node in ast.walk(definition)]
+            return any(isinstance(node, ast.arg) and node.arg == "llm" for node in inner)
+    return False
 
 
 def resolve(reference: str, root: Path) -> object:

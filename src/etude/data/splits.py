@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from etude.config.references import resolve_function
+from etude.config.references import module_name, resolve_agent, resolve_function
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.catalog import TaskCatalog
 from etude.data.dataset import read_rows
@@ -205,6 +205,8 @@ class _Splitter:
 
 
 def _records(task: TaskSettings, root: Path, split: Split, seed: int) -> Iterator[object]:
+    if task.agent and module_name(task.agent) == module_name(str(task.generator)):
+        resolve_agent(task.agent, root)  # whose module may need placeholders for its keys
     generator = resolve_function(reference := str(task.generator), root)
     takes_options = "options" in inspect.signature(generator).parameters
     try:

@@ -2,9 +2,13 @@
 
 import importlib.util
 import json
+import logging
 import os
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, get_args
 
 from etude.config import environment
 from etude.config.compose import Config, blamed_on
@@ -30,16 +34,27 @@ from etude.schema.errors import (
     WouldOverwrite,
 )
 from etude.schema.layout import Project
+from etude.schema.records import Split, Task
 from etude.schema.resources import EnvAwareTemplate, PromptTemplate, saved_form
 from etude.schema.variables import reference_to
 from etude.schema.version import VERSION_FILE, Version
 from etude.store.client import check_url
 from etude.utils.http import require_token
-from etude.utils.signatures import wanted_arguments
+from etude.utils.signatures import name_of, named_parameters, wanted_arguments
+
+log = logging.getLogger(__name__)
 
 
-def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
-    """Checks all of the user's code and what it is given, and returns the resources."""
+@dataclass(frozen=True)
+class CheckedAgent:
+    """What a check of the user's code found."""
+
+    resources: dict[str, PromptTemplate]
+    functions: dict[tuple[str, Split], Callable[..., Any]]  # by their role, and their tasks' split
+
+
+def check_agent(config: Config, root: Path) -> CheckedAgent:
+    """Checks all of the user's code, and all that it is given but the tasks."""
     run, task = config.settings, config.settings.task
     resources = {}
     for name, source in run.resources.items():
@@ -57,16 +72,36 @@ def check_agent(config: Config, root: Path) -> dict[str, PromptTemplate]:
         harness.check(names)
         if harness.command:
             harness.command.files()
+    functions = {("agent", s): harness.method_for(s) for s in get_args(Split) if task.agent}
     with blamed_on(config, "task", "judge"):
         if task.judge:
-            wanted_arguments(resolve_function(task.judge, root), "judge", names)
+            wanted_arguments(judge := resolve_function(task.judge, root), "judge", names)
+            functions |= {("judge", split): judge for split in get_args(Split)}
     with blamed_on(config, "task", "hooks"):
         load_hooks(task, root)
     with blamed_on(config, "task", "deps"):
         for dependency in task.deps:
             if not (root / dependency).exists():
                 raise NotFound(f"task.deps names {dependency}, which does not exist.")
-    return resources
+    return CheckedAgent(resources, functions)
+
+
+def check_fields(config: Config, agent: CheckedAgent, tasks: Mapping[Split, list[Task]]) -> None:
+    """Checks that every task has the fields that the agent and the judge take as parameters."""
+    names, unused = [*agent.resources, *config.settings.auxiliary_models], set()
+    for (role, split), function in agent.functions.items():
+        for fields in dict.fromkeys(tuple(task.fields) for task in tasks.get(split, ())):
+            with blamed_on(config, "task", role):
+                wanted = wanted_arguments(function, role, names, fields)
+            parameters = {parameter.name for parameter in named_parameters(function, role)}
+            if "task" not in wanted:
+                unused |= {(name_of(function, role), n) for n in parameters & {*fields} - {*wanted}}
+    for who, name in sorted(unused):
+        log.warning(
+            "Warning: %s keeps its default for '%s', and is not given the tasks' field of that "
+            "name. To have it passed, remove the default, or wrap the function in one with none.",
+            *(who, name),
+        )
 
 
 def _check_secrets(config: Config, resources: dict[str, PromptTemplate]) -> None:

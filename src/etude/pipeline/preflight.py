@@ -17,6 +17,7 @@ from etude.evaluation.targets import runnable_model
 from etude.history.folder import History
 from etude.history.lookup import find_start
 from etude.pipeline import checks
+from etude.pipeline.checks import CheckedAgent
 from etude.pipeline.splitting import splits_of, start_path
 from etude.runner.spec import code_hash
 from etude.schema.errors import NotEnoughHardware, TooLarge, UnknownName, Unsupported, suggest
@@ -50,8 +51,12 @@ class Preflight:
         }
 
     @cached_property
-    def resources(self) -> dict[str, PromptTemplate]:
+    def agent(self) -> CheckedAgent:
         return checks.check_agent(self.config, self._root)
+
+    @property
+    def resources(self) -> dict[str, PromptTemplate]:
+        return self.agent.resources
 
     @cached_property
     def splits(self) -> Splits:
@@ -195,6 +200,7 @@ class Preflight:
             backend.check_machine(scope)
 
     def _check_tasks(self) -> str:
+        checks.check_fields(self.config, self.agent, self.splits.tasks)
         counts = (f"{len(tasks)} {split}" for split, tasks in self.splits.tasks.items())
         return f"{', '.join(counts)}."
 

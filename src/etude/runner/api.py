@@ -64,7 +64,7 @@ class Runner:
         if resources is None and self._store is not None:
             with self._open() as store:
                 resources = store.resources()
-        self._spec.harness.check(resources or ())
+        self._spec.harness.check(resources or (), task if isinstance(task, dict) else None)
         with TemporaryDirectory() as folder, open_store(Path(folder) / "store.db") as scratch:
             scratch.configure(Rules(max_attempts=1))
             scratch.publish(dict(resources or {}))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path, PurePath
 from string import Template
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -141,7 +141,7 @@ class _ObjectWalker:
         if isinstance(value, type):
             own = {k: v for k, v in vars(value).items() if k[:2] != "__" or callable(v)}
             fields = value.model_fields if issubclass(value, BaseModel) else {}
-            own |= {key: (field.default, field.description) for key, field in fields.items()}
+            own |= {k: (f.default, f.description, _hints(f.annotation)) for k, f in fields.items()}
             return [name, self.of([value.__doc__, value.__bases__, own])]
         used, source, last = {}, "", None
         for step in _instructions(value.__code__):
@@ -156,6 +156,11 @@ class _ObjectWalker:
             last = step.argval
         defaults = [value.__defaults__, value.__kwdefaults__]
         return self.of([value.__code__, defaults, used, _cells(value)])
+
+
+def _hints(annotation: object) -> object:
+    """Gives the types and the literal values in an annotation, which a model's schema shows."""
+    return [get_origin(annotation) or annotation, [*map(_hints, get_args(annotation))]]
 
 
 def _names_of_etude(used: dict[str, object]) -> list[str]:

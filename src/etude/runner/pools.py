@@ -1,6 +1,8 @@
 """The two places where a runner runs its agent: this process, or worker processes."""
 
 import asyncio
+import inspect
+import io
 import pickle
 import signal
 import sys
@@ -13,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from etude.config.placeholders import placeholders
 from etude.runner.agent.calling import describe_error, on_agent_loop
 from etude.runner.agent.harness import AgentHarness, FaultOutcome, RolloutRequest
 from etude.runner.tracing import SendSpan
@@ -44,12 +47,13 @@ class SubprocessAgentPool:
 
     def __init__(self, harness: AgentHarness) -> None:
         try:
-            self._pickled: bytes = cloudpickle.dumps(harness)
+            _AgentPickler(pickled := io.BytesIO()).dump(harness)
         except Exception as error:
             raise InvalidCode(
                 f"the agent cannot be sent to a worker process: {error}. Define it in a module, "
                 "or make its clients inside it."
             ) from error
+        self._agent = pickled.getvalue(), harness.has_own_client
         self._pool = WorkerPool(lambda: _AgentWorker("-P", "-m", __name__))
 
     @asynccontextmanager
@@ -58,7 +62,7 @@ class SubprocessAgentPool:
         with self._pool.lease() as taken:
             try:
                 if not taken.is_loaded:
-                    await taken.load(self._pickled)
+                    await taken.load(*self._agent)
                 yield taken.run
             finally:
                 if not taken.is_usable:
@@ -68,12 +72,32 @@ class SubprocessAgentPool:
         await asyncio.to_thread(self._pool.close)
 
 
+class _AgentPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends a script's OpenAI or Anthropic client, which holds locks, as the call that makes it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        is_client = kind.__module__ in (
+            "openai",
+            "openai._client",
+            "anthropic",
+            "anthropic._client",
+        )
+        # With an HTTP client of the user's own, it could not be made again as it is.
+        if not (is_client and type(getattr(value, "_client", None)).__name__.endswith("Wrapper")):
+            return super().reducer_override(value)
+        names = inspect.signature(kind).parameters.keys() & vars(value).keys()
+        options = {name: getattr(value, name) for name in names if name[0] != "_"}
+        own = {"default_headers": value._custom_headers, "default_query": value._custom_query}
+        return partial(kind, **options | own | {"base_url": str(value.base_url)}), ()
+
+
 class _AgentWorker(Worker):
     is_loaded = False
 
-    async def load(self, pickled: bytes) -> None:
+    async def load(self, pickled: bytes, has_own_client: bool) -> None:
         try:
-            await self.acall("load", sys.path, pickled)
+            await self.acall("load", sys.path, pickled, has_own_client)
         except InvalidCode as error:
             raise InvalidCode(f"a worker process could not load the agent: {error}") from None
         except WorkerDied as death:
@@ -106,9 +130,10 @@ class _Handler:
         self._parent, self._loop, self._lock = parent, asyncio.Runner(), threading.Lock()
         self._request: RolloutRequest | None = None
 
-    def load(self, path: list[str], pickled: bytes) -> None:
+    def load(self, path: list[str], pickled: bytes, has_own_client: bool) -> None:
         sys.path[:] = path
-        self._harness: AgentHarness = pickle.loads(pickled)
+        with placeholders("loading" if has_own_client else None):
+            self._harness: AgentHarness = pickle.loads(pickled)
 
     def run(self, request: RolloutRequest) -> Outcome:
         self._request = request

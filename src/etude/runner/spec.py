@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from etude.config.layers import leaves
-from etude.config.references import module_name, passed, resolve, resolve_function
+from etude.config.references import module_name, passed, resolve, resolve_agent, resolve_function
 from etude.config.settings import RunnerSettings, TaskSettings
 from etude.runner.agent.command import CommandAgent
 from etude.runner.agent.harness import AgentFactory, AgentHarness, Hooks
@@ -37,7 +37,7 @@ class RunnerSpec:
 
 def load_agent(task: TaskSettings, root: Path) -> object:
     command = task.command and CommandAgent(task.command, root.resolve())
-    agent = command or resolve(str(task.agent), root)
+    agent = command or resolve_agent(str(task.agent), root)
     if task.options and not isinstance(agent, type):
         raise Conflict("task.options are the keywords of a class, and the agent is no class.")
     return AgentFactory(agent, task.options) if isinstance(agent, type) else agent
@@ -50,8 +50,9 @@ def load_hooks(task: TaskSettings, root: Path) -> Hooks:
 def load_runner_spec(
     task: TaskSettings, runners: RunnerSettings, root: Path, own_hash: str | None = None
 ) -> RunnerSpec:
+    agent = load_agent(task, root)  # first, since the judge's module may be the agent's
     judge = resolve_function(task.judge, root) if task.judge else None
-    harness, hooks = AgentHarness(load_agent(task, root), judge), load_hooks(task, root)
+    harness, hooks = AgentHarness(agent, judge), load_hooks(task, root)
     return RunnerSpec(harness, hooks, runners.concurrency, runners.processes, own_hash)
 
 
@@ -60,6 +61,8 @@ def agent_hash(task: TaskSettings, root: Path) -> str:
     files = [root / dependency for dependency in task.deps]
     if task.command:
         files += command_code(CommandAgent(task.command, root.resolve()))
+    else:
+        resolve_agent(str(task.agent), root)
     code = code_hash([*filter(None, [task.agent, task.judge, *task.hooks])], files, root)
     # An option may name code too, such as an environment's. Only the project's own is found.
     named = [v for _, v in leaves(task.options) if isinstance(v, str) and _REFERENCE.fullmatch(v)]

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from etude.config.references import ARGUMENTS
@@ -11,57 +12,86 @@ from etude.schema.errors import InvalidCode, UnknownName, suggest
 Agent = TypeVar("Agent", bound=Callable[..., Any])
 
 _RESOURCE_TYPE = re.compile(r"\b(LLM|PromptTemplate)\b")
+_GIVEN_FIELDS = ("agent", "judge")
 
 
 def rollout(agent: Agent) -> Agent:
     """Marks a function, sync or async, as an agent, and checks its parameters.
 
     It is passed those that it names of `task`, `llm`, `rollout` and `resources`, and any resource
-    or auxiliary model that it names with the annotation `PromptTemplate` or `LLM`. It returns a
-    reward, a dict of "reward" and other metrics, or a response for a judge.
+    or auxiliary model that it names. Any other parameter with no default is a field of the task.
+    It returns a reward, a dict of "reward" and other metrics, or a response for a judge.
     """
     wanted_arguments(agent, "agent")
     return agent
 
 
 def wanted_arguments(
-    function: Callable[..., Any], role: str, resources: Collection[str] | None = None
+    function: Callable[..., Any],
+    role: str,
+    resources: Collection[str] | None = None,
+    fields: Collection[str] | None = None,
 ) -> list[str]:
-    """The arguments to pass. Until `resources` are known, an annotation vouches for a name."""
-    who = f"the {role} {getattr(function, '__name__', type(function).__name__)}()"
+    """The arguments to pass. `resources` and the task's `fields` are None until they are known.
+
+    A field never replaces a default, nor joins `**kwargs`: it may be the answer.
+    """
+    offered = [*ARGUMENTS[role], *(resources or ())]
+    who, wanted = name_of(function, role), []
+    for parameter in named_parameters(function, role):
+        name, is_resource = parameter.name, _RESOURCE_TYPE.search(str(parameter.annotation))
+        may_be_field = role in _GIVEN_FIELDS and not is_resource and name != "self"
+        if parameter.kind is parameter.POSITIONAL_ONLY and role not in _GIVEN_FIELDS:
+            raise InvalidCode(f"{who} is passed arguments by name. Remove its `/`.")
+        if name in offered:
+            wanted.append(name)
+        elif (role, name) == ("judge", "llm"):
+            raise InvalidCode(f"{who} cannot use `llm`, which is trained. Use an auxiliary model.")
+        elif parameter.default is not parameter.empty or (is_resource and resources is None):
+            continue
+        elif may_be_field and (fields is None or name in fields):
+            wanted.append(name)
+        else:
+            near = suggest(name, [*(fields or () if may_be_field else ()), *offered])
+            hint = near + _other_hint(role, name, resources, may_be_field)
+            raise UnknownName(f"{who} has a parameter '{name}' that Etude cannot fill. {hint}")
+    return wanted
+
+
+def named_parameters(function: Callable[..., Any], role: str) -> list[inspect.Parameter]:
+    who = name_of(function, role)
     if not callable(function) or isinstance(function, type):
         raise InvalidCode(f"the {role} is {function!r:.60}, which is not a function.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidCode(f"{who} yields, but must return its result. Use `return`.")
-    offered = [*ARGUMENTS[role], *(resources or ())]
-    wanted = []
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
         raise InvalidCode(f"{who} has no named parameters. Wrap it in a function.") from None
-    for parameter in parameters:
-        name = parameter.name
-        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        is_vouched = resources is None and _RESOURCE_TYPE.search(str(parameter.annotation))
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            raise InvalidCode(f"{who} is passed arguments by name. Remove its `/`.")
-        if name in offered and not is_variadic:
-            wanted.append(name)
-        elif (role, name) == ("judge", "llm"):
-            raise InvalidCode(f"{who} cannot use `llm`, which is trained. Use an auxiliary model.")
-        elif parameter.default is parameter.empty and not (is_variadic or is_vouched):
-            raise UnknownName(
-                f"{who} has a parameter '{name}' that Etude cannot fill. {suggest(name, offered)}"
-                + _other_hint(role, name, resources)
-            )
-    return wanted
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def _other_hint(role: str, name: str, resources: Collection[str] | None) -> str:
+def name_of(function: Callable[..., Any], role: str) -> str:
+    return f"the {role} {getattr(function, '__name__', type(function).__name__)}()"
+
+
+def bound(
+    function: Callable[..., Any], role: str, arguments: Mapping[str, object]
+) -> Callable[..., Any]:
+    """The function with its arguments: by name, but for those that it takes by position alone."""
+    named = dict(arguments)
+    leading = (p for p in named_parameters(function, role) if p.kind is p.POSITIONAL_ONLY)
+    positional = [named.pop(p.name, p.default) for p in leading]
+    return partial(function, *positional, **named)
+
+
+def _other_hint(role: str, name: str, resources: Collection[str] | None, may_be_field: bool) -> str:
     if name == "self" and role != "algorithm":
         return " A method needs no decorator: pass its class, and name it training_rollout."
     if role == "hook":
         return ""
     if resources is None:
         return " If it is a resource, annotate it as etude.PromptTemplate or etude.LLM."
-    return " If it is a resource, add it to `resources` or `auxiliary_models`."
+    mapping = f' If it is a field, map it: `data: {{fields: {{{name}: "{{column}}"}}}}`.'
+    adding = " If it is a resource, add it to `resources` or `auxiliary_models`."
+    return mapping * may_be_field + adding

@@ -20,7 +20,8 @@ _OUTPUT_BYTES = 2**20
 _ERROR_LINES = 12
 _PATH = re.compile(r"[\w ./-]{1,255}")
 SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go", ".php", ".jar")
-_OWN_SECRET = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY")
+# Etude's own secrets, and what a client would send the gateway beside the attempt's key.
+_WITHHELD = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY|ANTHROPIC_(AUTH_TOKEN|CUSTOM_HEADERS)")
 
 
 class CommandFailed(Exception):
@@ -98,7 +99,7 @@ def read_output(printed: str, is_judged: bool) -> object:
 
 
 def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
-    variables = {name: text for name, text in os.environ.items() if not _OWN_SECRET.fullmatch(name)}
+    variables = {name: text for name, text in os.environ.items() if not _WITHHELD.fullmatch(name)}
     if not any(name.startswith("OTEL_EXPORTER_OTLP") for name in variables):
         variables["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{llm.base_url}/traces"
         variables["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{llm.api_key}"
@@ -108,6 +109,10 @@ def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
         "OPENAI_API_BASE": llm.base_url,
         "OPENAI_API_KEY": llm.api_key,
         "OPENAI_MODEL": llm.model,
+        # Anthropic's clients add the /v1.
+        "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
+        "ANTHROPIC_API_BASE": llm.base_url.removesuffix("/v1"),
+        "ANTHROPIC_API_KEY": llm.api_key,
         "ETUDE_RESOURCES": json.dumps({name: asdict(found) for name, found in resources.items()}),
     }
 

@@ -1,19 +1,25 @@
 """Runs one rollout of the user's agent, judge and hooks, and reads what they return."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, SupportsFloat
 
+from etude.config.placeholders import placeholders
+from etude.config.references import ARGUMENTS
+from etude.runner.agent.attribution import calls_sent_to, calls_untouched
 from etude.runner.agent.calling import call, describe_error
 from etude.runner.agent.command import CommandAgent, CommandFailed, read_output
+from etude.runner.agent.redirect import redirect_model_calls
 from etude.runner.tracing import SendSpan, recording
 from etude.schema.errors import InputError, InvalidCode, MissingValue, PolicyFailure
-from etude.schema.records import Rollout, Status
+from etude.schema.records import Rollout, Split, Status
 from etude.schema.resources import LLM, Resource
 from etude.store.types import Outcome
-from etude.utils.signatures import wanted_arguments
+from etude.utils.signatures import bound, named_parameters, wanted_arguments
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,13 @@ class AgentHarness:
     def __init__(self, agent: object, judge: Callable[..., Any] | None = None) -> None:
         self._given, self._judge = agent, judge
         self.command = agent if isinstance(agent, CommandAgent) else None
-        self._instance = None if self.command else instance_of(agent)
+        with placeholders(None if _class_takes_llm(agent) else "loading"):
+            self._instance = None if self.command else instance_of(agent)
         self._methods = {} if self.command else _methods_of(self._instance)
+        # Whether it builds its client as it does in production, and so takes no `llm`.
+        self.has_own_client = not all(map(_takes_llm, self._methods.values()))
+        if self.has_own_client:
+            redirect_model_calls()
         # An agent may have room for only so many rollouts, and the rest would wait on the clock.
         self.capacity: int | None = getattr(self._instance, "max_rollouts", None)
 
@@ -65,11 +76,16 @@ class AgentHarness:
         # A worker makes its own instance of a class, since a client cannot be pickled.
         return AgentHarness, (self._given, self._judge)
 
-    def check(self, resources: Collection[str] | None) -> None:
+    def check(
+        self, resources: Collection[str] | None, fields: Collection[str] | None = None
+    ) -> None:
         for method in self._methods.values():
-            wanted_arguments(method, "agent", resources)
+            wanted_arguments(method, "agent", resources, fields)
         if self._judge is not None:
-            wanted_arguments(self._judge, "judge", resources)
+            wanted_arguments(self._judge, "judge", resources, fields)
+
+    def method_for(self, split: Split) -> Callable[..., Any]:
+        return self._methods["training" if split == "train" else "validation"]
 
     def close(self) -> None:
         """Closes an instance that it made. One that was given is its owner's to close."""
@@ -80,12 +96,14 @@ class AgentHarness:
         """Runs the agent and then the judge. It never raises, even when it is cancelled."""
         kind = Outcome
         try:
-            with recording(send):
+            with recording(send), calls_untouched():
                 result = await self._act(request)
                 if self._judge is None:
                     return read_reward(result, "agent")
                 kind = FaultOutcome
-                response, metrics = read_response(result)
+                response, metrics = (
+                    (result, {}) if self._is_plain(request) else read_response(result)
+                )
                 verdict = await _call(self._judge, "judge", request, response=response)
                 return read_reward(verdict, "judge", metrics)
         except BaseException as error:
@@ -100,14 +118,36 @@ class AgentHarness:
             task, resources = request.rollout.task, request.resources
             printed = await self.command.run(task, _policy(request), resources)
             return read_output(printed, is_judged=self._judge is not None)
-        method = self._methods["training" if request.rollout.split == "train" else "validation"]
-        return await _call(method, "agent", request)
+        method = self.method_for(request.rollout.split)
+        is_redirected = request.llm and self.has_own_client and not _takes_llm(method)
+        async with calls_sent_to(_policy(request)) if is_redirected else nullcontext():
+            return await _call(method, "agent", request)
+
+    def _is_plain(self, request: RolloutRequest) -> bool:
+        """Whether the agent takes fields alone. It then knows nothing of our dict of "response"."""
+        if self.command:
+            return False
+        method = self.method_for(request.rollout.split)
+        wanted = wanted_arguments(method, "agent", request.resources)
+        return bool(wanted) and {*ARGUMENTS["agent"], *request.resources}.isdisjoint(wanted)
+
+
+def _takes_llm(method: Callable[..., Any]) -> bool:
+    return any(parameter.name == "llm" for parameter in named_parameters(method, "agent"))
+
+
+def _class_takes_llm(agent: object) -> bool:
+    kind = agent.kind if isinstance(agent, AgentFactory) else agent
+    method = getattr(kind, "training_rollout", None) or inspect.getattr_static(kind, "__call__", 0)
+    return inspect.isfunction(method) and _takes_llm(method)
 
 
 def _cause_in(error: BaseException) -> BaseException:
     """Picks one of a task group's errors, and the policy's only if there is no other."""
     if not isinstance(error, BaseExceptionGroup):
-        return error
+        # A client reports our refusal to send its request as a connection error.
+        is_wrapper = not isinstance(error, PolicyFailure | InputError)
+        return error.__cause__ if is_wrapper and isinstance(error.__cause__, InputError) else error
     return min(map(_cause_in, error.exceptions), key=lambda e: isinstance(e, PolicyFailure))
 
 
@@ -125,10 +165,10 @@ async def _call(
     # Copies, so that nothing that an agent does to its task can reach its judge.
     rollout = replace(request.rollout, task=copy.deepcopy(request.rollout.task))
     own = {"task": rollout.task, "rollout": rollout, "resources": {**request.resources}}
-    offered = {**request.resources, **own, **others}
-    wanted = wanted_arguments(function, role, request.resources)
+    offered = {**rollout.task, **request.resources, **own, **others}
+    wanted = wanted_arguments(function, role, request.resources, rollout.task)
     arguments = {name: _policy(request) if name == "llm" else offered[name] for name in wanted}
-    return await call(function, arguments)
+    return await call(bound(function, role, arguments), {})
 
 
 def _policy(request: RolloutRequest) -> LLM:
@@ -145,7 +185,7 @@ def read_reward(result: object, role: str, metrics: Mapping[str, float] | None =
             hint = " A response needs a judge." * (role == "agent" and "response" in result)
             raise TypeError(f"the {role} returned a dict without 'reward': {result!r}.{hint}")
         own, result = _metrics(result, role), result["reward"]
-    if isinstance(result, str) and role == "agent":
+    if role == "agent" and not (own or isinstance(result, SupportsFloat | None)):
         raise TypeError(f"the agent returned {result!r}. Return a number, or add a judge.")
     reward = _number(result, role, "reward")
     is_missing = reward is None and (result is not None or role != "agent")
@@ -206,7 +246,9 @@ async def run_hook(method: Callable[..., Any], rollout: Rollout) -> str | None:
     """Runs a hook, and gives its error if it failed."""
     offered = {"task": rollout.task, "rollout": rollout}
     try:
-        await call(method, {name: offered[name] for name in wanted_arguments(method, "hook", ())})
+        wanted = wanted_arguments(method, "hook", ())
+        with calls_untouched():
+            await call(method, {name: offered[name] for name in wanted})
     except BaseException as error:
         return f"a hook failed with {describe_error(error)}"
     return None

@@ -1,0 +1,84 @@
+"""Stand-ins for the providers' variables, which an agent reads to build its client.
+
+Only the agent sees them. They are never set, so no setting, judge or child process finds one.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
+
+PLACEHOLDER_KEY = "etude-placeholder-for-"  # and the variable's name
+
+# Each provider's default address, and the variables that may name another.
+BASES = {
+    "https://api.openai.com/v1": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    "https://api.anthropic.com": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
+    "https://etude.invalid": ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"),
+}
+# Each key, and the token that makes it needless.
+_KEYS = {
+    "OPENAI_API_KEY": "",
+    "ANTHROPIC_API_KEY": "ANTHROPIC_AUTH_TOKEN",
+    "AZURE_OPENAI_API_KEY": "AZURE_OPENAI_AD_TOKEN",
+}
+
+Phase = Literal["loading", "running"] | None
+_phase: ContextVar[Phase] = ContextVar("phase", default=None)
+
+
+@contextmanager
+def placeholders(phase: Phase) -> Iterator[None]:
+    """Has `os.environ` give this context a placeholder for each key that is not set."""
+    if phase:
+        os.environ.__class__ = _AgentEnviron
+    token = _phase.set(phase)
+    try:
+        yield
+    finally:
+        _phase.reset(token)
+
+
+class _AgentEnviron(os._Environ):  # type: ignore[type-arg]
+    def _real(self, name: str) -> Any:
+        return super().__getitem__(name) if self._is_set(name) else None
+
+    def _is_set(self, name: str) -> bool:
+        return self.encodekey(name) in self._data  # type: ignore[attr-defined]
+
+    def _lacks_key(self, name: str) -> bool:
+        return bool(
+            name in _KEYS and _phase.get() and not (self._real(name) or self._real(_KEYS[name]))
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        if self._lacks_key(name):
+            return PLACEHOLDER_KEY + name
+        if _phase.get() and not self._is_set(name):
+            # Only in place of a KeyError: a client that can do without an address has its own.
+            for default, names in BASES.items():
+                if name in names:
+                    return next(filter(None, map(self._real, names)), default)
+        return super().__getitem__(name)
+
+    def __contains__(self, name: Any) -> bool:
+        return self._is_set(name) or self._lacks_key(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """A settings class lists the variables on import. Later, a list is a child process's."""
+        lacking = filter(self._lacks_key, _KEYS) if _phase.get() == "loading" else ()
+        return iter(dict.fromkeys([*super().__iter__(), *lacking]))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if self._lacks_key(key):
+            return default or self[key]
+        return super().__getitem__(key) if self._is_set(key) else default
+
+    def pop(self, *arguments: Any, **options: Any) -> Any:
+        with placeholders(None):
+            return super().pop(*arguments, **options)
+
+    def setdefault(self, key: str, value: Any = None) -> Any:
+        with placeholders(None):
+            return super().setdefault(key, value)
