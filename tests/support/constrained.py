@@ -8,7 +8,8 @@ import torch
 from etude.algorithms.base import TrainingSignal
 from etude.config.components import SamplerSettings
 from etude.config.settings import ModelSettings
-from etude.engines.loading import open_model
+from etude.engines.registry import sampler_of
+from etude.engines.token_model import TokenModel
 from etude.gateway.apis.base import parse
 from etude.gateway.apis.chat import ChatRequest
 from etude.schema.sampling import Decoding
@@ -46,11 +47,11 @@ ONLY_MASKS = [REQUESTS[0], {"tools": TOOLS, "tool_choice": "required"}, REQUESTS
 
 
 @contextmanager
-def opened(folder, checkpoint=None, max_tokens=80, **settings):
+def opened(folder, checkpoint=None, max_tokens=80, sampler=None, **settings):
     model = ModelSettings(path=str(folder), device="cpu", max_model_len=2048, **settings)
-    sampler, defaults = SamplerSettings.of(cache_mb=16), Decoding(1.0, 1.0, max_tokens)
-    with open_model(model, sampler, defaults, folder, checkpoint) as opened_model:
-        yield opened_model
+    sampler, defaults = sampler or SamplerSettings.of(cache_mb=16), Decoding(1.0, 1.0, max_tokens)
+    with sampler_of(sampler, folder).engine(model, persistent=False) as engine:
+        yield TokenModel(model, "", *engine.load(checkpoint), defaults)
 
 
 def ask(model, requests):

@@ -33,6 +33,7 @@ ARCHITECTURES = {
 }
 ON_TREE = ["llama", "qwen2", "qwen3", "mistral", "gemma3_text"]
 PLAIN = ["lfm2", "granite"]
+_SIZES = {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 512}
 _JSON_TEXT = '{"name": "card", "arguments": {"city": ["Zürich", null, true]}, "n": [{}, 10]}, {""}'
 
 
@@ -40,35 +41,32 @@ def save_tiny_model(architecture, folder):
     backend = Tokenizer(BPE({token: at for at, token in enumerate(TOKENS)}, [("a", "b")]))
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(SPECIAL)
-    _save(architecture, folder, backend, len(TOKENS), TEMPLATE)
+    _save(architecture, folder, backend, len(TOKENS))
 
 
-def _save(architecture, folder, backend, logits, template):
+def _save(architecture, folder, backend, logits, **sizes):
     config = transformers.AutoConfig.for_model(
         architecture,
         vocab_size=logits,
-        hidden_size=32,
         intermediate_size=64,
         num_hidden_layers=2,
-        num_attention_heads=4,
         num_key_value_heads=2,
-        max_position_embeddings=512,
         initializer_range=0.2,
         bos_token_id=None,
         pad_token_id=None,
         eos_token_id=END,
-        **ARCHITECTURES[architecture],
+        **_SIZES | ARCHITECTURES[architecture] | sizes,
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=TOKENS[END]
     )
-    tokenizer.chat_template = template
+    tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
 
 
-def save_byte_model(architecture, folder, template=TEMPLATE):
+def save_byte_model(architecture, folder, **sizes):
     """Its tokenizer spells any text, in tokens that run across JSON's punctuation as real ones do.
 
     As with Qwen, there are more logits than tokens.
@@ -81,4 +79,4 @@ def save_byte_model(architecture, folder, template=TEMPLATE):
         special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator([_JSON_TEXT], trainer)
-    _save(architecture, folder, backend, backend.get_vocab_size() + 37, template)
+    _save(architecture, folder, backend, backend.get_vocab_size() + 37, **sizes)

@@ -20,6 +20,7 @@ from etude.schema.errors import Diverged, Killed
 from etude.training.samples import merge_calls
 from tests.algorithms.test_losses import round_from, with_reference
 from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
+from tests.support import constrained
 from tests.support.processes import is_gone
 from tests.support.reference import reply_logprobs, stock_model
 
@@ -30,8 +31,10 @@ BARE = TrainSettings(lr=1e-3, betas=(0.0, 0.999), max_grad_norm=1e9)
 
 @pytest.fixture
 def make_job(tiny_model, tmp_path, verl_python):
-    def make(architecture="llama", lora=LORA, device="cpu", dtype="float32", **trainer):
-        folder = tiny_model(architecture)
+    def make(
+        architecture="llama", lora=LORA, device="cpu", dtype="float32", folder=None, **trainer
+    ):
+        folder = folder or tiny_model(architecture)
         model = ModelSettings(path=str(folder), device=device, dtype=dtype, lora=lora)
         moved_checkpoint(model.model_copy(update={"dtype": "float32"}), tmp_path / "start")
         return VerlJob(
@@ -109,6 +112,22 @@ def test_gradients_are_the_embedded_trainers(make_job, tmp_path, options):
     # The replies are from each step's two likeliest tokens, which Llama's nucleus always holds.
     top_p = 1.0 if "architecture" in options else 0.95
     assert_embedded_gradients(make_job(**options), tmp_path, top_p)
+
+
+def test_grammars_and_penalties_are_applied_as_the_sampler_did(make_job, byte_model, tmp_path):
+    job = make_job(devices=2, folder=byte_model())
+    job = job.model_copy(update={"algorithm": AlgorithmSettings.of(entropy=0.05)})
+    with constrained.opened(job.base, job.checkpoint) as model:
+        calls = constrained.calls_of(constrained.ask(model, constrained.REQUESTS))
+    samples = constrained.samples_of(calls)
+    with open_verl(job, Path()) as verl:
+        sampled = [sample.at_sampled(sample.logprobs) for sample in samples]
+        torch.testing.assert_close(verl.score(samples), sampled, atol=1e-4, rtol=0)
+        verl.step(samples, 1)
+        verl.save(tmp_path / "1")
+    plain = stock_model(job.base, job.checkpoint)
+    expected = constrained.reference_gradients(plain, model.chat.tokenizer, calls, entropy=0.05)
+    torch.testing.assert_close(gradients_in(tmp_path / "1"), expected, atol=1e-5, rtol=0)
 
 
 @needs_cuda

@@ -136,7 +136,7 @@ class GrammarCompiler:
     def _write_json_rule(self, schema: str, param: str, is_lenient: bool = False) -> str:
         try:
             restated = enforceable(json.loads(schema))
-        except (TypeError, AttributeError):
+        except (TypeError, AttributeError, KeyError):
             restated = json.loads(schema)  # it is no schema, and llguidance will say why
         options = _SPACING | {"lenient": is_lenient}
         rule = f"%json {json_text(restated | {'x-guidance': options})}"

@@ -67,8 +67,7 @@ def _walk(node: Any) -> Iterator[Json]:
 def _adds_properties(node: Json) -> bool:
     """Whether it builds one object from several schemas, none of which has all its keys."""
     is_mixed = node.keys() & {"$ref", *_BRANCHES} and node.keys() & {"properties", "required"}
-    parts = node.get("allOf")
-    return bool(is_mixed or (isinstance(parts, list) and parts[1:] and "type" not in node))
+    return bool(is_mixed or (node.get("allOf", [])[1:] and node.get("type") != "string"))
 
 
 def _close(node: Json) -> None:

@@ -47,7 +47,6 @@ def real_server(real_vllm, root, model):
             line = arguments(model, settings, root / "base", 4 if kind == "fit" else None, False)
             if kind == "stock":
                 line += ["--logprobs-mode", "raw_logprobs", "--generation-config", "auto"]
-                line.remove("--skip-tokenizer-init")
             [servers[kind]] = stack.enter_context(started(Path(real_vllm), line, [[]], settings))
         return servers.get(kind)
 
