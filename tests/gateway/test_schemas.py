@@ -8,8 +8,10 @@ import pytest
 from pydantic import BaseModel
 
 from etude.chat.grammar import GrammarCompiler
+from etude.export.conversations import sft_rows
 from etude.schema.tables import CALLS
 from tests.support.calls import HELLO, TOOLS, WEATHER
+from tests.support.chat_templates import stock_ids
 from tests.support.constrained import opened, with_schema
 from tests.support.scripted import PATIENCE, scripted
 
@@ -37,6 +39,12 @@ def test_a_parsed_reply_is_recorded_with_its_constraint_streamed_or_not(site, mo
     assert 0 < sum(call.chosen) < sum(call.forced)
     CALLS.write(tmp_path / "calls.parquet", [call])
     assert list(CALLS.read(tmp_path / "calls.parquet")) == [call]
+
+
+def test_an_exported_conversation_has_the_prompt_that_the_model_read(site, model):
+    (attempt := site.attempt(model)).chat(**with_schema({"enum": [1, 2]}))
+    [row], [call] = sft_rows(attempt.calls), attempt.calls
+    assert stock_ids(model.chat, row["messages"][:-1]) == call.prompt_ids
 
 
 def test_a_reply_that_is_cut_off_says_so_and_one_without_a_choice_is_not_trained(site, model):

@@ -10,6 +10,7 @@ from etude.chat.template import ChatTemplate, RenderError
 from etude.schema.limits import nests_too_deeply
 from etude.schema.messages import ContentPart, Message, TextPart, ToolCall
 from etude.schema.records import Json
+from etude.schema.text import json_text
 from etude.schema.tool_formats import TOOL_FORMATS, ToolFormat
 
 _PROBE_TOOL = {
@@ -76,7 +77,7 @@ class TemplateAdapter:
     def _with_guide(self, messages: list[Message], tools: list[Json]) -> list[Message]:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         guide = f"You can use these tools:\n{listing}\nTo use one, reply in this form:\n"
-        return with_instruction(messages, guide + self.tool_format.example)
+        return _with_instruction(messages, guide + self.tool_format.example)
 
     def _in_known_roles(self, messages: list[Message], strictly: bool = False) -> list[Message]:
         """Gives a message that the template would refuse or drop to a role that it knows."""
@@ -131,7 +132,15 @@ def without_strict(tools: list[Json]) -> list[Json]:
     ]
 
 
-def with_instruction(messages: list[Message], text: str) -> list[Message]:
+def with_format(messages: list[Message], form: Json) -> list[Message]:
+    """The messages with a `response_format` put into words."""
+    if not (named := form.get("json_schema")):
+        return _with_instruction(messages, "Reply with a JSON object.")
+    lines = ["Reply with JSON that fits this schema:", json_text(named["schema"])]
+    return _with_instruction(messages, "\n".join([*lines, named.get("description", "")]).strip())
+
+
+def _with_instruction(messages: list[Message], text: str) -> list[Message]:
     """The messages with a paragraph added to the system's."""
     first, *rest = messages
     if first.role in ("system", "developer"):

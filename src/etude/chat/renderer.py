@@ -9,7 +9,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
 
-from etude.chat.fitting import TemplateAdapter, with_instruction
+from etude.chat.fitting import TemplateAdapter, with_format
 from etude.chat.parser import END_THINK, THINK, ReplyParser
 from etude.chat.template import ChatTemplate, RenderError, stop_ids
 from etude.config.settings import ModelSettings
@@ -82,7 +82,7 @@ class Renderer:
         if (form := query.response_format) and "json_schema" in form and self._takes_schemas:
             flags |= _schema_variables(form)
         elif form:
-            messages = with_instruction(messages, format_instruction(form))
+            messages = with_format(messages, form)
         text = self._adapter.render(messages, query.tools, flags)
         is_thinking = self.reasons and text.rstrip().endswith(THINK)
         has_thought = text.rstrip().endswith(END_THINK) or flags.get("enable_thinking") is False
@@ -203,14 +203,6 @@ class Renderer:
             text = self._chat.decode(prompt_ids + reply_ids)
             self._omitted[shape] = [place for mark, place in places.items() if mark not in text]
         return self._omitted[shape]
-
-
-def format_instruction(form: Json) -> str:
-    """What tells a model a `response_format`."""
-    if not (named := form.get("json_schema")):
-        return "Reply with a JSON object."
-    purpose = f"\n{named['description']}" if named.get("description") else ""
-    return f"Reply with JSON that fits this schema:\n{json_text(named['schema'])}{purpose}"
 
 
 def _schema_variables(form: Json) -> Json:

@@ -4,17 +4,18 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from etude.algorithms import dpo, sft
-from etude.chat.fitting import parsed_arguments
+from etude.chat.fitting import parsed_arguments, with_format
 from etude.config.plans import AdaptPlan, CollectPlan
 from etude.export.destination import new
 from etude.gate.decision import title
 from etude.history.lookup import find_stored, name_in_run
 from etude.schema.errors import Conflict, NotEnoughData, NotFound, UnknownName, suggest
 from etude.schema.layout import ROLLOUTS_FILE, START, Project
+from etude.schema.messages import Message
 from etude.schema.records import Call, Json, Rollout, Status, grouped
 from etude.schema.resources import is_trained_agent
 from etude.schema.tables import TASKS, read_transcripts
@@ -151,6 +152,7 @@ def _write(out: Path, rows: list[Json]) -> None:
 
 def sft_rows(calls: list[Call]) -> list[Json]:
     """A rollout's conversations. Each reply counts once, and any other assistant turn never."""
+    calls = list(map(_as_told, calls))
     rows, unused = [], [call for call in calls if not call.auxiliary]
     for conversation in to_conversations(calls):
         said, messages = conversation["messages"], []
@@ -163,6 +165,14 @@ def sft_rows(calls: list[Call]) -> list[Json]:
         if any(map(_is_reply, messages)):
             rows.append({"messages": messages, "tools": conversation.get("tools", [])})
     return rows
+
+
+def _as_told(call: Call) -> Call:
+    """The call with its schema in its messages, since other trainers have no other place for it."""
+    if not call.response_format:
+        return call
+    told = with_format(list(map(Message.from_json, call.messages)), call.response_format)
+    return replace(call, messages=[message.to_json() for message in told])
 
 
 def preference_rows(chosen: list[Call], rejected: list[Call]) -> list[Json]:
