@@ -1,7 +1,6 @@
 // A command agent: it reads its task from standard input, and prints its reward last.
 import { json } from "node:stream/consumers";
 import OpenAI from "openai";
-import { LengthFinishReasonError } from "openai/error";
 
 const INSTRUCTIONS = "Solve the word problem with the calculator. End your answer with the number.";
 const MAX_TURNS = 4;
@@ -52,12 +51,6 @@ const run = client.chat.completions.runTools(
   },
   { maxChatCompletions: MAX_TURNS },
 );
-try {
-  const reply = await run.finalMessage();
-  // A reply that still calls a tool has run out of turns.
-  console.log(reply.tool_calls?.length ? 0 : score(reply.content, task));
-} catch (error) {
-  // A reply that is too long is the model's fault. Any other error is retried, and never scored.
-  if (!(error instanceof LengthFinishReasonError)) throw error;
-  console.log(0);
-}
+const reply = await run.finalMessage();
+// A reply that still calls a tool has run out of turns.
+console.log(reply.tool_calls?.length ? 0 : score(reply.content, task));

@@ -1,14 +1,6 @@
 """An agent on the OpenAI Agents SDK, which speaks the Responses API."""
 
-from agents import (
-    Agent,
-    MaxTurnsExceeded,
-    ModelBehaviorError,
-    OpenAIProvider,
-    RunConfig,
-    Runner,
-    function_tool,
-)
+from agents import Agent, OpenAIProvider, RunConfig, Runner, function_tool
 from openai import AsyncOpenAI
 
 import etude
@@ -24,8 +16,5 @@ async def solve(task: dict, llm: etude.LLM) -> float:
             model=OpenAIProvider(openai_client=client).get_model(llm.model),
             tracing_disabled=True,  # or the SDK would upload every rollout to OpenAI
         )
-        try:
-            run = await Runner.run(agent, task["question"], max_turns=MAX_TURNS, run_config=config)
-        except (MaxTurnsExceeded, ModelBehaviorError) as error:
-            raise etude.PolicyFailure(str(error)) from error
+        run = await Runner.run(agent, task["question"], max_turns=MAX_TURNS, run_config=config)
     return score(run.final_output, task)

@@ -24,9 +24,9 @@ from etude.schema.errors import (
     Unsupported,
 )
 from etude.schema.version import OPTIMIZER_FILE, Version
+from tests.manual.pages import blocks
 from tests.support import probe_agent
 from tests.support.processes import free_port, words_in
-from tests.support.projects import REPOSITORY
 from tests.support.stage import chat
 
 TASKS = [{"question": f"q {number}"} for number in range(40)]
@@ -285,24 +285,20 @@ def test_dev_prints_calls_and_rewards_and_warns(tiny_model, tmp_path, monkeypatc
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_manuals_agent_goes_from_working_to_training_in_five_lines(
-    tune, served, tmp_path, monkeypatch
-):
-    manual = (REPOSITORY / "docs/agents.md").read_text()
-    diff = manual.partition("```diff\n")[2].partition("```")[0].splitlines()
-    before, after = ("\n".join(line[1:] for line in diff if line[:1] != sign) for sign in "+-")
-    added, removed = (sum(line[:1] == sign for line in diff) for sign in "+-")
-    assert removed <= added <= 5
+def test_the_manuals_router_is_trained_with_no_line_changed(tune, tmp_path, monkeypatch):
+    router, script, *_ = blocks("docs/agents.md", "python")
+    assert "etude" not in router
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "any")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "router.py").write_text(router)
+    (tmp_path / "train.py").write_text(script)
 
-    monkeypatch.setenv("OPENAI_BASE_URL", served.base_url)
-    monkeypatch.setenv("OPENAI_API_KEY", served.api_key)
-    (tmp_path / "before.py").write_text(before)
-    assert isinstance(runpy.run_path("before.py")["solve"]({"question": "q"}), str)
-
-    tasks = [task | {"answer": "a"} for task in TASKS]
+    tasks = [{"text": task["question"], "team": "cards"} for task in TASKS]
     pd.DataFrame(tasks).to_json("tasks.jsonl", orient="records", lines=True)
-    config = CONFIG | {"collect": CONFIG["collect"] | {"max_tokens": 1, "group_size": 64}}
+    room = {"max_tokens": 40}
+    config = CONFIG | {key: CONFIG[key] | room for key in ("collect", "evaluate")}
+    config |= {"model": {"max_model_len": 512}}
     monkeypatch.setattr(etude, "tune", partial(tune, config=config, steps=1), raising=False)
-    (tmp_path / "after.py").write_text(after)
-    runpy.run_path("after.py", run_name="__main__")
+    runpy.run_path("train.py", run_name="__main__")
     assert Version.read(tmp_path / "experiments/default/runs/v1/checkpoint").step > 0

@@ -1,5 +1,6 @@
 """The rollout collector: a stage's queue, from requests to Parquet files."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -15,9 +16,12 @@ from etude.schema.errors import TooManyErrors
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
 from etude.schema.records import Call, Rollout, Span, Status, failures_last
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
+from etude.schema.text import printable
 from etude.schema.transcripts import Transcript
 from etude.store.interface import PAGE_SIZE, POLL_SECONDS, Store
 from etude.utils.progress import progress
+
+log = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 3
 
@@ -103,6 +107,7 @@ class RolloutCollector:
     def take(self, rollout_ids: list[str]) -> list[Rollout]:
         """Gives these ended rollouts to a round."""
         self._check_errors([self.ended[name] for name in rollout_ids], len(rollout_ids))
+        _warn_of_failures([self.ended[name] for name in rollout_ids])
         if not self.persistent:
             # Which also records the calls that an agent left unanswered.
             self._running.close()
@@ -135,12 +140,27 @@ def take_back(store: Store, queue: str, taken: Collection[str] = ()) -> list[Rol
     return stored
 
 
+def _warn_of_failures(rollouts: list[Rollout]) -> None:
+    """Failures have a reward, so nothing else would tell such a stage from a healthy one."""
+    failed = [rollout for rollout in rollouts if rollout.status.is_policy_failure]
+    if 2 * len(failed) > len(rollouts):
+        hint = " Where all fail, nothing is learned, and the agent itself may be at fault."
+        log.warning(
+            "Warning: %d of %d rollouts were scored as the policy's failures.%s The first "
+            "causes:\n%s",
+            *(len(failed), len(rollouts), hint * (failed == rollouts), printable(_causes(failed))),
+        )
+
+
+def _causes(rollouts: list[Rollout]) -> str:
+    causes = Counter(r.error or "the agent returned None as its reward" for r in rollouts)
+    return "\n".join(f"  {count} x {cause}" for cause, count in [*causes.items()][:_ERRORS_SHOWN])
+
+
 def too_many_errors(unscored: list[Rollout], requested: int, limit: float) -> TooManyErrors:
-    causes = Counter(r.error or "the agent returned None as its reward" for r in unscored)
-    lines = [f"  {count} x {cause}" for cause, count in list(causes.items())[:_ERRORS_SHOWN]]
     return TooManyErrors(
         f"{len(unscored)} of {requested} rollouts ended without a reward, which is past "
-        f"task.max_error_rate ({limit:g}). The first causes:\n" + "\n".join(lines) + "\n"
+        f"task.max_error_rate ({limit:g}). The first causes:\n{_causes(unscored)}\n"
         "Fix the cause and run the same command. Where the model's reply is to blame, have the "
         "agent return a low reward or raise etude.PolicyFailure."
     )

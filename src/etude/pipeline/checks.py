@@ -12,9 +12,10 @@ from typing import Any, get_args
 
 from etude.config import environment
 from etude.config.compose import Config, blamed_on
-from etude.config.references import resolve_function
+from etude.config.references import ARGUMENTS, resolve_function
 from etude.config.secrets import reveal, secret_variables
 from etude.config.settings import ModelSettings, RunnerSettings
+from etude.data.questions import field_hashes, question_of
 from etude.data.storage import check_reachable, is_url
 from etude.data.templates import read_template
 from etude.engines.hub import pin
@@ -101,6 +102,28 @@ def check_fields(config: Config, agent: CheckedAgent, tasks: Mapping[Split, list
             "Warning: %s keeps its default for '%s', and is not given the tasks' field of that "
             "name. To have it passed, remove the default, or wrap the function in one with none.",
             *(who, name),
+        )
+    if training := agent.functions.get(("agent", "train")):
+        _warn_of_same_inputs(wanted_arguments(training, "agent", names), names, tasks)
+
+
+def _warn_of_same_inputs(
+    parameters: list[str], resources: list[str], tasks: Mapping[Split, list[Task]]
+) -> None:
+    """An agent that takes fields cannot tell tasks apart by any other, as the splits may have."""
+    fields = [name for name in parameters if name not in (*ARGUMENTS["agent"], *resources)]
+    if not fields or {"task", "rollout"} & {*parameters}:
+        return
+    inputs = {
+        split: [question_of(field_hashes(task.fields), fields) for task in tasks.get(split, ())]
+        for split in get_args(Split)
+    }
+    trained = set(inputs.pop("train"))
+    if count := sum(each in trained for held_out in inputs.values() for each in held_out):
+        log.warning(
+            "Warning: %d held-out tasks give the agent what a training task does. To keep such "
+            "tasks together, write `task: {reads: {%s}}`.",
+            *(count, ", ".join(f"{name}: any" for name in fields)),
         )
 
 

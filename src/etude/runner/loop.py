@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from etude.config.secrets import Redactor, concealed
+from etude.runner.agent.blame import Raised, classify
 from etude.runner.agent.calling import EventLoopBlocked, on_agent_loop
 from etude.runner.agent.harness import FaultOutcome, run_hook
 from etude.runner.gateways import GatewayResolver
@@ -78,6 +79,10 @@ class AttemptReporter:
                 await call_store(self._store.add_spans, self._lease, spans)
         if self._refusal:
             outcome = Outcome(Status.ERRORED, error=self._refusal)
+        if isinstance(outcome, Raised):
+            place = [self._lease.rollout_id], self._lease.queue
+            [transcript] = await call_store(self._store.transcripts, *place)
+            outcome = await asyncio.to_thread(classify, outcome, transcript)
         # Masked before it is shortened, since part of a secret would not be found.
         error = outcome.error and _shortened(_whole(concealed(self._redact(outcome.error))))
         safe = replace(outcome, error=error, metrics=self._redact(outcome.metrics))

@@ -183,7 +183,7 @@ class ProjectBusy(EtudeError, code="project_busy"):
 class PolicyFailure(Exception):
     """Raised by an agent when the model is to blame: the rollout scores `task.failure_reward`.
 
-    Any other exception counts as an infrastructure error, which is retried and never scored.
+    Any other exception is scored so only if the model's reply is seen to have caused it.
     """
 
 

@@ -18,6 +18,7 @@ from etude.utils.processes import how_it_ended, kill_group, watched
 
 _OUTPUT_BYTES = 2**20
 _ERROR_LINES = 12
+_NOT_RUN = 126  # from this status on, the shell could not run it or a signal ended it
 _PATH = re.compile(r"[\w ./-]{1,255}")
 SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go", ".php", ".jar")
 # Etude's own secrets, and what a client would send the gateway beside the attempt's key.
@@ -26,6 +27,10 @@ _WITHHELD = re.compile(rf"{TOKEN_VARIABLE}|ETUDE_\w+_KEY|ANTHROPIC_(AUTH_TOKEN|C
 
 class CommandFailed(Exception):
     """The error of a command that exits with a failure, or prints no reward."""
+
+    def __init__(self, message: str, errors: str | None = None) -> None:
+        super().__init__(message)
+        self.errors = errors  # what it wrote to standard error, if it exited with a failure
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,10 @@ class CommandAgent:
             streams = {"stdin": given, "stdout": printed, "stderr": errors}
             variables = _environment(llm, resources)
             if status := await _run_shell(self.line, cwd=self.folder, env=variables, **streams):
-                last_lines = "\n    ".join(_end_of(errors).splitlines()[-_ERROR_LINES:])
-                raise CommandFailed(f"the command {how_it_ended(status)}: {last_lines}")
+                said = _end_of(errors)
+                last_lines = "\n    ".join(said.splitlines()[-_ERROR_LINES:])
+                message = f"the command {how_it_ended(status)}: {last_lines}"
+                raise CommandFailed(message, said if 0 < status < _NOT_RUN else None)
             return _end_of(printed)
 
 

@@ -11,8 +11,10 @@ from typing import Any, SupportsFloat
 from etude.config.placeholders import placeholders
 from etude.config.references import ARGUMENTS
 from etude.runner.agent.attribution import calls_sent_to, calls_untouched
+from etude.runner.agent.blame import Evidence, Raised
 from etude.runner.agent.calling import call, describe_error
 from etude.runner.agent.command import CommandAgent, CommandFailed, read_output
+from etude.runner.agent.evidence import evidence_in, evidence_in_output
 from etude.runner.agent.redirect import redirect_model_calls
 from etude.runner.tracing import SendSpan, recording
 from etude.schema.errors import InputError, InvalidCode, MissingValue, PolicyFailure
@@ -94,10 +96,10 @@ class AgentHarness:
 
     async def run(self, request: RolloutRequest, send: SendSpan) -> Outcome:
         """Runs the agent and then the judge. It never raises, even when it is cancelled."""
-        kind = Outcome
+        kind, has_returned = Outcome, False
         try:
             with recording(send), calls_untouched():
-                result = await self._act(request)
+                result, has_returned = await self._act(request), True
                 if self._judge is None:
                     return read_reward(result, "agent")
                 kind = FaultOutcome
@@ -111,7 +113,10 @@ class AgentHarness:
             if isinstance(cause, PolicyFailure):
                 return Outcome(Status.FAILED, error=str(cause))
             is_ours = isinstance(cause, CommandFailed | InputError)
-            return kind(Status.ERRORED, error=str(cause) if is_ours else describe_error(cause))
+            text = str(cause) if is_ours else describe_error(cause)
+            if not has_returned and (evidence := _evidence(error, cause)):
+                return Raised(Status.ERRORED, error=text, evidence=(*evidence,))
+            return kind(Status.ERRORED, error=text)
 
     async def _act(self, request: RolloutRequest) -> object:
         if self.command:
@@ -140,6 +145,16 @@ def _class_takes_llm(agent: object) -> bool:
     kind = agent.kind if isinstance(agent, AgentFactory) else agent
     method = getattr(kind, "training_rollout", None) or inspect.getattr_static(kind, "__call__", 0)
     return inspect.isfunction(method) and _takes_llm(method)
+
+
+def _evidence(error: BaseException, cause: BaseException) -> list[Evidence]:
+    """What an agent's exception shows, if it is of a kind that a reply may cause."""
+    if isinstance(cause, CommandFailed):
+        return [] if cause.errors is None else [evidence_in_output(cause.errors)]
+    if isinstance(cause, InputError) or not isinstance(cause, Exception):
+        return []
+    others = error.split(PolicyFailure)[1] if isinstance(error, BaseExceptionGroup) else error
+    return evidence_in(others or error)
 
 
 def _cause_in(error: BaseException) -> BaseException:
