@@ -26,6 +26,7 @@ from etude.schema.errors import (
 from etude.schema.version import OPTIMIZER_FILE, Version
 from tests.manual.pages import blocks
 from tests.support import probe_agent
+from tests.support.models import save_byte_model
 from tests.support.processes import free_port, words_in
 from tests.support.stage import chat
 
@@ -298,7 +299,8 @@ def test_the_manuals_router_is_trained_with_no_line_changed(tune, tmp_path, monk
     pd.DataFrame(tasks).to_json("tasks.jsonl", orient="records", lines=True)
     room = {"max_tokens": 40}
     config = CONFIG | {key: CONFIG[key] | room for key in ("collect", "evaluate")}
-    config |= {"model": {"max_model_len": 512}}
-    monkeypatch.setattr(etude, "tune", partial(tune, config=config, steps=1), raising=False)
+    save_byte_model("llama", model := tmp_path / "model")
+    small = partial(tune, model=model, config=config, steps=1)
+    monkeypatch.setattr(etude, "tune", small, raising=False)
     runpy.run_path("train.py", run_name="__main__")
     assert Version.read(tmp_path / "experiments/default/runs/v1/checkpoint").step > 0

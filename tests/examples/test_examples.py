@@ -28,6 +28,7 @@ QUESTION = "How many eggs are in 12 boxes of 34?"
 RIGHT = (call(expression="12*34"), "408", "There are 408.")
 WRONG = (call(expression="12+34"), "46", "There are 46.")
 ENDLESS = ("Again", *[call(expression="1+1"), "2"] * 2, call(expression="1+1"))
+MALFORMED = ("misnamed", "mistyped", "unknown", "broken")
 BAD_REPLIES = {
     "misnamed": call(sum="5+6"),
     "mistyped": call(expression=[5]),
@@ -99,7 +100,9 @@ def test_a_bad_reply_is_scored_low_and_is_no_error(run, policy, example, kind):
     assert_blames_the_model(transcript.rollout)
     said = policy.chat.tokenizer.decode(transcript.calls[0].completion_ids)
     taught = policy.chat.encode(BAD_REPLIES[kind] + END)[:MAX_TOKENS]
-    assert said == policy.chat.tokenizer.decode(taught)
+    # The Agents SDK's tools are strict, so the grammar lets no such call be made.
+    is_ruled_out = example == "with_openai_agents.py" and kind in MALFORMED
+    assert (said == policy.chat.tokenizer.decode(taught)) != is_ruled_out
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

@@ -115,6 +115,11 @@ def test_tasks_share_an_async_client_and_stream(staged, provider):
     assert not provider
 
 
+def test_a_raw_response_is_one_as_langchain_expects(staged):
+    create = openai.OpenAI().chat.completions.with_raw_response.create
+    assert_each_has_its_own(run_agent(staged, lambda n: create(**body(n)).parse() and n))
+
+
 def test_calls_are_followed_into_threads_and_into_pools_made_earlier(staged, provider):
     client = openai.OpenAI()
 

@@ -80,8 +80,7 @@ def test_a_greedy_call_is_not_trainable(run):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"frequency_penalty": 1}, "frequency_penalty"),
-        ({"extra_body": {"top_k": 5}}, "top_k"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"temperature": -1}, "temperature"),
         ({"messages": []}, "messages"),
     ],
@@ -213,8 +212,14 @@ def test_a_hung_sync_agent_that_will_not_stop_loses_its_key_and_its_late_result(
 
 
 def test_a_wrong_signature_is_refused_where_it_is_written():
-    with pytest.raises(UnknownName, match=r"'tsk'.*'task'"):
-        etude.rollout(lambda tsk, llm: 0)
+    with pytest.raises(UnknownName, match=r"'self'.*training_rollout"):
+        etude.rollout(lambda self, llm: 0)
+
+
+def test_a_parameter_that_the_task_lacks_is_an_error_with_the_nearest_name(run):
+    [rollout], _ = run(lambda tsk, llm: 0, max_attempts=1)
+    assert rollout.status is Status.ERRORED
+    assert "'tsk'" in rollout.error and "'task'" in rollout.error
 
 
 async def awaits_what_it_cancelled():

@@ -30,8 +30,8 @@ _MODEL_API = re.compile(
 )
 _ANY_MODEL = re.compile(r".*(/chat/completions|/v1/(completions|responses|messages))")
 _PROVIDER_HOST = re.compile(r".+\.(api\.openai\.com|openai\.azure\.com)")
-# Any other header may hold a credential.
-_PASSED_ON = re.compile(r"accept|content-.*|anthropic-(version|beta)|x-etude-.*", re.IGNORECASE)
+# Any other header may hold a credential. The SDKs read their x-stainless ones back.
+_PASSED_ON = re.compile(r"(?i)accept|anthropic-(version|beta)|(content|x-etude|x-stainless)-.*")
 
 Send = Callable[..., Any]
 
