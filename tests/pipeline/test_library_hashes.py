@@ -1,8 +1,10 @@
 """A stage's hash covers all of Etude that can change its result, and little else."""
 
+import inspect
 import sys
 import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -72,6 +74,15 @@ def noting_calls(called):
         threading.settrace(before)
 
 
+@contextmanager
+def plain_threads():
+    """Undoes the wrappers that another test's agent, with a client of its own, has left."""
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in ((threading.Thread, "start"), (ThreadPoolExecutor, "submit")):
+            patch.setattr(owner, name, inspect.unwrap(vars(owner)[name]))
+        yield
+
+
 def small_project(folder, model):
     project = ProbeProject(folder, model)
     project.set(collect={"tasks": 3}, train={"minibatches": 1}, runners={"concurrency": 1})
@@ -97,7 +108,7 @@ def run(tmp_path_factory, tiny_model):
             hashed[stage] |= agent.keys()
         hashed["report"] |= hashed["evaluate"]  # whose plan is part of its own
         for name in in_order(["v1"])[1:]:
-            with noting_calls(called[name.partition("@")[0]]):
+            with plain_threads(), noting_calls(called[name.partition("@")[0]]):
                 project.stage(*name.split("@"))
     return hashed, called, results_of(project)
 
