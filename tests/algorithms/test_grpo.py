@@ -8,7 +8,7 @@ from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings
 from etude.schema.records import Sample
 from etude.training.learner import minibatches
-from tests.support.records import make_rollout
+from tests.support.records import adapted, make_call, make_rollout
 
 
 def test_groups_are_formed_by_id_and_a_missing_reward_is_no_vote():
@@ -59,3 +59,23 @@ def test_every_group_with_signal_is_trained_whole_once_an_epoch(count, steps):
         trained = sorted(sample.sample_id for batch in epoch for sample in batch)
         assert trained == sorted(s.sample_id for s in samples if s.group_id != "0")
     assert all(len(batch) == 2 * len({s.group_id for s in batch}) for batch in batches)
+
+
+def tied_groups(rewards, forced, **algorithm):
+    """Each group's advantage, where two rollouts tie on each reward."""
+    rollouts = [make_rollout(f"{g}{n}", r, str(g)) for g, r in enumerate(rewards) for n in "ab"]
+    reply = [2] * max(len(forced), 1)
+    calls = {
+        r.rollout_id: [make_call(r.rollout_id, 0, [1], reply, forced=forced)] for r in rollouts
+    }
+    return [sample.advantages[1] for sample in adapted(rollouts, calls, **algorithm)[0][::2]]
+
+
+def test_a_tied_group_of_choices_is_compared_with_the_round():
+    found = tied_groups([0, 0, 0, 1], [False, True], advantage="grpo_no_std")
+    assert found == pytest.approx([-0.125, -0.125, -0.125, 0.375])
+
+
+def test_other_ties_teach_nothing():
+    assert tied_groups([0, 1], forced=[]) == tied_groups([0, 1], [False] * 9) == []
+    assert tied_groups([1, 1], [False]) == tied_groups([0, 1], [False], tied_choices=0) == []

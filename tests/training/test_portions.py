@@ -1,5 +1,5 @@
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -16,9 +16,11 @@ def saved_round(folder, is_shuffled):
     """Rewards rise with the group, so a part of the round has another top half than the whole."""
     rng = random.Random(0)
     rollouts = [make_rollout(str(n), n // 4 + rng.randrange(2), str(n // 4)) for n in range(40)]
+    # The last group is a tie of choices, which is compared with the whole round.
+    rollouts[-4:] = [replace(r, reward=9) for r in rollouts[-4:]]
     calls = {
-        r.rollout_id: [make_call(r.rollout_id, at, [1, at], [2]) for at in range(rng.randrange(4))]
-        for r in rollouts
+        name: [make_call(name, at, [1, at], [2], forced=[False]) for at in range(rng.randrange(4))]
+        for name in map(str, range(40))
     }
     in_file = [call for made in calls.values() for call in made]
     if is_shuffled:

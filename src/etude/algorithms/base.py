@@ -34,6 +34,7 @@ class RolloutBatch:
     rollouts: list[Rollout]
     calls: Mapping[str, list[Call]]  # the trainable ones, of the rollouts that made any
     memory: Memory | None = None
+    whole_round: Sequence[Rollout] = ()  # with empty tasks, if these are only a part of it
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from etude.algorithms.advantages import ESTIMATORS, Estimator, estimator, scored
 from etude.algorithms.base import Credit, DynamicSamplingSettings, RolloutBatch, TrainingSignal
 from etude.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from etude.config.compose import VersionConfig, blamed_on
+from etude.config.section import NonNegative
 from etude.schema.errors import suggest
 from etude.schema.records import Rollout
 
@@ -65,8 +66,25 @@ class GroupRelative(PolicyGradient):
 class GrpoSettings(GroupRelativeSettings, DynamicSamplingSettings):
     """GRPO's settings, with dynamic sampling."""
 
+    tied_choices: NonNegative = 0.5
+
 
 class Grpo(GroupRelative):
     """Group relative policy optimisation (Shao et al., 2024)."""
 
     settings: GrpoSettings
+
+    def assign_credit(self, batch: RolloutBatch) -> Credit:
+        """A tied group of choices is compared with the round, at the weight `tied_choices`.
+
+        A model that is sure of a wrong label never draws the right one, so its group always ties.
+        Under a grammar, whatever is taken from that label goes to the others.
+        """
+        credit, weight = super().assign_credit(batch), self.settings.tied_choices
+        tied = [name for name in batch.calls if credit.get(name) == "tied_rewards"]
+        choices = [name for name in tied if all(call.is_choice for call in batch.calls[name])]
+        if not (choices and weight and self.settings.advantage in ESTIMATORS):
+            return credit
+        scored = [r for r in batch.whole_round or batch.rollouts if r.reward is not None]
+        found = dict(zip((r.rollout_id for r in scored), self.estimate(scored), strict=True))
+        return credit | {n: TrainingSignal(weight * found[n]) for n in choices if found[n]}

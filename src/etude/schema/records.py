@@ -17,6 +17,7 @@ Value = TypeVar("Value")
 
 # The role under which a call records a prompt that came through no chat template.
 PROMPT_ROLE = "prompt"
+_CHOICE_TOKENS = 8
 _FAILURE_MARGIN = 0.1  # so that a failure loses to the worst success, and does not tie with it
 
 
@@ -135,6 +136,11 @@ class Call:
     def chosen(self) -> list[bool]:
         """For each id of the reply, whether the model chose it."""
         return [not forced for forced in self.forced] or [True] * len(self.completion_ids)
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether a grammar left the model only a few tokens to choose, as for a label."""
+        return bool(self.forced) and sum(self.chosen) <= _CHOICE_TOKENS
 
     @property
     def state(self) -> str:

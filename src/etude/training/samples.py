@@ -159,18 +159,20 @@ def adapt_round(
 ) -> None:
     """Writes the samples of the rollouts in `source` to `out`."""
     memory, ledger = read_memory(source), Ledger(0, 0, {}, 0)
+    bare = [replace(r, task={}) for r in ROLLOUTS.read(source / ROLLOUTS_FILE)]
+
+    def fresh(rollouts: list[Rollout]) -> list[Rollout]:
+        # Those that are too old are no part of any baseline either.
+        return [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
 
     def credit_of(rollouts: list[Rollout], calls: Mapping[str, list[Call]]) -> Credit:
-        # They are no part of their groups' baselines either.
-        fresh = [r for r in rollouts if r.rollout_id not in too_old or r.reward is None]
         old: Credit = {r.rollout_id: "too_old" for r in rollouts if r.rollout_id in too_old}
-        return old | algorithm.credit(RolloutBatch(fresh, calls, memory))
+        return old | algorithm.credit(RolloutBatch(fresh(rollouts), calls, memory, fresh(bare)))
 
     def samples(messages: TextIO) -> Iterator[Sample]:
         nonlocal ledger
         of_round = None
         if algorithm.compares_groups:
-            bare = [replace(r, task={}) for r in ROLLOUTS.read(source / layout.ROLLOUTS_FILE)]
             of_round = credit_of(bare, {name: [] for name in with_trainable_calls(source)})
         for rollouts, calls in portions(source):
             trainable = trainable_calls(calls)
