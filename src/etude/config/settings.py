@@ -18,6 +18,7 @@ from etude.schema.tool_formats import ToolFormatName
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
+REPLAY_AGENT = "etude.agents.replay:replay"
 
 # What an agent, a judge or an algorithm is passed by these names can be no resource's or model's.
 _RESERVED = (*dict.fromkeys(name for names in ARGUMENTS.values() for name in names), EXPERT)
@@ -34,6 +35,11 @@ class TaskSettings(Section):
     deps: list[str] = []
     failure_reward: float = 0.0
     max_error_rate: Limit[Fraction] = 0.1
+
+    @property
+    def is_traffic(self) -> bool:
+        """Whether the tasks are production's own requests."""
+        return self.agent == REPLAY_AGENT
 
     @model_validator(mode="after")
     def _name_one_agent(self) -> Self:
@@ -155,6 +161,16 @@ class GateSettings(Section):
         return ends
 
 
+class TrafficSettings(Section):
+    wait_hours: NonNegative = 24
+    keep_days: Positive | None = None
+    redact: str | None = None  # a function from a text to that text as it may be kept
+    explore: Fraction = 0.0  # the share of sessions that are sampled, whatever the request says
+    url: str | None = None  # a bucket, for servers that share no disk
+    min_new: Count = 50  # rated episodes, under which a nightly run waits
+    max_episodes: Count = 4096  # of each kind that a run takes: rated, and unrated
+
+
 class TrainSettings(Section):
     lr: Positive = 3.0e-4
     epochs: Count = 1
@@ -232,6 +248,7 @@ class Settings(OverridableSettings):
     data: DataSettings = DataSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     gate: GateSettings = GateSettings()
+    traffic: TrafficSettings = TrafficSettings()
     max_hours: Positive | None = None
     max_auxiliary_tokens: Count | None = None
     keep: Count | None = None

@@ -1,0 +1,1 @@
+"""Production traffic: its log, its imports and its snapshots."""

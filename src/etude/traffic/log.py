@@ -1,0 +1,148 @@
+"""The traffic log: one SQLite file that servers, imports and runs share."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from etude.config.environment import home
+from etude.schema.errors import Inaccessible, NotFound, explain_full_disk
+from etude.schema.files import FORMAT_VERSION, check_format
+from etude.schema.layout import Project
+from etude.schema.traffic import Feedback, ServedCall
+
+FOLDER = "traffic"
+LOG_FILE = "log.db"
+_BUSY_SECONDS = 60
+# `number` only ever rises, so that a pair of them names a state of the log.
+_TABLES = f"""
+CREATE TABLE IF NOT EXISTS calls (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    receipt TEXT NOT NULL,
+    choice INTEGER NOT NULL,
+    at REAL NOT NULL,
+    version TEXT NOT NULL,
+    voter TEXT NOT NULL,
+    session TEXT,
+    metadata TEXT NOT NULL,
+    record TEXT NOT NULL,
+    UNIQUE (receipt, choice)
+);
+CREATE INDEX IF NOT EXISTS calls_by_time ON calls (at);
+CREATE INDEX IF NOT EXISTS calls_by_session ON calls (session) WHERE session IS NOT NULL;
+CREATE TABLE IF NOT EXISTS feedback (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    at REAL NOT NULL,
+    receipt TEXT,
+    session TEXT,
+    score REAL,
+    correction TEXT,
+    comment TEXT,
+    key TEXT UNIQUE
+);
+CREATE INDEX IF NOT EXISTS feedback_by_receipt ON feedback (receipt) WHERE receipt IS NOT NULL;
+CREATE INDEX IF NOT EXISTS feedback_by_session ON feedback (session) WHERE session IS NOT NULL;
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+
+class Counts(NamedTuple):
+    calls: int
+    feedback: int
+
+
+class TrafficLog:
+    """A project's calls and feedback. Any number of threads and processes may write to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path, self._lock = folder / LOG_FILE, threading.RLock()
+        try:
+            # Private, since it holds what users wrote.
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            self.db = sqlite3.connect(
+                self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            found = self.db.execute("PRAGMA user_version").fetchone()[0]
+            check_format(self.path, found)
+            self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON;")
+            if not found:
+                self.db.executescript(_TABLES)
+        except (OSError, sqlite3.Error) as error:
+            raise Inaccessible(f"{self.path} cannot be opened: {error}.") from error
+
+    @staticmethod
+    def folder_of(project: Project) -> Path:
+        return home(project.root) / FOLDER
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.db.close()
+
+    @contextmanager
+    def writing(self, *, is_durable: bool) -> Iterator[sqlite3.Connection]:
+        """One transaction. Any survives a kill, and a durable one a loss of power too."""
+        with self._lock, explain_full_disk():
+            self.db.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+            with self.db:
+                self.db.execute("BEGIN IMMEDIATE")
+                yield self.db
+
+    def add_calls(self, calls: Iterable[ServedCall]) -> int:
+        """Adds those that are new, and says how many were."""
+        with self.writing(is_durable=False) as db:
+            return db.executemany(
+                "INSERT INTO calls VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                map(_row, calls),
+            ).rowcount
+
+    def add_feedback(self, given: Iterable[Feedback]) -> int:
+        """Adds all whose keys are new, durably, and says how many were; or adds none.
+
+        A session's may come before its calls, but a receipt must be known.
+        """
+        added = 0
+        with self.writing(is_durable=True) as db:
+            for feedback in given:
+                if feedback.receipt and not self.has(feedback.receipt):
+                    raise NotFound(f"no recorded reply has the id {feedback.receipt!r:.100}.")
+                correction = feedback.correction and json.dumps(feedback.correction)
+                added += db.execute(
+                    "INSERT INTO feedback (at, receipt, session, score, correction, comment, key) "
+                    "VALUES (:at, :receipt, :session, :score, :correction, :comment, :key) "
+                    "ON CONFLICT DO NOTHING",
+                    vars(feedback) | {"correction": correction},
+                ).rowcount
+        return added
+
+    def has(self, receipt: str) -> bool:
+        with self._lock:
+            query = "SELECT 1 FROM calls WHERE receipt = ?"
+            return bool(self.db.execute(query, (receipt,)).fetchone())
+
+    def counts(self) -> Counts:
+        with self._lock:
+            query = "SELECT (SELECT count(*) FROM calls), (SELECT count(*) FROM feedback)"
+            return Counts(*self.db.execute(query).fetchone())
+
+    def calls(self) -> Iterator[ServedCall]:
+        """All of them, in the order that they were added."""
+        for (record,) in self.db.execute("SELECT record FROM calls ORDER BY number"):
+            yield ServedCall.from_json(json.loads(record))
+
+    def feedback(self) -> Iterator[Feedback]:
+        """All of it, in the order that it was added."""
+        columns = "at, receipt, session, score, correction, comment, key"
+        for row in self.db.execute(f"SELECT {columns} FROM feedback ORDER BY number"):
+            at, receipt, session, score, correction, *rest = row
+            yield Feedback(at, receipt, session, score, json.loads(correction or "null"), *rest)
+
+
+def _row(served: ServedCall) -> tuple[object, ...]:
+    place = served.receipt, served.call.index, served.call.started_at
+    texts = json.dumps(served.metadata), json.dumps(served, default=vars)
+    return *place, served.version, served.voter, served.session, *texts
