@@ -30,10 +30,15 @@ async def reply(task: Json, llm: LLM) -> str:
 
 
 def resemblance(task: Json, response: str) -> dict[str, float]:
-    """Scores a reply by its overlap with the reference. For a pair, 0.5 is as near to both."""
+    """Scores a reply by its overlap with the reference. For a pair, 0.5 is as near to both.
+
+    A reply to avoid counts as a pair's rejected one, so differing from it earns at most 0.5.
+    """
     example = to_example(Row("the task", task), is_task=True)
     reference = text_of(example.question.reply)
     reward = overlap(response, reference)
+    if not example.is_good:
+        return {"reward": (1 - reward) / 2}
     if example.rejected:
         reward = (1 + reward - overlap(response, text_of(example.rejected[0].reply))) / 2
     return {"reward": reward, "exact": float(response.strip() == reference.strip())}

@@ -34,6 +34,7 @@ class Imitation(Algorithm):
 
     settings: ImitationSettings
     takes_pairs: ClassVar[bool] = False  # a file's rows need a rejected reply too
+    takes_bad_examples: ClassVar[bool] = False  # whose rollouts have the metric `label`, at 0
 
     def __init__(self, settings: ImitationSettings, root: Path = Path()) -> None:
         super().__init__(settings, root)

@@ -153,7 +153,8 @@ def _references(fields: Json) -> tuple[list[Column], list[str]]:
     else:
         shown = example.columns
         sides = {"chosen": example.chosen, "rejected": example.rejected}
-        sides = sides if example.rejected else {"reference": [example.question]}
+        lone = "reference" if example.is_good else "rejected"
+        sides = sides if example.rejected else {lone: [example.question]}
         replies = {name: [turn.reply for turn in turns] for name, turns in sides.items()}
     columns = [
         (name, [turn for reply in said for turn in message_turns(reply, "reply", "assistant")])

@@ -1,13 +1,17 @@
 """Files of conversations and preferences, in the forms that people have them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from etude.agents.chat import resemblance
+from etude.algorithms.sft import Sft, SftSettings
+from etude.collection.sources.file import FileSource
+from etude.config.settings import DataSettings
 from etude.data.examples.reading import to_example
 from etude.data.rows import Row
-from etude.schema.errors import Malformed
+from etude.schema.errors import Malformed, Unsupported
 
 ASK, YES, NO = (
     {"role": r, "content": c} for r, c in [("user", "q"), ("assistant", "y"), ("assistant", "n")]
@@ -108,6 +112,29 @@ def test_resemblance_is_not_earned_by_silence_echoes_or_padding():
     assert [resemblance(pair, reply)["reward"] for reply in ("巴黎", "", "no")] == [1, 0.5, 0]
 
 
-def test_a_reply_that_is_labelled_bad_is_not_learnt():
-    with pytest.raises(Malformed, match="label"):
-        read(prompt="q", completion="y", label=False)
+@pytest.mark.parametrize("name", ["label", "kto_tag", "Desirable"])
+@pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0), ("TRUE", "FALSE")])
+def test_a_label_says_whether_a_reply_is_good(name, good, bad):
+    for row in ({"prompt": "q", "completion": "y"}, {"prompt": [ASK], "completion": [YES]}):
+        assert read(**row | {name: good}) == read(**row)
+        assert read(**row | {name: bad}) == replace(read(**row), is_good=False)
+
+
+def test_a_bad_label_blames_only_the_answer_to_the_last_question():
+    example = read(messages=[ASK, YES, ASK, NO], kto_tag=False)
+    assert [turn.reply for turn in example.chosen] == [NO]
+
+
+def test_resembling_a_bad_reply_earns_nothing():
+    task = {"prompt": "q", "completion": "It is Rome.", "label": False}
+    assert [resemblance(task, reply)["reward"] for reply in ("It is Rome.", "Paris")] == [0, 0.5]
+
+
+def test_only_an_algorithm_that_can_avoid_a_reply_takes_a_bad_one(tmp_path, monkeypatch):
+    row = {"prompt": "q", "completion": "y", "label": False}
+    (tmp_path / "kto.jsonl").write_text(json.dumps(row))
+    source = FileSource(Sft(SftSettings(name="sft", file="kto.jsonl"), tmp_path))
+    with pytest.raises(Unsupported, match=r"line 1: `label`.*preset: feedback, file: kto\.jsonl"):
+        source._rows(DataSettings())
+    monkeypatch.setattr(Sft, "takes_bad_examples", True)
+    assert [each.values for each in source._rows(DataSettings())] == [row]

@@ -273,8 +273,6 @@ def test_a_label_that_is_the_reply_is_a_class(label, reply):
                 "loss_mask": [0, 1],
                 "labels": [True, False],
                 "weight": 0.5,
-                "label": 0,
-                "kto_tag": False,
                 "tool_choice": "required",
                 "response_format": {"type": "json_object"},
                 "enable_thinking": "maybe",

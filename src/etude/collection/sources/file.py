@@ -12,6 +12,7 @@ from etude.config.compose import VersionConfig, blamed_on
 from etude.config.plans import CollectPlan
 from etude.config.settings import DataSettings, Settings
 from etude.data.dataset import read_rows
+from etude.data.examples.columns import bad_label
 from etude.data.examples.leaks import LeakDetector
 from etude.data.examples.reading import Example, PromptCompletion, to_example
 from etude.data.fields import to_task
@@ -69,7 +70,11 @@ class FileSource(RolloutSource):
                     raise Unsupported(f"{place}: {cause}{error}") from None
                 reason = _objection(example, made, leaks, round.plan.model.max_model_len)
                 status = Status.CANCELLED if reason else Status.SUCCEEDED
-                rollouts.extend(replace(rollout, status=status, error=reason) for rollout in group)
+                label = {} if example.is_good else {"label": 0.0}
+                rollouts.extend(
+                    replace(rollout, status=status, error=reason, metrics=label)
+                    for rollout in group
+                )
                 yield from [] if reason else made
 
         CALLS.write(round.out / CALLS_FILE, calls())
@@ -96,9 +101,17 @@ class FileSource(RolloutSource):
         source = data if self._file == data.path else DataSettings(path=self._file)
         found = read_rows(source, self.algorithm.root)
         rows = [Row(row.place, to_task(row, source.fields, {}).fields) for row in found]
+        name = self.algorithm.settings.name.upper()
         for row in rows:
-            if not to_example(row).rejected and self.algorithm.takes_pairs:
-                name = self.algorithm.settings.name.upper()
+            example = to_example(row)
+            if not (example.is_good or self.algorithm.takes_bad_examples):
+                label = bad_label(row.values, example.question.reply["content"] or "")
+                raise Unsupported(
+                    f"{row.place}: `{label}` marks a reply to avoid, which {name} cannot learn "
+                    f"from. Use `algorithm: {{preset: feedback, file: {self._file}}}`, remove "
+                    f"such rows, or call the column `meta_{label}` if it means something else."
+                )
+            if not example.rejected and self.algorithm.takes_pairs:
                 raise MissingValue(f"{row.place}: {name} needs `prompt`, `chosen` and `rejected`.")
         return rows
 

@@ -33,21 +33,19 @@ _MASKS = re.compile(r"(^|_)(masks?|labels|input_ids|weights)$")
 _ROW_WEIGHTS = (*WEIGHTS, "sample_weight", "loss_weight", "loss_scale")
 _NEUTRAL: Json = {"tool_choice": "auto", "function_call": "auto", "response_format": "text"}
 _LABELS = ("label", "kto_tag", "desirable")
-_BAD = ("false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable")
+_BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable")
 _texts = partial(texts_in, skipped=("role", "from", "type", "id", "tool_call_id"))
 # From here on a text is a sentence and no label. Scripts without spaces are counted by character.
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|\S\s+\S+[.?!]|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{10}")
 
 
-def check_label(columns: Json, reply: str) -> None:
-    """Refuses a reply that is labelled bad. A label that the reply repeats is only its class."""
+def bad_label(columns: Json, reply: str) -> str | None:
+    """The column that marks a reply as one to avoid. A label that it repeats is only its class."""
     for name, value in columns.items():
         label = str(value).strip().lower()
         if snake_case(name) in _LABELS and label in _BAD and label != reply.strip().lower():
-            raise ValueError(
-                f"`{name}` is {value}, so this is a reply to avoid. Remove such rows, or call the "
-                f"column `meta_{name}` if it means something else"
-            )
+            return name
+    return None
 
 
 def lost(columns: Json, asked: object, whole: object) -> list[str]:

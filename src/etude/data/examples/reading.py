@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from etude.data.examples.columns import REASONING, check_label, lost
+from etude.data.examples.columns import REASONING, bad_label, lost
 from etude.data.examples.fields import FieldReader, as_list, is_missing, listed, parsed, snake_case
 from etude.data.examples.messages import holds_messages, read_messages, read_text, read_tools
 from etude.data.rows import Row
@@ -46,6 +46,7 @@ class Example:
     tools: list[Json]
     enable_thinking: bool | None = None
     columns: list[str] = field(default_factory=list, compare=False)  # that it was read from
+    is_good: bool = True  # or else `chosen` holds replies to avoid, as in KTO's files
 
     @property
     def question(self) -> PromptCompletion:
@@ -86,8 +87,9 @@ def _read(row: FieldReader, is_task: bool) -> Example:
     sides = _pair(row) if is_pair else _single(row)
     _add_opening(sides, row)
     chosen, *others = (_turns(each, sides.start, n, row) for n, each in sides.messages.items())
-    if not is_pair:
-        check_label(row.left, chosen[-1].reply["content"] or "")
+    if label := not is_pair and bad_label(row.left, chosen[-1].reply["content"] or ""):
+        row.take(snake_case(label))
+        chosen = _last_answer(chosen)
     thinking = _enable_thinking(row)
     whole = [*sides.messages.values(), tools]
     if not is_task and (unread := lost(row.left, [chosen[-1].messages, tools], whole)):
@@ -95,7 +97,13 @@ def _read(row: FieldReader, is_task: bool) -> Example:
             f"{listed(unread)} would be left out of the conversation. Move it into a message, or "
             f"call it `meta_{unread[0]}` if the model should not see it; `data.fields` can do both"
         )
-    return Example(chosen, others[0] if others else [], tools, thinking, row.taken)
+    return Example(chosen, others[0] if others else [], tools, thinking, row.taken, not label)
+
+
+def _last_answer(turns: list[PromptCompletion]) -> list[PromptCompletion]:
+    """The replies since the user last spoke. A bad label does not blame earlier ones."""
+    asked = max((at for at, m in enumerate(turns[-1].messages) if m["role"] == "user"), default=0)
+    return [turn for turn in turns if len(turn.messages) > asked]
 
 
 def _single(row: FieldReader) -> _Sides:
