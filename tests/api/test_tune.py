@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import mlflow
@@ -263,6 +264,19 @@ def test_a_dataset_previews_tasks_as_the_agent_gets_them(tmp_path):
     dataset = etude.Dataset(tmp_path / "t.csv", fields={"question": "{a}+{b}"})
     assert dataset.preview(1) == [{"a": "1", "b": "2", "question": "1+2"}]
     assert etude.Dataset(pd.DataFrame({"a": [1, 2]})).preview() == [{"a": 1}, {"a": 2}]
+
+
+def test_an_agent_reaches_a_helper_by_its_alias(tiny_model, served, tmp_path, monkeypatch):
+    def agent(task, llm):
+        chat(llm), chat(replace(llm, model="gpt-4o"))
+        return 1
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HELPER_KEY", served.api_key)
+    helper = {"base_url": served.base_url, "model": "tiny", "api_key": "${oc.env:HELPER_KEY}"}
+    options = {"auxiliary_models": {"user": helper | {"aliases": ["gpt-4o"]}}, "config": CONFIG}
+    tryout = etude.dev(agent, TASKS, model=tiny_model(), n=1, group_size=2, **options)
+    assert [call.auxiliary for call in tryout.transcripts[0].calls] == [False, True]
 
 
 def test_dev_prints_calls_and_rewards_and_warns(tiny_model, tmp_path, monkeypatch, capsys):

@@ -40,11 +40,45 @@ BODIES = {
             {"type": "reasoning", "summary": [{"text": "Hm."}]},
             {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "Rain."},
+            {"type": "reasoning", "id": "rs_1", "summary": []},
         ],
         "tools": [{"type": "function", **STRICT}],
         "reasoning": {"effort": None},
         "text": {"format": {"type": "text"}},
         **{"max_output_tokens": 40, "include": [], "top_logprobs": 1},
+        **{"previous_response_id": None, "store": True},
+    },
+    "messages": {
+        **SAMPLING,
+        "system": [PART],
+        "messages": [
+            {"role": "user", "content": "hello"},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm.", "signature": "s"},
+                    {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
+                    | {"call_fields": {"function": {}}, "message_fields": {"name": "n"}},
+                ],
+            },
+            {
+                "role": "user",
+                "content": [
+                    {
+                        "type": "tool_result",
+                        "tool_use_id": "a",
+                        "content": [PART],
+                        "is_error": True,
+                    },
+                    {"type": "document", "source": {"type": "text", "data": "Rain."}},
+                ],
+            },
+            {"role": "assistant", "content": "So"},
+        ],
+        "tools": [{"name": "weather", "input_schema": WEATHER["parameters"], "strict": True}],
+        "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+        "thinking": {"type": "enabled"},
+        **{"max_tokens": 40, "stop_sequences": ["zz"], "output_config": {"format": None}},
     },
     "traces": {
         "resourceSpans": [

@@ -159,7 +159,20 @@ def test_the_policy_does_not_stand_in_for_a_second_model(site, first, second):
     (other := attempt.another()).chat(model=second)
     ended = attempt.finish()
     assert (ended.reward, other.finish().reward) == (None, 1.0)
-    assert "auxiliary_models" in ended.error
+    assert "auxiliary_models" in ended.error and "aliases" in ended.error
+
+
+def test_an_auxiliary_model_answers_to_its_aliases_untouched(site):
+    judge = {"auxiliary": {"judge": scripted("Good")}, "aliases": {"gpt-4o": "judge"}}
+    attempt = site.attempt(scripted("Hi"), sampling="replaced", **judge)
+    for model in ("gpt-4o-mini", "gpt-4o"):
+        attempt.chat(model=model, temperature=0.2)
+    assert [
+        (c.response["content"], c.agent, c.trainable, c.temperature) for c in attempt.calls
+    ] == [
+        ("Hi", None, True, 1),
+        ("Good", "judge", False, 0.2),
+    ]
 
 
 @pytest.fixture

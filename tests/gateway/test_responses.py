@@ -1,10 +1,14 @@
 """/v1/responses, through the official client."""
 
+from typing import Literal
+
 import openai
+import pydantic
 import pytest
 
 from etude.training.samples import prefix_breaks
 from tests.support.calls import HELLO, TOOLS, hermes
+from tests.support.constrained import opened
 from tests.support.scripted import Pause, scripted
 
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
@@ -98,19 +102,46 @@ def test_options_that_are_sent_empty_are_accepted(site):
     assert response.output_text == "Hi"
 
 
+def test_options_that_only_a_vendor_can_act_on_change_nothing(site):
+    plain = site.attempt(scripted("Hi"))
+    options = {"reasoning": {"effort": "high", "summary": "auto"}, "text": {"verbosity": "low"}}
+    options |= {"include": ["reasoning.encrypted_content"], "truncation": "auto", "store": True}
+    respond(particular := plain.another(), max_tool_calls=3, **options)
+    respond(plain)
+    assert particular.records == plain.records
+
+
+class Route(pydantic.BaseModel):
+    intent: Literal["card", "refund"]
+    urgent: bool
+
+
+def test_a_random_model_fits_the_format_of_the_text(site, byte_model):
+    with opened(byte_model()) as model:
+        attempt = site.attempt(model)
+        request = {"model": "policy", "input": "hello", "text_format": Route}
+        whole = attempt.client.responses.parse(**request)
+        with attempt.client.responses.stream(**request) as stream:
+            final = stream.get_final_response()
+        any_object = respond(attempt, text={"format": {"type": "json_object"}})
+    assert {type(whole.output_parsed), type(final.output_parsed)} == {Route}
+    assert (any_object.output_text[0], whole.text.format.name) == ("{", "Route")
+    assert [call.trainable and "grammar" in call.sampling for call in attempt.calls] == [True] * 3
+
+
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"truncation": "auto"}, "truncation"),
-        ({"reasoning": {"effort": "high"}}, "reasoning"),
-        ({"text": {"format": {"type": "json_object"}}}, "text"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"background": True}, "background"),
+        ({"given": []}, "input"),
+        ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
-        ({"given": [{"type": "item_reference", "id": "msg_1"}]}, "input.0"),
+        ({"given": [{"type": "web_search_call", "id": "ws_1"}]}, "input.0"),
     ],
     ids=str,
 )
-def test_what_needs_state_or_hosted_tools_is_refused(site, options, param):
+def test_what_is_malformed_or_needs_a_vendor_is_refused(site, options, param):
     with pytest.raises(openai.BadRequestError) as refusal:
         respond(site.attempt(scripted("Hi")), **options)
     assert refusal.value.param == param

@@ -97,6 +97,12 @@ def test_the_script_of_a_command_is_its_code(project):
         ),
         ({"auxiliary_models": {"j": NEVER_CALLED | {"apikey": SECRET}}}, UnknownName, "'api_key'"),
         ({"auxiliary_models": {"llm": NEVER_CALLED}}, InvalidValue, "'llm'"),
+        (
+            {"auxiliary_models": {"j": NEVER_CALLED, "k": NEVER_CALLED | {"aliases": ["j"]}}},
+            InvalidValue,
+            "'j'",
+        ),
+        ({"evaluate": {"baseline": NEVER_CALLED | {"aliases": ["a"]}}}, InvalidValue, "aliases"),
         ({"tracking": {"experiment": "${oc.env:MY_KEY}"}}, Insecure, "MY_KEY"),
         ({"sampler": {"api_key": SECRET}}, InvalidValue, "sampler.api_key"),
         ({"sampler": {"base_url": f"http://u:{SECRET}@h/v1"}}, InvalidValue, "sampler.base_url"),

@@ -20,20 +20,22 @@ from tests.support.records import make_rollout
 HELLO = [{"role": "user", "content": "hello"}]
 
 
-def embedded(folder, max_model_len=64, max_tokens=20, **settings):
+def embedded(folder, max_model_len=64, max_tokens=20, temperature=1.0, **settings):
     """A context manager of the model in `folder`, on the real sampler."""
     model = ModelSettings(path=str(folder), device="cpu", max_model_len=max_model_len, **settings)
-    sampler, defaults = SamplerSettings.of(cache_mb=4), Decoding(1.0, 1.0, max_tokens)
+    sampler, defaults = SamplerSettings.of(cache_mb=4), Decoding(temperature, 1.0, max_tokens)
     return open_model(model, sampler, defaults, folder, None)
 
 
 @contextmanager
-def recording_gateway(path, model, auxiliary=None, trained_agents=None, **rules):
+def recording_gateway(
+    path, model, auxiliary=None, trained_agents=None, sampling="reseeded", **rules
+):
     """Yields a store whose default queue is served by a gateway in front of `model`."""
     with open_store(path) as store, listening() as listener:
         app, gateway = (
             new_app(),
-            Gateway(store, DEFAULT_QUEUE, model, auxiliary or {}, trained_agents),
+            Gateway(store, DEFAULT_QUEUE, model, auxiliary or {}, trained_agents, sampling),
         )
         gateway.add_routes(app)
         names = {"model": model.name, "auxiliary_models": tuple(auxiliary or ())}

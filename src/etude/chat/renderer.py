@@ -78,13 +78,19 @@ class Renderer:
 
     def render(self, query: Query) -> PromptText:
         """The prompt for a query's messages, tools and schema."""
-        messages, flags = query.messages, dict[str, Any](self.template_flags(query.enable_thinking))
+        messages, thinking = query.messages, query.enable_thinking
+        if thinking is None and self._thinking is None and "enable_thinking" in self._chat.source:
+            thinking = query.prefers_thinking
+        flags = dict[str, Any](self.template_flags(thinking))
         if (form := query.response_format) and "json_schema" in form and self._takes_schemas:
             flags |= _schema_variables(form)
         elif form:
             messages = with_format(messages, form)
         text = self._adapter.render(messages, query.tools, flags)
         is_thinking = self.reasons and text.rstrip().endswith(THINK)
+        if query.prefill:
+            begun = self._as_generated(Message.of("assistant", query.prefill), THINK * is_thinking)
+            return PromptText(text + self._chat.as_text(begun))
         has_thought = text.rstrip().endswith(END_THINK) or flags.get("enable_thinking") is False
         return PromptText(text, THINK * is_thinking, self.reasons and not has_thought)
 
@@ -122,7 +128,7 @@ class Renderer:
         if any(token > last for token, _ in query.controls.logit_bias):
             message = f"logit_bias takes this model's own token ids, from 0 to {last}."
             raise RenderError(message, "logit_bias")
-        reasons = self.reasons and query.prompt is None
+        reasons = self.reasons and query.prompt is None and not query.prefill
         return ids, ReplyParser(query, self.tool_format, reasons, prompt.opening, prompt.may_reason)
 
     def encode_turn(

@@ -115,7 +115,10 @@ def start_services(
         if budget and policy.teacher:
             model = budget.metered({policy.teacher: model})[policy.teacher]
         swappable = SwappableModel(model)
-        gateway = Gateway(store, queue, swappable, helpers, policy.trained_agents, policy.sampling)
+        aliases = {alias: name for name, m in plan.auxiliary_models.items() for alias in m.aliases}
+        gateway = Gateway(
+            store, queue, swappable, helpers, policy.trained_agents, policy.sampling, aliases
+        )
         address = stack.enter_context(hosted(gateway, runners, add_routes, ray_token))
         rules = Rules(
             runners.timeout_seconds,
@@ -124,7 +127,7 @@ def start_services(
             plan.task.failure_reward,
             gateway=address if spec or store.url else "",
             # A call that names an auxiliary model is not the policy's.
-            model=f"{model.name}-as-policy" if model.name in helpers else model.name,
+            model=f"{model.name}-as-policy" if model.name in [*helpers, *aliases] else model.name,
             auxiliary_models=tuple(helpers),
             agent_hash=plan.hashes.get("agent"),
         )

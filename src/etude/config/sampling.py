@@ -1,5 +1,6 @@
 """The settings of endpoints, and of how replies are sampled: `collect` and `evaluate`."""
 
+import operator
 import re
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -53,6 +54,8 @@ class EndpointSettings(Section):
 class AuxiliarySettings(EndpointSettings):
     base_url: str
     model: str
+    # Other names that an agent calls it by. Plans that have none keep their hashes.
+    aliases: list[Annotated[str, Field(min_length=1)]] = Field([], exclude_if=operator.not_)
 
 
 class DecodingSettings(Section):
@@ -127,4 +130,6 @@ class EvaluateSettings(DecodingSettings):
     def _read_the_default(cls, value: object) -> object:
         if isinstance(value, str) and value != "champion":
             raise ValueError("write `champion`, or an endpoint as {base_url: ..., model: ...}")
+        if isinstance(value, dict) and value.get("aliases"):
+            raise ValueError("it takes no `aliases`, since it answers to the agent's own name")
         return None if value == "champion" else value

@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. docs/configuration.md explains them."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -267,6 +268,14 @@ class Settings(OverridableSettings):
                     + ", ".join(_RESERVED)
                 )
         return named
+
+    @field_validator("auxiliary_models")
+    @classmethod
+    def _check_aliases(cls, models: dict[str, AuxiliarySettings]) -> dict[str, AuxiliarySettings]:
+        names = Counter(each for name, model in models.items() for each in {name, *model.aliases})
+        for name in (name for name, count in names.items() if count > 1):
+            raise ValueError(f"'{name}' names two models. Take it from the `aliases` of one")
+        return models
 
     @model_validator(mode="after")
     def _keep_names_apart(self) -> Self:

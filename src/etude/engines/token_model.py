@@ -19,6 +19,8 @@ from etude.schema.records import Json
 from etude.schema.sampling import DECODING_KEYS, Decoding, Sampler, Token
 from etude.utils.http import ApiError, unsupported
 
+_MOST_COUNTED = 2**18
+
 
 @dataclass(eq=False)
 class TokenModel:
@@ -92,6 +94,11 @@ class _Generation:
         """Encodes the prompt, and settles how to sample and how to read the reply."""
         model, query, defaults = self._model, self._query, self._model.defaults
         limit, wanted = model.sampler.max_model_len, query.max_tokens or defaults.max_tokens
+        if query.counts_only:
+            # An agent counts to learn whether its prompt fits, so one that does not is counted too.
+            with suppress(RenderError):
+                self._prompt_ids = model.renderer.encode_prompt(query, _MOST_COUNTED)[0]
+                return
         self._prompt_ids, self._parser = model.renderer.encode_prompt(query, limit)
         self._without_tips: list[int] = []
         if query.tips:
@@ -143,9 +150,11 @@ class _Generation:
         # A client may send one seed in every turn, and its calls' ids must still differ.
         decoding = self._decoding
         turn_seed = decoding.seed + len(self._prompt_ids)
-        message = self._parser.finished(self._text(tokens), turn_seed)
+        message = self._parser.finished(text := self._text(tokens), turn_seed)
         sampling = {name: getattr(decoding, name) for name in (*DECODING_KEYS, "seed")}
         sampling |= {"stop": self._query.stop, **decoding.controls.to_json()}
+        sampling |= {"prefill": self._query.prefill} if self._query.prefill else {}
+        stops = [marker for marker in self._query.stop if marker in text]
         return Reply(
             message,
             "tool_calls" if message.tool_calls and finish_reason == "stop" else finish_reason,
@@ -160,11 +169,12 @@ class _Generation:
             tips=(self._query.tips or []) if self._without_tips else [],
             prompt_ids_without_tips=self._without_tips,
             weights_id=self._model.weights_id,
+            stop_text=min(stops, key=text.index, default=None),
         )
 
     def _text(self, tokens: list[Token]) -> str:
         ids = [token.id for token in tokens if not token.is_end]
-        if self._query.prompt is None:
+        if self._query.prompt is None and not self._query.prefill:
             return self._model.chat.decode(ids)
         return self._continuing(self._prompt_ids[-1], ids)
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server that records every call with the model's own token ids."""
+"""The server of OpenAI's and Anthropic's APIs, which records each call with its token ids."""

@@ -13,10 +13,11 @@ from fastapi.responses import JSONResponse
 
 from etude.config.secrets import Redactor
 from etude.engines.model import Model
-from etude.gateway.apis.base import ApiRequest, parse
+from etude.gateway.apis.base import ApiRequest, parse, read_json
 from etude.gateway.otlp import read_spans
 from etude.gateway.response import ApiResponse, CallRecorder
-from etude.gateway.routes import add_api_routes, read_json
+from etude.gateway.routes import STORED_RESPONSE, add_api_routes, stored_response
+from etude.gateway.state import ResponseStore
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply
@@ -26,7 +27,7 @@ from etude.schema.sampling import AgentSampling
 from etude.store.client import call_store
 from etude.store.interface import Store
 from etude.store.types import Lease, Outcome, StaleAttempt, reward_span
-from etude.utils.http import ApiError, bearer_key, from_body, read_body
+from etude.utils.http import ApiError, api_key, from_body, read_body
 
 _ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
 _AGENT_HEADER = "x-etude-agent"
@@ -44,12 +45,15 @@ class Gateway:
     auxiliary: Mapping[str, Model] = field(default_factory=dict)
     trained_agents: str | None = None  # a pattern
     sampling: AgentSampling = "reseeded"
+    aliases: Mapping[str, str] = field(default_factory=dict)  # to auxiliary models' names
     redact: Redactor = field(default_factory=Redactor)
+    responses: ResponseStore = field(default_factory=partial(ResponseStore, is_loss_a_fault=True))
 
     def add_routes(self, app: FastAPI) -> None:
         for prefix in (_ATTEMPT, _ATTEMPT + "/agents/{agent}"):
-            names = [self.policy.name, *self.auxiliary]
+            names = [self.policy.name, *self.auxiliary, *self.aliases]
             add_api_routes(app, prefix, self._answer, self._authorize, names)
+            app.add_route(prefix + STORED_RESPONSE, self._stored, ["GET", "DELETE"])
             app.add_route(f"{prefix}/v1/rewards", self._step_reward, ["POST"])
             app.add_route(f"{prefix}/v1/traces", self._traces, ["POST"])
 
@@ -59,7 +63,7 @@ class Gateway:
 
     async def _authorize(self, request: Request) -> Lease:
         place = request.path_params
-        lease = Lease(self.queue, place["rollout_id"], place["attempt"], bearer_key(request))
+        lease = Lease(self.queue, place["rollout_id"], place["attempt"], api_key(request))
         if lease.attempt <= sys.maxsize and await call_store(self.store.is_running, lease):
             return lease
         raise _wrong_key()
@@ -76,8 +80,12 @@ class Gateway:
         content = redact(read_json(body))
         parsed = parse(kind, content)
         agent = redact(_agent_name(request))
-        helper = next((name for name in (agent, parsed.model) if name in self.auxiliary), None)
+        called = self.aliases.get(parsed.model, parsed.model)
+        helper = next((name for name in (agent, called) if name in self.auxiliary), None)
         model = self.auxiliary[helper] if helper else self.policy
+        stored = self.responses.of(lease.key)
+        if not kind.is_recorded:
+            return ApiResponse(parsed, model, CallRecorder(), stored)
         names = [] if helper else _names_for_policy(lease.key, agent)
         if parsed.model and parsed.model not in names:
             names.append(parsed.model)
@@ -96,7 +104,18 @@ class Gateway:
             state=redact(request.headers.get(STATE_HEADER)),
             refusal=_second_model(names, self.auxiliary) if names[1:] else None,
         )
-        return ApiResponse(parsed, model, recorder)
+        return ApiResponse(parsed, model, recorder, stored)
+
+    async def _stored(self, request: Request) -> Response:
+        lease = await self._authorize(request)
+        try:
+            return stored_response(self.responses.of(lease.key), request)
+        except ApiError as error:
+            if error.status >= 500:
+                fault = Outcome(Status.ERRORED, error=str(error))
+                with contextlib.suppress(StaleAttempt):
+                    await call_store(self.store.add_fault, lease, fault, error.code)
+            raise
 
     async def _step_reward(self, request: Request) -> Response:
         lease, content = await self._authorize(request), await from_body(request, read_json)
@@ -209,6 +228,8 @@ class _StoreRecorder(CallRecorder):
         # Neither a greedy choice nor a forced one has a policy gradient.
         has_choice = temperature > 0 and not (reply.forced and all(reply.forced))
         messages = [message.to_json() for message in query.messages]
+        # The assistant's whole turn, as the agent will send it back.
+        said = replace(reply.message, content=query.prefill + reply.message.content)
         return Call(
             rollout_id=self.lease.rollout_id,
             attempt=self.lease.attempt,
@@ -222,7 +243,7 @@ class _StoreRecorder(CallRecorder):
             messages=messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
             tools=query.tools or None,
             response_format=query.response_format,
-            response=reply.message.to_json(),
+            response=said.to_json(),
             prompt_ids=reply.prompt_ids,
             completion_ids=reply.completion_ids,
             logprobs=reply.logprobs,
@@ -257,9 +278,9 @@ def _second_model(names: list[str], auxiliary: Iterable[str]) -> ApiError:
     # A grader or a simulated user that the policy played would be trained to please itself.
     message = (
         f"The agent calls two models, {names[0]!r:.100} and {names[1]!r:.100}, and the model that "
-        "is being trained would answer both. Give the other one a name under `auxiliary_models` "
-        f"(now: {', '.join(auxiliary) or 'none'}), and call it by that name. If both are to be "
-        "trained, call them by one name."
+        "is being trained would answer both. Add the one that is not to be trained to "
+        f"`auxiliary_models` (now: {', '.join(auxiliary) or 'none'}), with the name that the agent "
+        "uses among its `aliases`. If both are to be trained, call them by one name."
     )
     return ApiError(400, _SECOND_MODEL, message, "model")
 

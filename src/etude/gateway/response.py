@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from etude.engines.model import Model, PendingReply
 from etude.gateway.apis.base import ApiRequest
+from etude.gateway.state import OwnResponses
 from etude.schema.errors import EtudeError
 from etude.schema.identity import derive_seed
 from etude.schema.messages import AssistantMessage
@@ -53,10 +54,18 @@ class CallRecorder:
 class ApiResponse(Response):
     """The response to one API request, which asks the model while it is being sent."""
 
-    def __init__(self, request: ApiRequest, model: Model, recorder: CallRecorder) -> None:
+    def __init__(
+        self, request: ApiRequest, model: Model, recorder: CallRecorder, stored: OwnResponses
+    ) -> None:
         super().__init__()
         self._model, self._recorder = model, recorder
-        self._queries = list(map(recorder.adjusted, request.queries()))
+        self._refusal: ApiError | None = None
+        try:
+            request.recall(stored)
+            self._queries = list(map(recorder.adjusted, request.queries()))
+        except ApiError as refusal:
+            # The recorder must hear of it, and this may be another thread than the server's.
+            self._queries, self._refusal = [], refusal
         self._writer = request.writer(model.name)
         self._streams, self._error_response = request.stream, request.error_response
         self._answers: list[PendingReply] = []
@@ -68,6 +77,8 @@ class ApiResponse(Response):
         # The body has been read, so the next message can only be a disconnect.
         gone = asyncio.ensure_future(receive())
         try:
+            if self._refusal:
+                raise self._refusal
             if replies := await self._wait(gone):
                 await self._recorder.answered([*replies], was_heard=True)
                 if not self._streams:

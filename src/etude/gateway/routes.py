@@ -1,9 +1,8 @@
 """The routes of the model APIs, and those of `etude serve`, which records nothing."""
 
-import json
-import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -12,21 +11,36 @@ from fastapi.responses import JSONResponse
 from etude.config.environment import TOKEN_VARIABLE
 from etude.config.secrets import Redactor
 from etude.engines.model import Model
-from etude.gateway.apis.base import ApiRequest, parse
+from etude.gateway.apis.base import ApiRequest, parse, read_json
 from etude.gateway.apis.chat import ChatRequest
 from etude.gateway.apis.completions import CompletionRequest
+from etude.gateway.apis.messages import CountRequest, MessagesRequest
 from etude.gateway.apis.responses import ResponseRequest
 from etude.gateway.response import ApiResponse, CallRecorder
-from etude.schema.limits import TOO_DEEP, nests_too_deeply
+from etude.gateway.state import OwnResponses, ResponseStore
 from etude.schema.resources import PromptTemplate
-from etude.utils.http import ApiError, check_token, from_body, is_loopback, refuse_web_pages
+from etude.utils.http import (
+    ApiError,
+    api_key,
+    check_token,
+    from_body,
+    is_from_anthropic,
+    is_loopback,
+    refuse_web_pages,
+)
 
 # By their paths under /v1.
 APIS: dict[str, type[ApiRequest]] = {
     "chat/completions": ChatRequest,
     "completions": CompletionRequest,
     "responses": ResponseRequest,
+    "messages": MessagesRequest,
+    "messages/count_tokens": CountRequest,
+    # Anthropic's clients add a /v1 to their base URL, and Etude's has one.
+    "v1/messages": MessagesRequest,
+    "v1/messages/count_tokens": CountRequest,
 }
+STORED_RESPONSE = "/v1/responses/{response_id}"
 
 
 def add_api_routes(
@@ -36,13 +50,17 @@ def add_api_routes(
     authorize: Callable[[Request], Awaitable[object]],
     model_names: Iterable[str],
 ) -> None:
-    about = {"object": "model", "created": int(time.time()), "owned_by": "etude"}
-    cards = [{"id": name, **about} for name in model_names]
+    names, now = list(model_names), datetime.now(UTC)
+    for_openai = {"object": "model", "created": int(now.timestamp()), "owned_by": "etude"}
+    for_anthropic = {"type": "model", "created_at": now.isoformat(), "lifecycle": "active"}
 
     async def models(request: Request) -> Response:
         await authorize(request)
+        cards = [{"id": name, **for_openai} for name in names]
+        if is_from_anthropic(request):
+            cards = [{"id": name, "display_name": name, **for_anthropic} for name in names]
         if (name := request.path_params.get("name")) is None:
-            return JSONResponse({"object": "list", "data": cards})
+            return JSONResponse({"object": "list", "data": cards, "has_more": False})
         # The policy answers to any name that is not another model's.
         return JSONResponse(next((card for card in cards if card["id"] == name), cards[0]))
 
@@ -58,16 +76,16 @@ def add_api_routes(
     app.add_route(f"{prefix}/v1/models/{{name:path}}", models)
 
 
-def read_json(body: bytes) -> object:
-    try:
-        content: object = json.loads(body)
-        # Python reads NaN and half characters, which could be neither tokenized nor sent on.
-        json.dumps(content, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
-    if nests_too_deeply(content):
-        raise ApiError(400, "invalid_json", f"In a body, {TOO_DEEP}.")
-    return content
+def stored_response(stored: OwnResponses, request: Request) -> Response:
+    """Gets or deletes the response that the path names."""
+    name = request.path_params["response_id"]
+    if request.method == "DELETE":
+        found = {"id": name, "object": "response", "deleted": True} if stored.delete(name) else None
+    else:
+        found = stored.response(name)
+    if not found:
+        raise ApiError(404, "not_found", f"This key has no stored response '{name}'.")
+    return JSONResponse(found)
 
 
 def add_serving_routes(
@@ -77,6 +95,8 @@ def add_serving_routes(
     prefix: str = "",
     templates: Callable[[], Mapping[str, PromptTemplate]] = dict,
 ) -> None:
+    responses = ResponseStore()
+
     async def authorize(request: Request) -> None:
         check_token(request, token)
         if not token:
@@ -92,9 +112,17 @@ def add_serving_routes(
 
     async def answer(kind: type[ApiRequest], request: Request) -> Response:
         await authorize(request)
-        return await from_body(
-            request, lambda body: ApiResponse(parse(kind, read_json(body)), model, CallRecorder())
-        )
+
+        def respond(body: bytes) -> ApiResponse:
+            parsed, own = parse(kind, read_json(body)), responses.of(api_key(request))
+            return ApiResponse(parsed, model, CallRecorder(), own)
+
+        return await from_body(request, respond)
+
+    async def stored(request: Request) -> Response:
+        await authorize(request)
+        return stored_response(responses.of(api_key(request)), request)
 
     add_api_routes(app, prefix, answer, authorize, [model.name])
+    app.add_route(prefix + STORED_RESPONSE, stored, ["GET", "DELETE"])
     app.add_route(f"{prefix}/v1/resources", resources)

@@ -17,12 +17,14 @@ class Query:
 
     messages: list[Message] = field(default_factory=list)
     prompt: str | list[int] | None = None  # in place of messages, and past the chat template
+    prefill: str = ""  # the start of the assistant's turn, which the reply continues
     tools: list[Json] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None  # the one that is required
     parallel_tool_calls: bool = True
     response_format: Json | None = None  # `json_object` or `json_schema`, as the chat API has it
     enable_thinking: bool | None = None
+    prefers_thinking: bool | None = None  # the same, but only where the model leaves it open
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
@@ -89,6 +91,7 @@ class Reply:
     tips: list[str] = field(default_factory=list)  # those that it was shown
     prompt_ids_without_tips: list[int] = field(default_factory=list)
     weights_id: str | None = None  # of a model whose weights may have changed since
+    stop_text: str | None = None  # that of the query's `stop` which ended it
     # An endpoint's own fields, for the client. They were in its `response`, `choice`, `usage` and
     # `message`, each an object here, and in its `tool_calls`, a list with an object for each call.
     extras: Json = field(default_factory=dict)

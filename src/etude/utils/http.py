@@ -33,16 +33,23 @@ _OPEN_FILES = 16_384
 _QUICK_BYTES = 2**14
 _SHUTDOWN_SECONDS = 2
 _YOUNG_OBJECTS = 20_000
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 
 class ApiError(Exception):
-    """An HTTP error, in the shape of OpenAI's."""
+    """An HTTP error, in the shape of OpenAI's or of Anthropic's."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message := message[:_MESSAGE_LENGTH])
         self.status, self.code = status, code
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        error: dict[str, object] = {"message": message, "type": kind, "param": param, "code": code}
+        self.body = {"error": error}
 
     @classmethod
     def of(cls, status: int, code: str, error: EtudeError) -> "ApiError":
@@ -55,11 +62,18 @@ class ApiError(Exception):
         """Pickles it, for its way from a replica on another node."""
         return type(self), (self.status, self.code, str(self), self.body["error"]["param"])
 
-    def response(self) -> Response:
+    @property
+    def anthropic_body(self) -> dict[str, object]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_ERRORS.get(self.status, usual)
+        return {"type": "error", "error": self.body["error"] | {"type": kind}}
+
+    def response(self, for_anthropic: bool = False) -> Response:
         # An endpoint behind the gateway has had its retries, which the client would multiply.
         headers = {"x-should-retry": "false"} if self.status == 502 else None
         # As ASCII, since a message may quote half a character from the request.
-        return Response(json.dumps(self.body), self.status, headers, "application/json")
+        body = json.dumps(self.anthropic_body if for_anthropic else self.body)
+        return Response(body, self.status, headers, "application/json")
 
 
 def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
@@ -72,7 +86,7 @@ def new_app(state: Callable[[], dict[str, object]] = dict) -> FastAPI:
         elif not isinstance(error, ApiError):
             message = f"Etude does not serve {request.method} {request.url.path}."
             error = ApiError(getattr(error, "status_code", 400), "unknown_url", message)
-        return error.response()
+        return error.response(is_from_anthropic(request))
 
     app = FastAPI(
         openapi_url=None,
@@ -97,9 +111,14 @@ def _refusing_long_paths(app: ASGIApp) -> ASGIApp:
     return checked
 
 
-def bearer_key(request: Request) -> str:
+def is_from_anthropic(request: Request) -> bool:
+    """Whether the client speaks Anthropic's API."""
+    return "anthropic-version" in request.headers
+
+
+def api_key(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
+    return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
 
 
 def clean_token(token: str | None) -> str:
@@ -110,7 +129,7 @@ def clean_token(token: str | None) -> str:
 
 
 def check_token(request: Request, token: str | None) -> None:
-    if token and not secrets.compare_digest(bearer_key(request).encode(), token.strip().encode()):
+    if token and not secrets.compare_digest(api_key(request).encode(), token.strip().encode()):
         raise ApiError(401, "invalid_api_key", f"The key is not this server's {TOKEN_VARIABLE}.")
 
 

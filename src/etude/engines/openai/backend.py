@@ -27,7 +27,7 @@ class OpenAISettings(SamplerSettings, EndpointSettings):
 
     @classmethod
     def of_endpoint(cls, endpoint: EndpointSettings) -> Self:
-        return cls(**endpoint.model_dump())
+        return cls(**endpoint.model_dump(exclude={"aliases"}))
 
     @model_validator(mode="after")
     def _name_the_model(self) -> Self:

@@ -157,6 +157,7 @@ def _unconstrained(query: Query) -> Query:
     constraints = {
         "tool_choice": query.tool_choice == "required",
         "response_format": query.response_format,
+        "prefill": query.prefill,
     }
     for name in [*query.others, *query.controls.to_json(), *filter(constraints.get, constraints)]:
         message = (

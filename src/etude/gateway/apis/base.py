@@ -11,6 +11,8 @@ from fastapi import Response
 from pydantic import Field, ValidationError, model_validator
 
 from etude.chat.openai_format import TEMPLATE_OPTIONS, Many, OpenAIObject
+from etude.gateway.state import OwnResponses
+from etude.schema.limits import TOO_DEEP, nests_too_deeply
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
@@ -33,6 +35,18 @@ _FOR_VENDORS = {
 }
 _NEUTRAL: Json = {"response_format": {"type": "text"}, "modalities": ["text"]}
 Parsed = TypeVar("Parsed", bound=OpenAIObject)
+
+
+def read_json(body: bytes) -> object:
+    try:
+        content: object = json.loads(body)
+        # Python reads NaN and half characters, which could be neither tokenized nor sent on.
+        json.dumps(content, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if nests_too_deeply(content):
+        raise ApiError(400, "invalid_json", f"In a body, {TOO_DEEP}.")
+    return content
 
 
 def parse(kind: type[Parsed], content: object) -> Parsed:
@@ -60,6 +74,8 @@ class ApiRequest(OpenAIObject, ABC):
     """The body of a request. Each API has a subclass, which `routes.APIS` gives a path."""
 
     neutral: ClassVar[Json] = {}
+    for_vendors: ClassVar[set[str]] = set()  # beside those of all the APIs
+    is_recorded: ClassVar[bool] = True
 
     model: str = ""
     stream: bool = False
@@ -81,11 +97,14 @@ class ApiRequest(OpenAIObject, ABC):
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_no_context_holds(cls, values: Any) -> Any:
-        for name in ("messages", "input", "tools") if isinstance(values, dict) else ():
+        for name in ("messages", "input", "tools", "system") if isinstance(values, dict) else ():
             if _count(values.get(name)) > _MAX_ITEMS:
                 message = f"'{name}' may have {_MAX_ITEMS:,} items, with their calls and parts."
                 raise ApiError(400, "context_length_exceeded", message, name)
         return values
+
+    def recall(self, stored: OwnResponses) -> None:
+        """Looks up what the request refers to, in an API that keeps state."""
 
     @abstractmethod
     def queries(self) -> list[Query]:
@@ -103,10 +122,11 @@ class ApiRequest(OpenAIObject, ABC):
     def others(self) -> Json:
         """The parameters that would change the reply, and that only an endpoint can honour."""
         neutral, options = _NEUTRAL | self.neutral, self.chat_template_kwargs.extras
+        for_vendors = _FOR_VENDORS | self.for_vendors
         return {f"{TEMPLATE_OPTIONS}.{name}": value for name, value in options.items()} | {
             name: value
             for name, value in self.extras.items()
-            if name not in _FOR_VENDORS and not _is_neutral(value, neutral.get(name))
+            if name not in for_vendors and not _is_neutral(value, neutral.get(name))
         }
 
     def _query(self, passed_on: Json, **own: Any) -> Query:
@@ -188,6 +208,11 @@ class ReplyWriter(ABC, Generic[Request]):
 def event(data: Json) -> str:
     # ASCII, since some clients split lines at characters such as U+2028.
     return f"data: {json.dumps(data)}\n\n"
+
+
+def message_extras(reply: Reply) -> Json:
+    """An endpoint's own fields of a message, which it may need to see again."""
+    return {name: value for name, value in reply.extras.get("message", {}).items() if value}
 
 
 def usage(replies: list[Reply], choices_per_prompt: int) -> Json:

@@ -1,52 +1,31 @@
-"""OpenAI's Responses API, /v1/responses, for text and function calls. It keeps no state."""
+"""OpenAI's Responses API, /v1/responses, for text and function calls."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import model_validator
 
 from etude.chat import openai_format
 from etude.chat.openai_format import FunctionSpec, Many, NamedFunction, OpenAIMessage, OpenAIObject
 from etude.gateway.apis import base
+from etude.gateway.apis.items import Item, continued, item_id, looked_up, not_stored, read_item
+from etude.gateway.state import OwnResponses
 from etude.schema.messages import AssistantMessage
-from etude.schema.queries import Query, Reply, merged, tool_call
+from etude.schema.queries import Query, Reply, merged
 from etude.schema.records import Json
 from etude.utils.http import ApiError, unsupported
 
 _LOGPROBS = "message.output_text.logprobs"
-_UNKNOWN_ITEM = "an item is a message, function_call, function_call_output or reasoning"
-_SEND_ALL = "Send the whole conversation as `input`."
 # An endpoint is asked through its chat API, which has nothing like these.
-_STATE = ("previous_response_id", "conversation")
-_NOT_IN_CHAT = ("background", "context_management", "max_tool_calls", "prompt", "truncation")
-# These describe an item, and are no part of the message that it stands for.
-_ITEM_KEYS = ("id", "type", "status", "phase")
+_NOT_IN_CHAT = {"background", "conversation", "prompt"}
 _REASONING_KEYS = ("effort", "summary", "generate_summary")
-_THOUGHT_KEYS = {"role", "content", "reasoning_content"}
-_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p"}
+_ECHOED = {
+    *("instructions", "max_output_tokens", "parallel_tool_calls", "previous_response_id"),
+    *("metadata", "store", "temperature", "tool_choice", "tools", "top_p"),
+}
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
-
-
-class _FunctionCall(OpenAIObject):
-    call_id: str
-    name: str
-    arguments: str
-
-
-class _FunctionOutput(OpenAIObject):
-    call_id: str
-    output: str | Many[Json]
-
-
-class _Thought(OpenAIObject):
-    text: str
-
-
-class _Reasoning(OpenAIObject):
-    content: Many[_Thought] = []
-    summary: Many[_Thought] = []
 
 
 class _Tool(FunctionSpec):
@@ -57,29 +36,39 @@ class _ToolChoice(NamedFunction):
     type: Literal["function"]
 
 
-def _kind(item: Any) -> str | None:
-    return str(item.get("type") or "message") if isinstance(item, dict) else None
+class _Format(openai_format.SchemaFormat):
+    type: Literal["text", "json_object", "json_schema"]
+
+    def to_json(self) -> Json | None:
+        """A query's `response_format`."""
+        named = self.model_dump(by_alias=True, exclude={"type"})
+        form = {"type": self.type, "json_schema": named if self.type == "json_schema" else None}
+        return openai_format.ResponseFormat.model_validate(form).to_json()
+
+    @model_validator(mode="after")
+    def _match_the_type(self) -> Self:
+        if (self.type == "json_schema") != ("schema_" in self.model_fields_set):
+            raise ValueError("a schema goes in `schema`, with the type `json_schema`")
+        return self
 
 
-_Item = Annotated[
-    Annotated[OpenAIMessage, Tag("message")]
-    | Annotated[_FunctionCall, Tag("function_call")]
-    | Annotated[_FunctionOutput, Tag("function_call_output")]
-    | Annotated[_Reasoning, Tag("reasoning")],
-    Discriminator(_kind, custom_error_type="unknown_item", custom_error_message=_UNKNOWN_ITEM),
-]
+class _TextOptions(OpenAIObject):
+    format: _Format = _Format(type="text")
+    verbosity: str | None = None
 
 
 class ResponseRequest(base.ApiRequest):
     """A request to the Responses API."""
 
-    neutral: ClassVar[Json] = {
-        "background": False,
-        "truncation": "disabled",
-        "text": {"format": {"type": "text"}, "verbosity": "medium"},
+    neutral: ClassVar[Json] = {"background": False}
+    for_vendors: ClassVar[set[str]] = {
+        *("access_programs", "context_management", "max_tool_calls", "storage_routing"),
+        "truncation",
     }
 
-    input: str | Annotated[Many[_Item], Field(min_length=1)]
+    input: str | Many[Item] = []
+    previous_response_id: str | None = None
+    store: bool = True
     instructions: str | None = None
     max_output_tokens: base.Tokens | None = None
     include: Many[str] = []
@@ -87,9 +76,26 @@ class ResponseRequest(base.ApiRequest):
     tools: Many[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    text: _TextOptions = _TextOptions()
+    reasoning: Json = {}
+    _conversation: list[Json] = []  # as chat messages, without the instructions
+    _stored: OwnResponses | None = None
+
+    def recall(self, stored: OwnResponses) -> None:
+        earlier = stored.conversation(name) if (name := self.previous_response_id) else []
+        if earlier is None:
+            code, param = "previous_response_not_found", "previous_response_id"
+            raise not_stored(code, "response", str(name), param)
+        given = self.input
+        items = [OpenAIMessage(role="user", content=given)] if isinstance(given, str) else given
+        self._conversation = continued(earlier, looked_up(items, stored))
+        self._stored = stored if self.store else None
 
     def queries(self) -> list[Query]:
-        messages = self._messages()
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages = [base.parse(OpenAIMessage, sent) for sent in system + self._conversation]
+        if not messages:
+            raise ApiError(400, "invalid_value", "input: it needs a message.", "input")
         passed_on = self._chat_parameters() | {"messages": [m.whole() for m in messages]}
         if self.tools:
             passed_on["tools"] = [tool.whole_tool() for tool in self.tools]
@@ -98,72 +104,40 @@ class ResponseRequest(base.ApiRequest):
             passed_on,
             messages=[message.typed() for message in messages],
             max_tokens=self.max_output_tokens,
+            response_format=self.text.format.to_json(),
             top_logprobs=self.top_logprobs or (0 if _LOGPROBS in self.include else None),
             **openai_format.tool_settings([*self.tools], choice, parallel),
         )
         return [query]
 
     def writer(self, model: str) -> "_Writer":
-        return _Writer(self, model)
+        return _Writer(self, model, self._conversation, self._stored)
 
     def _chat_parameters(self) -> Json:
         """The parameters that only an endpoint can honour, as its chat API spells them."""
         others = self.others
         parameters = {name: value for name, value in self.extras.items() if name in others}
-        for name in parameters.keys() & (*_STATE, *_NOT_IN_CHAT):
-            raise unsupported(name, _SEND_ALL if name in _STATE else "")
-        reasoning, text = parameters.pop("reasoning", {}), parameters.pop("text", {})
-        if not isinstance(reasoning, dict) or not isinstance(text, dict):
-            raise ApiError(400, "invalid_value", "`reasoning` and `text` must be objects.")
-        if isinstance(form := text.get("format"), dict) and form.get("type") == "json_schema":
-            schema = {name: value for name, value in form.items() if name != "type"}
-            form = {"type": "json_schema", "json_schema": schema}
+        for name in parameters.keys() & _NOT_IN_CHAT:
+            raise unsupported(name, "Use previous_response_id." * (name == "conversation"))
+        reasoning = {name: value for name, value in self.reasoning.items() if value is not None}
         renamed = {
             "reasoning_effort": reasoning.get("effort"),
-            "verbosity": text.get("verbosity"),
-            "response_format": form,
+            "verbosity": None if self.text.verbosity == "medium" else self.text.verbosity,
             "reasoning": {k: v for k, v in reasoning.items() if k not in _REASONING_KEYS} or None,
         }
         return parameters | {name: value for name, value in renamed.items() if value is not None}
 
-    def _messages(self) -> list[OpenAIMessage]:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if isinstance(self.input, str):
-            messages.append({"role": "user", "content": self.input})
-        else:
-            for item in self.input:
-                _add(messages, item)
-        return [base.parse(OpenAIMessage, message) for message in messages]
-
-
-def _add(messages: list[Json], item: _Item) -> None:
-    """Adds an item. One reply's reasoning, text and calls become one message again."""
-    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
-    if isinstance(item, _FunctionOutput):
-        result = {"role": "tool", "content": item.output, "tool_call_id": item.call_id}
-        messages.append(_less_item_keys(item.extras) | result)
-    elif isinstance(item, _Reasoning):
-        if text := "\n".join(thought.text for thought in item.content or item.summary):
-            messages.append({"role": "assistant", "content": "", "reasoning_content": text})
-    elif isinstance(item, _FunctionCall):
-        if last is None:
-            messages.append(last := {"role": "assistant", "content": ""})
-        call = tool_call(item.call_id, item.name, item.arguments)
-        last.setdefault("tool_calls", []).append(merged(_less_item_keys(item.extras), call))
-    elif item.role == "assistant" and last and last.keys() == _THOUGHT_KEYS and not last["content"]:
-        last |= _less_item_keys(item.whole())
-    else:
-        messages.append(_less_item_keys(item.whole()))
-
-
-def _less_item_keys(item: Json) -> Json:
-    return {name: value for name, value in item.items() if name not in _ITEM_KEYS}
-
 
 class _Writer(base.ReplyWriter[ResponseRequest]):
-    def __init__(self, request: ResponseRequest, model: str) -> None:
+    def __init__(
+        self, request: ResponseRequest, model: str, asked: list[Json], stored: OwnResponses | None
+    ) -> None:
         super().__init__(request, "resp_", model)
-        self._echoed = request.model_dump(include=_ECHOED | {"tools", "tool_choice"})
+        self.id = stored.new_id() if stored else self.id
+        self._asked, self._stored = asked, stored
+        self._echoed = request.model_dump(include=_ECHOED)
+        self._echoed["text"] = request.text.model_dump(by_alias=True, exclude_unset=True)
+        self._echoed["text"].setdefault("format", {"type": "text"})
         self._numbers = itertools.count()
         self._opened: list[str] = []  # the kinds of the text items that the stream has begun
         self._closed = 0
@@ -182,7 +156,10 @@ class _Writer(base.ReplyWriter[ResponseRequest]):
         status, why = ("incomplete", {"reason": cut_by}) if cut_by else ("completed", None)
         items = self._items(reply)
         response = self._response(status, output=items, usage=usage, incomplete_details=why)
-        return merged(reply.extras.get("response", {}), response)
+        response = merged(reply.extras.get("response", {}), response)
+        if self._stored:
+            self._stored.keep(response, continued(self._asked, map(read_item, items)))
+        return response
 
     def begin(self) -> Iterator[str]:
         yield self._event("created", response=self._response("in_progress"))
@@ -243,20 +220,21 @@ class _Writer(base.ReplyWriter[ResponseRequest]):
     def _items(self, reply: Reply) -> list[Json]:
         said = reply.message
         items = [self._text_item("reasoning", said.reasoning)] if said.reasoning else []
-        extras = {name: value for name, value in reply.extras.get("message", {}).items() if value}
+        extras = base.message_extras(reply)
         # A client sends the items back, and with them what the endpoint needs to see again.
         if said.content or extras or not said.tool_calls:
             item = self._text_item("message", said.content, reply.token_details)
             items.append(merged(extras, item))
-        return items + list(map(_call_item, reply.tool_calls))
+        calls = enumerate(reply.tool_calls)
+        return items + [_call_item(call, item_id("fc", self.id, at)) for at, call in calls]
 
     def _text_item(self, kind: str, text: str, logprobs: list[Json] | None = None) -> Json:
         part: Json = {"type": _PART_TYPES[kind], "text": text}
         item = {"type": kind, "status": "completed", "content": [part]}
         if kind == "reasoning":
-            return item | {"id": self.id.replace("resp", "rs"), "summary": []}
+            return item | {"id": item_id("rs", self.id, 0), "summary": []}
         part |= {"annotations": [], "logprobs": logprobs or []}
-        return item | {"id": self.id.replace("resp", "msg"), "role": "assistant"}
+        return item | {"id": item_id("msg", self.id, 0), "role": "assistant"}
 
     def _place(self, item: Json, index: int) -> Json:
         return {"item_id": item["id"], "output_index": index, "content_index": 0}
@@ -271,10 +249,10 @@ class _Writer(base.ReplyWriter[ResponseRequest]):
         return f"event: response.{name}\n{base.event(data)}"
 
 
-def _call_item(call: Json) -> Json:
+def _call_item(call: Json, name: str) -> Json:
     function = call["function"]
-    own = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"]}
-    own |= {"status": "completed", **{name: function[name] for name in ("name", "arguments")}}
-    unknown = {name: value for name, value in function.items() if name not in own}
-    extras = {name: value for name, value in call.items() if name != "function"}
+    own = {"type": "function_call", "id": name, "call_id": call["id"]}
+    own |= {"status": "completed", **{key: function[key] for key in ("name", "arguments")}}
+    unknown = {key: value for key, value in function.items() if key not in own}
+    extras = {key: value for key, value in call.items() if key != "function"}
     return merged(extras | ({"function": unknown} if unknown else {}), own)
