@@ -28,8 +28,8 @@ run: $(READY)
 test: examples
 	$(PYTEST) $(UNATTENDED:%=--ignore %) $(ALGORITHMS:%=--ignore %) --ignore tests/envs
 
-# The next three in one run.
-test-slow: $(READY) browser
+# The clients, and then the next three in one run.
+test-slow: $(READY) browser test-clients
 	$(PYTEST) $(UNATTENDED) $(ALGORITHMS) tests/envs
 
 # The gate, the servers, the browser and installation.

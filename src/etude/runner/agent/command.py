@@ -7,7 +7,7 @@ import re
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any
 
 from etude.config.environment import TOKEN_VARIABLE
@@ -67,11 +67,17 @@ class CommandAgent:
     async def run(self, task: Json, llm: LLM, resources: dict[str, Resource]) -> str:
         """Runs it on a task, and gives what it printed."""
         # Files, since a pipe would block on a child that the command left running.
-        with TemporaryFile() as given, TemporaryFile() as printed, TemporaryFile() as errors:
+        with (
+            TemporaryFile() as given,
+            TemporaryFile() as printed,
+            TemporaryFile() as errors,
+            TemporaryDirectory(ignore_cleanup_errors=True) as cache,
+        ):
             given.write(json.dumps(task).encode() + b"\n")
             given.seek(0)
             streams = {"stdin": given, "stdout": printed, "stderr": errors}
-            variables = _environment(llm, resources)
+            # DSPy's cache would answer one rollout with another's replies.
+            variables = _environment(llm, resources) | {"DSPY_CACHEDIR": cache}
             if status := await _run_shell(self.line, cwd=self.folder, env=variables, **streams):
                 said = _end_of(errors)
                 last_lines = "\n    ".join(said.splitlines()[-_ERROR_LINES:])

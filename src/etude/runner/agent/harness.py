@@ -12,6 +12,7 @@ from etude.config.placeholders import placeholders
 from etude.config.references import ARGUMENTS
 from etude.runner.agent.attribution import calls_sent_to, calls_untouched
 from etude.runner.agent.blame import Evidence, Raised
+from etude.runner.agent.caches import reply_cache_off
 from etude.runner.agent.calling import call, describe_error
 from etude.runner.agent.command import CommandAgent, CommandFailed, read_output
 from etude.runner.agent.evidence import evidence_in, evidence_in_output
@@ -99,7 +100,8 @@ class AgentHarness:
         kind, has_returned = Outcome, False
         try:
             with recording(send), calls_untouched():
-                result, has_returned = await self._act(request), True
+                with reply_cache_off():
+                    result, has_returned = await self._act(request), True
                 if self._judge is None:
                     return read_reward(result, "agent")
                 kind = FaultOutcome

@@ -9,7 +9,7 @@ import re
 import ssl
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -32,6 +32,9 @@ _ANY_MODEL = re.compile(r".*(/chat/completions|/v1/(completions|responses|messag
 _PROVIDER_HOST = re.compile(r".+\.(api\.openai\.com|openai\.azure\.com)")
 # Any other header may hold a credential. The SDKs read their x-stainless ones back.
 _PASSED_ON = re.compile(r"(?i)accept|anthropic-(version|beta)|(content|x-etude|x-stainless)-.*")
+# DSPy's own HTTP client, which writes to sockets.
+_LM15 = "dspy._vendor.lm15.transports"
+_DAY_SECONDS = 86_400
 
 Send = Callable[..., Any]
 
@@ -83,6 +86,8 @@ def redirect_model_calls() -> None:
         ("requests", "Session.send", _requests),
         ("urllib.request", "OpenerDirector.open", _urllib),
         ("aiohttp", "ClientRequest.__init__", _aiohttp),
+        (f"{_LM15}._sync", "StdlibTransport.stream", partial(_lm15, "StdlibTransport")),
+        (f"{_LM15}._async", "StdlibAsyncTransport.stream", partial(_lm15, "StdlibAsyncTransport")),
     ):
         wrapt.register_post_import_hook(partial(_wrap, method, wrapper), library)
 
@@ -135,6 +140,14 @@ def _aiohttp(_: object, build: Send, method: str, url: Any, **options: Any) -> A
         return build(method, url, **options)
     cleared = dict.fromkeys(("params", "cookies", "auth", "proxy", "proxy_auth"))
     return build(method, type(url)(to.url), **options | cleared | {"headers": to.headers})
+
+
+def _lm15(transport: str, lm15: Any, send: Send, request: Any) -> Any:
+    if not (to := _redirect(request.url, dict(request.headers))):
+        return send(request)
+    headers = [*to.headers.items(), ("Connection", "close")]
+    sent = replace(request, url=to.url, headers=headers, read_timeout=_DAY_SECONDS)
+    return getattr(lm15, transport)(trust_env=False).stream(sent)
 
 
 @cache
