@@ -119,6 +119,17 @@ class TrafficLog:
                 ).rowcount
         return added
 
+    def empty_journal(self, wait_seconds: float = 0.2) -> bool:
+        """Leaves deleted rows in no file. It says False if a reader of them is still at work."""
+        with self._lock, explain_full_disk():
+            # Writers wait for as long as this does.
+            [usual] = self.db.execute("PRAGMA busy_timeout").fetchone()
+            self.db.execute(f"PRAGMA busy_timeout = {wait_seconds * 1000:.0f}")
+            try:
+                return not self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            finally:
+                self.db.execute(f"PRAGMA busy_timeout = {usual}")
+
     def has(self, receipt: str) -> bool:
         with self._lock:
             query = "SELECT 1 FROM calls WHERE receipt = ?"
