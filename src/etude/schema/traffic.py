@@ -27,7 +27,8 @@ class ServedCall:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls(**stored | {"call": Call(**stored["call"])})
+        fields: Json = stored | {"call": Call(**stored["call"])}
+        return cls(**fields)
 
     @property
     def voter(self) -> str:
