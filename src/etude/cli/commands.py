@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from etude.config import environment
-from etude.schema.errors import CheckFailed
+from etude.schema.errors import CheckFailed, Unsupported
 from etude.schema.layout import Project
 from etude.schema.text import printable_json
 from etude.utils.processes import until_stopped, wait
@@ -35,6 +35,11 @@ def dev(tasks: int, group_size: int, version: str | None) -> None:
 
     project = Project()
     config = compose(project.root)
+    if config.settings.task.is_traffic:
+        raise Unsupported(
+            "`task: traffic` has no agent to try out. `etude traffic` counts what there is to "
+            "learn from, and `etude eval base` scores the model on it."
+        )
     # Training tasks only: what is looked at while fixing an agent is no longer held out.
     pool = splits_of(project, config.settings).tasks["train"]
     first = draw(pool, config.settings.seed, 0, min(tasks, len(pool)))

@@ -18,7 +18,16 @@ from etude.history.backup import merge_backup
 from etude.history.folder import History
 from etude.history.lookup import champion_of, check_version
 from etude.pipeline.stages.plan import Planner
-from etude.schema.errors import CheckFailed, Conflict, Insecure, InvalidValue, WouldOverwrite
+from etude.pipeline.traffic import frozen_tasks
+from etude.schema.design import HoldoutDesign
+from etude.schema.errors import (
+    CheckFailed,
+    Conflict,
+    Insecure,
+    InvalidValue,
+    Mismatch,
+    WouldOverwrite,
+)
 from etude.schema.files import copy, write_json
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project
@@ -66,31 +75,42 @@ class Evaluator:
         self._project, self._gate, self._out = project, config.settings.gate, out
         self._history = History.of(project)
         merge_backup(self._history, project.history_backup)
-        planner = Planner(project, config)
-        self._plan, self._tasks = planner.evaluation(), planner.splits.tasks
-        self._design = planner.splits.design
+        self._is_traffic = config.settings.task.is_traffic
+        # Traffic that is frozen can be scored on, however little the log holds by now.
+        self._planner = planner = Planner(project, config, ["tasks"] * self._is_traffic)
+        self._plan = planner.evaluation()
         self._resources: dict[str, Resource] = {**planner.resources}
 
     def score(self, wanted: str | AuxiliarySettings, split: Split) -> Json:
-        target, tasks = self._target(wanted), self._tasks[split]
+        target, (tasks, design) = self._target(wanted), self._held_out(split)
         counted = {}
         if split == "test" and target.checkpoint and not self._is_incumbent(target):
             # Choosing among versions by their test scores uses the tasks up as the gate does.
             version_id = Version.read(target.checkpoint).id
-            ids = self._design.counted(tasks)
+            ids = design.counted(tasks)
             key = digest("eval", self._plan.key, target.policy_id, ids)
             counted["try"] = self._history.count_try(key, version_id, ids, anew=False)
-        return self._finish(self._run(target, tasks, split).only(self._design), split, counted)
+        return self._finish(self._run(target, tasks, split).only(design), split, counted)
 
     def check_champion(self) -> Json:
         """Scores the champion on its promotion's test tasks, as new ones could feign a fall."""
         past = read_evaluation(CHAMPION, champion_of(self._project).evidence)
         tasks = list({r.task_id: Task(r.task_id, r.task) for r in past.rollouts}.values())
+        if self._is_traffic and not all("episode" in task.fields for task in tasks):
+            raise Mismatch(
+                "the champion was promoted on tasks that are not traffic. Check it with the "
+                "`task` that it was trained with."
+            )
         if not all(self._plan.split_by in task.fields for task in tasks):
             self._plan = self._plan.model_copy(update={"split_by": None})
         now = self._run(self._target(CHAMPION), tasks, "test")
         change = compare_with_past(past, now, self._gate, self._plan)
         return self._finish(now, "test", asdict(change))
+
+    def _held_out(self, split: Split) -> tuple[list[Task], HoldoutDesign]:
+        if self._is_traffic:
+            return frozen_tasks(self._project, split), HoldoutDesign.read(self._project.design)
+        return self._planner.splits.tasks[split], self._planner.splits.design
 
     def _target(self, wanted: str | AuxiliarySettings) -> EvalTarget:
         plan, resources = self._plan, self._resources

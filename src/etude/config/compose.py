@@ -17,7 +17,7 @@ from etude.config.layers import Layer, overridden, read_layer
 from etude.config.presets import ExpandedLayer, expand
 from etude.config.secrets import concealed
 from etude.config.section import EnvReferenceError, explained, first_problem
-from etude.config.settings import OverridableSettings, Settings
+from etude.config.settings import TRAFFIC_ALGORITHM, DataSettings, OverridableSettings, Settings
 from etude.config.verl import section as verl
 from etude.config.verl.section import Translated, VerlKey
 from etude.schema import errors
@@ -79,13 +79,13 @@ def compose(root: Path, params: Layer | None = None) -> Config:
     params = params or read_layer(root / "params.yaml")
     sections = expand(params.without("versions", "verl"), root, with_defaults=True)
     shared = _Scope(sections, verl.read_section(params))
-    run = _compose([shared], [])
+    run = _for_traffic(_compose([shared], []), root)
     versions = {}
     for name, parent in parents_of(params).items():
         line = params.below("versions", name)
         sections = expand(line.without("from", "verl"), root, with_defaults=False)
         own = _Scope(sections, verl.read_section(line, shared.verl))
-        found = _compose([shared, own], run.verl)
+        found = _for_traffic(_compose([shared, own], run.verl), root)
         # The tasks are the run's, though data.path may refer to a key that the line overrides.
         settings = found.settings.model_copy(update={"data": run.settings.data})
         versions[name] = VersionConfig(**vars(replace(found, settings=settings)), parent=parent)
@@ -121,6 +121,26 @@ def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ResolvedConfig:
         ]
         so_far += translated
     return ResolvedConfig(_validate(layers) if so_far else settled, layers, so_far, notes)
+
+
+def _for_traffic(config: ResolvedConfig, root: Path) -> ResolvedConfig:
+    """Sets aside what a traffic run cannot use, so that `task: traffic` is the only edit."""
+    settings, layers, notes = config.settings, config.layers, [*config.notes]
+    if not settings.task.is_traffic:
+        return config
+    if settings.algorithm.needs_groups:
+        notes.append(
+            f"{config.place('algorithm')}: {settings.algorithm.name} compares several replies to "
+            f"one request, and traffic has one. `algorithm: {TRAFFIC_ALGORITHM}` takes its place."
+        )
+        choice = Layer(root / "params.yaml", {"algorithm": TRAFFIC_ALGORITHM}, {})
+        presets = expand(choice, root, with_defaults=False).presets
+        layers = [*presets, *(layer.without("algorithm") for layer in layers)]
+        settings = _validate(layers)
+    if settings.data != DataSettings():
+        notes.append(f"{config.place('data')}: `data` is ignored, since the tasks are traffic.")
+        settings = settings.model_copy(update={"data": DataSettings()})
+    return ResolvedConfig(settings, layers, config.verl, notes)
 
 
 def parents_of(params: Layer) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Each stage's own settings file: all that its result depends on, and nothing else."""
 
+import operator
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from etude.config.section import Limit, Section
 from etude.schema.design import HoldoutDesign
 from etude.schema.files import read_json, write_json
 from etude.schema.identity import digest
+from etude.schema.layout import Project
 from etude.schema.resources import PromptTemplate
 
 
@@ -37,6 +39,23 @@ def _full_file(path: Path) -> Path:
     return path.with_suffix(".full.json")
 
 
+class TrafficCut(Section):
+    """A state of the traffic log, which whatever arrives later does not change."""
+
+    last_call: int = 0  # by the log's numbers
+    last_feedback: int = 0
+    closed: float = 0  # the time of the newest call whose feedback window can have closed
+    until: float | None = None  # the time after which calls and feedback are ignored
+
+
+class FreezePlan(Section):
+    """How traffic becomes tasks."""
+
+    # It moves with the clock, so the plan's hash of the data stands for what it holds.
+    cut: Limit[TrafficCut]
+    max_episodes: int
+
+
 class TasksPlan(Plan):
     task: settings.TaskSettings
     data: settings.DataSettings
@@ -44,6 +63,7 @@ class TasksPlan(Plan):
     test_tasks: int
     slices: list[str] = Field(default_factory=list)
     start: str | None = None  # a checkpoint, whose training tasks are never held out
+    traffic: FreezePlan | None = Field(None, exclude_if=operator.not_)
 
 
 class SetupPlan(Plan):
@@ -130,6 +150,11 @@ class ReportPlan(Plan):
     gate: settings.GateSettings
     design: HoldoutDesign = HoldoutDesign()
     stopped: str | None = None  # why some versions are left out
+
+    def design_in(self, project: Project) -> HoldoutDesign:
+        """How the test tasks were drawn, which for traffic only the `tasks` stage knows."""
+        is_traffic = self.evaluation.task.is_traffic
+        return HoldoutDesign.read(project.design) if is_traffic else self.design
 
 
 class TrackPlan(Plan):

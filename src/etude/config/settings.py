@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from etude.config.components import EXPERT, AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.references import ARGUMENTS
@@ -20,6 +21,7 @@ from etude.schema.tool_formats import ToolFormatName
 Beta = Annotated[float, Field(ge=0, lt=1)]
 FieldKind = Literal["text", "number", "any"]
 REPLAY_AGENT = "etude.agents.replay:replay"
+TRAFFIC_ALGORITHM = "feedback"
 
 # What an agent, a judge or an algorithm is passed by these names can be no resource's or model's.
 _RESERVED = (*dict.fromkeys(name for names in ARGUMENTS.values() for name in names), EXPERT)
@@ -170,6 +172,25 @@ class TrafficSettings(Section):
     url: str | None = None  # a bucket, for servers that share no disk
     min_new: Count = 50  # rated episodes, under which a nightly run waits
     max_episodes: Count = 4096  # of each kind that a run takes: rated, and unrated
+    max_judged: Count = 1000  # episodes that `task.judge` newly scores in a run
+    until: datetime | None = None  # a run takes the log as it stood then
+
+    @field_validator("until", mode="before")
+    @classmethod
+    def _refuse_numbers(cls, until: object) -> object:
+        # 20260301 would pass as a number of seconds, in 1970.
+        if isinstance(until, int | float) or str(until).isdigit():
+            raise ValueError("write a time, such as 2026-03-01T02:00:00Z")
+        return until
+
+    @field_validator("until")
+    @classmethod
+    def _take_as_utc(cls, until: datetime | None) -> datetime | None:
+        return until and until.replace(tzinfo=until.tzinfo or UTC)
+
+    @field_serializer("until")
+    def _write_as_text(self, until: datetime | None) -> str | None:
+        return until.isoformat() if until else None
 
 
 class TrainSettings(Section):

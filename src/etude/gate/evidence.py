@@ -36,7 +36,7 @@ class GateResult:
 
 def run_gate(project: Project, plan: ReportPlan, results: RunResults, work: Path) -> GateResult:
     """Has the gate decide about a run."""
-    gate = Gate(plan.gate, plan.design, plan.evaluation.task.failure_reward)
+    gate = Gate(plan.gate, plan.design_in(project), plan.evaluation.task.failure_reward)
     gatherer = EvidenceGatherer(project, plan, results, work)
     selection = gate.select(validation := gatherer.validate())
     if selection.outcome is None:
@@ -111,7 +111,8 @@ class EvidenceGatherer:
         check_intact(self._project.checkpoint(candidate))
         cache, names = self._cache, [*self._rivals, candidate]
         targets = [self._targets[name] for name in names]
-        key, tasks = cache.key(targets, "test"), self._plan.design.counted(cache.tasks["test"])
+        key = cache.key(targets, "test")
+        tasks = self._plan.design_in(self._project).counted(cache.tasks["test"])
         # Counted before any result can be seen.
         version_id, anew = self._versions[candidate].id, not cache.has(targets, "test")
         number = self._history.count_try(key, version_id, tasks, anew=anew)

@@ -27,7 +27,7 @@ def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> 
     history, plan = History.of(project), ReportPlan.read(project.plan("report"))
     with history.locked():
         if decision.try_key:
-            tasks = plan.design.counted(TASKS.read(project.tasks("test")))
+            tasks = plan.design_in(project).counted(TASKS.read(project.tasks("test")))
             history.count_try(decision.try_key, decision.version_id, tasks, anew=False)
         earlier = [event for event in history.events() if event.version == decision.version_id]
         keys = [event.key for event in earlier if event.kind in ("passed", "refused")]

@@ -8,7 +8,13 @@ from etude.algorithms.registry import algorithm_of
 from etude.collection.sources.base import RolloutSource
 from etude.collection.sources.registry import source_of
 from etude.config.compose import Config, ResolvedConfig, VersionConfig, blamed_on
-from etude.config.settings import DecodingSettings, EndpointSettings, ModelSettings
+from etude.config.plans import TrafficCut
+from etude.config.settings import (
+    TRAFFIC_ALGORITHM,
+    DecodingSettings,
+    EndpointSettings,
+    ModelSettings,
+)
 from etude.data.holdout import Splits
 from etude.engines.base import Backend, SamplerBackend, TrainerBackend
 from etude.engines.registry import sampler_of, trainer_of
@@ -19,12 +25,21 @@ from etude.history.lookup import find_start
 from etude.pipeline import checks
 from etude.pipeline.checks import CheckedAgent
 from etude.pipeline.splitting import splits_of, start_path
+from etude.pipeline.traffic import present_cut
 from etude.runner.spec import code_hash
-from etude.schema.errors import NotEnoughHardware, TooLarge, UnknownName, Unsupported, suggest
+from etude.schema.errors import (
+    MissingValue,
+    NotEnoughHardware,
+    TooLarge,
+    UnknownName,
+    Unsupported,
+    suggest,
+)
 from etude.schema.layout import START, Project
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.sampling import Decoding
 from etude.tracking.params import check_tracking
+from etude.traffic.cut import Survey
 from etude.training.placement import NO_LAG, gpus_left
 
 
@@ -64,6 +79,16 @@ class Preflight:
             if start := start_path(self._run):
                 find_start(start, self.project)
         return splits_of(self.project, self._run)
+
+    @cached_property
+    def traffic(self) -> tuple[TrafficCut, Survey]:
+        return present_cut(self.project, self._run.traffic)
+
+    @property
+    def _training_tasks(self) -> int:
+        if self._run.task.is_traffic:
+            return min(self.traffic[1].episodes("train"), self._run.traffic.max_episodes)
+        return len(self.splits.tasks["train"])
 
     @cached_property
     def model(self) -> ModelSettings:
@@ -126,9 +151,10 @@ class Preflight:
         source, settings = self.source(line), line.settings
         key = f"{settings.algorithm!r} {settings.collect!r} {settings.sampler.name}"
         if key not in self._hashes:
+            _check_source(line)
             self._check_advisers(line)
             templates = {*self.resources, *(read_resources(self.start) if self.start else ())}
-            source.algorithm.check(line, templates, len(self.splits.tasks["train"]))
+            source.algorithm.check(line, templates, self._training_tasks)
             hashes = source.check(line)
             for name, reference in source.algorithm.functions.items():
                 with blamed_on(line, "algorithm", name):
@@ -200,6 +226,9 @@ class Preflight:
             backend.check_machine(scope)
 
     def _check_tasks(self) -> str:
+        if self._run.task.is_traffic:
+            (found := self.traffic[1]).check()
+            return str(found)
         checks.check_fields(self.config, self.agent, self.splits.tasks)
         counts = (f"{len(tasks)} {split}" for split, tasks in self.splits.tasks.items())
         return f"{', '.join(counts)}."
@@ -223,6 +252,22 @@ class Preflight:
                     f"{line.place('algorithm', role)}: algorithm.{role} is '{name}', which is not "
                     f"under auxiliary_models. {hint}"
                 )
+
+
+def _check_source(line: VersionConfig) -> None:
+    """Only what learns from episodes can use traffic, and it has nothing else to learn from."""
+    algorithm, place = algorithm_of(line.settings.algorithm), line.place("algorithm")
+    name, reads_traffic = algorithm.settings.name, algorithm.source == "traffic"
+    if line.settings.task.is_traffic and not (reads_traffic or name == TRAFFIC_ALGORITHM):
+        raise Unsupported(
+            f"{place}: {name} cannot learn from the episodes of `task: traffic`. Use "
+            f"`algorithm: {TRAFFIC_ALGORITHM}`."
+        )
+    if reads_traffic and not line.settings.task.is_traffic:
+        raise MissingValue(
+            f"{place}: {name} learns from rated replies. Write `task: traffic`, or give it a file "
+            f"of good and bad examples, as in `algorithm: {{preset: {name}, file: rated.jsonl}}`."
+        )
 
 
 def _check_temperature(scope: ResolvedConfig, section: str) -> None:

@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
 
+from etude.schema.files import read_json, write_json
 from etude.schema.records import Task
 
 
@@ -27,6 +30,14 @@ class HoldoutDesign:
     largest_family: int = 1  # that the test could have drawn
     untested_share: float = 0.0  # of all tasks, those in still larger families
     former_ids: list[str] = field(default_factory=list)  # of tasks that ask the same as these
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        stored = read_json(path)
+        return cls([SliceTasks(**each) for each in stored.pop("slices")], **stored)
+
+    def write(self, path: Path) -> None:
+        write_json(path, asdict(self))
 
     def counted(self, tasks: Iterable[Task]) -> list[str]:
         """The ids that a try on these tasks counts against."""

@@ -68,6 +68,20 @@ class Project:
     def tasks(self, split: Split) -> Path:
         return self.runs / "_tasks" / f"{split}.parquet"
 
+    @property
+    def snapshot(self) -> Path:
+        """A traffic run's episodes, from which its tasks are drawn."""
+        return self.runs / "_tasks" / "traffic"
+
+    @property
+    def traffic_summary(self) -> Path:
+        return self.runs / "_tasks" / "traffic.json"
+
+    @property
+    def design(self) -> Path:
+        """How a traffic run's test tasks were drawn. Another run's is in the report's plan."""
+        return self.runs / "_tasks" / "design.json"
+
     def score(self, version: str) -> Path:
         return self.runs / "_scores" / f"{version}.json"
 

@@ -21,6 +21,7 @@ from etude.schema.version import Version
 from etude.tracking.connection import URI_VARIABLE, check_uri, sqlite_file, tracking_uri
 
 _NO_PARAMS = ("tracking", "gate", "paths", "max_hours", "max_auxiliary_tokens", "keep")
+_TRAFFIC_PARAMS = {"wait_hours", "until", "max_episodes", "max_judged"}
 
 
 def plan_track(
@@ -89,7 +90,9 @@ def check_tracking(config: Config) -> None:
 
 
 def _params(scope: ResolvedConfig, resolved: Json) -> dict[str, str]:
-    values = scope.settings.without_limits(*_NO_PARAMS)
+    values = scope.settings.without_limits(*_NO_PARAMS, "traffic")
+    if scope.settings.task.is_traffic:
+        values["traffic"] = scope.settings.traffic.model_dump(include=_TRAFFIC_PARAMS)
     baseline = scope.settings.evaluate.baseline
     values["evaluate"]["baseline"] = baseline.model if baseline else CHAMPION
     values["verl"] = engine_settings(scope.verl, scope.settings)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from etude.config import plans
 from etude.config.components import SamplerSettings
 from etude.config.compose import Config, VersionConfig, compose, notes
 from etude.config.plans import TrackPlan
-from etude.config.settings import Settings
+from etude.config.settings import Settings, TaskSettings
 from etude.config.verl.section import engine_settings
+from etude.data.holdout import Splits
 from etude.engines.base import SamplerBackend, TrainerBackend
 from etude.engines.registry import sampler_of, trainer_of
 from etude.history.backup import check_up_to_date, merge_backup
@@ -24,12 +26,15 @@ from etude.pipeline.graph import stage_named
 from etude.pipeline.preflight import Preflight
 from etude.pipeline.splitting import catalog_last_run, start_path
 from etude.runner.spec import agent_hash
+from etude.schema.design import HoldoutDesign
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import Project
 from etude.schema.resources import read_resources, to_json
 from etude.tracking import mirror
 from etude.tracking.params import plan_track
+from etude.traffic.cut import Survey
+from etude.traffic.tasks import VOTER
 from etude.utils.fingerprint import Fingerprints, library_digest
 
 log = logging.getLogger(__name__)
@@ -49,8 +54,11 @@ def plan(project: Project, config: Config | None = None) -> None:
     written = {file for path, stage_plan in files.items() for file in stage_plan.write(path)}
     for stale in set(project.plans.rglob("*.json")) - written:
         remove(stale)
-    catalog_last_run(project, config.settings.task)
-    record_splits(history, config.settings.data, planner.splits)
+    if config.settings.task.is_traffic:
+        log.info("%s", planner.survey)
+    else:
+        catalog_last_run(project, config.settings.task)
+        record_splits(history, config.settings.data, planner.splits)
     begin_budget(project, config.settings)
     for note in notes(config):
         log.info("%s", note)
@@ -65,16 +73,36 @@ def _start_hash(start: Path | None) -> str:
 class Planner:
     """The plans of a run's stages. Making one checks everything, and writes nothing."""
 
-    def __init__(self, project: Project, config: Config) -> None:
+    def __init__(self, project: Project, config: Config, unchecked: Collection[str] = ()) -> None:
         self._project, self._config, self._run = project, config, config.settings
         self._found = found = Preflight(project, config)
-        for check in found.checks.values():
-            check()
-        self.resources, self.splits, self.model = found.resources, found.splits, found.model
+        for subject, check in found.checks.items():
+            if subject not in unchecked:
+                check()
+        self.resources, self.model = found.resources, found.model
         self._history, self._start = History.of(project), found.start
         self._code = Fingerprints(project.root)
-        self._data_hash = digest(asdict(self.splits)["tasks"])
-        self._agent_hash = agent_hash(self._run.task, project.root)
+        self._is_traffic = self._run.task.is_traffic
+        self._agent_hash = agent_hash(self._as_run(self._run.task), project.root)
+
+    @property
+    def splits(self) -> Splits:
+        return self._found.splits
+
+    @property
+    def survey(self) -> Survey:
+        return self._found.traffic[1]
+
+    @cached_property
+    def _data_hash(self) -> str:
+        if not self._is_traffic:
+            return digest(asdict(self.splits)["tasks"])
+        sizes = self._run.evaluate.model_dump(include={"val_tasks", "test_tasks", "slices"})
+        return digest(self.survey.identity, sizes, self._freeze().without_limits())
+
+    def _as_run(self, task: TaskSettings) -> TaskSettings:
+        """The agent that replays traffic gives its own reward. Only `tasks` calls the judge."""
+        return task.model_copy(update={"judge": None}) if self._is_traffic else task
 
     def files(self) -> dict[Path, plans.Plan]:
         files = dict(self._training_files())
@@ -110,6 +138,12 @@ class Planner:
             test_tasks=self._run.evaluate.test_tasks,
             slices=self._run.evaluate.slices,
             **(self._run.model_dump(include={"start"}) if start_path(self._run) else {}),
+            traffic=self._freeze() if self._is_traffic else None,
+        )
+
+    def _freeze(self) -> plans.FreezePlan:
+        return plans.FreezePlan(
+            cut=self._found.traffic[0], max_episodes=self._run.traffic.max_episodes
         )
 
     def _setup(self) -> plans.SetupPlan:
@@ -144,7 +178,7 @@ class Planner:
         return {
             "hashes": self._hashes(stage, sampler_of(sampler), *components, agent=self._agent_hash),
             "seed": settings.seed,
-            "task": settings.task,
+            "task": self._as_run(settings.task),
             "model": self.model,
             "sampler": sampler,
             "runners": checks.with_role(settings.runners),
@@ -158,7 +192,7 @@ class Planner:
             decoding=evaluate.alone(),
             samples=evaluate.samples,
             pass_reward=evaluate.pass_reward,
-            split_by=self._run.data.split_by,
+            split_by=VOTER if self._is_traffic else self._run.data.split_by,
             with_tips=evaluate.tips,
         )
 
@@ -173,7 +207,7 @@ class Planner:
             parents={name: line.parent for name, line in self._config.versions.items()},
             baseline=self._run.evaluate.baseline,
             gate=self._run.gate.model_copy(update=_ACTIONS_UNSET),
-            design=self.splits.design,
+            design=HoldoutDesign() if self._is_traffic else self.splits.design,
         )
 
     def _collect(self, line: VersionConfig) -> plans.CollectPlan:

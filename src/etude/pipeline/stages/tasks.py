@@ -7,6 +7,7 @@ from etude.data.splits import make_splits
 from etude.pipeline.splitting import (
     split_history,
 )
+from etude.pipeline.traffic import freeze
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS
 
@@ -15,6 +16,9 @@ log = logging.getLogger(__name__)
 
 def tasks(project: Project) -> None:
     plan = TasksPlan.read(project.plan("tasks"))
+    if plan.traffic:
+        freeze(project, plan)
+        return
     past, sizes = (
         split_history(project, plan.task, plan.data, plan.start),
         (plan.val_tasks, plan.test_tasks),
