@@ -33,7 +33,8 @@ def run(
         raise Conflict("--judge goes with --agent or --command. Or set task.judge.")
     else:
         settings = compose(root).settings
-        task, runners, code_hash = settings.task, settings.runners, agent_hash(settings.task, root)
+        task, runners = settings.task.in_rollouts, settings.runners
+        code_hash = agent_hash(task, root)
     runners = runners.model_copy(update={k: v for k, v in limits.items() if v is not None})
     spec = load_runner_spec(task, runners, root, code_hash)
     if agent or command:

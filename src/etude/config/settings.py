@@ -44,6 +44,11 @@ class TaskSettings(Section):
         """Whether the tasks are production's own requests."""
         return self.agent == REPLAY_AGENT
 
+    @property
+    def in_rollouts(self) -> Self:
+        """What runners run. Traffic's agent gives its own reward, and its judge only labels."""
+        return self.model_copy(update={"judge": None}) if self.is_traffic else self
+
     @model_validator(mode="after")
     def _name_one_agent(self) -> Self:
         if (self.agent is None) == (self.command is None):

@@ -13,10 +13,18 @@ from etude.schema.tables import TASKS
 from etude.traffic.cut import Survey, find_cut, survey
 from etude.traffic.episodes import read_episodes
 from etude.traffic.log import LOG_FILE, TrafficLog
+from etude.traffic.retention import expire
 from etude.traffic.snapshot import write_snapshot
 from etude.traffic.tasks import draw_tasks
 
 log = logging.getLogger(__name__)
+
+
+def refresh_log(project: Project, settings: TrafficSettings) -> None:
+    """Deletes what is past `keep_days`."""
+    if ((folder := TrafficLog.folder_of(project)) / LOG_FILE).exists():
+        with TrafficLog(folder) as traffic:
+            expire(traffic, settings)
 
 
 def present_cut(project: Project, settings: TrafficSettings) -> tuple[TrafficCut, Survey]:

@@ -13,7 +13,7 @@ from etude.config import plans
 from etude.config.components import SamplerSettings
 from etude.config.compose import Config, VersionConfig, compose, notes
 from etude.config.plans import TrackPlan
-from etude.config.settings import Settings, TaskSettings
+from etude.config.settings import Settings
 from etude.config.verl.section import engine_settings
 from etude.data.holdout import Splits
 from etude.engines.base import SamplerBackend, TrainerBackend
@@ -25,6 +25,7 @@ from etude.pipeline import checks
 from etude.pipeline.graph import stage_named
 from etude.pipeline.preflight import Preflight
 from etude.pipeline.splitting import catalog_last_run, start_path
+from etude.pipeline.traffic import refresh_log
 from etude.runner.spec import agent_hash
 from etude.schema.design import HoldoutDesign
 from etude.schema.files import remove
@@ -48,6 +49,8 @@ def plan(project: Project, config: Config | None = None) -> None:
     history = History.of(project)
     merge_backup(history, project.history_backup)
     check_up_to_date(project)
+    if config.settings.task.is_traffic:
+        refresh_log(project, config.settings.traffic)
     planner = Planner(project, config)
     # All are made before any is written.
     files = planner.files()
@@ -83,7 +86,7 @@ class Planner:
         self._history, self._start = History.of(project), found.start
         self._code = Fingerprints(project.root)
         self._is_traffic = self._run.task.is_traffic
-        self._agent_hash = agent_hash(self._as_run(self._run.task), project.root)
+        self._agent_hash = agent_hash(self._run.task.in_rollouts, project.root)
 
     @property
     def splits(self) -> Splits:
@@ -99,10 +102,6 @@ class Planner:
             return digest(asdict(self.splits)["tasks"])
         sizes = self._run.evaluate.model_dump(include={"val_tasks", "test_tasks", "slices"})
         return digest(self.survey.identity, sizes, self._freeze().without_limits())
-
-    def _as_run(self, task: TaskSettings) -> TaskSettings:
-        """The agent that replays traffic gives its own reward. Only `tasks` calls the judge."""
-        return task.model_copy(update={"judge": None}) if self._is_traffic else task
 
     def files(self) -> dict[Path, plans.Plan]:
         files = dict(self._training_files())
@@ -178,7 +177,7 @@ class Planner:
         return {
             "hashes": self._hashes(stage, sampler_of(sampler), *components, agent=self._agent_hash),
             "seed": settings.seed,
-            "task": self._as_run(settings.task),
+            "task": settings.task.in_rollouts,
             "model": self.model,
             "sampler": sampler,
             "runners": checks.with_role(settings.runners),
