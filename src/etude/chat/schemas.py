@@ -5,10 +5,17 @@ A restated schema may allow fewer values than the original, and never more.
 
 import copy
 from collections.abc import Iterator
+from functools import reduce
+from itertools import islice, product
+from operator import getitem
 from typing import Any
 
 from etude.schema.records import Json
 
+_MOST_CHOICES = 256
+_ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+_TYPES = {str: "string", int: "integer", bool: "boolean", dict: "object", type(None): "null"}
+_DEFINITIONS = ("$schema", "$defs", "definitions")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BRANCHES = ("anyOf", "oneOf", "allOf")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_BRANCHES)
@@ -48,6 +55,43 @@ def enforceable(schema: Json) -> Json:
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
     return root
+
+
+def choices(schema: Json) -> list[Any]:
+    """The values that a schema allows, if it lists a few: labels and flags, or objects of those."""
+    try:
+        return _choices(schema, schema)
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        return []  # it is open, or no schema
+
+
+def _choices(node: Json, root: Json) -> list[Any]:
+    rest = {k: v for k, v in node.items() if k not in (*_ANNOTATIONS, *_DEFINITIONS)}
+    kind, found = rest.pop("type", None), list[Any]()
+    match rest:
+        case {"enum": list(values)} if len(rest) == 1:
+            found = values
+        case {"const": value} if len(rest) == 1:
+            found = [value]
+        case {"$ref": str(reference)} if len(rest) == 1 and reference.startswith("#/"):
+            found = _choices(reduce(getitem, reference.split("/")[1:], root), root)
+        case {"anyOf": list(branches)} if len(rest) == 1:
+            found = [value for branch in branches for value in _choices(branch, root)]
+        case {"properties": dict(listed), "required": list(required), **others} if (
+            kind == "object"
+            and {*required} == {*listed}
+            and others in ({}, {"additionalProperties": False})
+        ):
+            columns = [_choices(each, root) for each in listed.values()]
+            rows = islice(product(*columns), _MOST_CHOICES + 1)
+            found = [dict(zip(listed, row, strict=True)) for row in rows]
+        case _ if not rest:
+            found = _ALL_VALUES[kind]
+    if not 0 < len(found) <= _MOST_CHOICES or any(
+        kind not in (None, _TYPES[type(v)]) for v in found
+    ):
+        raise LookupError
+    return found
 
 
 def _walk(node: Any) -> Iterator[Json]:
