@@ -12,6 +12,7 @@ ALGORITHMS = Registry[Algorithm](
     ppo="etude.algorithms.ppo:Ppo",
     sft="etude.algorithms.sft:Sft",
     dpo="etude.algorithms.dpo:Dpo",
+    feedback="etude.algorithms.feedback:Feedback",
     apo="etude.algorithms.apo:Apo",
     custom="etude.algorithms.custom:CustomSearch",
     baseline="etude.algorithms.baseline:Baseline",

@@ -111,6 +111,16 @@ class GrammarCompiler:
         """The grammar's state before a reply's first token."""
         return GrammarMatcher(self._compiled(grammar).deep_copy())
 
+    def forced_in(self, grammar: str, token_ids: list[int]) -> list[bool]:
+        """Whether the grammar forces each of a reply's tokens. Empty if it rules one out."""
+        matcher, forced = self.matcher(grammar), []
+        for token in token_ids:
+            if not matcher.allows(token):
+                return []
+            forced.append(matcher.forced is not None)
+            matcher.consume(token)
+        return forced
+
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         tokenizer = self._chat.tokenizer

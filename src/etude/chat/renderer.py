@@ -50,7 +50,7 @@ class Renderer:
         now: datetime | None = None,
         end_ids: Sequence[int] = (),
     ) -> None:
-        self._chat, self._thinking, self._end_ids = chat, model.enable_thinking, end_ids
+        self.chat, self._thinking, self._end_ids = chat, model.enable_thinking, end_ids
         self._adapter = adapter = TemplateAdapter(chat, model.tool_format, now)
         self.tool_format, self.has_native_tools = adapter.tool_format, adapter.has_native_tools
         self.reasons = END_THINK in chat.source or THINK in chat.source
@@ -67,7 +67,7 @@ class Renderer:
     def template_flags(self, thinking: bool | None = None) -> dict[str, bool]:
         """The template's variables that turn reasoning on or off, by default as the settings do."""
         thinking = self._thinking if thinking is None else thinking
-        if thinking is not None and "enable_thinking" in self._chat.source:
+        if thinking is not None and "enable_thinking" in self.chat.source:
             return {"enable_thinking": thinking}
         if thinking not in (None, self.reasons):
             raise RenderError(
@@ -79,7 +79,7 @@ class Renderer:
     def render(self, query: Query) -> PromptText:
         """The prompt for a query's messages, tools and schema."""
         messages, thinking = query.messages, query.enable_thinking
-        if thinking is None and self._thinking is None and "enable_thinking" in self._chat.source:
+        if thinking is None and self._thinking is None and "enable_thinking" in self.chat.source:
             thinking = query.prefers_thinking
         flags = dict[str, Any](self.template_flags(thinking))
         if (form := query.response_format) and "json_schema" in form and self._takes_schemas:
@@ -90,7 +90,7 @@ class Renderer:
         is_thinking = self.reasons and text.rstrip().endswith(THINK)
         if query.prefill:
             begun = self._as_generated(Message.of("assistant", query.prefill), THINK * is_thinking)
-            return PromptText(text + self._chat.as_text(begun))
+            return PromptText(text + self.chat.as_text(begun))
         has_thought = text.rstrip().endswith(END_THINK) or flags.get("enable_thinking") is False
         return PromptText(text, THINK * is_thinking, self.reasons and not has_thought)
 
@@ -121,7 +121,7 @@ class Renderer:
             ids = query.prompt
         if len(ids) >= limit:
             raise _too_long(limit, str(len(ids)))
-        last = self._chat.vocabulary_size - 1
+        last = self.chat.vocabulary_size - 1
         if not ids or not 0 <= min(ids) <= max(ids) <= last:
             message = f"The prompt must be one or more tokens, with ids from 0 to {last}."
             raise RenderError(message, "prompt")
@@ -149,11 +149,11 @@ class Renderer:
         end = said[ends[0]] if ends else self._end_ids[0]
         # Some templates write a past turn otherwise than they open a new one, or never end it.
         if shared < len(prompt.text) or not ends:
-            text = self._chat.as_text(self._as_generated(reply, prompt.opening))
+            text = self.chat.as_text(self._as_generated(reply, prompt.opening))
             said = self._following(prompt.text, text)
         else:
             said = said[: ends[0]]
-        return self._chat.encode(prompt.text), said + [end] * is_whole
+        return self.chat.encode(prompt.text), said + [end] * is_whole
 
     def encode_example(self, query: Query, reply: Message) -> tuple[list[int], list[int]]:
         """As `encode_turn`, but refuses a turn of which the template would leave something out.
@@ -185,15 +185,15 @@ class Renderer:
     def _encode(self, text: str, limit: int, is_raw: bool) -> list[int]:
         at_least = 0
         for start in range(0, len(text) - _PIECE, _PIECE):
-            piece = self._chat.encode(text[start : start + _PIECE], is_raw=is_raw)
+            piece = self.chat.encode(text[start : start + _PIECE], is_raw=is_raw)
             if (at_least := at_least + len(piece) - _CUT_TOKENS) >= limit:
                 raise _too_long(limit)
-        return self._chat.encode(text, is_raw=is_raw)
+        return self.chat.encode(text, is_raw=is_raw)
 
     def _following(self, before: str, text: str) -> list[int]:
         """The ids of `text` after `before`. Alone, some tokenizers would start it with a space."""
-        head, both = self._chat.encode(before), self._chat.encode(before + text)
-        return both[len(head) :] if both[: len(head)] == head else self._chat.encode(text)
+        head, both = self.chat.encode(before), self.chat.encode(before + text)
+        return both[len(head) :] if both[: len(head)] == head else self.chat.encode(text)
 
     def _as_generated(self, reply: Message, opening: str) -> str:
         text = self._adapter.calls_as_text(reply).text
@@ -206,7 +206,7 @@ class Renderer:
         shape = (*marked.messages, reply, len(marked.tools), marked.enable_thinking)
         if shape not in self._omitted:
             prompt_ids, reply_ids = self.encode_turn(marked, reply)
-            text = self._chat.decode(prompt_ids + reply_ids)
+            text = self.chat.decode(prompt_ids + reply_ids)
             self._omitted[shape] = [place for mark, place in places.items() if mark not in text]
         return self._omitted[shape]
 

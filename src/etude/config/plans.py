@@ -113,7 +113,7 @@ class CollectPlan(AgentPlan):
     decoding: settings.DecodingSettings
     algorithm: AlgorithmSettings  # only what decides the round's rollouts
     data: settings.DataSettings | None  # with `algorithm.file`
-    embedder: settings.ModelSettings | None = None  # which finds tips
+    embedder: settings.ModelSettings | None = None  # which finds tips, or similar requests
 
 
 class AdaptPlan(Plan):

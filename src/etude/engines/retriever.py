@@ -1,4 +1,4 @@
-"""Finds a memory's tips for a situation, by sentence embeddings on the CPU."""
+"""Sentence embeddings on the CPU, and finding a memory's tips by them."""
 
 import threading
 from functools import lru_cache
@@ -15,6 +15,33 @@ from etude.schema.version import Memory
 
 _MOST_TOKENS = 256
 _CACHED = 4096
+_BATCH_SIZE = 64
+
+
+class Embedder:
+    """A sentence embedding model. It gives texts' vectors at unit length."""
+
+    def __init__(self, model: ModelSettings, root: Path) -> None:
+        folder = model_folder(model, root)
+        options = {"dtype": torch.float32, "use_safetensors": True, "use_kernels": False}
+        try:
+            self._tokenizer = load_tokenizer(folder)
+            self._model = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            reason = why_unloadable(error)
+            raise Unloadable(f"the embedder {model.path} cannot be loaded: {reason}") from error
+
+    @torch.inference_mode()
+    def __call__(self, texts: list[str]) -> torch.Tensor:
+        # A tokenizer refuses half a character.
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        order, vectors = torch.tensor([len(text) for text in texts]).argsort(), []
+        for rows in order.split(_BATCH_SIZE):
+            options = {"truncation": True, "max_length": _MOST_TOKENS, "padding": len(rows) > 1}
+            batch = self._tokenizer([texts[row] for row in rows], return_tensors="pt", **options)
+            states = self._model(**batch).last_hidden_state
+            vectors.append((states * batch["attention_mask"][..., None]).sum(1))
+        return torch.nn.functional.normalize(torch.cat(vectors)[order.argsort()])
 
 
 class Retriever:
@@ -22,18 +49,13 @@ class Retriever:
 
     def __init__(self, memory: Memory, root: Path) -> None:
         self._retrieval = retrieval = memory.retrieval
-        embedder = ModelSettings(path=retrieval.embedder, revision=retrieval.revision)
-        folder = model_folder(embedder, root)
-        options = {"dtype": torch.float32, "use_safetensors": True, "use_kernels": False}
-        try:
-            self._tokenizer = load_tokenizer(folder)
-            self._model = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
-        except (OSError, ValueError) as error:
-            reason = why_unloadable(error)
-            raise Unloadable(f"algorithm.embedder cannot be loaded: {reason}") from error
+        embedder = Embedder(
+            ModelSettings(path=retrieval.embedder, revision=retrieval.revision), root
+        )
         self._lock = threading.Lock()
-        # A group's rollouts meet the same situations.
-        self.embed = lru_cache(_CACHED)(self._embed)
+        # A group's rollouts meet the same situations. Each is embedded alone, since a batch's
+        # rounding could move a cosine across the threshold.
+        self.embed = lru_cache(_CACHED)(lambda text: embedder([text])[0])
         # Of equal scores the newest is first.
         self._tips = sorted(memory.tips, key=lambda tip: tip.score)[::-1]
         self._keys = torch.stack([self.embed(tip.situation) for tip in self._tips])
@@ -43,12 +65,3 @@ class Retriever:
             is_near = (self._keys @ self.embed(situation)) > self._retrieval.min_similarity
         near = (tip.text for tip, fits in zip(self._tips, is_near.tolist(), strict=True) if fits)
         return list(dict.fromkeys(near))[: self._retrieval.tips_shown]
-
-    @torch.inference_mode()
-    def _embed(self, text: str) -> torch.Tensor:
-        """Embeds one text alone: a batch's rounding could move a cosine across the threshold."""
-        # A tokenizer refuses half a character.
-        text = text.encode(errors="replace").decode()
-        batch = self._tokenizer(text, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt")
-        states = self._model(**batch).last_hidden_state[0]
-        return torch.nn.functional.normalize(states.mean(0), dim=0)

@@ -155,6 +155,8 @@ class Evaluation:
     rollouts: list[Rollout]
     reply_tokens: Mapping[str, int]  # the policy's, by rollout id
     cut_off: Set[str] = frozenset()  # tasks on which a reply met a limit that nobody chose
+    # On traffic, by rollout id: an id of what it said. Its reward is then only a lower bound.
+    replies: Mapping[str, str] | None = None
 
     def only(self, design: HoldoutDesign) -> "Evaluation":
         """The evaluation on the even sample alone."""
@@ -168,3 +170,33 @@ class Evaluation:
         tokens = sum(self.reply_tokens.get(rollout.rollout_id, 0) for rollout in self.rollouts)
         own = {"error_rate": errors / count, "length": tokens / count}
         return reported_metrics(self.rollouts) | own
+
+
+@dataclass(frozen=True)
+class GainBounds:
+    """The two readings of the feedback that are least and most in a candidate's favour."""
+
+    worst: PairedScores
+    best: PairedScores
+
+    @classmethod
+    def between(cls, baseline: Evaluation, candidate: Evaluation) -> "GainBounds":
+        """Where both said the same, neither gains, whatever the reply was worth."""
+        rivals = {(r.task_id, r.seed): r for r in baseline.rollouts}
+        said, rival_said = candidate.replies or {}, baseline.replies or {}
+        rows = defaultdict(list)
+        for own in candidate.rollouts:
+            rival = rivals[own.task_id, own.seed]
+            (low, high), (rival_low, rival_high) = _score_range(own), _score_range(rival)
+            high = low if own.metrics.get("abandoned") else high
+            is_alike = said.get(own.rollout_id, "") == rival_said.get(rival.rollout_id)
+            rows[own.task_id].append((low,) * 4 if is_alike else (rival_high, low, rival_low, high))
+        columns = [
+            {name: fmean(r[at] for r in found) for name, found in rows.items()} for at in range(4)
+        ]
+        return cls(PairedScores(*columns[:2]), PairedScores(*columns[2:]))
+
+
+def _score_range(rollout: Rollout) -> tuple[float, float]:
+    low = rollout.reward or 0.0
+    return low, low + rollout.metrics.get("unknown", 1.0)

@@ -19,10 +19,11 @@ from etude.history.card import StoredVersion
 from etude.schema.errors import Mismatch
 from etude.schema.identity import derive_seed, digest
 from etude.schema.layout import CALLS_FILE, CHAMPION, ENDPOINT, ROLLOUTS_FILE
-from etude.schema.records import Rollout, Split, Task, new_group, rollout_pattern
+from etude.schema.records import Rollout, Split, Task, grouped, new_group, rollout_pattern
 from etude.schema.resources import Resource, read_resources, to_json
 from etude.schema.tables import CALLS, ROLLOUTS, read_columns
 from etude.schema.version import Memory, Version, read_memory
+from etude.traffic.replies import gist
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,15 @@ def cut_off_by_default(target: EvalTarget, folder: Path) -> set[str]:
     return {r.task_id for r in ROLLOUTS.read(folder / ROLLOUTS_FILE) if r.rollout_id in cut}
 
 
-def read_evaluation(name: str, folder: Path) -> Evaluation:
+def read_evaluation(name: str, folder: Path, is_traffic: bool = False) -> Evaluation:
     calls = read_columns(folder / CALLS_FILE, "rollout_id", "auxiliary", "completion_tokens")
     tokens: Counter[str] = Counter()
     for call in calls.to_pylist():
         tokens[call["rollout_id"]] += 0 if call["auxiliary"] else call["completion_tokens"]
-    return Evaluation(name, list(ROLLOUTS.read(folder / ROLLOUTS_FILE)), tokens)
+    rollouts = list(ROLLOUTS.read(folder / ROLLOUTS_FILE))
+    return Evaluation(name, rollouts, tokens, replies=_replies(folder) if is_traffic else None)
+
+
+def _replies(folder: Path) -> dict[str, str]:
+    by_rollout = grouped(CALLS.read(folder / CALLS_FILE), "rollout_id")
+    return {made[0].rollout_id: digest([gist(c.response) for c in made]) for made in by_rollout}

@@ -129,6 +129,7 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
         # A file's rows were never attempted, and those that training left out are cancelled.
         rows = [t.rollout for t in found if t.rollout.status is Status.SUCCEEDED]
         rows = [row for row in rows if not row.attempts and row.reward is None]
+        rows = [row for row in rows if row.metrics.get("label") != 0]  # a reply to avoid
         if rows:
             if min_reward is not None:
                 raise Conflict(f"{name} learned from a file, so it has no use for --min-reward.")

@@ -11,7 +11,8 @@ from etude.history.card import Lineage
 from etude.schema.files import read_json, write_json
 from etude.schema.layout import CHAMPION, DECISION_FILE, ENDPOINT
 
-Outcome = Literal["passed", "refused", "kept"]  # kept: the candidate is the champion already
+# undecided: feedback proves it neither better nor worse. kept: it is the champion already.
+Outcome = Literal["passed", "refused", "undecided", "kept"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Comparison:
     is_worse: bool  # even the top of the 95% interval is not above the margin
     slices: list[SliceCheck] = field(default_factory=list)
     allowances: list[str] = field(default_factory=list)  # for what the test tasks cannot show
+    # On traffic, `gain` counts all that is unknown against the candidate, and this counts it for it.
+    gain_at_most: float | None = None
 
     @property
     def breaches(self) -> list[str]:
@@ -39,6 +42,13 @@ class Comparison:
     @property
     def passed(self) -> bool:
         return self.lower_bound > self.margin and not self.breaches and not self.fallen
+
+    @property
+    def outcome(self) -> Outcome:
+        is_open = self.gain_at_most is not None and not (
+            self.is_worse or self.breaches or self.fallen
+        )
+        return "passed" if self.passed else "undecided" if is_open else "refused"
 
 
 class Decision(BaseModel, frozen=True):
@@ -71,7 +81,9 @@ class Decision(BaseModel, frozen=True):
 
 def hardest(comparisons: list[Comparison]) -> Comparison:
     """The comparison that decides: one that failed, or else the one with the lowest bound."""
-    return min(comparisons, key=lambda each: (each.passed, each.lower_bound))
+    return min(
+        comparisons, key=lambda each: (each.passed, each.outcome != "refused", each.lower_bound)
+    )
 
 
 def title(name: str) -> str:

@@ -36,7 +36,8 @@ class GateResult:
 
 def run_gate(project: Project, plan: ReportPlan, results: RunResults, work: Path) -> GateResult:
     """Has the gate decide about a run."""
-    gate = Gate(plan.gate, plan.design_in(project), plan.evaluation.task.failure_reward)
+    task = plan.evaluation.task
+    gate = Gate(plan.gate, plan.design_in(project), task.failure_reward, task.is_traffic)
     gatherer = EvidenceGatherer(project, plan, results, work)
     selection = gate.select(validation := gatherer.validate())
     if selection.outcome is None:
@@ -129,7 +130,8 @@ class EvidenceGatherer:
         self._cache.score(outs, [self._targets[name] for name in names], "test")
         for name in outs.keys() - self._versions.keys():
             copy(self._work / f"{name}-val", self._project.rival_evaluation(name))
-        evaluations = [read_evaluation(name, out) for name, out in outs.items()]
+        is_traffic = self._plan.evaluation.task.is_traffic
+        evaluations = [read_evaluation(name, out, is_traffic) for name, out in outs.items()]
         self._note_rewards(*evaluations)
         return evaluations
 

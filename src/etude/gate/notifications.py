@@ -15,7 +15,7 @@ from etude.config.environment import home
 from etude.config.plans import TrackPlan
 from etude.config.secrets import KEY_REFERENCE, Redactor, reveal
 from etude.config.settings import GateSettings
-from etude.history.folder import GateEvent, History, champion_id
+from etude.history.folder import PROMOTABLE, GateEvent, History, champion_id
 from etude.schema.errors import EtudeError, InputError, InvalidValue, ProcessFailed
 from etude.schema.layout import Project
 from etude.schema.records import Json
@@ -47,7 +47,7 @@ def announce(project: Project, gate: GateSettings) -> None:
     events, done = history.events(), history.local.get("announced", 0)
     promoted = {event.key for event in events if event.kind == "promoted"}
     for event in events[done:]:
-        is_news = event.kind != "tried" and not (event.kind == "passed" and event.key in promoted)
+        is_news = event.kind != "tried" and not (event.kind in PROMOTABLE and event.key in promoted)
         if gate.webhook and is_news and not _post(gate.webhook, project, _message(event)):
             history.invalidate_track()
             return
@@ -65,6 +65,7 @@ def _message(event: GateEvent) -> Json:
     name, reason = event.detail["candidate"], event.detail.get("reason")
     kind, text = {
         "passed": ("waiting", f"{reason} It waits for `etude promote`."),
+        "undecided": ("waiting", f"{reason} It waits for `etude promote`."),
         "refused": ("refused", reason),
         "promoted": ("promoted", f"{name} is the new champion. {reason}"),
         "rolled_back": ("rolled_back", f"{name} was rolled back."),

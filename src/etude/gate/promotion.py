@@ -7,6 +7,7 @@ from etude.config.settings import GateSettings
 from etude.gate.decision import Decision
 from etude.history.card import StoredVersion, VersionCard, content_of
 from etude.history.folder import (
+    PROMOTABLE,
     GateEvent,
     History,
     champion_id,
@@ -30,14 +31,15 @@ def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> 
             tasks = plan.design_in(project).counted(TASKS.read(project.tasks("test")))
             history.count_try(decision.try_key, decision.version_id, tasks, anew=False)
         earlier = [event for event in history.events() if event.version == decision.version_id]
-        keys = [event.key for event in earlier if event.kind in ("passed", "refused")]
+        keys = [event.key for event in earlier if event.kind in (*PROMOTABLE, "refused")]
         if decision.outcome != "kept" and keys[-1:] != [decision.key]:
-            origin = _store(project, history, decision) if decision.outcome == "passed" else None
+            origin = _store(project, history, decision) if decision.outcome in PROMOTABLE else None
             detail = decision.model_dump(include={"candidate", "reason", "champion_id", "try_key"})
             detail |= {"run": plan.run, "origin": origin}
             history.add(decision.outcome, decision.version_id, decision.key, **detail)
         is_open = (waiting := promotable(history.events())) and waiting.key == decision.key
-        if is_open and gate.promote == "auto" and not was_rolled_back(earlier, decision.version_id):
+        is_automatic = gate.promote == "auto" and decision.outcome == "passed"
+        if is_open and is_automatic and not was_rolled_back(earlier, decision.version_id):
             if "DVC_EXP_BASELINE_REV" in os.environ:
                 # An experiment ships nothing. A plain `dvc repro` of the same settings does.
                 history.invalidate_track()
@@ -107,7 +109,7 @@ def adopt(history: History, version_id: str) -> bool:
     """Follows an alias that was moved by hand, if it is on a version that passed the gate."""
     with history.locked():
         events = history.events()
-        passed = [e for e in events if e.kind == "passed" and e.version == version_id]
+        passed = [e for e in events if e.kind in PROMOTABLE and e.version == version_id]
         if not (passed and history.has_version(version_id)):
             return False
         if champion_id(events) != version_id:
@@ -127,6 +129,6 @@ def champion_status(history: History, decision: Decision | None = None) -> str:
         return f"{decision.candidate} waits for `etude promote`. {present}"
     if decision and decision.outcome == "kept":
         return f"The champion has changed since. {present}"
-    if decision and decision.outcome == "passed":
+    if decision and decision.outcome in PROMOTABLE:
         return f"The champion has changed since, so {decision.candidate} is not promoted. {present}"
     return present

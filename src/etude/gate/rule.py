@@ -1,10 +1,11 @@
 """The gate's rule: evidence in, decision out. It reads no file and runs nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 from etude.config.settings import GateSettings
-from etude.evaluation.scores import Earned, Evaluation, estimate_mean, pair
+from etude.evaluation.scores import Earned, Evaluation, GainBounds, estimate_mean, pair
 from etude.gate.bounds import lower_bound, values_needed
 from etude.gate.decision import Comparison, Decision, Outcome, hardest, title
 from etude.gate.vetoes import check_guards, check_slices
@@ -18,6 +19,7 @@ from etude.schema.version import Version
 FALSE_PROMOTIONS = 0.05
 
 _FALLS_NAMED = 3
+_VERDICTS = {"passed": "passes the gate", "refused": "is refused", "undecided": "is not proven"}
 
 
 def alpha_at(try_number: int) -> float:
@@ -79,20 +81,23 @@ class Gate:
     settings: GateSettings
     design: HoldoutDesign = field(default_factory=HoldoutDesign)
     failure_reward: float = 0.0
+    is_traffic: bool = False  # so a reply's score is known only if feedback was about that reply
 
     def select(self, validation: ValidationEvidence) -> Selection:
         """Picks the candidate, and says whether `decide` will need a try."""
         rewards, ids = validation.rewards, validation.policy_ids
-        best, rival = map(validation.highest, ([*validation.versions], validation.rivals))
+        # What feedback proves is highest for whoever wrote the rated replies, so it ranks nobody.
+        pick = itemgetter(-1) if self.is_traffic else validation.highest
+        best, rival = pick([*validation.versions]), validation.highest(validation.rivals)
         if best == validation.shipped and best != START:
             return Selection(best, best, rival, "kept", f"{best} is the champion already.")
         taken = {ids[name] for name in validation.rivals}
         new = [name for name in validation.versions if ids[name] not in taken]
-        candidate = validation.highest(new or [best])
+        candidate = pick(new or [best])
         called, objection = validation.title(rival), ""
         if not new:
             objection = f"No version differs from {called}, so there is nothing to try."
-        elif rewards[candidate] <= rewards[rival]:
+        elif rewards[candidate] <= rewards[rival] and not self.is_traffic:
             objection = (
                 f"{candidate} is refused: on validation it scores {rewards[candidate]:.3f} against "
                 f"{rewards[rival]:.3f} for {called}, so it was not tried on the test tasks."
@@ -111,9 +116,9 @@ class Gate:
             tested, number = tried.candidate, tried.number
             trials = [self.compare(rival, tested, number, tried.earned) for rival in tried.rivals]
             decisive = hardest(trials)
-            outcome = "passed" if decisive.passed else "refused"
+            outcome = decisive.outcome
             why = self.explain(decisive, validation.title(decisive.rival), number)
-            reason = f"{name} {'passes the gate' if decisive.passed else 'is refused'}: {why}"
+            reason = f"{name} {_VERDICTS[outcome]}: {why}"
         assert outcome
         version, try_key = validation.versions[name], tried.key if tried else None
         return Decision(
@@ -134,6 +139,8 @@ class Gate:
         self, rival: Evaluation, candidate: Evaluation, try_number: int, earned: Earned = ()
     ) -> Comparison:
         """Bounds the candidate's gain over one rival, and checks the guards and the slices."""
+        if self.is_traffic:
+            return self._compare_on_feedback(rival, candidate, try_number)
         settings, design, margin = self.settings, self.design, self.settings.margin
         paired = pair(rival.rollouts, candidate.rollouts, self.failure_reward, earned)
         earned = extremes(rival.rollouts + candidate.rollouts, earned)
@@ -159,6 +166,30 @@ class Gate:
             allowances=_allowances(settings.reward_range, earned, design, len(cut_off)),
         )
 
+    def _compare_on_feedback(
+        self, rival: Evaluation, candidate: Evaluation, number: int
+    ) -> Comparison:
+        """A gain must hold if all that is unknown went badly, and a fall if it all went well."""
+        settings, design, bounds = self.settings, self.design, GainBounds.between(rival, candidate)
+        least, most = (design.clusters(pairs.gains) for pairs in (bounds.worst, bounds.best))
+        proven = pair(rival.rollouts, candidate.rollouts, self.failure_reward)
+        shown, vetoed = (
+            check_slices(design.slices, p, settings.no_veto) for p in (proven, bounds.best)
+        )
+        return Comparison(
+            rival=rival.name,
+            gain=estimate_mean(least).mean,
+            gain_at_most=estimate_mean(most).mean,
+            lower_bound=lower_bound(least, -1.0, alpha_at(number), design.largest_family),
+            margin=settings.margin,
+            guards=check_guards(settings.guards, rival.only(design), candidate.only(design)),
+            tasks_to_settle=None,
+            is_worse=estimate_mean(most).high < 0,
+            slices=[
+                replace(s, has_fallen=v.has_fallen) for s, v in zip(shown, vetoed, strict=True)
+            ],
+        )
+
     @staticmethod
     def explain(trial: Comparison, rival: str, try_number: int) -> str:
         """Why a comparison came out as it did, in words. `rival` is what to call it."""
@@ -167,6 +198,13 @@ class Gate:
             f"{trial.lower_bound:+.3f} with {confidence_at(try_number)} confidence"
         )
         vetoes = " and ".join(_vetoes(trial))
+        if trial.gain_at_most is not None and trial.lower_bound <= trial.margin:
+            span = f"between {trial.gain:+.3f} and {trial.gain_at_most:+.3f}"
+            why = vetoes or "even the best case is a loss" * trial.is_worse
+            ending = (
+                f", and {why}" if why else ". Only serving its new replies can show their worth"
+            )
+            return f"the held-out feedback puts its gain over {rival} {span}{ending}."
         if trial.lower_bound > trial.margin:
             holds = "and every guard holds" + ", with no veto from a slice" * bool(trial.slices)
             ending = f"but {vetoes}" if vetoes else holds

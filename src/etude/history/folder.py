@@ -22,7 +22,9 @@ from etude.schema.identity import digest
 from etude.schema.layout import Project
 from etude.schema.records import Json
 
-Kind = Literal["tried", "passed", "refused", "promoted", "rolled_back"]
+Kind = Literal["tried", "passed", "refused", "undecided", "promoted", "rolled_back"]
+# The decisions whose version is stored, and may be promoted.
+PROMOTABLE = ("passed", "undecided")
 
 EVENTS_FILE = "events.json"
 REWARDS_FILE = "rewards.json"
@@ -70,18 +72,18 @@ def was_rolled_back(events: list[GateEvent], version: str) -> bool:
 def id_to_ship(events: list[GateEvent]) -> str | None:
     """The champion; or else a version that passed, and that nobody has rolled back."""
     waiting = promotable(events)
-    is_fit = waiting and not was_rolled_back(events, waiting.version)
+    is_fit = waiting and waiting.kind == "passed" and not was_rolled_back(events, waiting.version)
     return champion_id(events) or (waiting.version if waiting and is_fit else None)
 
 
 def promotable(events: list[GateEvent]) -> GateEvent | None:
-    """The newest decision that passed against the present champion."""
+    """The newest decision against the present champion that passed, or was left to a person."""
     champion = champion_id(events)
     withdrawn: set[str] = set()
     for event in reversed(events):
         if event.kind == "refused":
             withdrawn.add(event.version)
-        is_current = event.kind == "passed" and event.detail["champion_id"] == champion
+        is_current = event.kind in PROMOTABLE and event.detail["champion_id"] == champion
         if is_current and event.version not in withdrawn:
             return event
     return None

@@ -25,7 +25,11 @@ def write_summary(
 ) -> None:
     sentences = filter(None, [plan.stopped, scores_sentence(metrics), decision.reason])
     text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
-    parts = [_versions(results, plan.parents), _slices(decision, metrics["baseline"]), text]
+    parts = [
+        _versions(results, plan.parents, plan.evaluation.task.is_traffic),
+        _slices(decision, metrics["baseline"]),
+        text,
+    ]
     write_text(folder / SUMMARY_FILE, "\n\n".join(filter(None, parts)) + "\n")
     curve = [
         {"version": name, "step": result.version.step, "val_reward": result.validation["reward"]}
@@ -37,8 +41,9 @@ def write_summary(
     _write_csv(folder / "steps.csv", _STEP_COLUMNS, steps)
 
 
-def _versions(results: RunResults, parents: dict[str, str]) -> str:
-    rows = [("version", "from", "step", "trained on", "train reward", "val reward")]
+def _versions(results: RunResults, parents: dict[str, str], is_traffic: bool) -> str:
+    scores = ("served score", "proven on val") if is_traffic else ("train reward", "val reward")
+    rows = [("version", "from", "step", "trained on", *scores)]
     for name, result in results.items():
         trained = f"{result.trained}/{result.requested}" if result.requested else "-"
         train, val = (f"{s['reward']:.3f}" if s else "-" for s in (result.train, result.validation))
@@ -60,7 +65,16 @@ def _slices(decision: Decision, rival: str) -> str:
 
 def scores_sentence(metrics: Json) -> str:
     """A sentence on the scores in report/metrics.json."""
-    if metrics["best"] == metrics["baseline"]:
+    if "unknown" in metrics:
+        sentence = (
+            "On {test_tasks} held-out episodes, feedback proves {baseline_reward:.3f} for {rival}."
+        )
+        if metrics["best"] != metrics["baseline"] and metrics["best_reward"] is not None:
+            sentence += (
+                " It proves {best_reward:.3f} for {best}, and says nothing of {unknown:.0%} of its "
+                "replies, which were never served. These scores are lower bounds."
+            )
+    elif metrics["best"] == metrics["baseline"]:
         sentence = (
             "No version beat {best} on validation. It scores {best_reward:.3f} on {test_tasks} "
             "test tasks."
@@ -94,9 +108,15 @@ def verdict(history: History, decision: Decision, metrics: Json) -> tuple[str, T
     is_champion = champion_id(events) == decision.version_id
     own = [event.kind for event in events if event.version == decision.version_id]
     if not is_champion and "rolled_back" in own:
-        return "Rolled back", "plain", f"{name} passed the gate, and has been rolled back."
+        return "Rolled back", "plain", f"{name} was promoted, and has been rolled back."
     if decision.outcome == "kept":
         return "Unchanged", "plain", f"No version beat {name}, which was the champion already."
+    if decision.outcome == "undecided":
+        if is_champion:
+            return "Promoted", "good", f"{name} is the new champion, by your own decision."
+        if (waiting := promotable(events)) and waiting.key == decision.key:
+            return "Waiting for you", "open", f"Feedback proves {name} neither better nor worse."
+        return "Not promoted", "plain", f"{name} was not proven, and waits no longer."
     scores = f"{metrics['best_reward']:.3f} against {metrics['baseline_reward']:.3f} for {rival}"
     if is_champion:
         return "Promoted", "good", f"{name} is the new champion, with a test reward of {scores}."
@@ -112,6 +132,8 @@ def _refusal(decision: Decision, metrics: Json) -> str:
             return f"{name} led on validation, but was not fit to be tested."
         return f"No new version beat {rival} on the validation tasks."
     trial = hardest(decision.trials)
+    if trial.gain_at_most is not None:
+        return f"On held-out feedback {name} is worse than {rival}, in whole or in part."
     if trial.lower_bound > trial.margin and trial.fallen:
         others = f", and on {len(trial.fallen) - 1} more" * bool(trial.fallen[1:])
         worse = f"is worse on the slice '{trial.fallen[0].name}'{others}"

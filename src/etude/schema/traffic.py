@@ -31,6 +31,15 @@ class ServedCall:
         return cls(**fields)
 
     @property
+    def request(self) -> Json:
+        """A body that asks the same again, through the chat API or else the Completions API."""
+        call = self.call
+        if not call.is_chat:
+            return self.options | {"prompt": call.messages[0]["content"]}
+        asked = {"messages": call.messages, "tools": call.tools}
+        return self.options | asked | {"response_format": call.response_format}
+
+    @property
     def voter(self) -> str:
         """Who stands behind it, as a hash: the user, or else the session, or else the question."""
         if self.user:

@@ -32,6 +32,8 @@ _ADVICE = {
     "not_best": "no rollout scored well enough to imitate. Lower algorithm.min_reward, or start "
     "from a teacher or a file",
     "too_long": "the examples are longer than model.max_model_len",
+    "breaks_schema": "the replies or their corrections do not fit their requests' schemas",
+    "unsupported_request": "the requests have images, or ask what else this model cannot do",
     "too_old": "they took longer than train.max_staleness rounds. Raise it",
     "held_out": "the examples are validation or test tasks",
 }
@@ -146,7 +148,7 @@ def _append(
     sample.temperature.extend(where_chosen(temperature, 1.0))
     sample.top_p.extend(where_chosen(top_p, 1.0))
     if is_on_policy:
-        sample.logprobs.extend([0.0] * given + call.logprobs)
+        sample.logprobs.extend([0.0] * given + (call.logprobs or [0.0] * sampled))
     if advantage is not None:
         sample.advantages.extend(where_chosen(advantage, 0.0))
     if reward is not None:

@@ -11,6 +11,7 @@ SOURCES = Registry[RolloutSource](
     tips="etude.collection.sources.tips:TipSource",
     teacher="etude.collection.sources.teacher:TeacherSource",
     file="etude.collection.sources.file:FileSource",
+    traffic="etude.collection.sources.traffic:TrafficSource",
     search="etude.collection.sources.search:SearchSource",
 )
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import read_results
-from etude.evaluation.scores import estimate_mean, pair
+from etude.evaluation.scores import GainBounds, estimate_mean, pair
 from etude.gate.evidence import GateResult, run_gate
 from etude.report.summary import write_summary
 from etude.schema.design import HoldoutDesign
@@ -35,6 +35,13 @@ def _verdict(outcome: GateResult, plan: ReportPlan, design: HoldoutDesign) -> Js
     paired = pair(*sides, plan.evaluation.task.failure_reward, outcome.earned)
     before, after = (design.even(scores) for scores in (paired.before, paired.after))
     gain = asdict(estimate_mean(design.clusters(paired.gains))) if tested else {}
+    open_ends: Json = {}
+    if plan.evaluation.task.is_traffic:
+        bounds = GainBounds.between(baseline, tested or baseline)
+        least, most = (estimate_mean(design.clusters(p.gains)) for p in (bounds.worst, bounds.best))
+        gain = asdict(least) | {"high": most.high} if tested else {}
+        unknown = (tested or baseline).measures.get("unknown", 1.0)
+        open_ends = {"gain_at_most": most.mean if tested else None, "unknown": unknown}
     evaluations = {evaluation.name: evaluation for evaluation in (baseline, tested) if evaluation}
     return {
         "best": outcome.best,
@@ -47,4 +54,5 @@ def _verdict(outcome: GateResult, plan: ReportPlan, design: HoldoutDesign) -> Js
         "gain_low": gain.get("low"),
         "gain_high": gain.get("high"),
         "unscored": sum(r.reward is None for e in evaluations.values() for r in e.rollouts),
+        **open_ends,
     }

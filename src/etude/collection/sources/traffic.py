@@ -1,0 +1,210 @@
+"""Production traffic as the source of rollouts. It runs neither the agent nor its tools."""
+
+import logging
+import math
+import random
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from etude.algorithms.feedback import DEMONSTRATION, Feedback
+from etude.chat.grammar import GrammarCompiler
+from etude.chat.renderer import Renderer
+from etude.chat.template import RenderError
+from etude.chat.tips import situation
+from etude.collection.sources.base import RolloutSource, Round
+from etude.config.compose import VersionConfig, blamed_on
+from etude.config.plans import CollectPlan
+from etude.config.settings import ModelSettings, Settings
+from etude.engines.hub import model_folder, pin
+from etude.gateway.apis.base import parse
+from etude.gateway.apis.chat import ChatRequest
+from etude.history.provenance import Provenance
+from etude.schema.identity import digest
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE, START
+from etude.schema.messages import Message
+from etude.schema.records import Call, Json, Rollout, Status, Task, new_group
+from etude.schema.sampling import LogitControls
+from etude.schema.tables import CALLS, ROLLOUTS, SPANS
+from etude.schema.traffic import Episode, ServedCall
+from etude.traffic.replies import as_sampled, choices_of, gist, label
+from etude.utils.http import ApiError
+
+log = logging.getLogger(__name__)
+
+_LEAST_REPLAYED = 64
+_SUGGESTION_WEIGHT = 0.5  # beside a correction's 1
+
+
+class TrafficSource(RolloutSource):
+    """Episodes that are new to the run's start, with some old ones so that its skills last.
+
+    Each is a group of up to two rollouts: what was served, with its score, and a better reply
+    from a correction or the reward model.
+    """
+
+    algorithm: Feedback
+
+    def collect(self, round: Round) -> None:
+        episodes = [Episode.from_task(task.fields) for task in round.pool]
+        start = Provenance.read(round.project.checkpoint(START)) or Provenance()
+        known, draw = start.task_ids, random.Random(round.pattern().seed)
+        draw.shuffle(episodes)
+        old = [e for e in episodes if e.episode_id in known and e.score is not None]
+        new = [e for e in episodes if e.episode_id not in known and e.score is not None]
+        unrated = [e for e in episodes if e.episode_id not in known and e.score is None]
+        replayed = math.ceil(self.algorithm.settings.replay * max(len(new), _LEAST_REPLAYED))
+        rated = new + old[:replayed]
+        suggested = _suggestions(
+            new + old, rated + unrated, round.plan.embedder, round.project.root
+        )
+        relabelled = [episode for episode in unrated if episode.episode_id in suggested][: len(new)]
+        _write(round, rated + relabelled, suggested)
+        log.info(
+            "Episodes: %d new and rated, %d replayed, and %d unrated that the reward model labels.",
+            *(len(new), len(rated) - len(new), len(relabelled)),
+        )
+
+    @property
+    def keys(self) -> Collection[str]:
+        return ("replay", "reward_model")
+
+    def sampler(self, run: Settings) -> None:
+        return None
+
+    def plan(self, plan: CollectPlan, line: VersionConfig) -> CollectPlan:
+        return plan.model_copy(update={"embedder": self._embedder(line)})
+
+    def check(self, line: VersionConfig) -> dict[str, str]:
+        self._embedder(line)
+        return {}
+
+    def _embedder(self, line: VersionConfig) -> ModelSettings | None:
+        with blamed_on(line, "algorithm", "reward_model"):
+            path = self.algorithm.settings.reward_model
+            return pin(ModelSettings(path=path), self.algorithm.root) if path else None
+
+
+def _suggestions(
+    rated: list[Episode], wanted: list[Episode], embedder: ModelSettings | None, root: Path
+) -> dict[str, Json]:
+    """By episode, the reward model's choice where that differs from a reply that was not liked."""
+    by_schema: dict[str, dict[str, Episode]] = defaultdict(dict)
+    for episode in [*rated, *wanted] if embedder else ():
+        if len(episode.calls) == 1 and len(choices_of(call := episode.calls[0].call)) > 1:
+            by_schema[digest(choices_of(call))][episode.episode_id] = episode
+    if not (embedder and by_schema):
+        return {}
+    from etude.collection.reward_model import ChoiceRewardModel, Rating
+    from etude.engines.retriever import Embedder
+
+    embed, suggested = Embedder(embedder, root), {}
+    open_ids = {e.episode_id for e in wanted if (e.score or 0) <= 0.5 and not e.correction}
+    for episodes in (list(found.values()) for found in by_schema.values()):
+        calls = [episode.calls[0].call for episode in episodes]
+        allowed = choices_of(calls[0])
+        numbers = {gist(choice): number for number, choice in enumerate(allowed)}
+        ratings = [
+            Rating(row, numbers[gist(choice)], score)
+            for row, (episode, call) in enumerate(zip(episodes, calls, strict=True))
+            for reply, score in [(call.response, episode.score), (episode.correction, 1.0)]
+            if reply and score is not None and (choice := as_sampled(reply, call))
+        ]
+        requests = [situation(list(map(Message.from_json, call.messages))) for call in calls]
+        names = [label(choice).replace("_", " ") for choice in allowed]
+        model = ChoiceRewardModel(embed(requests).numpy(), embed(names).numpy(), ratings)
+        if not model.is_predictive:
+            log.info("%d ratings of one schema's choices foretell nothing yet.", len(ratings))
+            continue
+        rows = [row for row, episode in enumerate(episodes) if episode.episode_id in open_ids]
+        for row, best in zip(rows, model.best(rows), strict=True):
+            if gist(allowed[best]) != gist(calls[row].response):
+                suggested[episodes[row].episode_id] = allowed[best]
+    return suggested
+
+
+def _write(round: Round, episodes: list[Episode], suggested: dict[str, Json]) -> None:
+    pattern, encoder = round.pattern(), CallEncoder(round.plan.model, round.project.root)
+    rollouts: list[Rollout] = []
+
+    def ended(rollout: Rollout, made: list[Call | str]) -> Iterator[Call]:
+        reason = next((call for call in made if isinstance(call, str)), None)
+        status = Status.CANCELLED if reason else Status.SUCCEEDED
+        rollouts.append(replace(rollout, status=status, error=reason))
+        for index, call in enumerate([] if reason else made):
+            assert isinstance(call, Call)
+            yield replace(call, rollout_id=rollout.rollout_id, index=index)
+
+    def calls() -> Iterator[Call]:
+        for episode in episodes:
+            task = Task(episode.episode_id, {"voter": episode.voter})
+            group_id = digest(pattern.rollout_id, episode.episode_id)
+            served, better = new_group(pattern, task, group_id, [pattern.seed] * 2)
+            if episode.score is not None:
+                metrics = {"model_labelled": float(episode.labelled_by == "model")}
+                version = episode.calls[0].version
+                served = replace(served, reward=episode.score, version=version, metrics=metrics)
+                yield from ended(served, list(map(encoder.as_served, episode.calls)))
+            if reply := episode.correction or suggested.get(episode.episode_id):
+                weight = 1.0 if episode.correction else _SUGGESTION_WEIGHT
+                metrics = {DEMONSTRATION: weight, "model_labelled": float(not episode.correction)}
+                made = encoder.with_reply(episode.calls[-1], reply)
+                yield from ended(replace(better, metrics=metrics), [made])
+
+    CALLS.write(round.out / CALLS_FILE, calls())
+    ROLLOUTS.write(round.out / ROLLOUTS_FILE, rollouts)
+    SPANS.write(round.out / SPANS_FILE, [])
+
+
+class CallEncoder:
+    """Gives a served call the ids to train on, or the ledger's reason why it can have none."""
+
+    def __init__(self, model: ModelSettings, root: Path) -> None:
+        self._model, self._root = model, root
+
+    def as_served(self, served: ServedCall) -> Call | str:
+        """With the very ids that were sampled, if they are this model's."""
+        call = served.call
+        if not call.completion_ids or served.tokenizer != self._model.revision:
+            is_whole = call.finish_reason in ("stop", "tool_calls")
+            return self.with_reply(served, call.response, is_whole=is_whole)
+        if not call.temperature:
+            # A greedy reply has no distribution of its own, so it is scored under the model's.
+            grammar = LogitControls(LogitControls.from_json(call.sampling).grammar)
+            call = replace(call, temperature=1.0, sampling={"top_p": 1.0, **grammar.to_json()})
+        return self._checked(call)
+
+    def with_reply(self, served: ServedCall, reply: Json, is_whole: bool = True) -> Call | str:
+        """With a reply that this model did not sample, and so with no log-probabilities."""
+        if (spelt := as_sampled(reply, served.call)) is None:
+            return "breaks_schema"
+        try:
+            query = parse(ChatRequest, served.request).queries()[0]
+            _, reading = self._renderer.encode_prompt(query, self._model.max_model_len)
+            said = Message.from_json(spelt)
+            prompt_ids, ids = self._renderer.encode_turn(query, said, is_whole=is_whole)
+            grammar = self._grammars.write(reading) if query.is_constrained else ""
+            forced = self._grammars.forced_in(grammar, ids) if grammar else []
+        except (ApiError, RenderError) as error:
+            return "too_long" if error.code == "context_length_exceeded" else "unsupported_request"
+        sampling = {"top_p": 1.0, **LogitControls(grammar if forced else "").to_json()}
+        call = replace(
+            served.call, response=spelt, weights_id="", temperature=1.0, sampling=sampling
+        )
+        call = replace(call, prompt_ids=prompt_ids, completion_ids=ids, logprobs=[], forced=forced)
+        return self._checked(call)
+
+    def _checked(self, call: Call) -> Call | str:
+        if len(call.prompt_ids + call.completion_ids) > self._model.max_model_len:
+            return "too_long"
+        return replace(call, trainable=any(call.chosen))
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer.for_training(self._model, model_folder(self._model, self._root))
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self._renderer.chat)
