@@ -28,7 +28,7 @@ class Comparison:
     is_worse: bool  # even the top of the 95% interval is not above the margin
     slices: list[SliceCheck] = field(default_factory=list)
     allowances: list[str] = field(default_factory=list)  # for what the test tasks cannot show
-    # On traffic, `gain` counts all that is unknown against the candidate, and this counts it for it.
+    # On traffic, `gain` is the least that the feedback allows, and this the most.
     gain_at_most: float | None = None
 
     @property
