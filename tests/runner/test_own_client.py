@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import queue
+import subprocess
 import sys
 import threading
 import urllib.request
@@ -219,6 +220,39 @@ def test_a_shared_workers_calls_fail_the_rollout_though_the_agent_hides_it(
     assert [t.rollout.status for t in found] == [Status.ERRORED] * 2
     assert all("ThreadPoolExecutor" in t.rollout.error for t in found)
     assert not provider
+
+
+def test_a_worker_whose_own_rollout_has_ended_fails_those_that_wait_for_it(staged, provider):
+    client = openai.OpenAI(max_retries=0)
+    jobs = queue.Queue()
+
+    def work():
+        with contextlib.suppress(Exception):
+            ask(client, jobs.get())
+
+    def route(n):
+        if n == 0:
+            return worker.start() or 1
+        jobs.put(n)
+        return worker.join() or 1
+
+    worker = threading.Thread(target=work, daemon=True)
+    found = run_agent(staged, route, 2, concurrency=1)
+    assert [t.rollout.status for t in found] == [Status.SUCCEEDED, Status.ERRORED]
+    assert not provider
+
+
+def test_a_rollout_with_no_call_is_scored_unless_it_used_another_process(staged):
+    client = openai.OpenAI()
+
+    def route(n):
+        if n > 0:
+            subprocess.run(["/bin/true"], check=True)
+        if n > 1:
+            ask(client, n)
+        return 1
+
+    assert [t.rollout.reward for t in run_agent(staged, route, 3)] == [1, None, 1]
 
 
 def test_an_agent_that_only_calls_some_other_address_is_not_scored(staged):

@@ -31,6 +31,17 @@ _HINT = (
     "through a ThreadPoolExecutor. Or have the agent take `llm`, and pass that on."
 )
 _NO_OWNER = f"a model call came from a thread or process that works for no one rollout. {_HINT}"
+_TOO_LATE = f"a model call came after its rollout had ended. {_HINT}"
+_IN_ANOTHER_PROCESS = (
+    "the agent used another process, and never called the model that is being trained. Calls are "
+    "not followed there: make the agent a command, or have it take `llm` and pass that on."
+)
+_USING_PROCESSES = (
+    ("os", "system"),
+    ("subprocess", "Popen.__init__"),
+    ("multiprocessing.process", "BaseProcess.start"),
+    ("concurrent.futures.process", "ProcessPoolExecutor.submit"),
+)
 
 
 @dataclass(eq=False)
@@ -40,9 +51,10 @@ class _Attempt:
     is_open: bool = True
     has_called: bool = False
     has_shared_helper: bool = False
-    other_address: str | None = None  # of a model that it called past the gateway
     helpers: set[threading.Thread | asyncio.Task[Any]] = field(default_factory=set)  # that called
     fault: str | None = None
+    # A fault only if it makes no call. Without one, it may just have had no need of the model.
+    doubt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -104,11 +116,8 @@ async def _close(attempt: _Attempt) -> None:
         await asyncio.sleep(_TICK_SECONDS)
     if attempt.fault:
         raise InvalidCode(attempt.fault)
-    if attempt.other_address and not attempt.has_called:
-        raise InvalidCode(
-            f"the agent called a model at {attempt.other_address}, and never the one that is being "
-            "trained. Set OPENAI_BASE_URL or ANTHROPIC_BASE_URL to its client's base URL."
-        )
+    if attempt.doubt and not attempt.has_called:
+        raise InvalidCode(attempt.doubt)
 
 
 def destination() -> LLM | None:
@@ -125,7 +134,10 @@ def destination() -> LLM | None:
             running.fault = _NO_OWNER
         raise InvalidCode(_NO_OWNER)
     if not attempt.is_open:
-        raise InvalidCode(f"a model call came after its rollout had ended. {_HINT}")
+        # It may be from a worker that this attempt started, and that others now wait for.
+        for running in list(_running):
+            running.doubt = _TOO_LATE
+        raise InvalidCode(_TOO_LATE)
     attempt.has_called = True
     attempt.helpers.update(filter(None, [caller.thread]))
     with suppress(RuntimeError):  # outside an event loop
@@ -135,9 +147,15 @@ def destination() -> LLM | None:
 
 def note_other_model(address: str) -> None:
     """Notes a call that looks like a model's, to an address that is no provider's."""
-    if (caller := _caller.get()) and (attempt := caller.attempt):
-        is_gateway = attempt.llm.base_url.startswith(f"{address}/")
-        attempt.other_address = attempt.other_address if is_gateway else address
+    if (attempt := _own_attempt()) and not attempt.llm.base_url.startswith(f"{address}/"):
+        attempt.doubt = (
+            f"the agent called a model at {address}, and never the one that is being trained. Set "
+            "OPENAI_BASE_URL or ANTHROPIC_BASE_URL to its client's base URL."
+        )
+
+
+def _own_attempt() -> _Attempt | None:
+    return caller.attempt if (caller := _caller.get()) else None
 
 
 def _current() -> _Caller | None:
@@ -158,6 +176,18 @@ def follow_threads() -> None:
     wrapt.wrap_function_wrapper("concurrent.futures", "ThreadPoolExecutor.submit", _submit)
     for method in _POOL_METHODS:
         wrapt.wrap_function_wrapper("multiprocessing.pool", f"ThreadPool.{method}", _submit)
+
+
+def note_processes() -> None:
+    """Has each attempt note that it used another process, where a call would reach the provider."""
+    for module, name in _USING_PROCESSES:
+        wrapt.wrap_function_wrapper(module, name, _use_process)
+
+
+def _use_process(use: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if attempt := _own_attempt():
+        attempt.doubt = attempt.doubt or _IN_ANOTHER_PROCESS
+    return use(*args, **kwargs)
 
 
 def _run_as(caller: _Caller | None, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -78,6 +78,7 @@ def _place(url: SplitResult) -> str:
 def redirect_model_calls() -> None:
     """Wraps the HTTP libraries, each as soon as it is imported."""
     attribution.follow_threads()
+    attribution.note_processes()
     for library, method, wrapper in (
         ("httpx", "Client._send_single_request", partial(_httpx, "HTTPTransport")),
         ("httpx", "AsyncClient._send_single_request", partial(_httpx, "AsyncHTTPTransport")),
