@@ -106,6 +106,10 @@ def with_empty_results(reply):
     return results[0]
 
 
+def with_no_table(reply, table=None):
+    return table[reply]
+
+
 def in_group(*errors):
     async def fail(reply):
         try:
@@ -127,6 +131,7 @@ POLICYS = {
     "number": (WORDS, lambda reply: int(reply.split()[1])),
     "index": (WORDS, lambda reply: reply.split("Answer:")[1]),
     "list": ("[1]", lambda reply: json.loads(reply).get("intent")),
+    "scalar": ("123456789012", lambda reply: json.loads(reply)["intent"]),
     "arguments": (OBJECT, lambda reply: search(**json.loads(reply))),
     "syntax": (WORDS, ast.literal_eval),
     "pattern": (WORDS, by_pattern),
@@ -149,6 +154,7 @@ OTHERS = {
     "wrong-type": (WORDS, lambda reply: reply + 1),
     "wrong-call": (WORDS, lambda reply: search(reply, depth=2)),
     "no-results": (WORDS, with_empty_results),
+    "no-table": (WORDS, with_no_table),
     "handler": (WORDS, with_bug_in_handler),
     "outage": (WORDS, with_outage_in_handler),
     "group": (WORDS, in_group(ConnectionResetError())),
@@ -178,11 +184,17 @@ def calls_no_tool(llm):
     return message.tool_calls[0]
 
 
+def takes_message_for_dict(llm):
+    message = chat(llm).choices[0].message
+    return message["content"]
+
+
 @pytest.mark.parametrize(
     ("agent", "judge", "status"),
     [
         (lambda llm: cut_off(llm), None, Status.FAILED),
         (calls_no_tool, None, Status.FAILED),
+        (takes_message_for_dict, None, Status.ERRORED),
         (lambda llm, critic: said(llm) and cut_off(critic), None, Status.ERRORED),
         (lambda llm, critic: said(llm) and calls_no_tool(critic), None, Status.ERRORED),
         (lambda llm, critic: said(llm) and json.loads(said(critic)), None, Status.ERRORED),

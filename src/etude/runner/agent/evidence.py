@@ -19,7 +19,9 @@ from etude.runner.agent.blame import Evidence, is_fault
 _QUOTED = re.compile(r"""(['"]).*\1(?= is not (?:a valid|in list))|(?<=: )(['"]).*\2?$""")
 _CONVERSIONS = ("invalid literal", "could not convert", "Invalid isoformat")
 # Python's words for a value of another shape than was expected. Any other TypeError is a bug.
-_WRONG_SHAPE = re.compile(r"NoneType|indices must be|unhashable|not subscriptable|after \*\*")
+_WRONG_SHAPE = re.compile(
+    r"NoneType|indices must be|unhashable|'(int|float|bool)' object is not subscr|after \*\*"
+)
 _WRONG_ARGUMENTS = re.compile(r"unexpected keyword argument|missing \d+ required")
 _EVALUATING = {"eval", "exec", "compile", "literal_eval"}
 # What these give depends on their arguments alone. Any other function may be a tool.
@@ -158,6 +160,8 @@ class _Site:
         is_shape = isinstance(error, TypeError) and _WRONG_SHAPE.search(text)
         if isinstance(node, ast.For):
             return node.iter if is_shape else None
+        if is_shape and isinstance(node, ast.Subscript) and "not subscriptable" in text:
+            return node.value  # whatever the key was
         is_about_value = is_shape or isinstance(error, LookupError | ValueError)
         return node if is_about_value and isinstance(node, ast.expr) else None
 
