@@ -4,14 +4,19 @@ import pytest
 import yaml
 
 from etude.cli import commands
+from etude.cli.eval import Evaluator
 from etude.cli.init import new_files
 from etude.config.compose import compose, notes
 from etude.config.plans import EvaluatePlan, ReportPlan, TrackPlan, TrainPlan
+from etude.config.settings import TrafficSettings
 from etude.history.folder import History
 from etude.history.splits import batches_of
-from etude.schema.errors import InvalidValue, MissingValue, NotEnoughData, Unsupported
+from etude.pipeline.traffic import reason_to_wait
+from etude.schema.errors import InvalidValue, MissingValue, NotEnoughData, NotFound, Unsupported
+from etude.schema.layout import Project
 from etude.schema.tables import TASKS
-from tests.support.episodes import DAY, START, add_enough, add_rated, users_in
+from etude.schema.traffic import Feedback
+from tests.support.episodes import DAY, START, add, add_enough, add_rated, served, users_in
 
 
 @pytest.fixture
@@ -99,3 +104,29 @@ def test_dev_has_no_agent_to_try(project, monkeypatch):
     monkeypatch.chdir(project.root)
     with pytest.raises(Unsupported):
         commands.dev(1, 1, None)
+
+
+def test_a_night_waits_until_enough_has_closed_since_the_last_finished_run(project, monkeypatch):
+    def waits(min_new):
+        return bool(reason_to_wait(project.files, TrafficSettings(min_new=min_new, wait_hours=1)))
+
+    assert (waits(5), waits(6)) == (False, True)
+    monkeypatch.chdir(project.root)
+    project.set(algorithm={"preset": "feedback", "reward_model": None}, tracking={"monitors": []})
+    with pytest.raises(NotFound):
+        Evaluator(project.files, compose(project.root), None).score("base", "val")
+    project.prepare()
+    assert not waits(5)
+    project.run_all()
+    assert waits(1)
+    assert Evaluator(project.files, compose(project.root), None).score("v1", "test")["tasks"] == 2
+
+    # Old replies that are imported count, and so does a first rating that comes late.
+    add_rated(project.files, users_in("train", 2), at=START - DAY)
+    add_rated(project.files, users_in("train", 2), at=time.time())
+    add(project.files, [served("late")], [Feedback(time.time(), "late", score=1)])
+    assert (waits(3), waits(4)) == (False, True)
+
+
+def test_a_night_with_no_traffic_waits(tmp_path):
+    assert reason_to_wait(Project(tmp_path), TrafficSettings(min_new=1))

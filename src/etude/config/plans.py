@@ -39,6 +39,24 @@ def _full_file(path: Path) -> Path:
     return path.with_suffix(".full.json")
 
 
+class AgentPlan(Plan):
+    """All that it takes to run the agent with a checkpoint."""
+
+    seed: int
+    task: settings.TaskSettings
+    model: settings.ModelSettings
+    sampler: SamplerSettings
+    runners: Limit[settings.RunnerSettings]
+    auxiliary_models: dict[str, settings.AuxiliarySettings]
+
+
+class JudgePlan(AgentPlan):
+    """All that it takes to have `task.judge` score traffic."""
+
+    resources: dict[str, PromptTemplate]
+    max_judged: int
+
+
 class TrafficCut(Section):
     """A state of the traffic log, which whatever arrives later does not change."""
 
@@ -54,6 +72,7 @@ class FreezePlan(Section):
     # It moves with the clock, so the plan's hash of the data stands for what it holds.
     cut: Limit[TrafficCut]
     max_episodes: int
+    judge: JudgePlan | None = None
 
 
 class TasksPlan(Plan):
@@ -94,17 +113,6 @@ class SetupPlan(Plan):
             "trainers": [{}] * stored["embedded_trainer"],
             "trained_on": [digest(each["base_url"], each["model"]) for each in trained],
         }
-
-
-class AgentPlan(Plan):
-    """All that it takes to run the agent with a checkpoint."""
-
-    seed: int
-    task: settings.TaskSettings
-    model: settings.ModelSettings
-    sampler: SamplerSettings
-    runners: Limit[settings.RunnerSettings]
-    auxiliary_models: dict[str, settings.AuxiliarySettings]
 
 
 class CollectPlan(AgentPlan):

@@ -22,7 +22,7 @@ from etude.engines.verl.keys import check_verl_keys
 from etude.evaluation.targets import runnable_model
 from etude.history.folder import History
 from etude.history.lookup import find_start
-from etude.pipeline import checks
+from etude.pipeline import checks, judging
 from etude.pipeline.checks import CheckedAgent
 from etude.pipeline.splitting import splits_of, start_path
 from etude.pipeline.traffic import present_cut
@@ -36,6 +36,7 @@ from etude.schema.errors import (
     suggest,
 )
 from etude.schema.layout import START, Project
+from etude.schema.records import Task
 from etude.schema.resources import PromptTemplate, read_resources
 from etude.schema.sampling import Decoding
 from etude.tracking.params import check_tracking
@@ -227,6 +228,8 @@ class Preflight:
 
     def _check_tasks(self) -> str:
         if self._run.task.is_traffic:
+            judged = [Task("", dict.fromkeys(judging.FIELDS))]
+            checks.check_fields(self.config, self.agent, {"train": judged})
             (found := self.traffic[1]).check()
             return str(found)
         checks.check_fields(self.config, self.agent, self.splits.tasks)

@@ -3,15 +3,17 @@
 import logging
 from contextlib import closing
 
-from etude.config.plans import TasksPlan, TrafficCut
+from etude.config.plans import FreezePlan, TasksPlan, TrafficCut
 from etude.config.settings import TrafficSettings
-from etude.schema.errors import NotFound
+from etude.history.folder import History
+from etude.schema.errors import NotEnoughData, NotFound
 from etude.schema.files import write_json
 from etude.schema.layout import Project
 from etude.schema.records import Split, Task
 from etude.schema.tables import TASKS
-from etude.traffic.cut import Survey, find_cut, survey
+from etude.traffic.cut import Survey, find_cut, newly_rated, survey
 from etude.traffic.episodes import read_episodes
+from etude.traffic.judgements import judgements
 from etude.traffic.log import LOG_FILE, TrafficLog
 from etude.traffic.retention import expire
 from etude.traffic.snapshot import write_snapshot
@@ -39,11 +41,17 @@ def present_cut(project: Project, settings: TrafficSettings) -> tuple[TrafficCut
 def freeze(project: Project, plan: TasksPlan) -> None:
     """Writes the snapshot of the plan's cut, and draws the run's tasks from it."""
     assert plan.traffic
-    with (
-        TrafficLog(TrafficLog.folder_of(project)) as traffic,
-        closing(read_episodes(traffic, plan.traffic.cut, {})) as episodes,
-    ):
-        write_snapshot(project.snapshot, episodes)
+    verdict = None
+    with TrafficLog(TrafficLog.folder_of(project)) as traffic:
+        _take_snapshot(project, plan.traffic, traffic)
+        if plan.traffic.judge:
+            from etude.pipeline.judging import judge_snapshot
+
+            verdict = judge_snapshot(
+                project, plan.traffic.judge, traffic, plan.traffic.max_episodes
+            )
+            if verdict["new"]:
+                _take_snapshot(project, plan.traffic, traffic)
     drawn = draw_tasks(
         project,
         max_episodes=plan.traffic.max_episodes,
@@ -51,8 +59,33 @@ def freeze(project: Project, plan: TasksPlan) -> None:
         test_tasks=plan.test_tasks,
         slices=plan.slices,
     )
-    write_json(project.traffic_summary, {"drawn": drawn})
+    write_json(project.traffic_summary, {"drawn": drawn, "judge": verdict})
     log.info("Episodes: %d rated and %d unrated to train on, %d val, %d test.", *drawn.values())
+
+
+def _take_snapshot(project: Project, plan: FreezePlan, traffic: TrafficLog) -> None:
+    judged = judgements(traffic, plan.judge.hashes["judge"]) if plan.judge else {}
+    with closing(read_episodes(traffic, plan.cut, judged)) as episodes:
+        write_snapshot(project.snapshot, episodes)
+
+
+def reason_to_wait(project: Project, settings: TrafficSettings) -> str | None:
+    """Why a nightly run should not train yet, if too little has come since the last finished."""
+    refresh_log(project, settings)
+    cut, found = present_cut(project, settings)
+    try:
+        found.check()
+    except NotEnoughData as error:
+        return f"So far {error}"
+    last = History.of(project).local.get("traffic_cut")
+    with TrafficLog(TrafficLog.folder_of(project)) as traffic:
+        new = newly_rated(traffic, cut, TrafficCut(**last) if last else None)
+    if new >= settings.min_new:
+        return None
+    return (
+        f"It needs {settings.min_new - new:,} more rated episodes: {new:,} are new since the last "
+        f"finished run, and traffic.min_new is {settings.min_new:,}. {found}"
+    )
 
 
 def frozen_tasks(project: Project, split: Split) -> list[Task]:

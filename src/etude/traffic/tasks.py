@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 VOTER = "voter"
 # Of each kind: rated, unrated, validation and test. A stage holds its tasks in memory.
 MAX_CHARACTERS = 128 * 2**20
+_AGREEMENT_SAMPLE = 100
 _OWN_KEYS = (VOTER, "episode")
 _TOKEN_FIELDS = ("prompt_ids", "completion_ids", "logprobs", "prompt_ids_without_tips")
 _INDEX = ("episode_id", "voter", "split", "labelled_by", "is_capped", "characters")
@@ -38,9 +39,8 @@ def draw_tasks(
     """Writes the three files of tasks and the test's design, and says how many of each it drew."""
     folder = project.snapshot
     index = read_index(folder, *_INDEX)
-    rated = _within_memory(_with_replay(_rated(index, "train"), max_episodes), max_episodes)
-    unrated = index.filter((pc.field("split") == "train") & ~_BY_PEOPLE)
-    newest = _within_memory(_sizes(unrated[-max_episodes:])[::-1], max_episodes)
+    rated = _within_memory(_with_replay(_rated(index, "train"), max_episodes))
+    newest = _within_memory(_sizes(_unrated(index, max_episodes))[::-1])
     val = _held_out(folder, _rated(index, "val"), val_tasks)
     test = _held_out(folder, _rated(index, "test"), test_tasks)
     if not (rated and val and len({task.fields[VOTER] for task, _ in test}) > 1):
@@ -65,6 +65,18 @@ def draw_tasks(
     return {"rated": len(rated), "unrated": len(newest), "val": len(val), "test": len(test)}
 
 
+def to_judge(folder: Path, among: int, count: int) -> list[str]:
+    """Unscored ones `among` the newest unrated episodes, and a stable sample of the rated."""
+    index = read_index(folder, *_INDEX)
+    unscored = _unrated(index, among).filter(pc.field("labelled_by").is_null())
+    sample = _rated(index, "train").sort_by("episode_id")[:_AGREEMENT_SAMPLE]
+    return _within_memory([*_sizes(sample), *_sizes(unscored[-count:])[::-1]])
+
+
+def _unrated(index: pa.Table, count: int) -> pa.Table:
+    return index.filter((pc.field("split") == "train") & ~_BY_PEOPLE)[-count:]
+
+
 def _rated(index: pa.Table, split: Split) -> pa.Table:
     return index.filter((pc.field("split") == split) & _BY_PEOPLE & ~pc.field("is_capped"))
 
@@ -84,13 +96,13 @@ def _with_replay(episodes: pa.Table, count: int) -> list[tuple[str, int]]:
     return list(filter(None, chain(*zip_longest(_sizes(newest)[::-1], _sizes(sample)))))
 
 
-def _within_memory(ranked: list[tuple[str, int]], count: int) -> list[str]:
+def _within_memory(ranked: list[tuple[str, int]]) -> list[str]:
     drawn, room = [], MAX_CHARACTERS
-    for episode_id, size in ranked[:count]:
+    for episode_id, size in ranked:
         if size <= room:
             drawn.append(episode_id)
             room -= size
-    _warn_of_size(len(ranked[:count]) - len(drawn))
+    _warn_of_size(len(ranked) - len(drawn))
     return drawn
 
 

@@ -24,6 +24,7 @@ from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.executors.base import Result
 from etude.pipeline.executors.dvc.executor import DvcExecutor, open_executor
 from etude.pipeline.executors.dvc.regression import RegressionCheck
+from etude.pipeline.traffic import reason_to_wait
 from etude.schema.errors import EtudeError, ProjectBusy, TransientError
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
 from etude.schema.text import printable
@@ -50,6 +51,8 @@ def run_pipeline(
         executor.set_params(overrides or {}, versions)
         if executor.has_champion() and from_champion:
             executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
+        if from_champion and (reason := _lack_of_traffic(executor)):
+            return Completed(name="Waiting", message=reason)
         has_changed = executor.run()
         project = Project()
         verdict = champion_status(History.of(project), Decision.read(project.report))
@@ -63,6 +66,21 @@ def run_pipeline(
         return Completed(message=verdict)
 
     return _run_flow(folder, body, retry_seconds)
+
+
+def _lack_of_traffic(executor: DvcExecutor) -> str | None:
+    """Why a run on traffic should wait. It is a task, since a bucket may need another try."""
+    if not ((run := executor.settings) and run.task.is_traffic):
+        return None
+    reason = None
+
+    def count() -> Result:
+        nonlocal reason
+        reason = reason_to_wait(executor.project, run.traffic)
+        return "done"
+
+    executor.perform("traffic", count)
+    return reason
 
 
 def check_champion(

@@ -26,12 +26,12 @@ from etude.pipeline.graph import stage_named
 from etude.pipeline.preflight import Preflight
 from etude.pipeline.splitting import catalog_last_run, start_path
 from etude.pipeline.traffic import refresh_log
-from etude.runner.spec import agent_hash
+from etude.runner.spec import agent_hash, code_hash
 from etude.schema.design import HoldoutDesign
 from etude.schema.files import remove
 from etude.schema.identity import digest, path_digest
 from etude.schema.layout import Project
-from etude.schema.resources import read_resources, to_json
+from etude.schema.resources import read_resources, saved_form, to_json
 from etude.tracking import mirror
 from etude.tracking.params import plan_track
 from etude.traffic.cut import Survey
@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 # These say what is done about a decision, and have no part in making it.
 _ACTIONS_UNSET = {"promote": "auto", "on_promote": None, "webhook": None}
+_SERVED_REPLY = "etude.pipeline.judging:served_reply"
 
 
 def plan(project: Project, config: Config | None = None) -> None:
@@ -101,7 +102,7 @@ class Planner:
         if not self._is_traffic:
             return digest(asdict(self.splits)["tasks"])
         sizes = self._run.evaluate.model_dump(include={"val_tasks", "test_tasks", "slices"})
-        return digest(self.survey.identity, sizes, self._freeze().without_limits())
+        return digest(self.survey.identity, sizes, self._freeze.without_limits())
 
     def files(self) -> dict[Path, plans.Plan]:
         files = dict(self._training_files())
@@ -137,12 +138,30 @@ class Planner:
             test_tasks=self._run.evaluate.test_tasks,
             slices=self._run.evaluate.slices,
             **(self._run.model_dump(include={"start"}) if start_path(self._run) else {}),
-            traffic=self._freeze() if self._is_traffic else None,
+            traffic=self._freeze if self._is_traffic else None,
         )
 
+    @cached_property
     def _freeze(self) -> plans.FreezePlan:
-        return plans.FreezePlan(
-            cut=self._found.traffic[0], max_episodes=self._run.traffic.max_episodes
+        cut, most = self._found.traffic[0], self._run.traffic.max_episodes
+        judge = self._judge(self._run.task.judge) if self._run.task.judge else None
+        return plans.FreezePlan(cut=cut, max_episodes=most, judge=judge)
+
+    def _judge(self, judge: str) -> plans.JudgePlan:
+        run, root = self._run, self._project.root
+        code = code_hash([judge], [root / name for name in run.task.deps], root)
+        models = {name: model.key for name, model in run.auxiliary_models.items()}
+        templates = {name: saved_form(template) for name, template in self.resources.items()}
+        return plans.JudgePlan(
+            hashes={"judge": digest(judge, code, models, templates)},
+            seed=0,
+            task=run.task.model_copy(update={"agent": _SERVED_REPLY, "hooks": []}),
+            model=self.model,
+            sampler=SamplerSettings.of(),
+            runners=run.runners.model_copy(update={"name": "local"}),
+            auxiliary_models=run.auxiliary_models,
+            resources=self.resources,
+            max_judged=run.traffic.max_judged,
         )
 
     def _setup(self) -> plans.SetupPlan:

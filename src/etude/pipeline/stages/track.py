@@ -1,7 +1,9 @@
 """The `track` stage: acts on the gate's decision, and writes the page, trackers and notices."""
 
+import os
+
 from etude.collection.budget import end_budget
-from etude.config.plans import TrackPlan
+from etude.config.plans import TasksPlan, TrackPlan
 from etude.gate.decision import Decision
 from etude.gate.notifications import announce, deploy
 from etude.gate.promotion import apply_decision, champion_status
@@ -24,6 +26,10 @@ def track(project: Project) -> None:
     mirror.save_record(project)
     mirror.follow_alias(project)
     apply_decision(project, decision, gate)
+    # The nightly flow counts new traffic from here. An experiment ships nothing, so it uses none.
+    traffic = TasksPlan.read(project.plan("tasks")).traffic
+    if traffic and "DVC_EXP_BASELINE_REV" not in os.environ:
+        history.note(traffic_cut=traffic.cut.model_dump())
     back_up(history, project.history_backup)
     write_page(project)
     summary = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
