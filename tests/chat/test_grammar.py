@@ -48,7 +48,7 @@ def allows(template, fields, text, ids=None):
         (SCHEMA, [REPLY], ["Hi", REPLY + " ", REPLY.replace(" ", "  "), '{"intent": "refund"}']),
         ({"response_format": {"type": "json_object"}}, ["{}", '{"a": [1]}'], ["[]", "{} {}"]),
         (REQUIRED, [hermes(), f"{clock()}\n{hermes()}"], ["Hi", "", MISTYPED, f"So {hermes()}"]),
-        (REQUIRED | {"tool_name": "clock"}, [clock()], [hermes()]),
+        (REQUIRED | {"tool_name": "clock"}, [clock()], [hermes(), f"{clock()}\n{clock()}"]),
         (REQUIRED | {"parallel_tool_calls": False}, [clock()], [f"{clock()}\n{clock()}"]),
         (REQUIRED | SCHEMA, [hermes()], [REPLY]),
         ({"tools": TOOLS} | SCHEMA, [hermes(), REPLY], ["Hi"]),
@@ -120,3 +120,9 @@ def test_a_template_with_a_place_for_the_schema_is_given_it_there(monkeypatch):
     renderer = renderer_of(chat)
     told, plain = (renderer.render(query_of(HELLO, **fields)).text for fields in (SCHEMA, {}))
     assert told == f"Format: {json.dumps(TICKET)}{plain}"
+
+
+def test_a_time_has_no_leap_second():
+    fields = with_schema({"type": "string", "format": "date-time"})
+    texts = [f'"2016-12-31T23:59:{second}Z"' for second in (59, 60)]
+    assert [allows("smollm2", fields, text) for text in texts] == [True, False]

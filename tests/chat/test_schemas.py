@@ -17,6 +17,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 from pydantic import BaseModel, Field
 
+from etude.chat.schemas import choices
 from etude.utils.http import ApiError
 from tests.engines.test_logit_controls import trainer_of
 from tests.support.constrained import ask, calls_of, opened, samples_of, with_schema
@@ -177,6 +178,9 @@ class Tree(BaseModel, extra="forbid"):
         dict[Literal["a", "b"], bool],
         tuple[bool, Size],
         Annotated[float, Field(gt=0, le=1)],
+        Annotated[int, Field(ge=-(2**63), lt=2**63)],
+        Annotated[float, Field(le=1e30)],
+        pydantic.Base64Bytes,
         Annotated[decimal.Decimal, pydantic.WithJsonSchema(DECIMAL_OF_PYDANTIC_2_12)],
         *(datetime.date, datetime.datetime, datetime.time),
         *(uuid.UUID, pydantic.UUID4, pydantic.IPvAnyAddress, pydantic.SecretStr, Path, bytes),
@@ -206,6 +210,7 @@ def test_parts_of_one_object_do_not_shut_each_other_out(model):
         ("propertyNames", {"propertyNames": {"maxLength": 2}}),
         ("pattern", {"type": "string", "pattern": "^(?=a)b"}),
         ("format", {"type": "string", "format": "jwt"}),
+        ("format", {"type": "string", "format": "regex"}),
         ("$ref", {"$ref": "#/$defs/missing"}),
         ("$ref", {"$ref": "http://127.0.0.1:1/schema"}),
         ("type", {"type": "thing"}),
@@ -218,3 +223,17 @@ def test_what_cannot_be_enforced_is_refused_by_its_keyword(model, keyword, schem
         ask(model, [with_schema(schema)])
     assert (refused.value.status, refused.value.body["error"]["param"]) == (400, "response_format")
     assert keyword in str(refused.value).removeprefix("response_format")
+
+
+def test_only_a_schema_that_lists_a_few_values_has_choices():
+    class Ticket(BaseModel):
+        size: Size | None
+        urgent: bool
+
+    sizes = ["pequeño", "大", None]
+    assert choices(Ticket.model_json_schema()) == [
+        {"size": size, "urgent": urgent} for size in sizes for urgent in (True, False)
+    ]
+    many = pydantic.create_model("Many", **{f"flag{n}": (bool, ...) for n in range(9)})
+    others = [kind.model_json_schema() for kind in (Tree, Dog, many)]
+    assert not any(map(choices, [*others, {"enum": ["a", 1], "type": "string"}, {"$ref": "#"}]))

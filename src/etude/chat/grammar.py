@@ -10,7 +10,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from etude.chat.parser import END_THINK, THINK, ReplyParser
-from etude.chat.schemas import choices, enforceable
+from etude.chat.schemas import enforceable
 from etude.chat.template import ChatTemplate, RenderError
 from etude.schema.errors import Mismatch
 from etude.schema.records import Json, Sample
@@ -26,8 +26,8 @@ _ANY_TEXT = "/(?s:.*)/"
 # The keyword that each of llguidance's complaints is about, where it names none.
 _KEYWORDS = {
     "integer range|float range": "`minimum` or `maximum`",
-    "regex": "`pattern`",
     "Unknown format": "`format`",
+    "regex": "`pattern`",
     "Invalid type": "`type`",
     "Resource|Pointer|Anchor|circular": "`$ref`",
 }
@@ -72,7 +72,6 @@ class GrammarCompiler:
     def __init__(self, chat: ChatTemplate) -> None:
         self._chat = chat
         self._compiled = lru_cache(_CACHED)(self._compile)
-        self._reply_rule = lru_cache(_CACHED)(self._write_reply_rule)
         self._json_rule = lru_cache(_CACHED)(self._write_json_rule)
 
     def write(self, reading: ReplyParser) -> str:
@@ -86,7 +85,8 @@ class GrammarCompiler:
             rules["use"] = " | ".join(self._use(form, t, places[name]) for name, t in tools.items())
             rules["call"] = f'"\\n" use "\\n" {self._tag(form.closer)}' if form.opener else "use"
             again = f"({json_text(form.separator)} {self._tag(form.opener)} call)*"
-            rules["calls"] = f"call {again}" if query.parallel_tool_calls else "call"
+            is_one = query.tool_name or not query.parallel_tool_calls
+            rules["calls"] = "call" if is_one else f"call {again}"
         is_free = query.tool_choice != "required" and query.reply_schema is None
         if is_free and form.opener:
             rules |= self._text_until("preamble", form.opener)
@@ -95,7 +95,7 @@ class GrammarCompiler:
             answers = [r"/\s*([^\s{](?s:.*))?/", "calls"]
         else:
             if query.tool_choice != "required":
-                answers.append(self._reply_rule(json.dumps(query.reply_schema)))
+                answers.append(self._json_rule(json.dumps(query.reply_schema), "response_format"))
             answers += [f"{self._tag(form.opener)} calls"] if tools else []
         rules["answer"] = " | ".join(answers)
         start = f"answer {self._end(is_optional=is_free)}"
@@ -143,18 +143,6 @@ class GrammarCompiler:
         arguments = self._json_rule(schema, f"tools.{place}.function", not tool.get("strict"))
         head = f'{{"name": {json_text(tool["name"])}, "{form.arguments_key}": '
         return f'{json_text(head)} {arguments} "}}"'
-
-    def _write_reply_rule(self, schema: str) -> str:
-        """The rule of a reply's content. Each of a few choices gets its tokenizer's own spelling.
-
-        Otherwise a label could begin with any of its first letters, and what training takes from
-        a wrong label would go to its other spellings.
-        """
-        texts = [json_text(value) for value in choices(json.loads(schema))]
-        spellings = [self._chat.encode(self._chat.as_text(text)) for text in texts]
-        if not texts or list(map(self._chat.decode, spellings)) != texts:
-            return self._json_rule(schema, "response_format")
-        return " | ".join(" ".join(f"<[{token}]>" for token in ids) for ids in spellings)
 
     def _write_json_rule(self, schema: str, param: str, is_lenient: bool = False) -> str:
         try:

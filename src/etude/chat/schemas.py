@@ -28,10 +28,19 @@ _KNOWN_FORMATS = {
 }
 _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
 _PYDANTIC_FORMATS: dict[str, Json] = {
-    **{name: {} for name in ("binary", "password", "path")},
+    **{name: {} for name in ("binary", "password", "path", "file-path", "directory-path")},
     **{f"uuid{version}": {"pattern": _UUID.format(version)} for version in range(1, 9)},
     "ipvanyaddress": {"format": "ipv4"},
+    "base64": {"pattern": "^([A-Za-z0-9+/]{4})*$"},
 }
+# A format's leap second and year 0 are refused by most parsers.
+_PARSEABLE = {
+    "time": r"^.{6}[0-5]",
+    "date": r"^[1-9]",
+    "date-time": r"^[1-9].{16}[0-5]",
+}
+_LARGEST = 2**53 - 1  # llguidance reads a bound as a float
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 # The starts of their patterns that look ahead, as llguidance cannot.
 _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)"
 _ZOD_HOSTNAME = r"^(?=.{1,253}\.?$)"
@@ -48,6 +57,9 @@ def enforceable(schema: Json) -> Json:
         for name in _ANNOTATIONS:
             node.pop(name, None)
         _restate_text(node)
+        for name, sign in _BOUNDS.items():
+            if isinstance(bound := node.get(name), int | float) and sign * bound > _LARGEST:
+                node[name] = sign * _LARGEST
         _restate_branches(node)
         _restate_names(node, root)
         if may_close:
@@ -130,6 +142,8 @@ def _restate_text(node: Json) -> None:
         elif form in _PYDANTIC_FORMATS or node.get("type") in ("integer", "number"):
             del node["format"]
             node |= _PYDANTIC_FORMATS.get(form, {})
+    if form in _PARSEABLE:
+        node.setdefault("pattern", _PARSEABLE[form])
     if pattern.startswith(_ZOD_EMAIL):
         local = r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*"
         node["pattern"] = local + pattern.removeprefix(_ZOD_EMAIL)
