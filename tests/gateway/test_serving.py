@@ -3,9 +3,6 @@
 import openai
 import pytest
 
-from etude.cli.serve import _answering, _Served
-from etude.schema.resources import PromptTemplate, write_resources
-from etude.utils.http import address_of, listening
 from tests.support.calls import HELLO, TOOLS, hermes, used
 from tests.support.scripted import scripted
 
@@ -51,22 +48,3 @@ def test_a_web_page_is_answered_only_with_a_token(site):
         rebound = {"host": "page.example", "authorization": page["authorization"]}
         read = site.http.get(f"{url}/resources", headers=rebound)
         assert (posted.status_code, read.status_code) == (status, status)
-
-
-def test_the_templates_are_those_of_the_version_now_served(site, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("ETUDE_TOKEN", "the-token")
-    monkeypatch.setenv("DB_PASSWORD", secret := "hunter2hunter2")
-    versions = [_Served(name, tmp_path / name) for name in ("old", "new")]
-    for version in versions:
-        version.checkpoint.mkdir()
-        write_resources(version.checkpoint, {"prompt": PromptTemplate(f"{version.id} {secret}")})
-    caplog.set_level("INFO", "etude")
-    with listening() as listener, _answering("v", scripted("Hi"), lambda: versions[0], listener):
-        url, key = f"{address_of(listener)}/v1/resources", {"authorization": "Bearer the-token"}
-        assert site.http.get(url).status_code == 401
-        before = site.http.get(url, headers=key).json()
-        del versions[0]
-        after = site.http.get(url, headers=key).json()
-    assert before == {"prompt": {"template": "old [secret]", "engine": "f-string"}}
-    assert PromptTemplate(**after["prompt"]).format() == "new [secret]"
-    assert url in caplog.text

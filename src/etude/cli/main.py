@@ -101,7 +101,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--resource", metavar="NAME", help="which prompt, if there are several")
 
     serve = command("serve", "serve a version with OpenAI's API")
-    serve.add_argument("--version", help="a name (default: the champion, or one that passed)")
+    serve.add_argument(
+        "--version", help="a name, or `base` (default: the champion, or one that passed)"
+    )
+    serve.add_argument("--record", action="store_true", help="keep calls and feedback in traffic/")
     serve.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
     serve.add_argument("--host", help=_HOST)
     serve.add_argument("--port", type=_at_least(0), default=8000, help="default: 8000")

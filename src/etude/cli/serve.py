@@ -1,97 +1,134 @@
-"""`etude serve`: serves a version with OpenAI's API."""
+"""`etude serve`: serves a version with OpenAI's and Anthropic's APIs, and may record it."""
 
 import logging
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from etude.config import environment
-from etude.config.plans import EvaluatePlan
-from etude.engines.loading import open_model
+from etude.config.compose import Config, blamed_on, compose
+from etude.config.sampling import CollectSettings
+from etude.config.settings import TrafficSettings
 from etude.engines.model import Model
-from etude.gateway.routes import add_serving_routes
 from etude.history.folder import History
-from etude.history.lookup import check_version, default_version, find_stored
+from etude.history.lookup import default_version, find_stored, version_to_ship
+from etude.pipeline.checks import check_model
 from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
-from etude.schema.resources import PromptTemplate, read_resources
-from etude.schema.version import Version, read_memory
-from etude.serving.champion import ChampionFollower, open_stored
+from etude.schema.traffic import BASE
+from etude.serving.app import answering
+from etude.serving.champion import ChampionFollower
+from etude.serving.recording import Recording
+from etude.serving.versions import ServedVersion
 from etude.tracking.mirror import follow_alias
-from etude.utils.http import address_of, listening, new_app, require_token, serving
+from etude.traffic.log import TrafficLog
+from etude.traffic.writer import TrafficWriter
+from etude.utils.http import address_of, listening, require_token
 from etude.utils.processes import until_stopped, wait
 
 log = logging.getLogger(__name__)
 
 
-class _Served(NamedTuple):
-    id: str
-    checkpoint: Path
-
-
-def run(version: str | None, project: Path, host: str | None, port: int) -> None:
+def run(version: str | None, project: Path, host: str | None, port: int, record: bool) -> None:
     require_token(host := environment.host(host), environment.token())
     files = Project(project)
-    if version != CHAMPION and not (files.plans.is_dir() or History.of(files).events()):
-        raise NotFound(f"{project.resolve()} has no run. Train first, or give --project.")
-    version = default_version(files) if version is None else version
+    version = _default(files) if version is None else version
+    recording = _recording(files) if record else None
     if version == CHAMPION:
-        _serve_champion(files, host, port)
-    else:
-        _serve_version(files, version, host, port)
-
-
-def _serve_champion(project: Project, host: str, port: int) -> None:
-    follower = ChampionFollower(project)
-
-    def served() -> _Served | None:
-        return _Served(stored.card.id, stored.checkpoint) if (stored := follower.serving) else None
-
+        _serve_champion(files, recording, host, port)
+        return
+    served = _find(files, version)
     with (
         until_stopped(),
         listening(host, port) as listener,
-        follower.loaded(),
-        _answering(CHAMPION, follower.model, served, listener),
-    ):
-        follower.follow(follow_alias)
-
-
-def _serve_version(project: Project, version: str, host: str, port: int) -> None:
-    """Serves it as it was evaluated, so that it behaves as its score says."""
-    if stored := find_stored(project, version):
-        served = _Served(stored.card.id, stored.checkpoint)
-        opening = open_stored(stored, project.root)
-    else:
-        plan = EvaluatePlan.read(project.plan("evaluate"))
-        checkpoint = check_version(project, version, plan.model)
-        served = _Served(Version.read(checkpoint).id, checkpoint)
-        memory = read_memory(checkpoint) if plan.with_tips else None
-        what = (plan.model, plan.sampler, plan.decoding.decoding)
-        opening = open_model(*what, project.root, checkpoint, memory=memory)
-    with (
-        until_stopped(),
-        listening(host, port) as listener,
-        opening as model,
-        _answering(version, model, lambda: served, listener),
+        served.open(project) as model,
+        _announced(version, listener, model, lambda: served, recording),
     ):
         wait()
 
 
-@contextmanager
-def _answering(
-    name: str, model: Model, served: Callable[[], _Served | None], listener: socket.socket
-) -> Iterator[None]:
-    def templates() -> dict[str, PromptTemplate]:
-        resources = read_resources(now.checkpoint) if (now := served()) else {}
-        return {key: each for key, each in resources.items() if isinstance(each, PromptTemplate)}
+def _serve_champion(project: Project, recording: Recording | None, host: str, port: int) -> None:
+    def base() -> ServedVersion | None:
+        return _base(project) if _learns_from_traffic(project) else None
 
-    app = new_app(lambda: {"version": now.id if (now := served()) else None})
-    add_serving_routes(app, model, environment.token(), templates=templates)
-    with serving(app, listener, model.close):
-        log.info("%s is at %s/v1", name, address_of(listener))
-        if names := ", ".join(templates()):
-            hint = f"Have your agent take them from {address_of(listener)}/v1/resources."
+    follower = ChampionFollower(project, base)
+    with (
+        until_stopped(),
+        listening(host, port) as listener,
+        follower.loaded(),
+        _announced(CHAMPION, listener, follower.model, lambda: follower.serving, recording),
+    ):
+        follower.follow(follow_alias)
+
+
+def _default(project: Project) -> str:
+    if not version_to_ship(project) and _learns_from_traffic(project):
+        return CHAMPION
+    _check_has_run(project)
+    return default_version(project)
+
+
+def _find(project: Project, name: str) -> ServedVersion:
+    # A line under `versions` may have that name too.
+    if name == BASE and not project.checkpoint(name).is_dir():
+        return _base(project)
+    _check_has_run(project)
+    stored = find_stored(project, name)
+    return (
+        ServedVersion.stored(stored, project.root)
+        if stored
+        else ServedVersion.of_run(project, name)
+    )
+
+
+def _base(project: Project) -> ServedVersion:
+    config = compose(project.root)
+    return ServedVersion.base(config.settings, check_model(config, project.root), project.root)
+
+
+def _check_has_run(project: Project) -> None:
+    if not (project.plans.is_dir() or History.of(project).events()):
+        raise NotFound(
+            f"{project.root.resolve()} has no run. Train first, or give --project; or serve the "
+            f"untrained model with `--version {BASE}`."
+        )
+
+
+def _config(project: Project) -> Config | None:
+    """The project's settings. A folder that `etude.tune` made has none."""
+    return compose(project.root) if (project.root / "params.yaml").exists() else None
+
+
+def _learns_from_traffic(project: Project) -> bool:
+    return bool((config := _config(project)) and config.settings.task.is_traffic)
+
+
+def _recording(project: Project) -> Recording:
+    folder = TrafficLog.folder_of(project)
+    if not (config := _config(project)):
+        return Recording(
+            TrafficWriter(folder, TrafficSettings(), project.root), 0, CollectSettings()
+        )
+    settings = config.settings
+    with blamed_on(config, "traffic"):
+        writer = TrafficWriter(folder, settings.traffic, project.root)
+    return Recording(writer, settings.traffic.explore, settings.collect)
+
+
+@contextmanager
+def _announced(
+    name: str,
+    listener: socket.socket,
+    model: Model,
+    served: Callable[[], ServedVersion | None],
+    recording: Recording | None,
+) -> Iterator[None]:
+    with answering(listener, model, served, environment.token(), recording):
+        log.info("%s is at %s/v1", name, url := address_of(listener))
+        if recording:
+            log.info("It records in %s, and takes %s/v1/feedback.", recording.writer.folder, url)
+        if names := ", ".join(now.templates() if (now := served()) else ()):
+            hint = f"Have your agent take them from {url}/v1/resources."
             log.info("It was scored with its prompt templates (%s). %s", names, hint)
         yield

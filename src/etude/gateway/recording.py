@@ -15,13 +15,13 @@ from etude.config.secrets import Redactor
 from etude.engines.model import Model
 from etude.gateway.apis.base import ApiRequest, parse, read_json
 from etude.gateway.otlp import read_spans
-from etude.gateway.response import ApiResponse, CallRecorder
+from etude.gateway.response import ApiResponse, CallRecorder, call_of
 from etude.gateway.routes import STORED_RESPONSE, add_api_routes, stored_response
 from etude.gateway.state import ResponseStore
 from etude.schema.errors import InputError
 from etude.schema.identity import derive_seed, digest
 from etude.schema.queries import Query, Reply
-from etude.schema.records import PROMPT_ROLE, Call, Span, Status
+from etude.schema.records import Call, Span, Status
 from etude.schema.resources import AGENT_NAME, is_trained_agent
 from etude.schema.sampling import AgentSampling
 from etude.store.client import call_store
@@ -223,40 +223,15 @@ class _StoreRecorder(CallRecorder):
             await call_store(self.store.add_fault, self.lease, fault, self.request_id)
 
     def _call(self, index: int, query: Query, reply: Reply) -> Call:
-        temperature = reply.sampling.get("temperature", 1.0)
-        is_exact = bool(reply.prompt_ids and reply.logprobs)
-        # Neither a greedy choice nor a forced one has a policy gradient.
-        has_choice = temperature > 0 and not (reply.forced and all(reply.forced))
-        messages = [message.to_json() for message in query.messages]
-        # The assistant's whole turn, as the agent will send it back.
-        said = replace(reply.message, content=query.prefill + reply.message.content)
-        return Call(
+        call = call_of(query, reply, self.model, index, self._started_at)
+        return replace(
+            call,
             rollout_id=self.lease.rollout_id,
             attempt=self.lease.attempt,
-            index=index,
             agent=self.agent,
             state_key=self.state,
-            model=self.model.name,
-            weights_id=reply.weights_id or self.model.weights_id,
             auxiliary=self.auxiliary,
-            trainable=self.trained and is_exact and has_choice,
-            messages=messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
-            tools=query.tools or None,
-            response_format=query.response_format,
-            response=said.to_json(),
-            prompt_ids=reply.prompt_ids,
-            completion_ids=reply.completion_ids,
-            logprobs=reply.logprobs,
-            forced=reply.forced,
-            prompt_tokens=reply.prompt_tokens,
-            completion_tokens=reply.completion_tokens,
-            tips=reply.tips,
-            prompt_ids_without_tips=reply.prompt_ids_without_tips,
-            temperature=temperature,
-            sampling=reply.sampling,
-            finish_reason=reply.finish_reason,
-            started_at=self._started_at,
-            ended_at=time.time(),
+            trainable=self.trained and call.trainable,
         )
 
 

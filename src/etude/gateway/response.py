@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from fastapi import Response
@@ -18,10 +20,12 @@ from etude.schema.errors import EtudeError
 from etude.schema.identity import derive_seed
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
+from etude.schema.records import PROMPT_ROLE, Call
 from etude.utils.http import ApiError
 
 log = logging.getLogger(__name__)
 
+VERSION_HEADER = "x-etude-version"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _RETRY_SECONDS = 0.5
 # A client that leaves sooner than this has changed its mind, and has not timed out.
@@ -41,6 +45,10 @@ class CallRecorder:
             for choice, query in enumerate(queries)
         ]
 
+    def begun(self, receipt: str, answers: list[PendingReply]) -> str | None:
+        """The model is at work. This gives the version that the reply is to name, if any."""
+        return None
+
     async def waiting(self) -> None:
         """The model has said nothing for a while."""
 
@@ -49,6 +57,42 @@ class CallRecorder:
 
     async def failed(self, error: ApiError) -> None:
         """The request is refused, or the model has failed."""
+
+
+def call_of(query: Query, reply: Reply, model: Model, index: int, started_at: float) -> Call:
+    """The record of a reply that has just ended, as part of no rollout."""
+    temperature = reply.sampling.get("temperature", 1.0)
+    is_exact = bool(reply.prompt_ids and reply.logprobs)
+    # Neither a greedy choice nor a forced one has a policy gradient.
+    has_choice = temperature > 0 and not (reply.forced and all(reply.forced))
+    messages = [message.to_json() for message in query.messages]
+    # The assistant's whole turn, as the agent will send it back.
+    said = replace(reply.message, content=query.prefill + reply.message.content)
+    return Call(
+        rollout_id="",
+        attempt=0,
+        index=index,
+        model=model.name,
+        weights_id=reply.weights_id or model.weights_id,
+        trainable=is_exact and has_choice,
+        messages=messages or [{"role": PROMPT_ROLE, "content": query.prompt}],
+        tools=query.tools or None,
+        response_format=query.response_format,
+        response=said.to_json(),
+        prompt_ids=reply.prompt_ids,
+        completion_ids=reply.completion_ids,
+        logprobs=reply.logprobs,
+        forced=reply.forced,
+        prompt_tokens=reply.prompt_tokens,
+        completion_tokens=reply.completion_tokens,
+        tips=reply.tips,
+        prompt_ids_without_tips=reply.prompt_ids_without_tips,
+        temperature=temperature,
+        sampling=reply.sampling,
+        finish_reason=reply.finish_reason,
+        started_at=started_at,
+        ended_at=time.time(),
+    )
 
 
 class ApiResponse(Response):
@@ -82,7 +126,9 @@ class ApiResponse(Response):
             if replies := await self._wait(gone):
                 await self._recorder.answered([*replies], was_heard=True)
                 if not self._streams:
-                    return await JSONResponse(self._writer.whole(replies))(scope, receive, send)
+                    whole = JSONResponse(self._writer.whole(replies))
+                    whole.raw_headers += self._named
+                    return await whole(scope, receive, send)
                 await self._catch_up([reply.message for reply in replies])
                 await self._emit(self._writer.end(replies), is_last=True)
             else:
@@ -101,6 +147,11 @@ class ApiResponse(Response):
                     answer.break_off()
                 elif not answer.reply.cancelled():
                     answer.reply.exception()  # or asyncio would log each choice's own failure
+
+    @property
+    def _named(self) -> list[tuple[bytes, bytes]]:
+        version = self._writer.version
+        return [(VERSION_HEADER.encode(), version.encode())] if version else []
 
     async def _note(self, error: ApiError, gone: asyncio.Future[Any]) -> None:
         # The client waits for a store that is failing, or it could hide the error and score.
@@ -122,6 +173,7 @@ class ApiResponse(Response):
         listener = on_progress if self._streams else None
         for query, seed in zip(self._queries, seeds, strict=True):
             self._answers.append(self._model.begin(query, seed, listener))
+        self._writer.version = self._recorder.begun(self._writer.id, self._answers)
         for future in (gone, *(answer.reply for answer in self._answers)):
             future.add_done_callback(lambda _: changed.set())
         await self._note_silence(changed)
@@ -159,8 +211,8 @@ class ApiResponse(Response):
         opening = ""
         if not self._has_begun:
             self._has_begun, opening = True, "".join(self._writer.begin())
-            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            await self._send(start)
+            headers = _STREAM_HEADERS + self._named
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         body = (opening + "".join(events)).encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 

@@ -1,4 +1,4 @@
-"""The routes of the model APIs, and those of `etude serve`, which records nothing."""
+"""The routes of the model APIs, and those of a server that is part of no stage."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict
@@ -88,19 +88,24 @@ def stored_response(stored: OwnResponses, request: Request) -> Response:
     return JSONResponse(found)
 
 
+def check_access(request: Request, token: str | None) -> None:
+    check_token(request, token)
+    if not token:
+        refuse_web_pages(request)
+
+
 def add_serving_routes(
     app: FastAPI,
     model: Model,
     token: str | None,
     prefix: str = "",
     templates: Callable[[], Mapping[str, PromptTemplate]] = dict,
+    recorder: Callable[[Request, ApiRequest], CallRecorder] = lambda *_: CallRecorder(),
 ) -> None:
     responses = ResponseStore()
 
     async def authorize(request: Request) -> None:
-        check_token(request, token)
-        if not token:
-            refuse_web_pages(request)
+        check_access(request, token)
 
     async def resources(request: Request) -> Response:
         await authorize(request)
@@ -115,7 +120,7 @@ def add_serving_routes(
 
         def respond(body: bytes) -> ApiResponse:
             parsed, own = parse(kind, read_json(body)), responses.of(api_key(request))
-            return ApiResponse(parsed, model, CallRecorder(), own)
+            return ApiResponse(parsed, model, recorder(request, parsed), own)
 
         return await from_body(request, respond)
 

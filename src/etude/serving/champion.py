@@ -4,14 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from etude.engines.loading import open_model
 from etude.engines.model import Model
 from etude.engines.registry import sampler_of
-from etude.evaluation.targets import runnable_model
 from etude.gateway.swapping import SwappableModel
 from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
@@ -19,7 +16,7 @@ from etude.history.folder import History, shipped_id
 from etude.history.lookup import champion_of
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project
-from etude.schema.version import read_memory
+from etude.serving.versions import ServedVersion
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +26,19 @@ _RETRY_SECONDS = 60
 
 
 class ChampionFollower:
-    """A served model that changes when the champion does."""
+    """A served model that changes when the champion does.
 
-    def __init__(self, project: Project) -> None:
+    `stand_in` may give a version to serve until there is one.
+    """
+
+    def __init__(self, project: Project, stand_in: Callable[[], ServedVersion | None]) -> None:
         self._project, self._history = project, History.of(project)
         merge_backup(self._history, project.history_backup)
-        self._first = self._history.shipped or champion_of(project)
+        held = self._history.shipped
+        self._stand_in = None if held else stand_in()
+        self._first = self._stand_in or self._version(held or champion_of(project))
         self.model = SwappableModel()
-        self.serving: StoredVersion | None = None
+        self.serving: ServedVersion | None = None
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
@@ -53,11 +55,12 @@ class ChampionFollower:
         while True:
             time.sleep(_HISTORY_SECONDS)
             try:
-                before, wanted = wanted, shipped_id(self._history.events())
+                otherwise = self._stand_in.id if self._stand_in else None
+                before, wanted = wanted, shipped_id(self._history.events()) or otherwise
                 is_due = wanted != before or time.monotonic() >= retry_at
-                if is_due and wanted != (self.serving.card.id if self.serving else None):
-                    self._load(self._history.shipped)
-                    log.info("Now serving %s.", self.serving.label if self.serving else "nothing")
+                if is_due and wanted != (self.serving.id if self.serving else None):
+                    self._load(self._version(held := self._history.shipped))
+                    log.info("Now serving %s.", held.label if held else otherwise or "nothing")
             except Exception as error:
                 if time.monotonic() >= retry_at:
                     log.warning("Warning: the champion could not be loaded: %s", error)
@@ -75,21 +78,22 @@ class ChampionFollower:
                     taken = events
             follow_alias(self._project)
 
-    def _load(self, held: StoredVersion | None) -> None:
-        if held is None:
+    def _version(self, held: StoredVersion | None) -> ServedVersion | None:
+        return ServedVersion.stored(held, self._project.root) if held else self._stand_in
+
+    def _load(self, version: ServedVersion | None) -> None:
+        if version is None:
             self.serving = None
             self.model.unload()
             return
-        opening, sampler = open_stored(held, self._project.root), held.card.sampler
-        if sampler_of(sampler).starts_servers:
+        if sampler_of(version.sampler).starts_servers:
             # The old servers hold the GPUs that the new ones need.
             self._load(None)
-        self.model.load(opening)
-        self.serving = held
+        self.model.load(self._opened(version))
 
-
-def open_stored(held: StoredVersion, root: Path) -> AbstractContextManager[Model]:
-    """Opens a stored version as the gate scored it."""
-    card, model, checkpoint = held.card, runnable_model(held, root), held.verified()
-    memory = read_memory(checkpoint) if card.with_tips else None
-    return open_model(model, card.sampler, card.decoding.decoding, root, checkpoint, memory=memory)
+    @contextmanager
+    def _opened(self, version: ServedVersion) -> Iterator[Model]:
+        with version.open(self._project.root) as model:
+            # Now, since loading goes on until the last version's replies have ended.
+            self.serving = version
+            yield model

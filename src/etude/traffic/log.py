@@ -57,13 +57,13 @@ class Counts(NamedTuple):
 class TrafficLog:
     """A project's calls and feedback. Any number of threads and processes may write to it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, busy_seconds: float = _BUSY_SECONDS) -> None:
         self.path, self._lock = folder / LOG_FILE, threading.RLock()
         try:
             # Private, since it holds what users wrote.
             folder.mkdir(0o700, parents=True, exist_ok=True)
             self.db = sqlite3.connect(
-                self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self.path, busy_seconds, isolation_level=None, check_same_thread=False
             )
             found = self.db.execute("PRAGMA user_version").fetchone()[0]
             check_format(self.path, found)
@@ -85,8 +85,14 @@ class TrafficLog:
 
     @contextmanager
     def writing(self, *, is_durable: bool) -> Iterator[sqlite3.Connection]:
-        """One transaction. Any survives a kill, and a durable one a loss of power too."""
+        """One transaction. Any survives a kill, and a durable one a loss of power too.
+
+        One inside another is part of that.
+        """
         with self._lock, explain_full_disk():
+            if self.db.in_transaction:
+                yield self.db
+                return
             self.db.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
             with self.db:
                 self.db.execute("BEGIN IMMEDIATE")
@@ -100,15 +106,15 @@ class TrafficLog:
                 map(_row, calls),
             ).rowcount
 
-    def add_feedback(self, given: Iterable[Feedback]) -> int:
+    def add_feedback(self, given: Iterable[Feedback], *, may_be_early: bool = False) -> int:
         """Adds all whose keys are new, durably, and says how many were; or adds none.
 
-        A session's may come before its calls, but a receipt must be known.
+        A session's may come before its calls, but a receipt must be known, unless `may_be_early`.
         """
         added = 0
         with self.writing(is_durable=True) as db:
             for feedback in given:
-                if feedback.receipt and not self.has(feedback.receipt):
+                if feedback.receipt and not (may_be_early or self.has(feedback.receipt)):
                     raise NotFound(f"no recorded reply has the id {feedback.receipt!r:.100}.")
                 correction = feedback.correction and json.dumps(feedback.correction)
                 added += db.execute(

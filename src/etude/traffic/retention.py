@@ -25,7 +25,7 @@ _CREDENTIAL = re.compile(
 # The keys of a message whose values are its structure, and those of a schema that hold prose.
 _STRUCTURE = {"role", "type", "id", "tool_call_id"}
 _PROSE = {"description", "title", "enum", "const", "default", "examples"}
-_QUOTED = ("prefill", "stop")  # the options that are text
+_SPELLED = ("grammar", "prefill", "stop")  # the texts in a call's `sampling`
 
 
 class Retention:
@@ -59,12 +59,12 @@ class Retention:
                 "tips": map_text(kept["tips"], self._text),
             }
             about["metadata"] = map_text(about["metadata"], self._text)
-            own = {k: v for k, v in about["options"].items() if k in _QUOTED}
+            own = {k: v for k, v in about["options"].items() if k != "tool_choice"}
             about["options"] = about["options"] | map_text(own, self._text)
         if kept == texts and all(served.options.get(k) == v for k, v in about["options"].items()):
             return replace(served, **about)
         # The ids would spell the original, and so would the grammar.
-        unsaid = {k: v for k, v in call.sampling.items() if k not in ("grammar", *_QUOTED)}
+        unsaid = {k: v for k, v in call.sampling.items() if k not in _SPELLED}
         ids = "prompt_ids", "completion_ids", "logprobs", "forced", "prompt_ids_without_tips"
         emptied: Json = {name: [] for name in ids}
         call = replace(call, **kept, **emptied, sampling=unsaid, trainable=False)

@@ -183,6 +183,7 @@ class ReplyWriter(ABC, Generic[Request]):
     def __init__(self, request: Request, id_prefix: str, model: str) -> None:
         self.request, self.model = request, model
         self.id, self.created = id_prefix + secrets.token_hex(12), int(time.time())
+        self.version: str | None = None  # that which writes the replies, once they have begun
 
     @abstractmethod
     def whole(self, replies: list[Reply]) -> Json: ...
@@ -202,7 +203,15 @@ class ReplyWriter(ABC, Generic[Request]):
 
     def _head(self, kind: str, choices: list[Json], **others: object) -> Json:
         head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
-        return {**head, "choices": choices, **others}
+        return {**head, **self._fingerprint, "choices": choices, **others}
+
+    @property
+    def _fingerprint(self) -> Json:
+        return {"system_fingerprint": self.version} if self.version else {}
+
+    def _extras(self, reply: Reply) -> Json:
+        """An endpoint's own fields of the response, whose fingerprint yields to the version."""
+        return {**reply.extras.get("response", {}), **self._fingerprint}
 
 
 def event(data: Json) -> str:

@@ -39,6 +39,9 @@ class ChatRequest(base.ApiRequest):
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: openai_format.ResponseFormat = openai_format.ResponseFormat(type="text")
+    # Etude's own, with which a recorded call of the Messages API is asked again.
+    prefill: str = ""
+    prefers_thinking: bool | None = None
 
     def queries(self) -> list[Query]:
         if self.top_logprobs and not self.logprobs:
@@ -46,6 +49,10 @@ class ChatRequest(base.ApiRequest):
         choice, functions = self.tool_choice, [tool.function for tool in self.tools]
         wanted = choice if isinstance(choice, str) else choice.function
         passed_on = self.extras | {"messages": [message.whole() for message in self.messages]}
+        if self.prefill:
+            if self.response_format.to_json():
+                raise ApiError(400, "invalid_value", "A schema allows no prefill.", "prefill")
+            passed_on["messages"].append({"role": "assistant", "content": self.prefill})
         if self.tools:
             passed_on["tools"] = [tool.function.whole_tool() | tool.extras for tool in self.tools]
         if self.max_completion_tokens:
@@ -53,6 +60,8 @@ class ChatRequest(base.ApiRequest):
         query = self._query(
             passed_on,
             messages=[message.typed() for message in self.messages],
+            prefill=self.prefill,
+            prefers_thinking=self.prefers_thinking,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             response_format=self.response_format.to_json(),
             top_logprobs=self.top_logprobs if self.logprobs else None,
@@ -108,7 +117,7 @@ class _Writer(base.ReplyWriter[ChatRequest]):
 
     def _about_all(self, replies: list[Reply]) -> Json:
         ids = {"prompt_token_ids": replies[0].prompt_ids} if self.request.return_token_ids else {}
-        return {**ids, **replies[0].extras.get("response", {})}
+        return ids | self._extras(replies[0])
 
 
 def _message(reply: Reply) -> Json:

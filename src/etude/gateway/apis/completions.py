@@ -44,7 +44,7 @@ class _Writer(base.ReplyWriter[CompletionRequest]):
     def whole(self, replies: list[Reply]) -> Json:
         choices = [self._ending(at, r, r.message.content) for at, r in enumerate(replies)]
         usage = base.usage(replies, self.request.n)
-        return {**self._head(_KIND, choices, usage=usage), **replies[0].extras.get("response", {})}
+        return self._head(_KIND, choices, usage=usage) | self._extras(replies[0])
 
     def more(self, choice: int, new: AssistantMessage) -> Iterator[str]:
         delta = {"index": choice, "text": new.content, "finish_reason": None}
@@ -53,7 +53,7 @@ class _Writer(base.ReplyWriter[CompletionRequest]):
     def end(self, replies: list[Reply]) -> Iterator[str]:
         for choice, reply in enumerate(replies):
             ending = self._head(_KIND, [self._ending(choice, reply, "")])
-            yield base.event(ending | reply.extras.get("response", {}))
+            yield base.event(ending | self._extras(reply))
         if self.request.stream_options.include_usage:
             yield base.event(self._head(_KIND, [], usage=base.usage(replies, self.request.n)))
         yield "data: [DONE]\n\n"

@@ -1,0 +1,79 @@
+"""The server of `etude serve`, in this process and on a scripted model."""
+
+import subprocess
+import time
+from contextlib import ExitStack
+
+import httpx2
+import openai
+
+from etude.config.sampling import CollectSettings
+from etude.config.settings import TrafficSettings
+from etude.gateway.swapping import SwappableModel
+from etude.serving.app import answering
+from etude.serving.recording import Recording
+from etude.serving.versions import ServedVersion, VersionedModel
+from etude.traffic.log import TrafficLog
+from etude.traffic.writer import TrafficWriter
+from etude.utils.http import address_of, listening
+from tests.support.calls import HELLO
+from tests.support.scripted import PATIENCE, scripted
+
+
+class Server:
+    def __init__(self, stack, root, model=None, *, token=None, record=True, **traffic):
+        self.folder, settings = root / "traffic", TrafficSettings(**traffic)
+        self.model = SwappableModel(VersionedModel(model or scripted("Hi"), "base", "rev"))
+        self.version = ServedVersion("base", None, None, None)
+        writer = TrafficWriter(self.folder, settings, root)
+        recording = Recording(writer, settings.explore, CollectSettings(temperature=0.7))
+        own = stack.enter_context(ExitStack())
+        self.stop, listener = own.close, own.enter_context(listening())
+        served = self.model, lambda: self.version
+        own.enter_context(answering(listener, *served, token, recording if record else None))
+        self.url, key = address_of(listener), token or "none"
+        options = {"headers": {"authorization": f"Bearer {key}"}, "trust_env": False}
+        self.http = own.enter_context(httpx2.Client(base_url=self.url, timeout=PATIENCE, **options))
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=self.http,
+            _strict_response_validation=True,
+        )
+
+    def chat(self, text=None, headers=None, **options):
+        messages = [{"role": "user", "content": text}] if text else HELLO
+        create = self.client.chat.completions.create
+        return create(model="m", messages=messages, extra_headers=headers, **options)
+
+    def rate(self, key=None, **body):
+        headers = {"Idempotency-Key": key} if key else {}
+        return self.http.post("/v1/feedback", json=body, headers=headers)
+
+    @property
+    def health(self):
+        return self.http.get("/health").json()
+
+    @property
+    def calls(self):
+        with TrafficLog(self.folder) as log:
+            return list(log.calls())
+
+    @property
+    def feedback(self):
+        with TrafficLog(self.folder) as log:
+            return list(log.feedback())
+
+
+def eventually(find):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+def bytes_in(folder):
+    """All that a folder's files hold. A child reads them, or closing one would end our locks."""
+    return subprocess.check_output(["find", folder, "-type", "f", "-exec", "cat", "{}", "+"])
