@@ -23,6 +23,7 @@ def main(
     options = vars(_parser().parse_args(arguments))
     name = options.pop("subcommand")
     module, function = (_SHARED[name], name) if name in _SHARED else (name, "run")
+    module = "importing" if name == "import" else module  # a keyword cannot name a module
     with user_facing(), within or nullcontext():
         getattr(importlib.import_module(f"etude.cli.{module}"), function)(**options)
 
@@ -108,6 +109,12 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
     serve.add_argument("--host", help=_HOST)
     serve.add_argument("--port", type=_at_least(0), default=8000, help="default: 8000")
+
+    add = command("import", "add logs, traces, examples and feedback from elsewhere to the traffic")
+    add.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    add.add_argument("--score", metavar="NAME", help="which score, if there are several")
+    add.add_argument("--scale", metavar="WORST-BEST", help="of the scores, such as 1-5")
+    add.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
 
     store = command("store", "serve a store of rollouts")
     store.add_argument("--file", type=Path, default=Path("runs/store.db"), help="its SQLite file")

@@ -57,7 +57,7 @@ def _spans(content: Json, ids_are_hex: bool) -> Iterator[Span]:
                 has_failed = status.get("code") in (2, "STATUS_CODE_ERROR")
                 yield make_span(
                     str(span.get("name", "")),
-                    _pairs(span.get("attributes", [])),
+                    read_attributes(span.get("attributes", [])),
                     (int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"])),
                     read_id(span["spanId"]),
                     read_id(span.get("parentSpanId") or "") or None,
@@ -65,7 +65,7 @@ def _spans(content: Json, ids_are_hex: bool) -> Iterator[Span]:
                 )
 
 
-def _pairs(pairs: list[Json]) -> Json:
+def read_attributes(pairs: list[Json]) -> Json:
     return {str(pair["key"]): _value(pair.get("value", {})) for pair in pairs}
 
 
@@ -76,6 +76,6 @@ def _value(tagged: Json) -> Any:
         case "arrayValue", value:
             return [_value(item) for item in value.get("values", [])]
         case "kvlistValue", value:
-            return _pairs(value.get("values", []))
+            return read_attributes(value.get("values", []))
         case _, value:
             return value

@@ -1,0 +1,1 @@
+"""`etude import`: logs, traces, examples and feedback from elsewhere, as traffic."""
