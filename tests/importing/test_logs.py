@@ -90,6 +90,14 @@ def test_a_flat_log_keeps_its_schema_and_its_thumb(site):
     assert site.scores == {served.receipt: 0}
 
 
+def test_a_prefill_is_the_start_of_the_reply(site):
+    response = {"content": [{"type": "text", "text": "3}"}], "stop_reason": "end_turn"}
+    site.take(site.file({"request": {"messages": [ASK, says('{"to":')]}, "response": response}))
+    [served] = site.calls
+    assert (served.call.messages, served.call.response) == ([ASK], says('{"to":3}'))
+    assert served.options == {"prefill": '{"to":'}
+
+
 def test_a_chained_response_has_the_conversation_so_far(site):
     def turn(name, text, **more):
         item = {"type": "message", **says([{"type": "output_text", "text": text.upper()}])}

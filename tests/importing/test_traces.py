@@ -74,7 +74,7 @@ def test_opentelemetry_spans_and_their_evaluations(site):
 def traced(tmp_path_factory):
     """The table of MLflow's own traces: an agent that calls a model, and a plain function."""
     import mlflow
-    from mlflow.entities import AssessmentSource
+    from mlflow.entities import AssessmentSource, MlflowExperimentLocation
 
     choice = {"index": 0, "message": SAID, "finish_reason": "stop"}
     body = {"id": "chatcmpl-1", "object": "chat.completion", "model": "big", "choices": [choice]}
@@ -88,9 +88,12 @@ def traced(tmp_path_factory):
         client.chat.completions.create(model="big", messages=[ASK], tools=[TOOL])
 
     before = mlflow.get_tracking_uri()
-    mlflow.set_tracking_uri(f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db")
+    folder = tmp_path_factory.mktemp("mlflow")
+    mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
     mlflow.openai.autolog()
     try:
+        experiment = mlflow.create_experiment("shop", artifact_location=folder.as_uri())
+        mlflow.tracing.set_destination(MlflowExperimentLocation(experiment))
         agent("Dim it")
         mlflow.flush_trace_async_logging()
         trace = {"trace_id": mlflow.get_last_active_trace_id()}
@@ -101,9 +104,10 @@ def traced(tmp_path_factory):
         mlflow.log_feedback(**trace, name="relevance", value="yes", source=judge)
         mlflow.trace(lambda question: "Hello")("Hi")
         mlflow.flush_trace_async_logging()
-        return mlflow.search_traces(locations=["0"], order_by=["timestamp ASC"])
+        return mlflow.search_traces(locations=[experiment], order_by=["timestamp ASC"])
     finally:
         mlflow.openai.autolog(disable=True)
+        mlflow.tracing.reset()
         mlflow.set_tracking_uri(before)
 
 

@@ -20,7 +20,7 @@ from etude.schema.errors import EtudeError
 from etude.schema.identity import derive_seed
 from etude.schema.messages import AssistantMessage
 from etude.schema.queries import Query, Reply
-from etude.schema.records import PROMPT_ROLE, Call
+from etude.schema.records import PROMPT_ROLE, Call, Json
 from etude.utils.http import ApiError
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,20 @@ class CallRecorder:
 
     async def failed(self, error: ApiError) -> None:
         """The request is refused, or the model has failed."""
+
+
+def options_of(query: Query) -> Json:
+    """What a query asks beside its messages, tools and schema, as the chat API spells it."""
+    names = (
+        *("tool_choice", "parallel_tool_calls", "stop", "max_tokens", "temperature", "top_p"),
+        *("seed", "enable_thinking", "prefers_thinking", "prefill"),
+    )
+    unset = Query()
+    options = {n: getattr(query, n) for n in names if getattr(query, n) != getattr(unset, n)}
+    if query.tool_name:
+        options["tool_choice"] = {"type": "function", "function": {"name": query.tool_name}}
+    for_endpoint = {name: query.passed_on[name] for name in query.others if name in query.passed_on}
+    return for_endpoint | options | query.controls.to_json()
 
 
 def call_of(query: Query, reply: Reply, model: Model, index: int, started_at: float) -> Call:

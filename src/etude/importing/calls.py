@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from etude.config.settings import TrafficSettings
+from etude.gateway.response import options_of
 from etude.importing.columns import Columns, read_time
 from etude.importing.entries import Entry, Exchange, Reason, Skip
 from etude.importing.receipts import Names, Receipts
@@ -14,7 +15,7 @@ from etude.importing.replies import Choice, continued, read_body, read_choices, 
 from etude.schema.identity import digest
 from etude.schema.limits import nests_too_deeply
 from etude.schema.queries import Query
-from etude.schema.records import Call, Json
+from etude.schema.records import Call
 from etude.schema.text import json_text
 from etude.schema.traffic import IMPORTED, ServedCall
 from etude.traffic.log import TrafficLog
@@ -59,7 +60,7 @@ class CallWriter:
         names = Names(about.ids("id") + exchange.ids or (unnamed,), context.trace, content)
         receipt = self._receipts.receipt(names, self._names)
         # The calls of a trace led to one result.
-        whose = context.session or context.trace, context.user, context.metadata, _options(query)
+        whose = context.session or context.trace, context.user, context.metadata, options_of(query)
         served = [ServedCall(receipt, call, IMPORTED + model, *whose) for call in calls]
         if receipt in self._new or self._log.has(receipt):
             yield Skip(Reason.ALREADY_THERE, place=exchange.place)
@@ -121,7 +122,7 @@ def _call(query: Query, choice: Choice, index: int, model: str, at: float, usage
         messages=[message.to_json() for message in query.messages],
         tools=query.tools or None,
         response_format=query.response_format,
-        response=choice.message.to_json(),
+        response=replace(choice.message, content=query.prefill + choice.message.content).to_json(),
         prompt_ids=[],
         completion_ids=[],
         logprobs=[],
@@ -133,19 +134,3 @@ def _call(query: Query, choice: Choice, index: int, model: str, at: float, usage
         started_at=at,
         ended_at=at,
     )
-
-
-def _options(query: Query) -> Json:
-    named = query.tool_name and {"type": "function", "function": {"name": query.tool_name}}
-    options = {
-        "tool_choice": named or (None if query.tool_choice == "auto" else query.tool_choice),
-        "parallel_tool_calls": None if query.parallel_tool_calls else False,
-        "temperature": query.temperature,
-        "top_p": query.top_p,
-        "max_tokens": query.max_tokens,
-        "prefers_thinking": query.prefers_thinking,
-        "enable_thinking": query.enable_thinking,
-        "stop": query.stop or None,
-        "prefill": query.prefill or None,
-    }
-    return {name: value for name, value in options.items() if value is not None}

@@ -11,7 +11,7 @@ from fastapi import Request
 from etude.config.sampling import DecodingSettings
 from etude.engines.model import PendingReply
 from etude.gateway.apis.base import ApiRequest
-from etude.gateway.response import CallRecorder, call_of
+from etude.gateway.response import CallRecorder, call_of, options_of
 from etude.schema.identity import digest
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
@@ -114,7 +114,7 @@ class _TrafficRecorder(_VersionRecorder):
             self._session,
             self._user,
             self._metadata,
-            _options(query),
+            options_of(query),
             author.base_revision if reply.prompt_ids else "",
         )
 
@@ -154,17 +154,3 @@ def _checked_metadata(metadata: object) -> Json:
         return metadata
     limits = f"{MAX_METADATA_KEYS} keys and {MAX_METADATA_BYTES // 2**10} KiB"
     raise ApiError(400, "invalid_value", f"metadata must be an object within {limits}.", "metadata")
-
-
-def _options(query: Query) -> Json:
-    """What a query asks beside its messages, tools and schema, as the chat API spells it."""
-    names = (
-        *("tool_choice", "parallel_tool_calls", "stop", "max_tokens", "temperature", "top_p"),
-        *("seed", "enable_thinking", "prefers_thinking", "prefill"),
-    )
-    unset = Query()
-    options = {n: getattr(query, n) for n in names if getattr(query, n) != getattr(unset, n)}
-    if query.tool_name:
-        options["tool_choice"] = {"type": "function", "function": {"name": query.tool_name}}
-    for_endpoint = {name: query.passed_on[name] for name in query.others if name in query.passed_on}
-    return for_endpoint | options | query.controls.to_json()
