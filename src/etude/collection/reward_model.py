@@ -12,8 +12,7 @@ Matrix = NDArray[np.floating]
 # The prior's standard deviations, in units of score: of what a label's name says about a request,
 # of what similar requests say, and of one rating.
 _BY_NAME, _BY_NEIGHBOURS, _NOISE = 0.1, 0.4, 0.3
-_LOCALITY = 4.0  # how fast a rating's bearing falls with the cosine distance
-_OPTIMISM = 1.0  # standard deviations added to a score, so that untried labels get their turn
+_LOCALITY = 3.5  # how fast a rating's bearing falls with the cosine distance
 _LEAST_RATINGS = 30
 _BY_CHANCE = 0.01
 
@@ -52,15 +51,14 @@ class ChoiceRewardModel:
         return bool(pearsonr(foretold, self._scores, alternative="greater").pvalue < _BY_CHANCE)
 
     def best(self, requests: Sequence[int]) -> list[int]:
-        """The most promising choice for each of these requests."""
+        """The choice with the highest expected score, for each of these requests."""
         rows = np.array(requests, dtype=int)
-        nearness, promise = self._nearness(rows), []
-        for choice in range(self._count):
-            covariance = self._covariance(rows, np.full(len(rows), choice), nearness)
-            variance = (_BY_NAME * self._named[rows, choice]) ** 2 + _BY_NEIGHBOURS**2
-            variance -= ((covariance @ self._precision) * covariance).sum(1)
-            promise.append(covariance @ self._weights + _OPTIMISM * np.sqrt(variance))
-        return [int(choice) for choice in np.argmax(promise, 0)]
+        nearness = self._nearness(rows)
+        expected = [
+            self._covariance(rows, np.full(len(rows), choice), nearness) @ self._weights
+            for choice in range(self._count)
+        ]
+        return [int(choice) for choice in np.argmax(expected, 0)]
 
     def _nearness(self, rows: NDArray[np.int_]) -> Matrix:
         cosines = self._requests[rows] @ self._requests[self._rated].T

@@ -1,0 +1,148 @@
+"""From a log to a version that waits for its owner, with a tiny real model."""
+
+import json
+from dataclasses import replace
+from itertools import cycle
+
+import pytest
+
+from etude.config.settings import ModelSettings
+from etude.engines.hub import pin
+from etude.gate.decision import Decision
+from etude.gate.promotion import promote
+from etude.history.folder import History
+from etude.history.lookup import version_to_ship
+from etude.schema.tables import SAMPLES, read_transcripts
+from etude.schema.traffic import IMPORTED, Feedback, ServedCall
+from tests.support.constrained import ask, calls_of, opened, with_schema
+from tests.support.episodes import START, add, said, users_in
+from tests.support.projects import ProbeProject
+
+SCHEMA = {"type": "object", "properties": {"team": {"enum": [*"xyz"]}}, "required": ["team"]}
+ASKED = with_schema(SCHEMA)
+USERS = [*users_in("train", 8), *users_in("val", 2), *users_in("test", 2)]
+
+
+@pytest.fixture
+def project(tmp_path, byte_model):
+    with ProbeProject(tmp_path / "project", byte_model()) as made:
+        made.params["task"] = "traffic"
+        made.set(
+            traffic={"wait_hours": 0},
+            algorithm={"preset": "feedback", "reward_model": None, "batch_size": 4},
+            evaluate={"max_tokens": 30},
+            tracking={"monitors": []},
+        )
+        yield made
+
+
+def serve(folder, count, day=0, checkpoint=None):
+    """Greedy replies, as `etude serve --record` keeps them."""
+    questions = [[{"role": "user", "content": f"{day} ask {n}"}] for n in range(count)]
+    with opened(folder, checkpoint) as model:
+        replies = ask(model, [ASKED | {"messages": m, "temperature": 0} for m in questions])
+    about = {"version": "base", "options": {"temperature": 0}}
+    about["tokenizer"] = pin(ModelSettings(path=str(folder)), folder).revision
+    return [
+        ServedCall(
+            f"{day}-{call.rollout_id}",
+            replace(
+                call, messages=m, response=r.message.to_json(), started_at=START + day, **ASKED
+            ),
+            user=user,
+            **about,
+        )
+        for call, m, r, user in zip(calls_of(replies), questions, replies, cycle(USERS))
+    ]
+
+
+def team(served):
+    return json.loads(served.call.response["content"])["team"]
+
+
+def test_dislikes_move_the_model_and_the_version_waits_for_its_owner(project, byte_model):
+    calls = serve(byte_model(), 48)
+    usual = max("xyz", key=[*map(team, calls)].count)
+    add(
+        project.files,
+        calls,
+        [Feedback(START, c.receipt, score=float(team(c) != usual)) for c in calls],
+    )
+    project.run_all()
+
+    samples = list(SAMPLES.read(project.files.samples("v1") / "samples.parquet"))
+    trained = [c.call for c in calls if c.user in USERS[:8]]
+    sampled = [call.prompt_ids + call.completion_ids for call in trained]
+    assert sorted(sample.input_ids for sample in samples) == sorted(sampled)
+    after = serve(byte_model(), 48, checkpoint=project.files.checkpoint("v1"))
+    assert [*map(team, after)].count(usual) < [*map(team, calls)].count(usual) / 2
+
+    history, metrics = History.of(project.files), project.json("report/metrics.json")
+    assert Decision.read(project.files.report).outcome == "undecided"
+    assert metrics["gain"] <= 0 < metrics["gain_at_most"] and metrics["unknown"] > 0
+    assert history.champion is None and version_to_ship(project.files) is None
+    assert promote(history).card.name == "v1"
+
+    # The next night starts from the champion, and replays what that has seen.
+    later = serve(byte_model(), 12, day=1)
+    add(project.files, later, [Feedback(START, call.receipt, score=1.0) for call in later])
+    project.set(start="champion", algorithm={"replay": 0.25})
+    project.prepare()
+    project.stage("collect", "v1")
+    found = read_transcripts(project.files.rollouts("v1"))
+    days = [transcript.calls[0].messages[0]["content"][0] for transcript in found]
+    assert (days.count("1"), days.count("0")) == (8, 16)
+
+
+def test_imported_replies_and_corrections_are_spelt_anew_under_the_grammar(project, byte_model):
+    def imported(served):
+        bare = {
+            "prompt_ids": [],
+            "completion_ids": [],
+            "logprobs": [],
+            "forced": [],
+            "sampling": {},
+        }
+        call = replace(served.call, response=said('{ "team":"x" }'), **bare)
+        return replace(served, call=call, version=f"{IMPORTED}gpt", tokenizer="")
+
+    calls = list(map(imported, serve(byte_model(), 12)))
+    corrections = cycle(["y", "no such team"])
+    add(
+        project.files,
+        calls,
+        [Feedback(START, c.receipt, correction=said(next(corrections))) for c in calls],
+    )
+    project.prepare()
+    project.make("v1")
+    found = read_transcripts(project.files.rollouts("v1"))
+    kinds = {(t.rollout.reward, c.response["content"]) for t in found for c in t.calls}
+    assert kinds == {(0.0, '{"team": "x"}'), (None, '{"team": "y"}')}
+    assert all(not c.logprobs and sum(c.chosen) == 1 for t in found for c in t.calls)
+    assert project.json("runs/v1/samples/ledger.json")["left_out"] == {"breaks_schema": 4}
+
+
+def test_the_reward_model_labels_disliked_and_unrated_requests(project, byte_model):
+    topics = {"weather": "will it rain on day {}", "music": "play song number {} loudly"}
+    form = with_schema({"enum": [*topics, "taxes"]})
+    [pattern], calls, thumbs = serve(byte_model(), 1), [], []
+    for number, (topic, user) in enumerate(zip([*topics] * 45, cycle(USERS[:9] + USERS[10:]))):
+        reply = "weather" if number % 3 else "taxes"
+        asked = [{"role": "user", "content": topics[topic].format(number)}]
+        call = replace(pattern.call, messages=asked, response=said(json.dumps(reply)), **form)
+        calls.append(replace(pattern, receipt=str(number), call=call, user=user, tokenizer=""))
+        thumbs += [Feedback(START, str(number), score=float(reply == topic))] * (number < 70)
+    add(project.files, calls, thumbs)
+    del project.params["algorithm"]
+    project.set()
+    project.prepare()
+    project.stage("collect", "v1")
+    found = read_transcripts(project.files.rollouts("v1"))
+    labelled = [t.calls[0] for t in found if t.rollout.metrics["model_labelled"]]
+    labels = {(c.messages[0]["content"][:4], c.response["content"]) for c in labelled}
+    assert labels == {("will", '"weather"'), ("play", '"music"')}
+    assert any(
+        int(c.messages[0]["content"].split()[-2]) >= 70
+        for c in labelled
+        if "play" in str(c.messages)
+    )
