@@ -49,14 +49,18 @@ def dev(tasks: int, group_size: int, version: str | None) -> None:
 
 
 def gc(keep: int | None, dry_run: bool) -> None:
-    """Frees old optimizer states and caches."""
+    """Frees old optimizer states and caches, and removes expired traffic."""
     from etude.config.compose import compose
+    from etude.pipeline.erasure import expire_everywhere
     from etude.pipeline.executors.dvc.cache import collect_garbage
+    from etude.pipeline.executors.dvc.objects import dvc_objects
     from etude.pipeline.lock import project_lock
 
     project = Project()
     settings = compose(project.root).settings
     with project_lock(project, "etude gc"):
+        if settings.traffic.keep_days and not dry_run:
+            expire_everywhere(project, dvc_objects(project), settings.traffic)
         collect_garbage(project, keep or settings.keep or _DEFAULT_KEEP, dry_run)
 
 

@@ -26,6 +26,7 @@ from etude.schema.errors import (
     Insecure,
     InvalidValue,
     Mismatch,
+    NotEnoughData,
     WouldOverwrite,
 )
 from etude.schema.files import copy, write_json
@@ -96,6 +97,11 @@ class Evaluator:
         """Scores the champion on its promotion's test tasks, as new ones could feign a fall."""
         past = read_evaluation(CHAMPION, champion_of(self._project).evidence)
         tasks = list({r.task_id: Task(r.task_id, r.task) for r in past.rollouts}.values())
+        if self._is_traffic and len({task.fields.get("voter", task.task_id) for task in tasks}) < 2:
+            raise NotEnoughData(
+                "the traffic on which the champion was promoted has expired or been erased, so "
+                "there is nothing to check it against until the next promotion."
+            )
         if self._is_traffic and not all("episode" in task.fields for task in tasks):
             raise Mismatch(
                 "the champion was promoted on tasks that are not traffic. Check it with the "

@@ -116,6 +116,11 @@ def _parser() -> argparse.ArgumentParser:
     add.add_argument("--scale", metavar="WORST-BEST", help="of the scores, such as 1-5")
     add.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
 
+    traffic = command("traffic", "count the recorded traffic, or erase a person from it")
+    traffic.add_argument("action", nargs="?", choices=["erase"], help="default: print counts")
+    traffic.add_argument("--user", metavar="NAME", help="whom to erase")
+    traffic.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
+
     store = command("store", "serve a store of rollouts")
     store.add_argument("--file", type=Path, default=Path("runs/store.db"), help="its SQLite file")
     store.add_argument("--host", help=_HOST)

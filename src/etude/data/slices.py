@@ -26,7 +26,7 @@ def slices_of(tasks: Sequence[Task], named: Sequence[str]) -> Slices:
     columns: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for task in tasks:
         for name, value in flattened(task.fields).items():
-            for label in _labels(value):
+            for label in labels_of(value):
                 columns[name][label].add(task.task_id)
     wanted = {_find(name, [*columns]) for name in named}
     everyone, slices = {task.task_id for task in tasks}, Slices()
@@ -59,7 +59,7 @@ def by_arrival(tasks: Sequence[Task], arrival: Callable[[Task], int]) -> Slices:
     return dict(sorted(slices.items()))
 
 
-def _labels(value: object) -> list[str]:
+def labels_of(value: object) -> list[str]:
     """A value's slices. A list, such as one of tags, puts its task in one for each item."""
     items = value if isinstance(value, list) else [value]
     plain = [item for item in items if not isinstance(item, dict | list | None)]

@@ -72,7 +72,13 @@ def _take_snapshot(project: Project, plan: FreezePlan, traffic: TrafficLog) -> N
 def reason_to_wait(project: Project, settings: TrafficSettings) -> str | None:
     """Why a nightly run should not train yet, if too little has come since the last finished."""
     refresh_log(project, settings)
-    cut, found = present_cut(project, settings)
+    return shortage(project, settings, *present_cut(project, settings))
+
+
+def shortage(
+    project: Project, settings: TrafficSettings, cut: TrafficCut, found: Survey
+) -> str | None:
+    """What the cut lacks for a nightly run, if anything."""
     try:
         found.check()
     except NotEnoughData as error:

@@ -12,13 +12,15 @@ from etude.config.settings import TaskSettings
 from etude.evaluation.scores import rewards_seen, task_scores
 from etude.gate.decision import Decision
 from etude.history.folder import History
-from etude.report.turns import Excerpt, Turn, abridged, excerpt, turns_of
+from etude.report.turns import Excerpt, Turn, abridged, episode_turns, excerpt, turns_of
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, SEARCH_FILE, START, Project
 from etude.schema.records import Json, Rollout, extremes, failures_last
 from etude.schema.resources import PromptTemplate, Resource, read_resources, saved_form
 from etude.schema.tables import ROLLOUTS, read_transcripts
+from etude.schema.traffic import Episode
 from etude.schema.transcripts import Transcript
+from etude.traffic.stamps import episode_in
 
 _EXAMPLES = 4  # of each kind
 _FIELDS = 8
@@ -50,6 +52,7 @@ class TaskExample:
     scores: list[float]  # the task's, over all its samples
     prompt: list[Turn]  # what both sides were told before their first replies
     sides: list[ExampleSide]
+    episode: Episode | None = None  # if the task is one
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,13 @@ def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) ->
     for own in turns:
         if len(own) > len(alike):
             own[len(alike)] = replace(own[len(alike)], is_first_difference=True)
-    fields = dict(pair[-1].rollout.task)
+    episode = episode_in(pair[-1].rollout.task)
+    fields = {} if episode else dict(pair[-1].rollout.task)
     texts = [key for key in (*task.reads, *fields) if isinstance(fields.get(key), str)]
     # A file's conversation has its question among its messages, and a reference is no title.
     title = next((key for key in texts if key not in _REFERENCES), None)
-    asked = [turn.text for turn in turns[0][:shared] if turn.label == "user"]
+    before = episode_turns(episode) if episode else turns[0][:shared]
+    asked = [turn.text for turn in before if turn.label == "user"]
     sides = [
         ExampleSide(r, abridged(own[shared:]), excerpt(r.error) if r.error else None)
         for r, own in zip((transcript.rollout for transcript in pair), turns, strict=True)
@@ -150,6 +155,7 @@ def _example(pair: list[Transcript], scores: list[float], task: TaskSettings) ->
         scores=scores,
         prompt=abridged(turns[0][:shared]),
         sides=sides,
+        episode=episode,
     )
 
 

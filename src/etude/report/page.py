@@ -12,6 +12,7 @@ from markupsafe import Markup
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import read_results
 from etude.evaluation.targets import read_evaluation
+from etude.evaluation.traffic import summarize_traffic
 from etude.gate.decision import Decision, title
 from etude.gate.promotion import champion_status
 from etude.gate.rule import confidence_at
@@ -19,10 +20,12 @@ from etude.history.folder import History
 from etude.report.changes import changes, diffs, searches
 from etude.report.charts import gain_chart, learning_curve, ledger, length_curve, time_spent
 from etude.report.summary import verdict
+from etude.report.turns import episode_turns, excerpt
 from etude.schema.errors import Mismatch
 from etude.schema.files import read_json, write_text
 from etude.schema.layout import METRICS_FILE, PAGE_FILE, START, Project
 from etude.schema.text import printable
+from etude.traffic.stamps import stamp_of
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -39,6 +42,7 @@ def write_page(project: Project) -> None:
     lengths = {n: read_evaluation(n, project.evaluation(n)).measures["length"] for n in scores}
     rivals = {metrics["baseline"], *(trial.rival for trial in decision.trials)}
     levels = {n: r for n, r in decision.validation.items() if n in rivals or n not in results}
+    is_traffic = plan.evaluation.task.is_traffic
     page = _render(
         written=datetime.now().astimezone(),
         plan=plan,
@@ -46,10 +50,12 @@ def write_page(project: Project) -> None:
         metrics=metrics,
         results=results,
         lengths=lengths,
+        is_traffic=is_traffic,
+        traffic=summarize_traffic(project),
         champion_status=champion_status(history, decision),
         verdict=verdict(history, decision, metrics),
         gains=gain_chart(metrics, decision.trials, plan.gate.margin),
-        curve=learning_curve(scores, plan.parents, levels),
+        curve=learning_curve(scores, plan.parents, {} if is_traffic else levels),
         length_curve=length_curve(lengths, plan.parents),
         diffs=diffs(project, decision, metrics["baseline"]),
         searches=searches(project, plan.parents),
@@ -74,10 +80,14 @@ def _render(**values: object) -> str:
         "confidence": confidence_at,
         "count": "{:,}".format,
         "duration": _duration,
+        "episode_turns": episode_turns,
+        "excerpt": excerpt,
         "figure": lambda value: f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}",
         "gain": _number("+.3f"),
         "percent": "{:.2f}%".format,
         "reward": _number(".3f"),
+        "share": "{:.0%}".format,
+        "stamp": stamp_of,
         "tick": _number("g"),
         "with_code": _with_code,
     }

@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from etude.schema.records import Json, Span
+from etude.schema.traffic import Episode
 from etude.schema.transcripts import (
     Transcript,
     TranscriptTurn,
     labelled_texts,
     shown_text,
+    steps,
     timeline,
 )
 
 _CHARACTERS = 1200
 _TURNS = 30
 
-Kind = Literal["prompt", "reply", "tool", "note"]
+Kind = Literal["prompt", "reply", "tool", "note", "said"]
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ def turns_of(transcript: Transcript) -> list[Turn]:
         else:
             turns += _step_turns(event)
     return turns
+
+
+def episode_turns(episode: Episode, comment: str | None = None) -> list[Turn]:
+    """A conversation as it was served, and then what its user said of it."""
+    turns = [turn for step in steps(s.call for s in episode.calls) for turn in _step_turns(step)]
+    said = [*message_turns(episode.correction, "said", "correction")] if episode.correction else []
+    return [*abridged(turns), *said, *([Turn("said", "comment", comment)] if comment else [])]
 
 
 def _step_turns(step: TranscriptTurn) -> Iterator[Turn]:

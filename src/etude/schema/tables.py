@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Record = TypeVar("Record")
 
 _ROWS_PER_GROUP = 2048
+_ROWS_AT_ONCE = 256
 _VERSION_KEY = b"etude.format_version"
 
 # A column's type, by its field's. Any other field is JSON text, since Arrow's structs would unify
@@ -123,6 +124,13 @@ def read_columns(path: Path, *columns: str) -> pa.Table:
     """The file's named columns, or all of them."""
     with open_parquet(path) as file:
         return file.read(columns or None)
+
+
+def iter_rows(path: Path, *columns: str) -> Iterator[dict[str, Any]]:
+    """The named columns of each row, with only a few rows in memory at once."""
+    with open_parquet(path) as file:
+        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns)):
+            yield from batch.to_pylist()
 
 
 def are_whole(folder: Path) -> bool:

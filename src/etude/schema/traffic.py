@@ -44,11 +44,19 @@ class ServedCall:
         """Who stands behind it, as a hash: the user, or else the session, or else the question."""
         if self.user:
             return user_hash(self.user)
-        return digest("session", self.session) if self.session else digest(self.call.messages)
+        return session_hash(self.session) if self.session else digest(self.call.messages)
 
 
 def user_hash(name: str) -> str:
     return digest("user", name)
+
+
+def session_hash(name: str) -> str:
+    return digest("session", name)
+
+
+def receipt_hash(receipt: str) -> str:
+    return digest("receipt", receipt)
 
 
 def split_of(voter: str) -> Split:

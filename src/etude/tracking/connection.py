@@ -14,6 +14,7 @@ from etude.config.settings import TrackingSettings
 from etude.schema import errors
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
+DEFAULT_FILE = "mlflow.db"
 # Those that have a model registry.
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 _SQLITE = "sqlite:///"
@@ -31,13 +32,13 @@ _ENVIRONMENT = {
 
 
 def tracking_uri(settings: TrackingSettings, root: Path) -> str:
-    uri = settings.uri or os.environ.get(URI_VARIABLE) or _sqlite_uri(home(root) / "mlflow.db")
+    uri = settings.uri or os.environ.get(URI_VARIABLE) or sqlite_uri(home(root) / DEFAULT_FILE)
     if (file := sqlite_file(uri)) and not file.is_absolute():
-        return _sqlite_uri(home(root) / file) + "".join(uri.partition("?")[1:])
+        return sqlite_uri(home(root) / file) + "".join(uri.partition("?")[1:])
     return uri
 
 
-def _sqlite_uri(file: Path) -> str:
+def sqlite_uri(file: Path) -> str:
     return _SQLITE + str(file).replace("%", "%25").replace("?", "%3F")
 
 

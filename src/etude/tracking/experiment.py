@@ -58,6 +58,7 @@ class MlflowExperiment:
         earlier = [name for name in self._latest(parent) if name.startswith(("test/", "gate/"))]
         blanks = dict.fromkeys(earlier, MetricSeries(axis="version", values={0: math.nan}))
         self._log_metrics(parent, blanks | record.metrics)
+        log_traces(self._client, self.experiment_id, parent, record.disliked)
         for name, value in record.tags.items():
             self._client.set_tag(parent, name, value)
         for name, text in record.files.items():

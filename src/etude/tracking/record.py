@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _HINT = "Restore it from runs/_history, or delete it."
 
-Axis = Literal["version", "step", "tokens"]
+Axis = Literal["version", "step", "tokens", "day"]
 
 
 class MetricSeries(BaseModel, frozen=True):
@@ -50,7 +50,8 @@ class Trace(BaseModel, frozen=True):
 
     tags: dict[str, str]  # which rollout it is
     reward: float | None
-    spans: list[TraceSpan]  # the first is the whole rollout
+    spans: list[TraceSpan]  # the first is the whole rollout; none once it is erased
+    stamp: str | None = None  # whose traffic it shows
 
 
 class RunHeader(BaseModel, frozen=True):
@@ -99,6 +100,12 @@ class RunRecord(BaseModel, frozen=True):
     files: dict[str, str]  # the report's, by name
     candidate: ModelVersionRecord
     ended_at: float
+    traffic: Metrics = {}
+    disliked: list[Trace] = []  # conversations from that traffic
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [*self.disliked, *(trace for version in self.versions for trace in version.traces)]
 
     @property
     def metrics(self) -> Metrics:
@@ -107,7 +114,7 @@ class RunRecord(BaseModel, frozen=True):
             for name, series in version.run_metrics.items():
                 points.setdefault((name, series.axis), {}).update(series.values)
         curves = {name: MetricSeries(axis=axis, values=at) for (name, axis), at in points.items()}
-        return curves | self.verdict
+        return curves | self.verdict | self.traffic
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -125,10 +132,12 @@ class RunRecord(BaseModel, frozen=True):
         if newest and label(newest[0]) == f"{run}-{content}":
             return newest[0]
         number = 1 + int(earlier[-1].name.partition("-")[0]) if earlier else 1
-        path = folder / f"{number:06}-{run}-{content}.json"
+        self.write(path := folder / f"{number:06}-{run}-{content}.json")
+        return path
+
+    def write(self, path: Path) -> None:
         values = self.model_dump(exclude_defaults=True) | {"format_version": FORMAT_VERSION}
         write_text(path, json.dumps(values, separators=(",", ":")) + "\n")
-        return path
 
 
 def record_files(folder: Path) -> list[Path]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from etude.config.plans import TrackPlan
 from etude.evaluation.results import VersionResult, read_results
+from etude.evaluation.traffic import TrafficSummary, summarize_traffic
 from etude.gate.decision import Decision
 from etude.schema.files import read_json
 from etude.schema.identity import digest, path_digest
@@ -14,7 +15,7 @@ from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE
 from etude.schema.records import Json
 from etude.schema.version import Version
 from etude.tracking import record
-from etude.tracking.traces import sample_traces
+from etude.tracking.traces import disliked_trace, sample_traces
 
 _SPENT = ("prompt", "completion", "auxiliary")
 _LONGEST_TAG = 5000
@@ -78,6 +79,7 @@ def whole_run(project: Project, plan: TrackPlan) -> record.RunRecord:
         "gate": {"try": decision.try_number, "lower_bound": min(bounds, default=None)},
         "slices": _slice_figures(decision),
     }
+    traffic = summarize_traffic(project)
     return record.RunRecord(
         experiment=plan.tracking.experiment,
         model_name=plan.tracking.registered_name,
@@ -97,7 +99,25 @@ def whole_run(project: Project, plan: TrackPlan) -> record.RunRecord:
         },
         candidate=candidate,
         ended_at=time.time(),
+        traffic=_traffic_metrics(traffic) if traffic else {},
+        disliked=[*map(disliked_trace, traffic.disliked)] if traffic else [],
     )
+
+
+def _traffic_metrics(traffic: TrafficSummary) -> record.Metrics:
+    """A day's step is its date, as in 20260131, so that every night's curves line up."""
+    points: dict[str, dict[int, float]] = {}
+    for day, group in traffic.days.items():
+        for name, value in _numbers({"traffic": {"by_day": group.figures}}):
+            points.setdefault(name, {})[int(day.replace("-", ""))] = value
+    slices: Json = {}
+    for number, ((field, label), group) in enumerate(traffic.slices.items()):
+        values, name = slices.setdefault(_safe(field)[:50], {}), _safe(label)[:50]
+        values[f"{name}_{number}" if name in values else name] = group.figures
+    versions = {name: group.figures for name, group in traffic.versions.items()}
+    whole = traffic.whole.figures | {"versions": versions, "slices": slices, "judge": traffic.judge}
+    days = {name: record.MetricSeries(axis="day", values=at) for name, at in points.items()}
+    return days | _at("version", 0, {"traffic": whole})
 
 
 def _slice_figures(decision: Decision) -> Json:

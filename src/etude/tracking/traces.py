@@ -7,13 +7,16 @@ from typing import Any
 
 from etude.algorithms.advantages import rewards_of, scored_groups
 from etude.evaluation.results import read_rollouts
+from etude.evaluation.traffic import Disliked
 from etude.schema.identity import digest
 from etude.schema.layout import START, Project
 from etude.schema.records import Call, Json, Rollout, Span, Status
 from etude.schema.tables import read_transcripts
 from etude.schema.text import json_text, printable
+from etude.schema.traffic import Episode
 from etude.schema.transcripts import Transcript, steps
 from etude.tracking.record import Trace, TraceSpan
+from etude.traffic.stamps import episode_in, stamp_in, stamp_of
 
 _VALIDATION_TASKS = 3
 _TRAINED_VERSIONS = 6
@@ -61,6 +64,7 @@ def _traces(folder: Path, rollouts: list[Rollout]) -> list[Trace]:
 
 def to_trace(transcript: Transcript) -> Trace:
     rollout, calls = transcript.rollout, transcript.calls
+    episode = episode_in(rollout.task)
     replies = [call.response.get("content") for call in calls if not call.auxiliary]
     parts: list[TraceSpan | Span] = [*_call_spans(calls), *transcript.spans]
     parts.sort(key=lambda part: part.started_at)
@@ -74,7 +78,7 @@ def to_trace(transcript: Transcript) -> Trace:
         parent=None,
         started_at=rollout.started_at or rollout.ended_at or 0.0,
         ended_at=rollout.ended_at or 0.0,
-        inputs=rollout.task,
+        inputs=_feedback_on(episode) if episode else rollout.task,
         outputs={"reward": rollout.reward, "reply": replies[-1] if replies else None},
         attributes={"metrics": rollout.metrics or None, "spans_left_out": left_out or None},
         error=rollout.error,
@@ -82,9 +86,37 @@ def to_trace(transcript: Transcript) -> Trace:
     spans = [whole, *(_own_span(p, positions) if isinstance(p, Span) else p for p in parts)]
     names = ("rollout_id", "task_id", "version", "split", "status")
     tags = {name: str(getattr(rollout, name)) for name in names}
+    stamp = stamp_in(rollout.task)
+    return _fitted(Trace(tags=tags, reward=rollout.reward, spans=spans, stamp=stamp))
+
+
+def disliked_trace(disliked: Disliked) -> Trace:
+    """A conversation from production, with what its user said of it."""
+    episode = disliked.episode
+    calls = [served.call for served in episode.calls]
+    whole = TraceSpan(
+        name="disliked in production",
+        kind="AGENT",
+        parent=None,
+        started_at=calls[0].started_at,
+        ended_at=calls[-1].ended_at,
+        inputs=_feedback_on(episode),
+        outputs={"reply": calls[-1].response.get("content"), "comment": disliked.comment},
+    )
+    spans = [whole, *[*_call_spans(calls)][-_MOST_SPANS:]]
+    tags = {"task_id": episode.episode_id, "version": episode.calls[-1].version, "split": "train"}
+    return _fitted(Trace(tags=tags, reward=episode.score, spans=spans, stamp=stamp_of(episode)))
+
+
+def _feedback_on(episode: Episode) -> Json:
+    """What a trace shows of an episode, whose calls have spans of their own."""
+    asked = [message.get("content") for message in episode.calls[-1].call.messages[-1:]]
+    return {"asked": asked, "score": episode.score, "correction": episode.correction}
+
+
+def _fitted(whole: Trace) -> Trace:
     for length in _TEXT_LENGTHS:
-        cut = [_cut_span(span, length) for span in spans]
-        trace = Trace(tags=tags, reward=rollout.reward, spans=cut)
+        trace = whole.model_copy(update={"spans": [_cut_span(s, length) for s in whole.spans]})
         if len(trace.model_dump_json()) <= _TRACE_BYTES:
             break
     return trace
@@ -168,7 +200,7 @@ def log_traces(client: Any, experiment_id: str, run_id: str, traces: list[Trace]
 
     Its tracer would choose random ids, write to the global tracking URI, and only log a failure.
     """
-    if not traces:
+    if not (traces := [trace for trace in traces if trace.spans]):
         return
     from mlflow.tracing.client import TracingClient
 

@@ -1,5 +1,6 @@
 """A judge's scores of replies, kept in the log so that each is paid for once."""
 
+import sqlite3
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -17,10 +18,15 @@ CREATE TABLE IF NOT EXISTS judgements (
 def judgements(log: TrafficLog, judge: str) -> dict[Reply, float]:
     """The scores of the judge with this hash. Those of replies that have gone are deleted."""
     with log.writing(is_durable=False) as db:
-        db.execute(_TABLE)
-        db.execute("DELETE FROM judgements WHERE receipt NOT IN (SELECT receipt FROM calls)")
+        forget_judgements(db)
         rows = db.execute("SELECT receipt, choice, score FROM judgements WHERE judge = ?", (judge,))
         return {(receipt, choice): score for receipt, choice, score in rows}
+
+
+def forget_judgements(db: sqlite3.Connection) -> None:
+    """Deletes the scores of replies that have gone."""
+    db.execute(_TABLE)
+    db.execute("DELETE FROM judgements WHERE receipt NOT IN (SELECT receipt FROM calls)")
 
 
 def add_judgements(log: TrafficLog, judge: str, scores: Mapping[Reply, float]) -> None:

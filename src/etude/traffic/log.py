@@ -12,7 +12,7 @@ from etude.config.environment import home
 from etude.schema.errors import Inaccessible, NotFound, explain_full_disk
 from etude.schema.files import FORMAT_VERSION, check_format
 from etude.schema.layout import Project
-from etude.schema.traffic import Feedback, ServedCall
+from etude.schema.traffic import Feedback, ServedCall, receipt_hash, session_hash
 
 FOLDER = "traffic"
 LOG_FILE = "log.db"
@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS calls (
     UNIQUE (receipt, choice)
 );
 CREATE INDEX IF NOT EXISTS calls_by_time ON calls (at);
+CREATE INDEX IF NOT EXISTS calls_by_version ON calls (version, at);
 CREATE INDEX IF NOT EXISTS calls_by_session ON calls (session) WHERE session IS NOT NULL;
 CREATE TABLE IF NOT EXISTS feedback (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -45,6 +46,10 @@ CREATE TABLE IF NOT EXISTS feedback (
 );
 CREATE INDEX IF NOT EXISTS feedback_by_receipt ON feedback (receipt) WHERE receipt IS NOT NULL;
 CREATE INDEX IF NOT EXISTS feedback_by_session ON feedback (session) WHERE session IS NOT NULL;
+-- The hashes of an erased `owner` and of their sessions and receipts, turned away up to `at`.
+CREATE TABLE IF NOT EXISTS erased (
+    hash TEXT NOT NULL, owner TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (hash, owner)
+) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT_VERSION};
 """
 
@@ -99,11 +104,12 @@ class TrafficLog:
                 yield self.db
 
     def add_calls(self, calls: Iterable[ServedCall]) -> int:
-        """Adds those that are new, and says how many were."""
+        """Adds those that are new and were not erased, and says how many were."""
         with self.writing(is_durable=False) as db:
+            kept = [served for served in calls if not self.was_erased(served)]
             return db.executemany(
                 "INSERT INTO calls VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-                map(_row, calls),
+                map(_row, kept),
             ).rowcount
 
     def add_feedback(self, given: Iterable[Feedback], *, may_be_early: bool = False) -> int:
@@ -116,6 +122,8 @@ class TrafficLog:
             for feedback in given:
                 if feedback.receipt and not (may_be_early or self.has(feedback.receipt)):
                     raise NotFound(f"no recorded reply has the id {feedback.receipt!r:.100}.")
+                if self._is_of_erased_session(feedback):
+                    continue
                 correction = feedback.correction and json.dumps(feedback.correction)
                 added += db.execute(
                     "INSERT INTO feedback (at, receipt, session, score, correction, comment, key) "
@@ -124,6 +132,23 @@ class TrafficLog:
                     vars(feedback) | {"correction": correction},
                 ).rowcount
         return added
+
+    def was_erased(self, served: ServedCall) -> bool:
+        hashes = served.voter, receipt_hash(served.receipt)
+        with self._lock:
+            query = "SELECT 1 FROM erased WHERE hash IN (?, ?) AND at >= ?"
+            return bool(self.db.execute(query, (*hashes, served.call.started_at)).fetchone())
+
+    def _is_of_erased_session(self, feedback: Feedback) -> bool:
+        """Whether it is from before the erasure, or the session has had no call since."""
+        if feedback.receipt or not feedback.session:
+            return False
+        query = (
+            "SELECT 1 FROM erased WHERE hash = ? "
+            "AND (at >= ? OR NOT EXISTS (SELECT 1 FROM calls WHERE session = ?))"
+        )
+        values = session_hash(feedback.session), feedback.at, feedback.session
+        return bool(self.db.execute(query, values).fetchone())
 
     def empty_journal(self, wait_seconds: float = 0.2) -> bool:
         """Leaves deleted rows in no file. It says False if a reader of them is still at work."""

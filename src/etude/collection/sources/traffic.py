@@ -30,6 +30,7 @@ from etude.schema.sampling import LogitControls
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
 from etude.schema.traffic import Episode, ServedCall
 from etude.traffic.replies import as_sampled, choices_of, gist, label
+from etude.traffic.stamps import stamp_of
 from etude.utils.http import ApiError
 
 log = logging.getLogger(__name__)
@@ -139,7 +140,7 @@ def _write(round: Round, episodes: list[Episode], suggested: dict[str, Json]) ->
 
     def calls() -> Iterator[Call]:
         for episode in episodes:
-            task = Task(episode.episode_id, {"voter": episode.voter})
+            task = Task(episode.episode_id, {"voter": episode.voter, "stamp": stamp_of(episode)})
             group_id = digest(pattern.rollout_id, episode.episode_id)
             served, better = new_group(pattern, task, group_id, [pattern.seed] * 2)
             if episode.score is not None:

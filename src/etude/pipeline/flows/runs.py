@@ -52,6 +52,7 @@ def run_pipeline(
         if executor.has_champion() and from_champion:
             executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
         if from_champion and (reason := _lack_of_traffic(executor)):
+            executor.expire_traffic()
             return Completed(name="Waiting", message=reason)
         has_changed = executor.run()
         project = Project()

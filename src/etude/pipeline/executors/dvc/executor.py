@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from etude.config.compose import compose
 from etude.config.layers import read_layer
 from etude.config.overrides import PARAMS_FILE, changed_params, save_params
+from etude.config.settings import TrafficSettings
 from etude.history.backup import merge_backup
 from etude.history.folder import History
 from etude.pipeline.entrypoint import announcing_failure
@@ -54,9 +56,22 @@ class DvcExecutor(Executor):
         """Pushes the results, if asked to and there is a remote, and collects garbage."""
         if push := push and self._dvc.ask("has_remote"):
             self.perform("push", self._push)
+        self.expire_traffic()
         # dvc.lock then names the checkpoints without their optimizer states.
         if self.collect_garbage() and push:
             self.perform("push", self._push)
+
+    def expire_traffic(self) -> None:
+        """Removes what is past `traffic.keep_days` from all that runs have made of it."""
+        if self.settings and self.settings.traffic.keep_days:
+            self.perform("expire", partial(self._expire, self.settings.traffic))
+
+    def _expire(self, settings: TrafficSettings) -> Result:
+        from etude.pipeline.erasure import expire_everywhere
+        from etude.pipeline.executors.dvc.objects import dvc_objects
+
+        expire_everywhere(self.project, dvc_objects(self.project), settings)
+        return "done"
 
     def _stage_names(self) -> list[str]:
         return list(self._dvc.ask("stages"))
