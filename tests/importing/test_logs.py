@@ -20,6 +20,7 @@ from etude.schema.messages import AssistantMessage, ToolCall
 from etude.schema.queries import Reply
 from etude.traffic.cut import find_cut
 from etude.traffic.episodes import read_episodes
+from etude.traffic.erasure import compact, erase
 
 NOON = 1_768_478_400  # 2026-01-15 12:00 UTC
 RULE, ASK = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Dim it"}
@@ -274,6 +275,19 @@ def test_keys_and_redacted_text_never_reach_the_disk(site, monkeypatch):
     assert (site.calls[0].metadata, site.feedback[0].comment) == ({"plan": "pro"}, "X!")
     assert b"hush" not in site.stored_bytes()
     assert b"Lovelace" not in site.stored_bytes()
+
+
+def test_an_erased_user_does_not_come_back(site):
+    first = site.file(logged("a", "private", user="ada", session="s", at=NOON))
+    site.take(first)
+    with site.log() as log:
+        erase(log, "ada")
+        compact(log)
+    undated = site.file(logged("b", "private", user="ada", comment="private"))
+    table = site.table("id,session,comment", "a,,private", ",s,private")
+    summary = site.take(first, undated, table, wait_hours=0)
+    assert summary.left == {Reason.NOT_KEPT: 2, Reason.UNKNOWN_ID: 2}
+    assert b"private" not in site.stored_bytes()
 
 
 def test_a_failing_hook_stops_the_import(site):

@@ -64,6 +64,8 @@ class CallWriter:
         served = [ServedCall(receipt, call, IMPORTED + model, *whose) for call in calls]
         if receipt in self._new or self._log.has(receipt):
             yield Skip(Reason.ALREADY_THERE, place=exchange.place)
+        elif not at and self._was_ever_erased(served[0]):
+            raise Skip(Reason.NOT_KEPT)
         else:
             self._new[receipt] = exchange.place, list(map(self._kept, served))
         earlier = self._names.get(receipt, names)
@@ -72,6 +74,10 @@ class CallWriter:
             yield replace(exchange.verdict, receipt=receipt, at=at)
         if len(self._names) >= _CALLS_AT_ONCE:
             yield from self.flush()
+
+    def _was_ever_erased(self, served: ServedCall) -> bool:
+        """For a call with no time, of which nothing says that it came after the erasure."""
+        return self._log.was_erased(replace(served, call=replace(served.call, started_at=0)))
 
     def _kept(self, served: ServedCall) -> ServedCall:
         whole = vars(served) | {"call": vars(served.call)}
