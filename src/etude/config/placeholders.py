@@ -7,22 +7,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Literal
+
+from dotenv.main import DotEnv
 
 PLACEHOLDER_KEY = "etude-placeholder-for-"  # and the variable's name
 
+AZURE_BASES = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
 # Each provider's default address, and the variables that may name another.
 BASES = {
     "https://api.openai.com/v1": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
     "https://api.anthropic.com": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
-    "https://etude.invalid": ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"),
+    "https://etude.invalid": AZURE_BASES,
 }
-# Each key, and the token that makes it needless.
-_KEYS = {
-    "OPENAI_API_KEY": "",
-    "ANTHROPIC_API_KEY": "ANTHROPIC_AUTH_TOKEN",
-    "AZURE_OPENAI_API_KEY": "AZURE_OPENAI_AD_TOKEN",
-}
+AZURE_KEYS = ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_KEY", "AZURE_API_KEY")
+CREDENTIALS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", *AZURE_KEYS)
+_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY")  # that have a placeholder
 
 Phase = Literal["loading", "running"] | None
 _phase: ContextVar[Phase] = ContextVar("phase", default=None)
@@ -30,14 +31,22 @@ _phase: ContextVar[Phase] = ContextVar("phase", default=None)
 
 @contextmanager
 def placeholders(phase: Phase) -> Iterator[None]:
-    """Has `os.environ` give this context a placeholder for each key that is not set."""
+    """Has `os.environ` give this context placeholders, as long as no provider's key is set."""
     if phase:
+        _hide_from_dotenv()
         os.environ.__class__ = _AgentEnviron
     token = _phase.set(phase)
     try:
         yield
     finally:
         _phase.reset(token)
+
+
+@cache
+def _hide_from_dotenv() -> None:
+    """`load_dotenv` would take a placeholder for a key that is set, and skip the real one."""
+    load = placeholders(None)(DotEnv.set_as_environment_variables)
+    DotEnv.set_as_environment_variables = load  # type: ignore[method-assign]
 
 
 class _AgentEnviron(os._Environ):  # type: ignore[type-arg]
@@ -48,9 +57,10 @@ class _AgentEnviron(os._Environ):  # type: ignore[type-arg]
         return self.encodekey(name) in self._data  # type: ignore[attr-defined]
 
     def _lacks_key(self, name: str) -> bool:
-        return bool(
-            name in _KEYS and _phase.get() and not (self._real(name) or self._real(_KEYS[name]))
-        )
+        # An agent may choose its provider by the keys that it finds.
+        if name not in _KEYS or not _phase.get() or any(map(self._real, CREDENTIALS)):
+            return False
+        return name not in AZURE_KEYS or any(map(self._real, AZURE_BASES))
 
     def __getitem__(self, name: str) -> Any:
         if self._lacks_key(name):
