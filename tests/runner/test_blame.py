@@ -34,6 +34,10 @@ class Route(BaseModel):
     intent: Literal["card", "refund"]
 
 
+class Result(BaseModel):
+    ok: bool
+
+
 @pytest.fixture
 def ended(tmp_path):
     """A function from an agent, and what the policy says to it, to the rollout."""
@@ -78,6 +82,16 @@ def by_assert(reply):
 def by_own_error(reply):
     if reply.lower() not in HANDLERS:
         raise RuntimeError("no such label")
+
+
+def by_two_tests(reply):
+    if not (reply and reply in HANDLERS):
+        raise RuntimeError("no such label")
+
+
+def with_no_row(reply, row=None):
+    if reply and row is None:
+        raise RuntimeError("no such row")
 
 
 def rewrapped(reply):
@@ -139,6 +153,13 @@ POLICYS = {
     "key": ('{"a": 1}', by_key),
     "assert": (WORDS, by_assert),
     "own": (WORDS, by_own_error),
+    "two-tests": (WORDS, by_two_tests),
+    "null": ('{"ok": null}', Result.model_validate_json),
+    "small-number": ("7", lambda reply: Result(ok=int(reply))),
+    "jsonschema-null": (
+        '{"ok": null}',
+        lambda reply: jsonschema.validate(json.loads(reply), Result.model_json_schema()),
+    ),
     "rewrapped": (WORDS, rewrapped),
     "group": (WORDS, in_group()),
 }
@@ -154,6 +175,9 @@ OTHERS = {
     "wrong-type": (WORDS, lambda reply: reply + 1),
     "wrong-call": (WORDS, lambda reply: search(reply, depth=2)),
     "no-results": (WORDS, with_empty_results),
+    "own-null": ('{"note": null}', lambda reply: Result(ok=None)),
+    "own-number": ('{"count": 7}', lambda reply: Result(ok=7)),
+    "no-row": (WORDS, with_no_row),
     "no-table": (WORDS, with_no_table),
     "handler": (WORDS, with_bug_in_handler),
     "outage": (WORDS, with_outage_in_handler),
@@ -173,6 +197,19 @@ def test_any_other_is_not_scored(ended, reply, use):
     rollout = ended(lambda llm: use(said(llm)), reply)
     assert (rollout.status, rollout.reward) == (Status.ERRORED, None), rollout.error
     assert "[not scored" in rollout.error
+
+
+@pytest.mark.parametrize(
+    ("reply", "agent", "status"),
+    [
+        ('{"a": 1}', lambda llm: json.loads(said(llm))["intent"], Status.FAILED),
+        ('{"a": 1}', lambda llm: json.loads(said(llm))["intnet"], Status.ERRORED),
+        ('{"a": 1}', lambda llm: said(llm) and HANDLERS["intent"], Status.ERRORED),
+        (OBJECT, lambda llm: said(llm) and json.loads(str({}))["intent"], Status.ERRORED),
+    ],
+)
+def test_json_in_no_variable_is_the_reply_if_that_lacks_the_key(ended, reply, agent, status):
+    assert ended(agent, reply).status == status
 
 
 def cut_off(llm):

@@ -40,6 +40,7 @@ _BAD_REPLY = {
     "ai.AI_ToolChoiceViolationError",
 }
 _SHORTEST_PART = 12  # a shorter value in a variable may be in a reply by chance
+_LONGEST_COMMON = len("false")  # as JSON. So are null, [] and a small number in many replies
 
 
 @dataclass
@@ -49,8 +50,11 @@ class Evidence:
     kinds: set[str] = field(default_factory=set)
     has_fault: bool = False  # of a connection, a server or the system
     rejected: list[object] = field(default_factory=list)  # what it says that it could not take
+    fields: list[str] = field(default_factory=list)  # where it says that those were
     operands: list[object] = field(default_factory=list)  # of the expression that failed
     is_about_last_reply: bool = False  # whatever that said
+    clauses: list["Evidence"] = field(default_factory=list)  # of a test with `and` or `or`
+    missing: str | None = None  # a key, of JSON that is in no variable
     expected: list[str] = field(default_factory=list)  # keys that the model must have been told of
     # A command's errors do not always show the text: that it was no JSON, or of the wrong form.
     json_error: str | None = None
@@ -100,17 +104,21 @@ def _weigh(evidence: Evidence, transcript: Transcript) -> tuple[bool, str]:
         if not _has_words(told.casefold(), key.casefold()):
             return False, f"the policy was never told of '{key}'"
     replies = _Replies(calls, transcript)
-    if evidence.rejected:
-        is_about_reply = all(replies.have(value, 1) for value in evidence.rejected)
-    else:
-        is_about_reply = (
-            any(replies.have(value, _SHORTEST_PART) for value in evidence.operands)
-            or (evidence.is_about_last_reply and not last.auxiliary)
-            or (not last.auxiliary and _fails_alike(evidence, last))
-        )
-    if is_about_reply:
+    if _is_about_reply(evidence, replies, last):
         return True, "the agent could not use its reply"
     return False, "nothing shows that the policy's reply caused it"
+
+
+def _is_about_reply(evidence: Evidence, replies: "_Replies", last: Call) -> bool:
+    if rejected := evidence.rejected:
+        is_telling = any(replies.single_out(value, evidence.fields) for value in rejected)
+        return is_telling and all(replies.have(value, 1) for value in rejected)
+    clauses = [_is_about_reply(clause, replies, last) for clause in evidence.clauses]
+    return (
+        any(replies.have(value, _SHORTEST_PART) for value in evidence.operands)
+        or (bool(clauses) and all(clauses))
+        or (not last.auxiliary and (evidence.is_about_last_reply or _fails_alike(evidence, last)))
+    )
 
 
 class _Replies:
@@ -118,7 +126,8 @@ class _Replies:
 
     def __init__(self, calls: list[Call], transcript: Transcript) -> None:
         self._texts = [text for call in calls for text in _texts(call)]
-        self._values = [value for text in self._texts for value in _nested(_json_in(text))]
+        self._parsed = [_json_in(text) for text in self._texts]
+        self._values = [value for whole in self._parsed for value in _nested(whole)]
         messages = [m for call in calls for m in call.messages if m["role"] == "tool"]
         messages += [call.response for call in transcript.calls if call.auxiliary]
         self._others = [*_nested(transcript.rollout.task), *(m.get("content") for m in messages)]
@@ -134,6 +143,15 @@ class _Replies:
             return False
         is_part = len(text) >= shortest and any(_has_words(whole, text) for whole in wholes)
         return is_part or value in self._values
+
+    def single_out(self, value: object, fields: list[str]) -> bool:
+        """Whether a value is no chance match. A common one must be a whole reply, or its field."""
+        if isinstance(value, str) or len(written := json.dumps(value)) > _LONGEST_COMMON:
+            return True
+        objects = (each for each in self._values if isinstance(each, dict))
+        held = [each[name] for each in objects for name in fields if name in each]
+        items = (item for each in held if isinstance(each, list) for item in each)
+        return written in map(json.dumps, [*self._parsed, *held, *items])
 
 
 def _texts(call: Call) -> Iterator[str]:
@@ -167,6 +185,8 @@ def _fails_alike(evidence: Evidence, call: Call) -> bool:
     """Whether the reply would give that error. After a tool's call, the tool's answer may have."""
     if call.response.get("tool_calls"):
         return False
+    if evidence.missing and isinstance(reply := _json_in(next(_texts(call))), dict):
+        return not any(evidence.missing in each for each in _nested(reply) if type(each) is dict)
     try:
         json.loads(call.response.get("content") or "")
     except (ValueError, RecursionError) as error:

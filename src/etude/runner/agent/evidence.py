@@ -32,7 +32,6 @@ _PARSING = _EVALUATING | {
 # Where a library's error keeps the text or the value that it rejected.
 _REJECTED = {
     "json.JSONDecodeError": "doc",
-    "jsonschema.ValidationError": "instance",
     "langchain_core.OutputParserException": "llm_output",
     "dspy.AdapterParseError": "lm_response",
 }
@@ -90,6 +89,9 @@ def _read(error: BaseException, kinds: set[str], site: "_Site | None", evidence:
     rejected = [value for value in held if value is not None]
     if isinstance(error, ValidationError):
         rejected = [each["input"] for each in error.errors()]
+        evidence.fields = [str(part) for each in error.errors() for part in each["loc"]]
+    elif "jsonschema.ValidationError" in kinds:
+        rejected, evidence.fields = [vars(error)["instance"]], [*map(str, vars(error)["path"])]
     elif isinstance(error, SyntaxError) and str(error.filename).startswith("<"):
         rejected = [error.text or ""]
     elif type(error) is ValueError and (text.startswith(_CONVERSIONS) or " is not " in text):
@@ -98,11 +100,27 @@ def _read(error: BaseException, kinds: set[str], site: "_Site | None", evidence:
     if rejected:
         evidence.rejected = json.loads(json.dumps(rejected, default=repr))
     elif site and (suspect := site.suspect(error)):
-        for value in islice(site.values(suspect), _MOST_OPERANDS):
+        _add_operands(suspect, site, evidence)
+        node = site.node
+        if isinstance(error, KeyError) and isinstance(getattr(node, "slice", None), ast.Constant):
+            evidence.expected.append(key := str(error.args[0]))
+            while isinstance(node, ast.Subscript):
+                node = node.value
+            if isinstance(node, ast.Call) and _called(node) == "loads" and not evidence.operands:
+                evidence.missing = key
+
+
+def _add_operands(node: ast.AST, site: "_Site", evidence: Evidence) -> None:
+    if isinstance(node, ast.UnaryOp):
+        _add_operands(node.operand, site, evidence)
+    elif isinstance(node, ast.BoolOp):
+        # Any one clause may be what went wrong, so each is weighed apart.
+        for clause in node.values:
+            evidence.clauses.append(own := Evidence())
+            _add_operands(clause, site, own)
+    else:
+        for value in islice(site.values(node), _MOST_OPERANDS):
             _add_operand(value, evidence)
-        if isinstance(error, KeyError) and isinstance(site.node, ast.Subscript):
-            is_literal = isinstance(site.node.slice, ast.Constant)
-            evidence.expected += [str(error.args[0])] * is_literal
 
 
 def _add_operand(value: Any, evidence: Evidence) -> None:
@@ -236,6 +254,7 @@ def evidence_in_output(errors: str) -> Evidence:
         # Zod shows where the value was wrong, and not what it was.
         evidence.expected = re.findall(r"""path"?: \[\s*["']([^"']+)""", crash)
         evidence.is_about_final_json = bool(evidence.expected)
+    evidence.fields = re.findall(r"(\w+)(?:\.\d+)*\n  .*input_value=", crash)
     for shown in re.findall(r"input_value=(.*), input_type=", crash):
         try:
             evidence.rejected.append(json.loads(json.dumps(ast.literal_eval(shown))))
