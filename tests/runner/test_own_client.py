@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import os
 import queue
+import shlex
 import subprocess
 import sys
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 
 import aiohttp
+import dotenv
 import httpx
 import httpx2
 import openai
@@ -22,13 +26,14 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 
 import etude
-from etude.config.placeholders import BASES, placeholders
+from etude.collection import collector
+from etude.config.placeholders import BASES, CREDENTIALS, placeholders
 from etude.config.references import resolve_agent
 from etude.config.secrets import reveal
 from etude.runner.agent import attribution
 from etude.runner.agent.command import CommandAgent
 from etude.runner.fingerprint import fingerprint_object
-from etude.schema.errors import MissingValue, UnknownName
+from etude.schema.errors import InvalidCode, MissingValue, UnknownName
 from etude.schema.records import Status
 from etude.utils.http import address_of, listening, new_app, serving
 from tests.support.stage import run_agent
@@ -61,7 +66,7 @@ def provider(monkeypatch):
 
     (app := new_app()).add_route("/{path:path}", answer, ["POST"])
     with listening() as listener, serving(app, listener):
-        for name in (name for names in BASES.values() for name in names):
+        for name in (name for names in (*BASES.values(), CREDENTIALS) for name in names):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("OPENAI_BASE_URL", f"{address_of(listener)}/v1")
         monkeypatch.setenv("OPENAI_API_KEY", REAL_KEY)
@@ -283,6 +288,51 @@ def test_an_agent_that_takes_llm_sees_no_placeholder(staged, tmp_path, monkeypat
     assert run_agent(staged, resolve_agent("aware.py:solve", tmp_path))[0].rollout.reward == 1
 
 
+@pytest.mark.parametrize(
+    ("given", "seen"),
+    [
+        ("OPENAI_API_KEY", {"OPENAI_API_KEY"}),
+        ("ANTHROPIC_AUTH_TOKEN", {"ANTHROPIC_AUTH_TOKEN"}),
+        ("OPENAI_API_BASE", {"OPENAI_API_KEY", "ANTHROPIC_API_KEY"}),
+        ("AZURE_OPENAI_ENDPOINT", {"OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY"}),
+    ],
+)
+def test_placeholders_do_not_change_which_provider_an_agent_chooses(monkeypatch, given, seen):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    monkeypatch.setenv(given, "anything")
+    with placeholders("loading"):
+        assert set(filter(os.getenv, CREDENTIALS)) == seen
+
+
+def test_an_agent_loads_the_real_key_from_its_own_file(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    (tmp_path / ".env.local").write_text(f"OPENAI_API_KEY={REAL_KEY}")
+    with placeholders("loading"):
+        dotenv.load_dotenv(tmp_path / ".env.local")
+        assert openai.OpenAI().api_key == REAL_KEY
+
+
+def test_a_stage_whose_calls_all_went_elsewhere_stops(tiny_model, tmp_path, monkeypatch, caplog):
+    def route(text):
+        address = httpx.URL(os.environ["OPENAI_BASE_URL"])
+        with contextlib.closing(http.client.HTTPConnection(address.host, address.port)) as server:
+            server.request("POST", "/v1/chat/completions", json.dumps(body(text)))
+            return server.getresponse().status
+
+    def try_out(agent):
+        config = {"sampler": {"cache_mb": 4}}
+        etude.dev(agent, [{"text": "a"}], model=tiny_model(), n=1, group_size=2, config=config)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(collector.log, "handlers", [caplog.handler])
+    with pytest.raises(InvalidCode, match="2 scored"):
+        try_out(route)
+    try_out(lambda text: ask(openai.OpenAI(), text) and 1)
+    assert "2 scored" not in caplog.text
+    try_out(lambda task: route(task["text"]))
+    assert "2 scored" in caplog.text
+
+
 def test_a_placeholder_is_sent_to_no_outside_host(staged, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY")
     monkeypatch.delenv("OPENAI_BASE_URL")
@@ -337,3 +387,28 @@ def test_a_command_gets_anthropics_variables_and_no_real_token(staged, tmp_path,
     found = "$ANTHROPIC_BASE_URL/v1 $ANTHROPIC_API_KEY$ANTHROPIC_AUTH_TOKEN"
     line = f'test "{found}" = "$OPENAI_BASE_URL $OPENAI_API_KEY" && echo 1'
     assert run_agent(staged, CommandAgent(line, tmp_path))[0].rollout.reward == 1
+
+
+def test_a_command_on_azure_reaches_the_gateway(staged, provider, tmp_path, monkeypatch):
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", os.environ["OPENAI_BASE_URL"])
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", REAL_KEY)
+    (tmp_path / "agent.py").write_text(
+        "import openai\nclient = openai.AzureOpenAI(api_version='2024-10-21')\n"
+        f"assert client.api_key != {REAL_KEY!r}\n"
+        f"client.chat.completions.create(**{body(0)})\n"
+        "client.responses.create(model='gpt', input='0', max_output_tokens=1)\nprint(0)"
+    )
+    command = CommandAgent(f"{shlex.quote(sys.executable)} agent.py", tmp_path)
+    assert_each_has_its_own(run_agent(staged, command), calls=2)
+    assert not provider
+
+
+def test_an_external_runners_worker_loads_a_module_with_no_key_set(staged, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    (tmp_path / "router.py").write_text(MODULE)
+    ids = staged.enqueue([{"n": 0}, {"n": 1}])
+    line = "runner --store store.db --agent router.py:route --processes 1 --idle-seconds 0"
+    subprocess.run(
+        [Path(sys.executable).with_name("etude"), *line.split()], cwd=tmp_path, check=True
+    )
+    assert_each_has_its_own(staged.transcripts(ids), calls=2)

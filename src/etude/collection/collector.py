@@ -4,15 +4,18 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from etude.collection.budget import Budget
 from etude.collection.services import PolicySpec, RolloutServices, stage_store, start_services
+from etude.config.components import EXPERT
 from etude.config.plans import AgentPlan
-from etude.schema.errors import TooManyErrors
+from etude.runner.agent.harness import AgentHarness
+from etude.runner.spec import load_agent
+from etude.schema.errors import InvalidCode, TooManyErrors
 from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SPANS_FILE
 from etude.schema.records import Call, Rollout, Span, Status, failures_last
 from etude.schema.tables import CALLS, ROLLOUTS, SPANS
@@ -24,6 +27,12 @@ from etude.utils.progress import progress
 log = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 3
+_NEVER_CALLED = (
+    "none of the %d scored rollouts called the model, so their rewards say nothing of it. The "
+    "agent's calls may go through an HTTP library that Etude does not redirect, or to another "
+    "provider, or a cache may answer them. Have it take `llm`, and give its client llm.base_url "
+    "and llm.api_key. A command finds those in OPENAI_BASE_URL and OPENAI_API_KEY."
+)
 
 
 @dataclass
@@ -42,6 +51,8 @@ class RolloutCollector:
             self.store, self.queue = stack.enter_context(opening)
             self._running = stack.enter_context(ExitStack())
             self._services: RolloutServices | None = None
+            self._policy: PolicySpec | None = None
+            self._has_answered = False
             self._cursor = 0
             # By id and in order: all that was requested and not yet taken, and those that ended.
             self.requested = {
@@ -80,6 +91,7 @@ class RolloutCollector:
 
     def request(self, rollouts: list[Rollout], policy: PolicySpec) -> None:
         """Queues these. From now on `policy` answers them, and all that have not ended."""
+        self._policy = policy
         rollouts = [rollout for rollout in rollouts if rollout.group_id not in self.taken]
         self.requested |= {rollout.rollout_id: rollout for rollout in rollouts}
         self._catch_up()
@@ -106,8 +118,9 @@ class RolloutCollector:
 
     def take(self, rollout_ids: list[str]) -> list[Rollout]:
         """Gives these ended rollouts to a round."""
-        self._check_errors([self.ended[name] for name in rollout_ids], len(rollout_ids))
-        _warn_of_failures([self.ended[name] for name in rollout_ids])
+        self._check_errors(rollouts := [self.ended[name] for name in rollout_ids], len(rollouts))
+        self._check_calls([rollout for rollout in rollouts if rollout.reward is not None])
+        _warn_of_failures(rollouts)
         if not self.persistent:
             # Which also records the calls that an agent left unanswered.
             self._running.close()
@@ -128,6 +141,25 @@ class RolloutCollector:
             # So that the next run, once the cause is fixed, tries them again.
             self.store.requeue([rollout.rollout_id for rollout in unscored], self.queue)
             raise too_many_errors(unscored, requested, limit)
+
+    def _check_calls(self, scored: list[Rollout]) -> None:
+        """Stops an agent whose own client never reached the policy: its scores are another's."""
+        self._has_answered = self._has_answered or any(map(self._has_called, scored))
+        policy = self._policy
+        if self._has_answered or not (scored and policy) or policy.teacher == EXPERT:
+            return
+        resources = [*policy.resources, *self.plan.auxiliary_models]
+        with closing(AgentHarness(load_agent(self.plan.task, policy.root))) as agent:
+            if agent.takes_fields_alone(scored[0].split, resources):
+                raise InvalidCode(_NEVER_CALLED % len(scored))
+            # One that was written for Etude may need no model, as where only its prompt is tuned.
+            if agent.has_own_client or agent.command:
+                log.warning("Warning: %s", _NEVER_CALLED % len(scored))
+
+    def _has_called(self, rollout: Rollout) -> bool:
+        [transcript] = self.store.transcripts([rollout.rollout_id], self.queue)
+        was_refused = rollout.status is Status.CONTEXT_EXCEEDED
+        return was_refused or any(not call.auxiliary for call in transcript.calls)
 
 
 def take_back(store: Store, queue: str, taken: Collection[str] = ()) -> list[Rollout]:

@@ -39,6 +39,11 @@ APIS: dict[str, type[ApiRequest]] = {
     # Anthropic's clients add a /v1 to their base URL, and Etude's has one.
     "v1/messages": MessagesRequest,
     "v1/messages/count_tokens": CountRequest,
+    # What Azure's clients add to their endpoint.
+    "openai/deployments/{deployment}/chat/completions": ChatRequest,
+    "openai/v1/chat/completions": ChatRequest,
+    "openai/responses": ResponseRequest,
+    "openai/v1/responses": ResponseRequest,
 }
 STORED_RESPONSE = "/v1/responses/{response_id}"
 

@@ -118,7 +118,8 @@ def is_from_anthropic(request: Request) -> bool:
 
 def api_key(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
+    other = request.headers.get("x-api-key") or request.headers.get("api-key", "")
+    return (key if scheme.lower() == "bearer" else other).strip()
 
 
 def clean_token(token: str | None) -> str:

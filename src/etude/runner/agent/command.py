@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any
 
 from etude.config.environment import TOKEN_VARIABLE
+from etude.config.placeholders import AZURE_BASES, AZURE_KEYS
 from etude.schema.errors import InvalidValue, Malformed, NotFound
 from etude.schema.records import Json
 from etude.schema.resources import LLM, Resource
@@ -116,6 +117,9 @@ def _environment(llm: LLM, resources: dict[str, Resource]) -> dict[str, str]:
     if not any(name.startswith("OTEL_EXPORTER_OTLP") for name in variables):
         variables["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{llm.base_url}/traces"
         variables["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{llm.api_key}"
+    azure = dict.fromkeys(AZURE_BASES, llm.base_url) | dict.fromkeys(AZURE_KEYS, llm.api_key)
+    # Only those that are set, since an agent may choose its provider by them.
+    variables |= {name: text for name, text in azure.items() if variables.get(name)}
     return variables | {
         "OPENAI_BASE_URL": llm.base_url,
         # The older name, which some libraries prefer.

@@ -105,9 +105,9 @@ class AgentHarness:
                 if self._judge is None:
                     return read_reward(result, "agent")
                 kind = FaultOutcome
-                response, metrics = (
-                    (result, {}) if self._is_plain(request) else read_response(result)
-                )
+                # Such an agent knows nothing of our dict of "response".
+                is_plain = self.takes_fields_alone(request.rollout.split, request.resources)
+                response, metrics = (result, {}) if is_plain else read_response(result)
                 verdict = await _call(self._judge, "judge", request, response=response)
                 return read_reward(verdict, "judge", metrics)
         except BaseException as error:
@@ -130,13 +130,12 @@ class AgentHarness:
         async with calls_sent_to(_policy(request)) if is_redirected else nullcontext():
             return await _call(method, "agent", request)
 
-    def _is_plain(self, request: RolloutRequest) -> bool:
-        """Whether the agent takes fields alone. It then knows nothing of our dict of "response"."""
+    def takes_fields_alone(self, split: Split, resources: Collection[str]) -> bool:
+        """Whether the agent is one that was not written for Etude."""
         if self.command:
             return False
-        method = self.method_for(request.rollout.split)
-        wanted = wanted_arguments(method, "agent", request.resources)
-        return bool(wanted) and {*ARGUMENTS["agent"], *request.resources}.isdisjoint(wanted)
+        wanted = wanted_arguments(self.method_for(split), "agent", resources)
+        return bool(wanted) and {*ARGUMENTS["agent"], *resources}.isdisjoint(wanted)
 
 
 def _takes_llm(method: Callable[..., Any]) -> bool:
