@@ -48,7 +48,7 @@ def test_a_call_is_in_the_log_under_its_id_when_the_reply_ends(serve, api, strea
 def test_the_record_is_exact(serve, byte_model):
     schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["x", "y"]}}}
     asked = {"n": 2, "seed": 3, "temperature": 0.8, "frequency_penalty": 0.5, "max_tokens": 9}
-    with embedded(byte_model) as model:
+    with embedded(byte_model()) as model:
         server, ids = serve(model), {"return_token_ids": True}
         reply = server.chat(response_format=schema, logprobs=True, extra_body=ids, **asked)
         for choice, served in zip(reply.choices, calls := server.calls, strict=True):
