@@ -30,6 +30,7 @@ from etude.utils.processes import child_process
 from tests.support.probe_agent import generate
 from tests.support.processes import free_port, wait_until, words_in
 from tests.support.projects import REPOSITORY
+from tests.support.serving import check_merging_and_erasure
 
 # Dies in place of its nth file.
 DIE_IN_UPLOAD = """
@@ -213,3 +214,8 @@ def test_a_failed_stage_sends_its_log_to_a_persist_root_that_is_a_folder(project
     [log] = (tmp_path / "kept").glob("*/logs/stages.log")
     assert "evaluate@v0: TooManyErrors" in log.read_text()
     assert "the judge is down" in log.read_text()
+
+
+@pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
+def test_servers_merge_their_traffic_through_a_bucket(bucket, tmp_path):
+    check_merging_and_erasure(tmp_path, f"{bucket}/traffic")

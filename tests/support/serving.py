@@ -9,12 +9,15 @@ import openai
 
 from etude.config.sampling import CollectSettings
 from etude.config.settings import TrafficSettings
+from etude.data.storage import storage
 from etude.gateway.swapping import SwappableModel
+from etude.schema.layout import Project
+from etude.schema.traffic import user_hash
 from etude.serving.app import answering
 from etude.serving.recording import Recording
 from etude.serving.versions import ServedVersion, VersionedModel
+from etude.traffic import bucket, erasure
 from etude.traffic.log import TrafficLog
-from etude.traffic.writer import TrafficWriter
 from etude.utils.http import address_of, listening
 from tests.support.calls import HELLO
 from tests.support.scripted import PATIENCE, scripted
@@ -25,8 +28,7 @@ class Server:
         self.folder, settings = root / "traffic", TrafficSettings(**traffic)
         self.model = SwappableModel(VersionedModel(model or scripted("Hi"), "base", "rev"))
         self.version = ServedVersion("base", None, None, None)
-        writer = TrafficWriter(self.folder, settings, root)
-        recording = Recording(writer, settings.explore, CollectSettings(temperature=0.7))
+        recording = Recording.of(Project(root), settings, CollectSettings(temperature=0.7))
         own = stack.enter_context(ExitStack())
         self.stop, listener = own.close, own.enter_context(listening())
         served = self.model, lambda: self.version
@@ -77,3 +79,37 @@ def eventually(find):
 def bytes_in(folder):
     """All that a folder's files hold. A child reads them, or closing one would end our locks."""
     return subprocess.check_output(["find", folder, "-type", "f", "-exec", "cat", "{}", "+"])
+
+
+def check_merging_and_erasure(folder, url):
+    """Two servers and a trainer, each with a project of its own, that share `url`."""
+
+    def in_bucket():
+        with storage(url) as (files, root):
+            return b"".join(files.cat_file(name) for name in files.find(root) if "/." not in name)
+
+    with ExitStack() as stack, TrafficLog(folder / "trainer") as log:
+        one, two = (Server(stack, folder / name, url=url) for name in ("one", "two"))
+        session = {"X-Etude-Session": "s"}
+        ann, bob = (
+            one.chat("ann's secret", session, user="ann").id,
+            one.chat("bob's", user="bob").id,
+        )
+        two.chat("ann's sequel", session)
+        for server in (two, one):
+            assert server.rate("k", id=ann, comment="ann's view").status_code == 200
+        assert two.rate(session="s", comment="ann's summary").status_code == 200
+        assert two.rate(id=bob, score=1).status_code == 200
+        assert two.rate(id="unknown", score=1).status_code == 404
+        assert (bucket.fetch(log, url), bucket.fetch(log, url)) == ((3, 3), (0, 0))
+        assert b"ann's" in in_bucket()
+        assert erasure.erase(log, "ann") == (2, 2)
+        bucket.erase(log, url, user_hash("ann"))
+        assert b"ann's" not in in_bucket()
+        for server in (one, two):
+            assert server.rate(id="so that it looks now", score=1).status_code == 404
+            eventually(lambda: b"ann's" not in bytes_in(server.folder))  # noqa: B023
+        assert one.rate(id=one.chat("back again", user="ann").id, score=1).status_code == 200
+    with TrafficLog(folder / "new") as log:
+        assert bucket.fetch(log, url) == (2, 2)
+        assert [served.user for served in log.calls()] == ["bob", "ann"]

@@ -7,10 +7,12 @@ from etude.cli import traffic as command
 from etude.pipeline.lock import project_lock
 from etude.schema.errors import MissingValue, NotFound, ProjectBusy, UnknownName
 from etude.schema.traffic import Feedback
+from etude.traffic import bucket
 from etude.traffic.counts import tallies
 from etude.traffic.judgements import add_judgements, judgements
 from etude.traffic.log import TrafficLog
 from tests.support.episodes import DAY, START, add, add_rated, said, served, users_in
+from tests.support.serving import bytes_in
 
 CALLS = [
     served("own", question="SECRET " * 2000, user="ada", session="SECRET-chat"),
@@ -71,6 +73,16 @@ def test_what_was_erased_cannot_come_back_but_the_person_can(project, log):
     assert log.add_feedback([FEEDBACK[2], replace(FEEDBACK[2], at=later)]) == 1
     erase(project, "ada")
     assert log.counts() == (2, 1)
+
+
+def test_the_command_erases_what_only_the_bucket_has(project, tmp_path):
+    project.set(traffic={"url": (url := str(tmp_path / "bucket"))})
+    with TrafficLog(tmp_path / "server") as server:
+        server.add_calls(CALLS)
+        server.db.execute("INSERT INTO unsent (receipt) SELECT receipt FROM calls")
+        bucket.send(server, url)
+    erase(project, "ada")
+    assert (b"SECRET" in bytes_in(url), b"PUBLIC" in bytes_in(url)) == (False, True)
 
 
 def test_a_refused_erasure_changes_nothing(project, log):

@@ -55,4 +55,7 @@ async def _ask(client: openai.AsyncOpenAI, llm: LLM, served: ServedCall) -> Json
     body = served.request | {"model": llm.model}
     path = "/chat/completions" if served.call.is_chat else "/completions"
     [choice] = (await client.post(path, body=body, cast_to=dict))["choices"]
-    return recorded_form(choice.get("message") or {"role": "assistant", "content": choice["text"]})
+    said = recorded_form(choice.get("message") or {"role": "assistant", "content": choice["text"]})
+    # A record has the assistant's whole turn.
+    prefill = served.options.get("prefill")
+    return said | {"content": prefill + (said["content"] or "")} if prefill else said

@@ -22,8 +22,6 @@ from etude.serving.champion import ChampionFollower
 from etude.serving.recording import Recording
 from etude.serving.versions import ServedVersion
 from etude.tracking.mirror import follow_alias
-from etude.traffic.log import TrafficLog
-from etude.traffic.writer import TrafficWriter
 from etude.utils.http import address_of, listening, require_token
 from etude.utils.processes import until_stopped, wait
 
@@ -105,15 +103,10 @@ def _learns_from_traffic(project: Project) -> bool:
 
 
 def _recording(project: Project) -> Recording:
-    folder = TrafficLog.folder_of(project)
     if not (config := _config(project)):
-        return Recording(
-            TrafficWriter(folder, TrafficSettings(), project.root), 0, CollectSettings()
-        )
-    settings = config.settings
+        return Recording.of(project, TrafficSettings(), CollectSettings())
     with blamed_on(config, "traffic"):
-        writer = TrafficWriter(folder, settings.traffic, project.root)
-    return Recording(writer, settings.traffic.explore, settings.collect)
+        return Recording.of(project, config.settings.traffic, config.settings.collect)
 
 
 @contextmanager

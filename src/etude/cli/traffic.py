@@ -18,7 +18,7 @@ from etude.schema.errors import Conflict, MissingValue, NotFound, Outage, Unknow
 from etude.schema.layout import Project
 from etude.schema.text import printable
 from etude.schema.traffic import user_hash
-from etude.traffic import erasure
+from etude.traffic import bucket, erasure
 from etude.traffic.counts import Tally, remarks, tallies
 from etude.traffic.log import LOG_FILE, TrafficLog
 from etude.traffic.stamps import Unwanted
@@ -36,6 +36,9 @@ def run(action: str | None, user: str | None, project: Path) -> None:
         raise Conflict("--user is for `etude traffic erase`.")
     files = Project(project)
     settings = compose(files.root).settings
+    if url := settings.traffic.url:
+        with TrafficLog(TrafficLog.folder_of(files)) as log:
+            bucket.fetch(log, url)
     if user:
         _erase(files, settings, user)
     elif (TrafficLog.folder_of(files) / LOG_FILE).exists():
@@ -86,6 +89,8 @@ def _erase(project: Project, settings: Settings, name: str) -> None:
         with TrafficLog(TrafficLog.folder_of(project)) as log:
             gone, theirs = erasure.erase(log, name), erasure.erased_traffic(log, name)
             swept = [sweep(each, cache, theirs) for each, cache in caches.items()]
+            if settings.traffic.url:
+                bucket.erase(log, settings.traffic.url, user_hash(name))
             erasure.compact(log)
         ids = {episode_id for done in swept for episode_id in done.episode_ids}
         versions = [line for each in projects for line in trained_on(each, theirs, ids)]

@@ -180,6 +180,13 @@ class TrafficSettings(Section):
     max_judged: Count = 1000  # episodes that `task.judge` newly scores in a run
     until: datetime | None = None  # a run takes the log as it stood then
 
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"(s3|gs)://[^/@?]+(/[^?]*)?|/.*", url):
+            raise ValueError("write s3://bucket/folder, gs://bucket/folder or an absolute path")
+        return url
+
     @field_validator("until", mode="before")
     @classmethod
     def _refuse_numbers(cls, until: object) -> object:

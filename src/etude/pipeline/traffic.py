@@ -11,6 +11,7 @@ from etude.schema.files import write_json
 from etude.schema.layout import Project
 from etude.schema.records import Split, Task
 from etude.schema.tables import TASKS
+from etude.traffic import bucket
 from etude.traffic.cut import Survey, find_cut, newly_rated, survey
 from etude.traffic.episodes import read_episodes
 from etude.traffic.judgements import judgements
@@ -23,9 +24,12 @@ log = logging.getLogger(__name__)
 
 
 def refresh_log(project: Project, settings: TrafficSettings) -> None:
-    """Deletes what is past `keep_days`."""
-    if ((folder := TrafficLog.folder_of(project)) / LOG_FILE).exists():
+    """Merges what is new in `url`, and deletes what is past `keep_days`."""
+    if ((folder := TrafficLog.folder_of(project)) / LOG_FILE).exists() or settings.url:
         with TrafficLog(folder) as traffic:
+            if settings.url:
+                bucket.expire_objects(settings.url, settings)
+                bucket.fetch(traffic, settings.url)
             expire(traffic, settings)
 
 

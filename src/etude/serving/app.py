@@ -30,8 +30,7 @@ def answering(
         return now.id if (now := served()) else None
 
     def health() -> dict[str, object]:
-        problems = {"recording_error": recording.problem} if recording and recording.problem else {}
-        return {"version": version(), "recording": bool(recording) and not problems, **problems}
+        return {"version": version(), **(recording.health if recording else {"recording": False})}
 
     async def feedback(request: Request) -> Response:
         check_access(request, token)
@@ -53,7 +52,7 @@ def answering(
     app.add_route("/metrics", metrics)
     app.add_middleware(monitor.middleware)
     with (
-        recording.writer.running() if recording else nullcontext(),
+        recording.running() if recording else nullcontext(),
         monitor.logging(),
         serving(app, listener, model.close),
     ):

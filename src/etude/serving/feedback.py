@@ -3,6 +3,9 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -10,13 +13,14 @@ from fastapi.responses import JSONResponse
 
 from etude.chat.openai_format import OpenAIMessage
 from etude.gateway.apis.base import parse, read_json
-from etude.schema.errors import Conflict, NotFound, suggest
+from etude.schema.errors import Conflict, NotFound, Outage, suggest
 from etude.schema.identity import digest
 from etude.schema.records import Json
 from etude.schema.text import json_text
 from etude.schema.traffic import Feedback
 from etude.serving.monitoring import note_of
 from etude.serving.recording import Recording, checked_name, header_text
+from etude.traffic.syncing import SEND_SECONDS
 from etude.traffic.writer import explained, feedback_key
 from etude.utils.http import ApiError, api_key, from_body
 
@@ -35,10 +39,8 @@ async def take_feedback(recording: Recording | None, request: Request) -> Respon
     said = await from_body(request, _read)
     key = feedback_key(retry_key or secrets.token_hex(), said)
     given = Feedback(time.time(), **said, key=key)
-    is_pending = given.receipt in recording.pending
-    kept = recording.writer.keep_feedback(given, api_key(request), is_pending=is_pending)
     try:
-        await asyncio.wait_for(asyncio.wrap_future(kept), _WAIT_SECONDS)
+        await asyncio.wait_for(_store(recording, given, api_key(request)), _WAIT_SECONDS)
     except NotFound:
         message = "No recorded reply has this id. Give the `id` of the reply, as it came."
         raise ApiError(404, "not_found", message, "id") from None
@@ -46,11 +48,38 @@ async def take_feedback(recording: Recording | None, request: Request) -> Respon
         message = f"This {_RETRY_HEADER} came before with other feedback. Give each its own."
         raise ApiError(409, "idempotency_conflict", message) from None
     except Exception as error:
-        why = "the log is busy." if isinstance(error, TimeoutError) else explained(error)
+        why = "it takes too long." if isinstance(error, TimeoutError) else explained(error)
         message = f"The feedback may not be stored, so send it again later: {why}"
         raise ApiError(503, "not_stored", message) from None
     note_of(request).receipt = quote(given.receipt or "")  # an imported one may hold anything
     return JSONResponse({"id": f"fb_{digest(key)}", "object": "feedback"})
+
+
+async def _store(recording: Recording, given: Feedback, key: str) -> None:
+    async def write() -> None:
+        is_pending = given.receipt in recording.pending
+        await asyncio.wrap_future(recording.writer.keep_feedback(given, key, is_pending=is_pending))
+
+    if not (bucket := recording.bucket):
+        return await write()
+    # Another server may have given the receipt, and may not have sent its call yet.
+    for pause in (0, 2 * SEND_SECONDS):
+        with suppress(NotFound):
+            await write()
+            break
+        await asyncio.sleep(pause)
+        await _shared(bucket.fetch)
+    else:
+        await write()
+    return await _shared(bucket.send)
+
+
+async def _shared(chore: Callable[[], Future[None]]) -> None:
+    """Waits for a run that other requests share, and so must not be cancelled."""
+    try:
+        await asyncio.shield(asyncio.wrap_future(chore()))
+    except NotFound as error:
+        raise Outage(str(error)) from None  # of the bucket, and not of the receipt
 
 
 def _read(body: bytes) -> Json:

@@ -4,20 +4,27 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from fastapi import Request
 
 from etude.config.sampling import DecodingSettings
+from etude.config.settings import TrafficSettings
 from etude.engines.model import PendingReply
 from etude.gateway.apis.base import ApiRequest
 from etude.gateway.response import CallRecorder, call_of, options_of
 from etude.schema.identity import digest
+from etude.schema.layout import Project
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
 from etude.schema.traffic import ServedCall
 from etude.serving.monitoring import RequestNote, note_of
 from etude.serving.versions import VersionedReply
+from etude.traffic.log import TrafficLog
+from etude.traffic.syncing import BucketSync
 from etude.traffic.writer import TrafficWriter
 from etude.utils.http import ApiError, api_key
 
@@ -34,15 +41,32 @@ class Recording:
     writer: TrafficWriter
     explore: float  # the share of sessions
     exploration: DecodingSettings  # with which those are sampled
+    bucket: BucketSync | None
     pending: set[str] = field(default_factory=set)  # the receipts of replies that have not ended
 
+    @classmethod
+    def of(cls, project: Project, traffic: TrafficSettings, exploration: DecodingSettings) -> Self:
+        writer = TrafficWriter(folder := TrafficLog.folder_of(project), traffic, project.root)
+        bucket = BucketSync(folder, traffic) if traffic.url else None
+        return cls(writer, traffic.explore, exploration, bucket)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # The bucket ends last, so that it takes the last calls.
+        with self.bucket.running() if self.bucket else nullcontext(), self.writer.running():
+            yield
+
     @property
-    def problem(self) -> str | None:
-        return self.writer.problem
+    def health(self) -> Json:
+        problems = {
+            "recording_error": self.writer.problem,
+            "bucket_error": self.bucket and self.bucket.problem,
+        }
+        return {"recording": not self.writer.problem} | {k: v for k, v in problems.items() if v}
 
     def explores(self, session: str | None) -> bool:
         draw = int(digest("explore", session), 16) / 2**64 if session else random.random()
-        return draw < self.explore and not self.problem
+        return draw < self.explore and not self.writer.problem
 
 
 def recorder_for(recording: Recording | None, request: Request, body: ApiRequest) -> CallRecorder:

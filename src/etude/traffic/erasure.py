@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from etude.schema.errors import Outage, explain_full_disk
 from etude.schema.traffic import receipt_hash, session_hash, user_hash
@@ -23,12 +24,27 @@ def erase(log: TrafficLog, name: str) -> Counts:
     user, now = user_hash(name), time.time()
     # First, so that a call which a server still holds cannot follow the search.
     _remember(log, user, {user: now})
-    query = "SELECT receipt, at, session FROM calls WHERE voter = ?"
-    calls = log.db.execute(query, (user,)).fetchall()
-    sessions = {session: session_hash(session) for *_, session in calls if session}
+    return _delete(log, user, now, until=math.inf)
+
+
+def follow(log: TrafficLog, user: str, hashes: dict[str, float]) -> None:
+    """Repeats another log's erasure, from the hashes that it remembers. Later calls stay."""
+    _remember(log, user, hashes)
+    named = "SELECT session FROM calls WHERE session NOTNULL UNION SELECT session FROM feedback"
+    theirs = [name for (name,) in log.db.execute(named) if name and session_hash(name) in hashes]
+    _delete(log, user, hashes[user], until=hashes[user], known_sessions=theirs)
+
+
+def _delete(
+    log: TrafficLog, user: str, now: float, until: float, known_sessions: Sequence[str] = ()
+) -> Counts:
+    query = "SELECT receipt, at, session FROM calls WHERE voter = ? AND at <= ?"
+    calls = log.db.execute(query, (user, until)).fetchall()
+    names = [*known_sessions, *(session for *_, session in calls if session)]
+    sessions = {session: session_hash(session) for session in names}
     _remember(log, user, dict.fromkeys(sessions.values(), now))
     for session, voter in sessions.items():
-        calls += log.db.execute(f"{query} AND session = ?", (voter, session))
+        calls += log.db.execute(f"{query} AND session = ?", (voter, until, session))
     receipts = [(receipt,) for receipt in {receipt for receipt, *_ in calls}]
     # A clock may be ahead. And a file's row with no time is dated anew by each import.
     latest = max([now, *(at for _, at, _ in calls)])
@@ -36,7 +52,8 @@ def erase(log: TrafficLog, name: str) -> Counts:
     _remember(log, user, times | {receipt_hash(receipt): math.inf for (receipt,) in receipts})
     with log.writing(is_durable=True) as db:
         said = db.executemany("DELETE FROM feedback WHERE receipt = ?", receipts).rowcount
-        said += db.executemany("DELETE FROM feedback WHERE session = ?", zip(sessions)).rowcount
+        of_session = "DELETE FROM feedback WHERE session = ? AND at <= ?"
+        said += db.executemany(of_session, [(session, until) for session in sessions]).rowcount
         served = db.executemany("DELETE FROM calls WHERE receipt = ?", receipts).rowcount
         forget_judgements(db)
     return Counts(served, said)

@@ -50,6 +50,11 @@ CREATE INDEX IF NOT EXISTS feedback_by_session ON feedback (session) WHERE sessi
 CREATE TABLE IF NOT EXISTS erased (
     hash TEXT NOT NULL, owner TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (hash, owner)
 ) WITHOUT ROWID;
+-- With `traffic.url`: the calls and feedback to upload, and the objects and hours that are merged.
+CREATE TABLE IF NOT EXISTS unsent (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, receipt TEXT, key TEXT
+);
+CREATE TABLE IF NOT EXISTS fetched (name TEXT PRIMARY KEY) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT_VERSION};
 """
 
@@ -171,15 +176,17 @@ class TrafficLog:
             query = "SELECT (SELECT count(*) FROM calls), (SELECT count(*) FROM feedback)"
             return Counts(*self.db.execute(query).fetchone())
 
-    def calls(self) -> Iterator[ServedCall]:
-        """All of them, in the order that they were added."""
-        for (record,) in self.db.execute("SELECT record FROM calls ORDER BY number"):
+    def calls(self, where: str = "true", *values: object) -> Iterator[ServedCall]:
+        """Those that meet a condition in SQL, in the order that they were added."""
+        query = f"SELECT record FROM calls WHERE {where} ORDER BY number"
+        for (record,) in self.db.execute(query, values):
             yield ServedCall.from_json(json.loads(record))
 
-    def feedback(self) -> Iterator[Feedback]:
-        """All of it, in the order that it was added."""
+    def feedback(self, where: str = "true", *values: object) -> Iterator[Feedback]:
+        """That which meets a condition in SQL, in the order that it was added."""
         columns = "at, receipt, session, score, correction, comment, key"
-        for row in self.db.execute(f"SELECT {columns} FROM feedback ORDER BY number"):
+        query = f"SELECT {columns} FROM feedback WHERE {where} ORDER BY number"
+        for row in self.db.execute(query, values):
             at, receipt, session, score, correction, *rest = row
             yield Feedback(at, receipt, session, score, json.loads(correction or "null"), *rest)
 

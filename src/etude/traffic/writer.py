@@ -105,7 +105,10 @@ class TrafficWriter:
     def _write_calls(self, calls: list[ServedCall], api_key: str) -> None:
         # One choice that the hook fails on shares its prompt with the others.
         kept = [found for served in calls if (found := self._retention.call(served, api_key))]
-        self.recorded += self._opened().add_calls(kept)
+        with (traffic := self._opened()).writing(is_durable=False) as db:
+            if (added := traffic.add_calls(kept)) and self._settings.url:
+                db.execute("INSERT INTO unsent (receipt) VALUES (?)", (kept[0].receipt,))
+        self.recorded += added
 
     def _write_feedback(self, given: Feedback, api_key: str, is_pending: bool) -> None:
         kept, traffic = self._retention.feedback(given, api_key), self._opened()
@@ -114,7 +117,9 @@ class TrafficWriter:
             query = "SELECT 1 FROM feedback WHERE key > ?1 || ':' AND key < ?1 || ';' AND key != ?2"
             if db.execute(query, (retry, given.key)).fetchone():
                 raise Conflict("this Idempotency-Key came before, with other feedback.")
-            traffic.add_feedback([kept] if kept else [], may_be_early=is_pending)
+            added = kept and traffic.add_feedback([kept], may_be_early=is_pending)
+            if added and self._settings.url:
+                db.execute("INSERT INTO unsent (key) VALUES (?)", (given.key,))
 
     def _work(self) -> None:
         expires_at = 0.0
@@ -196,4 +201,4 @@ def explained(error: BaseException) -> str:
     """Why a write failed, in words that a client of the server may read."""
     if isinstance(error, DiskFull):
         return "the disk is full."
-    return str(error) if isinstance(error, EtudeError) else f"the log failed: {error!r:.200}."
+    return str(error) if isinstance(error, EtudeError) else f"{error!r:.200}."
