@@ -20,7 +20,7 @@ export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-unattended test-algorithms test-envs test-gpu test-quantized lint env examples constraints
-.PHONY: bench bench-reward
+.PHONY: bench bench-reward bench-traffic
 
 run: $(READY)
 	.venv/bin/dvc repro
@@ -69,6 +69,11 @@ bench: $(READY) $(TRL_PYTHONS:%=%.ready)
 
 bench-reward:
 	$(MAKE) bench PARTS=time_to_reward
+
+# Three seeds of a week in production, in a new folder.
+bench-traffic: $(READY)
+	folder=$$(mktemp -d) && for seed in 0 1 2; do \
+		.venv/bin/python benchmarks/traffic.py $$folder/$$seed --seed $$seed || exit; done
 
 env: $(READY)
 
