@@ -127,7 +127,7 @@ def _beyond(project: Project, settings: Settings, dvc: DvcObjects) -> Iterator[s
     yield "This cannot reach:"
     for remote in dvc.remotes:
         command = f"dvc gc --workspace --cloud --remote {shlex.quote(remote)}"
-        yield f"  DVC's remote. After `dvc repro`, `{command}` deletes all earlier runs there."
+        yield f"  DVC's remote. After `dvc repro` and `dvc push`, `{command}` deletes the rest."
     if cache := dvc.shared_cache:
         yield f"  DVC's shared cache, {cache}. After `dvc repro`, see `dvc gc --projects`."
     if settings.paths.persist_root:

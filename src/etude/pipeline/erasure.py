@@ -4,6 +4,7 @@ What a stage can make again is deleted, and the history, which none can, is rewr
 """
 
 import logging
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -120,7 +121,7 @@ def trained_on(
         batches = (Provenance.read(checkpoint) or Provenance()).trained
         tasks = (task for batch in batches for task in batch.marks.items())
         if any(name in episode_ids or marks.get("voter") in hashes for name, marks in tasks):
-            found.setdefault(Version.read(checkpoint).id, []).append(str(checkpoint))
+            found.setdefault(Version.read(checkpoint).id, []).append(os.path.relpath(checkpoint))
     champion = champion_id(history.events())
     return [
         f"{version}{', the champion' * (version == champion)}: {', '.join(places)}"
