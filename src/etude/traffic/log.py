@@ -79,6 +79,8 @@ class TrafficLog:
             check_format(self.path, found)
             self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON;")
             if not found:
+                # A project that is older than traffic does not ignore it.
+                (folder / ".gitignore").write_text("*\n")
                 self.db.executescript(_TABLES)
         except (OSError, sqlite3.Error) as error:
             raise Inaccessible(f"{self.path} cannot be opened: {error}.") from error
