@@ -12,7 +12,8 @@ Matrix = NDArray[np.floating]
 # The prior's standard deviations, in units of score: of what a label's name says about a request,
 # of what similar requests say, and of one rating.
 _BY_NAME, _BY_NEIGHBOURS, _NOISE = 0.1, 0.4, 0.3
-_LOCALITY = 3.5  # how fast a rating's bearing falls with the cosine distance
+_LOCALITY = 2.0  # how fast a rating's bearing falls with the cosine distance
+_OPTIMISM = 0.3  # added to the score of a choice that has never been liked
 _LEAST_RATINGS = 30
 _BY_CHANCE = 0.01
 
@@ -51,14 +52,20 @@ class ChoiceRewardModel:
         return bool(pearsonr(foretold, self._scores, alternative="greater").pvalue < _BY_CHANCE)
 
     def best(self, requests: Sequence[int]) -> list[int]:
-        """The choice with the highest expected score, for each of these requests."""
+        """The most promising choice for each of these requests.
+
+        One that has less than its share of the likes gets a bonus. Else a label that the model
+        never gives, or whose requests are new, would never be tried.
+        """
         rows = np.array(requests, dtype=int)
         nearness = self._nearness(rows)
         expected = [
             self._covariance(rows, np.full(len(rows), choice), nearness) @ self._weights
             for choice in range(self._count)
         ]
-        return [int(choice) for choice in np.argmax(expected, 0)]
+        likes = np.bincount(self._chosen, self._scores, self._count)
+        bonus = _OPTIMISM * (1 - likes / likes.mean()).clip(min=0)
+        return [int(choice) for choice in np.argmax(expected + bonus[:, None], 0)]
 
     def _nearness(self, rows: NDArray[np.int_]) -> Matrix:
         cosines = self._requests[rows] @ self._requests[self._rated].T
