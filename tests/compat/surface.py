@@ -20,15 +20,14 @@ from etude.cli.main import _parser
 from etude.config.components import ComponentSettings
 from etude.config.settings import Settings
 from etude.gateway.recording import Gateway
-from etude.gateway.routes import add_serving_routes
 from etude.pipeline import flows, run_stage
 from etude.schema import tables
 from etude.schema.records import Call, Span, Status
 from etude.schema.transcripts import Transcript
+from etude.serving.app import server_app
 from etude.store.interface import OPERATIONS, Store
 from etude.store.types import Attempt
 from etude.store.wire import PREFIX
-from etude.utils.http import new_app
 
 SNAPSHOT = Path(__file__).with_name("public.txt")
 REPOSITORY = Path(__file__).parents[2]
@@ -80,7 +79,7 @@ def commands():
 
 def routes():
     model = SimpleNamespace(name="policy")
-    add_serving_routes(app := new_app(), model, None)
+    app, _ = server_app(model, lambda: None, None, None)
     Gateway(None, "", model).add_routes(app)
     for route in app.routes:
         yield from (f"route {method} {route.path}" for method in route.methods - {"HEAD"})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 
 from etude.engines.model import Model
 from etude.gateway.routes import add_serving_routes, check_access
@@ -25,7 +25,21 @@ def answering(
     recording: Recording | None = None,
 ) -> Iterator[None]:
     """Serves a model whose replies are a `VersionedModel`'s. `served` gives the present version."""
+    app, monitor = server_app(model, served, token, recording)
+    with (
+        recording.running() if recording else nullcontext(),
+        monitor.logging(),
+        serving(app, listener, model.close),
+    ):
+        yield
 
+
+def server_app(
+    model: Model,
+    served: Callable[[], ServedVersion | None],
+    token: str | None,
+    recording: Recording | None,
+) -> tuple[FastAPI, Monitor]:
     def version() -> str | None:
         return now.id if (now := served()) else None
 
@@ -51,9 +65,4 @@ def answering(
     app.add_route(FEEDBACK_ROUTE, feedback, ["POST"])
     app.add_route("/metrics", metrics)
     app.add_middleware(monitor.middleware)
-    with (
-        recording.running() if recording else nullcontext(),
-        monitor.logging(),
-        serving(app, listener, model.close),
-    ):
-        yield
+    return app, monitor
