@@ -1,9 +1,12 @@
+import os
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
 from etude.cli import traffic as command
+from etude.cli.main import main
 from etude.pipeline.lock import project_lock
 from etude.schema.errors import MissingValue, NotFound, ProjectBusy, UnknownName
 from etude.schema.traffic import Feedback
@@ -128,3 +131,18 @@ def test_the_counts_cap_a_loud_user_and_are_harmless_in_a_terminal(project, caps
     assert text.splitlines()[1].split() == ["2024-10-04", "base", "330", "330", "100%", "0.600"]
     assert r"imported:\x1b[2J model" in text and "\x1b" not in text
     assert "Comments: 1." in text and "wait_hours: 1 replies" in " ".join(text.split())
+
+
+def test_a_command_reads_the_env_file_of_the_project_that_it_is_given(
+    project, log, tmp_path_factory, monkeypatch
+):
+    url = str(tmp_path_factory.mktemp("bucket"))
+    log.add_calls(CALLS)
+    log.db.execute("INSERT INTO unsent (receipt) SELECT receipt FROM calls")
+    bucket.send(log, url)
+    project.set(traffic={"url": "${oc.env:ITS_BUCKET}"})
+    (project.root / ".env").write_text(f"ITS_BUCKET={url}\n")
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    with patch.dict(os.environ):
+        main(["traffic", "erase", "--user", "ada", "--project", str(project.root)])
+    assert (b"SECRET" in bytes_in(url), b"PUBLIC" in bytes_in(url)) == (False, True)

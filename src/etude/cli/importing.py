@@ -5,7 +5,6 @@ from pathlib import Path
 
 from etude.cli.output import print_lines
 from etude.config.compose import compose
-from etude.config.environment import load_env_file
 from etude.config.secrets import concealed
 from etude.importing.entries import REFUSALS, Reason
 from etude.importing.importer import Summary, import_files
@@ -23,7 +22,6 @@ def run(files: list[Path], project: Path, score: str | None, scale: str | None) 
         raise NotFound(
             f"{project.resolve()} has no params.yaml. Run `etude init`, or give --project."
         )
-    load_env_file(project)
     settings = compose(project).settings.traffic
     given = Scale.parse(scale) if scale else None
     summary = import_files(files, Project(project), settings, score, given)

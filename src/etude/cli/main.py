@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
+from etude.config.environment import load_env_file
 from etude.pipeline.entrypoint import user_facing
 
 _HOST = "default: ETUDE_HOST, or 127.0.0.1. Any address but loopback needs ETUDE_TOKEN"
@@ -25,6 +26,8 @@ def main(
     module, function = (_SHARED[name], name) if name in _SHARED else (name, "run")
     module = "importing" if name == "import" else module  # a keyword cannot name a module
     with user_facing(), within or nullcontext():
+        # With --project, its token, secrets and tracker are not in this folder's .env.
+        load_env_file(options.get("project", Path()))
         getattr(importlib.import_module(f"etude.cli.{module}"), function)(**options)
 
 
