@@ -1,15 +1,17 @@
 """Two nights of a tiny model, and then a search of every file for what was erased."""
 
 import gzip
+import socket
 import sqlite3
 from contextlib import closing, suppress
 
+import httpx2
 import pyarrow.parquet as pq
 import pytest
 from dvc.repo import Repo
 from tokenizers import Tokenizer
 
-from etude.cli import champion, commands
+from etude.cli import champion, commands, serve
 from etude.cli import traffic as command
 from etude.history.folder import History
 from etude.pipeline import erasure
@@ -18,7 +20,9 @@ from etude.schema.tables import are_whole
 from etude.schema.version import Version, is_intact
 from etude.tracking import connection
 from etude.tracking.mirror import TrackingTarget
+from etude.utils.http import address_of
 from tests.support.marked_traffic import USERS, add_day, learn_from_traffic, marker
+from tests.support.scripted import PATIENCE
 
 ERASED = [users[0] for users in USERS.values()]
 
@@ -57,6 +61,22 @@ def trace_count(project):
     return len(client.search_traces(locations=[experiment], include_spans=False))
 
 
+def version_that_answers(project, name, monkeypatch):
+    """Runs `etude serve` for one request."""
+    listener, replies = socket.create_server(("127.0.0.1", 0)), []
+
+    def ask(*_):
+        url, body = f"{address_of(listener)}/v1/completions", {"prompt": "a", "max_tokens": 1}
+        replies.append(httpx2.post(url, json=body, timeout=PATIENCE, trust_env=False))
+
+    with monkeypatch.context() as once:
+        once.setattr(serve, "listening", lambda *_: listener)
+        once.setattr(serve, "wait", ask)
+        once.setattr(serve.ChampionFollower, "follow", ask)
+        serve.run(name, project.root, None, 0, record=False)
+    return replies[0].raise_for_status().headers["x-etude-version"]
+
+
 def test_expiry_and_erasure_leave_no_text_and_a_project_that_works(
     project, byte_model, monkeypatch, capsys
 ):
@@ -70,7 +90,6 @@ def test_expiry_and_erasure_leave_no_text_and_a_project_that_works(
     add_day(project, 2)
     add_day(project, 1)
     night(project)
-    champion.promote(project.root)
     history, markers = History.of(project.files), [*map(marker, ERASED)]
 
     expired = [f"{marker(user)}9" for users in USERS.values() for user in users]
@@ -96,6 +115,8 @@ def test_expiry_and_erasure_leave_no_text_and_a_project_that_works(
     for user in ERASED:
         command.run("erase", user, project.root)
         said.append(capsys.readouterr().out)
+    champion.promote(project.root)
+    answered_by = [version_that_answers(project, name, monkeypatch) for name in (None, "champion")]
     assert holders(project, *markers) == []
     assert 0 < trace_count(project) < traces
     assert "traffic/log.db" in holders(project, marker(USERS["train"][1]))
@@ -108,6 +129,7 @@ def test_expiry_and_erasure_leave_no_text_and_a_project_that_works(
         [False, False],
         [False, False],
     ]
+    assert answered_by == [trained[1]] * 2
     assert history.champion.is_whole and is_intact(project.files.checkpoint("v1"))
     champion.rollback(project.root)
     assert history.champion.card.id == trained[0]
