@@ -309,3 +309,11 @@ def test_the_command_reports_and_refuses_an_unclear_scale(site, capfd):
     assert "--scale" in said.err
     main([*command, "--scale", "1-5"])
     assert site.scores == {"a": 0.75}
+
+
+def test_what_stands_for_an_empty_cell_is_neither_a_correction_nor_a_time(site):
+    rows = [f"{n},Hi {n},Hello,1,{cell}," for n, cell in enumerate(["N/A", "#N/A", " - ", "No"])]
+    rows += [f"{year},Hi,Hello,1,,{year}-01-01T00:00:00Z" for year in ("0001", "9999")]
+    summary = site.take(site.table("id,prompt,response,score,correction,timestamp", *rows))
+    assert (summary.feedback, summary.left) == (4, {Reason.BAD_TIME: 2})
+    assert [said.correction["content"] for said in site.feedback if said.correction] == ["No"]

@@ -12,9 +12,16 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from etude.config.settings import TrafficSettings
 from etude.importing.entries import Reason
 from etude.importing.scores import Scale
+from etude.pipeline.traffic import present_cut
+from etude.schema.layout import Project
 from etude.schema.queries import tool_call
+from etude.traffic.counts import tallies
+from etude.traffic.episodes import read_episodes
+from etude.traffic.erasure import compact, erase
+from tests.support.episodes import users_in
 
 ASK, SAID = {"role": "user", "content": "Dim it"}, {"role": "assistant", "content": "Done."}
 TOOL = {"type": "function", "function": {"name": "dim", "parameters": {"type": "object"}}}
@@ -59,8 +66,9 @@ def test_opentelemetry_spans_and_their_evaluations(site):
     attributes = [{"key": key, "value": {"stringValue": text}} for key, text in about.items()]
     record = {"eventName": "gen_ai.evaluation.result", "attributes": attributes}
     events = {"resourceLogs": [{"scopeLogs": [{"logRecords": [record]}]}]}
+    files = site.file(json.dumps(events, indent=2), suffix=".json"), site.file(*lines)
 
-    summary = site.take(site.file(json.dumps(events, indent=2), suffix=".json"), site.file(*lines))
+    summary = site.take(*files, score="thumb")
 
     assert summary.left == {Reason.NO_CONTENT: 1, Reason.NOT_A_CALL: 1}
     first, last = site.calls
@@ -68,6 +76,7 @@ def test_opentelemetry_spans_and_their_evaluations(site):
     assert (first.call.response, last.call.response, last.call.tools) == (USE, SAID, [TOOL])
     assert (last.user, last.session, last.version) == ("ada", "s", "imported:big")
     assert (last.call.temperature, site.scores) == (0, {"first": 0, "last": 1})
+    assert all(said.is_by_model for said in site.feedback)
 
 
 @pytest.fixture(scope="module")
@@ -175,3 +184,33 @@ def test_scores_of_several_names_do_not_mix(site):
     assert not site.scores
     assert site.take(scores, score="toxicity", scale=Scale(1, 0)).left == {Reason.OTHER_SCORE: 1}
     assert site.scores == {"o": 0.25}
+
+
+def test_a_models_score_trains_but_is_no_evidence_and_yields_to_a_persons(site):
+    [trained], [held_out] = users_in("train", 1), users_in("test", 1)
+    traces = {"one": trained, "two calls": trained, "held out": held_out, "both": trained}
+    rows = [generation(t * 2, t, [ASK], SAID) | {"user_id": user} for t, user in traces.items()]
+    rows += [generation("second", "two calls", [ASK], SAID, 1) | {"user_id": trained}]
+    rows += [score("both", "quality", 1)]
+    rows += [score(trace, "quality", 0.25, source="EVAL") for trace in traces]
+    assert site.take(path := site.file(*rows), score="quality").feedback == 5
+    assert site.take(path, score="quality").feedback == 0
+    cut, found = present_cut(Project(site.root), TrafficSettings(wait_hours=0))
+    with site.log() as log:
+        labels = [(e.session, e.score, e.labelled_by) for e in read_episodes(log, cut, {})]
+        [tally] = tallies(log).values()
+    assert sorted(labels) == [
+        ("both", 1, "people"),
+        ("held out", None, None),
+        ("one", 0.25, "model"),
+        *[("two calls", 0.25, "model")] * 2,
+    ]
+    assert (sum(found.rated.values()), tally.rated, tally.score) == (1, 1, 1)
+
+
+def test_an_erasure_takes_the_ids_that_a_persons_calls_had_elsewhere(site):
+    site.take(site.file(generation("SECRET-1", "t", [ASK], SAID) | {"user_id": "Zoe\u0308"}))
+    with site.log() as log:
+        assert erase(log, "Zo\xeb").calls == 1
+        compact(log)
+    assert b"SECRET" not in site.stored_bytes()

@@ -5,6 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from etude.schema.queries import tool_call
+from etude.traffic import erasure
+from etude.traffic.log import TrafficLog
+from tests.support.scripted import Pause, scripted
 
 CALL = tool_call("1", "weather", '{"city": "Zürich"}')
 AS_OBJECT = CALL | {"function": {"name": "weather", "arguments": {"city": "Zürich"}}}
@@ -83,3 +86,29 @@ def test_feedback_and_metrics_are_guarded_as_the_other_routes(serve, token, stat
     assert server.http.post("/v1/feedback", json=body, headers=page).status_code == status
     assert server.http.get("/metrics", headers=page).status_code == status
     assert server.feedback == []
+
+
+def test_feedback_on_a_reply_that_is_not_in_the_log_yet_goes_with_its_user(serve):
+    server = serve(scripted(["Once upon ", pause := Pause()]))
+    with server.chat(stream=True, user="ann") as stream, TrafficLog(server.folder) as log:
+        assert server.rate(id=next(stream).id, comment="ann's view").status_code == 200
+        [said] = server.feedback
+        assert erasure.knows(log, "ann") and erasure.erase(log, "ann") == (0, 1)
+        # As another server's upload would bring it back.
+        assert log.add_feedback([said], may_be_early=True) == 0
+        pause.over.set()
+        list(stream)
+    assert (server.calls, server.feedback) == ([], [])
+
+
+def test_a_name_is_the_same_however_its_accents_are_sent(serve):
+    server, whole, apart = serve(), "Zo\xeb", "Zoe\u0308"
+    server.chat(user=apart)
+    server.chat(user=whole)
+    for name in (whole.encode(), apart.encode(), whole.encode("latin-1")):
+        body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+        who = {"X-Etude-User": name, "X-Etude-Session": name}
+        assert server.http.post("/v1/chat/completions", json=body, headers=who).is_success
+    assert server.rate(session=apart, score=1).is_success
+    with TrafficLog(server.folder) as log:
+        assert erasure.erase(log, f"{apart} ") == (5, 1)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from etude.config.references import standing_for
+from etude.config.secrets import MASK
 from etude.config.settings import TrafficSettings
 from etude.schema.errors import InvalidCode
 from etude.schema.queries import tool_call
@@ -97,3 +98,23 @@ def test_what_is_too_old_is_not_stored_and_leaves_every_file(tmp_path, monkeypat
         assert expire(log, TrafficSettings()) == (0, 0)
         assert (expire(log, settings), log.counts()) == ((5, 2), (1, 1))
         assert (b"bygone" in (disk := bytes_in(tmp_path)), b"recent" in disk) == (False, True)
+
+
+def test_a_sessions_feedback_expires_with_its_last_call(tmp_path):
+    ages = {"ended": ("ended", 3), "early": ("going", 3), "late": ("going", 1)}
+    with TrafficLog(tmp_path) as log:
+        for receipt, (session, days) in ages.items():
+            log.add_calls([replace(served(receipt=receipt, age=days * DAY), session=session)])
+        log.add_feedback(
+            Feedback(time.time(), session=s, score=1) for s in ("ended", "going", "new")
+        )
+        assert expire(log, TrafficSettings(keep_days=2)) == (2, 1)
+        assert [said.session for said in log.feedback()] == ["going", "new"]
+
+
+def test_a_key_in_metadata_is_masked_however_it_is_named(tmp_path):
+    keys = ["token", "openaiApiKey", "x-api-key", "secret_key", "Helicone-Auth", "AUTHORIZATION"]
+    others = dict.fromkeys(["max_tokens", "author", "cache_key"], "kept")
+    given = replace(served(), metadata=dict.fromkeys(keys, "private") | others)
+    kept = Retention(TrafficSettings(), tmp_path).call(given).metadata
+    assert {name: value for name, value in kept.items() if value != MASK} == others

@@ -10,6 +10,7 @@ from dateutil import parser as dates
 from etude.data.examples.fields import is_blank, is_missing, parsed, snake_case
 from etude.importing.entries import Context, Reason, Skip
 from etude.schema.records import Json
+from etude.schema.traffic import plain_name
 
 REPLY_IDS = (
     *("receipt", "response_id", "completion_id", "reply_id", "message_id", "observation_id"),
@@ -57,7 +58,7 @@ def _id(value: Any) -> str | None:
     if is_missing(value) or isinstance(value, list | bool):
         return None
     # pandas writes 17 as 17.0 in a column that has a gap.
-    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
+    return re.sub(r"^(\d+)\.0$", r"\1", plain_name(str(value)))
 
 
 def context_of(*sources: Columns, trace: str | None = None) -> Context:
@@ -82,9 +83,8 @@ def read_time(given: Any) -> float | None:
     """Seconds since 1970, from a date or from such a count in any unit. With no zone it is UTC."""
     if is_missing(given) or given in (0, "0"):
         return None
-    text = str(given).strip()
+    text, (earliest, latest) = str(given).strip(), _YEARS_2000_TO_2100
     with suppress(ValueError, OverflowError):
-        earliest, latest = _YEARS_2000_TO_2100
         for per_second in (1, 1e3, 1e6, 1e9):
             if earliest <= (seconds := float(text) / per_second) < latest:
                 return seconds
@@ -92,7 +92,10 @@ def read_time(given: Any) -> float | None:
         time = datetime.fromisoformat(text)
     except ValueError:
         time = _written_date(text)
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    # Programs write the year 1 or 9999 for "none".
+    if not earliest <= (seconds := time.replace(tzinfo=time.tzinfo or UTC).timestamp()) < latest:
+        raise Skip(Reason.BAD_TIME, repr(text[:40]))
+    return seconds
 
 
 def _written_date(text: str) -> datetime:

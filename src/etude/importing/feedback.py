@@ -1,6 +1,7 @@
 """Verdicts as feedback. They are added last, when all the calls of a command are known."""
 
 import json
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,9 +23,11 @@ from etude.traffic.retention import Retention
 
 _KEY = "import-"
 _ROWS_AT_ONCE = 2000
+_NONE = re.compile(r"\s*(#?n/a|[-\u2013\u2014]+)\s*", re.IGNORECASE)  # as people fill an empty cell
 _LAST_IMPORTED = f"""
     SELECT score, correction, comment FROM feedback
-    WHERE {{}} = :name AND key GLOB '{_KEY}*' AND at = coalesce(:at, at) ORDER BY number DESC"""
+    WHERE {{}} = :name AND key GLOB '{_KEY}*' AND at = coalesce(:at, at)
+    AND is_by_model = :is_by_model ORDER BY number DESC"""
 
 
 class FeedbackWriter:
@@ -44,8 +47,8 @@ class FeedbackWriter:
         self._log, self._receipts, self._retention = log, receipts, retention
         self._name, self._scale, self._now = name, scale, time.time()
         self._verdicts: dict[Path, list[Verdict]] = defaultdict(list)
-        # By what it is about, and its time if it has one.
-        self._said: dict[tuple[Target, float | None], tuple[str, Feedback]] = {}
+        # By what it is about, its time if it has one, and whether a model gave it.
+        self._said: dict[tuple[Target, float | None, bool], tuple[str, Feedback]] = {}
         self.taken = 0
 
     def add(self, path: Path, verdict: Verdict) -> None:
@@ -63,7 +66,7 @@ class FeedbackWriter:
                     scale = scales.get(verdict.name or verdict.column)
                     yield from guarded(verdict.place, self._read, verdict, scale, source)
         new = []
-        for (target, at), (place, feedback) in self._said.items():
+        for (target, at, _), (place, feedback) in self._said.items():
             if self._is_known(feedback, target, at):
                 yield Skip(Reason.ALREADY_THERE, place=place)
             else:
@@ -104,7 +107,8 @@ class FeedbackWriter:
 
     def _read(self, verdict: Verdict, scale: Scale | None, source: str) -> Iterator[Entry]:
         score, at = self._share(verdict, scale), read_time(verdict.at)
-        correction = None if is_missing(verdict.correction) else read_correction(verdict.correction)
+        is_none = is_missing(verdict.correction) or _NONE.fullmatch(str(verdict.correction))
+        correction = None if is_none else read_correction(verdict.correction)
         comment = None if is_missing(verdict.comment) else str(verdict.comment).strip()
         if score is None and not (correction or comment):
             raise Skip(Reason.NO_VERDICT)
@@ -119,18 +123,19 @@ class FeedbackWriter:
         given = Feedback(at or self._now, *target, score, correction, comment)
         if not (kept := self._retention.feedback(given)):
             raise Skip(Reason.NOT_KEPT)
-        if earlier := self._said.pop((target, at), None):
+        about = target, at, verdict.is_by_model
+        if earlier := self._said.pop(about, None):
             yield Skip(Reason.REPLACED, place=earlier[0])
             kept = _after(earlier[1], kept)
-        key = _KEY + digest(source, target, at, kept.score, kept.correction, kept.comment)
-        self._said[target, at] = verdict.place, replace(kept, key=key)
+        key = _KEY + digest(source, *about, kept.score, kept.correction, kept.comment)
+        self._said[about] = verdict.place, replace(kept, key=key, is_by_model=verdict.is_by_model)
 
     def _is_known(self, feedback: Feedback, target: Target, at: float | None) -> bool:
         """Whether this very file gave it before, or another did and none has changed it since."""
         db, column = self._log.db, "receipt" if target.receipt else "session"
         if db.execute("SELECT 1 FROM feedback WHERE key = ?", (feedback.key,)).fetchone():
             return True
-        about = {"name": target.receipt or target.session, "at": at}
+        about = vars(feedback) | {"name": target.receipt or target.session, "at": at}
         last = db.execute(_LAST_IMPORTED.format(column), about).fetchone()
         correction = feedback.correction and json.dumps(feedback.correction)
         return bool(last == (feedback.score, correction, feedback.comment))

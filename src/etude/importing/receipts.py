@@ -5,19 +5,25 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from etude.importing.entries import Reason, Skip
+from etude.schema.errors import explain_full_disk
 from etude.schema.identity import digest
 from etude.schema.messages import Message
 from etude.traffic.log import TrafficLog
 
-# `id` and `content` are hashes, so the table holds nothing that a user wrote.
+# `id` and `content` are hashes. A receipt may name a person, so a row goes with its call.
 _TABLE = """
+BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS imported_ids (
     id TEXT NOT NULL,
     receipt TEXT NOT NULL,
     content TEXT NOT NULL,
     is_trace INTEGER NOT NULL,
     PRIMARY KEY (id, receipt)
-) WITHOUT ROWID"""
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS imported_ids_by_receipt ON imported_ids (receipt);
+CREATE TRIGGER IF NOT EXISTS forget_imported_ids AFTER DELETE ON calls
+BEGIN DELETE FROM imported_ids WHERE receipt = old.receipt; END;
+COMMIT;"""
 _NAMED = """
     SELECT receipt, is_trace, session FROM imported_ids JOIN calls USING (receipt)
     WHERE id = ? AND choice = 0 ORDER BY at DESC, number DESC"""
@@ -41,9 +47,8 @@ class Target(NamedTuple):
 class Receipts:
     def __init__(self, log: TrafficLog) -> None:
         self._log = log
-        with log.writing(is_durable=False) as db:
-            db.execute(_TABLE)
-            db.execute("DELETE FROM imported_ids WHERE receipt NOT IN (SELECT receipt FROM calls)")
+        with explain_full_disk():
+            log.db.executescript(_TABLE)
 
     def receipt(self, names: Names, unsaved: dict[str, Names]) -> str:
         """The call's own id, unless another has that, as where each file counts its rows from 1."""

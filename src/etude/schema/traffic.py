@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from typing import Literal, Self
+from unicodedata import normalize
 
 from etude.schema.identity import digest
 from etude.schema.records import Call, Json, Split, Task
@@ -42,13 +43,20 @@ class ServedCall:
     @property
     def voter(self) -> str:
         """Who stands behind it, as a hash: the user, or else the session, or else the question."""
-        if self.user:
-            return user_hash(self.user)
-        return session_hash(self.session) if self.session else digest(self.call.messages)
+        return named_voter(self.user, self.session) or digest(self.call.messages)
+
+
+def plain_name(name: str) -> str:
+    """A name without the space around it, and with one spelling of each accented letter."""
+    return normalize("NFC", name.strip())
+
+
+def named_voter(user: str | None, session: str | None) -> str | None:
+    return user_hash(user) if user else session_hash(session) if session else None
 
 
 def user_hash(name: str) -> str:
-    return digest("user", name)
+    return digest("user", plain_name(name))
 
 
 def session_hash(name: str) -> str:
@@ -78,6 +86,8 @@ class Feedback:
     correction: Json | None = None  # the right reply, as an assistant's message
     comment: str | None = None
     key: str | None = None  # makes a retry add nothing
+    is_by_model: bool = False  # and so no evidence of what people think
+    voter: str | None = None  # of a reply that had not ended, and so may never be in the log
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -58,7 +59,8 @@ async def take_feedback(recording: Recording | None, request: Request) -> Respon
 async def _store(recording: Recording, given: Feedback, key: str) -> None:
     async def write() -> None:
         is_pending = given.receipt in recording.pending
-        await asyncio.wrap_future(recording.writer.keep_feedback(given, key, is_pending=is_pending))
+        said = replace(given, voter=recording.pending.get(given.receipt or ""))
+        await asyncio.wrap_future(recording.writer.keep_feedback(said, key, is_pending=is_pending))
 
     if not (bucket := recording.bucket):
         return await write()

@@ -20,7 +20,7 @@ from etude.schema.identity import digest
 from etude.schema.layout import Project
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
-from etude.schema.traffic import ServedCall
+from etude.schema.traffic import ServedCall, named_voter, plain_name
 from etude.serving.monitoring import RequestNote, note_of
 from etude.serving.versions import VersionedReply
 from etude.traffic.log import TrafficLog
@@ -42,7 +42,8 @@ class Recording:
     explore: float  # the share of sessions
     exploration: DecodingSettings  # with which those are sampled
     bucket: BucketSync | None
-    pending: set[str] = field(default_factory=set)  # the receipts of replies that have not ended
+    # The receipts of the replies that have not ended, with their voters.
+    pending: dict[str, str | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, project: Project, traffic: TrafficSettings, exploration: DecodingSettings) -> Self:
@@ -109,12 +110,12 @@ class _TrafficRecorder(_VersionRecorder):
         return replace(query.exploring(), temperature=sampling.temperature, top_p=sampling.top_p)
 
     def begun(self, receipt: str, answers: list[PendingReply]) -> str | None:
-        self._recording.pending.add(receipt)
+        self._recording.pending[receipt] = named_voter(self._user, self._session)
         return super().begun(receipt, answers)
 
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
         await super().answered(replies, was_heard)
-        self._recording.pending.discard(self._note.receipt)
+        self._recording.pending.pop(self._note.receipt, None)
         writer = self._recording.writer
         if calls := [self._served(at, said, was_heard) for at, said in enumerate(replies) if said]:
             written = asyncio.wrap_future(writer.keep_calls(calls, self._key))
@@ -153,10 +154,10 @@ def header_text(request: Request, name: str) -> str:
 
 
 def checked_name(value: object, param: str) -> str | None:
-    """The name of a user, a session or a reply, without the space that a header would lose."""
+    """The name of a user, a session or a reply, the same from a header as from a body."""
     if value is None:
         return None
-    if type(value) not in (str, int) or len(name := str(value).strip()) > MAX_NAME_LENGTH:
+    if type(value) not in (str, int) or len(name := plain_name(str(value))) > MAX_NAME_LENGTH:
         message = f"{param} must be a text of at most {MAX_NAME_LENGTH} characters."
         raise ApiError(400, "invalid_value", message, param)
     return name or None

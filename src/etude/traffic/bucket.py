@@ -17,7 +17,7 @@ from etude.config.settings import TrafficSettings
 from etude.data.storage import storage
 from etude.schema.errors import Damaged
 from etude.schema.files import FORMAT_VERSION, check_format
-from etude.schema.traffic import Feedback, ServedCall, receipt_hash, session_hash
+from etude.schema.traffic import Feedback, ServedCall
 from etude.traffic import erasure
 from etude.traffic.log import Counts, TrafficLog
 from etude.traffic.retention import oldest_kept
@@ -45,13 +45,8 @@ class _Batch(NamedTuple):
         return json.dumps({"format": FORMAT_VERSION, **self._asdict()}, default=vars).encode()
 
     def without_erased(self, log: TrafficLog) -> "_Batch":
-        def is_erased(said: Feedback) -> bool:
-            owner = receipt_hash(said.receipt) if said.receipt else session_hash(str(said.session))
-            query = "SELECT 1 FROM erased WHERE hash = ? AND at >= ?"
-            return bool(log.db.execute(query, (owner, said.at)).fetchone())
-
         calls = [served for served in self.calls if not log.was_erased(served)]
-        return _Batch(calls, [said for said in self.feedback if not is_erased(said)])
+        return _Batch(calls, [said for said in self.feedback if not log.was_feedback_erased(said)])
 
 
 def send(log: TrafficLog, url: str) -> None:

@@ -9,11 +9,11 @@ from etude.traffic.log import TrafficLog
 _DAY = "date(at, 'unixepoch')"
 # A correction with no score is a 0, unless it repeats the reply.
 _WORDS = """
-    SELECT calls.number AS reply, calls.at, version, voter, {0} AS is_own, said.at AS said_at,
-        said.number, coalesce(score, trim(json_extract(correction, '$.content'))
+    SELECT calls.number AS reply, calls.at, version, calls.voter, {0} AS is_own,
+        said.at AS said_at, said.number, coalesce(score, trim(json_extract(correction, '$.content'))
             = trim(json_extract(record, '$.call.response.content')), 0) AS score
     FROM feedback AS said CROSS JOIN calls USING ({1})
-    WHERE choice = 0 AND (score NOTNULL OR correction NOTNULL)"""
+    WHERE choice = 0 AND NOT is_by_model AND (score NOTNULL OR correction NOTNULL)"""
 _RATED = f"""
     SELECT {_DAY}, version, voter, count(*), sum(score) FROM (
         SELECT *, row_number() OVER (
@@ -56,7 +56,9 @@ def tallies(log: TrafficLog) -> dict[tuple[str, str], Tally]:
 
 
 def remarks(log: TrafficLog) -> tuple[int, int]:
-    """How many corrections and comments there are."""
-    query = "SELECT count(correction), count(nullif(comment, '')) FROM feedback"
+    """How many corrections and comments people have given."""
+    query = (
+        "SELECT count(correction), count(nullif(comment, '')) FROM feedback WHERE NOT is_by_model"
+    )
     corrections, comments = log.db.execute(query).fetchone()
     return corrections, comments

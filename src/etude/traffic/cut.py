@@ -14,7 +14,7 @@ from etude.config.settings import TrafficSettings
 from etude.schema.errors import NotEnoughData
 from etude.schema.identity import digest
 from etude.schema.records import Split
-from etude.schema.traffic import split_of
+from etude.schema.traffic import session_hash, split_of
 from etude.traffic.log import TrafficLog
 
 _LEAST_CAP = 20
@@ -28,7 +28,7 @@ _MOST_REPLIES = 256  # in an episode, since a client may use one session's name 
 _TABLES = {
     "said": """
         SELECT number, at, receipt, iif(receipt IS NULL, session, NULL) AS session,
-            score IS NOT NULL OR correction IS NOT NULL AS rates
+            (score IS NOT NULL OR correction IS NOT NULL) AND NOT is_by_model AS rates
         FROM feedback WHERE number <= :last_feedback AND at <= :until""",
     "served": """
         SELECT number, receipt, choice, at, voter, nullif(session, '') AS session,
@@ -126,7 +126,7 @@ def find_cut(log: TrafficLog, settings: TrafficSettings) -> TrafficCut:
 def indexed(log: TrafficLog, cut: TrafficCut) -> Iterator[sqlite3.Connection]:
     """One unchanging view of the log, with temporary tables of the cut's episodes."""
     db, bounds = log.db, cut.model_dump() | {"until": cut.until or math.inf}
-    db.create_function("session_voter", 1, lambda name: digest("session", name))
+    db.create_function("session_voter", 1, session_hash)
     db.execute("BEGIN")
     try:
         for name, query in _TABLES.items():

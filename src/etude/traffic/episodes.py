@@ -38,7 +38,11 @@ _LAST_REPLY = """
     SELECT number FROM replies WHERE session = ? AND choice = 0 ORDER BY at DESC, number DESC"""
 _FEEDBACK = """
     SELECT said.at, number, score, correction, comment
-    FROM said CROSS JOIN feedback USING (number) WHERE said.{} = ?"""
+    FROM said CROSS JOIN feedback USING (number) WHERE said.{} = ? AND NOT is_by_model"""
+_MODEL_SCORE = """
+    SELECT score FROM said CROSS JOIN feedback USING (number)
+    WHERE (said.receipt = ? OR said.session = ?) AND is_by_model AND score NOTNULL
+    ORDER BY said.receipt NOTNULL DESC, said.at DESC, number DESC"""
 
 
 class EpisodeRow(NamedTuple):
@@ -97,8 +101,10 @@ def read_episodes(
             score, split, labelled_by = word.score, split_of(voter), "people" if rated_as else None
             if rated_as:
                 excess[voter] -= 1
-            elif split == "train" and (receipt, choice) in judged:
-                score, labelled_by = judged[receipt, choice], "model"
+            elif split == "train":
+                imported = reader.model_score(receipt, session) if has_own or has_shared else None
+                score = judged.get((receipt, choice), imported)
+                labelled_by = None if score is None else "model"
             name = digest("episode", receipt, choice)
             text = _episode_json(name, records, score, word.correction, labelled_by)
             is_capped = bool(rated_as) and excess[voter] >= 0
@@ -140,6 +146,11 @@ class _Reader:
         word = self._word([*self._feedback("session", session), *comments], last)
         records = [self.with_user(record, user_from) for *_, record, user_from in members]
         return records, word if members[-1][0] == last else word._replace(correction=None)
+
+    def model_score(self, receipt: str, session: str | None) -> float | None:
+        """The last that was imported as a model's: the reply's own, or else its session's."""
+        found = self._db.execute(_MODEL_SCORE, (receipt, session)).fetchone()
+        return float(found[0]) if found else None
 
     def with_user(self, record: str, user_from: int | None) -> str:
         """The record, with the user that another call of its session names."""

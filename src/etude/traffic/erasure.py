@@ -1,5 +1,6 @@
 """Erases a person from the log, which then remembers only hashes, to turn their old calls away."""
 
+import json
 import math
 import time
 from collections.abc import Sequence
@@ -14,8 +15,9 @@ _READERS_SECONDS = 30
 
 
 def knows(log: TrafficLog, name: str) -> bool:
-    """Whether it has a call of theirs, or has erased them before."""
-    query = "SELECT 1 FROM erased WHERE owner = ?1 UNION ALL SELECT 1 FROM calls WHERE voter = ?1"
+    """Whether it has anything of theirs, or has erased them before."""
+    places = "erased WHERE owner", "calls WHERE voter", "feedback WHERE voter"
+    query = " UNION ALL ".join(f"SELECT 1 FROM {place} = ?1" for place in places)
     return bool(log.db.execute(f"{query} LIMIT 1", (user_hash(name),)).fetchone())
 
 
@@ -54,6 +56,8 @@ def _delete(
         said = db.executemany("DELETE FROM feedback WHERE receipt = ?", receipts).rowcount
         of_session = "DELETE FROM feedback WHERE session = ? AND at <= ?"
         said += db.executemany(of_session, [(session, until) for session in sessions]).rowcount
+        early = "DELETE FROM feedback WHERE at <= ? AND voter IN (SELECT value FROM json_each(?))"
+        said += db.execute(early, (until, json.dumps([*times]))).rowcount
         served = db.executemany("DELETE FROM calls WHERE receipt = ?", receipts).rowcount
         forget_judgements(db)
     return Counts(served, said)

@@ -5,6 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -42,7 +43,9 @@ CREATE TABLE IF NOT EXISTS feedback (
     score REAL,
     correction TEXT,
     comment TEXT,
-    key TEXT UNIQUE
+    key TEXT UNIQUE,
+    is_by_model INTEGER NOT NULL DEFAULT 0,
+    voter TEXT
 );
 CREATE INDEX IF NOT EXISTS feedback_by_receipt ON feedback (receipt) WHERE receipt IS NOT NULL;
 CREATE INDEX IF NOT EXISTS feedback_by_session ON feedback (session) WHERE session IS NOT NULL;
@@ -57,6 +60,10 @@ CREATE TABLE IF NOT EXISTS unsent (
 CREATE TABLE IF NOT EXISTS fetched (name TEXT PRIMARY KEY) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT_VERSION};
 """
+_SAID = [column.name for column in fields(Feedback)]
+_ADD_FEEDBACK = f"""
+    INSERT INTO feedback ({", ".join(_SAID)}) VALUES (:{", :".join(_SAID)})
+    ON CONFLICT DO NOTHING"""
 
 
 class Counts(NamedTuple):
@@ -129,32 +136,34 @@ class TrafficLog:
             for feedback in given:
                 if feedback.receipt and not (may_be_early or self.has(feedback.receipt)):
                     raise NotFound(f"no recorded reply has the id {feedback.receipt!r:.100}.")
-                if self._is_of_erased_session(feedback):
+                if self.was_feedback_erased(feedback) or self._is_of_erased_session(feedback):
                     continue
                 correction = feedback.correction and json.dumps(feedback.correction)
-                added += db.execute(
-                    "INSERT INTO feedback (at, receipt, session, score, correction, comment, key) "
-                    "VALUES (:at, :receipt, :session, :score, :correction, :comment, :key) "
-                    "ON CONFLICT DO NOTHING",
-                    vars(feedback) | {"correction": correction},
-                ).rowcount
+                row = vars(feedback) | {"correction": correction}
+                added += db.execute(_ADD_FEEDBACK, row).rowcount
         return added
 
     def was_erased(self, served: ServedCall) -> bool:
-        hashes = served.voter, receipt_hash(served.receipt)
+        return self._erased(served.voter, receipt_hash(served.receipt), served.call.started_at)
+
+    def was_feedback_erased(self, said: Feedback) -> bool:
+        about = receipt_hash(said.receipt) if said.receipt else session_hash(str(said.session))
+        return self._erased(said.voter, about, said.at)
+
+    def _erased(self, voter: str | None, about: str, at: float) -> bool:
         with self._lock:
             query = "SELECT 1 FROM erased WHERE hash IN (?, ?) AND at >= ?"
-            return bool(self.db.execute(query, (*hashes, served.call.started_at)).fetchone())
+            return bool(self.db.execute(query, (voter, about, at)).fetchone())
 
     def _is_of_erased_session(self, feedback: Feedback) -> bool:
-        """Whether it is from before the erasure, or the session has had no call since."""
+        """Whether its session was erased, and has had no call since."""
         if feedback.receipt or not feedback.session:
             return False
         query = (
             "SELECT 1 FROM erased WHERE hash = ? "
-            "AND (at >= ? OR NOT EXISTS (SELECT 1 FROM calls WHERE session = ?))"
+            "AND NOT EXISTS (SELECT 1 FROM calls WHERE session = ?)"
         )
-        values = session_hash(feedback.session), feedback.at, feedback.session
+        values = session_hash(feedback.session), feedback.session
         return bool(self.db.execute(query, values).fetchone())
 
     def empty_journal(self, wait_seconds: float = 0.2) -> bool:
@@ -186,11 +195,12 @@ class TrafficLog:
 
     def feedback(self, where: str = "true", *values: object) -> Iterator[Feedback]:
         """That which meets a condition in SQL, in the order that it was added."""
-        columns = "at, receipt, session, score, correction, comment, key"
-        query = f"SELECT {columns} FROM feedback WHERE {where} ORDER BY number"
+        query = f"SELECT {', '.join(_SAID)} FROM feedback WHERE {where} ORDER BY number"
         for row in self.db.execute(query, values):
-            at, receipt, session, score, correction, *rest = row
-            yield Feedback(at, receipt, session, score, json.loads(correction or "null"), *rest)
+            said = dict(zip(_SAID, row, strict=True))
+            said["correction"] = json.loads(said["correction"] or "null")
+            said["is_by_model"] = bool(said["is_by_model"])
+            yield Feedback(**said)
 
 
 def _row(served: ServedCall) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from typing import Any
 from etude.config.references import resolve_function
 from etude.config.secrets import MASK, Redactor, map_text
 from etude.config.settings import TrafficSettings
+from etude.data.examples.fields import snake_case
 from etude.schema.errors import InvalidCode
 from etude.schema.records import PROMPT_ROLE, Json
 from etude.schema.traffic import Feedback, ServedCall
@@ -19,13 +20,17 @@ from etude.traffic.log import Counts, TrafficLog
 _DAY_SECONDS = 86_400
 _ROWS_AT_ONCE = 2000  # so that no writer waits long for a deletion
 _CREDENTIAL = re.compile(
-    r"(?:^|[\W_])(?:authori[sz]ation|cookie|password|secret|(?:api|access|auth)[-_]?(?:key|token))$",
-    re.IGNORECASE,
+    r"(?:^|_)(?:auth|authori[sz]ation|cookie|credentials?|password|secret|token"
+    r"|(?:api|access|auth|private|secret|subscription)_?(?:key|token))$"
 )
 # The keys of a message whose values are its structure, and those of a schema that hold prose.
 _STRUCTURE = {"role", "type", "id", "tool_call_id"}
 _PROSE = {"description", "title", "enum", "const", "default", "examples"}
 _SPELLED = ("grammar", "prefill", "stop")  # the texts in a call's `sampling`
+# Once a session's calls have gone, nothing says whose its feedback is, and no erasure finds it.
+_DELETE_IF_ENDED = """
+    DELETE FROM feedback WHERE session = ?1
+    AND NOT EXISTS (SELECT 1 FROM calls WHERE session = ?1)"""
 
 
 class Retention:
@@ -142,8 +147,10 @@ def expire(log: TrafficLog, settings: TrafficSettings) -> Counts:
         with log.writing(is_durable=False) as db:
             rated = f"DELETE FROM feedback WHERE receipt IN (SELECT receipt {old})"
             feedback += db.execute(rated, oldest).rowcount
+            sessions = set(db.execute(f"SELECT session {old}", oldest))
             deleted = db.execute(f"DELETE FROM calls WHERE number IN (SELECT number {old})", oldest)
             calls += deleted.rowcount
+            feedback += db.executemany(_DELETE_IF_ENDED, sessions).rowcount
             if is_done := deleted.rowcount < _ROWS_AT_ONCE:
                 feedback += db.execute("DELETE FROM feedback WHERE at < ?", oldest).rowcount
     log.empty_journal()
@@ -155,7 +162,10 @@ def _without_credentials(value: Any) -> Any:
         return list(map(_without_credentials, value))
     if not isinstance(value, dict):
         return value
-    return {k: MASK if _CREDENTIAL.search(k) else _without_credentials(v) for k, v in value.items()}
+    return {
+        name: MASK if _CREDENTIAL.search(snake_case(name)) else _without_credentials(item)
+        for name, item in value.items()
+    }
 
 
 def _structure(text: str) -> object | None:

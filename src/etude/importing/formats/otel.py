@@ -80,6 +80,7 @@ def _verdict(place: str, record: Columns, event: Columns, said: Columns) -> Verd
         name=said.id("gen_ai_evaluation_name") or "",
         comment=said.first("gen_ai_evaluation_explanation"),
         at=event.first("time_unix_nano"),
+        is_by_model=True,  # nothing says who evaluated, and it is seldom a person
     )
 
 
