@@ -8,6 +8,9 @@ import torch
 from etude.algorithms.losses import LossInputs
 from etude.algorithms.registry import algorithm_of
 from etude.config.components import AlgorithmSettings
+from etude.schema.layout import CALLS_FILE, ROLLOUTS_FILE, SAMPLES_FILE
+from etude.schema.tables import CALLS, ROLLOUTS, SAMPLES
+from etude.training.samples import adapt_round
 from tests.support.records import adapted, make_call, make_rollout
 
 
@@ -27,6 +30,13 @@ def test_a_reply_is_compared_with_those_of_the_version_that_served_it():
 def test_dislikes_alone_still_teach_and_a_correction_is_a_demonstration():
     rollouts = [make_rollout("served", 0.0), make_rollout("right", metrics={"demonstration": 1.0})]
     assert advantages(rollouts) == [-0.25, 1.0]
+
+
+def test_a_night_with_nothing_new_and_no_replay_has_no_samples(tmp_path):
+    ROLLOUTS.write(tmp_path / ROLLOUTS_FILE, [])
+    CALLS.write(tmp_path / CALLS_FILE, [])
+    adapt_round(tmp_path, tmp_path / "out", algorithm_of(AlgorithmSettings.of(name="feedback")))
+    assert not list(SAMPLES.read(tmp_path / "out" / SAMPLES_FILE))
 
 
 def test_a_files_good_and_bad_examples_pull_opposite_ways():

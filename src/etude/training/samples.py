@@ -200,7 +200,7 @@ def adapt_round(
         ledger.requested,
         left_out or "none",
     )
-    if not ledger.trained and algorithm.trains_weights:
+    if ledger.left_out and not ledger.trained and algorithm.trains_weights:
         reason = max(ledger.left_out, key=ledger.left_out.__getitem__)
         log.warning("Warning: nothing to learn from: %s.", _ADVICE.get(reason, reason))
 
