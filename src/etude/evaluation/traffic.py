@@ -15,8 +15,8 @@ from etude.schema.files import read_json
 from etude.schema.layout import Project
 from etude.schema.records import Json
 from etude.schema.tables import iter_rows
-from etude.schema.traffic import Episode
-from etude.traffic.episodes import GOOD_ABOVE, EpisodeRow
+from etude.schema.traffic import GOOD_ABOVE, Episode
+from etude.traffic.episodes import EpisodeRow
 from etude.traffic.snapshot import days_of, read_rows
 
 _COLUMNS = [name for name in EpisodeRow._fields if name != "episode"]

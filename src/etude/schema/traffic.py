@@ -9,6 +9,7 @@ from etude.schema.records import Call, Json, Split, Task
 
 BASE = "base"  # the version before any training
 IMPORTED = "imported:"  # and then the name of the model that wrote the reply
+GOOD_ABOVE = 0.5
 _HELD_OUT_PERCENT = 10  # for each of validation and test
 
 
@@ -73,6 +74,10 @@ def split_of(voter: str) -> Split:
     return (
         "test" if place < _HELD_OUT_PERCENT else "val" if place < 2 * _HELD_OUT_PERCENT else "train"
     )
+
+
+def is_liked(score: float | None) -> bool:
+    return score is not None and score > GOOD_ABOVE
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,16 @@
 import json
 import sqlite3
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 from etude.config.plans import TrafficCut
 from etude.schema.identity import digest
-from etude.schema.records import Json, Split
-from etude.schema.traffic import split_of
+from etude.schema.records import Call, Json, Split
+from etude.schema.traffic import is_liked, split_of
 from etude.traffic.cut import indexed, quotas, rated_by_voter
 from etude.traffic.log import TrafficLog
+from etude.traffic.replies import as_sampled, gist
 
-GOOD_ABOVE = 0.5
 Reply = tuple[str, int]  # a receipt, and one of its choices
 
 _INDEXES = (
@@ -135,7 +134,7 @@ class _Reader:
         if not session or self._last_of(session) != number:
             return own
         shared = self._word(self._feedback("session", session), number)
-        correction = own.correction or (None if _is_good(own.score) else shared.correction)
+        correction = own.correction or (None if is_liked(own.score) else shared.correction)
         return _Word(own.score, correction, own.comment or shared.comment)
 
     def session(self, head: int, session: str) -> tuple[list[str], _Word]:
@@ -159,7 +158,7 @@ class _Reader:
         return json.dumps(json.loads(record) | {"user": self._record(user_from)["user"]})
 
     def _word(self, feedback: list[_Feedback], reply: int) -> _Word:
-        return _last_word(feedback, lambda: self._record(reply)["call"]["response"])
+        return _last_word(feedback, lambda: Call(**self._record(reply)["call"]))
 
     def _feedback(self, of: str, name: str) -> list[_Feedback]:
         return list(map(_Feedback._make, self._db.execute(_FEEDBACK.format(of), (name,))))
@@ -172,34 +171,19 @@ class _Reader:
         return dict(json.loads(self._db.execute(query, (number,)).fetchone()[0]))
 
 
-def _last_word(feedback: Iterable[_Feedback], reply: Callable[[], Json]) -> _Word:
+def _last_word(feedback: Iterable[_Feedback], call: Callable[[], Call]) -> _Word:
     """The newest of each field. A correction implies a score, and a good score withdraws one."""
     score = correction = comment = None
     for given in sorted(feedback):
         if given.correction:
-            confirms = _meaning(json.loads(given.correction)) == _meaning(reply())
+            confirms = _confirms(json.loads(given.correction), call())
             score = float(confirms) if given.score is None else given.score
             correction = None if confirms else given.correction
         elif given.score is not None:
-            score, correction = given.score, None if _is_good(given.score) else correction
+            score, correction = given.score, None if is_liked(given.score) else correction
         comment = given.comment or comment
     return _Word(score, correction, comment)
 
 
-def _is_good(score: float | None) -> bool:
-    return score is not None and score > GOOD_ABOVE
-
-
-def _meaning(message: Json) -> object:
-    """What a message says, without the ids of its tool calls or the spacing of its JSON."""
-    calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
-    called = [(call.get("name"), _plain(call.get("arguments"))) for call in calls]
-    return _plain(message.get("content") or ""), called
-
-
-def _plain(value: object) -> str:
-    if isinstance(value, str):
-        value = value.strip()
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    return json.dumps(value, sort_keys=True)
+def _confirms(correction: Json, call: Call) -> bool:
+    return gist(as_sampled(correction, call) or correction) == gist(call.response)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from etude.schema.records import Json
-from etude.traffic.episodes import GOOD_ABOVE, Reply
+from etude.schema.traffic import is_liked
+from etude.traffic.episodes import Reply
 from etude.traffic.log import TrafficLog
 
 _TABLE = """
@@ -39,7 +40,7 @@ def agreement(scores: Sequence[tuple[float, float]]) -> Json:
     """How often two raters agree on whether a reply is good, and Cohen's kappa if it has one."""
     if not scores:
         return {"count": 0, "share": None, "kappa": None}
-    verdicts = [(first > GOOD_ABOVE, second > GOOD_ABOVE) for first, second in scores]
+    verdicts = [(is_liked(first), is_liked(second)) for first, second in scores]
     share = fmean(first == second for first, second in verdicts)
     one, other = map(fmean, zip(*verdicts, strict=True))
     chance = one * other + (1 - one) * (1 - other)

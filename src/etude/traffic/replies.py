@@ -29,11 +29,13 @@ def as_sampled(reply: Json, call: Call) -> Json | None:
 
     For a choice, its label alone will do, as people write it in a correction.
     """
-    if not call.response_format or reply.get("tool_calls"):
+    if not call.response_format:
         return reply
+    if reply.get("tool_calls"):
+        return reply if call.tools else None
     given = _value(reply.get("content") or "")
     if allowed := choices_of(call):
-        return next((c for c in allowed if given in (_value(c["content"]), label(c))), None)
+        return next((choice for choice in allowed if given in _spellings(choice)), None)
     return None if isinstance(given, str) else reply | {"content": json_text(given)}
 
 
@@ -41,6 +43,13 @@ def label(choice: Json) -> str:
     """A choice without its JSON: `billing` for `{"team": "billing"}`."""
     value = _value(choice["content"])
     return " ".join(map(str, value.values())) if isinstance(value, dict) else str(value)
+
+
+def _spellings(choice: Json) -> list[Any]:
+    value = _value(choice["content"])
+    is_wrapped = isinstance(value, dict) and len(value) == 1
+    # The label "3" is read as a number, and "true" as a truth value.
+    return [value, _value(label(choice)), *(value.values() if is_wrapped else ())]
 
 
 @lru_cache(256)
