@@ -1,6 +1,6 @@
 import json
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -113,6 +113,20 @@ def test_a_sessions_correction_is_of_its_last_reply_alone(files, own, correction
     add(files, calls, [Feedback(1, "b", score=own), Feedback(2, session="s", correction=said("z"))])
     found = rows(files)
     assert (word(found["a"]), word(found["b"])) == ((0, None, None), (own, correction, None))
+
+
+def test_a_label_that_the_reply_gave_is_a_like_and_the_design_counts_the_unrated(files):
+    schema = {"type": "object", "properties": {"team": {"enum": [*"xy"]}}, "required": ["team"]}
+    calls = [served(name, reply='{"team": "x"}', user="u") for name in "xyz"]
+    form = {"type": "json_schema", "json_schema": {"name": "route", "schema": schema}}
+    calls = [replace(each, call=replace(each.call, response_format=form)) for each in calls]
+    add(files, calls, [Feedback(1, name, correction=said(name)) for name in "xy"])
+    found = rows(files)
+    assert (word(found["x"]), word(found["y"])) == ((1, None, None), (0, "y", None))
+    add_enough(files)
+    freeze_now(files)
+    unrated_share = HoldoutDesign.read(files.design).unrated_share
+    assert unrated_share == 1 / len(read_index(files.snapshot, "score"))
 
 
 def test_feedback_is_of_the_first_choice(files):

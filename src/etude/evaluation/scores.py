@@ -189,7 +189,9 @@ class GainBounds:
             rival = rivals[own.task_id, own.seed]
             (low, high), (rival_low, rival_high) = _score_range(own), _score_range(rival)
             high = low if own.metrics.get("abandoned") else high
-            is_alike = said.get(own.rollout_id, "") == rival_said.get(rival.rollout_id)
+            # Also if both were refused the request, which the agent scores as unknown.
+            is_scored = own.reward is not None and rival.reward is not None
+            is_alike = is_scored and said.get(own.rollout_id) == rival_said.get(rival.rollout_id)
             rows[own.task_id].append((low,) * 4 if is_alike else (rival_high, low, rival_low, high))
         columns = [
             {name: fmean(r[at] for r in found) for name, found in rows.items()} for at in range(4)

@@ -1,6 +1,6 @@
 """The gate's rule: evidence in, decision out. It reads no file and runs nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
@@ -14,6 +14,7 @@ from etude.schema.design import HoldoutDesign
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, START
 from etude.schema.records import extremes
+from etude.schema.traffic import is_liked
 from etude.schema.version import Version
 
 FALSE_PROMOTIONS = 0.05
@@ -171,24 +172,47 @@ class Gate:
     ) -> Comparison:
         """A gain must hold if all that is unknown went badly, and a fall if it all went well."""
         settings, design, bounds = self.settings, self.design, GainBounds.between(rival, candidate)
-        least, most = (design.clusters(pairs.gains) for pairs in (bounds.worst, bounds.best))
-        proven = pair(rival.rollouts, candidate.rollouts, self.failure_reward)
-        shown, vetoed = (
-            check_slices(design.slices, p, settings.no_veto) for p in (proven, bounds.best)
+        readings = bounds.worst, bounds.best
+        least, most = (design.clusters(pairs.gains) for pairs in readings)
+        slices = (check_slices(design.slices, pairs, settings.no_veto) for pairs in readings)
+        liked = {r.task_id for r in candidate.rollouts if is_liked(r.task["episode"]["score"])}
+        gain = estimate_mean(least).mean
+        note = (
+            f"The {design.unrated_share:.0%} of episodes that nobody rated count as the liked ones "
+            f"do, of which the test has {len(liked)}."
         )
         return Comparison(
             rival=rival.name,
-            gain=estimate_mean(least).mean,
+            gain=gain,
             gain_at_most=estimate_mean(most).mean,
-            lower_bound=lower_bound(least, -1.0, alpha_at(number), design.largest_family),
+            lower_bound=self._bound_on_all_traffic(bounds.worst.gains, liked, alpha_at(number)),
             margin=settings.margin,
             guards=check_guards(settings.guards, rival.only(design), candidate.only(design)),
             tasks_to_settle=None,
             is_worse=estimate_mean(most).high < 0,
             slices=[
-                replace(s, has_fallen=v.has_fallen) for s, v in zip(shown, vetoed, strict=True)
+                best if best.has_fallen else replace(worst, has_fallen=False)
+                for worst, best in zip(*slices, strict=True)
             ],
+            allowances=[note] if design.unrated_share and gain > settings.margin else [],
         )
+
+    def _bound_on_all_traffic(
+        self, gains: dict[str, float], liked: set[str], alpha: float
+    ) -> float:
+        """A lower bound in which unrated episodes fare as the liked ones, which can only lose.
+
+        People rate what went wrong, and on that alone any other model beats the one that served.
+        """
+        design, unrated = self.design, self.design.unrated_share
+
+        def bound(names: Collection[str], alpha: float) -> float:
+            found = design.clusters({name: gains[name] for name in sorted(names)})
+            return lower_bound(found, -1.0, alpha, design.largest_family) if found else -1.0
+
+        if not unrated:
+            return bound(gains, alpha)
+        return (1 - unrated) * bound(gains, alpha / 2) + unrated * bound(liked, alpha / 2)
 
     @staticmethod
     def explain(trial: Comparison, rival: str, try_number: int) -> str:
@@ -200,11 +224,12 @@ class Gate:
         vetoes = " and ".join(_vetoes(trial))
         if trial.gain_at_most is not None and trial.lower_bound <= trial.margin:
             span = f"between {trial.gain:+.3f} and {trial.gain_at_most:+.3f}"
-            why = vetoes or "even the best case is a loss" * trial.is_worse
-            ending = (
-                f", and {why}" if why else ". Only serving its new replies can show their worth"
-            )
-            return f"the held-out feedback puts its gain over {rival} {span}{ending}."
+            found = f"the held-out feedback puts its gain over {rival} {span}"
+            if why := vetoes or "even the best case is a loss" * trial.is_worse:
+                return f"{found}, and {why}."
+            if trial.gain > trial.margin:
+                return " ".join([f"{found}, but {bound}.", *trial.allowances])
+            return f"{found}. Only serving its new replies can show their worth."
         if trial.lower_bound > trial.margin:
             holds = "and every guard holds" + ", with no veto from a slice" * bool(trial.slices)
             ending = f"but {vetoes}" if vetoes else holds

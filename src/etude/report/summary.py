@@ -60,6 +60,8 @@ def _slices(decision: Decision, rival: str) -> str:
         for c in checks[:_SLICES_SHOWN]
     ]
     more = f"\nThe report has all {len(checks)} slices." * (len(checks) > len(rows))
+    if any(trial.gain_at_most is not None for trial in decision.trials):
+        more += f"\nAll that is unknown counts against {decision.candidate}, but in a vetoed slice."
     return table([("slice", "test tasks", rival, decision.candidate), *rows]) + more if rows else ""
 
 

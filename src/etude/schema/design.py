@@ -30,6 +30,7 @@ class HoldoutDesign:
     largest_family: int = 1  # that the test could have drawn
     untested_share: float = 0.0  # of all tasks, those in still larger families
     former_ids: list[str] = field(default_factory=list)  # of tasks that ask the same as these
+    unrated_share: float = 0.0  # of traffic's episodes; the test tasks are all rated ones
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -61,7 +61,8 @@ def draw_tasks(
     found = slices_of([Task(*item) for item in metadata.items()], named)
     TASKS.write(project.tasks("val"), _with_slices(val, found, named))
     TASKS.write(project.tasks("test"), _with_slices(test, found, named))
-    _design([task for task, _ in test], found).write(project.design)
+    unrated_share = len(index.filter(~_BY_PEOPLE)) / len(index)
+    _design([task for task, _ in test], found, unrated_share).write(project.design)
     return {"rated": len(rated), "unrated": len(newest), "val": len(val), "test": len(test)}
 
 
@@ -163,7 +164,7 @@ def _with_slices(
         yield Task(task.task_id, task.fields | {key: metadata[key] for key in wanted})
 
 
-def _design(test: list[Task], slices: Slices) -> HoldoutDesign:
+def _design(test: list[Task], slices: Slices, unrated_share: float) -> HoldoutDesign:
     voters = {task.task_id: task.fields[VOTER] for task in test}
     sizes = Counter(voters.values())
     return HoldoutDesign(
@@ -171,4 +172,5 @@ def _design(test: list[Task], slices: Slices) -> HoldoutDesign:
         families={task_id: voter for task_id, voter in voters.items() if sizes[voter] > 1},
         # They are dealt in turns, so a voter who is not among them could have had no more.
         largest_family=max(sizes.values()),
+        unrated_share=unrated_share,
     )
