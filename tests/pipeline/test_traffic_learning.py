@@ -6,16 +6,19 @@ from itertools import cycle
 
 import pytest
 
+from etude.cli import compare
 from etude.config.settings import ModelSettings
 from etude.engines.hub import pin
+from etude.export.conversations import export_preferences, export_sft
 from etude.gate.decision import Decision
 from etude.gate.promotion import promote
 from etude.history.folder import History
 from etude.history.lookup import version_to_ship
+from etude.schema.errors import NotEnoughData
 from etude.schema.tables import SAMPLES, read_transcripts
 from etude.schema.traffic import IMPORTED, Feedback, ServedCall
 from tests.support.constrained import ask, calls_of, opened, with_schema
-from tests.support.episodes import START, add, said, users_in
+from tests.support.episodes import START, add, said, served, users_in
 from tests.support.projects import ProbeProject
 
 SCHEMA = {"type": "object", "properties": {"team": {"enum": [*"xyz"]}}, "required": ["team"]}
@@ -56,8 +59,8 @@ def serve(folder, count, day=0, checkpoint=None):
     ]
 
 
-def team(served):
-    return json.loads(served.call.response["content"])["team"]
+def team(recorded):
+    return json.loads(recorded.call.response["content"])["team"]
 
 
 def test_dislikes_move_the_model_and_the_version_waits_for_its_owner(project, byte_model):
@@ -146,3 +149,75 @@ def test_the_reward_model_labels_disliked_and_unrated_requests(project, byte_mod
         for c in labelled
         if "play" in str(c.messages)
     )
+    export_sft(project.files, "v1", out := project.files.root / "sft.jsonl", None)
+    liked = [t for t in found if t.rollout.reward == 1]
+    assert len(out.read_text().splitlines()) == len(liked)
+    with pytest.raises(NotEnoughData):
+        export_preferences(project.files, "v1", project.files.root / "pairs.jsonl", None)
+
+
+def odd_traffic(user):
+    """One episode of each shape that is not a plain question with its answer."""
+    tool = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
+    use = {"id": "1", "type": "function", "function": {"name": "find", "arguments": "{}"}}
+    asked, used = {"role": "user", "content": "look"}, said("") | {"tool_calls": [use]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "here"}
+
+    def call(name, about=None, **changes):
+        made = served(f"{user}-{name}", reply=name, user=user, **about or {})
+        return replace(made, call=replace(made.call, **changes))
+
+    chat = {"session": user}
+    calls = [
+        call(
+            "use", chat, messages=[asked], tools=[tool], response=used, finish_reason="tool_calls"
+        ),
+        call("lost", chat, messages=[asked, used, result], tools=[tool]),
+        call("cut", finish_reason="length"),
+        call("empty", response=said("")),
+        call("prefilled", {"options": {"prefill": "pre"}}),
+        call("plain", messages=[{"role": "prompt", "content": "once upon"}]),
+    ]
+    scores = {"cut": 1.0, "empty": 0.0, "prefilled": 1.0, "plain": 1.0}
+    feedback = [Feedback(START, f"{user}-{name}", score=score) for name, score in scores.items()]
+    return calls, [*feedback, Feedback(START, session=user, correction=said("found"))]
+
+
+def test_odd_traffic_is_trained_on_scored_compared_and_exported(project):
+    for user in [USERS[0], *USERS[-3:]]:
+        add(project.files, *odd_traffic(user))
+    project.set(evaluate={"max_tokens": 4})
+    project.run_all()
+    assert project.json("runs/v1/samples/ledger.json")["left_out"] == {"unsupported_request": 1}
+    assert Decision.read(project.files.report).outcome == "undecided"
+
+    names = ["v0", "v1"]
+    sheets = compare.sheets(compare.answers(project.files, names, 5, 0), names, 100)
+    shown = "\n".join(line for sheet in sheets for line in sheet)
+    assert "v1: score unknown" in shown and "found" in shown and "reward" not in shown
+
+    def exported(export):
+        export(project.files, "v1", out := project.files.root / export.__name__, None)
+        return list(map(json.loads, out.read_text().splitlines()))
+
+    replies = [row["messages"][-1]["content"] for row in exported(export_sft)]
+    assert sorted(replies) == ["found", "prefilled"]
+    [pair] = exported(export_preferences)
+    assert [pair[side][-1]["content"] for side in ("chosen", "rejected")] == ["found", "lost"]
+
+
+def test_a_file_of_good_and_bad_examples_trains_with_no_traffic(project):
+    rows = [
+        {"prompt": f"ask {n}", "completion": "yes" if n % 2 else "no", "label": bool(n % 2)}
+        for n in range(30)
+    ]
+    (project.files.root / "examples.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+    project.params |= {
+        "task": "chat",
+        "data": {"path": "examples.jsonl"},
+        "algorithm": {"preset": "feedback", "file": "examples.jsonl"},
+    }
+    project.set(evaluate={"max_tokens": 4, "val_tasks": 4, "test_tasks": 4})
+    project.run_all()
+    samples = SAMPLES.read(project.files.samples("v1") / "samples.parquet")
+    assert {sample.advantages[-1] for sample in samples} == {-0.5, 0.5}

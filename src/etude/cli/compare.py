@@ -28,6 +28,7 @@ from etude.schema.layout import CHAMPION, ROLLOUTS_FILE, START, Project
 from etude.schema.records import Json, Task
 from etude.schema.resources import read_resources
 from etude.schema.tables import ROLLOUTS, TASKS, read_transcripts
+from etude.schema.traffic import Episode
 from etude.schema.transcripts import Transcript
 from etude.utils.columns import GUTTER, beside, wrap
 
@@ -137,6 +138,8 @@ def sheets(found: list[TaskTranscripts], names: list[str], width: int) -> Iterat
 def _side(name: str, transcript: Transcript, turns: list[Turn]) -> Column:
     rollout = transcript.rollout
     reward = "no reward" if rollout.reward is None else f"reward {rollout.reward:g}"
+    if _is_traffic(rollout.task) and rollout.metrics.get("unknown"):
+        reward = "score unknown"
     status = "" if rollout.status == "succeeded" else f", {rollout.status}"
     error = [Turn("note", "error", rollout.error)] if rollout.error else []
     return f"{name}: {reward}{status}", turns + error
@@ -144,6 +147,12 @@ def _side(name: str, transcript: Transcript, turns: list[Turn]) -> Column:
 
 def _references(fields: Json) -> tuple[list[Column], list[str]]:
     """The replies that a task has, and the fields that it is an example by."""
+    if _is_traffic(fields):
+        episode = Episode.from_task(fields)
+        given = {f"served: score {episode.score:g}": episode.calls[-1].call.response}
+        given |= {"correction": episode.correction} if episode.correction else {}
+        columns = [(n, [*message_turns(said, "reply", "assistant")]) for n, said in given.items()]
+        return columns, ["voter", "episode"]
     try:
         example = to_example(Row("a task", fields), is_task=True)
     except InputError:
@@ -217,4 +226,10 @@ def _means(found: list[TaskTranscripts], names: list[str]) -> str:
         scored = [reward for reward in rewards if reward is not None]
         gaps = f" ({missing} unscored)" if (missing := len(rewards) - len(scored)) else ""
         means.append(f"{name} {f'{fmean(scored):.3f}' if scored else 'none'}{gaps}")
+    if _is_traffic(found[0].task.fields):
+        return f"Feedback proves at least, on the episodes shown: {', '.join(means)}."
     return f"Mean reward on the tasks shown: {', '.join(means)}."
+
+
+def _is_traffic(fields: Json) -> bool:
+    return {"voter", "episode"} <= fields.keys()

@@ -149,6 +149,9 @@ class Evaluator:
         guarded = {name: evaluation.measures[name] for name in ("error_rate", "length")}
         metrics = summarize(evaluation.rollouts, self._plan)
         result = {"version": evaluation.name, "split": split, **metrics, **guarded, **more}
+        if self._is_traffic:
+            # `reward` is only what feedback proves.
+            result["reward_at_most"] = result["reward"] + evaluation.measures.get("unknown", 1.0)
         if self._out:
             write_json(self._out / METRICS_FILE, result)
         return result

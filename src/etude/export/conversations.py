@@ -19,7 +19,8 @@ from etude.schema.messages import Message
 from etude.schema.records import Call, Json, Rollout, Status, grouped
 from etude.schema.resources import is_trained_agent
 from etude.schema.tables import TASKS, read_transcripts
-from etude.schema.transcripts import shared_start, to_conversations
+from etude.schema.traffic import is_liked
+from etude.schema.transcripts import Transcript, shared_start, to_conversations
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 @dataclass(frozen=True)
 class _Round:
     sampled: list[Rollout]
-    written: list[list[Rollout]]  # the rows of a user's file, each with its chosen side first
+    written: list[list[Rollout]]  # a file's rows or traffic's episodes, the chosen side first
     calls: dict[str, list[Call]]
 
     def is_whole(self, rollout: Rollout) -> bool:
@@ -84,8 +85,9 @@ def export_preferences(project: Project, name: str, out: Path, min_reward: float
         above = "" if min_reward is None else f", the better from {min_reward:g} up"
         raise NotEnoughData(
             f"{name} has no pairs. A pair is two training rollouts of one task with the same "
-            f"prompt, different replies and different rewards{above}. Export `sft`, or collect "
-            "with a higher collect.group_size or collect.temperature."
+            f"prompt, different replies and different rewards{above}; or on traffic, a reply and "
+            "its correction. Export `sft`, or collect with a higher collect.group_size or "
+            "collect.temperature."
         )
     _write(out, rows)
     log.info("Wrote %d pairs of %s to %s.", len(rows), name, out)
@@ -126,6 +128,10 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
     for folder in project.round_folders(name):
         found = [t for t in read_transcripts(folder / "rollouts") if t.rollout.split == "train"]
         found = [t for t in found if t.rollout.task_id not in held_out]
+        if any("model_labelled" in t.rollout.metrics for t in found):
+            yield _from_traffic(found, min_reward)
+            # Every round has the same new episodes.
+            return
         # A file's rows were never attempted, and those that training left out are cancelled.
         rows = [t.rollout for t in found if t.rollout.status is Status.SUCCEEDED]
         rows = [row for row in rows if not row.attempts and row.reward is None]
@@ -138,6 +144,22 @@ def _rounds(project: Project, name: str, min_reward: float | None) -> Iterator[_
             return
         calls = {t.rollout.rollout_id: [c for c in t.calls if _is_own(c, agents)] for t in found}
         yield _Round([t.rollout for t in found if calls[t.rollout.rollout_id]], [], calls)
+
+
+def _from_traffic(found: list[Transcript], min_reward: float | None) -> _Round:
+    """What people vouch for: each liked reply, and each correction with the reply it replaces."""
+    calls = {t.rollout.rollout_id: [call for call in t.calls if call.is_chat] for t in found}
+    kept = [t.rollout for t in found if not t.rollout.metrics["model_labelled"]]
+    rows = []
+    for episode in grouped([rollout for rollout in kept if calls[rollout.rollout_id]]):
+        *served, last = episode
+        if last.reward is None:
+            rows.append([last, *served])
+            # A correction is of a session's last reply.
+            calls |= {rollout.rollout_id: calls[rollout.rollout_id][-1:] for rollout in served}
+        elif is_liked(last.reward) if min_reward is None else last.reward >= min_reward:
+            rows.append([last])
+    return _Round([], rows, calls)
 
 
 def _is_own(call: Call, trained_agents: str | None) -> bool:

@@ -34,7 +34,8 @@ def evaluate(project: Project, version: str) -> None:
         )
         # The next collect depends on this: it waits for the evaluation, but not on its result.
         write_text(out / "version_id.txt", version_id + "\n")
-    log.info("%s scores %.3f on %d validation tasks.", version, metrics["reward"], metrics["tasks"])
+    score = "at least " * plan.task.is_traffic + f"{metrics['reward']:.3f}"
+    log.info("%s scores %s on %d validation tasks.", version, score, metrics["tasks"])
     show_version(project, version)
 
 
