@@ -86,15 +86,18 @@ def test_dislikes_move_the_model_and_the_version_waits_for_its_owner(project, by
     assert history.champion is None and version_to_ship(project.files) is None
     assert promote(history).card.name == "v1"
 
-    # The next night starts from the champion, and replays what that has seen.
+    # The next night starts from the champion, and replays some of what that has seen.
     later = serve(byte_model(), 12, day=1)
     add(project.files, later, [Feedback(START, call.receipt, score=1.0) for call in later])
+    add(project.files, [], [Feedback(START + 1, calls[0].receipt, correction=said("z"))])
     project.set(start="champion", algorithm={"replay": 0.25})
     project.prepare()
     project.stage("collect", "v1")
     found = read_transcripts(project.files.rollouts("v1"))
-    days = [transcript.calls[0].messages[0]["content"][0] for transcript in found]
-    assert (days.count("1"), days.count("0")) == (8, 16)
+    asked = [t.calls[0].messages[0]["content"] for t in found if t.rollout.reward is not None]
+    days = [question[0] for question in asked]
+    assert (days.count("1"), days.count("0")) == (8, 16 + 1)
+    assert "0 ask 0" in asked  # which has been corrected since
 
 
 def test_imported_replies_and_corrections_are_spelt_anew_under_the_grammar(project, byte_model):

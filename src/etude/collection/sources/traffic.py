@@ -51,8 +51,8 @@ class TrafficSource(RolloutSource):
     def collect(self, round: Round) -> None:
         episodes = [Episode.from_task(task.fields) for task in round.pool]
         start = Provenance.read(round.project.checkpoint(START)) or Provenance()
-        known, draw = start.task_ids, random.Random(round.pattern().seed)
-        draw.shuffle(episodes)
+        known = {episode.episode_id for episode in episodes if start.has(_task_of(episode))}
+        random.Random(round.pattern().seed).shuffle(episodes)
         old = [e for e in episodes if e.episode_id in known and e.score is not None]
         new = [e for e in episodes if e.episode_id not in known and e.score is not None]
         unrated = [e for e in episodes if e.episode_id not in known and e.score is None]
@@ -86,6 +86,13 @@ class TrafficSource(RolloutSource):
         with blamed_on(line, "algorithm", "reward_model"):
             path = self.algorithm.settings.reward_model
             return pin(ModelSettings(path=path), self.algorithm.root) if path else None
+
+
+def _task_of(episode: Episode) -> Task:
+    """What a checkpoint remembers of an episode. A later word on it makes it new again."""
+    verdict = digest(episode.score, episode.correction, episode.labelled_by)
+    fields = {"voter": episode.voter, "stamp": stamp_of(episode), "verdict": verdict}
+    return Task(episode.episode_id, fields)
 
 
 def _suggestions(
@@ -140,7 +147,7 @@ def _write(round: Round, episodes: list[Episode], suggested: dict[str, Json]) ->
 
     def calls() -> Iterator[Call]:
         for episode in episodes:
-            task = Task(episode.episode_id, {"voter": episode.voter, "stamp": stamp_of(episode)})
+            task = _task_of(episode)
             group_id = digest(pattern.rollout_id, episode.episode_id)
             served, better = new_group(pattern, task, group_id, [pattern.seed] * 2)
             if episode.score is not None:
