@@ -18,7 +18,7 @@ import socket
 import subprocess
 import time
 from contextlib import chdir, contextmanager, suppress
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -54,13 +54,12 @@ class Week:
         self.new = sorted(self.draw.sample(self.domains, 2))
         of = {domain: [row for row in rows if row["domain"] == domain] for domain in self.domains}
         self.probe = [row for found in of.values() for row in found[:PROBES_OF_A_DOMAIN]]
-        self.unasked = [row for row in rows if row not in self.probe]
+        self.unasked = (row for row in rows if row not in self.probe)
         self.thumbs = []
 
     def day(self, number, size):
-        due = [r for r in self.unasked if number >= NEW_FROM_DAY or r["domain"] not in self.new]
-        rows = due[:size]
-        self.unasked = [row for row in self.unasked if row not in rows]
+        due = (r for r in self.unasked if number >= NEW_FROM_DAY or r["domain"] not in self.new)
+        rows = list(islice(due, size))
         users = [f"user-{self.draw.randrange(USERS)}" for _ in rows]
         served = asyncio.run(self.ask(rows, users))
         probed = asyncio.run(self.ask(self.probe, [PROBER] * len(self.probe)))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from etude.engines.machine import free_devices
 from etude.engines.model import Model
 from etude.engines.registry import sampler_of
 from etude.gateway.swapping import SwappableModel
@@ -90,6 +91,7 @@ class ChampionFollower:
             # The old servers hold the GPUs that the new ones need.
             self._load(None)
         self.model.load(self._opened(version))
+        free_devices()  # or the server would grow by a model with each promotion
 
     @contextmanager
     def _opened(self, version: ServedVersion) -> Iterator[Model]:
