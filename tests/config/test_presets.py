@@ -23,6 +23,7 @@ GPU_PRESETS = {
 def test_every_preset_composes_and_validates(composed, preset):
     needs = ", base_url: 'http://127.0.0.1:1/v1', model: m" * (preset.stem == "openai")
     baseline = "algorithm: baseline\n" * bool(needs)
+    baseline += "algorithm: feedback\n" * (preset.stem == "traffic")
     needs += {"s3": ", root: 's3://b/f'", "gcs": ", root: 'gs://b/f'"}.get(preset.stem, "")
     config = composed(f"{preset.parent.name}: {{preset: {preset.stem}{needs}}}\n{baseline}")
     Preflight(Project(), config).check_engines()

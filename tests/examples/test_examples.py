@@ -2,6 +2,7 @@
 
 import re
 import sys
+from itertools import compress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -85,9 +86,12 @@ def test_tool_calls_are_trained_and_their_results_are_not(run, policy, example):
     for rollout, sample in zip(rollouts, samples, strict=True):
         request, result, answer = RIGHT if rollout.reward else WRONG
         tokens = list(zip(sample.input_ids, sample.loss_mask, strict=True))
-        trained = policy.chat.tokenizer.decode([token for token, is_on in tokens if is_on])
+        made = calls[rollout.rollout_id]
+        said = [token for call in made for token in call.completion_ids]
+        chosen = [flag for call in made for flag in call.chosen]  # all, unless the tool is strict
         given = policy.chat.tokenizer.decode([token for token, is_on in tokens if not is_on])
-        assert trained == request + END + answer + END
+        assert policy.chat.tokenizer.decode(said) == request + END + answer + END
+        assert sample.at_sampled(sample.input_ids) == list(compress(said, chosen))
         # Only the tool can have put this there.
         assert f"<tool_response>{result}</tool_response>" in given
         assert "Evaluate arithmetic" in given

@@ -33,6 +33,8 @@ _RESULTS = (
 _BY_CHANCE = {"started_at", "ended_at", "seconds", "span_id", "parent_id"}
 # The decision's keys hash the library's source, and its lineage names the folder's git commit.
 _OF_THE_SOURCE = {"key", "try_key", "git_commit", "git_dirty"}
+# These are about schemas and traffic, which no recorded run has. They count only if they are set.
+_UNUSED = {"response_format", "forced", "controls", "gain_at_most"}
 _CONTENT_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{16}(?![0-9a-f])")
 
 
@@ -94,7 +96,7 @@ def portable(folder):
         else:
             kept = repeatable(path, content)
             kept.pop("pair_accuracy", None)  # in the first step, the sign of a rounding error
-            rest = {key: _without_floats(kept[key], numbers[key]) for key in kept}
+            rest = {key: _without_floats(kept[key], numbers[key]) for key in _used(kept)}
         text = json.dumps(rest, sort_keys=True)
         text = _CONTENT_ID.sub(lambda found: f"#{ids.setdefault(found[0], len(ids))}", text)
         exact[name] = json.loads(text) if path.name == "ledger.json" else _digest(text.encode())
@@ -126,12 +128,19 @@ def _tensors(path, start):
     return numbers, shapes
 
 
+def _used(fields):
+    def is_set(value):
+        return any(value) if isinstance(value, list) else value is not None
+
+    return {key: value for key, value in fields.items() if key not in _UNUSED or is_set(value)}
+
+
 def _without_floats(value, taken):
     if isinstance(value, float):
         taken.append(value)
         return "float"
     if isinstance(value, dict):
-        return {key: _without_floats(item, taken) for key, item in value.items()}
+        return {key: _without_floats(item, taken) for key, item in _used(value).items()}
     return [_without_floats(item, taken) for item in value] if isinstance(value, list) else value
 
 

@@ -32,7 +32,7 @@ def project(tmp_path, byte_model):
         made.params["task"] = "traffic"
         made.set(
             traffic={"wait_hours": 0},
-            algorithm={"preset": "feedback", "reward_model": None, "batch_size": 4},
+            algorithm={"preset": "feedback", "reward_model": None, "episodes_per_step": 4},
             evaluate={"max_tokens": 30},
             tracking={"monitors": []},
         )

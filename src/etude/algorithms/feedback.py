@@ -19,17 +19,17 @@ _NEUTRAL = 0.5
 
 
 class FeedbackSettings(ImitationSettings):
-    batch_size: Count = 16
+    rollout_keys = ("episodes_per_step", "replay", "reward_model")
+
+    episodes_per_step: Count = 16
     dislikes: NonNegative = 1.0
     replay: NonNegative = 1.0
     reward_model: str | None = "sentence-transformers/all-MiniLM-L6-v2"
 
     @model_validator(mode="after")
-    def _have_one_source(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         if self.teacher:
             raise ValueError("`teacher` is for sft and dpo")
-        for key in sorted(self.given & {"replay", "reward_model"}) if self.file else ():
-            raise ValueError(f"`{key}` is about traffic, and a `file` takes its place")
         return self
 
 
@@ -42,7 +42,7 @@ class Feedback(Imitation):
     """
 
     settings: FeedbackSettings
-    loss_keys = ("batch_size", "dislikes")
+    loss_keys = ("batch_size", "episodes_per_step", "dislikes")
     takes_bad_examples = True
     weighting = "rollout"
 
@@ -72,7 +72,8 @@ class Feedback(Imitation):
 
     @property
     def needs(self) -> TrainerNeeds:
-        return TrainerNeeds(groups_per_step=self.settings.batch_size)
+        size = self.settings.batch_size if self.settings.file else self.settings.episodes_per_step
+        return TrainerNeeds(groups_per_step=size)
 
     def loss(self, inputs: LossInputs) -> LossOutputs:
         # A greedy reply was certain, and so is one that another model wrote: both have 0 here.

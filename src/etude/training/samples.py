@@ -131,7 +131,8 @@ def _append(
     # Only a policy gradient is about the distribution that the reply was drawn from. A grammar
     # holds when the model is used too, so imitation keeps it.
     is_on_policy = (advantage, reward) != (None, None)
-    temperature, top_p = (call.temperature, call.sampling["top_p"]) if is_on_policy else (1.0, 1.0)
+    drawn_at = call.temperature, call.sampling.get("top_p", 1.0)  # a file's reply has none
+    temperature, top_p = drawn_at if is_on_policy else (1.0, 1.0)
     controls = LogitControls.from_json(call.sampling)
     if kept := (controls if is_on_policy else LogitControls(controls.grammar)).to_json():
         start = len(call.prompt_ids)

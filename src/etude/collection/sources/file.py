@@ -143,7 +143,7 @@ def _call(
         completion_tokens=len(completion_ids),
         logprobs=[],
         temperature=1.0,
-        sampling={"top_p": 1.0},
+        sampling={},
         finish_reason="tool_calls" if "tool_calls" in turn.reply else "stop",
         started_at=0.0,
         ended_at=0.0,

@@ -181,7 +181,7 @@ class CallEncoder:
         if not call.temperature:
             # A greedy reply has no distribution of its own, so it is scored under the model's.
             grammar = LogitControls(LogitControls.from_json(call.sampling).grammar)
-            call = replace(call, temperature=1.0, sampling={"top_p": 1.0, **grammar.to_json()})
+            call = replace(call, temperature=1.0, sampling=grammar.to_json())
         return self._checked(call)
 
     def with_reply(self, served: ServedCall, reply: Json, is_whole: bool = True) -> Call | str:
@@ -197,7 +197,7 @@ class CallEncoder:
             forced = self._grammars.forced_in(grammar, ids) if grammar else []
         except (ApiError, RenderError) as error:
             return "too_long" if error.code == "context_length_exceeded" else "unsupported_request"
-        sampling = {"top_p": 1.0, **LogitControls(grammar if forced else "").to_json()}
+        sampling = LogitControls(grammar if forced else "").to_json()
         call = replace(
             served.call, response=spelt, weights_id="", temperature=1.0, sampling=sampling
         )
