@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 
 from etude.config.plans import FreezePlan, TasksPlan
 from etude.config.settings import REPLAY_AGENT, DataSettings, TaskSettings, TrafficSettings
-from etude.pipeline.traffic import freeze, present_cut
+from etude.production.freezing import freeze, present_cut
 from etude.schema.files import size_of
 from etude.schema.identity import digest
 from etude.schema.layout import Project

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from etude.config.settings import TrafficSettings
 from etude.importing.entries import Reason
 from etude.importing.scores import Scale
-from etude.pipeline.traffic import present_cut
+from etude.production.freezing import present_cut
 from etude.schema.layout import Project
 from etude.schema.queries import tool_call
 from etude.traffic.counts import tallies

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from etude.cli import champion, commands, serve
 from etude.cli import traffic as command
 from etude.history.folder import History
-from etude.pipeline import erasure
+from etude.production import erasure
 from etude.schema.errors import Outage
 from etude.schema.tables import are_whole
 from etude.schema.version import Version, is_intact

@@ -11,7 +11,7 @@ from etude.config.plans import EvaluatePlan, ReportPlan, TrackPlan, TrainPlan
 from etude.config.settings import TrafficSettings
 from etude.history.folder import History
 from etude.history.splits import batches_of
-from etude.pipeline.traffic import reason_to_wait
+from etude.production.freezing import reason_to_wait
 from etude.schema.errors import InvalidValue, MissingValue, NotEnoughData, NotFound, Unsupported
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from etude.config.settings import TrafficSettings
-from etude.pipeline.traffic import refresh_log
+from etude.production.freezing import refresh_log
 from etude.schema.layout import Project
 from etude.traffic import bucket, syncing
 from etude.traffic.log import TrafficLog

@@ -4,7 +4,7 @@ from itertools import count, islice
 
 from etude.config.plans import FreezePlan, TasksPlan
 from etude.config.settings import REPLAY_AGENT, TrafficSettings
-from etude.pipeline.traffic import freeze, present_cut
+from etude.production.freezing import freeze, present_cut
 from etude.schema.traffic import BASE, Feedback, ServedCall, split_of, user_hash
 from etude.traffic.log import TrafficLog
 from tests.support.records import make_call

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from etude.config.settings import TrafficSettings
-from etude.pipeline.traffic import present_cut
+from etude.production.freezing import present_cut
 from etude.schema.design import HoldoutDesign
 from etude.schema.errors import NotEnoughData, UnknownName
 from etude.schema.layout import Project

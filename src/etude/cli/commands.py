@@ -51,10 +51,10 @@ def dev(tasks: int, group_size: int, version: str | None) -> None:
 def gc(keep: int | None, dry_run: bool) -> None:
     """Frees old optimizer states and caches, and removes expired traffic."""
     from etude.config.compose import compose
-    from etude.pipeline.erasure import expire_everywhere
     from etude.pipeline.executors.dvc.cache import collect_garbage
     from etude.pipeline.executors.dvc.objects import dvc_objects
     from etude.pipeline.lock import project_lock
+    from etude.production.erasure import expire_everywhere
 
     project = Project()
     settings = compose(project.root).settings

@@ -18,7 +18,7 @@ from etude.history.backup import merge_backup
 from etude.history.folder import History
 from etude.history.lookup import champion_of, check_version
 from etude.pipeline.stages.plan import Planner
-from etude.pipeline.traffic import frozen_tasks
+from etude.production.freezing import frozen_tasks
 from etude.schema.design import HoldoutDesign
 from etude.schema.errors import (
     CheckFailed,

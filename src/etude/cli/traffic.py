@@ -10,10 +10,10 @@ from etude.cli.output import print_lines
 from etude.config.compose import compose
 from etude.config.environment import separate_store
 from etude.config.settings import Settings, TrafficSettings
-from etude.pipeline.erasure import DvcObjects, has_copies, sweep, trained_on, with_experiments
 from etude.pipeline.executors.dvc.objects import dvc_objects
 from etude.pipeline.lock import project_lock
-from etude.pipeline.traffic import present_cut, shortage
+from etude.production.erasure import DvcObjects, has_copies, sweep, trained_on, with_experiments
+from etude.production.freezing import present_cut, shortage
 from etude.schema.errors import Conflict, MissingValue, NotFound, Outage, UnknownName
 from etude.schema.layout import Project
 from etude.schema.text import printable

@@ -22,10 +22,11 @@ from etude.engines.verl.keys import check_verl_keys
 from etude.evaluation.targets import runnable_model
 from etude.history.folder import History
 from etude.history.lookup import find_start
-from etude.pipeline import checks, judging
+from etude.pipeline import checks
 from etude.pipeline.checks import CheckedAgent
 from etude.pipeline.splitting import splits_of, start_path
-from etude.pipeline.traffic import present_cut
+from etude.production import judging
+from etude.production.freezing import present_cut
 from etude.runner.spec import code_hash
 from etude.schema.errors import (
     MissingValue,

@@ -24,7 +24,7 @@ from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.executors.base import Result
 from etude.pipeline.executors.dvc.executor import DvcExecutor, open_executor
 from etude.pipeline.executors.dvc.regression import RegressionCheck
-from etude.pipeline.traffic import reason_to_wait
+from etude.production.freezing import reason_to_wait
 from etude.schema.errors import EtudeError, ProjectBusy, TransientError
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
 from etude.schema.text import printable

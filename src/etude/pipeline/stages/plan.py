@@ -25,7 +25,7 @@ from etude.pipeline import checks
 from etude.pipeline.graph import stage_named
 from etude.pipeline.preflight import Preflight
 from etude.pipeline.splitting import catalog_last_run, start_path
-from etude.pipeline.traffic import refresh_log
+from etude.production.freezing import refresh_log
 from etude.runner.spec import agent_hash, code_hash
 from etude.schema.design import HoldoutDesign
 from etude.schema.files import remove
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 # These say what is done about a decision, and have no part in making it.
 _ACTIONS_UNSET = {"promote": "auto", "on_promote": None, "webhook": None}
-_SERVED_REPLY = "etude.pipeline.judging:served_reply"
+_SERVED_REPLY = "etude.production.judging:served_reply"
 
 
 def plan(project: Project, config: Config | None = None) -> None:

@@ -7,7 +7,7 @@ from etude.data.splits import make_splits
 from etude.pipeline.splitting import (
     split_history,
 )
-from etude.pipeline.traffic import freeze
+from etude.production.freezing import freeze
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS
 

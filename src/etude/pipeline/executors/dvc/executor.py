@@ -67,8 +67,8 @@ class DvcExecutor(Executor):
             self.perform("expire", partial(self._expire, self.settings.traffic))
 
     def _expire(self, settings: TrafficSettings) -> Result:
-        from etude.pipeline.erasure import expire_everywhere
         from etude.pipeline.executors.dvc.objects import dvc_objects
+        from etude.production.erasure import expire_everywhere
 
         expire_everywhere(self.project, dvc_objects(self.project), settings)
         return "done"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dvc.config import Config
 
-from etude.pipeline.erasure import DvcObjects
+from etude.production.erasure import DvcObjects
 from etude.schema.layout import Project
 
 _HASH = re.compile(r"md5: (\S+)")

@@ -49,7 +49,7 @@ def freeze(project: Project, plan: TasksPlan) -> None:
     with TrafficLog(TrafficLog.folder_of(project)) as traffic:
         _take_snapshot(project, plan.traffic, traffic)
         if plan.traffic.judge:
-            from etude.pipeline.judging import judge_snapshot
+            from etude.production.judging import judge_snapshot
 
             verdict = judge_snapshot(
                 project, plan.traffic.judge, traffic, plan.traffic.max_episodes

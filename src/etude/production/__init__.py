@@ -1,0 +1,1 @@
+"""Production's traffic in a project: freezing it, judging it, and erasing it."""
