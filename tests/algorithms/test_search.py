@@ -26,7 +26,7 @@ from etude.agents.client import ask, connect
 async def solve(task, llm, prompt: etude.PromptTemplate):
     async with connect(llm) as client:
         reply = await ask(client, llm, [{"role": "user", "content": prompt.format(**task)}])
-    if "crash" in reply:
+    if "crash" in prompt.template:
         raise RuntimeError("the prompt broke the agent")
     return min(reply.count("!") / 4, 1.0)
 """

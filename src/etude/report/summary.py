@@ -110,7 +110,8 @@ def verdict(history: History, decision: Decision, metrics: Json) -> tuple[str, T
     is_champion = champion_id(events) == decision.version_id
     own = [event.kind for event in events if event.version == decision.version_id]
     if not is_champion and "rolled_back" in own:
-        return "Rolled back", "plain", f"{name} was promoted, and has been rolled back."
+        how = "was promoted unproven" if decision.outcome == "undecided" else "passed the gate"
+        return "Rolled back", "plain", f"{name} {how}, and has been rolled back."
     if decision.outcome == "kept":
         return "Unchanged", "plain", f"No version beat {name}, which was the champion already."
     if decision.outcome == "undecided":
