@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from etude.config.settings import DataSettings, GateSettings, TaskSettings
+from etude.config.gate import GateSettings
+from etude.config.settings import DataSettings, TaskSettings
 from etude.data.splits import make_splits
 from etude.evaluation.scores import Evaluation
 from etude.gate.rule import Gate

@@ -30,7 +30,8 @@ from omegaconf import OmegaConf
 from etude.config.compose import compose
 from etude.gate.decision import Decision
 from etude.gate.promotion import promote
-from etude.history.folder import History, champion_id, promotable
+from etude.history.events import champion_id, promotable
+from etude.history.folder import History
 from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.executors.local import LocalExecutor
 from etude.schema.layout import Project

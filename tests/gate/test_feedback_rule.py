@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from etude.agents.replay import KnownScore, known_score
-from etude.config.settings import GateSettings
+from etude.config.gate import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.rule import Gate
 from etude.schema.design import HoldoutDesign, SliceTasks

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from etude.config.settings import GateSettings
+from etude.config.gate import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.decision import title
 from etude.gate.rule import Gate, HeldOutEvidence, ValidationEvidence

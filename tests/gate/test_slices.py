@@ -3,7 +3,7 @@ import itertools
 import pytest
 from scipy.stats import binomtest
 
-from etude.config.settings import GateSettings
+from etude.config.gate import GateSettings
 from etude.gate.rule import Gate
 from etude.gate.vetoes import chance_of_such_a_fall
 from etude.schema.design import HoldoutDesign, SliceTasks

@@ -7,7 +7,8 @@ from dvc.repo import Repo
 
 from etude.cli.main import main
 from etude.history.backup import back_up, dvc_hash
-from etude.history.folder import History, champion_id
+from etude.history.events import champion_id
+from etude.history.folder import History
 from etude.pipeline.executors.dvc.repo import check_history
 from etude.schema.errors import Mismatch
 from etude.schema.layout import Project

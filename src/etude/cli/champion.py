@@ -7,7 +7,8 @@ from pathlib import Path
 from etude.gate import promotion
 from etude.gate.notifications import announce, deploy, gate_settings
 from etude.history.backup import merge_backup
-from etude.history.folder import History, promotable, was_rolled_back
+from etude.history.events import promotable, was_rolled_back
+from etude.history.folder import History
 from etude.pipeline.executors.dvc.repo import check_history
 from etude.report.page import write_page
 from etude.schema.errors import InputError, NotFound

@@ -12,6 +12,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from etude.config.components import ComponentSettings
+from etude.config.gate import CanarySettings
 from etude.config.interpolation import references_in
 from etude.config.layers import Layer, overridden, read_layer
 from etude.config.presets import ExpandedLayer, expand
@@ -140,6 +141,9 @@ def _for_traffic(config: ResolvedConfig, root: Path) -> ResolvedConfig:
     if settings.data != DataSettings():
         notes.append(f"{config.place('data')}: `data` is ignored, since the tasks are traffic.")
         settings = settings.model_copy(update={"data": DataSettings()})
+    if "canary" not in settings.gate.model_fields_set and settings.gate.promote == "auto":
+        gate = settings.gate.model_copy(update={"canary": CanarySettings()})
+        settings = settings.model_copy(update={"gate": gate})
     return ResolvedConfig(settings, layers, config.verl, notes)
 
 

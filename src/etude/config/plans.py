@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from etude.config import settings
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
+from etude.config.gate import GateSettings
 from etude.config.section import Limit, Section
 from etude.schema.design import HoldoutDesign
 from etude.schema.files import read_json, write_json
@@ -155,7 +156,7 @@ class ReportPlan(Plan):
     evaluation: EvaluatePlan
     parents: dict[str, str]
     baseline: settings.AuxiliarySettings | None
-    gate: settings.GateSettings
+    gate: GateSettings
     design: HoldoutDesign = HoldoutDesign()
     stopped: str | None = None  # why some versions are left out
 
@@ -166,7 +167,7 @@ class ReportPlan(Plan):
 
 
 class TrackPlan(Plan):
-    gate: settings.GateSettings
+    gate: GateSettings
     tracking: settings.TrackingSettings
     paths: settings.PathsSettings
     run_key: str

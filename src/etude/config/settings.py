@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from etude.config.components import EXPERT, AlgorithmSettings, SamplerSettings, TrainerSettings
+from etude.config.gate import GateSettings
 from etude.config.references import ARGUMENTS
 from etude.config.sampling import AuxiliarySettings as AuxiliarySettings
 from etude.config.sampling import CollectSettings as CollectSettings
@@ -124,49 +125,6 @@ class RunnerSettings(Section):
     @property
     def are_external(self) -> bool:
         return self.name == "external"
-
-
-class GuardSettings(Section):
-    min: float | None = None
-    max: float | None = None
-    max_rise: NonNegative | None = None
-    max_drop: NonNegative | None = None
-    max_ratio: Positive | None = None
-
-    @property
-    def is_relative(self) -> bool:
-        return (self.max_rise, self.max_drop, self.max_ratio) != (None, None, None)
-
-    @model_validator(mode="after")
-    def _have_a_limit(self) -> Self:
-        if not self.model_dump(exclude_none=True):
-            raise ValueError(f"give one of {', '.join(type(self).model_fields)}; or null for none")
-        return self
-
-
-_DEFAULT_GUARDS = {"error_rate": {"max_rise": 0.05}, "length": {"max_ratio": 3}}
-
-
-class GateSettings(Section):
-    margin: NonNegative = 0.0
-    reward_range: tuple[float, float] = (0.0, 1.0)
-    guards: dict[str, GuardSettings | None] = Field({}, validate_default=True)
-    no_veto: list[str] = []
-    promote: Literal["auto", "manual"] = "auto"
-    on_promote: Limit[Annotated[str, Field(pattern=r"\S")] | None] = None
-    webhook: Limit[str | None] = None  # may stay `${oc.env:NAME}`, as many such URLs are secrets
-
-    @field_validator("guards", mode="before")
-    @classmethod
-    def _add_default_guards(cls, guards: object) -> object:
-        return _DEFAULT_GUARDS | guards if isinstance(guards, dict) else guards
-
-    @field_validator("reward_range")
-    @classmethod
-    def _check_range(cls, ends: tuple[float, float]) -> tuple[float, float]:
-        if ends[0] >= ends[1]:
-            raise ValueError("write the lowest reward that a task can have, and then the highest")
-        return ends
 
 
 class TrafficSettings(Section):

@@ -14,7 +14,8 @@ from etude.evaluation.targets import EvalTarget, cut_off_by_default, read_evalua
 from etude.gate.decision import Decision, hardest
 from etude.gate.rule import Gate, HeldOutEvidence, ValidationEvidence
 from etude.history.card import Lineage
-from etude.history.folder import History, champion_id
+from etude.history.events import champion_id
+from etude.history.folder import History
 from etude.schema.files import copy, remove
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION, ENDPOINT, ROLLOUTS_FILE, START, Project

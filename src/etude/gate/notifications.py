@@ -12,10 +12,11 @@ import httpx2
 
 from etude.config.compose import compose
 from etude.config.environment import home
+from etude.config.gate import GateSettings
 from etude.config.plans import TrackPlan
 from etude.config.secrets import KEY_REFERENCE, Redactor, reveal
-from etude.config.settings import GateSettings
-from etude.history.folder import PROMOTABLE, GateEvent, History, champion_id
+from etude.history.events import PROMOTABLE, GateEvent, champion_id
+from etude.history.folder import History
 from etude.schema.errors import EtudeError, InputError, InvalidValue, ProcessFailed
 from etude.schema.layout import Project
 from etude.schema.records import Json

@@ -2,19 +2,19 @@
 
 import os
 
+from etude.config.gate import GateSettings
 from etude.config.plans import ReportPlan
-from etude.config.settings import GateSettings
 from etude.gate.decision import Decision
 from etude.history.card import StoredVersion, VersionCard, content_of
-from etude.history.folder import (
+from etude.history.events import (
     PROMOTABLE,
     GateEvent,
-    History,
     champion_id,
     promotable,
     promotions,
     was_rolled_back,
 )
+from etude.history.folder import History
 from etude.history.splits import record_provenance
 from etude.schema.errors import NotFound
 from etude.schema.files import unreadable

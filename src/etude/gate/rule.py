@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
-from etude.config.settings import GateSettings
+from etude.config.gate import GateSettings
 from etude.evaluation.scores import Earned, Evaluation, GainBounds, estimate_mean, pair
 from etude.gate.bounds import lower_bound, values_needed
 from etude.gate.decision import Comparison, Decision, Outcome, hardest, title

@@ -7,8 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
+from etude.config.gate import GateSettings, GuardSettings
 from etude.config.plans import EvaluatePlan
-from etude.config.settings import GateSettings, GuardSettings
 from etude.data.slices import ARRIVAL, is_called
 from etude.evaluation import scores
 from etude.schema.design import SliceTasks

@@ -6,7 +6,8 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from etude.history.folder import EVENTS_FILE, REWARDS_FILE, GateEvent, History, shipped_id
+from etude.history.events import GateEvent, shipped_id
+from etude.history.folder import EVENTS_FILE, REWARDS_FILE, History
 from etude.history.splits import SPLITS_FILE, TASKS_FOLDER, record_trained
 from etude.schema.errors import Damaged, InputError, Mismatch
 from etude.schema.files import atomic, copy, read_json, write_json

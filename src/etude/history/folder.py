@@ -8,85 +8,34 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock
 
 from etude.config.environment import home
 from etude.history.card import CARD_FILE, StoredVersion, VersionCard
+from etude.history.events import (
+    GateEvent,
+    Kind,
+    champion_id,
+    live_canary,
+    promotable,
+    promotions,
+    shipped_id,
+)
 from etude.schema.errors import Damaged
 from etude.schema.files import atomic, copy, read_json, write_json
 from etude.schema.identity import digest
 from etude.schema.layout import Project
 from etude.schema.records import Json
 
-Kind = Literal["tried", "passed", "refused", "undecided", "promoted", "rolled_back"]
-# The decisions whose version is stored, and may be promoted.
-PROMOTABLE = ("passed", "undecided")
-
 EVENTS_FILE = "events.json"
 REWARDS_FILE = "rewards.json"
 
 _NAME = "history"
 _RESTORE = "Restore it from runs/_history or a backup."
-
-
-@dataclass(frozen=True)
-class GateEvent:
-    """A try, a decision, a promotion or a rollback."""
-
-    kind: Kind
-    at: float
-    version: str  # a content id
-    key: str = ""  # of the try or the decision
-    detail: Json = field(default_factory=dict)
-
-
-def promotions(events: list[GateEvent]) -> list[GateEvent]:
-    """The promotions that were not rolled back. The last is the champion's."""
-    standing = []
-    for event in events:
-        if event.kind == "promoted":
-            standing.append(event)
-        elif event.kind == "rolled_back":
-            standing.pop()
-    return standing
-
-
-def champion_id(events: list[GateEvent]) -> str | None:
-    return standing[-1].version if (standing := promotions(events)) else None
-
-
-def shipped_id(events: list[GateEvent]) -> str | None:
-    """The champion; or once the first has been rolled back, the v0 that it was trained from."""
-    undone = [event.detail["to"] for event in events if event.kind == "rolled_back"]
-    return champion_id(events) or (undone[-1] if undone else None)
-
-
-def was_rolled_back(events: list[GateEvent], version: str) -> bool:
-    return any(event.kind == "rolled_back" and event.version == version for event in events)
-
-
-def id_to_ship(events: list[GateEvent]) -> str | None:
-    """The champion; or else a version that passed, and that nobody has rolled back."""
-    waiting = promotable(events)
-    is_fit = waiting and waiting.kind == "passed" and not was_rolled_back(events, waiting.version)
-    return champion_id(events) or (waiting.version if waiting and is_fit else None)
-
-
-def promotable(events: list[GateEvent]) -> GateEvent | None:
-    """The newest decision against the present champion that passed, or was left to a person."""
-    champion = champion_id(events)
-    withdrawn: set[str] = set()
-    for event in reversed(events):
-        if event.kind == "refused":
-            withdrawn.add(event.version)
-        is_current = event.kind in PROMOTABLE and event.detail["champion_id"] == champion
-        if is_current and event.version not in withdrawn:
-            return event
-    return None
 
 
 class History:
@@ -135,7 +84,9 @@ class History:
             raise Damaged(f"{self.folder / EVENTS_FILE} is damaged ({error}).") from None
 
     def add(self, kind: Kind, version: str, key: str = "", /, **detail: Any) -> GateEvent:
-        event = GateEvent(kind, time.time(), version, key, detail)
+        return self.append(GateEvent(kind, time.time(), version, key, detail))
+
+    def append(self, event: GateEvent) -> GateEvent:
         with self.locked():
             self.update(EVENTS_FILE, events=[*map(asdict, self.events()), asdict(event)])
         return event
@@ -149,12 +100,13 @@ class History:
         return self.stored(found) if (found := shipped_id(self.events())) else None
 
     def protected(self) -> set[str]:
-        """The ids to keep: the champion, the one before, and any that waits for promotion."""
+        """The ids to keep: the champion, the one before, the canary, and any that waits."""
         events = self.events()
-        standing, waiting = promotions(events), promotable(events)
-        ids = {event.version for event in [*standing[-2:], *filter(None, [waiting])]}
+        standing = promotions(events)
+        waiting = [event for event in (promotable(events), live_canary(events)) if event]
+        ids = {event.version for event in [*standing[-2:], *waiting]}
         origins = [standing[0].detail["origin"]] if len(standing) == 1 else []
-        origins += [waiting.detail["origin"]] if waiting else []
+        origins += [event.detail["origin"] for event in waiting]
         # A clone was given only the newest, so after a rollback it may lack the one before.
         needed = set(filter(None, [shipped_id(events)]))
         return needed | set(filter(self.has_version, filter(None, [*ids, *origins])))

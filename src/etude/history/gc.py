@@ -7,7 +7,8 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from etude.config.plans import ReportPlan
-from etude.history.folder import History, promotions
+from etude.history.events import promotions
+from etude.history.folder import History
 from etude.schema.files import read_json, remove, size_of
 from etude.schema.layout import Project
 from etude.schema.version import OPTIMIZER_FILE, VERSION_FILE, Version

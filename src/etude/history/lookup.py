@@ -8,7 +8,8 @@ from etude.config.settings import ModelSettings
 from etude.data.storage import is_url
 from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
-from etude.history.folder import History, id_to_ship
+from etude.history.events import id_to_ship
+from etude.history.folder import History
 from etude.schema.errors import Mismatch, NotFound, UnknownName, suggest
 from etude.schema.files import read_json
 from etude.schema.layout import CHAMPION, METRICS_FILE, START, Project

@@ -12,7 +12,8 @@ from pathlib import Path
 from etude.config.settings import TrafficSettings
 from etude.data.questions import field_hashes
 from etude.history.backup import merge_backup
-from etude.history.folder import History, champion_id
+from etude.history.events import champion_id
+from etude.history.folder import History
 from etude.history.provenance import PROVENANCE_FILE, Provenance
 from etude.schema.files import remove
 from etude.schema.layout import ROLLOUTS_FILE, START, Project

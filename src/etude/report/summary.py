@@ -8,7 +8,8 @@ from typing import Literal
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import RunResults
 from etude.gate.decision import Decision, hardest, title
-from etude.history.folder import History, champion_id, promotable
+from etude.history.events import champion_id, promotable
+from etude.history.folder import History
 from etude.schema.files import atomic, write_text
 from etude.schema.layout import SUMMARY_FILE
 from etude.schema.records import Json

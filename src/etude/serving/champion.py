@@ -13,7 +13,8 @@ from etude.engines.registry import sampler_of
 from etude.gateway.swapping import SwappableModel
 from etude.history.backup import merge_backup
 from etude.history.card import StoredVersion
-from etude.history.folder import History, shipped_id
+from etude.history.events import shipped_id
+from etude.history.folder import History
 from etude.history.lookup import champion_of
 from etude.schema.errors import EtudeError
 from etude.schema.layout import Project

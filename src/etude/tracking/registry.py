@@ -12,7 +12,8 @@ from itertools import accumulate
 from typing import Any
 
 from etude.gate.promotion import adopt
-from etude.history.folder import GateEvent, History, champion_id
+from etude.history.events import GateEvent, champion_id
+from etude.history.folder import History
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION
 from etude.tracking.record import ModelVersionRecord

@@ -19,7 +19,8 @@ from etude.data.holdout import Splits
 from etude.engines.base import SamplerBackend, TrainerBackend
 from etude.engines.registry import sampler_of, trainer_of
 from etude.history.backup import check_up_to_date, merge_backup
-from etude.history.folder import History, promotions
+from etude.history.events import promotions
+from etude.history.folder import History
 from etude.history.splits import record_splits
 from etude.pipeline import checks
 from etude.pipeline.graph import stage_named

@@ -13,7 +13,8 @@ from etude.engines.base import SmokeTestInputs
 from etude.engines.hub import download, model_folder
 from etude.engines.openai.backend import probe
 from etude.engines.registry import sampler_of, trainer_of
-from etude.history.folder import History, promotions
+from etude.history.events import promotions
+from etude.history.folder import History
 from etude.history.lookup import find_start
 from etude.history.splits import provenance_of
 from etude.schema.errors import InvalidValue

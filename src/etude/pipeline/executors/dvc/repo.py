@@ -7,7 +7,8 @@ from pathlib import Path
 
 from etude.config.settings import PathsSettings
 from etude.history.backup import check_up_to_date, dvc_hash, lacks, merge_backup, note_taken
-from etude.history.folder import EVENTS_FILE, GateEvent, History
+from etude.history.events import GateEvent
+from etude.history.folder import EVENTS_FILE, History
 from etude.schema.errors import Mismatch
 from etude.schema.layout import Project
 

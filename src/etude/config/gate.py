@@ -1,0 +1,56 @@
+"""The settings under `gate`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from etude.config.section import Limit, NonNegative, Positive, Section
+
+
+class GuardSettings(Section):
+    min: float | None = None
+    max: float | None = None
+    max_rise: NonNegative | None = None
+    max_drop: NonNegative | None = None
+    max_ratio: Positive | None = None
+
+    @property
+    def is_relative(self) -> bool:
+        return (self.max_rise, self.max_drop, self.max_ratio) != (None, None, None)
+
+    @model_validator(mode="after")
+    def _have_a_limit(self) -> Self:
+        if not self.model_dump(exclude_none=True):
+            raise ValueError(f"give one of {', '.join(type(self).model_fields)}; or null for none")
+        return self
+
+
+class CanarySettings(Section):
+    share: Annotated[float, Field(gt=0, le=0.5)] = 0.1  # of the users, at first
+    days: Positive = 7  # after which a canary with no verdict is withdrawn
+
+
+_DEFAULT_GUARDS = {"error_rate": {"max_rise": 0.05}, "length": {"max_ratio": 3}}
+
+
+class GateSettings(Section):
+    margin: NonNegative = 0.0
+    reward_range: tuple[float, float] = (0.0, 1.0)
+    guards: dict[str, GuardSettings | None] = Field({}, validate_default=True)
+    no_veto: list[str] = []
+    promote: Literal["auto", "manual"] = "auto"
+    canary: Limit[CanarySettings | None] = None
+    on_promote: Limit[Annotated[str, Field(pattern=r"\S")] | None] = None
+    webhook: Limit[str | None] = None  # may stay `${oc.env:NAME}`, as many such URLs are secrets
+
+    @field_validator("guards", mode="before")
+    @classmethod
+    def _add_default_guards(cls, guards: object) -> object:
+        return _DEFAULT_GUARDS | guards if isinstance(guards, dict) else guards
+
+    @field_validator("reward_range")
+    @classmethod
+    def _check_range(cls, ends: tuple[float, float]) -> tuple[float, float]:
+        if ends[0] >= ends[1]:
+            raise ValueError("write the lowest reward that a task can have, and then the highest")
+        return ends
