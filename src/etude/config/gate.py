@@ -35,6 +35,8 @@ _DEFAULT_GUARDS = {"error_rate": {"max_rise": 0.05}, "length": {"max_ratio": 3}}
 
 class GateSettings(Section):
     margin: NonNegative = 0.0
+    risk: Annotated[float, Field(gt=0, le=0.5)] = 0.05  # of promoting a version that is no better,
+    period_days: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 30  # in this many days
     reward_range: tuple[float, float] = (0.0, 1.0)
     guards: dict[str, GuardSettings | None] = Field({}, validate_default=True)
     no_veto: list[str] = []
@@ -42,6 +44,11 @@ class GateSettings(Section):
     canary: Limit[CanarySettings | None] = None
     on_promote: Limit[Annotated[str, Field(pattern=r"\S")] | None] = None
     webhook: Limit[str | None] = None  # may stay `${oc.env:NAME}`, as many such URLs are secrets
+
+    @property
+    def nightly_risk(self) -> float:
+        """One day's even share of `risk`."""
+        return self.risk / self.period_days
 
     @field_validator("guards", mode="before")
     @classmethod
