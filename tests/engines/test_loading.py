@@ -1,7 +1,7 @@
 """What the embedded engine passes on to Transformers, and what it says when memory runs out."""
 
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -15,10 +15,12 @@ from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.sampler import EmbeddedEngine
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, save_new_adapter, with_new_adapter
+from etude.engines.loading import open_model
 from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
 from etude.schema.sampling import Decoding
 from etude.training.samples import merge_calls
+from tests.engines.test_pool import Versions, is_one_engine, together
 from tests.support.models import ON_TREE, PLAIN
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import reply_logprobs, stock_model
@@ -110,6 +112,31 @@ def test_an_adapter_on_quantized_weights_is_trained_and_sampled_unmerged(
     sampled = complete(settings, tmp_path / "v1")
     [trained] = trainer.compute_logprobs([sample_of(PROMPT, sampled.token_ids)])["logprobs"]
     assert sampled.logprobs == pytest.approx(trained, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"dtype": "bfloat16"}, *({"quantization": {f"load_in_{n}bit": True}} for n in (4, 8))],
+    ids=["bfloat16", "quantized-4", "quantized-8"],
+)
+def test_versions_on_imprecise_weights_answer_together_as_alone(tiny_model, tmp_path, settings):
+    if "quantization" in settings and not os.environ.get("ETUDE_TEST_QUANTIZED"):
+        pytest.skip("`make test-quantized` runs this")
+    versions = Versions(tiny_model(), tmp_path, **settings)
+    checkpoints = versions.new(size=0.2), versions.new(2, size=0.2), None
+    with ExitStack() as stack:
+        models = [stack.enter_context(versions.open(each)) for each in checkpoints]
+        # In 8 bits a row depends on its batch, so the model does not run on a tree.
+        assert is_one_engine(*models) == ("load_in_8bit" not in settings.get("quantization", {}))
+        calls = [(model, PROMPT, Decoding(1, 1, 6)) for model in models]
+        completions = [future.result(60) for future in together(calls)]
+    for checkpoint, completion in zip(checkpoints, completions, strict=True):
+        # Alone, its layers are PEFT's own.
+        what = ModelSettings(**versions.settings), SamplerSettings.of(cache_mb=1), Decoding(1, 1, 6)
+        with open_model(*what, tmp_path, checkpoint) as model:
+            expected = model.sampler.submit(PROMPT, Decoding(1, 1, 6)).result(60)
+        assert completion.token_ids == expected.token_ids
+        assert completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 def test_training_out_of_memory_names_the_setting_to_lower(tiny_model, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from etude.engines.model import Model
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
 from etude.schema.records import Sample
 from etude.schema.sampling import FIXED_NOW, Decoding, Sampler
-from etude.schema.version import Version
+from etude.schema.version import MODEL_FOLDER, Version
 
 # Gives a checkpoint's model, or with None the base model. The one before it answers no more.
 Loader = Callable[[Path | None], Model]
@@ -31,6 +31,20 @@ class Engine(Protocol):
 
     def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, Sampler]:
         """A checkpoint's template and sampler, or the base model's. The last sampler is closed."""
+
+
+class SharedEngine(Protocol):
+    """A running sampler back end, which serves a base model and its adapters at once."""
+
+    def takes(self, checkpoint: Path | None) -> bool:
+        """Whether it can serve this one beside the others."""
+
+    def serve(
+        self, checkpoint: Path | None
+    ) -> AbstractContextManager[tuple[ChatTemplate, Sampler]]:
+        """A checkpoint's template and sampler. The others answer while it comes and goes."""
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,10 @@ class SamplerBackend(Backend, ABC):
         """Its sampler of token ids. A `persistent` one is ready to load many checkpoints."""
         raise NotImplementedError
 
+    def shared_engine(self, model: ModelSettings, first: Path | None) -> SharedEngine | None:
+        """A new engine that takes `first` and others like it, or None if it needs one alone."""
+        return None
+
     @contextmanager
     def open(
         self,
@@ -105,16 +123,21 @@ class SamplerBackend(Backend, ABC):
         persistent: bool = False,
         now: datetime | None = FIXED_NOW,
     ) -> Iterator[Loader]:
+        with self.engine(model, persistent) as engine:
+            yield lambda at: self.token_model(model, defaults, at, engine.load(at), now)
+
+    def token_model(
+        self,
+        model: ModelSettings,
+        defaults: Decoding,
+        checkpoint: Path | None,
+        loaded: tuple[ChatTemplate, Sampler],
+        now: datetime | None,
+    ) -> Model:
         from etude.engines.token_model import TokenModel
 
-        with self.engine(model, persistent) as engine:
-
-            def load(checkpoint: Path | None) -> Model:
-                chat, sampler = engine.load(checkpoint)
-                lowest, weights = self.lowest_temperature, weights_id(checkpoint)
-                return TokenModel(model, weights, chat, sampler, defaults, lowest, now)
-
-            yield load
+        weights = weights_id(checkpoint)
+        return TokenModel(model, weights, *loaded, defaults, self.lowest_temperature, now)
 
     @property
     def endpoint(self) -> EndpointSettings | None:
@@ -175,6 +198,10 @@ class TrainerBackend(Backend, ABC):
 
     def runs_on_ray(self, runners: RunnerSettings) -> bool:
         return self.is_distributed and (runners.name == "ray" or self.settings.nnodes > 1)
+
+
+def has_full_weights(checkpoint: Path | None) -> bool:
+    return checkpoint is not None and (checkpoint / MODEL_FOLDER).is_dir()
 
 
 def weights_id(checkpoint: Path | None) -> str:

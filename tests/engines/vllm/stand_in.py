@@ -30,6 +30,7 @@ def main():
     while plan.get("waits") and not (folder / "go").exists():
         time.sleep(0.01)
     names, adapters = sys.argv[sys.argv.index("--served-model-name") + 1 :], []
+    is_shared = "--max-loras" in sys.argv
 
     def answer(request, headers):
         if request["path"] == "/health":
@@ -39,6 +40,8 @@ def main():
         if request["path"] == "/v1/models":
             return 200, [json.dumps({"data": [{"id": name} for name in names]})]
         if request["path"] == "/v1/load_lora_adapter":
+            if (folder / "refuses").exists():
+                return 500, ["no such layer"]
             adapters.append(request["body"]["lora_name"])
             return 200, []
         if request["path"] == "/v1/unload_lora_adapter":
@@ -47,7 +50,10 @@ def main():
         if plan.get("dies_sampling"):
             print("torch.OutOfMemoryError: CUDA out of memory.")
             os.kill(os.getpid(), signal.SIGKILL)
-        assert request["body"]["model"] == (adapters or names)[0]
+        with (folder / "calls.jsonl").open("a") as calls:
+            calls.write(json.dumps([request["body"]["model"], adapters]) + "\n")
+        served = adapters + names if is_shared else (adapters or names)[:1]
+        assert request["body"]["model"] in served
         return 200, [event([os.getpid()])]
 
     Server(answer, int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,10 +15,11 @@ import pytest
 
 from etude.cluster.replicas import ReplicaActor, ReplicaConfig
 from etude.config.components import SamplerSettings
+from etude.engines.pool import ModelPool
 from etude.engines.registry import sampler_of
 from etude.engines.vllm import launch
 from etude.engines.vllm.engine import VllmEngine
-from etude.engines.vllm.server import ServerError
+from etude.engines.vllm.server import Adapter, ServerError
 from etude.schema.errors import EtudeError
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
@@ -48,6 +50,7 @@ class StandIn:
         (folder / "vllm" / "__init__.py").touch()
         (package / "main.py").write_text("from tests.engines.vllm.stand_in import main\nmain()\n")
         self.plan()
+        self.pool = ModelPool(root)
 
     def plan(self, **plan):
         (self.folder / "plan.json").write_text(json.dumps(plan))
@@ -58,6 +61,22 @@ class StandIn:
         return open_policy(
             model, SamplerSettings.of(name="vllm", **settings), self._root, checkpoint
         )
+
+    def pooled(self, version, **settings):
+        model, sampler, checkpoint = self._version(version, **settings)
+        return self.pool.open(model, sampler, ONE_TOKEN, checkpoint)
+
+    def has_room_for(self, version, **settings):
+        return self.pool.has_room_for(*self._version(version, **settings))
+
+    def _version(self, version, name="vllm", **settings):
+        checkpoint = version and self._root / "runs" / version
+        return self._model, SamplerSettings.of(name=name, **settings), checkpoint
+
+    def ask(self, model):
+        """The name that the server was asked under, and the adapters that it had."""
+        model.sampler.submit([3], ONE_TOKEN).result()
+        return tuple(json.loads((self.folder / "calls.jsonl").read_text().splitlines()[-1]))
 
     def fail(self, **settings):
         with pytest.raises(EtudeError) as failure, self.open(**settings):
@@ -215,6 +234,43 @@ def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
             _, sampler = engine.load(root / "runs" / version)
             [start] = vllm.starts
             assert sampler.submit([3], ONE_TOKEN).result().token_ids == start["pids"][:1]
+
+
+def test_a_canary_and_a_promotion_need_no_restart(vllm, root):
+    v1, v2 = (Adapter.read(root / "runs" / name / "adapter").name for name in ("v1", "v2"))
+    with ExitStack() as first, ExitStack() as second:
+        base = first.enter_context(vllm.pooled(None))
+        champion = first.enter_context(vllm.pooled("v1"))
+        assert vllm.has_room_for("v2")
+        (vllm.folder / "refuses").touch()
+        with pytest.raises(ServerError, match="no such layer"), vllm.pooled("v2"):
+            pass
+        (vllm.folder / "refuses").unlink()
+        canary = second.enter_context(vllm.pooled("v2"))
+        # As for a version that differs only in its prompts.
+        with vllm.pooled("v1") as twin:
+            assert vllm.ask(twin) == (v1, [v1, v2])
+        asked = [vllm.ask(each) for each in (base, champion, canary)]
+        assert asked == [(name, [v1, v2]) for name in ("etude", v1, v2)]
+        first.close()
+        assert vllm.ask(canary) == (v2, [v2])
+    [start] = vllm.starts
+    assert (value(start, "--max-loras"), value(start, "--max-lora-rank")) == ("4", "8")
+
+
+def test_servers_that_cannot_take_a_version_leave_it_no_room(vllm, root, tmp_path):
+    wide = shutil.copytree(root / "runs" / "v2", tmp_path / "wide")
+    (wide / "adapter" / "adapter_config.json").write_text('{"r": 9}')
+    others = [{"version": "full"}, {"version": wide}, {"version": "v2", "tensor_parallel": 2}]
+    others.append({"version": "v2", "name": "embedded"})
+    with vllm.pooled("v1"):
+        assert not any(vllm.has_room_for(**other) for other in others)
+    assert all(vllm.has_room_for(**other) for other in others)
+    with vllm.pooled("v1", args=(args := ["--max-lora-rank=16"])):
+        assert vllm.has_room_for(wide, args=args)
+    with vllm.pooled("full") as model:
+        assert vllm.ask(model) == ("etude", [])
+        assert not vllm.has_room_for("v1")
 
 
 def test_a_replica_whose_server_dies_starts_another(vllm, model, root, monkeypatch):

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from etude.engines.embedded.block_attention import AttentionBlock, BlockAttention, make_blocks
 from etude.engines.embedded.kernels import is_cpu_float
-from etude.engines.embedded.tree import Branch, NodeIds, TokenTree, shared_trunk
+from etude.engines.embedded.tree import Branch, NodeIds, TokenTree, by_root, shared_trunk
 
 _IMPLEMENTATION = "etude_tree"
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
@@ -108,7 +108,7 @@ class KVCache:
 class _Pass:
     nodes: Tensor
     # The first rows decode one token each, at the end of these paths. The blocks have the others.
-    paths: list[NodeIds]
+    paths: list[list[NodeIds]]  # by root, so that each root's trunk is read once
     blocks: list[AttentionBlock]
     memory: KVCache | None
     indexes: dict[object, DecodeKVIndex] = field(default_factory=dict)
@@ -127,8 +127,9 @@ def tree_hidden_states(
     nodes = torch.from_numpy(np.concatenate([b.path[b.start :] for b in branches])).to(device)
     positions = np.concatenate([np.arange(b.start, len(b.path)) for b in branches])
     is_decoding = memory is not None and is_cpu_float(model)
-    paths = [b.path for b in takewhile(lambda b: is_decoding and len(b.tokens) == 1, branches)]
-    blocks = make_blocks(branches[len(paths) :], device)
+    decoding = list(takewhile(lambda b: is_decoding and len(b.tokens) == 1, branches))
+    paths = [[branch.path for branch in run] for run in by_root(decoding)]
+    blocks = make_blocks(branches[len(decoding) :], device)
     with _tree_attention_in(model):
         hidden: Tensor = model.base_model(
             input_ids=tokens[None],
@@ -172,10 +173,10 @@ def _tree_attention(
     if tree_pass.memory is not None:
         key = tree_pass.memory.write((module.layer_idx, "key"), tree_pass.nodes, key)
         value = tree_pass.memory.write((module.layer_idx, "value"), tree_pass.nodes, value)
-    window, paths, parts = options.get("sliding_window"), tree_pass.paths, []
+    window, parts = options.get("sliding_window"), []
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if paths:
-        if (kind := (query.shape[1], key.shape[1], window)) not in tree_pass.indexes:
+    for run, paths in enumerate(tree_pass.paths):
+        if (kind := (run, query.shape[1], key.shape[1], window)) not in tree_pass.indexes:
             tree_pass.indexes[kind] = _decode_index(paths, key, query.shape[1], window)
         decoding, query = query[: len(paths)], query[len(paths) :]
         parts.append(_decode_attention(tree_pass.indexes[kind], decoding, key, value, scaling))

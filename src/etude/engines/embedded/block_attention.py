@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.engines.embedded.kernels import is_cpu_float
-from etude.engines.embedded.tree import Branch, shared_trunk
+from etude.engines.embedded.tree import Branch, by_root, shared_trunk
 
 _ROWS = 128
 # Unrelated branches in one block each pay for the others' keys, so a block holds few of them.
@@ -44,8 +44,10 @@ class AttentionBlock:
 def make_blocks(branches: Sequence[Branch], device: torch.device) -> list[AttentionBlock]:
     """Cuts the branches' new tokens, in order, into blocks."""
     blocks: list[AttentionBlock] = []
-    for pieces in _cut(branches):
-        blocks.append(_block(pieces, blocks[-1].rows.stop if blocks else 0, device))
+    # No block spans two roots, since a NaN in one's keys would pass the mask.
+    for run in by_root(branches):
+        for pieces in _cut(run):
+            blocks.append(_block(pieces, blocks[-1].rows.stop if blocks else 0, device))
     return blocks
 
 

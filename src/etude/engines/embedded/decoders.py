@@ -15,7 +15,7 @@ from etude.chat.grammar import GrammarError
 from etude.engines.embedded.attention import KVCache, tree_hidden_states
 from etude.engines.embedded.distribution import Step, draw, likeliest
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
-from etude.engines.embedded.tree import Branch, NodeIds, PrefixCache, TokenTree
+from etude.engines.embedded.tree import ROOT, Branch, NodeIds, PrefixCache, TokenTree
 from etude.schema.errors import TooLarge
 from etude.schema.sampling import NO_CONTROLS, Completion, Decoding, Listener, Token
 
@@ -31,6 +31,7 @@ class Request:
     decoding: Decoding
     stop_ids: Collection[int]
     listener: Listener | None = None
+    root: int = ROOT  # stands for its weights, in the cache too
 
     def __post_init__(self) -> None:
         self.future: Future[Completion] = Future()
@@ -109,15 +110,21 @@ class TreeDecoder:
         """Gives one more token to each running request, and to those admitted from `waiting`."""
         branches = []
         # Neighbours in the tree share keys, so they should share attention blocks.
-        for request in sorted(self._paths, key=lambda request: request.prompt_ids):
+        for request in sorted(self._paths, key=lambda request: (request.root, request.prompt_ids)):
             path = self._paths[request]
             new = request.token_ids[len(path) - len(request.prompt_ids) :]
-            branches.append(self._cache.hold(new, path))
+            branches.append(self._cache.hold(new, path, request.root))
             self._paths[request] = branches[-1].path
-        branches += self._admit(waiting)
+        branches += sorted(self._admit(waiting), key=lambda branch: branch.root)
         if uncomputed := [branch for branch in branches if branch.tokens]:
-            tree_hidden_states(self._model, uncomputed, self._memory)
+            self._compute(uncomputed)
         self._draw_tokens()
+        self._release_ended()
+
+    def _compute(self, branches: list[Branch]) -> None:
+        tree_hidden_states(self._model, branches, self._memory)
+
+    def _release_ended(self) -> None:
         for request in self.running:
             if request.future.done():
                 self._cache.release(self._paths.pop(request))
@@ -129,9 +136,10 @@ class TreeDecoder:
         new_tokens = 0
         while waiting and new_tokens < self._batch_tokens:
             promised += waiting[0].tokens_left
-            if self._cache.room_after(ids := waiting[0].ids) < promised:
+            ids, root = waiting[0].ids, waiting[0].root
+            if self._cache.room_after(ids, root) < promised:
                 break
-            branches.append(self._cache.hold(ids))
+            branches.append(self._cache.hold(ids, root=root))
             self._paths[waiting.popleft()] = branches[-1].path
             new_tokens += len(branches[-1].tokens)
         return branches

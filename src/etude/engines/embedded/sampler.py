@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from etude.config.settings import ModelSettings
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.decoders import PlainDecoder, Request, TreeDecoder
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
+from etude.engines.embedded.tree import ROOT
 from etude.engines.embedded.weights import ReloadableWeights, load_weights
 from etude.engines.runtime import begin_sampling, end_sampling, release_openmp_threads, share_cores
 from etude.schema.errors import explain_out_of_memory
@@ -22,10 +23,11 @@ from etude.schema.sampling import Completion, Decoding, Listener
 
 _TREE_HINT = "Lower sampler.cache_mb or sampler.batch_tokens, or else model.max_model_len."
 _PLAIN_HINT = "Lower runners.concurrency or model.max_model_len."
+CLOSED = "the sampler was closed"
 
 
 class EmbeddedSampler:
-    """The in-process sampler. It serves one set of weights, so its cache is never stale."""
+    """The in-process sampler. A root of its cache has one set of weights, so none is stale."""
 
     @explain_out_of_memory("sampling", _TREE_HINT)
     def __init__(
@@ -34,14 +36,17 @@ class EmbeddedSampler:
         settings: EmbeddedSamplerSettings,
         max_model_len: int,
         stop_ids: Collection[int],
+        decoder: TreeDecoder | PlainDecoder | None = None,
     ) -> None:
         self.max_model_len, self._stop_ids = max_model_len, stop_ids
         share_cores()
-        is_plain = why_tree_unsupported(model)
-        decoder = PlainDecoder(model) if is_plain else TreeDecoder(model, settings, max_model_len)
+        if decoder is None and why_tree_unsupported(model):
+            decoder = PlainDecoder(model)
+        decoder = decoder or TreeDecoder(model, settings, max_model_len)
         release_openmp_threads()
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
+        self._changes: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._stopped_by: Exception | None = None
         # Only the thread holds the model and the cache, so closing frees them whoever still
         # holds the sampler.
@@ -53,10 +58,14 @@ class EmbeddedSampler:
         return self._stopped_by is not None
 
     def submit(
-        self, prompt_ids: list[int], decoding: Decoding, listener: Listener | None = None
+        self,
+        prompt_ids: list[int],
+        decoding: Decoding,
+        listener: Listener | None = None,
+        root: int = ROOT,
     ) -> Future[Completion]:
         decoding.check_fit(prompt_ids, self.max_model_len)
-        request = Request(prompt_ids, decoding, self._stop_ids, listener)
+        request = Request(prompt_ids, decoding, self._stop_ids, listener, root)
         with self._changed:
             if self._stopped_by:
                 request.future.set_exception(self._stopped_by)
@@ -65,8 +74,18 @@ class EmbeddedSampler:
                 self._changed.notify()
         return request.future
 
+    def between_steps(self, change: Callable[[], None]) -> None:
+        """Has the sampler's thread make a change, and waits for it."""
+        done = Future[None]()
+        with self._changed:
+            if self._stopped_by:
+                raise self._stopped_by
+            self._changes.append((change, done))
+            self._changed.notify()
+        done.result()
+
     def close(self) -> None:
-        self._stop(RuntimeError("the sampler was closed"))
+        self._stop(RuntimeError(CLOSED))
         self._thread.join()
 
     def _stop(self, reason: Exception) -> None:
@@ -80,14 +99,14 @@ class EmbeddedSampler:
         hint = _TREE_HINT if isinstance(decoder, TreeDecoder) else _PLAIN_HINT
         while True:
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._arrived or waiting or decoder.running or self._stopped_by
-                )
+                self._changed.wait_for(lambda: self._has_news or waiting or decoder.running)
                 arrived, self._arrived = self._arrived, []
                 waiting.extend(arrived)
                 if self._stopped_by:
                     break
             begin_sampling(self)
+            while self._changes:
+                _settle(*self._changes.popleft())
             try:
                 for request in arrived:
                     request.fast_forward()
@@ -105,6 +124,19 @@ class EmbeddedSampler:
         for request in [*waiting, *decoder.running]:
             if not request.future.done():
                 request.future.set_exception(self._stopped_by)
+        while self._changes:
+            self._changes.popleft()[1].set_exception(self._stopped_by)
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(self._arrived or self._changes or self._stopped_by)
+
+
+def _settle(change: Callable[[], None], done: Future[None]) -> None:
+    try:
+        done.set_result(change())
+    except Exception as error:
+        done.set_exception(error)
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
-from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTestInputs
+from etude.engines.base import Engine, Requirements, SamplerBackend, SharedEngine, SmokeTestInputs
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.schema.errors import Damaged, explain_out_of_memory
@@ -23,6 +23,11 @@ class EmbeddedSamplerBackend(SamplerBackend):
         from etude.engines.embedded.sampler import EmbeddedEngine
 
         return closing(EmbeddedEngine(model, self.settings, self.root, persistent))
+
+    def shared_engine(self, model: ModelSettings, first: Path | None) -> SharedEngine | None:
+        from etude.engines.embedded.shared import SharedEmbeddedEngine
+
+        return SharedEmbeddedEngine.start(model, self.settings, self.root, first)
 
     def smoke_test(self, test: SmokeTestInputs) -> str:
         from etude.engines.embedded.decoders import cache_capacity

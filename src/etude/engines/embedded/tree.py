@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 NodeIds = NDArray[np.int64]
-ROOT = -1
+ROOT = -1  # any other negative number is the root of a tree that shares no node with this one
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Branch:
 
     path: NodeIds
     tokens: Sequence[int]
+    root: int = ROOT
 
     @property
     def start(self) -> int:
@@ -43,9 +45,11 @@ class TokenTree:
             nodes.append(parent := child)
         return nodes
 
-    def extend(self, tokens: Sequence[int], path: NodeIds | None = None) -> Branch:
+    def extend(
+        self, tokens: Sequence[int], path: NodeIds | None = None, root: int = ROOT
+    ) -> Branch:
         """Adds `tokens` below the end of `path`, or below the root."""
-        top = ROOT if path is None else int(path[-1])
+        top = root if path is None else int(path[-1])
         nodes = self.match(tokens, top)
         new_tokens = tokens[len(nodes) :]
         for token in new_tokens:
@@ -54,13 +58,18 @@ class TokenTree:
             self._children[edge], self._edges[node] = node, edge
             nodes.append(node)
         below = np.array(nodes, dtype=np.int64)
-        return Branch(below if path is None else np.concatenate([path, below]), new_tokens)
+        return Branch(below if path is None else np.concatenate([path, below]), new_tokens, root)
 
     def remove(self, nodes: Iterable[int]) -> None:
         """Removes the nodes, among which must be all their descendants."""
         for node in nodes:
             del self._children[self._edges.pop(node)]
             self._free.append(node)
+
+
+def by_root(branches: Iterable[Branch]) -> list[list[Branch]]:
+    """The runs of neighbours that have one root."""
+    return [list(run) for _, run in groupby(branches, lambda branch: branch.root)]
 
 
 def shared_trunk(paths: Sequence[NodeIds]) -> NodeIds:
@@ -127,17 +136,17 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._tree)
 
-    def room_after(self, tokens: Sequence[int]) -> int:
+    def room_after(self, tokens: Sequence[int], root: int = ROOT) -> int:
         """How many more nodes could be held once `tokens` are."""
-        shared = np.count_nonzero(self._holders[self._tree.match(tokens)])
+        shared = np.count_nonzero(self._holders[self._tree.match(tokens, root)])
         return self.capacity - self._held - (len(tokens) - int(shared))
 
-    def hold(self, tokens: Sequence[int], path: NodeIds | None = None) -> Branch:
+    def hold(self, tokens: Sequence[int], path: NodeIds | None = None, root: int = ROOT) -> Branch:
         """Adds `tokens` below a held `path`, and keeps them until they are released."""
-        cached = self._tree.match(tokens) if path is None else self._tree.match(tokens, path[-1])
+        cached = self._tree.match(tokens, root if path is None else path[-1])
         self._change_holders(cached, 1)
         self._evict(len(self._tree) + len(tokens) - len(cached) - self.capacity)
-        branch = self._tree.extend(tokens, path)
+        branch = self._tree.extend(tokens, path, root)
         new = branch.path[branch.start :]
         self._depth[new] = np.arange(branch.start, len(branch.path))
         self._change_holders(new, 1)

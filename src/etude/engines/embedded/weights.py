@@ -22,7 +22,7 @@ from etude.schema import errors
 from etude.schema.files import unreadable
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _SMALL = {
     "vocab_size": 256,
     "num_hidden_layers": 2,
@@ -187,7 +187,7 @@ class ReloadableWeights:
         self._settings, self._has_adapter = weights.settings, weights.adapter is not None
         # As the adapter's file names them.
         self._parameters = {
-            _PEFT_PREFIX + name.replace(".default", ""): parameter
+            PEFT_PREFIX + name.replace(".default", ""): parameter
             for name, parameter in weights.trainable().items()
         }
         # Copies, since taking a merged adapter out again would leave its rounding behind.

@@ -1,11 +1,19 @@
 """vLLM as a sampler back end."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from etude.config.components import SamplerSettings
 from etude.config.compose import ResolvedConfig, blamed_on
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
-from etude.engines.base import Engine, Requirements, SamplerBackend, SmokeTestInputs
+from etude.engines.base import (
+    Engine,
+    Requirements,
+    SamplerBackend,
+    SharedEngine,
+    SmokeTestInputs,
+    has_full_weights,
+)
 from etude.engines.machine import interpreter
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.engines.vllm.checks import check_dtype, check_server, check_settings, check_values
@@ -29,6 +37,13 @@ class VllmBackend(SamplerBackend):
         from etude.engines.vllm.engine import VllmEngine
 
         return VllmEngine(model, self.settings, self.root)
+
+    def shared_engine(self, model: ModelSettings, first: Path | None) -> SharedEngine | None:
+        from etude.engines.vllm.engine import SharedVllmEngine
+
+        if has_full_weights(first):
+            return None
+        return SharedVllmEngine(model, self.settings, self.root, first)
 
     @property
     def starts_servers(self) -> bool:

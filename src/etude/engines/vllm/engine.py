@@ -1,6 +1,7 @@
 """A checkpoint, or the base model, made ready to answer through vLLM."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -8,15 +9,25 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from etude.chat.template import ChatTemplate, stop_ids
 from etude.config.environment import home
 from etude.config.settings import ModelSettings
+from etude.engines.base import has_full_weights
 from etude.engines.hub import model_folder
 from etude.engines.machine import free_devices, interpreter
 from etude.engines.vllm.checks import check_sampling, check_settings, load_on_attached
 from etude.engines.vllm.launch import started
 from etude.engines.vllm.sampler import VllmSampler
 from etude.engines.vllm.server import Adapter, VllmServer, sweep
-from etude.engines.vllm.settings import SERVED_NAME, VllmSettings, arguments, share_gpus
+from etude.engines.vllm.settings import (
+    SERVED_NAME,
+    VllmSettings,
+    arguments,
+    highest_rank,
+    share_gpus,
+)
 from etude.schema.errors import Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
+
+# In one batch: the champion, a canary, and one of each whose last replies are ending.
+_MAX_LORAS = 4
 
 
 class VllmEngine(ExitStack):
@@ -36,8 +47,7 @@ class VllmEngine(ExitStack):
         self._for_weights = self.enter_context(ExitStack())
 
     def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, VllmSampler]:
-        full, folder = (_part(checkpoint, name) for name in (MODEL_FOLDER, ADAPTER_FOLDER))
-        adapter = Adapter.read(folder) if folder else None
+        full, adapter = _part(checkpoint, MODEL_FOLDER), _adapter_of(checkpoint)
         if self._settings.base_url and full:
             raise Unsupported(
                 f"{checkpoint} has full weights, which a running vLLM server cannot load. Remove "
@@ -54,15 +64,11 @@ class VllmEngine(ExitStack):
         return self._chat, self._for_weights.enter_context(closing(sampler))
 
     def _start(self, folder: Path, adapter: Adapter | None) -> None:
-        model, settings = self._model, self._settings
         if not (self._loaded and adapter):
             self._for_servers.close()
-            shares = share_gpus(model, settings)
             rank = adapter.rank if adapter else None
-            line = arguments(model, settings, folder.resolve(), rank, on_gpu=any(shares))
-            free_devices()
-            python = interpreter("vllm", settings.python, self._root)
-            self._servers = self._for_servers.enter_context(started(python, line, shares, settings))
+            starting = _started(self._model, self._settings, self._root, folder, rank)
+            self._servers = self._for_servers.enter_context(starting)
         for server in self._servers:
             if self._loaded and adapter:
                 server.unload(self._loaded.name)
@@ -74,13 +80,97 @@ class VllmEngine(ExitStack):
         [server] = self._servers = [VllmServer.attached(self._settings)]
         # Every time, since the server may have been started anew since setup.
         self._base_name = check_sampling(server, self._model, self._settings, self._root)
-        if adapter is None:
+        if adapter:
+            _sweep_and_load(server, adapter, self._root)
+            self._for_weights.callback(server.unload, adapter.name)
+
+
+class SharedVllmEngine:
+    """vLLM's servers on the base model, which load and unload adapters as they answer."""
+
+    def __init__(
+        self, model: ModelSettings, settings: VllmSettings, root: Path, first: Path | None
+    ) -> None:
+        check_settings(model, settings, root)
+        disable_progress_bars()
+        self._model, self._settings, self._root = model, settings, root
+        self._base = model_folder(model, root)
+        self._running = ExitStack()
+        # Once for each version, since two that differ only in their prompts have one adapter.
+        self._in_use: list[str] = []
+        if settings.base_url:
+            self._servers = [VllmServer.attached(settings)]
             return
-        # `tune` may keep its runs outside the project.
-        runs = [folder for folder in adapter.folder.parents if folder.name == "runs"][:1]
-        sweep(server, [home(self._root), *runs], adapter)
-        load_on_attached(server, adapter)
-        self._for_weights.callback(server.unload, adapter.name)
+        # Ready for adapters even if the base model comes first.
+        rank = lora.rank if (lora := _adapter_of(first) or model.lora) else None
+        self._highest_rank = highest_rank(rank, settings.args) if rank else 0
+        starting = _started(model, settings, root, self._base, rank, _MAX_LORAS)
+        self._servers = self._running.enter_context(starting)
+
+    def takes(self, checkpoint: Path | None) -> bool:
+        if has_full_weights(checkpoint) or any(server.has_ended() for server in self._servers):
+            return False
+        adapter = None if self._settings.base_url else _adapter_of(checkpoint)
+        return adapter is None or adapter.rank <= self._highest_rank
+
+    @contextmanager
+    def serve(self, checkpoint: Path | None) -> Iterator[tuple[ChatTemplate, VllmSampler]]:
+        chat, adapter, name = ChatTemplate(self._base), _adapter_of(checkpoint), SERVED_NAME
+        if self._settings.base_url:
+            name = check_sampling(self._servers[0], self._model, self._settings, self._root)
+        ends, limit = {*stop_ids(self._base, chat.tokenizer)}, self._model.max_model_len
+        with ExitStack() as stack:
+            if adapter:
+                stack.enter_context(self._loaded(adapter))
+            sampler = VllmSampler(self._servers, adapter or name, limit, ends)
+            yield chat, stack.enter_context(closing(sampler))
+
+    def close(self) -> None:
+        self._running.close()
+
+    @contextmanager
+    def _loaded(self, adapter: Adapter) -> Iterator[None]:
+        is_new = adapter.name not in self._in_use
+        self._in_use.append(adapter.name)
+        try:
+            for server in self._servers if is_new else []:
+                if self._settings.base_url:
+                    _sweep_and_load(server, adapter, self._root, {*self._in_use} - {adapter.name})
+                else:
+                    adapter.load(server)
+            yield
+        finally:
+            self._in_use.remove(adapter.name)
+            if adapter.name not in self._in_use:
+                for server in self._servers:
+                    server.unload(adapter.name)
+
+
+def _started(
+    model: ModelSettings,
+    settings: VllmSettings,
+    root: Path,
+    folder: Path,
+    rank: int | None,
+    max_loras: int = 1,
+) -> AbstractContextManager[list[VllmServer]]:
+    shares = share_gpus(model, settings)
+    line = arguments(model, settings, folder.resolve(), rank, any(shares), max_loras)
+    free_devices()
+    return started(interpreter("vllm", settings.python, root), line, shares, settings)
+
+
+def _sweep_and_load(
+    server: VllmServer, adapter: Adapter, root: Path, in_use: Collection[str] = ()
+) -> None:
+    # `tune` may keep its runs outside the project.
+    runs = [folder for folder in adapter.folder.parents if folder.name == "runs"][:1]
+    sweep(server, [home(root), *runs], adapter, in_use)
+    load_on_attached(server, adapter)
+
+
+def _adapter_of(checkpoint: Path | None) -> Adapter | None:
+    return Adapter.read(folder) if (folder := _part(checkpoint, ADAPTER_FOLDER)) else None
 
 
 def _part(checkpoint: Path | None, name: str) -> Path | None:

@@ -5,7 +5,7 @@ import functools
 import json
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -178,7 +178,9 @@ def trial_adapter(folder: Path, rank: int) -> Adapter:
     return Adapter.read(folder)
 
 
-def sweep(server: VllmServer, project: list[Path], coming: Adapter) -> None:
+def sweep(
+    server: VllmServer, project: list[Path], coming: Adapter, in_use: Collection[str] = ()
+) -> None:
     """Unloads what this project's killed stages left. A sampler that is alive loads its own again.
 
     A namesake of `coming` goes too, since vLLM may read its folder again, which may be gone.
@@ -186,5 +188,5 @@ def sweep(server: VllmServer, project: list[Path], coming: Adapter) -> None:
     for card in server.models():
         is_ours = card["id"].startswith(_PREFIX) and card.get("parent")
         is_here = any(map(Path(card.get("root") or "").is_relative_to, project))
-        if is_ours and (is_here or card["id"] == coming.name):
+        if is_ours and card["id"] not in in_use and (is_here or card["id"] == coming.name):
             server.unload(card["id"])

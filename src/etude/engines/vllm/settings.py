@@ -1,6 +1,7 @@
 """The vLLM sampler's settings, and the GPUs, arguments and environment that they give a server."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -86,6 +87,12 @@ def lora_capacity(rank: int) -> int:
     return min(allowed for allowed in _RANKS if allowed >= rank)
 
 
+def highest_rank(rank: int, args: list[str]) -> int:
+    """The highest that servers take which were started for `rank`, and with these arguments."""
+    given = re.findall(r"--max[-_]lora[-_]rank[= ](\d+)", " ".join(args))
+    return int(given[-1]) if given else lora_capacity(rank)
+
+
 def _quantization_method(model: ModelSettings) -> str | None:
     # vLLM takes only the method's name from Transformers' `quantization_config`.
     config = model.quantization or {}
@@ -96,7 +103,12 @@ def _quantization_method(model: ModelSettings) -> str | None:
 
 
 def arguments(
-    model: ModelSettings, sampler: VllmSettings, folder: Path, rank: int | None, on_gpu: bool
+    model: ModelSettings,
+    sampler: VllmSettings,
+    folder: Path,
+    rank: int | None,
+    on_gpu: bool,
+    max_loras: int = 1,
 ) -> list[str]:
     """The arguments that all replicas share. `rank` is that of the adapter to come, if any."""
     # Of a repeated flag vLLM keeps the last, so sampler.args can change only these first ones.
@@ -104,6 +116,7 @@ def arguments(
     line += ["--disable-uvicorn-access-log"]
     if rank:
         line += ["--enable-lora", "--max-lora-rank", str(lora_capacity(rank))]
+        line += ["--max-loras", str(max_loras)] if max_loras > 1 else []
     if method := _quantization_method(model):
         line += ["--quantization", method]
     if not on_gpu:
