@@ -81,7 +81,7 @@ def test_a_kill_in_train_gives_the_same_weights(project, monkeypatch, method, ca
     project.command(sys.executable, "-c", DIE_IN_TRAIN, method, str(call), status=-signal.SIGKILL)
     assert not project.files.checkpoint("v1").exists()
     taken, step = [], EmbeddedTrainer.step
-    monkeypatch.setattr(EmbeddedTrainer, "step", lambda *a: taken.append(a[-1]) or step(*a))
+    monkeypatch.setattr(EmbeddedTrainer, "step", lambda *a: taken.append(a[2]) or step(*a))
     project.stage("train", "v1")
 
     assert taken == list(range(9 - steps_left, 9))

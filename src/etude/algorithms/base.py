@@ -63,6 +63,7 @@ class TrainerNeeds:
     entropy_gradient: bool = False
     value_lr: float | None = None  # with a value head
     groups_per_step: int | None = None  # in place of train.minibatches
+    decays_lr: bool = False  # linearly, over each round's steps
 
 
 class Algorithm(Component, ABC):

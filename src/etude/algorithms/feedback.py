@@ -73,7 +73,8 @@ class Feedback(Imitation):
     @property
     def needs(self) -> TrainerNeeds:
         size = self.settings.batch_size if self.settings.file else self.settings.episodes_per_step
-        return TrainerNeeds(groups_per_step=size)
+        # At a constant rate, the last few steps would decide which of two close labels wins.
+        return TrainerNeeds(groups_per_step=size, decays_lr=True)
 
     def loss(self, inputs: LossInputs) -> LossOutputs:
         # A greedy reply was certain, and so is one that another model wrote: both have 0 here.

@@ -180,7 +180,9 @@ class Trainer(Protocol):
     def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         """The "logprobs" of each sample's sampled tokens, and with a value head their "values"."""
 
-    def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
+    def step(
+        self, samples: Sequence[Sample], global_step: int, lr_scale: float = 1.0
+    ) -> dict[str, float]:
         """Takes one optimizer step, and gives its metrics."""
 
     def save(self, checkpoint: Path) -> None: ...

@@ -81,7 +81,8 @@ class Learner:
             for batch in batches[position.batch :]:
                 began, step = time.monotonic(), checkpointer.step + 1
                 weighed = [reweigh(s, scores, cap) for s in batch] if cap and scores else batch
-                metrics = trainer.step(weighed, step)
+                left = 1 - position.batch / len(batches)
+                metrics = trainer.step(weighed, step, left if needs.decays_lr else 1.0)
                 metrics["seconds"] = time.monotonic() - began
                 if lags:
                     metrics["lag"] = fmean(lags[sample.rollout_id] for sample in batch)

@@ -36,6 +36,7 @@ from etude.utils.http import ApiError
 log = logging.getLogger(__name__)
 
 _LEAST_REPLAYED = 64
+_UNRATED_PER_RATED = 3
 _SUGGESTION_WEIGHT = 0.5  # beside a correction's 1
 
 
@@ -61,7 +62,8 @@ class TrafficSource(RolloutSource):
         suggested = _suggestions(
             new + old, rated + unrated, round.plan.embedder, round.project.root
         )
-        relabelled = [episode for episode in unrated if episode.episode_id in suggested][: len(new)]
+        relabelled = [episode for episode in unrated if episode.episode_id in suggested]
+        del relabelled[_UNRATED_PER_RATED * len(new) :]
         _write(round, rated + relabelled, suggested)
         log.info(
             "Episodes: %d new and rated, %d replayed, and %d unrated that the reward model labels.",
@@ -98,7 +100,11 @@ def _task_of(episode: Episode) -> Task:
 def _suggestions(
     rated: list[Episode], wanted: list[Episode], embedder: ModelSettings | None, root: Path
 ) -> dict[str, Json]:
-    """By episode, the reward model's choice where that differs from a reply that was not liked."""
+    """By episode, the reward model's choice for a request whose reply was not liked.
+
+    It counts where it agrees with that reply too, or only labels that the model lacks would be
+    taught, and the next version would overuse them.
+    """
     by_schema: dict[str, dict[str, Episode]] = defaultdict(dict)
     for episode in [*rated, *wanted] if embedder else ():
         if len(episode.calls) == 1 and len(choices_of(call := episode.calls[0].call)) > 1:
@@ -128,8 +134,7 @@ def _suggestions(
             continue
         rows = [row for row, episode in enumerate(episodes) if episode.episode_id in open_ids]
         for row, best in zip(rows, model.best(rows), strict=True):
-            if gist(allowed[best]) != gist(calls[row].response):
-                suggested[episodes[row].episode_id] = allowed[best]
+            suggested[episodes[row].episode_id] = allowed[best]
     return suggested
 
 

@@ -28,13 +28,13 @@ class Optimizer:
         weights, betas, decay = parameters.values(), settings.betas, settings.weight_decay
         self._adam = torch.optim.AdamW(weights, betas=betas, weight_decay=decay, fused=True)
 
-    def step(self, global_step: int) -> dict[str, float]:
+    def step(self, global_step: int, lr_scale: float = 1.0) -> dict[str, float]:
         """Applies the gradients as step number `global_step`, counted from 1, and clears them."""
         settings = self._settings
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm)
         if not norm.isfinite():
             raise not_finite(global_step)
-        lr = learning_rate(settings, global_step)
+        lr = lr_scale * learning_rate(settings, global_step)
         self._adam.param_groups[0]["lr"] = lr
         self._adam.step()
         self._adam.zero_grad()

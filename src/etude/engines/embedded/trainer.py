@@ -64,8 +64,10 @@ class EmbeddedTrainer:
             self.critic = ValueHead(head.in_features, head.weight.device, own_rate, checkpoint)
 
     @explain_out_of_memory("training", _MEMORY_HINT)
-    def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
-        metrics = self.backward(samples) | self._optimizer.step(global_step)
+    def step(
+        self, samples: Sequence[Sample], global_step: int, lr_scale: float = 1.0
+    ) -> dict[str, float]:
+        metrics = self.backward(samples) | self._optimizer.step(global_step, lr_scale)
         if self.critic:
             self.critic.optimizer.step(global_step)
         return metrics

@@ -66,7 +66,7 @@ class RankLearner:
         return [found[number] for number in range(len(samples))]
 
     def step(
-        self, rows: Rows, total_weight: float, global_step: int
+        self, rows: Rows, total_weight: float, global_step: int, lr_scale: float
     ) -> tuple[dict[str, float], dict[str, float]]:
         """This rank's part of each mean, and the figures that all ranks share."""
         samples, engine, needs = _filled(rows), self._engine, self._algorithm.needs
@@ -84,7 +84,7 @@ class RankLearner:
             # FSDP takes the mean of the ranks' gradients, and these are parts of one sum.
             return (shares * outputs.loss).sum() * torch.distributed.get_world_size()
 
-        lr = learning_rate(self._job.train, global_step)
+        lr = lr_scale * learning_rate(self._job.train, global_step)
         with engine.train_mode():
             self._run(engine, samples, loss, forward_only=False)
             for group in engine.optimizer.param_groups:

@@ -40,11 +40,13 @@ class VerlTrainer:
         # Here, so that the ranks need no tokenizer.
         self._with_masks = SampleMasker(job.base)
 
-    def step(self, samples: Sequence[Sample], global_step: int) -> dict[str, float]:
+    def step(
+        self, samples: Sequence[Sample], global_step: int, lr_scale: float = 1.0
+    ) -> dict[str, float]:
         samples, of_pairs = self._algorithm.separate(samples, lambda: self.score(samples))
         samples = self._with_masks(samples)
         total = sum(sum(sample.loss_weight) for sample in samples)
-        shares = [(_pick(samples, share), total, global_step) for share in self._deal(samples)]
+        shares = [(_pick(samples, s), total, global_step, lr_scale) for s in self._deal(samples)]
         answers = self._ranks.ask("step", shares)
         means: Counter[str] = Counter()
         for parts, _ in answers:
