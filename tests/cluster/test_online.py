@@ -86,11 +86,11 @@ def test_with_a_lag_sampling_overlaps_training_and_is_bounded_and_corrected(proj
         starts.append(shutil.copytree(saves.checkpoint, project.root / f"start-{len(starts)}"))
         update(learner, *others)
 
-    def step_once_sampled_ahead(self, samples, number):
+    def step_once_sampled_ahead(self, samples, *rest):
         ahead = 48 * min(len(starts) + 1, 5)
         wait_until(lambda: len(sys.modules["slow"].answered) == ahead)
         batches[len(starts) - 1] = samples
-        return step(self, samples, number)
+        return step(self, samples, *rest)
 
     monkeypatch.setattr(Learner, "update", keep_start)
     monkeypatch.setattr(EmbeddedTrainer, "step", step_once_sampled_ahead)
@@ -163,11 +163,11 @@ def test_a_stage_that_is_asked_to_stop_saves_its_step_first(project, monkeypatch
     monkeypatch.setenv("ETUDE_STOP_FILE", str(notice := project.root / "stop"))
     taken, step = [], EmbeddedTrainer.step
 
-    def counted(self, samples, number):
+    def counted(self, samples, number, *rest):
         taken.append(number)
         if number == 2:
             notice.touch()
-        return step(self, samples, number)
+        return step(self, samples, number, *rest)
 
     monkeypatch.setattr(EmbeddedTrainer, "step", counted)
     with pytest.raises(Preempted):

@@ -25,6 +25,7 @@ from etude.schema import tables
 from etude.schema.records import Call, Span, Status
 from etude.schema.transcripts import Transcript
 from etude.serving.app import server_app
+from etude.serving.router import Router
 from etude.store.interface import OPERATIONS, Store
 from etude.store.types import Attempt
 from etude.store.wire import PREFIX
@@ -79,7 +80,7 @@ def commands():
 
 def routes():
     model = SimpleNamespace(name="policy")
-    app, _ = server_app(model, lambda: None, None, None)
+    app, _ = server_app(Router(), None, None)
     Gateway(None, "", model).add_routes(app)
     for route in app.routes:
         yield from (f"route {method} {route.path}" for method in route.methods - {"HEAD"})

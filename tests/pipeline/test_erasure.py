@@ -72,6 +72,7 @@ def version_that_answers(project, name, monkeypatch):
     with monkeypatch.context() as once:
         once.setattr(serve, "listening", lambda *_: listener)
         once.setattr(serve, "wait", ask)
+        once.setattr(serve.CanaryWatch, "start", lambda _: None)
         once.setattr(serve.ChampionFollower, "follow", ask)
         serve.run(name, project.root, None, 0, record=False)
     return replies[0].raise_for_status().headers["x-etude-version"]

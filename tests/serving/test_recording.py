@@ -4,13 +4,12 @@ import json
 import shutil
 import sqlite3
 import threading
-from contextlib import closing, nullcontext
+from contextlib import closing
 
 import anthropic
 import openai
 import pytest
 
-from etude.serving.versions import VersionedModel
 from etude.traffic import writer
 from tests.support.calls import HELLO, TOOLS, hermes
 from tests.support.scripted import PATIENCE, Pause, scripted
@@ -103,9 +102,9 @@ def test_a_reply_that_outlasts_a_swap_names_the_version_that_wrote_it(serve):
     server, replies = serve(scripted(["old", pause := Pause()])), []
     (client := threading.Thread(target=lambda: replies.append(server.chat()))).start()
     assert pause.reached.wait(PATIENCE)
-    new = nullcontext(VersionedModel(scripted("new", name="next"), "abc", "rev2"))
-    (swap := threading.Thread(target=server.model.load, args=[new])).start()
-    eventually(lambda: server.model.name == "next")
+    server.promote("abc", scripted("new", name="next"), revision="rev2")
+    (swap := threading.Thread(target=server.router.unload, args=["base"])).start()
+    eventually(lambda: server.router.loaded == ["abc"])
     replies.append(server.chat())
     pause.over.set()
     client.join(), swap.join()

@@ -2,7 +2,7 @@
 
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import httpx2
 import openai
@@ -10,11 +10,11 @@ import openai
 from etude.config.sampling import CollectSettings
 from etude.config.settings import TrafficSettings
 from etude.data.storage import storage
-from etude.gateway.swapping import SwappableModel
 from etude.schema.layout import Project
 from etude.schema.traffic import user_hash
 from etude.serving.app import answering
 from etude.serving.recording import Recording
+from etude.serving.router import Lineup, Router
 from etude.serving.versions import ServedVersion, VersionedModel
 from etude.traffic import bucket, erasure
 from etude.traffic.log import TrafficLog
@@ -24,15 +24,15 @@ from tests.support.scripted import PATIENCE, scripted
 
 
 class Server:
-    def __init__(self, stack, root, model=None, *, token=None, record=True, **traffic):
+    def __init__(self, stack, root, model=None, *, token=None, record=True, router=None, **traffic):
         self.folder, settings = root / "traffic", TrafficSettings(**traffic)
-        self.model = SwappableModel(VersionedModel(model or scripted("Hi"), "base", "rev"))
-        self.version = ServedVersion("base", None, None, None)
+        self.router = router or Router(self.folder)
+        if not router:
+            self.promote("base", model or scripted("Hi"))
         recording = Recording.of(Project(root), settings, CollectSettings(temperature=0.7))
         own = stack.enter_context(ExitStack())
         self.stop, listener = own.close, own.enter_context(listening())
-        served = self.model, lambda: self.version
-        own.enter_context(answering(listener, *served, token, recording if record else None))
+        own.enter_context(answering(listener, self.router, token, recording if record else None))
         self.url, key = address_of(listener), token or "none"
         options = {"headers": {"authorization": f"Bearer {key}"}, "trust_env": False}
         self.http = own.enter_context(httpx2.Client(base_url=self.url, timeout=PATIENCE, **options))
@@ -43,6 +43,11 @@ class Server:
             http_client=self.http,
             _strict_response_validation=True,
         )
+
+    def promote(self, name, model, templates=dict, revision="rev"):
+        version = ServedVersion(name, None, None, None, templates)
+        self.router.load(version, nullcontext(VersionedModel(model, name, revision)))
+        self.router.lineup = Lineup(name)
 
     def chat(self, text=None, headers=None, **options):
         messages = [{"role": "user", "content": text}] if text else HELLO

@@ -1,17 +1,17 @@
 """`etude promote` and `etude rollback`: a change of champion that a person asks for."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from etude.gate import promotion
-from etude.gate.notifications import announce, deploy, gate_settings
+from etude.gate.notifications import gate_settings
 from etude.history.backup import merge_backup
 from etude.history.events import promotable, was_rolled_back
 from etude.history.folder import History
 from etude.pipeline.executors.dvc.repo import check_history
-from etude.report.page import write_page
-from etude.schema.errors import InputError, NotFound
+from etude.production.watching import publish
+from etude.schema.errors import NotFound
 from etude.schema.layout import Project
 from etude.tracking import mirror
 
@@ -30,7 +30,8 @@ def promote(project: Path) -> None:
 def rollback(project: Path) -> None:
     with _changing_champion(Project(project)) as history:
         undone = promotion.roll_back(history)
-        print(f"Rolled back {undone.version}. {promotion.champion_status(history)}", flush=True)
+        what = f"{'the canary ' * (undone.kind != 'rolled_back')}{undone.version}"
+        print(f"Rolled back {what}. {promotion.champion_status(history)}", flush=True)
 
 
 @contextmanager
@@ -42,14 +43,9 @@ def _changing_champion(project: Project) -> Iterator[History]:
             f"the gate has decided nothing in {project.root.resolve()}. Train first, or give "
             "--project."
         )
-    gate = gate_settings(project)
+    gate_settings(project)  # so that a broken params.yaml is told of before anything changes
     mirror.follow_alias(project)
     yield history
     # So that the next run brings the backup up to date.
     history.invalidate_track()
-    # A later run may have replaced the files that the page is made from.
-    with suppress(InputError):
-        write_page(project)
-    mirror.sync(project)
-    announce(project, gate)
-    deploy(project, gate)
+    publish(project)

@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,18 +10,21 @@ from etude.config import environment
 from etude.config.compose import Config, blamed_on, compose
 from etude.config.sampling import CollectSettings
 from etude.config.settings import TrafficSettings
-from etude.engines.model import Model
+from etude.engines.pool import ModelPool
 from etude.history.folder import History
 from etude.history.lookup import default_version, find_stored, version_to_ship
 from etude.pipeline.checks import check_model
+from etude.production.watching import CanaryWatch
 from etude.schema.errors import NotFound
 from etude.schema.layout import CHAMPION, Project
 from etude.schema.traffic import BASE
 from etude.serving.app import answering
 from etude.serving.champion import ChampionFollower
 from etude.serving.recording import Recording
+from etude.serving.router import Router
 from etude.serving.versions import ServedVersion
 from etude.tracking.mirror import follow_alias
+from etude.traffic.log import TrafficLog
 from etude.utils.http import address_of, listening, require_token
 from etude.utils.processes import until_stopped, wait
 
@@ -36,12 +39,12 @@ def run(version: str | None, project: Path, host: str | None, port: int, record:
     if version == CHAMPION:
         _serve_champion(files, recording, host, port)
         return
-    served = _find(files, version)
+    served, router = _find(files, version), Router()
     with (
         until_stopped(),
         listening(host, port) as listener,
-        served.open(project) as model,
-        _announced(version, listener, model, lambda: served, recording),
+        router.holding(served, served.open(ModelPool(project))),
+        _announced(version, listener, router, recording),
     ):
         wait()
 
@@ -50,19 +53,24 @@ def _serve_champion(project: Project, recording: Recording | None, host: str, po
     def base() -> ServedVersion | None:
         return _base(project) if _learns_from_traffic(project) else None
 
-    follower = ChampionFollower(project, base)
+    follower = ChampionFollower(project, router := Router(TrafficLog.folder_of(project)), base)
     with (
         until_stopped(),
         listening(host, port) as listener,
         follower.loaded(),
-        _announced(CHAMPION, listener, follower.model, lambda: follower.serving, recording),
+        _announced(CHAMPION, listener, router, recording),
     ):
+        if router.lineup.canary and not recording:
+            log.warning("Warning: only feedback can promote the canary, and that needs --record.")
+        CanaryWatch(project, follower, recording.bucket if recording else None).start()
         follower.follow(follow_alias)
 
 
 def _default(project: Project) -> str:
     if not version_to_ship(project) and _learns_from_traffic(project):
         return CHAMPION
+    if any(event.kind == "canary_started" for event in History.of(project).events()):
+        return CHAMPION  # or a first canary would get every user
     _check_has_run(project)
     return default_version(project)
 
@@ -111,17 +119,13 @@ def _recording(project: Project) -> Recording:
 
 @contextmanager
 def _announced(
-    name: str,
-    listener: socket.socket,
-    model: Model,
-    served: Callable[[], ServedVersion | None],
-    recording: Recording | None,
+    name: str, listener: socket.socket, router: Router, recording: Recording | None
 ) -> Iterator[None]:
-    with answering(listener, model, served, environment.token(), recording):
+    with answering(listener, router, environment.token(), recording):
         log.info("%s is at %s/v1", name, url := address_of(listener))
         if recording:
             log.info("It records in %s, and takes %s/v1/feedback.", recording.writer.folder, url)
-        if names := ", ".join(now.templates() if (now := served()) else ()):
+        if names := ", ".join(now.templates() if (now := router.champion) else ()):
             hint = f"Have your agent take them from {url}/v1/resources."
             log.info("It was scored with its prompt templates (%s). %s", names, hint)
         yield

@@ -80,7 +80,7 @@ def compose(root: Path, params: Layer | None = None) -> Config:
     params = params or read_layer(root / "params.yaml")
     sections = expand(params.without("versions", "verl"), root, with_defaults=True)
     shared = _Scope(sections, verl.read_section(params))
-    run = _for_traffic(_compose([shared], []), root)
+    run = _with_canary(_for_traffic(_compose([shared], []), root))
     versions = {}
     for name, parent in parents_of(params).items():
         line = params.below("versions", name)
@@ -124,6 +124,18 @@ def _compose(scopes: list[_Scope], of_run: list[Translated]) -> ResolvedConfig:
     return ResolvedConfig(_validate(layers) if so_far else settled, layers, so_far, notes)
 
 
+def _with_canary(config: ResolvedConfig) -> ResolvedConfig:
+    """Fills in what `gate.canary` takes from other sections. Traffic has one unless it says no."""
+    settings, gate = config.settings, config.settings.gate
+    is_default = "canary" not in gate.model_fields_set and gate.promote == "auto"
+    canary = CanarySettings() if is_default and settings.task.is_traffic else gate.canary
+    if not canary or canary.wait_hours is not None:
+        return config
+    canary = canary.model_copy(update={"wait_hours": settings.traffic.wait_hours})
+    gate = gate.model_copy(update={"canary": canary})
+    return replace(config, settings=settings.model_copy(update={"gate": gate}))
+
+
 def _for_traffic(config: ResolvedConfig, root: Path) -> ResolvedConfig:
     """Sets aside what a traffic run cannot use, so that `task: traffic` is the only edit."""
     settings, layers, notes = config.settings, config.layers, [*config.notes]
@@ -141,9 +153,6 @@ def _for_traffic(config: ResolvedConfig, root: Path) -> ResolvedConfig:
     if settings.data != DataSettings():
         notes.append(f"{config.place('data')}: `data` is ignored, since the tasks are traffic.")
         settings = settings.model_copy(update={"data": DataSettings()})
-    if "canary" not in settings.gate.model_fields_set and settings.gate.promote == "auto":
-        gate = settings.gate.model_copy(update={"canary": CanarySettings()})
-        settings = settings.model_copy(update={"gate": gate})
     return ResolvedConfig(settings, layers, config.verl, notes)
 
 

@@ -28,6 +28,7 @@ class GuardSettings(Section):
 class CanarySettings(Section):
     share: Annotated[float, Field(gt=0, le=0.5)] = 0.1  # of the users, at first
     days: Positive = 7  # after which a canary with no verdict is withdrawn
+    wait_hours: NonNegative | None = None  # for feedback; None takes traffic.wait_hours
 
 
 _DEFAULT_GUARDS = {"error_rate": {"max_rise": 0.05}, "length": {"max_ratio": 3}}

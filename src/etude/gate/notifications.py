@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
+from filelock import FileLock
 
 from etude.config.compose import compose
 from etude.config.environment import home
@@ -44,9 +45,18 @@ def gate_settings(project: Project, *, is_quiet: bool = False) -> GateSettings:
 
 def announce(project: Project, gate: GateSettings) -> None:
     """Posts each event that has not got through yet, in order."""
-    history = History.of(project)
+    with _alone(history := History.of(project), "announcing"):
+        _announce(project, history, gate)
+
+
+def _alone(history: History, doing: str) -> FileLock:
+    """A lock, since a server acts on a canary's decisions while a run or a command may too."""
+    return FileLock(history.folder / f"{doing}.lock")
+
+
+def _announce(project: Project, history: History, gate: GateSettings) -> None:
     events, done = history.events(), history.local.get("announced", 0)
-    promoted = {event.key for event in events if event.kind == "promoted"}
+    promoted = {event.key for event in events if event.kind in ("promoted", "canary_started")}
     for event in events[done:]:
         is_news = event.kind != "tried" and not (event.kind in PROMOTABLE and event.key in promoted)
         if gate.webhook and is_news and not _post(gate.webhook, project, _message(event)):
@@ -70,8 +80,10 @@ def _message(event: GateEvent) -> Json:
         "refused": ("refused", reason),
         "promoted": ("promoted", f"{name} is the new champion. {reason}"),
         "rolled_back": ("rolled_back", f"{name} was rolled back."),
-    }[event.kind]
-    return {"event": kind, "at": event.at, "text": text, "version": event.version, "name": name}
+    }.get(event.kind, (event.kind, reason))
+    live = {key: event.detail[key] for key in ("share", "evidence") if key in event.detail}
+    told = {"event": kind, "at": event.at, "text": text, "version": event.version, "name": name}
+    return told | live
 
 
 def webhook_url(webhook: str) -> str:
@@ -118,9 +130,12 @@ def _kept_out_of_logs(url: str) -> Iterator[None]:
 
 def deploy(project: Project, gate: GateSettings) -> None:
     """Runs `on_promote` if what is shipped has changed since the command last succeeded."""
-    history = History.of(project)
-    if history.is_deployed:
-        return
+    with _alone(history := History.of(project), "deploying"):
+        if not history.is_deployed:
+            _deploy(project, history, gate)
+
+
+def _deploy(project: Project, history: History, gate: GateSettings) -> None:
     shipped = history.shipped
     if gate.on_promote:
         events = history.events()

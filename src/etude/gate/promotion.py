@@ -4,12 +4,14 @@ import os
 
 from etude.config.gate import GateSettings
 from etude.config.plans import ReportPlan
+from etude.gate import canary
 from etude.gate.decision import Decision
 from etude.history.card import StoredVersion, VersionCard, content_of
 from etude.history.events import (
     PROMOTABLE,
     GateEvent,
     champion_id,
+    live_canary,
     promotable,
     promotions,
     was_rolled_back,
@@ -37,14 +39,28 @@ def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> 
             detail = decision.model_dump(include={"candidate", "reason", "champion_id", "try_key"})
             detail |= {"run": plan.run, "origin": origin}
             history.add(decision.outcome, decision.version_id, decision.key, **detail)
-        is_open = (waiting := promotable(history.events())) and waiting.key == decision.key
-        is_automatic = gate.promote == "auto" and decision.outcome == "passed"
-        if is_open and is_automatic and not was_rolled_back(earlier, decision.version_id):
-            if "DVC_EXP_BASELINE_REV" in os.environ:
-                # An experiment ships nothing. A plain `dvc repro` of the same settings does.
-                history.invalidate_track()
-            else:
-                promote(history)
+        live = live_canary(history.events())
+        if live and live.version == decision.version_id and decision.outcome == "refused":
+            canary.end(history, live, "canary_withdrawn", "the gate now refuses it")
+        waiting = promotable(history.events())
+        is_open = waiting and waiting.key == decision.key
+        if waiting and is_open and not was_rolled_back(earlier, decision.version_id):
+            _release(project, waiting, gate, plan.evaluation.task.is_traffic)
+
+
+def _release(project: Project, decided: GateEvent, gate: GateSettings, is_traffic: bool) -> None:
+    """Starts a canary or promotes, unless that is left to a person."""
+    history = History.of(project)
+    if not (gate.canary or (gate.promote == "auto" and decided.kind == "passed")):
+        return
+    if "DVC_EXP_BASELINE_REV" in os.environ:
+        # An experiment ships nothing. A plain `dvc repro` of the same settings does.
+        history.invalidate_track()
+    elif not gate.canary:
+        promote(history)
+    # What beat only an endpoint has nothing to be served beside.
+    elif is_traffic or decided.detail["origin"] or history.shipped:
+        canary.start(project, decided, gate)
 
 
 def _store(project: Project, history: History, decision: Decision) -> str | None:
@@ -89,13 +105,17 @@ def _why_none(history: History) -> str:
     last = next((e for e in reversed(history.events()) if e.kind != "tried"), None)
     if last is None:
         return "The gate has decided nothing yet. Run `dvc repro`."
-    if last.kind == "refused":
+    if last.kind in ("refused", "canary_rolled_back"):
         return str(last.detail["reason"])
     return f"{champion_status(history)} A version must pass the gate against it."
 
 
 def roll_back(history: History) -> GateEvent:
+    """Ends the canary if there is one, and otherwise undoes the last promotion."""
     with history.locked():
+        live = live_canary(history.events())
+        if ended := live and canary.end(history, live, "canary_rolled_back", "you asked for that"):
+            return ended
         if not (standing := promotions(history.events())):
             raise NotFound("this project has no champion, so there is nothing to roll back.")
         *earlier, last = standing
@@ -125,6 +145,11 @@ def champion_status(history: History, decision: Decision | None = None) -> str:
     if decision and champion and champion.card.id == decision.version_id:
         return f"{decision.candidate} is the champion."
     present = f"The champion is {champion.label}." if champion else "There is no champion."
+    own = [e for e in history.events() if decision and e.version == decision.version_id]
+    if (live := live_canary(history.events())) and live in own:
+        return f"{live.detail['reason']} {present}"
+    if own and own[-1].kind in ("canary_rolled_back", "canary_withdrawn"):
+        return f"{own[-1].detail['reason']} {present}"
     if decision and waiting and waiting.key == decision.key:
         return f"{decision.candidate} waits for `etude promote`. {present}"
     if decision and decision.outcome == "kept":

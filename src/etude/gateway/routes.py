@@ -104,9 +104,10 @@ def add_serving_routes(
     model: Model,
     token: str | None,
     prefix: str = "",
-    templates: Callable[[], Mapping[str, PromptTemplate]] = dict,
-    recorder: Callable[[Request, ApiRequest], CallRecorder] = lambda *_: CallRecorder(),
+    templates: Callable[[Request], Mapping[str, PromptTemplate]] = lambda _: {},
+    receive: Callable[[Request, ApiRequest], tuple[Model, CallRecorder]] | None = None,
 ) -> None:
+    """`receive` gives a request a model of its own, and a recorder."""
     responses = ResponseStore()
 
     async def authorize(request: Request) -> None:
@@ -118,14 +119,15 @@ def add_serving_routes(
         if not token and not is_loopback(request.url.hostname or ""):
             raise ApiError(403, "forbidden", f"Ask 127.0.0.1, or set {TOKEN_VARIABLE}.")
         # Masked, as the model read them when it was scored.
-        return JSONResponse(Redactor()({name: asdict(t) for name, t in templates().items()}))
+        return JSONResponse(Redactor()({n: asdict(t) for n, t in templates(request).items()}))
 
     async def answer(kind: type[ApiRequest], request: Request) -> Response:
         await authorize(request)
 
         def respond(body: bytes) -> ApiResponse:
             parsed, own = parse(kind, read_json(body)), responses.of(api_key(request))
-            return ApiResponse(parsed, model, recorder(request, parsed), own)
+            met = receive(request, parsed) if receive else (model, CallRecorder())
+            return ApiResponse(parsed, *met, own)
 
         return await from_body(request, respond)
 

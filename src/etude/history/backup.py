@@ -97,8 +97,14 @@ def lacks(history: History, events: list[GateEvent]) -> bool:
 
 
 def _without(events: list[GateEvent], others: list[GateEvent]) -> list[GateEvent]:
-    known = {(event.kind, event.at, event.version) for event in others}
-    return [event for event in events if (event.kind, event.at, event.version) not in known]
+    known = set(map(_identity, others))
+    return [event for event in events if _identity(event) not in known]
+
+
+def _identity(event: GateEvent) -> tuple[object, ...]:
+    # Copies that share a bucket reach the same verdict on a canary, each in its own time.
+    when = (event.key, event.detail["share"]) if "evidence" in event.detail else event.at
+    return event.kind, event.version, when
 
 
 def _is_adoption(event: GateEvent) -> bool:

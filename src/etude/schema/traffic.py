@@ -26,6 +26,7 @@ class ServedCall:
     # What else the request asked, as the chat API spells it: `tool_choice`, `stop`, and so on.
     options: Json = field(default_factory=dict)
     tokenizer: str = ""  # the base model's revision, if the call has its ids
+    canary: Json | None = None  # the fields of its `Assignment`, if it was part of a canary's test
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:

@@ -1,4 +1,4 @@
-"""Keeps a server's model the champion, through promotions and rollbacks."""
+"""Keeps a server's versions those that the history names: the champion, and the canary."""
 
 import logging
 import threading
@@ -8,65 +8,134 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from etude.engines.machine import free_devices
-from etude.engines.model import Model
-from etude.engines.registry import sampler_of
-from etude.gateway.swapping import SwappableModel
+from etude.engines.pool import ModelPool
 from etude.history.backup import merge_backup
-from etude.history.card import StoredVersion
-from etude.history.events import shipped_id
+from etude.history.canary import CanaryRecord, share_of
+from etude.history.events import GateEvent, live_canary, promotions, shipped_id
 from etude.history.folder import History
 from etude.history.lookup import champion_of
-from etude.schema.errors import EtudeError
+from etude.schema.errors import EtudeError, TooLarge
 from etude.schema.layout import Project
+from etude.schema.records import Json
+from etude.serving.router import Lineup, LiveCanary, Router
 from etude.serving.versions import ServedVersion
 
 log = logging.getLogger(__name__)
 
-_HISTORY_SECONDS = 0.5
+_HISTORY_SECONDS = 0.25
 _ALIAS_SECONDS = 5
 _RETRY_SECONDS = 60
+_HANDOVER_SECONDS = 3600  # for which sessions may keep the last champion
 
 
 class ChampionFollower:
-    """A served model that changes when the champion does.
+    """Changes a router's versions when the history does.
 
-    `stand_in` may give a version to serve until there is one.
+    `stand_in` may give a version to serve until there is a champion.
     """
 
-    def __init__(self, project: Project, stand_in: Callable[[], ServedVersion | None]) -> None:
-        self._project, self._history = project, History.of(project)
+    def __init__(
+        self, project: Project, router: Router, stand_in: Callable[[], ServedVersion | None]
+    ) -> None:
+        self._project, self._history, self.router = project, History.of(project), router
         merge_backup(self._history, project.history_backup)
-        held = self._history.shipped
-        self._stand_in = None if held else stand_in()
-        self._first = self._stand_in or self._version(held or champion_of(project))
-        self.model = SwappableModel()
-        self.serving: ServedVersion | None = None
+        events, self._pool = self._history.events(), ModelPool(project.root)
+        self._stand_in = None if shipped_id(events) else stand_in()
+        self._first = self._version(self._champion_id(events) or champion_of(project).card.id)
+        self._retry_at: dict[str, float] = {}
+        self.unfit: dict[str, str] = {}  # why a canary cannot be loaded, by its key
+        self.is_unwatched = False  # so no canary may answer
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        self._load(self._first)
-        try:
+        with self.router.holding(self._first, self._first.open(self._pool)):
+            # Before the first request, or a restart would move sessions.
+            self.read_history()
+            self.load_lineup()
             yield
-        finally:
-            self.model.unload()
 
     def follow(self, follow_alias: Callable[[Project], object]) -> NoReturn:
-        # Apart, so that a slow tracking server cannot hold up a rollback.
+        # Each apart, so that neither a slow tracking server nor a load can hold up a rollback.
         threading.Thread(target=self._watch_elsewhere, args=[follow_alias], daemon=True).start()
-        wanted, retry_at = None, 0.0
+        threading.Thread(target=self._watch_history, daemon=True).start()
+        while True:
+            time.sleep(_HISTORY_SECONDS)
+            self.load_lineup()
+
+    def read_history(self) -> None:
+        events, router = self._history.events(), self.router
+        live = None if self.is_unwatched else live_canary(events)
+        canary = LiveCanary(live.key, live.version, share_of(live, events)) if live else None
+        if (canary and canary.key) != (router.lineup.canary and router.lineup.canary.key):
+            router.failures_in_a_row = 0
+        router.lineup = Lineup(self._champion_id(events), canary, self._outgoing(events))
+        router.canary_status = self._status(live, canary.share) if live and canary else None
+
+    def load_lineup(self) -> None:
+        """Loads what the lineup lacks, and then unloads what it has no more."""
+        router, lineup = self.router, self.router.lineup
+        for version_id in lineup.versions:
+            is_due = time.monotonic() >= self._retry_at.get(version_id, 0)
+            if is_due and version_id not in router.loaded:
+                self._try_to_load(version_id, lineup)
+        wanted = {*router.lineup.versions, router.champion and router.champion.id}
+        self._retry_at = {name: at for name, at in self._retry_at.items() if name in wanted}
+        for version_id in set(router.loaded) - wanted:
+            router.unload(version_id)
+            free_devices()  # or the server would grow by a model with each promotion
+
+    def _try_to_load(self, version_id: str, lineup: Lineup) -> None:
+        try:
+            version = self._version(version_id)
+            if not self._pool.has_room_for(version.model, version.sampler, version.checkpoint):
+                if version_id != lineup.champion:
+                    raise TooLarge("there is no room for it beside the champion")
+                for other in self.router.loaded:
+                    self.router.unload(other)
+            self.router.load(version, version.open(self._pool))
+            log.info("Now serving %s.", version_id)
+        except Exception as error:
+            self._retry_at[version_id] = time.monotonic() + _RETRY_SECONDS
+            if version_id == lineup.champion:
+                log.warning("Warning: the champion could not be loaded: %s", error)
+            elif lineup.canary and version_id == lineup.canary.version:
+                self.unfit[lineup.canary.key] = str(error).rstrip(".")
+
+    def _champion_id(self, events: list[GateEvent]) -> str | None:
+        return shipped_id(events) or self._before_any_champion(events)
+
+    def _before_any_champion(self, events: list[GateEvent]) -> str | None:
+        origins = (e.detail["origin"] for e in reversed(events) if e.kind == "canary_started")
+        return self._stand_in.id if self._stand_in else next(filter(None, origins), None)
+
+    def _outgoing(self, events: list[GateEvent]) -> str | None:
+        """The last champion, for a while after a promotion. None stays after its own rollback."""
+        standing = promotions(events)
+        if not standing or time.time() > standing[-1].at + _HANDOVER_SECONDS:
+            return None
+        last = self._champion_id(events[: events.index(standing[-1])])
+        return last if last and self.router.has_sessions_on(last) else None
+
+    def _status(self, live: GateEvent, share: float) -> Json:
+        status = CanaryRecord(self._history, live.key).status
+        times = {"started_at": live.at, "deadline": live.detail["terms"]["deadline"]}
+        return {"version": live.version, "share": share, **times, **status}
+
+    def _version(self, version_id: str) -> ServedVersion:
+        if self._stand_in and version_id == self._stand_in.id:
+            return self._stand_in
+        return ServedVersion.stored(self._history.stored(version_id), self._project.root)
+
+    def _watch_history(self) -> NoReturn:
+        warn_at = 0.0
         while True:
             time.sleep(_HISTORY_SECONDS)
             try:
-                otherwise = self._stand_in.id if self._stand_in else None
-                before, wanted = wanted, shipped_id(self._history.events()) or otherwise
-                is_due = wanted != before or time.monotonic() >= retry_at
-                if is_due and wanted != (self.serving.id if self.serving else None):
-                    self._load(self._version(held := self._history.shipped))
-                    log.info("Now serving %s.", held.label if held else otherwise or "nothing")
+                self.read_history()
             except Exception as error:
-                if time.monotonic() >= retry_at:
-                    log.warning("Warning: the champion could not be loaded: %s", error)
-                retry_at = time.monotonic() + _RETRY_SECONDS
+                if time.monotonic() >= warn_at:
+                    log.warning("Warning: the history could not be read: %s", error)
+                    warn_at = time.monotonic() + _RETRY_SECONDS
 
     def _watch_elsewhere(self, follow_alias: Callable[[Project], object]) -> NoReturn:
         # The alias may have been moved by hand, and `dvc pull` may have brought a champion.
@@ -79,24 +148,3 @@ class ChampionFollower:
                     merge_backup(self._history, backup.folder)
                     taken = events
             follow_alias(self._project)
-
-    def _version(self, held: StoredVersion | None) -> ServedVersion | None:
-        return ServedVersion.stored(held, self._project.root) if held else self._stand_in
-
-    def _load(self, version: ServedVersion | None) -> None:
-        if version is None:
-            self.serving = None
-            self.model.unload()
-            return
-        if sampler_of(version.sampler).starts_servers:
-            # The old servers hold the GPUs that the new ones need.
-            self._load(None)
-        self.model.load(self._opened(version))
-        free_devices()  # or the server would grow by a model with each promotion
-
-    @contextmanager
-    def _opened(self, version: ServedVersion) -> Iterator[Model]:
-        with version.open(self._project.root) as model:
-            # Now, since loading goes on until the last version's replies have ended.
-            self.serving = version
-            yield model

@@ -20,7 +20,8 @@ from etude.schema.records import Json
 from etude.schema.text import json_text
 from etude.schema.traffic import Feedback
 from etude.serving.monitoring import note_of
-from etude.serving.recording import Recording, checked_name, header_text
+from etude.serving.recording import Recording
+from etude.serving.visit import checked_name, header_text
 from etude.traffic.syncing import SEND_SECONDS
 from etude.traffic.writer import explained, feedback_key
 from etude.utils.http import ApiError, api_key, from_body

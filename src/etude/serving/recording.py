@@ -1,12 +1,11 @@
 """What a server notes of a request: the version that answered, and with --record its calls."""
 
 import asyncio
-import json
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from fastapi import Request
@@ -20,17 +19,16 @@ from etude.schema.identity import digest
 from etude.schema.layout import Project
 from etude.schema.queries import Query, Reply
 from etude.schema.records import Json
-from etude.schema.traffic import ServedCall, named_voter, plain_name
+from etude.schema.traffic import ServedCall
 from etude.serving.monitoring import RequestNote, note_of
+from etude.serving.router import Router
 from etude.serving.versions import VersionedReply
+from etude.serving.visit import Caller, Visit
 from etude.traffic.log import TrafficLog
 from etude.traffic.syncing import BucketSync
 from etude.traffic.writer import TrafficWriter
 from etude.utils.http import ApiError, api_key
 
-SESSION_HEADER, USER_HEADER = "X-Etude-Session", "X-Etude-User"
-MAX_NAME_LENGTH = 512
-MAX_METADATA_KEYS, MAX_METADATA_BYTES = 64, 2**14
 _WAIT_SECONDS = 0.5  # that a reply's end waits for its record
 
 
@@ -70,17 +68,28 @@ class Recording:
         return draw < self.explore and not self.writer.problem
 
 
-def recorder_for(recording: Recording | None, request: Request, body: ApiRequest) -> CallRecorder:
+def receive(
+    router: Router, recording: Recording | None, request: Request, body: ApiRequest
+) -> tuple[Visit, CallRecorder]:
+    """The model and the recorder of one request."""
     if recording and body.is_recorded:
-        return _TrafficRecorder(recording, request, body)
-    return _VersionRecorder(note_of(request))
+        visit = Visit(router, Caller.of(request, body.extras))
+        return visit, _TrafficRecorder(recording, request, visit)
+    caller = Caller()
+    with suppress(ApiError):  # its limits are for what is kept
+        caller = Caller.of(request, body.extras)
+    return (visit := Visit(router, caller)), _VersionRecorder(note_of(request), visit)
 
 
 class _VersionRecorder(CallRecorder):
-    """Names the version in the reply and in the request log, and keeps nothing."""
+    """Names the version in the reply and in the request log, and keeps no text."""
 
-    def __init__(self, note: RequestNote) -> None:
-        self._note, self._answers = note, list[VersionedReply]()
+    def __init__(self, note: RequestNote, visit: Visit) -> None:
+        self._note, self._visit, self._answers = note, visit, list[VersionedReply]()
+
+    async def seeds(self, queries: list[Query]) -> list[int]:
+        await self._visit.recall()
+        return await super().seeds(queries)
 
     def begun(self, receipt: str, answers: list[PendingReply]) -> str | None:
         self._answers = [answer for answer in answers if isinstance(answer, VersionedReply)]
@@ -90,16 +99,19 @@ class _VersionRecorder(CallRecorder):
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
         self._note.prompt_tokens = sum(reply.prompt_tokens for reply in replies if reply)
         self._note.completion_tokens = sum(reply.completion_tokens for reply in replies if reply)
+        if (first := replies[0]) and first.finish_reason != "disconnected":
+            self._visit.ended(first)
+
+    async def failed(self, error: ApiError) -> None:
+        if error.code != "stopping":
+            self._visit.ended(error)
 
 
 class _TrafficRecorder(_VersionRecorder):
-    def __init__(self, recording: Recording, request: Request, body: ApiRequest) -> None:
-        super().__init__(note_of(request))
+    def __init__(self, recording: Recording, request: Request, visit: Visit) -> None:
+        super().__init__(note_of(request), visit)
         self._recording, self._key, self._started_at = recording, api_key(request), time.time()
-        self._session = checked_name(header_text(request, SESSION_HEADER), SESSION_HEADER)
-        self._metadata = _checked_metadata(body.extras.get("metadata", {}))
-        self._user = _user(request, body, self._metadata)
-        self._explores = recording.explores(self._session)
+        self._explores = recording.explores(visit.caller.session)
         self._asked: list[Query] = []
 
     def adjusted(self, query: Query) -> Query:
@@ -110,7 +122,7 @@ class _TrafficRecorder(_VersionRecorder):
         return replace(query.exploring(), temperature=sampling.temperature, top_p=sampling.top_p)
 
     def begun(self, receipt: str, answers: list[PendingReply]) -> str | None:
-        self._recording.pending[receipt] = named_voter(self._user, self._session)
+        self._recording.pending[receipt] = self._visit.caller.voter
         return super().begun(receipt, answers)
 
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
@@ -125,6 +137,7 @@ class _TrafficRecorder(_VersionRecorder):
                 await asyncio.wait([written], timeout=_WAIT_SECONDS)
 
     async def failed(self, error: ApiError) -> None:
+        await super().failed(error)
         # A stream may have shown the start of its reply.
         if self._note.receipt in self._recording.pending:
             await self.answered([answer.break_off() for answer in self._answers], was_heard=False)
@@ -132,50 +145,15 @@ class _TrafficRecorder(_VersionRecorder):
     def _served(self, choice: int, reply: Reply, was_heard: bool) -> ServedCall:
         query, author = self._asked[choice], self._answers[choice].author
         call = call_of(query, reply, author, choice, self._started_at)
+        caller, seat = self._visit.caller, self._visit.seat
         return ServedCall(
             self._note.receipt,
             call if was_heard else replace(call, trainable=False),
             author.version,
-            self._session,
-            self._user,
-            self._metadata,
+            caller.session,
+            caller.user,
+            caller.metadata,
             options_of(query),
             author.base_revision if reply.prompt_ids else "",
+            asdict(seat.assignment) if seat and seat.assignment else None,
         )
-
-
-def header_text(request: Request, name: str) -> str:
-    """A header's value. HTTP leaves its encoding open, and most clients send UTF-8."""
-    value = request.headers.get(name, "")
-    try:
-        return value.encode("latin-1").decode()
-    except UnicodeError:
-        return value
-
-
-def checked_name(value: object, param: str) -> str | None:
-    """The name of a user, a session or a reply, the same from a header as from a body."""
-    if value is None:
-        return None
-    if type(value) not in (str, int) or len(name := plain_name(str(value))) > MAX_NAME_LENGTH:
-        message = f"{param} must be a text of at most {MAX_NAME_LENGTH} characters."
-        raise ApiError(400, "invalid_value", message, param)
-    return name or None
-
-
-def _user(request: Request, body: ApiRequest, metadata: Json) -> str | None:
-    given = {
-        USER_HEADER: header_text(request, USER_HEADER),
-        **{param: body.extras.get(param) for param in ("user", "safety_identifier")},
-        "metadata.user_id": metadata.get("user_id"),
-    }
-    return next(filter(None, map(checked_name, given.values(), given)), None)
-
-
-def _checked_metadata(metadata: object) -> Json:
-    size = len(json.dumps(metadata, ensure_ascii=False).encode())
-    is_small = size <= MAX_METADATA_BYTES
-    if isinstance(metadata, dict) and is_small and len(metadata) <= MAX_METADATA_KEYS:
-        return metadata
-    limits = f"{MAX_METADATA_KEYS} keys and {MAX_METADATA_BYTES // 2**10} KiB"
-    raise ApiError(400, "invalid_value", f"metadata must be an object within {limits}.", "metadata")

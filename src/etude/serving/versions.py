@@ -11,8 +11,8 @@ from etude.config.components import SamplerSettings
 from etude.config.plans import EvaluatePlan
 from etude.config.settings import ModelSettings, Settings
 from etude.data.templates import read_template
-from etude.engines.loading import open_model
 from etude.engines.model import Model, ModelWrapper, OnProgress, PendingReply
+from etude.engines.pool import ModelPool
 from etude.evaluation.targets import runnable_model
 from etude.history.card import StoredVersion
 from etude.history.lookup import check_version
@@ -57,10 +57,10 @@ class ServedVersion:
         return cls(version_id, plan.model, plan.sampler, plan.decoding.decoding, *found)
 
     @contextmanager
-    def open(self, root: Path) -> Iterator[Model]:
+    def open(self, pool: ModelPool) -> Iterator[Model]:
         memory = read_memory(self.checkpoint) if self.with_tips else None
         what = self.model, self.sampler, self.decoding
-        with open_model(*what, root, self.checkpoint, memory=memory) as model:
+        with pool.open(*what, self.checkpoint, memory=memory) as model:
             yield VersionedModel(model, self.id, str(self.model.revision))
 
 

@@ -8,11 +8,12 @@ from etude.traffic.log import TrafficLog
 
 _DAY = "date(at, 'unixepoch')"
 # A correction with no score is a 0, unless it repeats the reply.
-_WORDS = """
-    SELECT calls.number AS reply, calls.at, version, calls.voter, {0} AS is_own,
-        said.at AS said_at, said.number, coalesce(score, trim(json_extract(correction, '$.content'))
-            = trim(json_extract(record, '$.call.response.content')), 0) AS score
-    FROM feedback AS said CROSS JOIN calls USING ({1})
+SCORE = """coalesce(score, trim(json_extract(correction, '$.content'))
+    = trim(json_extract(record, '$.call.response.content')), 0)"""
+_WORDS = f"""
+    SELECT calls.number AS reply, calls.at, version, calls.voter, {{0}} AS is_own,
+        said.at AS said_at, said.number, {SCORE} AS score
+    FROM feedback AS said CROSS JOIN calls USING ({{1}})
     WHERE choice = 0 AND NOT is_by_model AND (score NOTNULL OR correction NOTNULL)"""
 _RATED = f"""
     SELECT {_DAY}, version, voter, count(*), sum(score) FROM (
