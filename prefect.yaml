@@ -15,7 +15,7 @@ deployments:
   - name: etude
     entrypoint: flows/nightly.py:nightly
     work_pool: {name: etude}
-    parameters: {}          # e.g. {versions: 5, overrides: {max_hours: 8}}
+    parameters: {}          # e.g. {versions: 5, overrides: {max_hours: 8, keep: 2}}
     schedules:
       - {cron: "0 2 * * *", timezone: UTC}
 

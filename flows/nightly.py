@@ -14,7 +14,7 @@ def nightly(
     versions: int | None = None,
     retry_seconds: list[float] | None = None,
 ):
-    """Goes on from the champion, on the current tasks. It ends soon if nothing has changed."""
+    """Goes on from the champion, on the current tasks. After a refusal it tries a variation."""
     return run_pipeline(
         PROJECT, overrides, versions, from_champion=True, retry_seconds=retry_seconds
     )

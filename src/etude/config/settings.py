@@ -243,6 +243,7 @@ class Settings(OverridableSettings):
     traffic: TrafficSettings = TrafficSettings()
     max_hours: Positive | None = None
     max_auxiliary_tokens: Count | None = None
+    max_variations: Limit[Annotated[int, Field(ge=0)]] = 10  # that `nightly` tries after a refusal
     keep: Count | None = None
     tracking: TrackingSettings = TrackingSettings()
     paths: PathsSettings = PathsSettings()

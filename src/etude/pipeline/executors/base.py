@@ -31,6 +31,7 @@ class Executor(ABC):
         self.project, self.settings = project, settings
         self.perform: Perform = perform or (lambda _, step: step())
         self.stopped: str | None = None  # why, if a budget ended the run
+        self.results: dict[str, Result] = {}  # of the last run's stages
 
     @abstractmethod
     def _stage_names(self) -> list[str]:
@@ -44,10 +45,11 @@ class Executor(ABC):
     def _collect_garbage(self, keep: int) -> Result:
         """Does what `etude gc` does."""
 
-    def run(self) -> bool:
-        """Runs the stages, and says whether any but `plan` had to."""
-        names, results = self._stage_names(), {}
-        while names:
+    def run(self, last: str | None = None) -> bool:
+        """Runs the stages as far as `last`, and says whether any but `plan` had to."""
+        names, results = self._stage_names(), self.results
+        results.clear()
+        while names and last not in results:
             name = names.pop(0)
             results[name] = self.perform(name, partial(self._attempt, name))
             if results[name] == "stopped":

@@ -17,14 +17,11 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from etude.config.secrets import concealed
-from etude.gate.decision import Decision
-from etude.gate.promotion import champion_status
-from etude.history.folder import History
 from etude.pipeline.entrypoint import entrypoint
 from etude.pipeline.executors.base import Result
 from etude.pipeline.executors.dvc.executor import DvcExecutor, open_executor
 from etude.pipeline.executors.dvc.regression import RegressionCheck
-from etude.production.freezing import reason_to_wait
+from etude.production.nights import reason_to_wait, run_night, run_once
 from etude.schema.errors import EtudeError, ProjectBusy, TransientError
 from etude.schema.layout import CHAMPION, SUMMARY_FILE, Project
 from etude.schema.text import printable
@@ -51,36 +48,32 @@ def run_pipeline(
         executor.set_params(overrides or {}, versions)
         if executor.has_champion() and from_champion:
             executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
-        if from_champion and (reason := _lack_of_traffic(executor)):
+        if from_champion and (reason := _reason_to_wait(executor)):
             executor.expire_traffic()
             return Completed(name="Waiting", message=reason)
-        has_changed = executor.run()
-        project = Project()
-        verdict = champion_status(History.of(project), Decision.read(project.report))
-        report = (project.report / SUMMARY_FILE).read_text(encoding="utf-8")
+        ending = run_night(executor) if from_champion else run_once(executor)
+        report = (executor.project.report / SUMMARY_FILE).read_text(encoding="utf-8")
         summary.append(f"```text\n{report.rstrip()}\n```")
         executor.finish(push=True)
-        if executor.stopped:
-            return Completed(name="Stopped", message=f"{executor.stopped} {verdict}")
-        if not has_changed:
-            return Completed(name="Unchanged", message=f"Nothing has changed. {verdict}")
-        return Completed(message=verdict)
+        state = Failed if ending.state == "Exhausted" else Completed
+        return state(name=ending.state, message=printable(concealed(ending.message)))
 
     return _run_flow(folder, body, retry_seconds)
 
 
-def _lack_of_traffic(executor: DvcExecutor) -> str | None:
-    """Why a run on traffic should wait. It is a task, since a bucket may need another try."""
-    if not ((run := executor.settings) and run.task.is_traffic):
-        return None
-    reason = None
+def _reason_to_wait(executor: DvcExecutor) -> str | None:
+    """Why the night should wait. On traffic it is a task, since a bucket may need another try."""
+    run, reason = executor.settings, None
+    assert run
 
-    def count() -> Result:
+    def ask() -> Result:
         nonlocal reason
-        reason = reason_to_wait(executor.project, run.traffic)
+        reason = reason_to_wait(executor.project, run)
         return "done"
 
-    executor.perform("traffic", count)
+    if not run.task.is_traffic:
+        return reason_to_wait(executor.project, run)
+    executor.perform("traffic", ask)
     return reason
 
 

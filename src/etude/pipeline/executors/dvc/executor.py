@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from etude.config.compose import compose
-from etude.config.layers import read_layer
+from etude.config.layers import Layer, read_layer
 from etude.config.overrides import PARAMS_FILE, changed_params, save_params
 from etude.config.settings import TrafficSettings
 from etude.history.backup import merge_backup
@@ -24,6 +24,8 @@ from etude.schema.layout import Project
 class DvcExecutor(Executor):
     """Has DVC reproduce dvc.yaml a stage at a time, a user's own stages too."""
 
+    params: Layer
+
     def __init__(
         self, project: Project, dvc: DvcClient, perform: Perform | None, variables: dict[str, str]
     ) -> None:
@@ -35,13 +37,16 @@ class DvcExecutor(Executor):
         self, overrides: Mapping[str, Any], versions: int | None, *, save: bool = False
     ) -> None:
         root = self.project.root
-        params = changed_params(root, overrides, versions)
-        # DVC reads the versions before `plan` does, and explains their mistakes less well.
-        self.settings = compose(root, params).settings
+        self.use_params(changed_params(root, overrides, versions))
         if save:
-            save_params(root / PARAMS_FILE, params.values)
-            params = read_layer(root / PARAMS_FILE)
+            save_params(root / PARAMS_FILE, self.params.values)
+            self.use_params(read_layer(root / PARAMS_FILE))
+
+    def use_params(self, params: Layer) -> None:
+        # DVC reads the versions before `plan` does, and explains their mistakes less well.
+        self.params, self.settings = params, compose(self.project.root, params).settings
         leave_params(self.project, params)
+        self._dvc.close()  # it reads them only once
 
     def has_champion(self) -> bool:
         """Whether there is one. A new clone first takes the last run's results from the remote."""
