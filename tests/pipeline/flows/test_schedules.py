@@ -324,3 +324,22 @@ def test_cancelling_or_killing_a_flow_run_ends_its_processes(prefect, project, e
         assert prefect.finish(run)["state_name"] == ending
         wait_until(lambda: all(map(is_gone, pids)))
     assert project.take_failures() == []
+
+
+def test_nightly_trains_on_after_a_refusal_and_fails_when_it_has_nothing_left(
+    prefect, project, mlflow
+):
+    small = {"collect": {"tasks": 1}, "evaluate": {"val_tasks": 2, "test_tasks": 2}}
+    overrides = small | {"seed": 41, "max_variations": 1, "keep": 1}
+    with project.ordered("be wrong"):
+        first, second, third = (prefect.run("nightly/etude", overrides=overrides) for _ in range(3))
+    assert [run["state_name"] for run in (first, second)] == ["Completed", "Completed"]
+    assert "Variation 1 of 1: more steps on seed 41, from v1 to v2" in prefect.summary(second)
+    tasks = states(prefect.tasks(second, "gc"))
+    assert (tasks["train@v1"], tasks["train@v2"]) == ("Cached", "Completed")
+    experiment = mlflow.get_experiment_by_name("etude").experiment_id
+    [added] = mlflow.search_runs([experiment], "params.seed = '41' and params.`from` = 'v1'")
+    assert added.info.run_name == "v2"
+    assert (third["state_type"], third["state_name"]) == ("FAILED", "Exhausted")
+    [failure] = project.take_failures()
+    assert "nothing new to try" in failure
