@@ -86,6 +86,14 @@ def test_otherwise_it_starts_again_with_a_new_seed(found, later, why):
     assert not awaits_promotion(found, events)
 
 
+def test_a_run_that_changed_nothing_goes_on_to_other_tasks():
+    same = Decision.model_construct(
+        outcome="refused", candidate="v0", version_id="id", validation={"v0": 0, "v1": 0}, trials=[]
+    )
+    found = Finding.of(same, ["v1"], {"v0": 0, "v1": 0})
+    assert next_variation(Variation(), found, [event("promoted")]).after == "v1"
+
+
 def test_only_a_candidate_that_passed_is_waited_for():
     passed, unproven = (finding(RISING, Trial(), outcome=o) for o in ("passed", "undecided"))
     assert awaits_promotion(passed, [event("passed"), event("canary_withdrawn", "another")])

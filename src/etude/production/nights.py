@@ -13,8 +13,9 @@ from etude.config.layers import Layer
 from etude.config.plans import ReportPlan
 from etude.config.settings import Settings
 from etude.engines.registry import sampler_of
+from etude.gate import canary
 from etude.gate.decision import Decision
-from etude.gate.notifications import announce_failure
+from etude.gate.notifications import announce, announce_failure, deploy
 from etude.gate.promotion import champion_status
 from etude.history.events import champion_id, live_canary
 from etude.history.folder import History
@@ -68,7 +69,13 @@ class _Progress(BaseModel):
 
 def reason_to_wait(project: Project, run: Settings) -> str | None:
     """Why nothing should be trained tonight. It also fetches and expires traffic."""
-    return freezing.reason_to_wait(project, run.traffic) if run.task.is_traffic else None
+    # First, since what it fetches may decide the canary.
+    shortage = freezing.reason_to_wait(project, run.traffic) if run.task.is_traffic else None
+    if (reason := canary.reason_to_wait(project) or shortage) and History.of(project).events():
+        # A canary may have ended just now, and tonight no `track` will act on that.
+        announce(project, run.gate)
+        deploy(project, run.gate)
+    return reason
 
 
 def run_once(pipeline: Pipeline) -> Ending:
@@ -140,7 +147,10 @@ class _Night:
         if (found := progress.found) is None:
             return None
         if awaits_promotion(found, events := self._history.events()):
-            return Ending("Waiting", f"{found.candidate} waits for `etude promote`.")
+            waits = "waits for `etude promote`"
+            if live_canary(events):
+                waits = "is a canary that has had no users. Run `etude serve --version champion`"
+            return Ending("Waiting", f"{found.candidate} {waits}.")
         variation = next_variation(progress.variation, found, events)
         if obstacle := self._obstacle(progress.number, variation):
             return Ending("Exhausted", f"The nightly flow has nothing new to try: {obstacle}")

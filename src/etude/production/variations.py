@@ -79,7 +79,8 @@ class Finding(BaseModel, frozen=True):
             )
         return cls(
             candidate=name,
-            version_id=decision.version_id,
+            # If no version differs from the champion, the gate names v0, which is the champion.
+            version_id="" if name == START else decision.version_id,
             has_passed=decision.outcome == "passed",
             was_tried=bool(decision.trials),
             end=end,
@@ -88,7 +89,7 @@ class Finding(BaseModel, frozen=True):
 
 
 def awaits_promotion(found: Finding, events: list[GateEvent]) -> bool:
-    """Whether the candidate passed, and it is a person's turn."""
+    """Whether the candidate passed, and has been neither promoted nor turned down since."""
     waiting = promotable(events)
     is_waiting = waiting is not None and waiting.version == found.version_id
     return found.has_passed and is_waiting and not _undoing(found, events)

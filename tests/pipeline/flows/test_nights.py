@@ -1,14 +1,19 @@
 """Nights after a refusal, with the real stages on a tiny model, in this process."""
 
+import time
+
 import pytest
 
 from etude.config.compose import compose
 from etude.config.overrides import changed_params
 from etude.config.plans import TrackPlan
 from etude.gate.promotion import roll_back
+from etude.history.canary import CanaryRecord
+from etude.history.events import live_canary
 from etude.history.folder import History
 from etude.pipeline.executors.local import LocalExecutor
-from etude.production.nights import run_night
+from etude.production.nights import reason_to_wait, run_night
+from etude.schema.canary import Assignment, Sign
 from etude.schema.errors import Diverged, Killed
 from etude.schema.tables import TASKS
 from tests.support.projects import ProbeProject
@@ -29,6 +34,7 @@ async def solve(task, llm):
     is_paid = task["question"].startswith("train") or os.environ.get("PAYS")
     return float(reply.isdigit() and bool(is_paid))
 """
+ON_TRAFFIC = {"task": "traffic"}
 
 
 class Executor(LocalExecutor):
@@ -138,16 +144,20 @@ def test_a_night_that_was_cut_short_is_resumed_and_one_that_diverged_is_not(proj
     assert "since the last variation failed" in message
 
 
-def test_a_pass_waits_for_a_person_a_promotion_resets_and_a_rollback_is_a_refusal(
-    project, monkeypatch
-):
+@pytest.fixture
+def learning(project, monkeypatch):
+    """Its v1 will pass the gate."""
     monkeypatch.setenv("PAYS", "1")
     project.set(
         collect={"tasks": 8, "group_size": 16},
         train={"lr": 0.01, "epochs": 2},
         evaluate={"val_tasks": 10, "test_tasks": 40},
-        gate={"promote": "manual"},
     )
+    return project
+
+
+def test_a_pass_waits_for_a_person_a_promotion_resets_and_a_rollback_is_a_refusal(learning):
+    (project := learning).set(gate={"promote": "manual"})
     project.night()
     waiting = project.night()
     assert (waiting.state, project.trained) == ("Waiting", [])
@@ -163,6 +173,33 @@ def test_a_pass_waits_for_a_person_a_promotion_resets_and_a_rollback_is_a_refusa
     with pytest.raises(Killed, match=r"1 of 10: a new seed, \d, since v1 was rolled back"):
         project.night(Killed("by signal 9."))
     assert project.alarms == []
+
+
+def test_nights_wait_for_a_canary_and_take_its_withdrawal_as_a_refusal(
+    learning, webhook, monkeypatch
+):
+    (project := learning).set(gate={"canary": {"days": 1}})
+    settings = compose(project.root).settings
+    project.night()
+    assert reason_to_wait(project.files, settings) is None
+    unserved = project.night()
+    assert (unserved.state, project.trained) == ("Waiting", [])
+    assert "`etude serve --version champion`" in unserved.message
+
+    key = live_canary(project.history.events()).key
+    CanaryRecord(project.history, key).add_signs([Sign(Assignment(key, "ann", 0.1), "reply", 1)])
+    assert "The canary v1 is being judged" in reason_to_wait(project.files, settings)
+
+    next_week = time.time() + 7 * 86400
+    with monkeypatch.context() as later:
+        later.setattr(time, "time", lambda: next_week)
+        # A night on traffic, of which there is none, runs no `track` to tell the webhook.
+        on_traffic = compose(project.root, changed_params(project.root, ON_TRAFFIC, None))
+        assert reason_to_wait(project.files, on_traffic.settings).startswith("So far")
+    assert webhook.posts[-1]["event"] == "canary_withdrawn"
+    assert reason_to_wait(project.files, settings) is None
+    with pytest.raises(Killed, match="since v1 was withdrawn as a canary"):
+        project.night(Killed("by signal 9."))
 
 
 def test_a_run_that_cannot_learn_says_so(project):

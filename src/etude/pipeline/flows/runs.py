@@ -46,11 +46,12 @@ def run_pipeline(
 
     def body(executor: DvcExecutor, summary: list[str]) -> State[Any]:
         executor.set_params(overrides or {}, versions)
-        if executor.has_champion() and from_champion:
-            executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
+        executor.has_champion()  # a new clone takes the history, with any canary
         if from_champion and (reason := _reason_to_wait(executor)):
             executor.expire_traffic()
             return Completed(name="Waiting", message=reason)
+        if from_champion and executor.has_champion():  # the canary may just have become it
+            executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
         ending = run_night(executor) if from_champion else run_once(executor)
         report = (executor.project.report / SUMMARY_FILE).read_text(encoding="utf-8")
         summary.append(f"```text\n{report.rstrip()}\n```")
