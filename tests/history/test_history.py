@@ -29,6 +29,11 @@ def test_a_try_counts_again_only_if_it_was_decided_and_is_evaluated_anew(history
     assert [count(history, "1", anew=False), count(history, "1"), count(history, "1")] == [1, 2, 2]
 
 
+def test_a_history_that_is_locked_can_be_opened_again_by_its_holder(history):
+    with history.locked():
+        assert count(History(history.folder), "1") == 1
+
+
 def count_ten(folder, name):
     return [count(History(folder), f"{name}{number}") for number in range(10)]
 

@@ -47,7 +47,8 @@ class History:
         self.versions = folder / "versions"
         self.evaluations = folder / "evaluations"  # a cache
         self.records = folder / "records"  # of each run, for the trackers
-        self._lock = FileLock(folder / "lock")
+        # One for each folder, so that code which holds it may open the history again.
+        self._lock = FileLock(folder.absolute() / "lock", is_singleton=True)
 
     @staticmethod
     def of(project: Project) -> "History":
