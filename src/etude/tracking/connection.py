@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -76,6 +77,16 @@ def check_uri(uri: str, place: str, *, is_saved: bool) -> None:
             f"{place} holds a password, which would be saved with the run. "
             f"Remove it, and set {URI_VARIABLE} in the environment."
         )
+
+
+def unless_missing(get: Callable[[str], Any], name: str) -> Any:
+    """What a client's method gets, or None if the store has no such thing."""
+    try:
+        return get(name)
+    except Exception as error:
+        if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
 
 
 def connect(uri: str) -> Any:

@@ -13,9 +13,11 @@ from etude.tracking.connection import is_server
 from etude.tracking.record import Metrics, MetricSeries, RunHeader, RunRecord, VersionRecord
 from etude.tracking.traces import log_traces
 
+CHECKPOINT_ARTIFACT = "checkpoint"
+FILES_TAG = "etude.version_id"  # of a run whose checkpoint has been uploaded
+
 _KEY_TAG = "etude.key"
 _KIND_TAG = "etude.kind"
-_FILES_TAG = "etude.version_id"
 _PARAM_LENGTH = 6000  # MLflow cuts a longer value
 _PARENT_TAG = "mlflow.parentRunId"
 _CHANGES_IN_NAME = 2
@@ -99,7 +101,7 @@ class MlflowExperiment:
     def _write_version(self, parent: str, version: VersionRecord, started_at: float) -> str:
         heading, key = version.heading, digest(parent, version.heading.key)
         tags = {_KEY_TAG: key, _KIND_TAG: "version", _PARENT_TAG: parent}
-        found = {run.data.tags.get(_FILES_TAG): run for run in self._search(_KEY_TAG, key)}
+        found = {run.data.tags.get(FILES_TAG): run for run in self._search(_KEY_TAG, key)}
         # The same inputs may give other weights, and the registry points into the first's files.
         run = found.get(version.version_id) or found.get(None)
         run = run or self._create(heading.name, tags, started_at)
@@ -108,10 +110,10 @@ class MlflowExperiment:
         self._log_metrics(run_id, version.metrics)
         if version.version_id is None:
             return run_id
-        is_logged = run.data.tags.get(_FILES_TAG) == version.version_id
+        is_logged = run.data.tags.get(FILES_TAG) == version.version_id
         if not is_logged and (checkpoint := self._find(heading.name, version.version_id)):
             self._log_checkpoint(run_id, checkpoint)
-            self._client.set_tag(run_id, _FILES_TAG, version.version_id)
+            self._client.set_tag(run_id, FILES_TAG, version.version_id)
         log_traces(self._client, self.experiment_id, run_id, version.traces)
         if run.info.status != "FINISHED":
             self._client.set_terminated(run_id, end_time=int((started_at + version.seconds) * 1000))
@@ -155,9 +157,9 @@ class MlflowExperiment:
     def _log_checkpoint(self, run_id: str, checkpoint: Path) -> None:
         for part in checkpoint.iterdir():
             if part.is_dir():
-                self._client.log_artifacts(run_id, str(part), f"checkpoint/{part.name}")
+                self._client.log_artifacts(run_id, str(part), f"{CHECKPOINT_ARTIFACT}/{part.name}")
             elif part.name != OPTIMIZER_FILE:
-                self._client.log_artifact(run_id, str(part), "checkpoint")
+                self._client.log_artifact(run_id, str(part), CHECKPOINT_ARTIFACT)
 
 
 def _record_tag(record_name: str) -> str:

@@ -1,4 +1,4 @@
-"""Mirrors runs and the champion in the trackers. A tracker's failure stops nothing."""
+"""Mirrors runs, the champion and the canary in the trackers. A tracker's failure stops nothing."""
 
 import logging
 import shlex
@@ -16,6 +16,7 @@ from etude.config.environment import home
 from etude.config.plans import TrackPlan
 from etude.config.settings import TrackingSettings
 from etude.evaluation.results import read_result
+from etude.history.events import champion_id, live_canary
 from etude.history.folder import History
 from etude.schema.errors import EtudeError
 from etude.schema.files import read_json, write_json
@@ -24,10 +25,18 @@ from etude.schema.layout import Project
 from etude.schema.records import Json
 from etude.schema.version import VERSION_FILE, Version
 from etude.tracking import connection
+from etude.tracking.canary import settle_canary
 from etude.tracking.experiment import MlflowExperiment
+from etude.tracking.flavor import add_flavor, stored_settings
 from etude.tracking.monitors import sync_monitor
-from etude.tracking.record import RunRecord, VersionRecord, read_records, record_files
-from etude.tracking.registry import RegisteredModel, adopt_moved_alias, settle_alias
+from etude.tracking.record import (
+    ModelVersionRecord,
+    RunRecord,
+    VersionRecord,
+    read_records,
+    record_files,
+)
+from etude.tracking.registry import RegisteredModel, adopt_moved_alias, settle_alias, was_moved
 from etude.tracking.run_record import finished_version, run_header, unfinished_version, whole_run
 
 __fingerprint__ = False  # it only shows what a stage has made
@@ -138,7 +147,8 @@ def save_record(project: Project) -> None:
     record = whole_run(project, TrackPlan.read(project.plan("track")))
     with (history := History.of(project)).locked():
         file = record.save(history.records)
-    write_json(project.report / _IDS_FILE, {"record": file.stem, "run_id": None, "versions": {}})
+        ids = {"record": file.stem, "run_id": None, "versions": {}}
+        write_json(project.report / _IDS_FILE, ids)
 
 
 def follow_alias(project: Project) -> None:
@@ -149,17 +159,30 @@ def follow_alias(project: Project) -> None:
         if not (target.has_mlflow and history.events()) or (file and not file.exists()):
             return
         model = RegisteredModel(connection.connect(target.uri), target.model_name)
-        if not adopt_moved_alias(history, model.alias()):
+        if was_moved(model.alias(), history.events()):
+            # Again, since a read amid another's sync can pair the old alias with the new position.
             with target.writing(_LOCK_SECONDS):
-                MlflowSync(project, target).settle_alias()
+                if not adopt_moved_alias(history, model.alias()):
+                    MlflowSync(project, target).settle_aliases()
     except Exception:
         log.debug("MLflow's alias could not be read.", exc_info=True)
 
 
-def sync(project: Project) -> None:
-    """Writes the records that each tracker lacks, and sets the alias."""
-    target = TrackingTarget.of(project)
-    history = target.history
+def sync(project: Project) -> bool:
+    """Writes the records that each tracker lacks, and sets the aliases. False if a tracker failed.
+
+    Threads and processes take turns, so the caller must not hold the history's lock.
+    """
+    try:
+        return _sync_each(project, TrackingTarget.of(project))
+    except (EtudeError, OSError) as error:
+        # A server outlives edits of params.yaml, and the replacing of plans.
+        log.warning("Warning: the trackers were not updated: %s", error)
+        return False
+
+
+def _sync_each(project: Project, target: TrackingTarget) -> bool:
+    history, is_done = target.history, True
     for monitor in target.settings.monitors:
         try:
             with target.writing():
@@ -170,6 +193,8 @@ def sync(project: Project) -> None:
         except Exception as error:
             target.warn(monitor, error)
             history.invalidate_track()
+            is_done = False
+    return is_done
 
 
 def _sync_mlflow(project: Project, target: TrackingTarget) -> None:
@@ -179,7 +204,12 @@ def _sync_mlflow(project: Project, target: TrackingTarget) -> None:
     ids = read_json(path) if path.exists() else {}
     if ids.get("run_id") or not (run_id := mlflow.experiment.find(ids.get("record", ""))):
         return
-    write_json(path, ids | {"run_id": run_id, "versions": mlflow.experiment.children(run_id)})
+    found = {"run_id": run_id, "versions": mlflow.experiment.children(run_id)}
+    with target.history.locked():
+        # Under a server, the next run may have begun or ended meanwhile.
+        if not path.exists() or read_json(path) != ids:
+            return
+        write_json(path, ids | found)
     if connection.is_server(uri := target.uri):
         print(f"MLflow has the run at {connection.without_password(uri, uri)}")
     else:
@@ -222,7 +252,7 @@ def _show(project: Project, version: Callable[[TrackPlan], VersionRecord]) -> No
 
 
 class MlflowSync:
-    """Brings MLflow up to date with the history: the records that it lacks, and then the alias."""
+    """Brings MLflow up to date with the history: the records that it lacks, then the aliases."""
 
     def __init__(self, project: Project, target: TrackingTarget) -> None:
         self._project, self._target, self._history = project, target, target.history
@@ -241,17 +271,23 @@ class MlflowSync:
                 done.add(file.stem)
         finally:
             self._history.update(_SYNCED_FILE, store=store, records=sorted(done))
-        self.settle_alias()
+        self.settle_aliases()
 
-    def settle_alias(self) -> None:
+    def settle_aliases(self) -> None:
         model = RegisteredModel(self._client, self._target.model_name)
         settle_alias(self._history, model, partial(self._number_of, model))
+        events = self._history.events()
+        settle_canary(events, model, partial(self._number_of, model))
+        # An earlier release may have registered them, as bare checkpoints.
+        canary = live_canary(events)
+        for version_id in filter(None, [champion_id(events), canary and canary.version]):
+            self._make_loadable(model.run_of(version_id), version_id, {})
 
     def _write_once(self, name: str, record: RunRecord) -> None:
         if not (experiment := self._open(record.experiment)).find(name):
             run_id, children = experiment.write(record)
             model = RegisteredModel(self._client, self._target.in_registry(record.model_name))
-            model.register(record.candidate, children[record.candidate.name])
+            self._register(model, record.candidate, children[record.candidate.name])
             experiment.mark(run_id, name)
 
     def _number_of(self, model: RegisteredModel, version_id: str) -> str | None:
@@ -263,8 +299,19 @@ class MlflowSync:
             if candidate.version_id == version_id and not candidate.was_champion:
                 is_gone = self._is_deleted(record.experiment)
                 experiment = self.experiment if is_gone else self._open(record.experiment)
-                return model.register(candidate, experiment.write(record)[1][candidate.name])
+                _, children = experiment.write(record)
+                return self._register(model, candidate, children[candidate.name])
         return None
+
+    def _register(self, model: RegisteredModel, candidate: ModelVersionRecord, run_id: str) -> str:
+        version_id = candidate.version_id
+        self._make_loadable(model.run_of(version_id) or run_id, version_id, candidate.inference)
+        return model.register(candidate, run_id)
+
+    def _make_loadable(self, run_id: str | None, version_id: str, recorded: Json) -> None:
+        # The history's settings come first, since `etude serve` takes those.
+        if run_id and (settings := stored_settings(self._history, version_id) or recorded):
+            add_flavor(self._client, run_id, settings, self._project.root)
 
     def _open(self, experiment: str) -> MlflowExperiment:
         return MlflowExperiment(self._client, experiment, self._target.artifacts, self._checkpoint)

@@ -86,6 +86,7 @@ class ModelVersionRecord(BaseModel, frozen=True):
     was_champion: bool  # so this decision says nothing new about it
     lineage: dict[str, str]
     gate: dict[str, str]
+    inference: Json = {}  # the settings that it was evaluated with
 
 
 class RunRecord(BaseModel, frozen=True):

@@ -16,6 +16,8 @@ from etude.history.events import GateEvent, champion_id
 from etude.history.folder import History
 from etude.schema.identity import digest
 from etude.schema.layout import CHAMPION
+from etude.tracking.connection import unless_missing
+from etude.tracking.experiment import CHECKPOINT_ARTIFACT
 from etude.tracking.record import ModelVersionRecord
 
 log = logging.getLogger(__name__)
@@ -49,12 +51,31 @@ class RegisteredModel:
         if not self.exists():
             self._client.create_registered_model(self.model_name)
         tags = {_ID_TAG: candidate.version_id, "name": candidate.name}
-        source, tags = f"runs:/{run_id}/checkpoint", tags | candidate.lineage | candidate.gate
+        tags |= candidate.lineage | candidate.gate
+        source = f"runs:/{run_id}/{CHECKPOINT_ARTIFACT}"
         return str(self._client.create_model_version(self.model_name, source, run_id, tags).version)
 
     def number_of(self, version_id: str) -> str | None:
-        numbers = [int(version.version) for version in self._versions(version_id)]
-        return str(min(numbers)) if numbers else None
+        return str(found[0].version) if (found := self._versions(version_id)) else None
+
+    def run_of(self, version_id: str) -> str | None:
+        """The id of the run that has the version's files."""
+        return found[0].run_id if (found := self._versions(version_id)) else None
+
+    def tag_version(self, version_id: str, tags: dict[str, str]) -> None:
+        """Sets the tags that differ, if the version is registered."""
+        for version in self._versions(version_id)[:1]:
+            for name, value in tags.items():
+                if version.tags.get(name) != value:
+                    self._client.set_model_version_tag(
+                        self.model_name, version.version, name, value
+                    )
+
+    def tag(self, name: str) -> str | None:
+        return model.tags.get(name) if (model := self._model()) else None
+
+    def set_tag(self, name: str, value: str) -> None:
+        self._client.set_registered_model_tag(self.model_name, name, value)
 
     def has(self, candidate: ModelVersionRecord) -> bool:
         """Whether it is here with its lineage: two projects may start from the same weights."""
@@ -75,35 +96,41 @@ class RegisteredModel:
 
     def set_alias(self, number: str | None, position: str) -> None:
         """Sets or removes the alias, and then the position, which vouches that this was done."""
-        if not self.exists():
-            return
-        if number:
-            self._client.set_registered_model_alias(self.model_name, CHAMPION, number)
-        else:
-            self._client.delete_registered_model_alias(self.model_name, CHAMPION)
-        self._client.set_registered_model_tag(self.model_name, POSITION_TAG, position)
+        if self.exists():
+            self.move_alias(CHAMPION, number)
+            self.set_tag(POSITION_TAG, position)
+
+    def move_alias(self, name: str, number: str | None) -> None:
+        """Puts any alias on a version, or with none removes it."""
+        present = self._model().aliases.get(name)
+        if number and str(present) != number:
+            self._client.set_registered_model_alias(self.model_name, name, number)
+        elif present and not number:
+            self._client.delete_registered_model_alias(self.model_name, name)
 
     def _versions(self, version_id: str) -> list[Any]:
         # By the tag alone, since a filter cannot quote every name.
         found = self._client.search_model_versions(f"tags.{_ID_TAG} = '{version_id}'")
-        return [version for version in found if version.name == self.model_name]
+        own = [version for version in found if version.name == self.model_name]
+        return sorted(own, key=lambda version: int(version.version))
 
     def _model(self) -> Any:
-        try:
-            return self._client.get_registered_model(self.model_name)
-        except Exception as error:
-            if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
-                return None
-            raise
+        return unless_missing(self._client.get_registered_model, self.model_name)
+
+
+def was_moved(alias: ChampionAlias, events: list[GateEvent]) -> bool:
+    """Whether the alias was moved by hand, and is not merely out of date."""
+    return alias.position == _positions(events)[-1] and not _is_on_champion(alias, events)
 
 
 def adopt_moved_alias(history: History, alias: ChampionAlias) -> bool:
     """Adopts a move by hand. False if there is one that cannot be adopted."""
     with history.locked():
         events = history.events()
-        if alias.position != _positions(events)[-1] or _is_on_champion(alias, events):
+        if not was_moved(alias, events):
             return True
-        if not (alias.version_id and adopt(history, alias.version_id)):
+        moved_to = alias.version_id
+        if not moved_to or _failed_as_canary(events, moved_to) or not adopt(history, moved_to):
             return False
         # For the backup, the webhook and `on_promote`.
         history.invalidate_track()
@@ -118,8 +145,8 @@ def settle_alias(
     if not adopt_moved_alias(history, alias := model.alias()):
         log.warning(
             "Warning: the alias `champion` of '%s' was %s, and is put back. It can only go to a "
-            "version that passed the gate and is still in %s. To undo a promotion, run "
-            "`etude rollback`.",
+            "version that passed the gate, was not rolled back as a canary, and is still in %s. "
+            "To undo a promotion, run `etude rollback`.",
             model.model_name,
             f"moved to version {alias.number}" if alias.number else "removed",
             history.versions,
@@ -142,6 +169,13 @@ def settle_alias(
             log.warning("Warning: the champion has no record in %s to register.", history.records)
         else:
             model.set_alias(number, positions[-1])
+
+
+def _failed_as_canary(events: list[GateEvent], version_id: str) -> bool:
+    """Such a rollback changes no position, so a move from before it would look like a new one."""
+    kinds = ("canary_started", "canary_rolled_back", "promoted")
+    own = [event.kind for event in events if event.version == version_id and event.kind in kinds]
+    return own[-1:] == ["canary_rolled_back"]
 
 
 def _is_on_champion(alias: ChampionAlias, events: list[GateEvent]) -> bool:

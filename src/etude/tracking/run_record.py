@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 
-from etude.config.plans import TrackPlan
+from etude.config.plans import EvaluatePlan, ReportPlan, TrackPlan
 from etude.evaluation.results import VersionResult, read_results
 from etude.evaluation.traffic import TrafficSummary, summarize_traffic
 from etude.gate.decision import Decision
@@ -15,6 +15,7 @@ from etude.schema.layout import DECISION_FILE, METRICS_FILE, START, SUMMARY_FILE
 from etude.schema.records import Json
 from etude.schema.version import Version
 from etude.tracking import record
+from etude.tracking.flavor import InferenceSettings
 from etude.tracking.traces import disliked_trace, sample_traces
 
 _SPENT = ("prompt", "completion", "auxiliary")
@@ -70,7 +71,7 @@ def whole_run(project: Project, plan: TrackPlan) -> record.RunRecord:
         spent[name] = spent[params.get("from")] + sum(result.tokens[kind] for kind in _SPENT)
         version = finished_version(project, plan, name, result, spent[name])
         versions.append(version.model_copy(update={"traces": traces[name]}))
-    candidate = _candidate(decision)
+    candidate = _candidate(decision, ReportPlan.read(project.plan("report")).evaluation)
     bounds = [trial.lower_bound for trial in decision.trials]
     fallen = sorted({check.name for trial in decision.trials for check in trial.fallen})
     figures = {
@@ -134,7 +135,13 @@ def _slice_figures(decision: Decision) -> Json:
     return figures
 
 
-def _candidate(decision: Decision) -> record.ModelVersionRecord:
+def _candidate(decision: Decision, scored: EvaluatePlan) -> record.ModelVersionRecord:
+    inference = InferenceSettings(
+        model=scored.model,
+        sampler=scored.sampler,
+        decoding=scored.decoding.by_value(),
+        with_tips=scored.with_tips,
+    )
     lineage = decision.lineage
     return record.ModelVersionRecord(
         name=decision.candidate,
@@ -151,6 +158,7 @@ def _candidate(decision: Decision) -> record.ModelVersionRecord:
             "gate.reason": decision.reason,
             "gate.try": str(decision.try_number or "none"),
         },
+        inference=inference.model_dump(mode="json"),
     )
 
 
