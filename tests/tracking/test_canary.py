@@ -104,7 +104,7 @@ def test_any_change_of_champion_ends_it(nights, decide, passed, store):
     decide("canary_started")
     sync(nights.files)
     assert aliases(store) == {"champion": 1, "canary": 2}
-    roll_back(nights.history)
+    nights.history.add("rolled_back", nights.champion, to=None)
     sync(nights.files)
     decisions = [step["decision"] for step in told(store)[1]]
     assert (aliases(store), decisions) == ({}, ["started", "promoted", "started", "withdrawn"])

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from etude.config.environment import load_env_file
 from etude.pipeline.entrypoint import user_facing
 
 _HOST = "default: ETUDE_HOST, or 127.0.0.1. Any address but loopback needs ETUDE_TOKEN"
 _PROJECT = "the folder that holds runs/ (default: this one)"
+_EXPORTS = ["adapter", "merged", "prompt", "sft", "preferences"]
 # Any other command is the function `run` of a module with its name.
 _SHARED = dict.fromkeys(["run", "dev", "gc", "persist", "store", "tasks"], "commands")
 _SHARED |= dict.fromkeys(["promote", "rollback"], "champion")
@@ -31,13 +33,28 @@ def main(
         getattr(importlib.import_module(f"etude.cli.{module}"), function)(**options)
 
 
+class _CommandParser(argparse.ArgumentParser):
+    """Lets `etude export --format gguf FILE` go without the word `merged`.
+
+    Were that argument optional, argparse would take no flag between it and the next.
+    """
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = {word.partition("=")[0] for word in args}
+        if self.prog == "etude export" and "--format" in words and words.isdisjoint(_EXPORTS):
+            args = ["merged", *args]
+        return super().parse_known_args(args, namespace)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="etude",
         description="Tools around an Etude project. `dvc repro` or `etude run` trains.",
     )
     parser.add_argument("--version", action="version", version=version("etude"))
-    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="subcommand", required=True, metavar="COMMAND", parser_class=_CommandParser
+    )
 
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
         # With abbreviations, any new flag could break someone's script.
@@ -73,8 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     for name, purpose in [
-        ("promote", "make the version that passed the gate the champion"),
-        ("rollback", "undo the last promotion"),
+        ("promote", "make the version that passed the gate the champion, or a live canary early"),
+        ("rollback", "end the live canary; or if there is none, undo the last promotion"),
         ("persist", "send the logs to paths.persist_root"),
     ]:
         command(name, purpose).add_argument("--project", type=Path, default=Path(), help=_PROJECT)
@@ -95,8 +112,15 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
 
     export = command("export", "write a version's weights, prompt or training conversations")
-    export.add_argument("what", choices=["adapter", "merged", "prompt", "sft", "preferences"])
-    export.add_argument("out", type=Path, help="a new folder for weights, or else a new file")
+    export.add_argument("what", choices=_EXPORTS, help="may be left out with --format")
+    export.add_argument("out", type=Path, help="a new folder for safetensors, or else a new file")
+    export.add_argument("--format", choices=["gguf"], help="the merged model, for llama.cpp")
+    export.add_argument(
+        "--converter",
+        type=Path,
+        metavar="PATH",
+        help="llama.cpp's folder, or its convert_hf_to_gguf.py (default: the one on the PATH)",
+    )
     export.add_argument("--version", help="a name (default: the champion, or one that passed)")
     export.add_argument("--project", type=Path, default=Path(), help=_PROJECT)
     export.add_argument(
@@ -106,7 +130,9 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = command("serve", "serve a version with OpenAI's API")
     serve.add_argument(
-        "--version", help="a name, or `base` (default: the champion, or one that passed)"
+        "--version",
+        help="a name, `base`, or `champion`, which serves a live canary's share too (default: the "
+        "champion, or one that passed)",
     )
     serve.add_argument("--record", action="store_true", help="keep calls and feedback in traffic/")
     serve.add_argument("--project", type=Path, default=Path(), help=_PROJECT)

@@ -14,14 +14,19 @@ from etude.schema.queries import Query
 TEMPLATE_FILE = "chat_template.jinja"
 
 # What `Renderer` does for a template that knows no tools, put in front of that template.
+# It keeps to what llama.cpp's own Jinja has too, which lacks `dict` and `rejectattr` by position.
 _TOOLS = r"""
 {%- if tools or messages | selectattr('tool_calls') | list %}
   {%- set etude = namespace(given=messages | list, turns=[], text='', was_moved=false) %}
   {%- if tools %}
     {%- set etude.text = 'You can use these tools:\n' %}
     {%- for tool in tools %}
-      {%- set shown = dict(tool.function.items() | rejectattr(0, 'eq', 'strict')) %}
-      {%- set etude.text = etude.text + shown | tojson + '\n' %}
+      {%- set etude.text = etude.text + '{' %}
+      {%- for key, value in tool.function.items() if key != 'strict' %}
+        {%- set gap = '' if loop.first else ', ' %}
+        {%- set etude.text = etude.text + gap + key | tojson + ': ' + value | tojson %}
+      {%- endfor %}
+      {%- set etude.text = etude.text + '}\n' %}
     {%- endfor %}
     {%- set guide = etude.text + 'To use one, reply in this form:\n' + etude_form.example %}
     {%- set has_system = messages[0].role in ('system', 'developer') %}
@@ -46,8 +51,14 @@ _TOOLS = r"""
       {%- set text = etude.turns[-1].content + ('\n' if given.role == 'tool' else '\n\n') %}
       {%- set etude.turns = etude.turns[:-1] + [{'role': role, 'content': text + etude.text}] %}
     {%- else %}
-      {%- set rest = given.items() | rejectattr(0, 'eq', 'tool_calls') %}
-      {%- set etude.turns = etude.turns + [dict(rest, role=role, content=etude.text)] %}
+      {%- set turn = {'role': role, 'content': etude.text} %}
+      {%- if not is_moved and not given.tool_calls and given.content %}
+        {%- set turn = given %}
+      {%- elif given.reasoning_content %}
+        {%- set thought = given.reasoning_content %}
+        {%- set turn = {'role': role, 'content': etude.text, 'reasoning_content': thought} %}
+      {%- endif %}
+      {%- set etude.turns = etude.turns + [turn] %}
       {%- set etude.was_moved = is_moved %}
     {%- endif %}
   {%- endfor %}

@@ -11,6 +11,7 @@ from etude.config.plans import EvaluatePlan
 from etude.config.settings import ModelSettings
 from etude.engines.hub import model_folder, pin
 from etude.engines.registry import sampler_of
+from etude.export import gguf_file
 from etude.export.destination import new
 from etude.history.card import VersionCard
 from etude.history.lookup import check_version, find_stored
@@ -72,6 +73,36 @@ class CheckpointExporter:
         self._comment()
 
     def merged(self, out: Path) -> None:
+        with new(out) as partial:
+            gaps = self._merge(partial)
+            self._add_usage(partial, partial)
+            self._add_prompts(partial)
+        log.info("Wrote %s to %s. Its log-probabilities are %s.", self._name, out, gaps)
+        self._comment()
+
+    def gguf(self, out: Path, converter: Path | None) -> None:
+        name, decoding = self._name, self._scored.decoding.decoding
+        script = gguf_file.find_converter(converter)
+        with new(out) as partial:
+            merged, converted = partial.with_name("merged"), partial.with_name("converted.gguf")
+            log.info("Merged %s. Its log-probabilities are %s.", name, self._merge(merged))
+            save_decoding(decoding, merged, merged)
+            chat = ChatTemplate(merged)
+            template, ends = self._as_trained(chat), stop_ids(merged, chat.tokenizer)
+            base, title = model_folder(self._model, self._root), Path(self._model.path).name
+            version_id = version.Version.read(self._checkpoint).id
+            gguf_file.convert(script, merged, base, f"{title} {version_id}", converted)
+            shutil.rmtree(merged)  # so that the disk holds two copies at most
+            metadata = gguf_file.usage_metadata(chat, template, ends, decoding)
+            gguf_file.copy_with(converted, metadata, partial)
+        serve = gguf_file.serving_command(out, self._model.max_model_len, decoding)
+        log.info("Wrote %s to %s. To serve it as it was scored:\n%s", name, out, serve)
+        if self._scored.with_tips and (self._checkpoint / version.MEMORY_FILE).is_file():
+            log.warning("Warning: %s was scored with tips, which llama.cpp does not add.", name)
+        self._comment("that `etude export prompt` writes")
+
+    def _merge(self, out: Path) -> str:
+        """Saves the merged model, and says how far it is from the checkpoint and from the base."""
         self._check_weights()
         if pin(self._model, self._root).revision != self._model.revision:
             origin = f"{self._name} was trained from {self._model.path}"
@@ -81,15 +112,11 @@ class CheckpointExporter:
         except ImportError as error:
             problem = f"merging needs Etude's `embedded` extra ({error}). Install it."
             raise errors.NotInstalled(problem) from None
-        with new(out) as partial:
-            gaps = save_merged(self._model, self._root, self._checkpoint, partial)
-            self._add_usage(partial, partial)
-            self._add_prompts(partial)
-        log.info(
-            f"Wrote {self._name} to {out}. Its log-probabilities are {gaps.from_checkpoint:.2g} "
-            f"from the checkpoint's, and {gaps.from_base:.2g} from the base model's."
+        gaps = save_merged(self._model, self._root, self._checkpoint, out)
+        return (
+            f"{gaps.from_checkpoint:.2g} from the checkpoint's, and {gaps.from_base:.2g} from the "
+            "base model's"
         )
-        self._comment()
 
     def prompt(self, out: Path, resource: str | None) -> None:
         name, templates = self._name, self._templates()
@@ -123,21 +150,26 @@ class CheckpointExporter:
 
     def _add_usage(self, model: Path, out: Path) -> None:
         """Adds how it was prompted, decoded and stopped, where `model`'s files say otherwise."""
-        from etude.export.chat_template import TEMPLATE_FILE, as_trained
+        from etude.export.chat_template import TEMPLATE_FILE
 
         chat = ChatTemplate(model)
         ends = stop_ids(model, chat.tokenizer)
         save_decoding(self._scored.decoding.decoding, model, out)
         save_stop_ids(out, ends)
+        if (template := self._as_trained(chat)) is not None and template != chat.source:
+            (file := out / TEMPLATE_FILE).write_text(template, encoding="utf-8")
+            log.info("Its %s writes prompts as in training. The base model's does not.", file.name)
+
+    def _as_trained(self, chat: ChatTemplate) -> str | None:
+        from etude.export.chat_template import as_trained
+
         if (template := as_trained(chat, self._model)) is None:
             log.warning(
                 "Warning: no chat template could be made that shows tools and `enable_thinking` as "
                 "%s saw them in training. If the agent uses those, run it with `etude serve`.",
                 self._name,
             )
-        elif template != chat.source:
-            (file := out / TEMPLATE_FILE).write_text(template, encoding="utf-8")
-            log.info("Its %s writes prompts as in training. The base model's does not.", file.name)
+        return template
 
     def _add_prompts(self, out: Path) -> None:
         write_resources(out, self._templates())
@@ -150,12 +182,12 @@ class CheckpointExporter:
         resources = read_resources(self._checkpoint)
         return {key: value for key, value in resources.items() if isinstance(value, PromptTemplate)}
 
-    def _comment(self) -> None:
+    def _comment(self, where: str = f"in its {version.RESOURCES_FILE}") -> None:
         name, steps = self._name, version.Version.read(self._checkpoint).step
         if not steps:
             log.warning("Warning: %s has had no training step, so this is the base model.", name)
         if self._templates():
-            log.info("It was scored with the prompt templates in its %s.", version.RESOURCES_FILE)
+            log.info("It was scored with the prompt templates %s.", where)
 
 
 def _name_revision(model: ModelSettings, config: Path) -> None:
