@@ -107,6 +107,7 @@ def write_params(seed, overrides, has_champion):
     own = {"seed": seed, "task": "traffic", "traffic": {"wait_hours": 0}, "algorithm": {}}
     own |= {"start": "champion" if has_champion else "base"}
     own |= {"versions": {"v1": {"from": "v0"}}, "tracking": {"monitors": []}}
+    own |= {"gate": {"promote": "manual"}}  # a canary would need more ratings than a day has
     changes = OmegaConf.from_dotlist(["algorithm.preset=feedback", *overrides])
     OmegaConf.save(OmegaConf.merge(stock | own, changes), "params.yaml")
 

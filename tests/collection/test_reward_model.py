@@ -36,3 +36,9 @@ def test_it_is_not_trusted_on_random_thumbs_nor_on_few_or_equal_ones(embeddings)
     coins = [np.random.default_rng(1000 + seed).integers(0, 2, 150) for seed in range(100)]
     assert sum(is_trusted(scores, seed) for seed, scores in enumerate(coins)) <= 8
     assert not (is_trusted([]) or is_trusted([0, 1] * 5) or is_trusted([1] * 150))
+
+
+def test_a_new_kind_of_request_gets_the_choice_that_has_no_likes(embeddings):
+    old = np.flatnonzero(TRUTH < 2).tolist()
+    model = ChoiceRewardModel(*embeddings, [Rating(n, TRUTH[n], 1.0) for n in old[:80]], old)
+    assert model.best(range(240)) == TRUTH.tolist()

@@ -8,12 +8,16 @@ from numpy.typing import NDArray
 from scipy.stats import pearsonr
 
 Matrix = NDArray[np.floating]
+Rows = NDArray[np.int_]
 
-# The prior's standard deviations, in units of score: of what a label's name says about a request,
-# of what similar requests say, and of one rating.
+# In units of score: the standard deviations of what a label's name says about a request, of what
+# similar requests say, and of one rating.
 _BY_NAME, _BY_NEIGHBOURS, _NOISE = 0.1, 0.4, 0.3
-_LOCALITY = 2.0  # how fast a rating's bearing falls with the cosine distance
-_OPTIMISM = 0.3  # added to the score of a choice that has never been liked
+_LOCALITY = 3.0  # how fast a rating's bearing falls with the cosine distance
+_NEIGHBOURS = 10  # over which a request's embedding is averaged
+# Added to the score of a choice that has never been liked, and on top for a new kind of request.
+_OPTIMISM, _FOR_NOVELTY = 0.3, 0.4
+_STRAY_LIKES = 0.1  # the share of a wrong choice's ratings that are likes all the same
 _LEAST_RATINGS = 30
 _BY_CHANCE = 0.01
 
@@ -26,30 +30,44 @@ class Rating:
 
 
 class ChoiceRewardModel:
-    """A Gaussian process over (request, choice), on sentence embeddings of both.
+    """A Gaussian process for each choice, on sentence embeddings of the requests.
 
-    It takes a request to have about one right choice, so a rating of one bears on the others.
+    Its prior mean is how well the choice's name fits the request.
     """
 
-    def __init__(self, requests: Matrix, choices: Matrix, ratings: Sequence[Rating]) -> None:
-        self._requests, self._count = requests, len(choices)
-        named = requests @ choices.T
+    def __init__(
+        self, requests: Matrix, choices: Matrix, ratings: Sequence[Rating], old: Sequence[int] = ()
+    ) -> None:
+        """`old` are the requests that an earlier run has seen."""
+        centred, count = _unit(requests - requests.mean(0)), min(_NEIGHBOURS, len(requests))
+        near = np.array([np.argpartition(-(centred @ r), count - 1)[:count] for r in centred])
+        # Requests that nobody rated still show which ones are of a kind.
+        self._requests = _unit(np.array([centred[rows].mean(0) for rows in near]))
+        is_old = np.isin(np.arange(len(requests)), old)
+        known = is_old[near].mean(1) / is_old.mean() if old else np.ones(len(requests))
+        self._novelty = (1 - known).clip(min=0)
+        named = self._requests @ choices.T
+        named -= named.mean(0)
         named -= named.mean(1, keepdims=True)
-        self._named = named / (named.std() or 1)
+        self._prior = 1 / len(choices) + _BY_NAME * named / (named.std() or 1)
         self._rated = np.array([rating.request for rating in ratings], dtype=int)
         self._chosen = np.array([rating.choice for rating in ratings], dtype=int)
-        self._scores = np.array([rating.score for rating in ratings])
-        prior = self._covariance(self._rated, self._chosen, self._nearness(self._rated))
-        self._precision = np.linalg.inv(prior + _NOISE**2 * np.eye(len(ratings)))
-        self._weights = self._precision @ (self._scores - 1 / self._count)
+        self._scores = np.array([rating.score for rating in ratings], dtype=float)
+        surprises = self._scores - self._prior[self._rated, self._chosen]
+        self._weights, self._foretold = np.zeros((len(ratings), len(choices))), self._scores.copy()
+        for choice in np.unique(self._chosen):
+            rows = self._rated[own := self._chosen == choice]
+            precision = np.linalg.inv(self._covariance(rows, rows) + _NOISE**2 * np.eye(len(rows)))
+            self._weights[own, choice] = weights = precision @ surprises[own]
+            self._foretold[own] -= weights / precision.diagonal()
 
     @property
     def is_predictive(self) -> bool:
         """Whether it foretells each rating from the others better than chance would."""
         if len(self._scores) < _LEAST_RATINGS or np.ptp(self._scores) == 0:
             return False
-        foretold = self._scores - self._weights / self._precision.diagonal()
-        return bool(pearsonr(foretold, self._scores, alternative="greater").pvalue < _BY_CHANCE)
+        test = pearsonr(self._foretold, self._scores, alternative="greater")
+        return bool(test.pvalue < _BY_CHANCE)
 
     def best(self, requests: Sequence[int]) -> list[int]:
         """The most promising choice for each of these requests.
@@ -58,23 +76,18 @@ class ChoiceRewardModel:
         never gives, or whose requests are new, would never be tried.
         """
         rows = np.array(requests, dtype=int)
-        nearness = self._nearness(rows)
-        expected = [
-            self._covariance(rows, np.full(len(rows), choice), nearness) @ self._weights
-            for choice in range(self._count)
-        ]
-        likes = np.bincount(self._chosen, self._scores, self._count)
-        bonus = _OPTIMISM * (1 - likes / likes.mean()).clip(min=0)
-        return [int(choice) for choice in np.argmax(expected + bonus[:, None], 0)]
+        expected = self._prior[rows] + self._covariance(rows, self._rated) @ self._weights
+        likes = np.bincount(self._chosen, self._scores - _STRAY_LIKES, expected.shape[1]).clip(0)
+        lack = (1 - likes / (likes.mean() or 1)).clip(min=0)
+        bonus = np.outer(_OPTIMISM + _FOR_NOVELTY * self._novelty[rows], lack)
+        return [int(choice) for choice in np.argmax(expected + bonus, 1)]
 
-    def _nearness(self, rows: NDArray[np.int_]) -> Matrix:
-        cosines = self._requests[rows] @ self._requests[self._rated].T
-        nearness: Matrix = np.exp(_LOCALITY * (cosines - 1))
-        return nearness
-
-    def _covariance(self, rows: NDArray[np.int_], chosen: NDArray[np.int_], near: Matrix) -> Matrix:
-        """Between the scores of these choices for these requests, and those that were rated."""
-        by_name = np.outer(self._named[rows, chosen], self._named[self._rated, self._chosen])
-        agreement = (chosen[:, None] == self._chosen) - 1 / self._count
-        found: Matrix = _BY_NAME**2 * by_name + _BY_NEIGHBOURS**2 * near * agreement
+    def _covariance(self, rows: Rows, others: Rows) -> Matrix:
+        cosines = self._requests[rows] @ self._requests[others].T
+        found: Matrix = _BY_NEIGHBOURS**2 * np.exp(_LOCALITY * (cosines - 1))
         return found
+
+
+def _unit(vectors: Matrix) -> Matrix:
+    found: Matrix = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-9)
+    return found

@@ -207,7 +207,7 @@ def _objections_to_signs(terms: CanaryTerms, signs: Sequence[Sign]) -> Iterator[
         side, share = _sides([sign.assignment for sign in replies])
         tokens = np.array([sign.tokens for sign in replies], dtype=float)
         # A bet needs a bound, and few of the champion's replies are past this one.
-        limit = 4 * max(ratio, 1) * recent_means(tokens, 1 - side, 1.0).clip(min=1)
+        limit = 4 * max(ratio, 1) * recent_means(tokens, 1 - side, tokens[0]).clip(min=1)
         excess = (tokens / limit).clip(max=1) * (side / share - ratio * (1 - side) / (1 - share))
         if wealth(excess, ratio / (1 - share)).max() >= 1 / _ON_EACH_SIGN:
             yield f"its replies are over {ratio:g} times as long as the champion's"

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NoReturn
 
 from etude.engines.machine import free_devices
@@ -17,6 +18,7 @@ from etude.history.lookup import champion_of
 from etude.schema.errors import EtudeError, TooLarge
 from etude.schema.layout import Project
 from etude.schema.records import Json
+from etude.schema.traffic import BASE
 from etude.serving.router import Lineup, LiveCanary, Router
 from etude.serving.versions import ServedVersion
 
@@ -40,7 +42,7 @@ class ChampionFollower:
         self._project, self._history, self.router = project, History.of(project), router
         merge_backup(self._history, project.history_backup)
         events, self._pool = self._history.events(), ModelPool(project.root)
-        self._stand_in = None if shipped_id(events) else stand_in()
+        self._stand_in = cache(stand_in)
         self._first = self._version(self._champion_id(events) or champion_of(project).card.id)
         self._retry_at: dict[str, float] = {}
         self.unfit: dict[str, str] = {}  # why a canary cannot be loaded, by its key
@@ -106,15 +108,16 @@ class ChampionFollower:
 
     def _before_any_champion(self, events: list[GateEvent]) -> str | None:
         origins = (e.detail["origin"] for e in reversed(events) if e.kind == "canary_started")
-        return self._stand_in.id if self._stand_in else next(filter(None, origins), None)
+        return base.id if (base := self._stand_in()) else next(filter(None, origins), None)
 
     def _outgoing(self, events: list[GateEvent]) -> str | None:
         """The last champion, for a while after a promotion. None stays after its own rollback."""
         standing = promotions(events)
         if not standing or time.time() > standing[-1].at + _HANDOVER_SECONDS:
             return None
-        last = self._champion_id(events[: events.index(standing[-1])])
-        return last if last and self.router.has_sessions_on(last) else None
+        before = events[: events.index(standing[-1])]
+        served = [last] if (last := shipped_id(before)) else [BASE, standing[-1].detail["origin"]]
+        return next(filter(self.router.has_sessions_on, served), None)
 
     def _status(self, live: GateEvent, share: float) -> Json:
         status = CanaryRecord(self._history, live.key).status
@@ -122,8 +125,8 @@ class ChampionFollower:
         return {"version": live.version, "share": share, **times, **status}
 
     def _version(self, version_id: str) -> ServedVersion:
-        if self._stand_in and version_id == self._stand_in.id:
-            return self._stand_in
+        if version_id == BASE and (base := self._stand_in()):
+            return base
         return ServedVersion.stored(self._history.stored(version_id), self._project.root)
 
     def _watch_history(self) -> NoReturn:

@@ -59,9 +59,7 @@ class TrafficSource(RolloutSource):
         unrated = [e for e in episodes if e.episode_id not in known and e.score is None]
         replayed = math.ceil(self.algorithm.settings.replay * max(len(new), _LEAST_REPLAYED))
         rated = new + old[:replayed]
-        suggested = _suggestions(
-            new + old, rated + unrated, round.plan.embedder, round.project.root
-        )
+        suggested = _suggestions(round, episodes, known, wanted=rated + unrated)
         relabelled = [episode for episode in unrated if episode.episode_id in suggested]
         del relabelled[_UNRATED_PER_RATED * len(new) :]
         _write(round, rated + relabelled, suggested)
@@ -98,7 +96,7 @@ def _task_of(episode: Episode) -> Task:
 
 
 def _suggestions(
-    rated: list[Episode], wanted: list[Episode], embedder: ModelSettings | None, root: Path
+    round: Round, pool: list[Episode], known: set[str], wanted: list[Episode]
 ) -> dict[str, Json]:
     """By episode, the reward model's choice for a request whose reply was not liked.
 
@@ -106,7 +104,7 @@ def _suggestions(
     taught, and the next version would overuse them.
     """
     by_schema: dict[str, dict[str, Episode]] = defaultdict(dict)
-    for episode in [*rated, *wanted] if embedder else ():
+    for episode in pool if (embedder := round.plan.embedder) else ():
         if len(episode.calls) == 1 and len(choices_of(call := episode.calls[0].call)) > 1:
             by_schema[digest(choices_of(call))][episode.episode_id] = episode
     if not (embedder and by_schema):
@@ -114,7 +112,7 @@ def _suggestions(
     from etude.collection.reward_model import ChoiceRewardModel, Rating
     from etude.engines.retriever import Embedder
 
-    embed, suggested = Embedder(embedder, root), {}
+    embed, suggested = Embedder(embedder, round.project.root), {}
     open_ids = {e.episode_id for e in wanted if (e.score or 0) <= 0.5 and not e.correction}
     for episodes in (list(found.values()) for found in by_schema.values()):
         calls = [episode.calls[0].call for episode in episodes]
@@ -128,7 +126,8 @@ def _suggestions(
         ]
         requests = [situation(list(map(Message.from_json, call.messages))) for call in calls]
         names = [label(choice).replace("_", " ") for choice in allowed]
-        model = ChoiceRewardModel(embed(requests).numpy(), embed(names).numpy(), ratings)
+        old = [row for row, episode in enumerate(episodes) if episode.episode_id in known]
+        model = ChoiceRewardModel(embed(requests).numpy(), embed(names).numpy(), ratings, old)
         if not model.is_predictive:
             log.info("%d ratings of one schema's choices foretell nothing yet.", len(ratings))
             continue
