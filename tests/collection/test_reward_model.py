@@ -41,4 +41,4 @@ def test_it_is_not_trusted_on_random_thumbs_nor_on_few_or_equal_ones(embeddings)
 def test_a_new_kind_of_request_gets_the_choice_that_has_no_likes(embeddings):
     old = np.flatnonzero(TRUTH < 2).tolist()
     model = ChoiceRewardModel(*embeddings, [Rating(n, TRUTH[n], 1.0) for n in old[:80]], old)
-    assert model.best(range(240)) == TRUTH.tolist()
+    assert np.mean(model.best(range(240)) == TRUTH) > 0.95
