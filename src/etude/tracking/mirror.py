@@ -147,7 +147,7 @@ def save_record(project: Project) -> None:
     record = whole_run(project, TrackPlan.read(project.plan("track")))
     with (history := History.of(project)).locked():
         file = record.save(history.records)
-        ids = {"record": file.stem, "run_id": None, "versions": {}}
+        ids: Json = {"record": file.stem, "run_id": None, "versions": {}}
         write_json(project.report / _IDS_FILE, ids)
 
 
@@ -280,7 +280,7 @@ class MlflowSync:
         settle_canary(events, model, partial(self._number_of, model))
         # An earlier release may have registered them, as bare checkpoints.
         canary = live_canary(events)
-        for version_id in filter(None, [champion_id(events), canary and canary.version]):
+        for version_id in filter(None, [champion_id(events), canary.version if canary else None]):
             self._make_loadable(model.run_of(version_id), version_id, {})
 
     def _write_once(self, name: str, record: RunRecord) -> None:
