@@ -12,7 +12,7 @@ paths: local                # or s3, gcs
 data: {}                    # e.g. {path: my.jsonl, fields: {question: "{Body} {Question}", answer: "{Answer}"}}
 collect: {tasks: 32, group_size: 8}
 train: {lr: 3.0e-4, epochs: 1, minibatches: 8}
-evaluate: {val_tasks: 100, test_tasks: 200, samples: 1}
+evaluate: {val_tasks: 100, samples: 1}   # the test takes 200 to 1,000 tasks, unless you set test_tasks
 versions:                   # one line for each iteration; a line may override, e.g. train: {lr: 1.0e-4}
   v1: {from: v0}
   v2: {from: v1}

@@ -1,7 +1,7 @@
-"""Slices, stray rewards and large families: `python benchmarks/gate_slices.py`.
+"""Slices, stray rewards, large families and forgetting: `python -m benchmarks.gate_slices`.
 
 Each world is a task file, and draws both sides' rewards for a task. The splits are the product's
-own, as is the gate, at a first try and with default settings.
+own, as is the gate, with default settings.
 """
 
 import json
@@ -10,16 +10,17 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from etude.config.gate import GateSettings
+from benchmarks.gate_rates import SETTINGS, evaluation, risks_of_a_year, run_test, wins_validation
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.splits import make_splits
-from etude.evaluation.scores import Evaluation
+from etude.gate.forgetting import PastVersion
 from etude.gate.rule import Gate
-from etude.schema.records import Rollout, Status
 
-SPLITS = 50
-REPEATS = 100  # on each split
+SPLITS = 10
+REPEATS = 40  # on each split
 TRAINING_ROLLOUTS = 512
+NIGHTS = 8
+PROJECTS = 30
 
 
 def tenths():
@@ -60,16 +61,15 @@ WORLDS = {
 }
 
 
-def evaluation(name, tasks, rewards):
-    rollouts = [
-        Rollout(t.task_id, t.task_id, "", name, "test", 0, 0, t.fields, Status.SUCCEEDED, reward)
-        for t, reward in zip(tasks, rewards, strict=True)
-    ]
-    return Evaluation(name, rollouts, {})
+def splits_of(rows, split_by, seed, size=None):
+    with TemporaryDirectory() as folder:
+        Path(folder, "tasks.json").write_text(json.dumps(rows()))
+        data = DataSettings(path="tasks.json", seed=seed, split_by=split_by)
+        return make_splits(TaskSettings(agent="none:none"), data, 100, size, Path(folder))
 
 
 def is_promoted(rng, splits, draw):
-    """With the validation that comes first, and the rewards that training would have seen."""
+    """At a first try, after validation, with the rewards that training would have seen."""
 
     def rewards(tasks):
         return np.array([draw(rng, task.fields) for task in tasks]).T
@@ -77,24 +77,67 @@ def is_promoted(rng, splits, draw):
     val, test = rewards(splits.tasks["val"]), rewards(tasks := splits.tasks["test"])
     trained = rewards(splits.tasks["train"][:TRAINING_ROLLOUTS])
     earned = [min(val.min(), trained.min()), max(val.max(), trained.max())]
-    sides = evaluation("v0", tasks, test[0]), evaluation("v1", tasks, test[1])
-    trial = Gate(GateSettings(), splits.design).compare(*sides, 1, earned)
-    return val[1].mean() > val[0].mean() and trial.passed
+    gate, ids = Gate(SETTINGS, splits.design), [task.task_id for task in tasks]
+    sides = (dict(zip(ids, side.tolist(), strict=True)) for side in test)
+    risk = risks_of_a_year()[0]
+    return wins_validation(gate, *val) and run_test(gate, *sides, risk, earned).passed
 
 
 def promotion_rate(world, split_count=SPLITS, repeats=REPEATS):
     rows, split_by, draw = WORLDS[world]
     promoted = 0
-    with TemporaryDirectory() as folder:
-        Path(folder, "tasks.json").write_text(json.dumps(rows()))
-        for seed in range(split_count):
-            data = DataSettings(path="tasks.json", seed=seed, split_by=split_by)
-            splits = make_splits(TaskSettings(agent="none:none"), data, 100, 200, Path(folder))
-            rng = np.random.default_rng(seed)
-            promoted += sum(is_promoted(rng, splits, draw) for _ in range(repeats))
+    for seed in range(split_count):
+        splits, rng = splits_of(rows, split_by, seed), np.random.default_rng(seed)
+        promoted += sum(is_promoted(rng, splits, draw) for _ in range(repeats))
     return promoted / (split_count * repeats)
 
 
-if __name__ == "__main__":
+def forgetting(splits, seed, fall, remembers=True):
+    """Nights on which one slice loses `fall` from 0.9, and the others gain 0.1 from 0.1.
+
+    A version keeps its parent's results but for that change, and for one task in 20 that it draws
+    anew. Gives the slice's true reward under the last champion, and whether a slice ever vetoed.
+    """
+    rng, tasks = np.random.default_rng(seed), splits.tasks["test"]
+    gate, ids = Gate(SETTINGS, splits.design), [task.task_id for task in tasks]
+    is_forgotten = np.array([task.fields["kind"] == "kind 0" for task in tasks])
+    hardness, shipped, was_vetoed = rng.random(len(ids)), {}, False
+
+    def rewards(night):
+        skill = np.where(is_forgotten, 0.9 - fall * night, 0.1 + 0.1 * night)
+        return dict(zip(ids, (1.0 * (hardness < skill)).tolist(), strict=True))
+
+    def record(name):
+        return PastVersion.of(
+            name, evaluation(name, shipped[name], ids).rollouts, gate.design.slices
+        )
+
+    def rerun(name, task_ids):
+        return evaluation(name, shipped[name], task_ids)
+
+    shipped["0"] = rewards(0)
+    for night in range(1, NIGHTS + 1):
+        hardness = np.where(rng.random(len(ids)) < 0.05, rng.random(len(ids)), hardness)
+        *earlier, champion = shipped
+        memory = {"past": [*map(record, earlier)], "rerun": rerun} if remembers else {}
+        trial = run_test(gate, shipped[champion], rewards(night), SETTINGS.nightly_risk, **memory)
+        was_vetoed |= bool(trial.fallen)
+        if trial.passed:
+            shipped[str(night)] = rewards(night)
+    return 0.9 - fall * int([*shipped][-1]), was_vetoed
+
+
+def main():
     for name in WORLDS:
         print(f"{name} | {promotion_rate(name):.2%}", flush=True)
+    print(f"{NIGHTS} nights, {PROJECTS} projects: the slice's last reward, and any veto")
+    splits = splits_of(tenths, None, 0)
+    for fall, remembers in ((0.08, False), (0.08, True), (0, True)):
+        found = [forgetting(splits, seed, fall, remembers) for seed in range(PROJECTS)]
+        reward, vetoed = np.mean(found, axis=0)
+        against = "and its best past" if remembers else "alone"
+        print(f"loses {fall} a night, against the champion {against} | {reward:.2f} | {vetoed:.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -224,3 +224,38 @@ def test_a_start_from_the_environment_is_planned_as_its_reference(night, monkeyp
     plans = [path.read_text() for path in result.folder.glob("runs/plan/**/*.json")]
     assert plans
     assert not any("private-start" in plan for plan in plans)
+
+
+def test_a_large_test_says_what_it_could_prove_and_stops_once_that_is_clear(night, caplog):
+    def agent(task, rollout, prompt: etude.PromptTemplate):
+        number = task["n"]
+        return float(number % 10 < 5 or number % 100 < int(prompt.template))
+
+    tasks, few = [{"n": n} for n in range(2000)], {"config": {"evaluate": {"val_tasks": 60}}}
+    result, decision = night("60", agent, tasks, **few)
+    assert "400 test tasks can prove a gain of about 0.10 at try 1, and 0.14" in caplog.text
+    assert (decision.outcome, result.report["test_tasks"]) == ("passed", 200)
+    assert "stopped 200 tasks early" in (result.folder / "report/index.html").read_text()
+    result, decision = night("72", agent, tasks, **few)
+    [trial] = decision.trials
+    assert (decision.outcome, result.report["test_tasks"], trial.unseen) == ("passed", 400, 0)
+    assert trial.risk == pytest.approx(0.95 * 0.025)
+    rollouts = etude.load("champion", project=result.folder, split="test").rollouts
+    assert rollouts.task_id.nunique() == len(rollouts) == 400
+
+
+def test_a_slice_that_is_forgotten_by_small_steps_is_refused(night):
+    def agent(task, prompt: etude.PromptTemplate):
+        step = int(prompt.template)
+        if task["intent"] == "refund":
+            return float(task["n"] >= 4 * (step - 1))
+        return float(task["n"] % 10 < 2 + 2 * step)
+
+    def rows(numbers):
+        return [{"n": n, "intent": "refund" if n % 100 < 20 else "other"} for n in numbers]
+
+    given = {"tasks": rows(range(230, 260)), "val": rows(range(120, 130)), "test": rows(range(80))}
+    first, second = (night(text, agent, **given)[1] for text in "23")
+    assert (first.outcome, second.outcome) == ("passed", "refused")
+    assert "'intent: refund' fell from 1.000 under " in second.reason
+    assert "to 0.600 on 20 tasks" in second.reason

@@ -58,7 +58,7 @@ def evaluation(name, episodes, teams):
 def trial(episodes, teams, rival=None, design=None):
     gate = Gate(GateSettings(), design or HoldoutDesign(), is_traffic=True)
     sides = ("v0", rival or "a" * len(teams)), ("v1", teams)
-    return gate.compare(*(evaluation(name, episodes, each) for name, each in sides), 1)
+    return gate.compare(*(evaluation(name, episodes, each) for name, each in sides), 0.025)
 
 
 THUMBS = [episode(1)] * 50 + [episode(0)] * 50
@@ -95,7 +95,7 @@ def test_a_slice_shows_no_more_gain_than_is_proven():
 
 def test_a_request_that_both_were_refused_is_no_doubt():
     sides = [replace(evaluation(name, THUMBS, "c" * 100), replies={}) for name in ("v0", "v1")]
-    found = Gate(GateSettings(), is_traffic=True).compare(*sides, 1)
+    found = Gate(GateSettings(), is_traffic=True).compare(*sides, 0.025)
     assert (found.gain, found.gain_at_most) == (0, 0)
 
 

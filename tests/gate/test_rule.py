@@ -5,7 +5,7 @@ import pytest
 from etude.config.gate import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.decision import title
-from etude.gate.rule import Gate, HeldOutEvidence, ValidationEvidence
+from etude.gate.rule import Examiner, Gate, HeldOutEvidence, Tried, ValidationEvidence
 from etude.gate.vetoes import compare_with_past
 from etude.history.card import Lineage
 from etude.schema.design import HoldoutDesign
@@ -33,10 +33,10 @@ def wins(count, size=100):
     return [0.0] * (size - count) + [1.0] * count
 
 
-def trial(candidate, rival=None, number=1, design=None, earned=(), **gate):
+def trial(candidate, rival=None, risk=0.025, design=None, earned=(), **gate):
     rival = rival or scored("v0", wins(40), polite=0.9)
     return Gate(GateSettings(**gate), design or HoldoutDesign()).compare(
-        rival, candidate, number, earned
+        rival, candidate, risk, earned
     )
 
 
@@ -73,7 +73,9 @@ def test_a_candidate_must_beat_every_rival_in_a_try(endpoint_wins, outcome):
     rewards = {"v0": 0.1, "v1": 0.8, "v2": 0.7, CHAMPION: 0.4, ENDPOINT: 0.5}
     gate, validation = Gate(GateSettings()), validated(rewards, [CHAMPION, ENDPOINT], CHAMPION)
     rivals = [scored(CHAMPION, wins(40)), scored(ENDPOINT, wins(endpoint_wins))]
-    decision = gate.decide(validation, HeldOutEvidence("key", 2, rivals, scored("v1", wins(80))))
+    found, ids = HeldOutEvidence(rivals, scored("v1", wins(80))), [*map(str, range(100))]
+    trials = gate.test(Examiner(ids, lambda _: found), 0.008)
+    decision = gate.decide(validation, Tried("key", 2, trials))
     assert (decision.outcome, decision.version_id, decision.try_number) == (outcome, "id-v1", 2)
     assert (decision.champion_id, decision.lineage.parent) == ("old", "id-v0")
     assert [trial.passed for trial in decision.trials] == [True, outcome == "passed"]
@@ -83,10 +85,11 @@ def test_a_candidate_must_beat_every_rival_in_a_try(endpoint_wins, outcome):
 
 
 def test_the_same_evidence_passes_a_first_try_and_not_a_thirtieth():
-    first, late = (trial(scored("v1", wins(52)), number=number) for number in (1, 30))
+    first, late = (trial(scored("v1", wins(48)), risk=risk) for risk in (0.025, 0.05 / 30))
     assert (first.passed, first.tasks_to_settle, late.passed) == (True, None, False)
     reason = Gate.explain(late, "v0", 30)
     assert "at try 30" in reason
+    assert "with 99.833% confidence" in reason
     assert f"about {late.tasks_to_settle} fresh test tasks would prove it" in reason
 
 

@@ -37,13 +37,13 @@ def design(extras=0):
 
 def test_a_slice_that_falls_vetoes_any_gain_unless_its_field_is_excused():
     sides = scored("v0", [1] * 20 + [0] * 180), scored("v1", [0] * 20 + [1] * 180)
-    trial = Gate(GateSettings(), design()).compare(*sides, 1)
+    trial = Gate(GateSettings(), design()).compare(*sides, 0.025)
     assert trial.lower_bound > 0.6
     assert not trial.passed
     assert "but the slice 'kind: few' fell from 1.000 to 0.000 on 20" in Gate.explain(
         trial, "v0", 1
     )
-    excused = Gate(GateSettings(no_veto=["kind"]), design()).compare(*sides, 1)
+    excused = Gate(GateSettings(no_veto=["kind"]), design()).compare(*sides, 0.025)
     assert excused.passed
     assert [(check.tasks, check.candidate) for check in excused.slices] == [
         (20, 0),
@@ -54,8 +54,8 @@ def test_a_slice_that_falls_vetoes_any_gain_unless_its_field_is_excused():
 
 def test_tasks_that_were_drawn_for_a_small_slice_do_not_carry_the_whole():
     sides = scored("v0", [0] * 200), scored("v1", [1] * 20 + [0] * 180)
-    assert Gate(GateSettings(), design()).compare(*sides, 1).passed
-    trial = Gate(GateSettings(), design(extras=19)).compare(*sides, 1)
+    assert Gate(GateSettings(), design()).compare(*sides, 0.025).passed
+    trial = Gate(GateSettings(), design(extras=19)).compare(*sides, 0.025)
     assert (trial.passed, trial.gain) == (False, pytest.approx(1 / 181))
 
 
@@ -76,5 +76,5 @@ def test_a_classifier_may_give_up_some_of_the_one_label_that_its_rival_guesses(
         [SliceTasks(field, "no", ids[:100]), SliceTasks(field, "yes", ids[100:])]
     )
     sides = scored("v0", wins(100) + wins(on_yes)), scored("v1", wins(kept) + wins(100))
-    trial = Gate(GateSettings(), halves).compare(*sides, 1)
+    trial = Gate(GateSettings(), halves).compare(*sides, 0.025)
     assert (trial.lower_bound > 0, trial.passed) == (True, passes)

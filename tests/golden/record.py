@@ -54,7 +54,11 @@ def read(path):
     if path.suffix != ".json":
         return None
     content = json.loads(path.read_text())
-    return content | content.pop("lineage") if path.name == "decision.json" else content
+    if path.name != "decision.json":
+        return content
+    for trial in content["trials"]:  # which is the clock's
+        trial["guards"] = [guard for guard in trial["guards"] if guard["metric"] != "latency"]
+    return content | content.pop("lineage")
 
 
 def repeatable(path, content):

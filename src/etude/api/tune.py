@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn
 from etude.api.arguments import Algorithm, Arguments, Model, Overrides
 from etude.collection.sources.registry import source_of
 from etude.config import environment
+from etude.config.sampling import HELD_OUT_SHARE, TEST_SIZES
 from etude.config.settings import EvaluateSettings, Settings
 from etude.data.catalog import TaskCatalog
 from etude.data.dataset import Source
@@ -35,7 +36,6 @@ __fingerprint__ = False  # a script that holds an agent may call it, but no agen
 
 _DEFAULT_STEPS = 2
 _MLFLOW_FILES = ("mlflow.db", "mlartifacts")
-_HELD_OUT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -158,17 +158,21 @@ def _set_splits(
 ) -> None:
     """A split that is given is used whole. One that is not takes a share of `train`."""
     rows = arguments.set_tasks("path", "train", train)
-    sizes, defaults = arguments.section("evaluate"), EvaluateSettings()
+    sizes = arguments.section("evaluate")
     with arguments.in_force():
         run = arguments.compose().settings
     tasks = [to_task(row, run.data.fields, run.task.reads) for row in rows]
     questions = set(map(TaskCatalog(tasks, run.task.reads).question, tasks))
-    share = int(_HELD_OUT_SHARE * len(questions))
+    share = int(HELD_OUT_SHARE * len(questions))
     for split, source in (("val", val), ("test", test)):
-        if source is None:
-            size = min(share, getattr(defaults, f"{split}_tasks"))
-        else:
+        if source is not None:
             size = len(arguments.set_tasks(f"{split}_path", split, source))
+        elif split == "val":
+            size = min(share, EvaluateSettings().val_tasks)
+        elif share < TEST_SIZES[1]:
+            size = min(share, TEST_SIZES[0])
+        else:
+            continue  # the splitter fits it to the data
         sizes.setdefault(f"{split}_tasks", max(size, 2))
 
 

@@ -16,6 +16,10 @@ from etude.schema.sampling import DECODING_KEYS, AgentSampling, Decoding
 
 TopP = Annotated[float, Field(gt=0, le=1)]
 
+# In steps, so that a file which grows a little keeps its test.
+TEST_SIZES = (200, 400, 600, 800, 1000)
+HELD_OUT_SHARE = 0.2  # of all tasks, up to which a split whose size is not set grows
+
 _LEFT_OPEN = "left_open"
 
 
@@ -117,7 +121,7 @@ class CollectSettings(DecodingSettings):
 
 class EvaluateSettings(DecodingSettings):
     val_tasks: Count = 100
-    test_tasks: Annotated[int, Field(ge=2)] = 200
+    test_tasks: Annotated[int, Field(ge=2)] | None = None  # None is one of TEST_SIZES
     samples: Count = 1
     temperature: NonNegative = 0.0
     pass_reward: float = 1.0

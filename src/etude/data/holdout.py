@@ -14,9 +14,10 @@ from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
 
 # With so many, a fall from 0.9 to 0.1 is missed less than once in a thousand times.
-_SLICE_TASKS = 25
+SLICE_TASKS = 25
 _SMALL_SLICE_TASKS = 12
 _MANY_FAMILIES = 10
+_UNEVEN_SHARE = 0.1
 # How many times the bound counts a family that it has not seen, at a first try.
 _UNSEEN_WEIGHT = 3.7
 HELD_OUT: tuple[Split, Split] = ("test", "val")
@@ -86,6 +87,14 @@ class HoldoutSplitter:
 
     def without_leaks(self, tasks: Iterable[Task]) -> list[Task]:
         return [task for task in tasks if task.task_id not in self.leaked]
+
+    def has_room(self, size: int) -> bool:
+        """Whether so many can be held out, with nearly their share of tasks of each age."""
+        one_of_each = {self._catalog.question(task): task for task in self._tasks}.values()
+        ages = Counter(map(self._catalog.arrival, one_of_each))
+        free = Counter(map(self._catalog.arrival, self.without_leaks(one_of_each)))
+        lacking = (size * count / ages.total() - free[age] for age, count in ages.items())
+        return sum(max(count, 0) for count in lacking) <= _UNEVEN_SHARE * size
 
     def _questions(self, tasks: Iterable[Task]) -> set[str]:
         return set(map(self._catalog.question, tasks))
@@ -176,7 +185,7 @@ class HoldoutSplitter:
         short: dict[Slice, int] = {}
         for key, ids in self._slices.items():
             spare = max(len(ids) // 4, min(_SMALL_SLICE_TASKS, len(ids) // 2))
-            wanted = min(_SLICE_TASKS, self._test_size // 2, spare if is_shared else len(ids))
+            wanted = min(SLICE_TASKS, self._test_size // 2, spare if is_shared else len(ids))
             if key[0] != self._data.split_by and wanted > len(ids & drawn):
                 short[key] = wanted - len(ids & drawn)
         held, extras = {self._family[task_id] for task_id in drawn}, []

@@ -2,13 +2,15 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from etude.config.references import module_name, resolve_agent, resolve_function
+from etude.config.sampling import HELD_OUT_SHARE, TEST_SIZES
 from etude.config.settings import DataSettings, TaskSettings
 from etude.data.catalog import TaskCatalog
 from etude.data.dataset import read_rows
@@ -16,6 +18,7 @@ from etude.data.fields import family, respelled, to_checked_task
 from etude.data.holdout import HoldoutSplitter, SplitHistory, Splits
 from etude.data.rows import Row, to_row
 from etude.data.slices import by_arrival, slices_of
+from etude.schema.design import HoldoutDesign
 from etude.schema.errors import Conflict, InputError, InvalidCode, MissingValue, NotEnoughData
 from etude.schema.identity import derive_seed, digest
 from etude.schema.records import Split, Task
@@ -31,17 +34,15 @@ def make_splits(
     task: TaskSettings,
     data: DataSettings,
     val_tasks: int,
-    test_tasks: int,
+    test_tasks: int | None,
     root: Path,
     past: SplitHistory | None = None,
     slices: Sequence[str] = (),
 ) -> Splits:
-    sizes: dict[Split, int] = {"test": test_tasks, "val": val_tasks}
-    if data.path is None:
-        if data.val_path or data.test_path:
-            raise MissingValue("data.val_path and data.test_path need data.path too.")
-        sizes["train"] = data.generated_tasks
-    splitter = _Splitter(task, data, sizes, root, past or SplitHistory(), slices)
+    """The splits. With no `test_tasks`, the test is as large as the data can spare."""
+    if data.path is None and (data.val_path or data.test_path):
+        raise MissingValue("data.val_path and data.test_path need data.path too.")
+    splitter = _Splitter(task, data, val_tasks, test_tasks, root, past or SplitHistory(), slices)
     splits = splitter.from_generator() if data.path is None else splitter.from_files()
     if len(splits.design.clusters({t.task_id: 0 for t in splits.tasks["test"]})) < 2:
         hint = "Choose a data.split_by with more values, or raise evaluate.test_tasks."
@@ -58,13 +59,22 @@ class _Splitter:
 
     task: TaskSettings
     data: DataSettings
-    sizes: dict[Split, int]
+    val_tasks: int
+    test_tasks: int | None
     root: Path
     past: SplitHistory
     named: Sequence[str]  # the fields that `evaluate.slices` names
 
+    def _fitted(self, most: float, split: Callable[[int], Splits]) -> Splits:
+        """The splits with the test's own size, or else with the largest that there is room for."""
+        for size in () if self.test_tasks else TEST_SIZES[:0:-1]:
+            if size <= most:
+                with suppress(NotEnoughData):
+                    return split(size)
+        return split(self.test_tasks or TEST_SIZES[0])
+
     def from_files(self) -> Splits:
-        task, data, sizes, past = self.task, self.data, self.sizes, self.past
+        task, data, past = self.task, self.data, self.past
         paths: dict[Split, str | None] = {"test": data.test_path, "val": data.val_path}
         sources = {name: DataSettings(path=path) for name, path in paths.items() if path}
         rows = {name: read_rows(s, self.root) for name, s in (*sources.items(), ("train", data))}
@@ -77,12 +87,39 @@ class _Splitter:
         catalog = TaskCatalog([*distinct.values()], task.reads, past.batches, past.foreign)
         everything = [catalog.identified(member) for _, member in sorted(distinct.items())]
         slices = slices_of(everything, self.named) | by_arrival(everything, catalog.arrival)
-        holdout = HoldoutSplitter(everything, catalog, slices, data, past, sizes["test"])
+        listed = {
+            name: [catalog.identified(distinct[i]) for i in sorted({t.task_id for t in members})]
+            for name, members in found.items()
+        }
+        notes = [*duplicates(rows, found), *repeats(rows, found, catalog)]
+
+        def split(size: int) -> Splits:
+            holdout = HoldoutSplitter(everything, catalog, slices, data, past, size)
+            is_optional = self.test_tasks is None and size > TEST_SIZES[0] and not data.test_path
+            if is_optional and not holdout.has_room(size + self.val_tasks * (not data.val_path)):
+                raise NotEnoughData("too many of the tasks have been trained on.")
+            chosen, design = self._carve(listed, holdout, catalog, size)
+            unused = len(distinct) - sum(map(len, chosen.values()))
+            return Splits(chosen, len(read) - len(distinct), unused, notes, design, catalog.new)
+
+        if data.test_path:
+            whole = min(max(len(listed["test"]), TEST_SIZES[0]), TEST_SIZES[-1])
+            return split(self.test_tasks or whole)
+        return self._fitted(HELD_OUT_SHARE * len({*map(catalog.question, listed["train"])}), split)
+
+    def _carve(
+        self,
+        listed: Mapping[Split, list[Task]],
+        holdout: HoldoutSplitter,
+        catalog: TaskCatalog,
+        test_size: int,
+    ) -> tuple[dict[Split, list[Task]], HoldoutDesign]:
+        """Each split's tasks, from those that are `listed` in its file or in that for training."""
+        data, sizes = self.data, self._sizes(test_size)
         # A task that is in a held-out file is never trained on, nor are its relatives.
         pools: dict[str, list[Task]] = {}
         claimed: list[Task] = []
-        for name, listed in found.items():
-            own = [catalog.identified(distinct[i]) for i in sorted({t.task_id for t in listed})]
+        for name, own in listed.items():
             pools[name] = holdout.unrelated(own, claimed)
             claimed += own
         rest, chosen = pools["train"], {}
@@ -106,9 +143,10 @@ class _Splitter:
         design = holdout.design(chosen["test"], extras)
         chosen["test"] += extras
         chosen["train"] = sorted(rest, key=lambda member: digest(data.seed, member.task_id))
-        unused = len(distinct) - sum(map(len, chosen.values()))
-        notes = [*duplicates(rows, found), *repeats(rows, found, catalog)]
-        return Splits(chosen, len(read) - len(distinct), unused, notes, design, catalog.new)
+        return chosen, design
+
+    def _sizes(self, test_size: int) -> dict[Split, int]:
+        return {"test": test_size, "val": self.val_tasks}
 
     def _too_few(
         self,
@@ -131,10 +169,18 @@ class _Splitter:
         )
 
     def from_generator(self) -> Splits:
-        task, data, sizes, past = self.task, self.data, self.sizes, self.past
-        if task.generator is None:
+        if self.task.generator is None:
             raise MissingValue("params.yaml: there are no tasks. Set data.path, or task.generator.")
-        made, dropped, unused = self._fill()
+        return self._fitted(HELD_OUT_SHARE * self.data.generated_tasks, self._generate)
+
+    def _generate(self, test_size: int) -> Splits:
+        task, data, past = self.task, self.data, self.past
+        sizes = self._sizes(test_size)
+        sizes["train"] = data.generated_tasks
+        made, dropped, unused = self._fill(sizes)
+        is_optional = self.test_tasks is None and test_size > TEST_SIZES[0]
+        if is_optional and any(len(made[split]) < size for split, size in sizes.items()):
+            raise NotEnoughData("the generator runs out, and training has the first claim.")
         everything = [member for listed in made.values() for member in listed]
         spare: dict[str, Task] = {}
         if slices_of(everything, self.named):
@@ -166,9 +212,9 @@ class _Splitter:
         chosen["test"] += extras
         return Splits(chosen, dropped, unused, [], design, catalog.new)
 
-    def _fill(self) -> tuple[dict[Split, list[Task]], int, int]:
+    def _fill(self, sizes: dict[Split, int]) -> tuple[dict[Split, list[Task]], int, int]:
         """Each split's tasks, and how many were left out as duplicates and as relatives."""
-        task, data, sizes, past = self.task, self.data, self.sizes, self.past
+        task, data, past = self.task, self.data, self.past
         seen: set[str] = set()
         owners: dict[str, Split] = {}
         tasks: dict[Split, list[Task]] = {split: [] for split in sizes}

@@ -1,9 +1,11 @@
 """Scores and their intervals, over the tasks asked, whatever became of their rollouts."""
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import comb
 from statistics import fmean
 
@@ -100,20 +102,28 @@ def pass_rates(rollouts: list[Rollout], pass_reward: float) -> dict[str, float]:
 
 
 def reported_metrics(rollouts: list[Rollout]) -> dict[str, float]:
-    """The mean of each of the agent's own metrics, over the rollouts that have it.
+    """The mean of each of the agent's own metrics, over the rollouts that have it."""
+    return _means(_reported(rollouts))
+
+
+def _reported(rollouts: list[Rollout]) -> dict[str, list[float | None]]:
+    """Each metric's value for each rollout.
 
     One that failed has none, but it was no success, neither overall nor in its task's kind.
     """
-    reported = defaultdict(list)
-    for rollout in rollouts:
-        for name, value in rollout.metrics.items():
-            reported[name].append(value)
-    for rollout in rollouts:
-        if rollout.status is not Status.SUCCEEDED:
-            kinds = (f"success_{kind}" for kind in rollout.task.values() if isinstance(kind, str))
-            for name in ({"success", *kinds} & reported.keys()) - rollout.metrics.keys():
-                reported[name].append(0.0)
-    return {name: fmean(values) for name, values in sorted(reported.items())}
+
+    def value(rollout: Rollout, name: str) -> float | None:
+        if name in rollout.metrics or rollout.status is Status.SUCCEEDED:
+            return rollout.metrics.get(name)
+        kinds = (f"success_{kind}" for kind in rollout.task.values() if isinstance(kind, str))
+        return 0.0 if name in ("success", *kinds) else None
+
+    names = sorted({name for rollout in rollouts for name in rollout.metrics})
+    return {name: [value(rollout, name) for rollout in rollouts] for name in names}
+
+
+def _means(values: Mapping[str, Sequence[float | None]]) -> dict[str, float]:
+    return {name: fmean(v for v in found if v is not None) for name, found in values.items()}
 
 
 def pair(
@@ -157,19 +167,32 @@ class Evaluation:
     cut_off: Set[str] = frozenset()  # tasks on which a reply met a limit that nobody chose
     # On traffic, by rollout id: an id of what it said. Its reward is then only a lower bound.
     replies: Mapping[str, str] | None = None
+    prompt_tokens: Mapping[str, int] = field(default_factory=dict)  # the policy's, by rollout id
 
     def only(self, design: HoldoutDesign) -> "Evaluation":
         """The evaluation on the even sample alone."""
         extras = set(design.extras)
         return replace(self, rollouts=[r for r in self.rollouts if r.task_id not in extras])
 
+    @cached_property
+    def values(self) -> Mapping[str, Sequence[float | None]]:
+        """All that a guard can name, with a value for each rollout."""
+        runs = self.rollouts
+        replied = [self.reply_tokens.get(r.rollout_id, 0) for r in runs]
+        read = [self.prompt_tokens.get(r.rollout_id, 0) for r in runs]
+        # An agent's own metric of such a name stays the one that is meant.
+        costs: dict[str, Sequence[float]] = {
+            "tokens": [*map(operator.add, read, replied)],
+            "latency": [
+                r.ended_at - r.started_at if r.ended_at and r.started_at else 0 for r in runs
+            ],
+        }
+        errors = [float(r.status is not Status.SUCCEEDED or r.reward is None) for r in runs]
+        return {**costs, **_reported(runs), "error_rate": errors, "length": replied}
+
     @property
     def measures(self) -> dict[str, float]:
-        errors = sum(r.status is not Status.SUCCEEDED or r.reward is None for r in self.rollouts)
-        count = len(self.rollouts)
-        tokens = sum(self.reply_tokens.get(rollout.rollout_id, 0) for rollout in self.rollouts)
-        own = {"error_rate": errors / count, "length": tokens / count}
-        return reported_metrics(self.rollouts) | own
+        return _means(self.values)
 
 
 @dataclass(frozen=True)

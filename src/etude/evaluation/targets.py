@@ -126,12 +126,15 @@ def cut_off_by_default(target: EvalTarget, folder: Path) -> set[str]:
 
 
 def read_evaluation(name: str, folder: Path, is_traffic: bool = False) -> Evaluation:
-    calls = read_columns(folder / CALLS_FILE, "rollout_id", "auxiliary", "completion_tokens")
-    tokens: Counter[str] = Counter()
-    for call in calls.to_pylist():
-        tokens[call["rollout_id"]] += 0 if call["auxiliary"] else call["completion_tokens"]
+    columns = ("rollout_id", "auxiliary", "prompt_tokens", "completion_tokens")
+    read, replied = Counter[str](), Counter[str]()
+    for call in read_columns(folder / CALLS_FILE, *columns).to_pylist():
+        if not call["auxiliary"]:
+            read[call["rollout_id"]] += call["prompt_tokens"]
+            replied[call["rollout_id"]] += call["completion_tokens"]
     rollouts = list(ROLLOUTS.read(folder / ROLLOUTS_FILE))
-    return Evaluation(name, rollouts, tokens, replies=_replies(folder) if is_traffic else None)
+    replies = _replies(folder) if is_traffic else None
+    return Evaluation(name, rollouts, replied, replies=replies, prompt_tokens=read)
 
 
 def _replies(folder: Path) -> dict[str, str]:

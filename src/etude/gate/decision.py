@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from etude.gate.vetoes import GuardCheck, SliceCheck
+from etude.gate.guards import GuardCheck
+from etude.gate.vetoes import SliceCheck
 from etude.history.card import Lineage
 from etude.schema.files import read_json, write_json
 from etude.schema.layout import CHAMPION, DECISION_FILE, ENDPOINT
@@ -30,6 +31,9 @@ class Comparison:
     allowances: list[str] = field(default_factory=list)  # for what the test tasks cannot show
     # On traffic, `gain` is the least that the feedback allows, and this the most.
     gain_at_most: float | None = None
+    risk: float | None = None  # that the true gain is under `lower_bound`
+    unseen: int = 0  # test tasks that were not run, since these settled it
+    extras: int | None = None  # tasks that were run for their slices alone
 
     @property
     def breaches(self) -> list[str]:
@@ -71,6 +75,11 @@ class Decision(BaseModel, frozen=True):
         """The slices, against the rival that decided it."""
         return hardest(self.trials).slices if self.trials else []
 
+    def confidence(self, trial: Comparison) -> str:
+        """That of a bound. Where a decision states no risk, try k had 0.05/(k(k+1))."""
+        number = self.try_number or 1
+        return as_confidence(trial.risk or 0.05 / (number * (number + 1)))
+
     @classmethod
     def read(cls, report: Path) -> Self:
         return cls.model_validate(read_json(report / DECISION_FILE))
@@ -84,6 +93,10 @@ def hardest(comparisons: list[Comparison]) -> Comparison:
     return min(
         comparisons, key=lambda each: (each.passed, each.outcome != "refused", each.lower_bound)
     )
+
+
+def as_confidence(risk: float) -> str:
+    return f"{100 * (1 - risk):.10f}"[:6].rstrip("0").rstrip(".") + "%"
 
 
 def title(name: str) -> str:

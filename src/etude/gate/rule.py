@@ -1,35 +1,34 @@
 """The gate's rule: evidence in, decision out. It reads no file and runs nothing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 from etude.config.gate import GateSettings
-from etude.evaluation.scores import Earned, Evaluation, GainBounds, estimate_mean, pair
+from etude.evaluation.scores import (
+    Earned,
+    Evaluation,
+    GainBounds,
+    PairedScores,
+    estimate_mean,
+    pair,
+)
 from etude.gate.bounds import lower_bound, values_needed
-from etude.gate.decision import Comparison, Decision, Outcome, hardest, title
-from etude.gate.vetoes import check_guards, check_slices
+from etude.gate.decision import Comparison, Decision, Outcome, as_confidence, hardest, title
+from etude.gate.forgetting import PastVersion, suspects, with_past
+from etude.gate.guards import GuardCheck, check_guards
+from etude.gate.looks import Look, is_futile, looks_at
+from etude.gate.vetoes import are_safe, check_slices
 from etude.history.card import Lineage
 from etude.schema.design import HoldoutDesign
 from etude.schema.identity import digest
-from etude.schema.layout import CHAMPION, START
+from etude.schema.layout import CHAMPION, ENDPOINT, START
 from etude.schema.records import extremes
 from etude.schema.traffic import is_liked
 from etude.schema.version import Version
 
-FALSE_PROMOTIONS = 0.05
-
 _FALLS_NAMED = 3
 _VERDICTS = {"passed": "passes the gate", "refused": "is refused", "undecided": "is not proven"}
-
-
-def alpha_at(try_number: int) -> float:
-    """A try's error rate. These add up to `FALSE_PROMOTIONS` over any number of tries."""
-    return FALSE_PROMOTIONS / (try_number * (try_number + 1))
-
-
-def confidence_at(try_number: int) -> str:
-    return f"{100 * (1 - alpha_at(try_number)):.6g}"[:6] + "%"
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,31 @@ class ValidationEvidence:
 
 @dataclass(frozen=True)
 class HeldOutEvidence:
-    """The rollouts of one try on the test tasks."""
+    """The rollouts of the test tasks that a try has run so far."""
 
-    key: str
-    number: int  # one more than any of its tasks has had
     rivals: list[Evaluation]
     candidate: Evaluation
     earned: Earned = ()
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """What runs versions on test tasks for the gate, which asks for them by their ids."""
+
+    task_ids: list[str]
+    score: Callable[[Look], HeldOutEvidence]
+    past: Sequence[PastVersion] = ()
+    # A past version's rollouts on these tasks, or None if it can no longer run.
+    rerun: Callable[[str, list[str]], Evaluation | None] = lambda *_: None
+
+
+@dataclass(frozen=True)
+class Tried:
+    """A try, and what it found."""
+
+    key: str
+    number: int  # one more than any of its tasks has had
+    trials: list[Comparison]  # one for each rival
 
 
 @dataclass(frozen=True)
@@ -105,20 +122,73 @@ class Gate:
             )
         return Selection(best, candidate, rival, "refused" if objection else None, objection)
 
-    def decide(
-        self, validation: ValidationEvidence, tried: HeldOutEvidence | None = None
-    ) -> Decision:
+    def looks(self, task_ids: list[str]) -> list[Look]:
+        # Feedback leaves most candidates undecided, which no part of the test could change.
+        is_whole = self.is_traffic or not self.settings.stop_early
+        return [Look(task_ids, self.design)] if is_whole else looks_at(task_ids, self.design)
+
+    def test(self, examiner: Examiner, risk: float) -> list[Comparison]:
+        """Compares the candidate with each rival, on as many tasks as it takes."""
+        for look in self.looks(examiner.task_ids):
+            gate, found = replace(self, design=look.design), examiner.score(look)
+            trials = [
+                gate.compare(rival, found.candidate, risk * look.share, found.earned)
+                for rival in found.rivals
+            ]
+            if not look.unseen or gate._is_settled(trials, found, examiner.past, look, risk):
+                break
+        if all(trial.passed for trial in trials) and not self.is_traffic:
+            trials[0] = gate._against_the_past(trials[0], found, examiner)
+        return [replace(trial, unseen=look.unseen) for trial in trials]
+
+    def _paired(self, rival: Evaluation, found: HeldOutEvidence) -> PairedScores:
+        return pair(rival.rollouts, found.candidate.rollouts, self.failure_reward, found.earned)
+
+    def _is_settled(
+        self,
+        trials: list[Comparison],
+        found: HeldOutEvidence,
+        past: Sequence[PastVersion],
+        look: Look,
+        risk: float,
+    ) -> bool:
+        """Whether the rest of the test is unlikely to prove a gain, or to veto a proven one."""
+        settings, slices = self.settings, self.design.slices
+        pairs = [self._paired(rival, found) for rival in found.rivals]
+        if all(trial.passed for trial in trials):
+            return (
+                all(guard.is_sure for trial in trials for guard in trial.guards)
+                and all(are_safe(slices, paired, settings.no_veto) for paired in pairs)
+                and not suspects(past, slices, pairs[0], settings.no_veto, errors=0)
+            )
+        worst, margin = settings.reward_range[0] - settings.reward_range[1], settings.margin
+        gains = (self.design.clusters(paired.gains) for paired in pairs)
+        return any(is_futile(each, worst, margin, risk, look.unseen) for each in gains)
+
+    def _against_the_past(
+        self, trial: Comparison, found: HeldOutEvidence, examiner: Examiner
+    ) -> Comparison:
+        """Compares each slice that may have been forgotten with the version that was best at it."""
+        past, checks, paired = examiner.past, trial.slices, self._paired(found.rivals[0], found)
+        doubted = suspects(past, self.design.slices, paired, self.settings.no_veto, errors=1.5)
+        for version_id, slices in doubted.items():
+            ids = {task_id for each in slices for task_id in each.task_ids}
+            if then := examiner.rerun(version_id, sorted(ids)):
+                now = [r for r in found.candidate.rollouts if r.task_id in ids]
+                paired = pair(then.rollouts, now, self.failure_reward, found.earned)
+                checks = with_past(checks, past, version_id, slices, paired)
+        return replace(trial, slices=checks)
+
+    def decide(self, validation: ValidationEvidence, tried: Tried | None = None) -> Decision:
         """The decision. `tried` is given just when `select` leaves the outcome open."""
         selection = self.select(validation)
-        name, outcome, reason, trials = selection.candidate, selection.outcome, selection.reason, []
+        name, outcome, reason = selection.candidate, selection.outcome, selection.reason
         if (outcome is None) != (tried is not None):
             raise ValueError("a try is needed if validation does not decide, and only then")
         if tried:
-            tested, number = tried.candidate, tried.number
-            trials = [self.compare(rival, tested, number, tried.earned) for rival in tried.rivals]
-            decisive = hardest(trials)
+            decisive = hardest(tried.trials)
             outcome = decisive.outcome
-            why = self.explain(decisive, validation.title(decisive.rival), number)
+            why = self.explain(decisive, validation.title(decisive.rival), tried.number)
             reason = f"{name} {_VERDICTS[outcome]}: {why}"
         assert outcome
         version, try_key = validation.versions[name], tried.key if tried else None
@@ -133,15 +203,15 @@ class Gate:
             validation=validation.rewards,
             try_key=try_key,
             try_number=tried.number if tried else None,
-            trials=trials,
+            trials=tried.trials if tried else [],
         )
 
     def compare(
-        self, rival: Evaluation, candidate: Evaluation, try_number: int, earned: Earned = ()
+        self, rival: Evaluation, candidate: Evaluation, risk: float, earned: Earned = ()
     ) -> Comparison:
         """Bounds the candidate's gain over one rival, and checks the guards and the slices."""
         if self.is_traffic:
-            return self._compare_on_feedback(rival, candidate, try_number)
+            return self._compare_on_feedback(rival, candidate, risk)
         settings, design, margin = self.settings, self.design, self.settings.margin
         paired = pair(rival.rollouts, candidate.rollouts, self.failure_reward, earned)
         earned = extremes(rival.rollouts + candidate.rollouts, earned)
@@ -150,25 +220,33 @@ class Gate:
         cut_off = {name: 0.0 for name in rival.cut_off if paired.gains.get(name, 0) > 0}
         worst, gains = min(allowed) - max(allowed), design.clusters(paired.gains | cut_off)
         lost, largest = design.untested_share, max(design.largest_family, *map(len, gains))
-        bound = (1 - lost) * lower_bound(gains, worst, alpha_at(try_number), largest) + lost * worst
+        bound = (1 - lost) * lower_bound(gains, worst, risk, largest) + lost * worst
         gain, to_clear = estimate_mean(gains), (margin - lost * worst) / (1 - lost)
         is_worse = gain.high <= margin and not cut_off
         is_open = bound <= margin and not is_worse and not margin < gain.mean < to_clear
-        needed = values_needed(gains, worst, to_clear, alpha_at(1), largest) if is_open else None
+        nightly = settings.nightly_risk  # which a try on any later day can count on
+        needed = values_needed(gains, worst, to_clear, nightly, largest) if is_open else None
         return Comparison(
             rival=rival.name,
             gain=gain.mean,
             lower_bound=bound,
             margin=margin,
-            guards=check_guards(settings.guards, rival.only(design), candidate.only(design)),
+            guards=self._check_guards(rival, candidate),
             tasks_to_settle=needed,
             is_worse=is_worse,
             slices=check_slices(design.slices, paired, settings.no_veto),
             allowances=_allowances(settings.reward_range, earned, design, len(cut_off)),
+            risk=risk,
+            extras=len(design.extras),
         )
 
+    def _check_guards(self, rival: Evaluation, candidate: Evaluation) -> list[GuardCheck]:
+        settings, design = self.settings, self.design
+        guards = settings.guards_across_machines if rival.name == ENDPOINT else settings.guards
+        return check_guards(guards, rival.only(design), candidate.only(design), design.families)
+
     def _compare_on_feedback(
-        self, rival: Evaluation, candidate: Evaluation, number: int
+        self, rival: Evaluation, candidate: Evaluation, risk: float
     ) -> Comparison:
         """A gain must hold if all that is unknown went badly, and a fall if it all went well."""
         settings, design, bounds = self.settings, self.design, GainBounds.between(rival, candidate)
@@ -185,9 +263,9 @@ class Gate:
             rival=rival.name,
             gain=gain,
             gain_at_most=estimate_mean(most).mean,
-            lower_bound=self._bound_on_all_traffic(bounds.worst.gains, liked, alpha_at(number)),
+            lower_bound=self._bound_on_all_traffic(bounds.worst.gains, liked, risk),
             margin=settings.margin,
-            guards=check_guards(settings.guards, rival.only(design), candidate.only(design)),
+            guards=self._check_guards(rival, candidate),
             tasks_to_settle=None,
             is_worse=estimate_mean(most).high < 0,
             slices=[
@@ -195,6 +273,7 @@ class Gate:
                 for worst, best in zip(*slices, strict=True)
             ],
             allowances=[note] if design.unrated_share and gain > settings.margin else [],
+            risk=risk,
         )
 
     def _bound_on_all_traffic(
@@ -217,9 +296,11 @@ class Gate:
     @staticmethod
     def explain(trial: Comparison, rival: str, try_number: int) -> str:
         """Why a comparison came out as it did, in words. `rival` is what to call it."""
+        assert trial.risk
+        where = "the first of these" if trial.unseen else "these"
         bound = (
-            f"at try {try_number} on these test tasks its gain over {rival} is at least "
-            f"{trial.lower_bound:+.3f} with {confidence_at(try_number)} confidence"
+            f"at try {try_number} on {where} test tasks its gain over {rival} is at least "
+            f"{trial.lower_bound:+.3f} with {as_confidence(trial.risk)} confidence"
         )
         vetoes = " and ".join(_vetoes(trial))
         if trial.gain_at_most is not None and trial.lower_bound <= trial.margin:
@@ -235,7 +316,8 @@ class Gate:
             ending = f"but {vetoes}" if vetoes else holds
             return f"{bound}, which is above the margin of {trial.margin:g}, {ending}."
         reason = f"{bound}, which is not above the margin of {trial.margin:g}"
-        advice = [_what_would_settle(trial), *trial.allowances]
+        stop = [f"The other {trial.unseen} were not run, as they were unlikely to change that."]
+        advice = [*stop * bool(trial.unseen), _what_would_settle(trial), *trial.allowances]
         return f"{reason}{f', and {vetoes}' * bool(vetoes)}. {' '.join(advice)}"
 
 

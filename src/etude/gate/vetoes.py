@@ -1,22 +1,21 @@
-"""What must not get worse, whatever is gained on the whole: guarded metrics, and each slice."""
+"""What must not get worse: each slice, whatever the whole gains, and a champion over time."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from etude.config.gate import GateSettings, GuardSettings
+from etude.config.gate import GateSettings
 from etude.config.plans import EvaluatePlan
-from etude.data.slices import ARRIVAL, is_called
+from etude.data.slices import ARRIVAL, Slice, is_called
 from etude.evaluation import scores
+from etude.gate.guards import ROUNDING, check_guards
 from etude.schema.design import SliceTasks
-from etude.schema.errors import suggest
 from etude.schema.records import failures_last
 
-# Rates that differ by exactly the limit must not fail by rounding.
-_ROUNDING = 1e-9
 _NOT_RELATIVE = dict.fromkeys(("max_rise", "max_drop", "max_ratio"))
 
 FALSE_VETOES = 0.1  # at most, if no slice is worse
@@ -25,53 +24,6 @@ _KEPT_OF_A_GUESS = 0.6
 _STEPS = 20  # a gain's size is rounded to so many
 _TIE = 1e-9
 _LONGEST_NAME = 60
-
-
-@dataclass(frozen=True)
-class GuardCheck:
-    """One guarded metric on both sides, and how it breaks its limit if it does."""
-
-    metric: str
-    baseline: float | None
-    candidate: float | None
-    breach: str | None  # in words
-
-
-def check_guards(
-    guards: dict[str, GuardSettings | None],
-    baseline: scores.Evaluation,
-    candidate: scores.Evaluation,
-) -> list[GuardCheck]:
-    """Checks each guard. A metric that was not reported breaches it: nothing shows it holds."""
-    before, after = baseline.measures, candidate.measures
-    checks = []
-    for metric, guard in guards.items():
-        if guard is None:
-            continue
-        breach: str | None
-        if metric not in after:
-            breach = f"{candidate.name} reported no '{metric}'. {suggest(metric, after)[:-1]}"
-        elif metric not in before and guard.is_relative:
-            breach = f"{baseline.name} reported no '{metric}' to compare with"
-        else:
-            breach = next(_breaches(metric, guard, before.get(metric, 0.0), after[metric]), None)
-        checks.append(GuardCheck(metric, before.get(metric), after.get(metric), breach))
-    return checks
-
-
-def _breaches(metric: str, guard: GuardSettings, before: float, after: float) -> Iterator[str]:
-    change = f"{metric} went from {before:.3g} to {after:.3g}"
-    if guard.min is not None and after < guard.min - _ROUNDING:
-        yield f"{metric} is {after:.3g}, under its min of {guard.min:g}"
-    if guard.max is not None and after > guard.max + _ROUNDING:
-        yield f"{metric} is {after:.3g}, over its max of {guard.max:g}"
-    if guard.max_rise is not None and after - before > guard.max_rise + _ROUNDING:
-        yield f"{change}, past its max_rise of {guard.max_rise:g}"
-    if guard.max_drop is not None and before - after > guard.max_drop + _ROUNDING:
-        yield f"{change}, past its max_drop of {guard.max_drop:g}"
-    # An endpoint that counts no tokens has a length of 0, of which there is no ratio.
-    if guard.max_ratio is not None and before > 0 and after / before > guard.max_ratio + _ROUNDING:
-        yield f"{change}, past its max_ratio of {guard.max_ratio:g}"
 
 
 @dataclass(frozen=True)
@@ -97,16 +49,26 @@ def compare_with_past(
     was = sum(before.values()) / len(before)
     # A metric that is newer than the promotion can only be held to its own limits.
     guards = {
-        metric: guard if metric in past.measures else guard.model_copy(update=_NOT_RELATIVE)
-        for metric, guard in gate.guards.items()
+        metric: guard if metric in past.values else guard.model_copy(update=_NOT_RELATIVE)
+        for metric, guard in gate.guards_across_machines.items()
         if guard
     }
-    findings = [check.breach for check in check_guards({**guards}, past, now) if check.breach]
-    if change.high < -gate.margin - _ROUNDING:
+    limited = {k: guard for k, guard in guards.items() if guard.limits or k not in now.values}
+    findings = [check.breach for check in check_guards(limited, past, now) if check.breach]
+    if change.high < -gate.margin - ROUNDING:
         went = f"its reward went from {was:.3f} to {was + change.mean:.3f}"
         interval = f"95% interval of the change {change.low:+.3f} to {change.high:+.3f}"
         findings.insert(0, f"{went} ({interval})")
     return RegressionCheck(was, change.mean, change.low, change.high, "; ".join(findings) or None)
+
+
+@dataclass(frozen=True)
+class PastCheck:
+    """How the version with the best record on a slice scores on it now."""
+
+    version_id: str
+    reward: float
+    has_fallen: bool
 
 
 @dataclass(frozen=True)
@@ -118,7 +80,8 @@ class SliceCheck:
     tasks: int
     baseline: float | None  # None with no tasks
     candidate: float | None
-    has_fallen: bool
+    has_fallen: bool  # from the rival's reward, or from its best past
+    past: PastCheck | None = None  # if the records gave reason to look
 
     @property
     def name(self) -> str:
@@ -127,35 +90,54 @@ class SliceCheck:
 
     @property
     def fall(self) -> str:
-        means = f"from {self.baseline:.3f} to {self.candidate:.3f}"
-        return f"'{self.name}' fell {means} on {self.tasks} tasks"
+        past = self.past if self.past and self.past.has_fallen else None
+        before = f"{past.reward:.3f} under {past.version_id}" if past else f"{self.baseline:.3f}"
+        return f"'{self.name}' fell from {before} to {self.candidate:.3f} on {self.tasks} tasks"
 
 
 def check_slices(
     slices: list[SliceTasks], paired: scores.PairedScores, no_veto: Collection[str] = ()
 ) -> list[SliceCheck]:
     """Tests each slice for a fall. `no_veto` names fields whose slices are only reported."""
-    gains, means = paired.gains, {}
-    for s in slices:
-        sides = (paired.before, paired.after) if s.task_ids else ()
-        means[s.field, s.value] = [fmean(side[name] for name in s.task_ids) for side in sides]
-    excused = {s.field for s in slices if any(is_called(s.field, name) for name in no_veto)}
-    level = FALSE_VETOES / max(1, sum(s.field not in excused for s in slices if s.task_ids))
+    gains, before, after = paired.gains, _means(slices, paired.before), _means(slices, paired.after)
+    tested = [s for s in slices if s.task_ids and not is_excused(s.field, no_veto)]
+    fallen = {
+        key
+        for s in tested
+        if after[key := (s.field, s.value)] < floor_of(key, before)
+        and chance_of_such_a_fall(gains[n] for n in s.task_ids) <= FALSE_VETOES / len(tested)
+    }
+    keys = {(s.field, s.value): len(s.task_ids) for s in slices}
+    return [SliceCheck(*k, n, before.get(k), after.get(k), k in fallen) for k, n in keys.items()]
 
-    def has_fallen(s: SliceTasks) -> bool:
-        if s.field in excused or chance_of_such_a_fall(gains[name] for name in s.task_ids) > level:
-            return False
-        # A rival that gives one answer to everything is perfect where that is right, by accident.
-        before, after = means[s.field, s.value]
-        others = [m[0] for (f, v), m in means.items() if m and f == s.field and v != s.value]
-        is_guess = others and min(others) >= 0 and fmean(others) <= _GUESSING * before
-        return not (is_guess and s.field != ARRIVAL and after >= _KEPT_OF_A_GUESS * before)
 
-    checks = []
+def are_safe(
+    slices: list[SliceTasks], paired: scores.PairedScores, no_veto: Collection[str] = ()
+) -> bool:
+    """Whether each slice is a standard error clear of a fall."""
+    gains, before, after = paired.gains, _means(slices, paired.before), _means(slices, paired.after)
     for s in slices:
-        before, after = means[s.field, s.value] or (None, None)
-        checks.append(SliceCheck(s.field, s.value, len(s.task_ids), before, after, has_fallen(s)))
-    return checks
+        if s.task_ids and not is_excused(s.field, no_veto):
+            error = float(np.std([gains[name] for name in s.task_ids])) / math.sqrt(len(s.task_ids))
+            if after[s.field, s.value] - error < floor_of((s.field, s.value), before) - _TIE:
+                return False
+    return True
+
+
+def _means(slices: list[SliceTasks], side: Mapping[str, float]) -> dict[Slice, float]:
+    return {(s.field, s.value): fmean([side[n] for n in s.task_ids]) for s in slices if s.task_ids}
+
+
+def is_excused(field: str, no_veto: Collection[str]) -> bool:
+    return any(is_called(field, name) for name in no_veto)
+
+
+def floor_of(key: Slice, rival: Mapping[Slice, float]) -> float:
+    """The reward that a candidate must keep on a slice, from the rival's on each."""
+    # A rival that gives one answer to everything is perfect where that is right, by accident.
+    others = [mean for other, mean in rival.items() if other[0] == key[0] and other != key]
+    is_guess = others and min(others) >= 0 and fmean(others) <= _GUESSING * rival[key]
+    return rival[key] * (_KEPT_OF_A_GUESS if is_guess and key[0] != ARRIVAL else 1)
 
 
 def chance_of_such_a_fall(gains: Iterable[float]) -> float:

@@ -138,9 +138,15 @@ class History:
         uses = Counter(event.detail["test_set"] for event in self.events() if event.kind == "tried")
         tries: Counter[str] = Counter()
         for test_set, count in uses.items():
-            tasks = read_json(self.folder / f"test_sets/{test_set}.json", _RESTORE)["tasks"]
-            tries.update(dict.fromkeys(tasks, count))
+            tries.update(dict.fromkeys(self.test_set(test_set), count))
         return tries
+
+    def test_set(self, name: str) -> list[str]:
+        return list(read_json(self.folder / f"test_sets/{name}.json", _RESTORE)["tasks"])
+
+    def next_try(self, tasks: Collection[str]) -> int:
+        tries = sum(map(History.tries_by_task, self.siblings), self.tries_by_task())
+        return 1 + max(tries[task] for task in tasks)
 
     def count_try(self, key: str, version_id: str, tasks: Collection[str], *, anew: bool) -> int:
         """This try's number: one more than any of its tasks has had.
@@ -156,9 +162,7 @@ class History:
                 elif event.detail.get("try_key") == key:
                     is_decided = True
             if number is None or (anew and is_decided):
-                tries = sum(map(History.tries_by_task, self.siblings), self.tries_by_task())
-                test_set = digest(sorted(tasks))
-                number = 1 + max(tries[task] for task in tasks)
+                number, test_set = self.next_try(tasks), digest(sorted(tasks))
                 self.update(f"test_sets/{test_set}.json", tasks=sorted(tasks))
                 self.add("tried", version_id, key, number=number, test_set=test_set)
             return number

@@ -15,8 +15,8 @@ from etude.evaluation.targets import read_evaluation
 from etude.evaluation.traffic import summarize_traffic
 from etude.gate.decision import Decision, title
 from etude.gate.promotion import champion_status
-from etude.gate.rule import confidence_at
 from etude.history.folder import History
+from etude.report.canary import newest_canary
 from etude.report.changes import changes, diffs, searches
 from etude.report.charts import gain_chart, learning_curve, ledger, length_curve, time_spent
 from etude.report.summary import verdict
@@ -52,6 +52,7 @@ def write_page(project: Project) -> None:
         lengths=lengths,
         is_traffic=is_traffic,
         traffic=summarize_traffic(project),
+        canary=newest_canary(history),
         champion_status=champion_status(history, decision),
         verdict=verdict(history, decision, metrics),
         gains=gain_chart(metrics, decision.trials, plan.gate.margin),
@@ -77,7 +78,6 @@ def _render(**values: object) -> str:
     )
     environment.filters |= {
         "called": title,
-        "confidence": confidence_at,
         "count": "{:,}".format,
         "duration": _duration,
         "episode_turns": episode_turns,

@@ -187,7 +187,9 @@ def test_nights_wait_for_a_canary_and_take_its_withdrawal_as_a_refusal(
     assert "`etude serve --version champion`" in unserved.message
 
     key = live_canary(project.history.events()).key
-    CanaryRecord(project.history, key).add_signs([Sign(Assignment.draw(key, "ann", 0.1), "reply", 1)])
+    CanaryRecord(project.history, key).add_signs(
+        [Sign(Assignment.draw(key, "ann", 0.1), "reply", 1)]
+    )
     assert "The canary v1 is being judged" in reason_to_wait(project.files, settings)
 
     next_week = time.time() + 7 * 86400

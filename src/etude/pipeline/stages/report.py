@@ -8,7 +8,6 @@ from etude.evaluation.results import read_results
 from etude.evaluation.scores import GainBounds, estimate_mean, pair
 from etude.gate.evidence import GateResult, run_gate
 from etude.report.summary import write_summary
-from etude.schema.design import HoldoutDesign
 from etude.schema.files import remove, write_json
 from etude.schema.identity import file_digest
 from etude.schema.layout import METRICS_FILE, START, Project
@@ -23,14 +22,14 @@ def report(project: Project) -> None:
     with work_folder(project, "report", *inputs) as work:
         remove(project.test(START).parent)
         outcome = run_gate(project, plan, results, work)
-        verdict = _verdict(outcome, plan, plan.design_in(project))
+        verdict = _verdict(outcome, plan)
         write_json(project.report / METRICS_FILE, verdict)
         outcome.decision.write(project.report)
         write_summary(project.report, results, plan, verdict, outcome.decision)
 
 
-def _verdict(outcome: GateResult, plan: ReportPlan, design: HoldoutDesign) -> Json:
-    baseline, tested = outcome.baseline, outcome.tested
+def _verdict(outcome: GateResult, plan: ReportPlan) -> Json:
+    baseline, tested, design = outcome.baseline, outcome.tested, outcome.design
     sides = baseline.rollouts, (tested or baseline).rollouts
     paired = pair(*sides, plan.evaluation.task.failure_reward, outcome.earned)
     before, after = (design.even(scores) for scores in (paired.before, paired.after))

@@ -4,9 +4,8 @@ import logging
 
 from etude.config.plans import TasksPlan
 from etude.data.splits import make_splits
-from etude.pipeline.splitting import (
-    split_history,
-)
+from etude.gate.outlook import log_outlook
+from etude.pipeline.splitting import split_history
 from etude.production.freezing import freeze
 from etude.schema.layout import Project
 from etude.schema.tables import TASKS
@@ -19,11 +18,8 @@ def tasks(project: Project) -> None:
     if plan.traffic:
         freeze(project, plan)
         return
-    past, sizes = (
-        split_history(project, plan.task, plan.data, plan.start),
-        (plan.val_tasks, plan.test_tasks),
-    )
-    splits = make_splits(plan.task, plan.data, *sizes, project.root, past, plan.slices)
+    past = split_history(project, plan.task, plan.data, plan.start)
+    splits = make_splits(plan.task, plan.data, *plan.sizes, project.root, past, plan.slices)
     for split, members in splits.tasks.items():
         TASKS.write(project.tasks(split), members)
     counts = ", ".join(f"{len(members)} {split}" for split, members in splits.tasks.items())
@@ -37,3 +33,4 @@ def tasks(project: Project) -> None:
         )
     if splits.unused:
         log.info("Unused, since they must be held out and their split is full: %d.", splits.unused)
+    log_outlook(project, splits.tasks["test"], splits.design)
