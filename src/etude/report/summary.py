@@ -8,7 +8,7 @@ from typing import Literal
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import RunResults
 from etude.gate.decision import Decision, hardest, title
-from etude.history.events import champion_id, promotable
+from etude.history.events import GateEvent, champion_id, live_canary, promotable
 from etude.history.folder import History
 from etude.schema.files import atomic, write_text
 from etude.schema.layout import SUMMARY_FILE
@@ -115,6 +115,8 @@ def verdict(history: History, decision: Decision, metrics: Json) -> tuple[str, T
         return "Rolled back", "plain", f"{name} {how}, and has been rolled back."
     if decision.outcome == "kept":
         return "Unchanged", "plain", f"No version beat {name}, which was the champion already."
+    if as_canary := _canary_verdict(events, decision):
+        return as_canary
     if decision.outcome == "undecided":
         if is_champion:
             return "Promoted", "good", f"{name} is the new champion, by your own decision."
@@ -127,6 +129,18 @@ def verdict(history: History, decision: Decision, metrics: Json) -> tuple[str, T
     if (waiting := promotable(events)) and waiting.key == decision.key:
         return "Waiting for you", "open", f"{name} passed the gate, with a test reward of {scores}."
     return "Not promoted", "plain", f"{name} passed the gate, but the champion has changed since."
+
+
+def _canary_verdict(events: list[GateEvent], decision: Decision) -> tuple[str, Tone, str] | None:
+    name, live = decision.candidate, live_canary(events)
+    if live and live.version == decision.version_id:
+        return "Canary", "open", f"{name} is a canary, and its users' feedback will decide."
+    last = next((e for e in reversed(events) if e.version == decision.version_id), None)
+    if last and last.kind == "canary_rolled_back":
+        return "Rolled back", "bad", f"{name} was served as a canary, and has been rolled back."
+    if last and "evidence" in last.detail and champion_id(events) == decision.version_id:
+        return "Promoted", "good", f"{name} is the new champion, since its users rate it better."
+    return None
 
 
 def _refusal(decision: Decision, metrics: Json) -> str:
