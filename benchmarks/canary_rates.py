@@ -32,7 +32,8 @@ class World:
     shift: float = 0.0  # of both versions' chance of a like, in mid-week
     regulars: float = 0.0  # the share of sessions from five users, who dislike all that they get
     eagerness: float = 1.0  # how many times as often the canary's users rate
-    slice_gain: float | None = None  # in place of `gain`, on one slice of five
+    slice_gain: float | None = None  # in place of `gain`, on one slice
+    slices: int = 5
     errors: tuple[float, float] = (0.02, 0.02)  # the champion's and the canary's
     length: float = 1.0  # how many times as long the canary's replies are
     looks: int = 4
@@ -40,7 +41,8 @@ class World:
 
 class Ending(NamedTuple):
     outcome: str
-    rated: int  # sessions whose ratings had been counted, on both sides
+    counted: int  # users whose ballots had closed, on both sides
+    given: int  # ratings, with those that were still waiting
     met: int  # users of the canary
 
 
@@ -51,7 +53,7 @@ def play(world, seed):
     terms = terms.model_copy(update={"deadline": WEEK + terms.wait_seconds})
     served = int(world.sessions * terms.deadline / WEEK)
     for number in range(1, served + 1):
-        now, topic = number / served * terms.deadline, draw.randrange(5)
+        now, topic = number / served * terms.deadline, draw.randrange(world.slices)
         is_regular = draw.random() < world.regulars
         side = Assignment.draw(str(seed), str(-draw.randrange(5) if is_regular else number), share)
         is_new = side.is_canary
@@ -67,19 +69,20 @@ def play(world, seed):
             if is_regular or draw.random() < world.rated * world.eagerness**is_new:
                 ratings.append(Rating(side, str(number), now, now + delay, score, {"topic": topic}))
         if number % (world.sessions // world.looks) == 0 or number == served:
-            verdict = judge(terms, [r for r in ratings if r.given_at <= now], signs, now)
+            given = [rating for rating in ratings if rating.given_at <= now]
+            verdict = judge(terms, given, signs, now)
             share = max(share, verdict.share)
             if verdict.outcome != "open":
                 break
-    evidence = verdict.evidence
-    return Ending(verdict.outcome, sum(evidence["rated"].values()), evidence["users"]["canary"])
+    counted, met = sum(verdict.evidence["rated"].values()), verdict.evidence["users"]["canary"]
+    return Ending(verdict.outcome, counted, len(given), met)
 
 
 def row(name, world, runs):
     endings = [play(world, seed) for seed in range(runs)]
     counts = Counter(ending.outcome for ending in endings)
     shares = [f"{counts[outcome] / runs:.1%}" for outcome in ("worse", "better")]
-    return name, str(runs), *shares, *(f"{median(e[at] for e in endings):,.0f}" for at in (1, 2))
+    return name, str(runs), *shares, *(f"{median(e[at] for e in endings):,.0f}" for at in (1, 2, 3))
 
 
 EQUAL = {
@@ -96,6 +99,7 @@ UNEQUAL = {
     "Worse by 0.2": replace(OFTEN, gain=-0.2, looks=42),
     "Worse by 0.4": replace(OFTEN, gain=-0.4),
     "Better by 0.2": World(gain=0.2, looks=14),
+    "The same, with 100 slices": World(gain=0.2, looks=14, slices=100),
     "Better by 0.1": World(gain=0.1, looks=7),
     "Better by 0.2, but worse by 0.6 on a slice": World(gain=0.2, slice_gain=-0.6, looks=14),
     "Fails half of its requests": World(errors=(0.02, 0.5), looks=840),
@@ -106,4 +110,5 @@ if __name__ == "__main__":
     runs = int(sys.argv[1]) if sys.argv[1:] else 500
     rows = [row(name, world, runs) for name, world in EQUAL.items()]
     rows += [row(name, world, runs // 5) for name, world in UNEQUAL.items()]
-    print(table([("The canary", "runs", "rolled back", "promoted", "rated", "met it"), *rows]))
+    heads = "The canary", "runs", "rolled back", "promoted", "counted", "given", "met it"
+    print(table([heads, *rows]))

@@ -78,9 +78,9 @@ def test_a_person_can_end_a_canary_either_way(waiting, capfd):
     assert "v1 is a canary for 10% of the users" in capfd.readouterr().out
     main(["promote"])
     waiting.prefer("abcdefghij")
-    second = waiting.run().version_id
+    waiting.run()
     main(["rollback"])
-    assert f"Rolled back the canary {second}" in capfd.readouterr().out
+    assert "v1 was rolled back as a canary, since you asked" in capfd.readouterr().out
     waiting.run()
     assert (waiting.champion, waiting.kinds[-1]) == (first, "canary_rolled_back")
     with pytest.raises(SystemExit):

@@ -102,6 +102,12 @@ def test_a_slice_that_falls_first_holds_back_a_gain_and_then_ends_it():
     assert verdict(gain + fall, no_veto=["topic"]).outcome == "better"
 
 
+def test_among_many_slices_one_that_looks_a_little_worse_holds_nothing_back():
+    gain = [r for n in range(40) for r in ratings(10, lambda side, _: side, 10 * n, tenant=str(n))]
+    fall = ratings(10, lambda side, _: 1 - side, first=400, tenant="unlucky")
+    assert verdict(gain + fall).outcome == "better"
+
+
 def test_ratings_that_close_after_the_deadline_decide_nothing():
     given = ratings(100, lambda side, _: side)
     assert verdict(given, now=3, deadline=4).outcome == "open"
@@ -113,6 +119,7 @@ def test_ratings_that_close_after_the_deadline_decide_nothing():
     [
         (lambda side: Sign(side, "error"), "got an error", {"guards_errors": False}),
         (lambda side: Sign(side, "broken"), "broke its schema", {"guards_errors": False}),
+        (lambda side: Sign(side, "abandoned"), "left before its end", {"guards_errors": False}),
         (lambda side: Sign(side, "reply", 500), "3 times as long", {"length_ratio": None}),
     ],
 )
@@ -136,4 +143,4 @@ def test_simulated_users_roll_back_a_worse_canary_and_seldom_an_equal_one():
     worse = replace(hard, gain=-0.2, shift=0, regulars=0, sessions=2400, looks=24)
     endings = [canary_rates.play(worse, seed) for seed in range(21)]
     assert {ending.outcome for ending in endings} == {"worse"}
-    assert sorted(ending.rated for ending in endings)[10] <= 200
+    assert sorted(ending.counted for ending in endings)[10] <= 200

@@ -12,7 +12,7 @@ import pytest
 from etude.config.gate import GateSettings
 from etude.engines.pool import ModelPool
 from etude.gate import canary, promotion
-from etude.history.backup import lacks
+from etude.history.backup import lacks, merge_backup
 from etude.history.events import champion_id, live_canary, promotable
 from etude.history.folder import History
 from etude.production.watching import CanaryWatch
@@ -236,15 +236,57 @@ def test_a_canary_that_fails_its_only_user_goes_too(site):
     )
 
 
-def test_a_canary_that_cannot_be_loaded_is_withdrawn(site):
+def test_a_canary_that_cannot_be_loaded_three_times_is_withdrawn(site, monkeypatch):
+    monkeypatch.setattr("etude.serving.champion._RETRY_SECONDS", 0)
     server, site.scripts["new"] = site.server(), MemoryError("out of memory")
     site.start_canary()
     assert {met(server, name) for name in NAMES[:8]} == {"base"}
+    for kind in ("canary_started", "canary_started", "canary_withdrawn"):
+        site.tick()
+        assert site.last.kind == kind
+    assert "out of memory" in site.last.detail["reason"]
+
+
+def test_a_canary_that_has_lost_its_tool_format_goes(site):
+    site.scripts["new"] = '<tool_call>{"name": "add", "argu'
+    site.start_canary(share=0.1)
+    server, tools = site.server(record=False), [{"type": "function", "function": {"name": "add"}}]
+    for name in map(str, range(100)):
+        server.chat(user=name, tools=tools)
     site.tick()
-    assert (site.last.kind, "out of memory" in site.last.detail["reason"]) == (
-        "canary_withdrawn",
-        1,
-    )
+    assert "broke its schema" in site.last.detail["reason"]
+
+
+def test_a_client_that_gives_up_on_a_reply_is_a_sign(site):
+    site.start_canary()
+    site.scripts["base"] = site.scripts["new"] = ["a", pause := Pause(), "b"]
+    server = site.server(record=False)
+    with server.chat(user="ann", stream=True):
+        assert pause.reached.wait(PATIENCE)
+    signs = eventually(server.router.take_signs)
+    pause.over.set()
+    assert [sign.kind for sign in signs] == ["abandoned"]
+
+
+def test_a_session_that_asks_a_new_server_for_templates_keeps_its_version(site):
+    one, names = site.server(), NAMES[:8]
+    assert {met(one, name, name) for name in names} == {"base"}
+    site.start_canary()
+    two = site.server()
+    for name in names:
+        found = two.http.get("/v1/resources", headers={"X-Etude-Session": name}).json()
+        assert (found["prompt"]["template"], met(two, name, name)) == ("base", "base")
+
+
+def test_a_rollback_just_after_the_servers_own_spares_the_champion(site):
+    site.start_canary("good")
+    promotion.promote(site.history)
+    site.start_canary("bad")
+    rate_all([site.server()], "good")
+    site.tick()
+    assert promotion.roll_back(site.history).version == "bad"
+    assert champion_id(site.history.events()) == "good"
+    assert promotion.roll_back(site.history).version == "good"
 
 
 def test_a_canary_that_cannot_be_judged_answers_nobody_meanwhile(site, monkeypatch):
@@ -273,11 +315,31 @@ def test_nights_wait_for_a_canary_with_users_until_its_deadline(site, monkeypatc
     assert (site.last.kind, "deadline" in site.last.detail["reason"]) == ("canary_withdrawn", True)
 
 
-def test_copies_that_reach_one_verdict_apart_have_not_parted(site, tmp_path):
-    site.start_canary()
+@pytest.fixture
+def copy(site, tmp_path):
+    site.start_canary(share=0.1)
     other = History(tmp_path / "copy")
     for event in site.history.events():
         other.append(event)
-    for history in (site.history, other):
-        canary.end(history, live_canary(history.events()), "promoted", "its users said so")
-    assert not lacks(site.history, other.events())
+    return other
+
+
+def end(history, kind):
+    canary.end(history, live_canary(history.events()), kind, "its users said so")
+
+
+def test_copies_that_reach_one_verdict_apart_have_not_parted(site, copy):
+    site.history.add("canary_grew", "new", "key-new", share=0.2, evidence={})
+    end(site.history, "promoted"), end(copy, "promoted")
+    assert not lacks(site.history, copy.events())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_copys_rollback_overrules_anothers_promotion(site, copy, order, monkeypatch):
+    monkeypatch.setattr("etude.history.backup._check_whole", lambda _: None)
+    end(site.history, "promoted"), end(copy, "canary_rolled_back")
+    first, second = (site.history, copy)[::order]
+    for taker, giver in ((first, second), (second, first)):
+        merge_backup(taker, giver.folder)
+        assert champion_id(taker.events()) is None
+    assert not lacks(first, second.events())

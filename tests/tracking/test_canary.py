@@ -26,9 +26,9 @@ def passed(nights):
 
 @pytest.fixture
 def decide(nights, passed):
-    def add(kind, share=0.1, evidence=EVIDENCE):
+    def add(kind, share=0.1):
         detail = passed.detail | {"reason": f"It's {kind}.", "share": share}
-        detail |= {} if kind == "canary_started" else {"evidence": evidence}
+        detail |= {} if kind == "canary_started" else {"evidence": EVIDENCE}
         return nights.history.add(kind, passed.version, passed.key, **detail)
 
     add("canary_started")
@@ -80,11 +80,11 @@ def test_a_stale_copy_brings_back_no_canary(nights, decide, store, copy_of_night
     clone = copy_of_nights("clone")
     clone.track_with(uri=nights.uri)
     clone.history.update("events.json", **nights.history.read("events.json"))
-    decide("canary_rolled_back", evidence={"slices": "x" * 200_000})
+    decide("canary_rolled_back")
     assert sync(nights.files) and sync(clone.files)
     state, steps = told(store)
     assert (aliases(store), state) == ({"champion": 1}, "rolled_back")
-    assert "events.json" in steps[-1]["evidence"]
+    assert steps[-1]["evidence"] == EVIDENCE
 
 
 def test_a_rolled_back_canary_is_not_adopted(nights, decide, store, caplog):

@@ -43,9 +43,9 @@ class ReplyParser:
         try:
             around, uses = self.tool_format.read(content) if tools else (content, [])
         except ValueError:
-            return AssistantMessage(content, reasoning)
+            return AssistantMessage(content, reasoning, has_malformed_call=True)
         if not all(name in tools for name, _ in uses):
-            return AssistantMessage(content, reasoning)
+            return AssistantMessage(content, reasoning, has_malformed_call=True)
         calls = [
             ToolCall(f"call_{digest(seed, at)}", name, json.dumps(given, ensure_ascii=False))
             for at, (name, given) in enumerate(uses)

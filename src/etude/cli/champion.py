@@ -30,8 +30,12 @@ def promote(project: Path) -> None:
 def rollback(project: Path) -> None:
     with _changing_champion(Project(project)) as history:
         undone = promotion.roll_back(history)
-        what = f"{'the canary ' * (undone.kind != 'rolled_back')}{undone.version}"
-        print(f"Rolled back {what}. {promotion.champion_status(history)}", flush=True)
+        status = promotion.champion_status(history)
+        if undone.kind == "rolled_back":
+            print(f"Rolled back {undone.version}. {status}", flush=True)
+        else:
+            again = " Run this again to undo its promotion." * bool(history.champion)
+            print(f"{undone.detail['reason']} {status}{again}", flush=True)
 
 
 @contextmanager

@@ -21,13 +21,18 @@ from etude.schema.canary import Assignment, Rating, Sign
 from etude.schema.records import Json
 
 # The chances of rolling back an equal canary, which add up to 5%.
-_ON_THE_WHOLE, _ON_SLICES, _ON_EACH_SIGN = 0.04, 0.007, 0.001
+_ON_THE_WHOLE, _ON_SLICES, _ON_EACH_SIGN = 0.04, 0.006, 0.001
 _FULL_SHARE = 0.5  # at which the two sides are told apart soonest
 _GROWTH = 3.0  # the share doubles each time that the evidence grows so many times
 _DOUBT = 3.0  # so much evidence against one slice holds back growth and promotion
 _FEWEST_IN_A_SLICE = 10
 _LONGEST_NAME = 60
 _TRAIL_POINTS = 50
+_FAULTS = {
+    "error": "an error",
+    "broken": "a reply that was blank or broke its schema",
+    "abandoned": "a reply that they left before its end",
+}
 
 Outcome = Literal["open", "better", "worse", "expired"]
 
@@ -77,7 +82,8 @@ def judge(
         for name, test, level in slices
         if test.worse.max() >= 1 / level
     )
-    is_doubted = any(test.worse[-1] >= _DOUBT for _, test, _ in slices)
+    # Among many slices, some look bad by luck.
+    is_doubted = any(test.worse[-1] >= max(_DOUBT, len(slices)) for _, test, _ in slices)
     best = 1.0 if is_doubted else whole.better.max()
     share = min(_FULL_SHARE, terms.share * 2 ** int(np.log(best) / np.log(_GROWTH)))
     outcome: Outcome = "open"
@@ -196,8 +202,7 @@ def _objections_to_signs(terms: CanaryTerms, signs: Sequence[Sign]) -> Iterator[
     firsts: dict[str, dict[str, Sign]] = defaultdict(dict)
     for sign in signs:
         firsts[sign.kind].setdefault(sign.assignment.unit, sign)
-    faults = {"error": "an error", "broken": "a reply that was blank or broke its schema"}
-    for kind, fault in faults.items() if terms.guards_errors else ():
+    for kind, fault in _FAULTS.items() if terms.guards_errors else ():
         side, share = _sides([sign.assignment for sign in firsts[kind].values()])
         if wealth(side - share, share).max(initial=1) >= 1 / _ON_EACH_SIGN:
             counts = f"{side.sum():,.0f} of its users, and {(1 - side).sum():,.0f}"

@@ -1,6 +1,7 @@
 """Acts on the gate's decisions: keeps what passed, promotes it, and undoes that."""
 
 import os
+import time
 
 from etude.config.gate import GateSettings
 from etude.config.plans import ReportPlan
@@ -14,6 +15,7 @@ from etude.history.events import (
     live_canary,
     promotable,
     promotions,
+    undone_to,
     was_rolled_back,
 )
 from etude.history.folder import History
@@ -23,6 +25,8 @@ from etude.schema.files import unreadable
 from etude.schema.layout import START, Project
 from etude.schema.tables import TASKS, are_whole
 from etude.schema.version import Version, check_intact
+
+_SAME_INCIDENT_SECONDS = 3600
 
 
 def apply_decision(project: Project, decision: Decision, gate: GateSettings) -> None:
@@ -113,16 +117,25 @@ def _why_none(history: History) -> str:
 def roll_back(history: History) -> GateEvent:
     """Ends the canary if there is one, and otherwise undoes the last promotion."""
     with history.locked():
-        live = live_canary(history.events())
-        if ended := live and canary.end(history, live, "canary_rolled_back", "you asked for that"):
+        if live := live_canary(history.events()):
+            canary.end(history, live, "canary_rolled_back", "you asked for that")
+        # A server may have been quicker than the person, who did not mean the champion.
+        if (ended := _canary_just_ended(history)) and history.local.get("undone") != ended.key:
+            history.note(undone=ended.key)
             return ended
         if not (standing := promotions(history.events())):
             raise NotFound("this project has no champion, so there is nothing to roll back.")
-        *earlier, last = standing
-        to = earlier[-1].version if earlier else last.detail["origin"]
-        if to:
+        last = standing[-1]
+        if to := undone_to(standing):
             history.stored(to).verified()
         return history.add("rolled_back", last.version, candidate=last.detail["candidate"], to=to)
+
+
+def _canary_just_ended(history: History) -> GateEvent | None:
+    steps = (e for e in reversed(history.events()) if e.kind not in ("tried", "refused"))
+    if (last := next(steps, None)) and last.kind in ("canary_rolled_back", "canary_withdrawn"):
+        return last if time.time() < last.at + _SAME_INCIDENT_SECONDS else None
+    return None
 
 
 def adopt(history: History, version_id: str) -> bool:

@@ -104,7 +104,7 @@ def add_serving_routes(
     model: Model,
     token: str | None,
     prefix: str = "",
-    templates: Callable[[Request], Mapping[str, PromptTemplate]] = lambda _: {},
+    templates: Callable[[Request], Awaitable[Mapping[str, PromptTemplate]]] | None = None,
     receive: Callable[[Request, ApiRequest], tuple[Model, CallRecorder]] | None = None,
 ) -> None:
     """`receive` gives a request a model of its own, and a recorder."""
@@ -118,8 +118,9 @@ def add_serving_routes(
         # A page whose own name has been pointed at loopback sends no Origin with a GET.
         if not token and not is_loopback(request.url.hostname or ""):
             raise ApiError(403, "forbidden", f"Ask 127.0.0.1, or set {TOKEN_VARIABLE}.")
+        found = await templates(request) if templates else {}
         # Masked, as the model read them when it was scored.
-        return JSONResponse(Redactor()({n: asdict(t) for n, t in templates(request).items()}))
+        return JSONResponse(Redactor()({n: asdict(t) for n, t in found.items()}))
 
     async def answer(kind: type[ApiRequest], request: Request) -> Response:
         await authorize(request)

@@ -6,7 +6,7 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from etude.history.events import GateEvent, shipped_id
+from etude.history.events import GateEvent, overruling, shipped_id
 from etude.history.folder import EVENTS_FILE, REWARDS_FILE, History
 from etude.history.splits import SPLITS_FILE, TASKS_FOLDER, record_trained
 from etude.schema.errors import Damaged, InputError, Mismatch
@@ -66,7 +66,8 @@ def merge_backup(history: History, source: Path) -> None:
         history.invalidate_track()
         # Last, so that an interruption leaves the history as it was.
         own += _without(history.events(), ours + theirs)  # added while the backup was checked
-        history.update(EVENTS_FILE, events=[*map(asdict, theirs + own)])
+        merged = theirs + own
+        history.update(EVENTS_FILE, events=[*map(asdict, merged + overruling(merged))])
     log.info("Took the champion and the gate's tries from %s.", source)
 
 
@@ -103,8 +104,8 @@ def _without(events: list[GateEvent], others: list[GateEvent]) -> list[GateEvent
 
 def _identity(event: GateEvent) -> tuple[object, ...]:
     # Copies that share a bucket reach the same verdict on a canary, each in its own time.
-    when = (event.key, event.detail["share"]) if "evidence" in event.detail else event.at
-    return event.kind, event.version, when
+    when = event.key if "evidence" in event.detail else event.at
+    return event.kind, event.version, when, event.kind == "canary_grew" and event.detail["share"]
 
 
 def _is_adoption(event: GateEvent) -> bool:

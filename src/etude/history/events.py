@@ -1,6 +1,6 @@
 """The events of a project's history, and what follows from them: the champion and the canary."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from etude.schema.records import Json
@@ -44,6 +44,21 @@ def shipped_id(events: list[GateEvent]) -> str | None:
     """The champion; or once the first has been rolled back, the v0 that it was trained from."""
     undone = [event.detail["to"] for event in events if event.kind == "rolled_back"]
     return champion_id(events) or (undone[-1] if undone else None)
+
+
+def undone_to(standing: list[GateEvent]) -> str | None:
+    """What is shipped once the last of these promotions is rolled back."""
+    return standing[-2].version if standing[1:] else standing[0].detail["origin"]
+
+
+def overruling(events: list[GateEvent]) -> list[GateEvent]:
+    """The rollback that is due if one copy promoted a canary which another rolled back."""
+    standing = promotions(events)
+    return [
+        replace(event, kind="rolled_back", detail=event.detail | {"to": undone_to(standing)})
+        for event in events
+        if event.kind == "canary_rolled_back" and standing and event.key == standing[-1].key
+    ]
 
 
 def was_rolled_back(events: list[GateEvent], version: str) -> bool:

@@ -39,5 +39,5 @@ class Sign(NamedTuple):
     """What a server sees of a user's reply without any feedback."""
 
     assignment: Assignment
-    kind: Literal["reply", "error", "broken"]
+    kind: Literal["reply", "error", "broken", "abandoned"]
     tokens: int = 0

@@ -112,6 +112,7 @@ class AssistantMessage:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    has_malformed_call: bool = field(default=False, compare=False)  # which stayed in `content`
 
     def to_json(self) -> Json:
         others = {"reasoning": self.reasoning, "tool_calls": tuple(self.tool_calls)}

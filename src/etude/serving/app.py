@@ -42,8 +42,8 @@ def server_app(
         recorded = recording.health if recording else {"recording": False}
         return {"version": version(), **canary, **recorded}
 
-    def templates(request: Request) -> Mapping[str, PromptTemplate]:
-        caller = Caller.of(request, {})
+    async def templates(request: Request) -> Mapping[str, PromptTemplate]:
+        await Visit(router, caller := Caller.of(request, {})).recall()
         served = router.champion and router.version(router.seat(caller.voter, caller.session)[0])
         return served.templates() if served else {}
 

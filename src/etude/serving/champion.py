@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _HISTORY_SECONDS = 0.25
 _ALIAS_SECONDS = 5
 _RETRY_SECONDS = 60
+_CANARY_LOADS = 3  # since one server's passing fault must not end it for all
 _HANDOVER_SECONDS = 3600  # for which sessions may keep the last champion
 
 
@@ -45,6 +47,7 @@ class ChampionFollower:
         self._stand_in = cache(stand_in)
         self._first = self._version(self._champion_id(events) or champion_of(project).card.id)
         self._retry_at: dict[str, float] = {}
+        self._failed_loads = Counter[str]()
         self.unfit: dict[str, str] = {}  # why a canary cannot be loaded, by its key
         self.is_unwatched = False  # so no canary may answer
 
@@ -101,7 +104,10 @@ class ChampionFollower:
             if version_id == lineup.champion:
                 log.warning("Warning: the champion could not be loaded: %s", error)
             elif lineup.canary and version_id == lineup.canary.version:
-                self.unfit[lineup.canary.key] = str(error).rstrip(".")
+                log.warning("Warning: the canary could not be loaded: %s", error)
+                self._failed_loads[key := lineup.canary.key] += 1
+                if isinstance(error, TooLarge) or self._failed_loads[key] >= _CANARY_LOADS:
+                    self.unfit[key] = str(error).rstrip(".")
 
     def _champion_id(self, events: list[GateEvent]) -> str | None:
         return shipped_id(events) or self._before_any_champion(events)

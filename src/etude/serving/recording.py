@@ -99,8 +99,7 @@ class _VersionRecorder(CallRecorder):
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
         self._note.prompt_tokens = sum(reply.prompt_tokens for reply in replies if reply)
         self._note.completion_tokens = sum(reply.completion_tokens for reply in replies if reply)
-        if (first := replies[0]) and first.finish_reason != "disconnected":
-            self._visit.ended(first)
+        self._visit.ended(replies[0])
 
     async def failed(self, error: ApiError) -> None:
         if error.code != "stopping":
@@ -127,6 +126,9 @@ class _TrafficRecorder(_VersionRecorder):
 
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
         await super().answered(replies, was_heard)
+        await self._keep(replies, was_heard)
+
+    async def _keep(self, replies: list[Reply | None], was_heard: bool) -> None:
         self._recording.pending.pop(self._note.receipt, None)
         writer = self._recording.writer
         if calls := [self._served(at, said, was_heard) for at, said in enumerate(replies) if said]:
@@ -140,7 +142,7 @@ class _TrafficRecorder(_VersionRecorder):
         await super().failed(error)
         # A stream may have shown the start of its reply.
         if self._note.receipt in self._recording.pending:
-            await self.answered([answer.break_off() for answer in self._answers], was_heard=False)
+            await self._keep([answer.break_off() for answer in self._answers], was_heard=False)
 
     def _served(self, choice: int, reply: Reply, was_heard: bool) -> ServedCall:
         query, author = self._asked[choice], self._answers[choice].author

@@ -164,10 +164,12 @@ class Router:
                 self._session_seen_at[seat.version] = time.time()
             return seat
 
-    def note(self, side: Assignment, query: Query, outcome: Reply | ApiError) -> None:
-        """Keeps what the end of a request shows of its side, for `take_signs`."""
+    def note(self, side: Assignment, query: Query, outcome: Reply | ApiError | None) -> None:
+        """Keeps what the end of a request shows of its side. None is a client that left."""
         if isinstance(outcome, ApiError):
             signs = [Sign(side, "error")]
+        elif outcome is None or outcome.finish_reason == "disconnected":
+            signs = [Sign(side, "abandoned")]
         else:
             signs = [Sign(side, "reply", outcome.completion_tokens)]
             signs += [Sign(side, "broken")] * _is_broken(query, outcome)
@@ -190,4 +192,5 @@ class Router:
 def _is_broken(query: Query, reply: Reply) -> bool:
     # Under a grammar, only a reply that is cut off can break the schema.
     is_cut_off = query.is_constrained and reply.finish_reason == "length"
-    return is_cut_off or not (reply.message.content.strip() or reply.message.tool_calls)
+    said = reply.message
+    return is_cut_off or said.has_malformed_call or not (said.content.strip() or said.tool_calls)

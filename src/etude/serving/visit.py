@@ -66,7 +66,7 @@ class Visit:
                 self.seat = router.seat(voter, caller.session)
             return router.model(self.seat.version).begin(query, seed, on_progress)
 
-    def ended(self, outcome: Reply | ApiError) -> None:
+    def ended(self, outcome: Reply | ApiError | None) -> None:
         if self.seat and self.seat.assignment and not self._query.counts_only:
             self._router.note(self.seat.assignment, self._query, outcome)
 

@@ -16,7 +16,6 @@ CANARY = "canary"
 TIME_TAG = "etude.canary_at"
 
 _STATE_TAG = "canary.state"
-_LONGEST_TAG = 100_000  # MLflow refuses a longer one
 _DECISIONS = {
     "canary_grew": "grew",
     "canary_rolled_back": "rolled_back",
@@ -41,9 +40,7 @@ class CanaryStep:
         """Its own tag, whose name sorts by time, and the state that it leaves the canary in."""
         time = datetime.fromtimestamp(self.at, UTC)
         values = {"time": time.isoformat(), "decision": self.decision, "reason": self.reason}
-        told = values | {"share": self.share, "evidence": self.evidence}
-        if len(text := json.dumps(told)) > _LONGEST_TAG:
-            text = json.dumps(told | {"evidence": "Too long for a tag. See history/events.json."})
+        text = json.dumps(values | {"share": self.share, "evidence": self.evidence})
         state = "live" if self.decision in ("started", "grew") else self.decision
         return {f"canary.{time:%Y%m%dT%H%M%S.%fZ}.{self.decision}": text, _STATE_TAG: state}
 
