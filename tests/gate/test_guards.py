@@ -83,6 +83,10 @@ def test_failing_on_the_hard_tasks_does_not_keep_a_metric_up():
     assert not check(alike, alike, max_drop=0).breach
 
 
+def test_a_candidates_outlier_does_not_lift_its_own_limit():
+    assert check([None] * 10 + [1] * 190, [50] + [3] * 199, max_ratio=1.2).baseline == 1
+
+
 def test_a_failure_does_not_count_in_a_metric_of_another_kind_of_task():
     before = [1] * 50 + [{}] * 50
     assert check(before, [1] * 50 + [None] * 50, min=1).candidate == 1
@@ -97,7 +101,10 @@ def test_the_default_guards_catch_a_version_that_is_far_slower_or_dearer():
     assert breaches(side(), side(seconds=20)) == [
         "latency went from 1 to 20, past its max_ratio of 5"
     ]
-    assert breaches(side(), side(read=60)) == ["tokens went from 10 to 60, past its max_ratio of 5"]
+    assert breaches(side(read=50), side(read=2400)) == [
+        "tokens went from 50 to 2,400, past its max_ratio of 5"
+    ]
+    assert not breaches(side(), side(read=1030))  # as a rewritten prompt may be
 
 
 @pytest.mark.parametrize(

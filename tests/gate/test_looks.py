@@ -94,6 +94,12 @@ def test_the_more_records_the_best_was_chosen_from_the_more_a_fall_must_show():
     assert tried(*sides, [best] + [solves(4, 7)] * 20).passed
 
 
+def test_an_earlier_champion_that_cannot_run_again_is_named():
+    old = PastVersion.of("old", evaluation("old", solves(4, 10), IDS).rollouts, DESIGN.slices)
+    trial = run_test(Gate(GateSettings(), DESIGN), solves(5, 6), solves(9, 6), 0.002, past=[old])
+    assert "than old, which failed to run again" in Gate.explain(trial, "the champion", 1)
+
+
 def test_a_slice_may_recover_by_steps_and_give_up_an_old_guess():
     assert tried(solves(5, 2), solves(9, 5), [solves(4, 10)]).passed
     assert tried(solves(5, 7), solves(9, 7), [solves(0, 10)]).passed

@@ -44,6 +44,18 @@ def test_it_does_not_grow_by_taking_the_new_tasks_that_training_needs(split):
     assert (len(test), sum(n >= 3000 for n in test)) == (200, pytest.approx(24, abs=1))
 
 
+@pytest.mark.parametrize(("promotes", "kept"), [(False, 0), (True, 200)])
+def test_worn_tasks_give_way_to_any_that_were_never_trained_on(split, tmp_path, promotes, kept):
+    first, history = split(900, promotes=promotes), History(tmp_path / "history")
+    tasks = read_split_history(history, DataSettings()).splits["test"]
+    for night in range(30):
+        assert night not in (0, 29) or split(900) == first
+        history.count_try(str(night), "version", tasks, anew=True)
+    second = split(900)
+    assert (len(second), len(second & first)) == (200, kept)
+    assert split(900) == second
+
+
 def test_a_file_of_test_tasks_is_used_whole(split, tmp_path):
     (tmp_path / "test.json").write_text(json.dumps([{"n": -n} for n in range(1, 451)]))
     assert len(split(300, test_path="test.json")) == 450

@@ -44,7 +44,7 @@ class CanarySettings(Section):
 _DEFAULT_GUARDS = {
     "error_rate": {"max_rise": 0.05},
     "length": {"max_ratio": 3},
-    "tokens": {"max_ratio": 5},
+    "tokens": {"max_ratio": 5, "slack": 2000},  # which leaves room for a rewritten prompt
     # The two sides run one after the other, and a shared machine may slow down in between.
     "latency": {"max_ratio": 5, "slack": 10, "judge_by": "best_case"},
 }
@@ -53,7 +53,7 @@ _DEFAULT_GUARDS = {
 class GateSettings(Section):
     margin: NonNegative = 0.0
     risk: Annotated[float, Field(gt=0, le=0.5)] = 0.05  # of promoting a version that is no better,
-    period_days: Annotated[float, Field(ge=1)] = 30  # in this many days
+    period_days: Annotated[float, Field(ge=1)] = 30  # at first, and again in so many days
     reward_range: tuple[float, float] = (0.0, 1.0)
     guards: dict[str, GuardSettings | None] = Field({}, validate_default=True)
     no_veto: list[str] = []

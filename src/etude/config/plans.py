@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from etude.config import settings
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
 from etude.config.gate import GateSettings
-from etude.config.sampling import TEST_SIZES
 from etude.config.section import Limit, Section
 from etude.schema.design import HoldoutDesign
 from etude.schema.files import read_json, write_json
@@ -81,22 +80,10 @@ class TasksPlan(Plan):
     task: settings.TaskSettings
     data: settings.DataSettings
     val_tasks: int
-    test_tasks: int
-    fits_test: bool = Field(False, exclude_if=operator.not_)  # to the data, up to `test_tasks`
+    test_tasks: int | None
     slices: list[str] = Field(default_factory=list)
     start: str | None = None  # a checkpoint, whose training tasks are never held out
     traffic: FreezePlan | None = Field(None, exclude_if=operator.not_)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_an_open_size(cls, values: Any) -> Any:
-        is_open = values.get("test_tasks", 0) is None
-        return values | {"test_tasks": TEST_SIZES[-1], "fits_test": True} if is_open else values
-
-    @property
-    def sizes(self) -> tuple[int, int | None]:
-        """`evaluate.val_tasks` and `evaluate.test_tasks`."""
-        return self.val_tasks, None if self.fits_test else self.test_tasks
 
 
 class SetupPlan(Plan):

@@ -18,6 +18,7 @@ SLICE_TASKS = 25
 _SMALL_SLICE_TASKS = 12
 _MANY_FAMILIES = 10
 _UNEVEN_SHARE = 0.1
+_WORN_AFTER = 30  # tries, by when champions have been chosen to suit a task
 # How many times the bound counts a family that it has not seen, at a first try.
 _UNSEEN_WEIGHT = 3.7
 HELD_OUT: tuple[Split, Split] = ("test", "val")
@@ -29,7 +30,7 @@ class SplitHistory:
 
     splits: Mapping[str, list[str]] = field(default_factory=dict)
     trained: Set[str] = frozenset()  # by `start`, or by a version that passed the gate
-    tried: Set[str] = frozenset()  # by the gate
+    tries: Mapping[str, int] = field(default_factory=dict)  # of the gate
     batches: Sequence[FirstSeenTasks] = ()
     foreign: Sequence[FirstSeenTasks] = ()  # those of `start`, and of other experiments
 
@@ -119,8 +120,10 @@ class HoldoutSplitter:
             asked = catalog.asked_in(past.splits.get(name, []))
             return {self._family[t.task_id] for t in self._tasks if catalog.question(t) in asked}
 
-        place = {task_id: at for at, task_id in enumerate(past.splits.get(split, []))}
-        asked_here, tried = catalog.asked_in(place), catalog.asked_in(past.tried)
+        worn = {name for name, count in past.tries.items() if count >= _WORN_AFTER}
+        own = (name for name in past.splits.get(split, []) if split != "test" or name not in worn)
+        place = {task_id: at for at, task_id in enumerate(own)}
+        asked_here, tried = catalog.asked_in(place), catalog.asked_in(past.tries.keys())
         held = {q: catalog.ids(t) for t in pool if (q := catalog.question(t)) in asked_here}
         places = {q: min(map(place.__getitem__, place.keys() & ids)) for q, ids in held.items()}
         here, in_training = families_in(split), families_in("train")

@@ -34,6 +34,7 @@ class Comparison:
     risk: float | None = None  # that the true gain is under `lower_bound`
     unseen: int = 0  # test tasks that were not run, since these settled it
     extras: int | None = None  # tasks that were run for their slices alone
+    not_rerun: list[str] = field(default_factory=list)  # earlier champions that failed to run
 
     @property
     def breaches(self) -> list[str]:

@@ -126,9 +126,9 @@ def _sides(
     Otherwise a version could keep its mean up by failing on the tasks that would bring it down.
     """
     both = [side for side in (baseline, candidate) if metric in side.values]
-    seen = {value for side in both for value in side.values[metric] if value is not None}
-    seen |= {0.0, 1.0} if seen <= {0, 1} else {0.0}
-    worst, span = max(seen) if high_is_bad else min(seen), max(seen) - min(seen)
+    # Only its own values stand in for the rival's, or one of the candidate's could lift the limit.
+    seen = [_seen(metric, [baseline] if len(both) == 2 else []), _seen(metric, both)]
+    worst, span = [*map(max if high_is_bad else min, seen)], max(seen[1]) - min(seen[1])
     rows = [[*zip(side.rollouts, side.values[metric], strict=True)] for side in both]
     # Some metrics are only for one kind of task.
     reporting = {r.task_id for side in rows for r, value in side if value is not None}
@@ -138,10 +138,15 @@ def _sides(
         for rollout, value in rows[side]:
             task_id, has_failed = rollout.task_id, rollout.status is not Status.SUCCEEDED
             if value is not None or (has_failed and (is_for_all or task_id in reporting)):
-                yield families.get(task_id, task_id), worst if value is None else value
+                yield families.get(task_id, task_id), worst[side] if value is None else value
 
     before = _Side.of([*values(0)], span) if len(both) == 2 else _NOBODY
     return before, _Side.of([*values(-1)], span)
+
+
+def _seen(metric: str, sides: list[Evaluation]) -> set[float]:
+    seen = {value for side in sides for value in side.values[metric] if value is not None}
+    return seen | ({0.0, 1.0} if seen <= {0, 1} else {0.0})
 
 
 def _half_width(after: _Side, before: _Side, weight: float) -> float:
@@ -166,6 +171,7 @@ def _in_words(
     metric: str, key: str, limit: float, before: float, after: float, is_past: bool
 ) -> str:
     is_relative = key not in ("min", "max")
-    found = f"went from {before:.3g} to {after:.3g}" if is_relative else f"is {after:.3g}"
+    then, now = (f"{mean:,.0f}" if abs(mean) >= 100 else f"{mean:.3g}" for mean in (before, after))
+    found = f"went from {then} to {now}" if is_relative else f"is {now}"
     side = {"min": "under", "max": "over"}.get(key, "past")
     return f"{metric} {found}, {'' if is_past else 'and may be '}{side} its {key} of {limit:g}"

@@ -6,13 +6,11 @@ import time
 from statistics import NormalDist
 
 from etude.config.gate import GateSettings
-from etude.config.plans import ReportPlan
+from etude.data.holdout import Splits
 from etude.gate.risk import risk_of_last
 from etude.history.folder import History
 from etude.history.tries import Try, tries_before
 from etude.schema.design import HoldoutDesign
-from etude.schema.layout import Project
-from etude.schema.records import Task
 
 __fingerprint__ = False  # it only says what a later stage could find
 
@@ -21,8 +19,8 @@ log = logging.getLogger(__name__)
 _POWER = 0.8
 
 
-def log_outlook(project: Project, tasks: list[Task], design: HoldoutDesign) -> None:
-    gate, history = ReportPlan.read(project.plan("report")).gate, History.of(project)
+def log_outlook(history: History, gate: GateSettings, splits: Splits) -> None:
+    tasks, design = splits.tasks["test"], splits.design
     counted = design.counted(tasks)
     coming = Try(time.time(), history.next_try(counted))
     risk = risk_of_last([*tries_before(history, counted), coming], gate)

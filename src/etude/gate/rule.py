@@ -171,13 +171,16 @@ class Gate:
         """Compares each slice that may have been forgotten with the version that was best at it."""
         past, checks, paired = examiner.past, trial.slices, self._paired(found.rivals[0], found)
         doubted = suspects(past, self.design.slices, paired, self.settings.no_veto, errors=1.5)
+        not_rerun = []
         for version_id, slices in doubted.items():
             ids = {task_id for each in slices for task_id in each.task_ids}
             if then := examiner.rerun(version_id, sorted(ids)):
                 now = [r for r in found.candidate.rollouts if r.task_id in ids]
                 paired = pair(then.rollouts, now, self.failure_reward, found.earned)
                 checks = with_past(checks, past, version_id, slices, paired)
-        return replace(trial, slices=checks)
+            else:
+                not_rerun.append(version_id)
+        return replace(trial, slices=checks, not_rerun=not_rerun)
 
     def decide(self, validation: ValidationEvidence, tried: Tried | None = None) -> Decision:
         """The decision. `tried` is given just when `select` leaves the outcome open."""
@@ -314,7 +317,12 @@ class Gate:
         if trial.lower_bound > trial.margin:
             holds = "and every guard holds" + ", with no veto from a slice" * bool(trial.slices)
             ending = f"but {vetoes}" if vetoes else holds
-            return f"{bound}, which is above the margin of {trial.margin:g}, {ending}."
+            doubts = (
+                f" It looks worse on a slice than {v}, which failed to run again."
+                for v in trial.not_rerun
+            )
+            passed = f"{bound}, which is above the margin of {trial.margin:g}, {ending}."
+            return passed + "".join(doubts)
         reason = f"{bound}, which is not above the margin of {trial.margin:g}"
         stop = [f"The other {trial.unseen} were not run, as they were unlikely to change that."]
         advice = [*stop * bool(trial.unseen), _what_would_settle(trial), *trial.allowances]

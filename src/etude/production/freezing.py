@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 
 from etude.config.plans import FreezePlan, TasksPlan, TrafficCut
+from etude.config.sampling import TEST_SIZES
 from etude.config.settings import TrafficSettings
 from etude.history.folder import History
 from etude.schema.errors import NotEnoughData, NotFound
@@ -60,7 +61,7 @@ def freeze(project: Project, plan: TasksPlan) -> None:
         project,
         max_episodes=plan.traffic.max_episodes,
         val_tasks=plan.val_tasks,
-        test_tasks=plan.test_tasks,
+        test_tasks=plan.test_tasks or TEST_SIZES[-1],
         slices=plan.slices,
     )
     write_json(project.traffic_summary, {"drawn": drawn, "judge": verdict})

@@ -25,12 +25,14 @@ from etude.schema.errors import EtudeError, InputError, TransientError
 from etude.schema.files import read_json
 from etude.schema.identity import digest
 from etude.schema.layout import METRICS_FILE, START, Project
+from etude.schema.records import Json
 
 log = logging.getLogger(__name__)
 
 _FILE = "nights.json"
 _REMEMBERED = 8  # a rollback, or an edit that is undone, comes back to an earlier one
 _DECIDE_THE_SPLITS = {"task", "data", "evaluate", "start"}
+_FAILED = Finding(objection="the last variation failed")
 
 
 class Pipeline(Protocol):
@@ -61,6 +63,7 @@ class _Progress(BaseModel):
 
     key: str
     rules: str  # a hash of the gate's settings
+    recipe: str  # and one of all but the tasks and the library
     number: int = 0  # of the variation
     variation: Variation = Variation()
     found: Finding | None = None  # None until its run has ended
@@ -109,6 +112,8 @@ class _Night:
         progress, served = self._recall(), self._served()
         while True:
             halt = self._move_on(progress)
+            if halt and progress.found == _FAILED:
+                return self._announce(halt, progress)
             # With nothing new too, since `track` sends again what has not got through.
             ending = self._train(progress)
             if self._pipeline.stopped or self._served() != served:
@@ -126,16 +131,23 @@ class _Night:
 
     def _recall(self) -> _Progress:
         plan = ReportPlan.read(self._project.plan("report"))
-        key = digest(plan.run, champion_id(self._history.events()))
+        key = digest(plan.run, champion := champion_id(self._history.events()))
         rules = digest(plan.gate.without_limits(), plan.baseline and plan.baseline.key)
-        known = self._history.read(_FILE).get("progress", [])
-        last = next((_Progress(**each) for each in known if each["key"] == key), None)
-        if last is None:
-            return _Progress(key=key, rules=rules)
-        if last.rules == rules:
-            return last
-        # Whoever edits the gate wants the last candidate judged by the new rules.
-        return _Progress(key=key, rules=rules, number=min(last.number, 1), variation=last.variation)
+        recipe = digest(self._params.values, plan.evaluation.hashes["agent"], champion)
+        known = [_Progress(**each) for each in self._history.read(_FILE).get("progress", [])]
+        progress = _Progress(key=key, rules=rules, recipe=recipe)
+        if last := next((each for each in known if each.key == key), None):
+            if last.rules == rules:
+                return last
+            # Whoever edits the gate wants the last candidate judged by the new rules.
+            progress.number, progress.variation = min(last.number, 1), last.variation
+        elif known and known[-1].recipe == recipe and known[-1].found:
+            # A few more tasks alone would give nearly the last night's run again.
+            offset = known[-1].variation.seed_offset + 1
+            variation = Variation(seed_offset=offset, why="the last night gave no new champion")
+            if not self._obstacle(0, variation):
+                progress.number, progress.variation = 1, variation
+        return progress
 
     def _save(self, progress: _Progress) -> None:
         known = self._history.read(_FILE).get("progress", [])
@@ -202,7 +214,7 @@ class _Night:
             # A variation that diverges would do so every night, and no edit of the user's is due.
             is_decided = "report" in self._pipeline.results
             if not (is_decided or isinstance(error, TransientError | InputError)):
-                progress.found = Finding(objection="the last variation failed")
+                progress.found = _FAILED
                 self._save(progress)
             raise error.reworded(f"{error}\n{told}") from None
         decision = Decision.read(self._project.report)
@@ -233,7 +245,9 @@ class _Night:
         scores = {
             n: read_json(self._project.evaluation(n) / METRICS_FILE) for n in (START, *parents)
         }
-        lows = {name: score.get("reward_low", score["reward"]) for name, score in scores.items()}
+        lows: Json = {
+            name: score.get("reward_low", score["reward"]) for name, score in scores.items()
+        }
         return Finding.of(decision, ends, lows)
 
     def _announce(self, halt: Ending, progress: _Progress) -> Ending:

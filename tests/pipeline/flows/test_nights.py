@@ -144,6 +144,21 @@ def test_a_night_that_was_cut_short_is_resumed_and_one_that_diverged_is_not(proj
     assert "since the last variation failed" in message
 
 
+def test_a_last_variation_that_diverged_is_not_trained_again(project):
+    project.set(max_variations=1)
+    project.night()
+    with pytest.raises(Diverged):
+        project.night(fault := Diverged("the loss is NaN."))
+    assert project.night(fault).state == "Exhausted"
+
+
+def test_a_file_that_grows_a_little_gets_a_new_seed_each_night(project):
+    project.set(data={"path": "tasks.csv"}, max_variations=1)
+    for seed in range(3):
+        (project.root / "tasks.csv").write_text("\n".join(["question", *"abcdefghijk"[: 9 + seed]]))
+        assert (project.night().state, project.tracked[0]) == ("Completed", seed)
+
+
 @pytest.fixture
 def learning(project, monkeypatch):
     """Its v1 will pass the gate."""

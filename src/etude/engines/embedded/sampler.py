@@ -134,7 +134,8 @@ class EmbeddedSampler:
 
 def _settle(change: Callable[[], None], done: Future[None]) -> None:
     try:
-        done.set_result(change())
+        change()
+        done.set_result(None)
     except Exception as error:
         done.set_exception(error)
 

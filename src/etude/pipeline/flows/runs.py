@@ -53,8 +53,8 @@ def run_pipeline(
         if from_champion and executor.has_champion():  # the canary may just have become it
             executor.set_params({"start": CHAMPION, **(overrides or {})}, versions)
         ending = run_night(executor) if from_champion else run_once(executor)
-        report = (executor.project.report / SUMMARY_FILE).read_text(encoding="utf-8")
-        summary.append(f"```text\n{report.rstrip()}\n```")
+        if (report := executor.project.report / SUMMARY_FILE).exists():
+            summary.append(f"```text\n{report.read_text(encoding='utf-8').rstrip()}\n```")
         executor.finish(push=True)
         state = Failed if ending.state == "Exhausted" else Completed
         return state(name=ending.state, message=printable(concealed(ending.message)))

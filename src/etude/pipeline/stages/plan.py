@@ -18,6 +18,7 @@ from etude.config.verl.section import engine_settings
 from etude.data.holdout import Splits
 from etude.engines.base import SamplerBackend, TrainerBackend
 from etude.engines.registry import sampler_of, trainer_of
+from etude.gate.outlook import log_outlook
 from etude.history.backup import check_up_to_date, merge_backup
 from etude.history.events import promotions
 from etude.history.folder import History
@@ -64,6 +65,7 @@ def plan(project: Project, config: Config | None = None) -> None:
     else:
         catalog_last_run(project, config.settings.task)
         record_splits(history, config.settings.data, planner.splits)
+        log_outlook(history, config.settings.gate, planner.splits)
     begin_budget(project, config.settings)
     for note in notes(config):
         log.info("%s", note)

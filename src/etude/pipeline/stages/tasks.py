@@ -4,7 +4,6 @@ import logging
 
 from etude.config.plans import TasksPlan
 from etude.data.splits import make_splits
-from etude.gate.outlook import log_outlook
 from etude.pipeline.splitting import split_history
 from etude.production.freezing import freeze
 from etude.schema.layout import Project
@@ -19,7 +18,8 @@ def tasks(project: Project) -> None:
         freeze(project, plan)
         return
     past = split_history(project, plan.task, plan.data, plan.start)
-    splits = make_splits(plan.task, plan.data, *plan.sizes, project.root, past, plan.slices)
+    sizes = plan.val_tasks, plan.test_tasks
+    splits = make_splits(plan.task, plan.data, *sizes, project.root, past, plan.slices)
     for split, members in splits.tasks.items():
         TASKS.write(project.tasks(split), members)
     counts = ", ".join(f"{len(members)} {split}" for split, members in splits.tasks.items())
@@ -33,4 +33,3 @@ def tasks(project: Project) -> None:
         )
     if splits.unused:
         log.info("Unused, since they must be held out and their split is full: %d.", splits.unused)
-    log_outlook(project, splits.tasks["test"], splits.design)
