@@ -7,7 +7,8 @@ PYTEST = .venv/bin/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadsco
 # $(call install,ENVIRONMENT) is pip's command, or uv's if UV names that program.
 install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet
 UNATTENDED := tests/pipeline/flows tests/gate tests/install tests/report tests/tracking \
-	tests/collection/test_external.py
+	tests/collection/test_external.py tests/pipeline/test_interruption.py \
+	tests/pipeline/test_erasure.py
 ALGORITHMS := tests/algorithms/test_probes.py tests/algorithms/test_learning.py \
 	tests/algorithms/test_search.py tests/algorithms/test_empo2_stages.py \
 	tests/export/test_export.py tests/export/test_gguf.py tests/cli/test_compare.py
@@ -32,7 +33,7 @@ test: examples
 test-slow: $(READY) browser test-clients
 	$(PYTEST) $(UNATTENDED) $(ALGORITHMS) tests/envs
 
-# The gate, the servers, the browser and installation.
+# The gate, the servers, the browser, kills, erasure and installation.
 test-unattended: $(READY) browser
 	$(PYTEST) $(UNATTENDED)
 

@@ -12,8 +12,6 @@ from etude.history.folder import History
 from etude.history.tries import Try, tries_before
 from etude.schema.design import HoldoutDesign
 
-__fingerprint__ = False  # it only says what a later stage could find
-
 log = logging.getLogger(__name__)
 
 _POWER = 0.8
