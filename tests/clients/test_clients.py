@@ -59,7 +59,7 @@ each_way = pytest.mark.parametrize("stream", [False, True], ids=["plain", "strea
 def policy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parrot")
     save_parrot([(EGGS, *USING), *SINGLE_CALLS.values(), (TICKET, ROUTE)], folder)
-    with embedded(folder, max_model_len=3000, max_tokens=80, temperature=0.5) as model:
+    with embedded(folder, max_model_len=3000, max_tokens=80, temperature=0.1) as model:
         yield model
 
 
@@ -129,7 +129,7 @@ def test_a_tool_runs_and_its_call_is_trained(run, policy, client, stream):
         said = [policy.chat.tokenizer.decode(call.completion_ids) for call in calls]
         # instructor renames the tool that it streams.
         assert [text.replace("Partial", "") for text in said] == [t + END for t in script[::2]]
-        assert {(call.trainable, call.temperature) for call in calls} == {(True, 0.5)}
+        assert {(call.trainable, call.temperature) for call in calls} == {(True, 0.1)}
         assert "34" in text_of(policy, sample, is_trained=True)
         if client in SINGLE_CALLS:
             assert result == "408"

@@ -145,7 +145,7 @@ def test_a_kill_with_a_lag_goes_on_from_the_last_round_and_repeats_no_finished_r
     assert len(finished) >= 64
     journal.unlink()
     taken, step = [], EmbeddedTrainer.step
-    monkeypatch.setattr(EmbeddedTrainer, "step", lambda *a: taken.append(a[-1]) or step(*a))
+    monkeypatch.setattr(EmbeddedTrainer, "step", lambda *a: taken.append(a[2]) or step(*a))
     project.stage("train", "v1")
 
     rollouts = etude.load("v1", project=project.root).rollouts

@@ -10,8 +10,6 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any, Literal
 
-from dotenv.main import DotEnv
-
 PLACEHOLDER_KEY = "etude-placeholder-for-"  # and the variable's name
 
 AZURE_BASES = ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE")
@@ -45,6 +43,8 @@ def placeholders(phase: Phase) -> Iterator[None]:
 @cache
 def _hide_from_dotenv() -> None:
     """`load_dotenv` would take a placeholder for a key that is set, and skip the real one."""
+    from dotenv.main import DotEnv  # late, since verl's environment imports this file
+
     load = placeholders(None)(DotEnv.set_as_environment_variables)
     DotEnv.set_as_environment_variables = load  # type: ignore[method-assign]
 
