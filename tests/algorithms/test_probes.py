@@ -230,10 +230,10 @@ def test_an_interrupted_round_gives_the_same_weights(project, monkeypatch, algor
     whole, step = Version.read(project.files.checkpoint("v1")), EmbeddedTrainer.step
     shutil.rmtree(project.files.work)
 
-    def stop_at_the_third(trainer, samples, number):
+    def stop_at_the_third(trainer, samples, number, lr_scale):
         if number == 3:
             raise OutOfBudget
-        return step(trainer, samples, number)
+        return step(trainer, samples, number, lr_scale)
 
     with monkeypatch.context() as patch, pytest.raises(OutOfBudget):
         patch.setattr(EmbeddedTrainer, "step", stop_at_the_third)

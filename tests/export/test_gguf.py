@@ -52,7 +52,8 @@ def trained(tmp_path_factory):
     config = transformers.LlamaConfig(**sizes, initializer_range=0.2, eos_token_id=ENDS)
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config)
-    model.lm_head.weight.data[ENDS] *= 3  # so that replies end at each
+    head = model.lm_head.weight.data
+    head[ENDS] = 3 * torch.stack([head[2], -head[2]])  # so that replies end at each
     model.save_pretrained(base)
     tokenizer.save_pretrained(base)
     with ProbeProject(tmp_path_factory.mktemp("gguf") / "project", base) as project:

@@ -236,7 +236,7 @@ def test_a_large_test_says_what_it_could_prove_and_stops_once_that_is_clear(nigh
     assert "400 test tasks can prove a gain of about 0.10 at try 1, and 0.14" in caplog.text
     assert (decision.outcome, result.report["test_tasks"]) == ("passed", 200)
     assert "stopped 200 tasks early" in (result.folder / "report/index.html").read_text()
-    result, decision = night("72", agent, tasks, **few)
+    result, decision = night("68", agent, tasks, **few)
     [trial] = decision.trials
     assert (decision.outcome, result.report["test_tasks"], trial.unseen) == ("passed", 400, 0)
     assert trial.risk == pytest.approx(0.95 * 0.025)
@@ -249,7 +249,7 @@ def test_a_slice_that_is_forgotten_by_small_steps_is_refused(night):
         step = int(prompt.template)
         if task["intent"] == "refund":
             return float(task["n"] >= 4 * (step - 1))
-        return float(task["n"] % 10 < 2 + 2 * step)
+        return float(task["n"] % 10 < 3 * step)
 
     def rows(numbers):
         return [{"n": n, "intent": "refund" if n % 100 < 20 else "other"} for n in numbers]

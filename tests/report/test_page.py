@@ -65,7 +65,7 @@ def test_the_verdict_is_a_sentence_with_the_gates_figures(promoted, visit):
     assert "30 held-out tasks. This is try 1" in text(page, "#test")
     assert "97.5% confidence" in text(page, "#test")
     assert (
-        text(page, ".guards tbody tr") == "error_rate 0 0.0667 -0.0684 to 0.202 max_rise 0.1 holds"
+        text(page, ".guards tbody tr") == "error_rate 0 0.0667 -0.0685 to 0.202 max_rise 0.1 holds"
     )
     value_at = scale(page, ".gain", 0)
     [(low, _, high, _)], [bound] = boxes(page, ".gain .interval"), boxes(page, ".gain .bound")

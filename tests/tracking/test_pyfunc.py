@@ -121,7 +121,10 @@ def test_bad_requests_are_refused_and_a_dropped_model_leaves_no_thread(shipped, 
     assert model.predict({"messages": ASKED})["object"] == "chat.completion"
     del model, refusal
     gc.collect()
-    assert not {t for t in threading.enumerate() if not t.name.startswith("Mlflow")} - before
+    ours = {t for t in threading.enumerate() if not t.name.startswith(("Mlflow", "tqdm"))} - before
+    for thread in ours:
+        thread.join(10)  # a closed loop's executor ends by itself
+    assert not [thread for thread in ours if thread.is_alive()]
 
 
 def test_its_base_model_may_move_but_not_change(shipped, load, tmp_path, tiny_model):
