@@ -79,8 +79,8 @@ def cost(pairs, rate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=10)
-    parser.add_argument("--requests", type=int, default=96)
+    parser.add_argument("--pairs", type=int, default=70)
+    parser.add_argument("--requests", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=8)
     options, pairs = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
