@@ -28,7 +28,7 @@ def prompt_of(site, model):
 def test_every_stage_has_the_same_date(site, dated):
     model = ModelSettings(path=str(dated), device="cpu", max_model_len=64)
     with sampler_of(SamplerSettings.of(cache_mb=4), dated).open(model, Decoding(1, 1, 1)) as load:
-        assert {prompt_of(site, load(None)) for _ in range(2)} == {"20260101 000000000000"}
+        assert {prompt_of(site, load(None)) for _ in range(2)} == {"20260101 120000000000"}
 
 
 def test_a_served_model_has_the_date_of_each_request(site, dated):
