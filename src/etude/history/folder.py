@@ -144,8 +144,11 @@ class History:
     def test_set(self, name: str) -> list[str]:
         return list(read_json(self.folder / f"test_sets/{name}.json", _RESTORE)["tasks"])
 
+    def tries_with_siblings(self) -> Counter[str]:
+        return sum(map(History.tries_by_task, self.siblings), self.tries_by_task())
+
     def next_try(self, tasks: Collection[str]) -> int:
-        tries = sum(map(History.tries_by_task, self.siblings), self.tries_by_task())
+        tries = self.tries_with_siblings()
         return 1 + max(tries[task] for task in tasks)
 
     def count_try(self, key: str, version_id: str, tasks: Collection[str], *, anew: bool) -> int:

@@ -23,7 +23,7 @@ def read_split_history(
     return SplitHistory(
         splits=known.get(_key(data)) or _siblings_splits(history, data),
         trained={*known.get("trained", []), *_trained_ids(history, origin)},
-        tries=sum(map(History.tries_by_task, history.siblings), history.tries_by_task()),
+        tries=history.tries_with_siblings(),
         batches=batches_of(history),
         foreign=[*origin.trained, *(b for other in history.siblings for b in batches_of(other))],
     )
