@@ -8,6 +8,7 @@ import pytest
 from etude.agents.replay import KnownScore, known_score
 from etude.config.gate import GateSettings
 from etude.evaluation.scores import Evaluation
+from etude.gate.reasons import explain
 from etude.gate.rule import Gate
 from etude.schema.design import HoldoutDesign, SliceTasks
 from etude.schema.traffic import Episode, ServedCall
@@ -68,7 +69,7 @@ def test_thumbs_alone_cannot_prove_a_gain():
     found = trial(THUMBS, "a" * 45 + "b" * 45 + "a" * 10)
     assert (found.gain, found.gain_at_most) == pytest.approx((-0.05, 0.35))
     assert found.outcome == "undecided"
-    assert "-0.050 and +0.350" in Gate.explain(found, "v0", 1)
+    assert "-0.050 and +0.350" in explain(found, "v0", 1)
 
 
 def test_corrections_can():

@@ -8,6 +8,7 @@ from benchmarks.gate_rates import evaluation, run_test
 from etude.config.gate import GateSettings
 from etude.gate.forgetting import PastVersion
 from etude.gate.looks import looks_at
+from etude.gate.reasons import explain
 from etude.gate.rule import Gate
 from etude.schema.design import HoldoutDesign, SliceTasks
 
@@ -68,7 +69,7 @@ def test_it_stops_only_once_the_answer_is_clear(candidate, gate, passed, unseen)
     trial = tried(solves(4, of_few=5), candidate, **gate)
     assert (trial.passed, trial.unseen) == (passed, unseen)
     assert trial.risk == pytest.approx(0.002 * (0.025 if unseen else 0.95), rel=0.06)
-    assert ("The other 800 were not run" in Gate.explain(trial, "v0", 1)) == (
+    assert ("The other 800 were not run" in explain(trial, "v0", 1)) == (
         bool(unseen) and not passed
     )
 
@@ -78,7 +79,7 @@ def test_a_slice_is_held_to_its_best_past():
     assert tried(*sides).passed
     trial = tried(*sides, past)
     assert not trial.passed
-    assert "'kind: few' fell from 0.900 under 1 to 0.600 on 60" in Gate.explain(trial, "v0", 1)
+    assert "'kind: few' fell from 0.900 under 1 to 0.600 on 60" in explain(trial, "v0", 1)
     assert tried(*sides, past, no_veto=["kind"]).passed
 
 
@@ -97,7 +98,7 @@ def test_the_more_records_the_best_was_chosen_from_the_more_a_fall_must_show():
 def test_an_earlier_champion_that_cannot_run_again_is_named():
     old = PastVersion.of("old", evaluation("old", solves(4, 10), IDS).rollouts, DESIGN.slices)
     trial = run_test(Gate(GateSettings(), DESIGN), solves(5, 6), solves(9, 6), 0.002, past=[old])
-    assert "than old, which failed to run again" in Gate.explain(trial, "the champion", 1)
+    assert "than old, which failed to run again" in explain(trial, "the champion", 1)
 
 
 def test_a_slice_may_recover_by_steps_and_give_up_an_old_guess():

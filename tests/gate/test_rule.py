@@ -5,6 +5,7 @@ import pytest
 from etude.config.gate import GateSettings
 from etude.evaluation.scores import Evaluation
 from etude.gate.decision import title
+from etude.gate.reasons import explain
 from etude.gate.rule import Examiner, Gate, HeldOutEvidence, Tried, ValidationEvidence
 from etude.gate.vetoes import compare_with_past
 from etude.history.card import Lineage
@@ -87,7 +88,7 @@ def test_a_candidate_must_beat_every_rival_in_a_try(endpoint_wins, outcome):
 def test_the_same_evidence_passes_a_first_try_and_not_a_thirtieth():
     first, late = (trial(scored("v1", wins(48)), risk=risk) for risk in (0.025, 0.05 / 30))
     assert (first.passed, first.tasks_to_settle, late.passed) == (True, None, False)
-    reason = Gate.explain(late, "v0", 30)
+    reason = explain(late, "v0", 30)
     assert "at try 30" in reason
     assert "with 99.833% confidence" in reason
     assert f"about {late.tasks_to_settle} fresh test tasks would prove it" in reason
@@ -102,7 +103,7 @@ def test_the_bound_must_clear_the_margin():
 def test_a_worse_candidate_is_not_sent_for_more_tasks():
     worse = trial(scored("v1", wins(20)))
     assert (worse.passed, worse.tasks_to_settle) == (False, None)
-    assert "These tasks settle it" in Gate.explain(worse, "v0", 1)
+    assert "These tasks settle it" in explain(worse, "v0", 1)
 
 
 def test_related_tasks_count_as_one():
@@ -118,9 +119,7 @@ def test_families_that_the_test_did_not_draw_are_allowed_for():
     whole = trial(candidate).lower_bound
     part = trial(candidate, design=HoldoutDesign(untested_share=0.25))
     assert part.lower_bound == pytest.approx(0.75 * whole - 0.25)
-    assert "25.0% of the tasks are in data.split_by families too large" in Gate.explain(
-        part, "v0", 1
-    )
+    assert "25.0% of the tasks are in data.split_by families too large" in explain(part, "v0", 1)
 
 
 def test_rewards_seen_elsewhere_overrule_the_stated_range():
@@ -159,7 +158,7 @@ def test_a_guard_stops_any_gain(candidate, guards, breach):
     result = trial(scored("v1", wins(90), **candidate), guards=guards)
     assert result.lower_bound > 0.3
     assert result.passed == (breach is None)
-    assert (breach or "every guard holds") in Gate.explain(result, "v0", 1)
+    assert (breach or "every guard holds") in explain(result, "v0", 1)
 
 
 @pytest.mark.parametrize(

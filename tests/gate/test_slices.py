@@ -4,6 +4,7 @@ import pytest
 from scipy.stats import binomtest
 
 from etude.config.gate import GateSettings
+from etude.gate.reasons import explain
 from etude.gate.rule import Gate
 from etude.gate.vetoes import chance_of_such_a_fall
 from etude.schema.design import HoldoutDesign, SliceTasks
@@ -40,9 +41,7 @@ def test_a_slice_that_falls_vetoes_any_gain_unless_its_field_is_excused():
     trial = Gate(GateSettings(), design()).compare(*sides, 0.025)
     assert trial.lower_bound > 0.6
     assert not trial.passed
-    assert "but the slice 'kind: few' fell from 1.000 to 0.000 on 20" in Gate.explain(
-        trial, "v0", 1
-    )
+    assert "but the slice 'kind: few' fell from 1.000 to 0.000 on 20" in explain(trial, "v0", 1)
     excused = Gate(GateSettings(no_veto=["kind"]), design()).compare(*sides, 0.025)
     assert excused.passed
     assert [(check.tasks, check.candidate) for check in excused.slices] == [
