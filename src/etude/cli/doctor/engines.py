@@ -175,6 +175,8 @@ class EngineChecks:
 
     def run(self, preflight: Preflight, model: ModelSettings) -> Iterator[Check]:
         with checking("model") as check:
+            from etude.engines.embedded.shape import read_shape
+
             self._shape = shape = read_shape(preflight.model, config_folder(model, self._root))
             check.say(
                 f"{model.path} has {shape.parameters:,} parameters, and {shape.trainable:,} are "
@@ -254,29 +256,6 @@ def _check_loading(
     has_flash = devices.are_gpus and found.versions.get("flash_attn")
     if reads_attention and model.attention == "flash_attention_2" and not has_flash:
         raise NotInstalled("model.attention needs a GPU and flash-attn. Install it, or use `sdpa`.")
-
-
-def read_shape(model: ModelSettings, folder: Path) -> ModelShape:
-    from etude.engines.embedded.weights import meta_weights, with_new_adapter
-
-    weights = meta_weights(model, folder)
-    network, config = weights.model, weights.model.config.get_text_config()
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    ends = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
-    trainable = (with_new_adapter(weights, seed=0) if model.lora else weights).trainable()
-    hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or hidden // heads
-    intermediate = getattr(config, "intermediate_size", None)
-    return ModelShape(
-        parameters=parameters,
-        in_layers=parameters - sum(weight.numel() for weight in ends),
-        trainable=sum(parameter.numel() for parameter in trainable.values()),
-        layers=config.num_hidden_layers,
-        hidden=hidden,
-        intermediate=intermediate if isinstance(intermediate, int) else 4 * hidden,
-        key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
-        vocabulary=config.vocab_size,
-    )
 
 
 def check_memory(check: Check, estimate: MemoryEstimate, devices: Devices) -> None:

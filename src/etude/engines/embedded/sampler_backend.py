@@ -2,13 +2,14 @@
 
 import logging
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etude.config.settings import ModelSettings, RunnerSettings, Settings
+from etude.config.settings import ModelSettings, RunnerSettings
 from etude.engines.base import Engine, Requirements, SamplerBackend, SharedEngine, SmokeTestInputs
+from etude.engines.embedded.memory import sampler_memory
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
-from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.schema.errors import Damaged, explain_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -40,23 +41,7 @@ class EmbeddedSamplerBackend(SamplerBackend):
         return found
 
     def requirements(self, runners: RunnerSettings) -> Requirements:
-        return Requirements("embedded sampler", self._memory)
-
-    def _memory(self, shape: ModelShape, run: Settings, devices: Devices) -> MemoryEstimate:
-        size, length = bytes_per_number(run.model, devices), run.model.max_model_len
-        cache = self.settings.cache_mb
-        one_call = length * (shape.per_cached_token + shape.hidden) * size / 2**20
-        problem = (
-            f"sampler.cache_mb does not hold one call of {length} tokens. Raise it to "
-            f"{int(one_call) + 1} or more, or lower model.max_model_len."
-        )
-        fixed = {"weights": weight_bytes(shape, run.model, size), "cache": cache * 2**20}
-        hint = "Lower sampler.cache_mb, or choose a smaller model."
-        return MemoryEstimate(fixed, {}, hint, tree_problem=problem if cache < one_call else None)
-
-
-def bytes_per_number(model: ModelSettings, devices: Devices) -> int:
-    return number_size(model, devices.are_gpus and model.lora is not None)
+        return Requirements("embedded sampler", partial(sampler_memory, self.settings))
 
 
 def load_and_try(test: SmokeTestInputs, root: Path) -> tuple[Any, bool]:

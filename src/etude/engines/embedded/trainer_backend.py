@@ -1,18 +1,18 @@
 """The embedded engine as a trainer back end."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from pydantic import model_validator
 
-from etude.algorithms.registry import algorithm_of
 from etude.config.components import TrainerSettings
 from etude.config.plans import TrainPlan
-from etude.config.settings import RunnerSettings, Settings
+from etude.config.settings import RunnerSettings
 from etude.engines.base import Requirements, SmokeTestInputs, Trainer, TrainerBackend
-from etude.engines.embedded.sampler_backend import bytes_per_number, load_and_try
-from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, training_state, weight_bytes
+from etude.engines.embedded.memory import trainer_memory
+from etude.engines.embedded.sampler_backend import load_and_try
 
 
 class EmbeddedTrainerSettings(TrainerSettings):
@@ -41,17 +41,4 @@ class EmbeddedTrainerBackend(TrainerBackend):
         return f"The trainer runs on {model.device} in {model.dtype}."
 
     def requirements(self, runners: RunnerSettings) -> Requirements:
-        return Requirements("embedded trainer", self._memory)
-
-    def _memory(self, shape: ModelShape, run: Settings, devices: Devices) -> MemoryEstimate:
-        model, size = run.model, bytes_per_number(run.model, devices)
-        fixed = {"weights": weight_bytes(shape, model, size), **training_state(shape, model, 1)}
-        if algorithm_of(run.algorithm).needs.base_logprobs and not model.lora:
-            fixed["reference model"] = 4 * shape.parameters
-        tokens = max(self.settings.batch_tokens, model.max_model_len)
-        return MemoryEstimate(
-            fixed,
-            {f"activations of {tokens} tokens": tokens * shape.layers * shape.per_layer * size},
-            "Lower trainer.batch_tokens and model.max_model_len, set model.lora, or use "
-            "`trainer: verl` on more GPUs.",
-        )
+        return Requirements("embedded trainer", partial(trainer_memory, self.settings))

@@ -1,21 +1,21 @@
 """verl as a trainer back end."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 from etude.algorithms.registry import algorithm_of
 from etude.config.compose import ResolvedConfig, blamed_on
 from etude.config.plans import TrainPlan
 from etude.config.references import passed
-from etude.config.settings import ModelSettings, RunnerSettings, Settings
+from etude.config.settings import ModelSettings, RunnerSettings
 from etude.engines.base import Requirements, Trainer, TrainerBackend
 from etude.engines.hub import model_folder
 from etude.engines.machine import first_gpu, interpreter, package_folder, visible_gpus
-from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, training_state
 from etude.engines.verl.job import VerlJob, VerlSettings
+from etude.engines.verl.memory import rank_memory
 from etude.schema.errors import NotEnoughHardware, Unsupported
 
-_LOGIT_COPIES = 3  # the logits, their gradient, and a working copy
 _HINT = "Lower trainer.devices, or set model.device to `cpu` for a dry run."
 
 
@@ -67,7 +67,9 @@ class VerlBackend(TrainerBackend):
 
     def requirements(self, runners: RunnerSettings) -> Requirements:
         python, devices = self.settings.python, self.settings.devices
-        return Requirements("verl", self._memory, "verl", python, devices, _HINT)
+        return Requirements(
+            "verl", partial(rank_memory, self.settings), "verl", python, devices, _HINT
+        )
 
     def check_torch(self, model: ModelSettings, cuda: str | None, gpus: int) -> None:
         if model.device == "auto" and not gpus and visible_gpus():
@@ -75,21 +77,3 @@ class VerlBackend(TrainerBackend):
                 "this machine has a GPU that verl's torch cannot use. Install a CUDA build of "
                 "torch that suits the driver, or set model.device to `cpu` for a dry run."
             )
-
-    def _memory(self, shape: ModelShape, run: Settings, devices: Devices) -> MemoryEstimate:
-        # Offloading frees a GPU between steps, and so leaves the peak as it is.
-        model, trainer, on_gpu = run.model, self.settings, devices.are_gpus
-        size, ranks = number_size(model, on_gpu), devices.count * trainer.nnodes
-        fixed = {"weights": 4 * shape.parameters / ranks, **training_state(shape, model, ranks)}
-        if algorithm_of(run.algorithm).needs.base_logprobs and not model.lora and not on_gpu:
-            fixed["reference model"] = fixed["weights"]
-        rows, length = trainer.batch_rows, model.max_model_len
-        tokens = rows * length if rows else max(trainer.batch_tokens, length)
-        kept = shape.layers * shape.per_layer
-        if trainer.gradient_checkpointing:
-            kept = shape.layers * shape.hidden + shape.per_layer
-        peak: dict[str, float] = {f"activations of {tokens} tokens": tokens * kept * size}
-        peak["logits"] = tokens * shape.vocabulary * _LOGIT_COPIES * size
-        batch = "trainer.batch_rows" if rows else "trainer.batch_tokens"
-        hint = f"Lower {batch} and model.max_model_len, set model.lora, or use more GPUs."
-        return MemoryEstimate(fixed, peak, hint)
