@@ -19,6 +19,7 @@ from typing import Self
 import yaml
 
 from etude.agents.word_problems import generate
+from etude.config.defaults import DEFAULT
 from etude.config.presets import bundled_project
 from etude.schema.errors import Conflict, Inaccessible, NotInstalled, ProcessFailed, WouldOverwrite
 from etude.schema.files import remove
@@ -31,6 +32,14 @@ _MUST_BE_TRACKED = ("dvc.yaml", "dvc.lock", ".dvc/config")
 
 AGENT_FILE = "sample_agent.py"
 TASKS_FILE = "sample_tasks.jsonl"
+
+# In a preset, since params.yaml would also override a model that needs room to think.
+_SAMPLE_PRESET = """\
+# The sample agent's replies are short. A model's preset and params.yaml win over these limits.
+collect: {max_tokens: 32}
+evaluate: {max_tokens: 32}
+"""
+_SAMPLE_COMMENT = "# The preset `sample` limits replies to 32 tokens. Remove it for your agent.\n"
 
 _COPIED = (
     "dvc.yaml",
@@ -190,6 +199,7 @@ def new_files() -> dict[str, str]:
         **{path.relative_to(source).as_posix(): _read(path) for path in copied},
         **_DVC_FILES,
         "params.yaml": _for_the_sample(_read(source / "params.yaml")),
+        "conf/task/sample.yaml": _SAMPLE_PRESET,
         AGENT_FILE: _read(Path(__file__).with_name("sample") / AGENT_FILE),
         TASKS_FILE: _tasks(),
     }
@@ -209,15 +219,15 @@ def _read(path: Path) -> str:
 
 def _for_the_sample(params: str) -> str:
     """Points params.yaml at the sample. It changes the text itself, to keep its comments."""
-    present, short_replies = yaml.safe_load(params), {"max_tokens": 32}
+    present, reads = yaml.safe_load(params), {"question": "text", "answer": "number"}
     sections: Json = {
-        "task": {"agent": f"{AGENT_FILE}:solve", "reads": {"question": "text", "answer": "number"}},
+        "task": {"preset": "sample", "agent": f"{AGENT_FILE}:solve", "reads": reads},
         "data": {"path": TASKS_FILE},
-        **{key: present.get(key, {}) | short_replies for key in ("collect", "evaluate")},
+        **{key: present.get(key, {}) | {"max_tokens": DEFAULT} for key in ("collect", "evaluate")},
     }
     for key, section in sections.items():
         inline = yaml.safe_dump(section, default_flow_style=True, sort_keys=False, width=200)
-        line = f"{key}: {inline}"
+        line = _SAMPLE_COMMENT * (key == "task") + f"{key}: {inline}"
         old = re.search(rf"^{key}:.*\n(?: .*\n)*", params, re.MULTILINE)
         params = params.replace(old[0], line, 1) if old else line + params
     return params

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.config.components import AlgorithmSettings, SamplerSettings, TrainerSettings
+from etude.config.defaults import DEFAULT, split_defaults
 from etude.config.layers import Layer, overridden, read_layer, without
 from etude.schema.errors import InvalidValue, MissingValue, UnknownName, suggest
 from etude.schema.records import Json
@@ -37,11 +38,14 @@ class ExpandedLayer(NamedTuple):
 
 def expand(layer: Layer, root: Path, *, with_defaults: bool) -> ExpandedLayer:
     """The presets that `layer` picks, and `layer` with only its own overrides left."""
-    presets, notes, algorithm = [], [], None
+    fallback, layer = split_defaults(layer)
+    presets, notes, algorithm = [fallback] * with_defaults, [], None
     overrides = dict(layer.values)
     brought = Layer(layer.path, {}, {})
     for group, default in DEFAULTS.items():
         choice, offer = _choice(layer, group, root), _choice(brought, group, root)
+        if choice.get("preset") == DEFAULT and DEFAULT not in _files(root, group):
+            choice = without(choice, "preset")
         overrides[group] = without(choice, "preset")
         needs_default = with_defaults and not {*_DEFINING_KEYS.get(group, [])} & {*choice}
         offered = offer.get("preset", default if needs_default else None)
