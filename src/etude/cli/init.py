@@ -59,6 +59,7 @@ _DEVELOPMENT_ONLY = "\n# Only for work on Etude itself."
 # Twenty of each wording.
 _TASK_COUNTS: dict[Split, int] = {"train": 1600, "val": 400, "test": 400}
 _NAMED_AT_MOST = 6
+_COMMENT_COLUMN = 28  # in params.yaml
 
 
 def run(folder: Path) -> None:
@@ -219,12 +220,13 @@ def _read(path: Path) -> str:
 
 def _for_the_sample(params: str) -> str:
     """Points params.yaml at the sample. It changes the text itself, to keep its comments."""
-    present, reads = yaml.safe_load(params), {"question": "text", "answer": "number"}
+    reads = {"question": "text", "answer": "number"}
     sections: Json = {
         "task": {"preset": "sample", "agent": f"{AGENT_FILE}:solve", "reads": reads},
         "data": {"path": TASKS_FILE},
-        **{key: present.get(key, {}) | {"max_tokens": DEFAULT} for key in ("collect", "evaluate")},
     }
+    limit = f"  max_tokens: {DEFAULT}".ljust(_COMMENT_COLUMN) + "# 256\n"
+    params = re.sub(r"(?m)^(?:collect|evaluate):.*\n(?: .*\n)*", rf"\g<0>{limit}", params)
     for key, section in sections.items():
         inline = yaml.safe_dump(section, default_flow_style=True, sort_keys=False, width=200)
         line = _SAMPLE_COMMENT * (key == "task") + f"{key}: {inline}"
