@@ -15,6 +15,7 @@ from etude.config.settings import TrackingSettings
 from etude.schema import errors
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
+TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 DEFAULT_FILE = "mlflow.db"
 # Those that have a model registry.
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
@@ -24,7 +25,7 @@ _ENVIRONMENT = {
     # MLflow's own defaults wait for minutes on a server that is down.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    TIMEOUT_VARIABLE: "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -98,19 +99,32 @@ def connect(uri: str) -> Any:
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     if sqlite_file(uri):
         return mlflow.MlflowClient(uri, uri)
-    answered: Future[Any] = Future()
+    return ping(lambda: mlflow.MlflowClient(uri, uri), _FIRST_ANSWER_SECONDS)
 
-    def ask() -> None:
-        try:
-            (client := mlflow.MlflowClient(uri, uri)).search_experiments(max_results=1)
-            answered.set_result(client)
-        except Exception as error:
-            answered.set_exception(error)
 
-    # In a thread, since a database's driver has no timeout that MLflow could set.
-    threading.Thread(target=ask, daemon=True).start()
+def ping(open_client: Callable[[], Any], seconds: float) -> Any:
+    """The client, once its store has answered a small request."""
+
+    def ask() -> Any:
+        (client := open_client()).search_experiments(max_results=1)
+        return client
+
     try:
-        return answered.result(_FIRST_ANSWER_SECONDS)
+        # In a thread, since a database's driver has no timeout that MLflow could set.
+        return in_background(ask).result(seconds)
     except TimeoutError:
-        problem = f"it did not answer within {_FIRST_ANSWER_SECONDS} seconds"
-        raise errors.ServiceFailed(problem) from None
+        raise errors.ServiceFailed(f"it did not answer within {seconds} seconds") from None
+
+
+def in_background(work: Callable[[], Any]) -> Future[Any]:
+    """Runs it in a thread that, unlike an executor's, does not hold up the process's exit."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

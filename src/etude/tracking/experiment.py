@@ -12,6 +12,7 @@ from etude.schema.version import OPTIMIZER_FILE
 from etude.tracking.connection import is_server
 from etude.tracking.record import Metrics, MetricSeries, RunHeader, RunRecord, VersionRecord
 from etude.tracking.traces import log_traces
+from etude.tracking.uploads import upload
 
 CHECKPOINT_ARTIFACT = "checkpoint"
 FILES_TAG = "etude.version_id"  # of a run whose checkpoint has been uploaded
@@ -156,10 +157,8 @@ class MlflowExperiment:
 
     def _log_checkpoint(self, run_id: str, checkpoint: Path) -> None:
         for part in checkpoint.iterdir():
-            if part.is_dir():
-                self._client.log_artifacts(run_id, str(part), f"{CHECKPOINT_ARTIFACT}/{part.name}")
-            elif part.name != OPTIMIZER_FILE:
-                self._client.log_artifact(run_id, str(part), CHECKPOINT_ARTIFACT)
+            if part.name != OPTIMIZER_FILE:
+                upload(self._client, run_id, part, CHECKPOINT_ARTIFACT)
 
 
 def _record_tag(record_name: str) -> str:
