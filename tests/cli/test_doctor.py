@@ -1,12 +1,15 @@
 import json
 import re
+import shutil
 import socket
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from etude.cli.doctor import engines
-from etude.cli.doctor.engines import GIB, InterpreterInfo
+from etude.cli.doctor.engines import InterpreterInfo
+from etude.cli.doctor.findings import GIB
 from etude.cli.main import main
 from etude.pipeline.stages.plan import plan
 from etude.schema.errors import InputError, TooLarge
@@ -55,11 +58,13 @@ def doctor(project, monkeypatch, capfd):
 def machine(monkeypatch):
     """Stands in for asking each interpreter, which takes seconds and finds no GPU."""
 
-    def have(gpus=0, gib=80, cuda=None):
-        found = replace(SOUND, gpus=[("Card", gib * GIB)] * gpus, cuda="13" if gpus else cuda)
+    def have(gpus=0, gib=80, cuda=None, **others):
+        found = replace(SOUND, gpus=[("Card", gib * GIB)] * gpus, cuda="13.0" if gpus else cuda)
+        found = replace(found, **{"driver": "13.0"} | others)
         monkeypatch.setattr(engines, "take_inventory", lambda *_: found)
 
     have()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10_000 * GIB))
     return have
 
 
@@ -189,6 +194,42 @@ def test_a_large_run_is_weighed_against_the_gpus(doctor, machine, large):
     status, printed = doctor()
     assert re.match("warn .*8 processes would share the CPU", line(printed, "verl devices"))
     assert re.match("FAIL .*needs a GPU", line(printed, "vLLM devices"))
+
+
+@pytest.mark.parametrize(
+    ("found", "verl", "vllm"),
+    [
+        ({"gpus": 8, "driver": "13.2"}, "ok .*CUDA 13.0.*supports CUDA 13.2", "ok"),
+        (
+            {"cuda": "13.0", "driver": "12.4", "cuda_error": "too old"},
+            "FAIL .*driver 580 or later, or .* a build of torch for CUDA 12",
+            "FAIL .*builds of vLLM and torch for CUDA 12",
+        ),
+        (
+            {"gpus": 8, "architectures": ["sm_75", "sm_90"], "capabilities": [70] * 8},
+            "FAIL .*capability 7.0.*an older CUDA, with sm_70",
+            "FAIL",
+        ),
+    ],
+)
+def test_each_environments_torch_is_held_against_the_driver_and_the_cards(
+    doctor, machine, large, found, verl, vllm
+):
+    machine(**found)
+    _, printed = doctor(model=large)
+    for package, expected in (("verl", verl), ("vllm", vllm)):
+        *_, last = (text for text in printed.splitlines() if f"  {package} driver:" in text)
+        assert re.match(expected, last)
+
+
+def test_checkpoints_that_would_fill_the_disk_fail(doctor, machine, large, monkeypatch, project):
+    machine(gpus=8)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500 * GIB))
+    status, printed = doctor(model=large, keep=1, versions={"v2": {"from": "v1"}})
+    assert status == 1
+    assert re.match(r"FAIL .* of 500.0 GiB free .*versions 170.2.*`keep`", line(printed, "disk"))
+    project.files.checkpoint("v1").mkdir(parents=True)
+    assert re.match("warn .*not trained again", line(doctor()[1], "disk"))
 
 
 def test_an_adapter_in_float32_fails_on_vllms_gpus_under_ray_too(doctor, machine, large):

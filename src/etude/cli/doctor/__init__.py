@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from etude.cli.doctor.engines import Check, EngineChecks, Finding, checking
+from etude.cli.doctor.engines import EngineChecks
+from etude.cli.doctor.findings import Check, Finding, checking
 from etude.cli.output import print_lines
 from etude.config.compose import compose, notes
 from etude.config.secrets import Redactor

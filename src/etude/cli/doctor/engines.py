@@ -1,4 +1,4 @@
-"""Checks each engine that the run uses: its interpreter, its devices and its memory."""
+"""Checks each engine that the run uses: its interpreter, its devices, its memory and the disk."""
 
 import json
 import os
@@ -6,11 +6,13 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
+from etude.cli.doctor.cuda import check_driver, check_kernels
+from etude.cli.doctor.disk import check_disk
+from etude.cli.doctor.findings import GIB, Check, checking
 from etude.config.settings import ModelSettings, Settings
 from etude.engines.base import Backend
 from etude.engines.hub import config_folder
@@ -19,8 +21,6 @@ from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
 from etude.pipeline.preflight import Preflight
 from etude.schema.errors import EtudeError, NotEnoughHardware, NotInstalled, ProcessFailed
 
-Status = Literal["ok", "note", "warn", "FAIL", "skip"]
-GIB = 2**30
 _SHOWN = {
     "etude": ["etude", "torch", "transformers", "peft"],
     "verl": ["verl", "torch", "transformers", "peft"],
@@ -32,41 +32,6 @@ _SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Finding:
-    """One line of the doctor's report."""
-
-    status: Status
-    subject: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.status:<4}  {self.subject}: {' '.join(self.text.split())}"
-
-
-class Check:
-    """The findings about one subject."""
-
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
-        self.findings: list[Finding] = []
-
-    def say(self, text: str, status: Status = "ok") -> None:
-        self.findings.append(Finding(status, self._subject, text))
-
-
-@contextmanager
-def checking(subject: str) -> Iterator[Check]:
-    """A check in which whatever goes wrong is one more finding, so that the others still run."""
-    check = Check(subject)
-    try:
-        yield check
-    except EtudeError as error:
-        check.say(str(error), "FAIL")
-    except Exception as error:
-        check.say(f"the check itself failed with {type(error).__name__}: {error}", "FAIL")
-
-
-@dataclass(frozen=True)
 class InterpreterInfo:
     """The packages and GPUs that an interpreter has."""
 
@@ -75,6 +40,10 @@ class InterpreterInfo:
     problems: list[str]
     cuda: str | None  # the version that torch was built for
     gpus: list[tuple[str, int]]  # names and bytes
+    driver: str | None = None  # the newest version of CUDA that it supports
+    architectures: list[str] = field(default_factory=list)  # that torch has kernels for
+    capabilities: list[int] = field(default_factory=list)  # of each GPU: 90 for 9.0
+    cuda_error: str | None = None  # why torch could not open the GPUs
 
 
 def take_inventory(package: str, python: Path) -> InterpreterInfo:
@@ -99,6 +68,17 @@ def check_versions(check: Check, package: str, python: Path, found: InterpreterI
     check.say(f"{python} has Python {found.python}, {versions}.")
     if package == "verl" and not (found.versions["verl"] or "").startswith(_VERL_SERIES):
         check.say(f"Etude is tested with verl {_VERL_SERIES}x only. {_hint(package)}", "warn")
+
+
+def check_cuda(check: Check, package: str, found: InterpreterInfo, device: str) -> None:
+    """Checks that a CUDA build of torch can run on this machine's GPUs, if they are to be used."""
+    if found.cuda and device != "cpu" and (found.gpus or found.cuda_error or visible_gpus()):
+        check_driver(check, package, found.cuda, found.driver)
+        first = first_gpu(device)
+        cards = found.capabilities[first : first + 1 if package == "etude" else None]
+        check_kernels(package, found.architectures, cards)
+    if found.cuda_error and device != "cpu":
+        raise NotEnoughHardware(f"its torch cannot open the GPUs: {found.cuda_error}")
 
 
 def check_devices(
@@ -192,12 +172,26 @@ class EngineChecks:
             yield check
         for scope, backend in uses:
             yield from self._engine(backend, scope.settings.model_copy(update={"model": model}))
+        with checking("disk") as check:
+            try:
+                known, _ = self._shape, preflight.start
+            except EtudeError:
+                known = None
+            if known:
+                check_disk(check, preflight, known)
+            else:
+                check.say("this needs the model's shape, and `start`.", "skip")
+        yield check
 
     def _engine(self, backend: Backend, run: Settings) -> Iterator[Check]:
         if not (needs := backend.requirements(run.runners)):
             return
         check, found = self.environment(needs.package, needs.python)
         yield check
+        if found and not found.problems:
+            with checking(f"{needs.package} driver") as check:
+                check_cuda(check, needs.package, found, run.model.device)
+            yield check
         devices = None
         with checking(f"{needs.label} devices") as check:
             if found is None or found.problems:

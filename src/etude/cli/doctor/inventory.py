@@ -3,6 +3,7 @@
 Its arguments are the modules that must be there. The first one's pins are checked.
 """
 
+import ctypes
 import importlib.util
 import json
 import platform
@@ -61,8 +62,28 @@ def _conflicts(name: str) -> list[str]:
 def _devices() -> dict[str, Any]:
     import torch
 
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return {"cuda": torch.version.cuda, "gpus": [[card.name, card.total_memory] for card in cards]}
+    found: dict[str, Any] = {"cuda": torch.version.cuda}
+    if torch.version.cuda:
+        found |= {"driver": _driver(), "architectures": torch.cuda.get_arch_list()}
+    try:
+        cards = [*map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))]
+    except RuntimeError as error:
+        # As under a driver that is too old: NVML counts the cards, and CUDA cannot open them.
+        return found | {"cuda_error": str(error)}
+    return found | {
+        "gpus": [[card.name, card.total_memory] for card in cards],
+        "capabilities": [10 * card.major + card.minor for card in cards],
+    }
+
+
+def _driver() -> str | None:
+    """The newest CUDA of the driver's library that this Python loads, perhaps a `compat` one."""
+    version = ctypes.c_int()
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if status else f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 if __name__ == "__main__":
