@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.algorithms.advantages import advantages
 from etude.api.arguments import Arguments, Model, Overrides
+from etude.chat.thinking import is_cut_off_thinking
 from etude.collection.collector import RolloutCollector
 from etude.collection.services import PolicySpec
 from etude.config import environment
@@ -157,8 +158,15 @@ def _warnings(transcripts: list[Transcript], run: Settings) -> Iterator[str]:
             "break makes another sample."
         )
     cut = [call for calls in own for call in calls if call.finish_reason == "length"]
-    for hint, count in Counter(_against_cutting(call, run) for call in cut).items():
-        yield f"replies cut off at their token limit: {count}. {hint}"
+    causes_of_cuts = Counter((is_cut_off_thinking(c), _against_cutting(c, run)) for c in cut)
+    for (was_thinking, hint), count in causes_of_cuts.items():
+        if was_thinking:
+            yield (
+                f"replies cut off while the model was thinking, and so with no answer: {count}. "
+                f"{hint} Evaluation needs the same room. Or set model.enable_thinking to false."
+            )
+        else:
+            yield f"replies cut off at their token limit: {count}. {hint}"
     yield (
         "training will run the agent, with its real tools, once per rollout: "
         f"{run.collect.tasks * run.collect.group_size} times in each step, many at once, and "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from etude.algorithms.advantages import are_tied, rewards_of, scored_groups
+from etude.chat.thinking import share_cut_off
 from etude.config.plans import EvaluatePlan
 from etude.data.fields import family
 from etude.evaluation.scores import pass_rates, reward_with_interval, summarize
@@ -36,6 +37,8 @@ class VersionResult:
     # collect, train and evaluate: the time at work, without loading and interruptions.
     seconds: dict[str, float]
     earned: list[float]  # the lowest and highest reward of a success, in training or validation
+    # train and val: the share of replies that were cut off while thinking, where any was.
+    cut_off_thinking: dict[str, float]
 
 
 RunResults = dict[str, VersionResult]  # by name, from the earliest version on
@@ -64,6 +67,7 @@ def read_result(project: Project, name: str) -> VersionResult:
     collected = [folder / "rollouts" for folder in rounds]
     evaluated = [metrics.parent] if metrics.exists() else []
     rollouts, validated = read_rollouts(*collected), read_rollouts(*evaluated)
+    cut = {"train": share_cut_off(collected), "val": share_cut_off(evaluated)}
     return VersionResult(
         version=Version.read(project.checkpoint(name)),
         validation=read_json(metrics) if evaluated else {},
@@ -83,6 +87,7 @@ def read_result(project: Project, name: str) -> VersionResult:
             "evaluate": _busy_seconds(validated),
         },
         earned=extremes(rollouts + validated),
+        cut_off_thinking={split: share for split, share in cut.items() if share},
     )
 
 

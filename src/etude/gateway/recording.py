@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +13,7 @@ from functools import lru_cache, partial
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from etude.chat.thinking import ADVICE, is_cut_off_thinking
 from etude.config.secrets import Redactor
 from etude.engines.model import Model
 from etude.gateway.apis.base import ApiRequest, parse, read_json
@@ -28,6 +31,8 @@ from etude.store.client import call_store
 from etude.store.interface import Store
 from etude.store.types import Lease, Outcome, StaleAttempt, reward_span
 from etude.utils.http import ApiError, api_key, from_body, read_body
+
+log = logging.getLogger(__name__)
 
 _ATTEMPT = "/rollouts/{rollout_id:path}/attempts/{attempt:int}"
 _AGENT_HEADER = "x-etude-agent"
@@ -48,6 +53,7 @@ class Gateway:
     aliases: Mapping[str, str] = field(default_factory=dict)  # to auxiliary models' names
     redact: Redactor = field(default_factory=Redactor)
     responses: ResponseStore = field(default_factory=partial(ResponseStore, is_loss_a_fault=True))
+    _has_warned: threading.Event = field(default_factory=threading.Event)
 
     def add_routes(self, app: FastAPI) -> None:
         for prefix in (_ATTEMPT, _ATTEMPT + "/agents/{agent}"):
@@ -103,6 +109,7 @@ class Gateway:
             sampling=sampling,
             state=redact(request.headers.get(STATE_HEADER)),
             refusal=_second_model(names, self.auxiliary) if names[1:] else None,
+            has_warned=self._has_warned,
         )
         return ApiResponse(parsed, model, recorder, stored)
 
@@ -161,6 +168,7 @@ class _StoreRecorder(CallRecorder):
     sampling: AgentSampling
     state: str | None
     refusal: ApiError | None
+    has_warned: threading.Event  # of a reply that was cut off while thinking
     _started_at: float = field(default_factory=time.time)
     _asked: list[tuple[int, Query]] = field(default_factory=list)
     _has_waited: bool = False
@@ -198,6 +206,7 @@ class _StoreRecorder(CallRecorder):
     async def answered(self, replies: list[Reply | None], was_heard: bool) -> None:
         pairs = zip(self._asked, replies, strict=True)
         calls = [self._call(index, query, reply) for (index, query), reply in pairs if reply]
+        self._warn_of_cut_thinking(calls)
         if not was_heard:
             # A reply that the client never saw had no part in the reward.
             calls = [replace(call, trainable=False) for call in calls]
@@ -217,6 +226,17 @@ class _StoreRecorder(CallRecorder):
             # A refusal ends the wait too.
             with contextlib.suppress(StaleAttempt):
                 await call_store(self.store.add_calls, self.lease, [], self.request_id)
+
+    def _warn_of_cut_thinking(self, calls: list[Call]) -> None:
+        # At the first one, since a stage of such replies takes long and teaches nothing.
+        for call in filter(is_cut_off_thinking, [] if self.auxiliary else calls):
+            if not self.has_warned.is_set():
+                self.has_warned.set()
+                log.warning(
+                    "Warning: a reply was cut off after %d tokens while the model was thinking, "
+                    "so the agent got no answer. %s",
+                    *(call.completion_tokens, ADVICE),
+                )
 
     async def _add_fault(self, fault: Outcome) -> None:
         with contextlib.suppress(StaleAttempt):

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Literal
 
+from etude.chat.thinking import ADVICE
 from etude.config.plans import ReportPlan
 from etude.evaluation.results import RunResults
 from etude.gate.decision import Decision, hardest, title
@@ -24,7 +25,8 @@ Tone = Literal["good", "open", "bad", "plain"]
 def write_summary(
     folder: Path, results: RunResults, plan: ReportPlan, metrics: Json, decision: Decision
 ) -> None:
-    sentences = filter(None, [plan.stopped, scores_sentence(metrics), decision.reason])
+    notices = [plan.stopped, cut_off_sentence(results)]
+    sentences = filter(None, [*notices, scores_sentence(metrics), decision.reason])
     text = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences)
     parts = [
         _versions(results, plan.parents, plan.evaluation.task.is_traffic),
@@ -64,6 +66,21 @@ def _slices(decision: Decision, rival: str) -> str:
     if any(trial.gain_at_most is not None for trial in decision.trials):
         more += f"\nAll that is unknown counts against {decision.candidate}, but in a vetoed slice."
     return table([("slice", "test tasks", rival, decision.candidate), *rows]) + more if rows else ""
+
+
+def cut_off_sentence(results: RunResults) -> str | None:
+    """Where most replies were cut off while the model was thinking, if any were."""
+    places = []
+    for split, kind in (("train", "training"), ("val", "validation")):
+        shares = {name: result.cut_off_thinking.get(split, 0) for name, result in results.items()}
+        if shares[worst := max(shares, key=shares.__getitem__)]:
+            places.append(f"{100 * shares[worst]:.3g}% in {worst}'s {kind}")
+    if not places:
+        return None
+    return (
+        "Replies were cut off while the model was thinking, and so had no answer: up to "
+        f"{' and '.join(places)}. {ADVICE}"
+    )
 
 
 def scores_sentence(metrics: Json) -> str:

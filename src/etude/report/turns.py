@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from etude.chat.thinking import is_cut_off_thinking
 from etude.schema.records import Json, Span
 from etude.schema.traffic import Episode
 from etude.schema.transcripts import (
@@ -87,6 +88,7 @@ def _step_turns(step: TranscriptTurn) -> Iterator[Turn]:
     call = step.call
     speaker = "auxiliary model" if call.auxiliary else call.agent or "model"
     ending = ", at max_tokens" * (call.finish_reason == "length")
+    ending += " while thinking" * is_cut_off_thinking(call)
     yield from message_turns(call.response, "reply", speaker + ending)
 
 

@@ -50,6 +50,8 @@ def finished_version(
     if name != START:
         ledger = {"requested": result.requested, "trained": result.trained}
         values |= {"train": result.train, "rollouts": ledger | {"left_out": result.left_out}}
+    for split, share in result.cut_off_thinking.items():
+        values[split] = values[split] | {"cut_off_thinking": share}
     unfinished = unfinished_version(project, plan, name, result.steps)
     number = list(plan.version_params).index(name)
     metrics = unfinished.metrics | _at("version", number, values)
