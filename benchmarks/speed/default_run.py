@@ -12,7 +12,7 @@ import yaml
 from sides import HERE, REPOSITORY, Figure, Json, run_measured, show
 from works import make_project
 
-IMPORTS_ALLOWED, SECONDS_ALLOWED = 30, 8 * 60
+IMPORTS_ALLOWED, SECONDS_ALLOWED = 6, 8 * 60
 
 
 def measure(scratch: Path) -> Iterator[Figure]:
@@ -26,10 +26,18 @@ def measure(scratch: Path) -> Iterator[Figure]:
         show(name, runs=len(runs), **totals)
     arithmetic = sum(run["arithmetic"] for runs in processes.values() for run in runs)
     rest = whole["process_seconds"] - arithmetic
-    show("default run", **whole, arithmetic=arithmetic, one_import=one_import)
+    show(
+        "default run",
+        **whole,
+        arithmetic=arithmetic,
+        one_import=one_import,
+        imports=rest / one_import,
+    )
     print((root / "report/summary.txt").read_text())
     allowed = IMPORTS_ALLOWED * one_import
-    yield Figure("default run: 30 imports over all but arithmetic", allowed / rest, 1)
+    yield Figure(
+        f"default run: {IMPORTS_ALLOWED} imports over all but arithmetic", allowed / rest, 1
+    )
     yield Figure("default run: 8 minutes over it", SECONDS_ALLOWED / whole["process_seconds"], 1)
 
 
@@ -41,6 +49,9 @@ def repro(root: Path) -> tuple[Json, dict[str, list[Json]]]:
     whole = run_measured(["dvc", "repro"], root, PYTHONPATH=path, CLOCK_LOG=str(log))
     for entry in map(json.loads, log.read_text().splitlines()):
         processes[entry["name"]].append(entry)
+        # The resident process is no child of dvc's, so the whole run's peak lacks it.
+        peak = entry["peak"] / (2**30 if sys.platform == "darwin" else 2**20)
+        whole["gigabytes"] = max(whole["gigabytes"], peak)
     return whole, processes
 
 

@@ -69,7 +69,8 @@ def check_weights(world):
         with LazyTrainer(plan, files.root, persistent=False) as trainer:
             for folder in files.round_folders(version):
                 is_streamed = plan.train.max_staleness
-                lags = lags_in(folder / "rollouts", saves.weights) if is_streamed else {}
+                rounds = saves.rounds_by_weights, saves.position.round
+                lags = lags_in(folder / "rollouts", *rounds) if is_streamed else {}
                 Learner(plan, trainer, saves, Budget(files), lambda _: None).update(folder, lags)
         assert saves.step > 0
         trained = content(files.checkpoint(version))

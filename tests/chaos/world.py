@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.chaos.servers import SLOW_SECONDS
-from tests.support.processes import is_gone, wait_until
+from tests.support.processes import is_gone, residents, wait_until
 from tests.support.projects import VERSION_STAGES, ProbeProject
 
 STAGES = [
@@ -100,13 +100,14 @@ class World:
         wait_until(is_done, seconds=900)
 
     def family(self, pattern=""):
-        """The command's descendants whose command line matches."""
+        """The command's descendants and its resident process's, whose command line matches."""
         found = []
         with suppress(psutil.Error):
-            for child in psutil.Process(self.process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    if re.match(pattern, " ".join(child.cmdline())):
-                        found.append(child)
+            for top in (psutil.Process(self.process.pid), *residents(self.project.root)):
+                for child in top.children(recursive=True):
+                    with suppress(psutil.Error):
+                        if re.match(pattern, " ".join(child.cmdline())):
+                            found.append(child)
         return found
 
     def stage(self):

@@ -133,7 +133,7 @@ def test_a_kill_with_a_lag_goes_on_from_the_last_round_and_repeats_no_finished_r
     project, monkeypatch
 ):
     project.set(train={"online_steps": 5, "max_staleness": 2, "minibatches": 1})
-    project.set(collect={"tasks": 2, "group_size": 16})
+    project.set(collect={"tasks": 2, "group_size": 16}, trainer={"save_seconds": 0})
     project.prepare()
     monkeypatch.setenv("PROBE_JOURNAL", str(journal := project.root / "journal"))
     project.stage("collect", "v1")

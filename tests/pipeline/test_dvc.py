@@ -9,6 +9,7 @@ import pytest
 from mlflow import MlflowClient
 
 import etude
+from tests.support.processes import residents, wait_until, words_in
 from tests.support.projects import ProbeProject
 
 
@@ -91,19 +92,25 @@ def test_a_new_line_runs_only_that_version_report_and_track(project):
     assert new == ["v2"]
 
 
-def test_killing_dvc_itself_repeats_no_rollout(project):
+def test_killing_dvc_itself_ends_the_stage_and_repeats_no_finished_rollout(project):
     project.set(versions={"side": {"from": "v0"}})
     journal = project.root / "runs/journal"
     environment = project.environment(PROBE_JOURNAL=str(journal))
     command = ("dvc", "repro", "collect@side")
     with subprocess.Popen(command, cwd=project.root, env=environment) as dvc:
-        while not journal.exists():
+        while len(words_in(journal)) < 32:
             assert dvc.poll() is None
             time.sleep(0.01)
+        assert residents(project.root)
         dvc.kill()
+    wait_until(lambda: not residents(project.root))
+    [store_file] = project.files.work.glob("collect@side/*/round-0.db")
+    with etude.open_store(store_file) as store:
+        finished = [rollout.rollout_id for rollout in store.query(status="succeeded")]
+    journal.unlink()
     assert "collect@side" in stages_run(project.command(*command, PROBE_JOURNAL=str(journal)))
     rollouts = etude.load("side", project=project.root).rollouts
-    assert sorted(journal.read_text().split()) == sorted(rollouts.rollout_id)
+    assert sorted(finished + words_in(journal)) == sorted(rollouts.rollout_id)
     del project.params["versions"]["side"]
     project.set()
 

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -29,3 +30,13 @@ def free_port():
 
 def words_in(path):
     return path.read_text().split() if path.exists() else []
+
+
+def residents(root):
+    """The supervisors of the project's runs, which are no descendants of their dvc."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if "etude.resident.supervisor" in process.cmdline() and process.cwd() == str(root):
+                found.append(process)
+    return found

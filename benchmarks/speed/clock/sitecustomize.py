@@ -18,6 +18,7 @@ ARITHMETIC = {
     "etude.engines.embedded.decoders": "TreeDecoder.step",
     "etude.engines.embedded.trainer": "EmbeddedTrainer.step",
 }
+HOST = "etude.pipeline.executors.dvc.script"
 spent: list[float] = []
 began = time.perf_counter()
 
@@ -33,7 +34,7 @@ def timed(function: Any, _: Any, arguments: Any, options: Any) -> Any:
 @atexit.register
 def log() -> None:
     entry = {
-        "name": Path(sys.argv[0]).stem,
+        "name": "resident" if HOST in sys.orig_argv else Path(sys.argv[0]).stem,
         "seconds": time.perf_counter() - began,
         "arithmetic": sum(spent),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -16,11 +16,13 @@ from etude.config.settings import EvaluateSettings, Settings
 from etude.data.catalog import TaskCatalog
 from etude.data.dataset import Source
 from etude.data.fields import to_task
+from etude.engines.resident import keeping_engines
 from etude.history.lookup import check_is_among, none_to_ship, version_to_ship
 from etude.pipeline.entrypoint import announcing_failure, entrypoint
 from etude.pipeline.executors.local import LocalExecutor
 from etude.pipeline.lock import project_lock
 from etude.pipeline.splitting import splits_of
+from etude.resident.client import is_wanted
 from etude.runner.api import poll
 from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import Conflict, InvalidValue, NotFound, WouldOverwrite
@@ -122,6 +124,7 @@ def tune(
                 project_lock(files, "etude.tune"),
                 exclusive(files),
                 announcing_failure(files, lambda: composed.settings),
+                keeping_engines() if is_wanted() else nullcontext(),
             ):
                 executor = LocalExecutor(files, composed, unevaluated)
                 executor.run()

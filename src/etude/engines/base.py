@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -17,6 +17,7 @@ from etude.config.sampling import DecodingSettings, EndpointSettings
 from etude.config.settings import ModelSettings, RunnerSettings, Settings
 from etude.engines.machine import first_gpu, visible_gpus
 from etude.engines.model import Model
+from etude.engines.resident import Resident, keep, keeps_engines, take
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
 from etude.schema.records import Sample
 from etude.schema.sampling import FIXED_NOW, Decoding, Sampler
@@ -81,6 +82,10 @@ class Backend(Component):
         """Whether Ray chooses its nodes."""
         return False
 
+    def can_stay(self, model: ModelSettings) -> bool:
+        """Whether its engine is `Offloadable`, and so stays from one stage to the next."""
+        return False
+
     def check(self, scope: ResolvedConfig) -> None:
         """Raises unless it can do what these settings ask of it, on any machine."""
 
@@ -123,8 +128,15 @@ class SamplerBackend(Backend, ABC):
         persistent: bool = False,
         now: datetime | None = FIXED_NOW,
     ) -> Iterator[Loader]:
-        with self.engine(model, persistent) as engine:
+        key = self.settings.model_dump(), model.model_dump(), self.root.resolve()
+        stays = keeps_engines() and self.can_stay(model)
+        resident = take("sampler", key) if not self.endpoint else None
+        with ExitStack() as stack:
+            resident = resident or Resident(key, self.engine(model, persistent or stays), stays)
+            engine = stack.enter_context(resident).engine
             yield lambda at: self.token_model(model, defaults, at, engine.load(at), now)
+            stack.pop_all()
+        keep("sampler", resident)
 
     def token_model(
         self,
@@ -185,7 +197,11 @@ class Trainer(Protocol):
     ) -> dict[str, float]:
         """Takes one optimizer step, and gives its metrics."""
 
-    def save(self, checkpoint: Path) -> None: ...
+    def save(self, checkpoint: Path) -> None:
+        """Saves all that training goes on from."""
+
+    def save_weights(self, checkpoint: Path) -> None:
+        """Saves only what a sampler needs."""
 
 
 class TrainerBackend(Backend, ABC):
@@ -197,6 +213,10 @@ class TrainerBackend(Backend, ABC):
 
     @abstractmethod
     def open(self, plan: TrainPlan, checkpoint: Path) -> AbstractContextManager[Trainer]: ...
+
+    def reload(self, trainer: Trainer, plan: TrainPlan, checkpoint: Path) -> bool:
+        """Gives an open trainer another plan or checkpoint. False if it must be opened anew."""
+        return False
 
     def runs_on_ray(self, runners: RunnerSettings) -> bool:
         return self.is_distributed and (runners.name == "ray" or self.settings.nnodes > 1)

@@ -5,7 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-from itertools import takewhile
+from contextlib import suppress
+from itertools import product, takewhile
 from pathlib import Path
 
 from etude.config.environment import home
@@ -34,6 +35,19 @@ def visible_gpus() -> list[str]:
 def first_gpu(device: str) -> int:
     """The device's place among the visible GPUs."""
     return int(device.partition(":")[2] or 0)
+
+
+def memory_size() -> int:
+    """The bytes of memory that this machine has, or this container."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = [Path("/sys/fs/cgroup")]
+    with suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].splitlines()[0])
+        groups += [groups[0] / group for group in (own, *own.parents)]
+    for group, name in product(groups, ("memory.max", "memory/memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):
+            sizes.append(int((group / name).read_text()))
+    return min(sizes)
 
 
 def free_devices() -> None:

@@ -9,11 +9,11 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 from filelock import FileLock, Timeout
 
+from etude.resident.owner import identity_of, living
 from etude.schema.errors import InputError, ProjectBusy
 from etude.schema.files import read_json, write_json
 from etude.schema.layout import Project
@@ -40,11 +40,10 @@ def project_lock(project: Project, name: str) -> Iterator[dict[str, str]]:
         yield {_TOKEN_VARIABLE: token}
 
 
-def lock_for_dvc(project: Project) -> None:
+def lock_for_dvc(project: Project, dvc: psutil.Process | None) -> None:
     """Notes the dvc process that started this stage as the holder, if the project is free."""
-    dvc = next(filter(_is_dvc, psutil.Process().parents()), None)
     with _deciding(project), _free(project, dvc), suppress(psutil.NoSuchProcess):
-        if dvc and _holder(project).get("process") != _identity(dvc):
+        if dvc and _holder(project).get("process") != identity_of(dvc):
             _note(project, "dvc", dvc, None)
 
 
@@ -63,7 +62,7 @@ def _deciding(project: Project) -> FileLock:
 @contextmanager
 def _free(project: Project, own: psutil.Process | None = None) -> Iterator[None]:
     holder, lock = _holder(project), FileLock(project.work / "claim.lock")
-    if holder and not holder["token"] and _living(holder["process"]) not in (None, own):
+    if holder and not holder["token"] and living(holder["process"]) not in (None, own):
         raise _busy(holder)
     try:
         lock.acquire(blocking=False)
@@ -84,7 +83,7 @@ def _busy(holder: Json) -> ProjectBusy:
 
 
 def _note(project: Project, name: str, process: psutil.Process, token: str | None) -> None:
-    holder = {"name": name, "process": _identity(process), "since": time.time(), "token": token}
+    holder = {"name": name, "process": identity_of(process), "since": time.time(), "token": token}
     write_json(project.work / "claim.json", holder)
 
 
@@ -93,25 +92,3 @@ def _holder(project: Project) -> Json:
         return read_json(project.work / "claim.json")
     except InputError:
         return {}
-
-
-def _identity(process: psutil.Process) -> list[int]:
-    """Its id, which may be reused, and its start: since the boot, as the clock may be set."""
-    return [process.pid, round(100 * (process.create_time() - psutil.boot_time()))]
-
-
-def _living(identity: list[int]) -> psutil.Process | None:
-    with suppress(psutil.Error):
-        process = psutil.Process(identity[0])
-        if _identity(process) == identity and process.status() != psutil.STATUS_ZOMBIE:
-            return process
-    return None
-
-
-def _is_dvc(process: psutil.Process) -> bool:
-    """Whether it is dvc: as a program, as a script of Python's, or as `python -m dvc`."""
-    try:
-        words = [Path(word).name for word in process.cmdline()[:3]]
-    except psutil.Error:
-        return False
-    return "dvc" in (words if words and words[0].lower().startswith("python") else words[:1])

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -84,6 +85,22 @@ def copy(source: Path, target: Path) -> None:
             shutil.copytree(source, partial, copy_function=shutil.copyfile)
         else:
             shutil.copyfile(source, partial)
+
+
+def link(source: Path, target: Path) -> None:
+    """Copies a folder, but shares the tensors' files with it, since nothing writes one twice."""
+    with atomic(target) as partial:
+        shutil.copytree(source, partial, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    # One that is read-only, or a symbolic link, may be in DVC's cache.
+    mode = os.lstat(source).st_mode
+    if source.endswith(".safetensors") and stat.S_ISREG(mode) and mode & stat.S_IWUSR:
+        with suppress(OSError):  # not every file system has links
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
 
 
 def write_text(path: Path, text: str, *, durable: bool = False) -> None:

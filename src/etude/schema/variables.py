@@ -44,6 +44,10 @@ def note_read(variables: Mapping[str, str]) -> None:
     _read.update(variables)
 
 
+def forget_read() -> None:
+    _read.clear()
+
+
 def resolve(reference: str) -> Any:
     """The value of an OmegaConf interpolation that refers to no other setting."""
     from omegaconf import OmegaConf

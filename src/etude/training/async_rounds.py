@@ -1,6 +1,7 @@
 """Rounds that are sampled while earlier ones are trained on."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,14 +52,13 @@ class AsyncRounds:
         return [group for group in groups if all(name in self._collector.ended for name in group)]
 
 
-def lags_in(rollouts: Path, weights: list[str]) -> dict[str, int]:
-    """By rollout, how many rounds its oldest trained call is behind the last of `weights`."""
-    behind = {name: len(weights) - number for number, name in enumerate(weights, 1)}
+def lags_in(rollouts: Path, rounds: Mapping[str, int], now: int) -> dict[str, int]:
+    """By rollout, how far its oldest trained call is behind `now`. `rounds` is by weights' id."""
     lags: dict[str, int] = defaultdict(int)
     calls = read_columns(rollouts / CALLS_FILE, "rollout_id", "weights_id", "trainable")
     for call in calls.to_pylist():
         if call["trainable"]:
-            # Weights are unknown if their save was damaged, and training again rounded otherwise.
-            lag = behind.get(call["weights_id"], len(weights))
+            # Weights are unknown only if their record was damaged.
+            lag = now - rounds.get(call["weights_id"], -1)
             lags[call["rollout_id"]] = max(lags[call["rollout_id"]], lag)
     return dict(lags)

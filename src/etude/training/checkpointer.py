@@ -1,18 +1,31 @@
-"""Training's saved states: a whole checkpoint, and how far the version has come."""
+"""Training's saved states, and how far the version has come."""
 
 import logging
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from etude.schema.errors import Damaged
-from etude.schema.files import atomic, copy, read_json, remove, write_json
+from etude.schema.files import atomic, copy, link, read_json, remove, write_json
 from etude.schema.records import Json
-from etude.schema.version import MEMORY_FILE, RESOURCES_FILE, VALUE_FOLDER, Version, is_intact, seal
+from etude.schema.version import (
+    MEMORY_FILE,
+    OPTIMIZER_FILE,
+    RESOURCES_FILE,
+    VALUE_FOLDER,
+    Version,
+    is_intact,
+    seal,
+)
 
 log = logging.getLogger(__name__)
 
-_POSITION_FILE = "position.json"
+_POSITION_FILE = "position.json"  # which only a whole save has
+_WEIGHTS_FILE = "weights.json"
+
+Write = Callable[[Path], None]
 
 
 @dataclass
@@ -27,24 +40,30 @@ class TrainingProgress:
 
 
 class Checkpointer:
-    """Saves training's state as it goes, and resumes from it."""
+    """Saves training's state as it goes, and resumes from it.
+
+    A whole save has the optimizer's state, and only the newest is kept. A round that ends between
+    two of them saves just its weights, for the sampler, and is trained again after a kill.
+    """
 
     def __init__(self, folder: Path, parent_checkpoint: Path, whole_rounds: int) -> None:
-        """Resumes from the newest save that is intact, and learned from `whole_rounds` at most."""
+        """Resumes from the newest whole save that is intact, and has `whole_rounds` at most."""
         self._folder = folder
         self.parent = Version.read(parent_checkpoint)
         self.checkpoint = self._parent_checkpoint = parent_checkpoint
         self.position = TrainingProgress()
-        is_sound = True
-        for save in sorted(folder.glob("[0-9]*")):
-            # Later ones go too, since a save within a round needs that of the round's start.
-            is_sound &= save <= self._place(whole_rounds, 0) and _is_whole(save)
-            if not is_sound:
+        self._whole: set[Path] = set()  # the newest whole save, and its round's start
+        self.is_saved = True  # whether that is `checkpoint`
+        self._saved_at, self._save_took = 0.0, 0.0
+        for save in sorted(folder.glob("[0-9]*"), reverse=True):
+            if self._can_resume(save, whole_rounds):
+                self.checkpoint = save / "checkpoint"
+                self.position = TrainingProgress(**read_json(save / _POSITION_FILE))
+                self._whole = {save, self._place(self.position.round, 0)}
+                break
+            if (save / _POSITION_FILE).exists():
                 log.warning("Warning: %s cannot be used, so its steps are taken again.", save)
-                remove(save)
-        if newest := max(folder.glob("[0-9]*"), default=None):
-            self.checkpoint = newest / "checkpoint"
-            self.position = TrainingProgress(**read_json(newest / _POSITION_FILE))
+            remove(save)
 
     @property
     def step(self) -> int:
@@ -60,26 +79,53 @@ class Checkpointer:
         return [self.parent.weights_id, *self.position.weights]
 
     @property
+    def rounds_by_weights(self) -> dict[str, int]:
+        """The round that each set of weights began, with those of earlier tries first.
+
+        On a GPU, a round that is trained again ends with other bits, and so with another id.
+        """
+        found: dict[str, int] = {}
+        with suppress(Damaged):
+            found = read_json(self._folder.with_name(_WEIGHTS_FILE))
+        return found | {name: number for number, name in enumerate(self.weights)}
+
+    @property
+    def first_weights(self) -> str:
+        """The id under which this round's rollouts were first requested."""
+        known = self.rounds_by_weights.items()
+        return next((name for name, at in known if at == self.position.round), self.weights[-1])
+
+    @property
     def round_start(self) -> Path:
         number = self.position.round
         return self._place(number, 0) / "checkpoint" if number else self._parent_checkpoint
 
     @property
     def scores_file(self) -> Path:
-        return self._folder.with_name("scores.json")
+        return self._folder.with_name(f"scores-{self.position.round}.json")
 
-    def end_round(self, write_state: Callable[[Path], None], drawn: int, found: Path) -> None:
-        """Saves a round's end, with any new resources or memory in the folder `found`."""
+    def is_due(self, seconds: float) -> bool:
+        """Whether it is time for a whole save. Slow ones must stay a small share of the time."""
+        self._saved_at = self._saved_at or time.monotonic()  # loading is no progress to save
+        return time.monotonic() - self._saved_at >= (seconds and max(seconds, 10 * self._save_took))
+
+    def end_round(
+        self, write: Write | None, drawn: int, found: Path, is_whole: bool = True
+    ) -> None:
+        """Saves a round's end, with any new resources or memory in the folder `found`.
+
+        Without `write`, nothing else has changed.
+        """
         self.position.round, self.position.batch = self.position.round + 1, 0
         self.position.drawn += drawn
-        self.save(write_state, found)
+        self.save(write or (lambda target: link(self.checkpoint, target)), found, is_whole)
 
-    def save(self, write_state: Callable[[Path], None], found: Path | None = None) -> None:
-        """Saves a checkpoint. The last one is removed only once this one is whole."""
-        number, batch = self.position.round, self.position.batch
+    def save(self, write: Write, found: Path | None = None, is_whole: bool = True) -> None:
+        """Saves a checkpoint. The last one is removed only once this one is complete."""
+        number, batch, began = self.position.round, self.position.batch, time.monotonic()
         save = self._place(number, batch)
-        with atomic(save, durable=True) as partial:
-            write_state(partial / "checkpoint")
+        with atomic(save, durable=is_whole) as partial:
+            write(partial / "checkpoint")
             for name in (RESOURCES_FILE, MEMORY_FILE, VALUE_FOLDER):
                 target = partial / "checkpoint" / name
                 if found and (found / name).exists():
@@ -95,20 +141,38 @@ class Checkpointer:
                 cursor=self.cursor,
             )
             if not batch:
-                self.position.weights.append(version.weights_id)
-            write_json(partial / _POSITION_FILE, asdict(self.position))
-        self.checkpoint = save / "checkpoint"
-        # A sampler may still be serving the start of the round that this save is from.
-        for older in set(self._folder.iterdir()) - {save, self._place(number - (not batch), 0)}:
-            remove(older)
+                self.position.weights[number - 1 :] = [version.weights_id]
+                write_json(self._folder.with_name(_WEIGHTS_FILE), self.rounds_by_weights)
+            if is_whole:
+                write_json(partial / _POSITION_FILE, asdict(self.position))
+        self.checkpoint, self.is_saved = save / "checkpoint", is_whole
+        if is_whole:
+            self._whole = {save, self._place(number, 0)}
+            self._saved_at, self._save_took = time.monotonic(), time.monotonic() - began
+        self._free(save, self._place(number - (not batch), 0))
+
+    def _free(self, save: Path, served: Path) -> None:
+        """Removes what no resuming needs. A sampler may still be reading the weights `served`."""
+        for older in set(self._folder.iterdir()) - {save}:
+            if older not in {*self._whole, served}:
+                remove(older)
+            elif self.is_saved:
+                remove(older / _POSITION_FILE)
+                remove(older / "checkpoint" / OPTIMIZER_FILE)
+        if self.is_saved:
+            for file in self._folder.parent.glob("scores-*.json"):
+                if int(file.stem.partition("-")[2]) < self.position.round:
+                    remove(file)
+
+    def _can_resume(self, save: Path, whole_rounds: int) -> bool:
+        try:
+            number = read_json(save / _POSITION_FILE)["round"]
+        except Damaged:
+            return False
+        # A save within a round needs the weights of the round's start.
+        needed = {save, self._place(number, 0)} if number else {save}
+        is_allowed = save <= self._place(whole_rounds, 0)
+        return is_allowed and all(is_intact(each / "checkpoint") for each in needed)
 
     def _place(self, rounds: int, batch: int) -> Path:
         return self._folder / f"{rounds:06}-{batch:09}"
-
-
-def _is_whole(save: Path) -> bool:
-    try:
-        read_json(save / _POSITION_FILE)
-    except Damaged:
-        return False
-    return is_intact(save / "checkpoint")

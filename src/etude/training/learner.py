@@ -3,9 +3,9 @@
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -14,7 +14,7 @@ from etude.collection.budget import Budget
 from etude.config.plans import TrainPlan
 from etude.engines.base import Trainer
 from etude.schema.errors import CheckFailed, OutOfBudget, Preempted
-from etude.schema.files import copy, read_json, write_json
+from etude.schema.files import read_json, write_json
 from etude.schema.identity import derive_seed
 from etude.schema.layout import ROLLOUTS_FILE, SAMPLES_FILE
 from etude.schema.records import Json, Sample, grouped
@@ -44,18 +44,43 @@ class Learner:
 
     def update(self, folder: Path, lags: Lags) -> None:
         """Takes the steps that are left of the round in `folder`, and saves its end."""
-        checkpointer, drawn = self.checkpointer, len(groups_in(folder))
-        if samples := list(SAMPLES.read(folder / "samples" / SAMPLES_FILE)):
+        checkpointer, drawn, found = self.checkpointer, len(groups_in(folder)), folder / "samples"
+        samples = list(SAMPLES.read(found / SAMPLES_FILE))
+        if samples or not checkpointer.is_saved:
             self.budget.check()
             trainer = self.trainer.at(checkpointer.checkpoint)
-            self._take_steps(trainer, samples, lags)
-            checkpointer.end_round(trainer.save, drawn, folder / "samples")
-            del trainer  # or its memory could not be freed
-            self.trainer.end_round()
+            if samples:
+                self._take_steps(trainer, samples, lags)
+            is_last = checkpointer.position.round + 1 >= self.plan.train.online_steps
+            is_whole = is_last or self._is_save_due or not self.trainer.stays
+            write = trainer.save if is_whole else trainer.save_weights
+            checkpointer.end_round(write, drawn, found, is_whole)
+            del trainer, write  # or its memory could not be freed
+            if not self.trainer.end_round(checkpointer.checkpoint):
+                self._save_round()
+                self.trainer.close()
         else:
-            unchanged = partial(copy, checkpointer.checkpoint)
-            checkpointer.end_round(unchanged, drawn, folder / "samples")
-        self.on_save(checkpointer.position.steps)
+            checkpointer.end_round(None, drawn, found)
+        if checkpointer.is_saved:
+            self.on_save(checkpointer.position.steps)
+
+    @contextmanager
+    def saving_if_stopped(self) -> Iterator[None]:
+        """A budget or a request may also stop the stage between two rounds."""
+        try:
+            yield
+        except (OutOfBudget, Preempted):
+            self._save_round()
+            raise
+
+    def _save_round(self) -> None:
+        """Makes the last round's save a whole one, since the trainer is about to lose its state."""
+        if not self.checkpointer.is_saved:
+            self.checkpointer.save(self.trainer.at(self.checkpointer.checkpoint).save)
+
+    @property
+    def _is_save_due(self) -> bool:
+        return self.checkpointer.is_due(self.plan.trainer.save_seconds)
 
     def _take_steps(self, trainer: Trainer, samples: list[Sample], lags: Lags) -> None:
         plan, checkpointer, needs = self.plan, self.checkpointer, self.trainer.algorithm.needs
@@ -76,7 +101,6 @@ class Learner:
         size, seed = needs.groups_per_step, derive_seed(plan.seed, "batches", checkpointer.cursor)
         count = math.ceil(len(grouped(samples)) / size) if size else plan.train.minibatches
         batches = minibatches(samples, count, plan.train.epochs, seed)
-        save_at = time.monotonic() + plan.trainer.save_seconds
         with progress("training steps", len(batches), position.batch) as advance:
             for batch in batches[position.batch :]:
                 began, step = time.monotonic(), checkpointer.step + 1
@@ -94,22 +118,18 @@ class Learner:
                 position.batch += 1
                 advance()
                 if position.batch < len(batches):
-                    save_at = self._save_if_due(trainer, save_at)
+                    self._save_if_due(trainer)
 
-    def _save_if_due(self, trainer: Trainer, save_at: float) -> float:
-        """Saves if it is time, or before the budget stops the stage. Gives the next time."""
+    def _save_if_due(self, trainer: Trainer) -> None:
+        """Saves if it is time, or before the budget stops the stage."""
         try:
             self.budget.check()
         except (OutOfBudget, Preempted):
             self.checkpointer.save(trainer.save)
             raise
-        if (began := time.monotonic()) < save_at:
-            return save_at
-        self.checkpointer.save(trainer.save)
-        # Large models are slow to save; that must stay a small share of the time.
-        interval, now = self.plan.trainer.save_seconds, time.monotonic()
-        self.on_save(self.checkpointer.position.steps)
-        return now + (interval and max(interval, 10 * (now - began)))
+        if self._is_save_due:
+            self.checkpointer.save(trainer.save)
+            self.on_save(self.checkpointer.position.steps)
 
     def _first_logprobs(self, trainer: Trainer, samples: list[Sample]) -> dict[str, TokenValues]:
         """What the round's first weights say, from a file, since a resumed round has lost them."""

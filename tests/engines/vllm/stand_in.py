@@ -27,6 +27,8 @@ def main():
         print(plan.get("log", "").replace("{key}", key))
         if "status" in plan:
             sys.exit(plan["status"])
+    if plan.get("cannot_sleep") and "--enable-sleep-mode" in sys.argv:
+        sys.exit("ValueError: Sleep mode is not supported on current platform.")
     while plan.get("waits") and not (folder / "go").exists():
         time.sleep(0.01)
     names, adapters = sys.argv[sys.argv.index("--served-model-name") + 1 :], []
@@ -47,6 +49,11 @@ def main():
         if request["path"] == "/v1/unload_lora_adapter":
             adapters.remove(request["body"]["lora_name"])
             return 200, []
+        if not request["path"].startswith("/v1/"):
+            with (folder / "controls.jsonl").open("a") as controls:
+                controls.write(json.dumps([request["path"], request["body"]]) + "\n")
+            is_refused = request["path"].startswith(tuple(plan.get("refused", [])))
+            return 500 if is_refused else 200, [json.dumps({"success": True})]
         if plan.get("dies_sampling"):
             print("torch.OutOfMemoryError: CUDA out of memory.")
             os.kill(os.getpid(), signal.SIGKILL)

@@ -17,10 +17,12 @@ from etude.cluster.replicas import ReplicaActor, ReplicaConfig
 from etude.config.components import SamplerSettings
 from etude.engines.pool import ModelPool
 from etude.engines.registry import sampler_of
+from etude.engines.resident import keeping_engines
 from etude.engines.vllm import launch
 from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import Adapter, ServerError
 from etude.schema.errors import EtudeError
+from etude.schema.files import read_jsonl
 from etude.schema.queries import Query
 from etude.schema.sampling import Decoding
 from etude.utils.ray import ProjectLocation
@@ -87,6 +89,20 @@ class StandIn:
     def starts(self):
         path = self.folder / "starts.jsonl"
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    @property
+    def controls(self):
+        return read_jsonl(self.folder / "controls.jsonl")
+
+    def sample(self, *versions):
+        """As the stages of one run do, on a GPU. Gives the process that served each."""
+        model, served_by = self._model.model_copy(update={"device": "cuda"}), []
+        backend = sampler_of(SamplerSettings.of(name="vllm"), self._root)
+        for version in versions:
+            with backend.open(model, ONE_TOKEN) as load:
+                sampler = load(version and self._root / "runs" / version).sampler
+                served_by += sampler.submit([3], ONE_TOKEN).result().token_ids
+        return served_by
 
     def is_gone(self):
         return all(is_gone(pid) for start in self.starts for pid in start["pids"])
@@ -234,6 +250,34 @@ def test_servers_stay_up_from_one_adapter_to_the_next(vllm, model, root):
             _, sampler = engine.load(root / "runs" / version)
             [start] = vllm.starts
             assert sampler.submit([3], ONE_TOKEN).result().token_ids == start["pids"][:1]
+
+
+def test_a_run_starts_vllm_once_and_it_sleeps_between_its_stages(vllm, root, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with keeping_engines():
+        assert len(set(vllm.sample("full", "full", None))) == 1
+        assert not vllm.is_gone()
+    [start] = vllm.starts
+    assert value(start, "serve") == str(root / "base")
+    assert {"--enable-sleep-mode", "--middleware"} <= {*start["argv"]}
+    asked = [path.partition("?")[0] for path, _ in vllm.controls]
+    reload = ["/collective_rpc", "/reset_prefix_cache"]
+    assert asked == [*reload, "/sleep", "/wake_up", "/sleep", "/wake_up", *reload, "/sleep"]
+    loaded = [body["kwargs"]["weights_path"] for _, body in vllm.controls if body]
+    assert loaded == [str(root / "runs/full/model"), str(root / "base")]
+
+
+@pytest.mark.parametrize("refused", ["/sleep", "/wake_up", "/collective_rpc", "the flag"])
+def test_a_refusal_costs_a_restart(vllm, root, monkeypatch, caplog, refused):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    vllm.plan(refused=[refused], cannot_sleep=refused == "the flag")
+    with keeping_engines():
+        first, second = vllm.sample(None, "full")
+        assert is_gone(first)
+    assert second == vllm.starts[-1]["pids"][0]
+    is_from_checkpoint = value(vllm.starts[-1], "serve") == str(root / "runs/full/model")
+    assert is_from_checkpoint == (refused == "/collective_rpc")
+    assert "Warning" in caplog.text
 
 
 def test_a_canary_and_a_promotion_need_no_restart(vllm, root):

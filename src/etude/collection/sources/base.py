@@ -36,6 +36,7 @@ class Round:
     work: Path
     out: Path
     collector: RolloutCollector | None = None  # one that stays between rounds
+    weights_id: str | None = None  # names the rollouts, in place of the checkpoint's
 
     @cached_property
     def pool(self) -> list[Task]:
@@ -51,7 +52,8 @@ class Round:
 
     def pattern(self, teacher: str | None = None) -> Rollout:
         """What all its rollouts have in common. The id is that of who answers, and how."""
-        who, seed = teacher or Version.read(self.checkpoint).weights_id, self.plan.seed
+        who = teacher or self.weights_id or Version.read(self.checkpoint).weights_id
+        seed = self.plan.seed
         return Rollout(
             rollout_id=digest(seed, who, to_json(read_resources(self.checkpoint)), self.cursor),
             task_id="",

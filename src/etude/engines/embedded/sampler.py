@@ -12,14 +12,17 @@ import torch
 
 from etude.chat.template import ChatTemplate, stop_ids
 from etude.config.settings import ModelSettings
+from etude.engines.base import has_full_weights
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.decoders import PlainDecoder, Request, TreeDecoder
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import ROOT
 from etude.engines.embedded.weights import ReloadableWeights, load_weights
+from etude.engines.machine import free_devices
 from etude.engines.runtime import begin_sampling, end_sampling, release_openmp_threads, share_cores
 from etude.schema.errors import explain_out_of_memory
 from etude.schema.sampling import Completion, Decoding, Listener
+from etude.schema.version import ADAPTER_FOLDER
 
 _TREE_HINT = "Lower sampler.cache_mb or sampler.batch_tokens, or else model.max_model_len."
 _PLAIN_HINT = "Lower runners.concurrency or model.max_model_len."
@@ -149,22 +152,39 @@ class EmbeddedEngine:
     root: Path
     persistent: bool = False  # keeps its model, and puts each later checkpoint's weights into it
     _kept: ReloadableWeights | None = None
+    _adapter_config: bytes | None = None
     _sampler: EmbeddedSampler | None = None
 
     def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, EmbeddedSampler]:
         self._close_sampler()
-        if self._kept and checkpoint:
+        if self._kept and checkpoint and self._fits(checkpoint):
             self._kept.reload(checkpoint)
             return self._chat, self._start(self._kept.model)
+        if self._kept:
+            self._kept = None
+            free_devices()
         weights = load_weights(self.model, self.root, checkpoint)
+        self._adapter_config = _adapter_config(checkpoint)
         self._chat: ChatTemplate = ChatTemplate(weights.folder)
         self._stop_ids = {*stop_ids(weights.folder, self._chat.tokenizer)}
         self._kept = ReloadableWeights(weights) if self.persistent else None
         return self._chat, self._start(self._kept.model if self._kept else weights.for_sampling())
 
+    def offload(self) -> None:
+        """Frees the cache. It stays only on a CPU, so the weights have nowhere to go."""
+        self._close_sampler()
+
+    def onload(self) -> None:
+        pass
+
     def close(self) -> None:
         self._close_sampler()
         self._kept = None
+
+    def _fits(self, checkpoint: Path) -> bool:
+        """Whether it has weights for just the layers that the kept model has."""
+        config = _adapter_config(checkpoint)
+        return config == self._adapter_config and bool(config or has_full_weights(checkpoint))
 
     def _start(self, model: Any) -> EmbeddedSampler:
         limit = self.model.max_model_len
@@ -174,3 +194,8 @@ class EmbeddedEngine:
     def _close_sampler(self) -> None:
         if self._sampler:
             self._sampler.close()
+
+
+def _adapter_config(checkpoint: Path | None) -> bytes | None:
+    file = checkpoint and checkpoint / ADAPTER_FOLDER / "adapter_config.json"
+    return file.read_bytes() if file and file.exists() else None

@@ -10,9 +10,14 @@ from etude.config.settings import ModelSettings, RunnerSettings
 from etude.engines.base import Engine, Requirements, SamplerBackend, SharedEngine, SmokeTestInputs
 from etude.engines.embedded.memory import sampler_memory
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
+from etude.engines.hub import model_folder
+from etude.engines.machine import memory_size, visible_gpus
 from etude.schema.errors import Damaged, explain_out_of_memory
 
 log = logging.getLogger(__name__)
+
+# In sizes of the model's files. From 16 bits, a sampler and a trainer take up to 12 together.
+_ROOM_FOR_BOTH = 32
 
 
 class EmbeddedSamplerBackend(SamplerBackend):
@@ -24,6 +29,9 @@ class EmbeddedSamplerBackend(SamplerBackend):
         from etude.engines.embedded.sampler import EmbeddedEngine
 
         return closing(EmbeddedEngine(model, self.settings, self.root, persistent))
+
+    def can_stay(self, model: ModelSettings) -> bool:
+        return is_small_and_on_cpu(model, self.root)
 
     def shared_engine(self, model: ModelSettings, first: Path | None) -> SharedEngine | None:
         from etude.engines.embedded.shared import SharedEmbeddedEngine
@@ -42,6 +50,17 @@ class EmbeddedSamplerBackend(SamplerBackend):
 
     def requirements(self, runners: RunnerSettings) -> Requirements:
         return Requirements("embedded sampler", partial(sampler_memory, self.settings))
+
+
+def is_small_and_on_cpu(model: ModelSettings, root: Path) -> bool:
+    """Whether an idle copy of the model is in nothing's way.
+
+    On a GPU it would be, and loading it again from the page cache is much like moving it there.
+    """
+    if model.device != "cpu" and (model.device != "auto" or visible_gpus()):
+        return False
+    files = model_folder(model, root).glob("*.safetensors")
+    return _ROOM_FOR_BOTH * sum(file.stat().st_size for file in files) <= memory_size()
 
 
 def load_and_try(test: SmokeTestInputs, root: Path) -> tuple[Any, bool]:

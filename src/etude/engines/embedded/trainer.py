@@ -110,6 +110,15 @@ class EmbeddedTrainer:
         if self.critic:
             self.critic.save(checkpoint)
 
+    def save_weights(self, checkpoint: Path) -> None:
+        self.weights.save(checkpoint)
+
+    def offload(self) -> None:
+        """It stays only on a CPU, so there is nothing to move."""
+
+    def onload(self) -> None:
+        pass
+
     def _token_losses(self, batch: Sequence[Sample]) -> LossOutputs:
         base_logprobs = self._base_logprobs(batch) if self._needs.base_logprobs else None
         trains_entropy = self._needs.entropy_gradient

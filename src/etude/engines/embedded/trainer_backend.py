@@ -9,10 +9,10 @@ from pydantic import model_validator
 
 from etude.config.components import TrainerSettings
 from etude.config.plans import TrainPlan
-from etude.config.settings import RunnerSettings
+from etude.config.settings import ModelSettings, RunnerSettings
 from etude.engines.base import Requirements, SmokeTestInputs, Trainer, TrainerBackend
 from etude.engines.embedded.memory import trainer_memory
-from etude.engines.embedded.sampler_backend import load_and_try
+from etude.engines.embedded.sampler_backend import is_small_and_on_cpu, load_and_try
 
 
 class EmbeddedTrainerSettings(TrainerSettings):
@@ -35,6 +35,9 @@ class EmbeddedTrainerBackend(TrainerBackend):
         model, algorithm, root = plan.model, plan.algorithm, self.root
         trainer = EmbeddedTrainer(model, algorithm, self.settings, plan.train, root, checkpoint)
         return nullcontext(trainer)
+
+    def can_stay(self, model: ModelSettings) -> bool:
+        return is_small_and_on_cpu(model, self.root)
 
     def smoke_test(self, test: SmokeTestInputs) -> str:
         model, _ = load_and_try(test, self.root)

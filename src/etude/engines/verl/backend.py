@@ -29,7 +29,23 @@ class VerlBackend(TrainerBackend):
         from etude.engines.verl.ray_ranks import open_verl_on_ray
         from etude.engines.verl.trainer import open_verl
 
-        job = VerlJob(
+        job = self._job(plan, checkpoint)
+        if self.runs_on_ray(plan.runners):
+            return open_verl_on_ray(job, self.root, plan.runners)
+        return open_verl(job, self.root)
+
+    def can_stay(self, model: ModelSettings) -> bool:
+        return True
+
+    def reload(self, trainer: Trainer, plan: TrainPlan, checkpoint: Path) -> bool:
+        from etude.engines.verl.trainer import VerlTrainer
+
+        assert isinstance(trainer, VerlTrainer)
+        trainer.load(self._job(plan, checkpoint))
+        return True
+
+    def _job(self, plan: TrainPlan, checkpoint: Path) -> VerlJob:
+        return VerlJob(
             model=plan.model,
             algorithm=plan.algorithm,
             trainer=self.settings,
@@ -39,9 +55,6 @@ class VerlBackend(TrainerBackend):
             root=self.root.resolve(),
             overrides=plan.verl_engine,
         )
-        if self.runs_on_ray(plan.runners):
-            return open_verl_on_ray(job, self.root, plan.runners)
-        return open_verl(job, self.root)
 
     def check(self, scope: ResolvedConfig) -> None:
         with blamed_on(scope, "model", "quantization"):

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from verl.utils import tensordict_utils
+from verl.utils.device import get_device_name
 
 from etude.algorithms.losses import gather_inputs
 from etude.algorithms.registry import algorithm_of
 from etude.engines.embedded.distribution import score, steps_of
 from etude.engines.embedded.optimizer import learning_rate, not_finite
+from etude.engines.machine import free_devices
 from etude.engines.verl.engine import FsdpEngine, build_engine, load_optimizer, save_shards
 from etude.engines.verl.job import VerlJob
 from etude.schema.records import Sample
@@ -32,6 +34,33 @@ class RankLearner:
     """One rank's shard of the model and the optimizer."""
 
     def __init__(self, job: VerlJob) -> None:
+        self._load(job)
+
+    def load(self, job: str) -> None:
+        """Takes another job, once the last one's memory is free."""
+        del self._engine, self._reference
+        free_devices()
+        self._load(VerlJob.model_validate_json(job))
+
+    def offload(self) -> None:
+        """Moves the weights and the optimizer's state to the CPU's memory."""
+        if not self._engine.engine_config.offload_policy:
+            # After a forward pass the outermost module holds whole copies in place of its shards.
+            self._engine.module.reshard()
+            self._engine.to("cpu")
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # verl's copies do not block
+        free_devices()
+
+    def onload(self) -> None:
+        """Moves back what verl does not itself fetch for each step."""
+        engine = self._engine
+        if not engine.engine_config.offload_policy:
+            model = not engine.is_param_offload_enabled
+            optimizer = not engine.is_optimizer_offload_enabled
+            engine.to(get_device_name(), model=model, optimizer=optimizer, grad=model)
+
+    def _load(self, job: VerlJob) -> None:
         self._job, self._batch_rows = job, job.trainer.batch_rows
         self._algorithm = algorithm_of(job.algorithm, job.root)
         self._engine = build_engine(job)
@@ -94,9 +123,16 @@ class RankLearner:
             raise not_finite(global_step)
         return dict(parts), {"grad_norm": norm, "lr": lr}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        adam = self._engine.optimizer
         with self._engine.train_mode():
-            save_shards(self._engine, self._job.base, self._adapter_config, folder)
+            state, adam.state = adam.state, adam.state if with_optimizer else {}
+            try:
+                save_shards(self._engine, self._job.base, self._adapter_config, folder)
+            finally:
+                adam.state = state
+        if not with_optimizer and torch.distributed.get_rank() == 0:
+            (folder / OPTIMIZER_FILE).unlink()  # which holds nothing
 
     def _base_logprobs(self, samples: list[Sample]) -> list[list[float]]:
         with nullcontext() if self._reference else self._engine.disable_adapter():

@@ -82,9 +82,9 @@ class LocalRankGroup:
         """Loads the model on every rank, and gives verl's warnings."""
         return list(self.ask("start", [(job.model_dump_json(), meeting)] * len(self))[0])
 
-    def save(self, checkpoint: Path) -> None:
+    def save(self, checkpoint: Path, with_optimizer: bool) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
-        self.ask("save", [(checkpoint.resolve(),)] * len(self))
+        self.ask("save", [(checkpoint.resolve(), with_optimizer)] * len(self))
 
     def exit_error(self) -> errors.EtudeError:
         with suppress(TimeoutExpired):

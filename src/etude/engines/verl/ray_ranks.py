@@ -65,9 +65,9 @@ class NodeActor:
     def _ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self._ranks.ask(command, arguments)
 
-    def _save(self) -> ray_utils.CheckpointRefs:
+    def _save(self, with_optimizer: bool) -> ray_utils.CheckpointRefs:
         """The checkpoint's files, which only the first node has."""
-        self._ranks.save(folder := self._folder / "saved")
+        self._ranks.save(folder := self._folder / "saved", with_optimizer)
         refs = ray_utils.pack(folder)
         remove(folder)
         return refs
@@ -99,9 +99,10 @@ class RayRankGroup:
         answers = self._do("ask", [(command, share) for share in shares])
         return [answer for of_node in answers for answer in of_node]
 
-    def save(self, checkpoint: Path) -> None:
+    def save(self, checkpoint: Path, with_optimizer: bool) -> None:
         try:
-            ray_utils.unpack(self._do("save", [()] * len(self._actors))[0], checkpoint)
+            refs = self._do("save", [(with_optimizer,)] * len(self._actors))[0]
+            ray_utils.unpack(refs, checkpoint)
         except self._ray.exceptions.ObjectLostError:
             self._is_busy = True
             raise Killed(_LOST) from None

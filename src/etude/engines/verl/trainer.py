@@ -28,7 +28,7 @@ class RankGroup(Protocol):
 
     def ask(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]: ...
 
-    def save(self, checkpoint: Path) -> None: ...
+    def save(self, checkpoint: Path, with_optimizer: bool) -> None: ...
 
 
 class VerlTrainer:
@@ -63,10 +63,27 @@ class VerlTrainer:
     def compute_logprobs(self, samples: Sequence[Sample]) -> dict[str, list[list[float]]]:
         return {"logprobs": self.score(samples)}
 
-    def save(self, checkpoint: Path) -> None:
-        self._ranks.save(checkpoint)
+    def save(self, checkpoint: Path, with_optimizer: bool = True) -> None:
+        self._ranks.save(checkpoint, with_optimizer)
         if (checkpoint / MODEL_FOLDER).is_dir():
             copy_tokenizer(self._job.base, checkpoint / MODEL_FOLDER)
+
+    def save_weights(self, checkpoint: Path) -> None:
+        self.save(checkpoint, with_optimizer=False)
+
+    def load(self, job: VerlJob) -> None:
+        """Has the running ranks take another job on the same model."""
+        self._ask_all("load", job.model_dump_json())
+        self._job, self._algorithm = job, algorithm_of(job.algorithm, job.root)
+
+    def offload(self) -> None:
+        self._ask_all("offload")
+
+    def onload(self) -> None:
+        self._ask_all("onload")
+
+    def _ask_all(self, command: str, *arguments: object) -> None:
+        self._ranks.ask(command, [arguments] * len(self._ranks))
 
     def _deal(self, samples: Sequence[Sample]) -> list[list[int | None]]:
         lengths = [len(sample.input_ids) for sample in samples]

@@ -15,6 +15,7 @@ from etude.engines.base import (
     has_full_weights,
 )
 from etude.engines.machine import interpreter
+from etude.engines.resident import keeps_engines
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape, number_size, weight_bytes
 from etude.engines.vllm.checks import check_dtype, check_server, check_settings, check_values
 from etude.engines.vllm.completions import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE
@@ -36,7 +37,10 @@ class VllmBackend(SamplerBackend):
     def engine(self, model: ModelSettings, persistent: bool) -> AbstractContextManager[Engine]:
         from etude.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(model, self.settings, self.root)
+        return VllmEngine(model, self.settings, self.root, persistent, sleeps=keeps_engines())
+
+    def can_stay(self, model: ModelSettings) -> bool:
+        return self.starts_servers
 
     def shared_engine(self, model: ModelSettings, first: Path | None) -> SharedEngine | None:
         from etude.engines.vllm.engine import SharedVllmEngine

@@ -1,7 +1,9 @@
 """A checkpoint, or the base model, made ready to answer through vLLM."""
 
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+import logging
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -9,13 +11,13 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from etude.chat.template import ChatTemplate, stop_ids
 from etude.config.environment import home
 from etude.config.settings import ModelSettings
-from etude.engines.base import has_full_weights
+from etude.engines.base import has_full_weights, weights_id
 from etude.engines.hub import model_folder
 from etude.engines.machine import free_devices, interpreter
 from etude.engines.vllm.checks import check_sampling, check_settings, load_on_attached
-from etude.engines.vllm.launch import started
+from etude.engines.vllm.launch import ServerCrash, started
 from etude.engines.vllm.sampler import VllmSampler
-from etude.engines.vllm.server import Adapter, VllmServer, sweep
+from etude.engines.vllm.server import Adapter, ServerError, VllmServer, sweep
 from etude.engines.vllm.settings import (
     SERVED_NAME,
     VllmSettings,
@@ -26,14 +28,28 @@ from etude.engines.vllm.settings import (
 from etude.schema.errors import Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 
+log = logging.getLogger(__name__)
+
+_NO_SLEEP = "is not supported on current platform"
 # In one batch: the champion, a canary, and one of each whose last replies are ending.
 _MAX_LORAS = 4
 
 
 class VllmEngine(ExitStack):
-    """vLLM's servers, which stay up from one adapter to the next. Full weights restart them."""
+    """vLLM's servers, which stay up from one checkpoint to the next.
 
-    def __init__(self, model: ModelSettings, settings: VllmSettings, root: Path) -> None:
+    `persistent` ones start on the base model, whose path is in the key of vLLM's compile cache,
+    and take full weights in place. With `sleeps` they can give up their GPUs' memory.
+    """
+
+    def __init__(
+        self,
+        model: ModelSettings,
+        settings: VllmSettings,
+        root: Path,
+        persistent: bool = False,
+        sleeps: bool = False,
+    ) -> None:
         super().__init__()
         check_settings(model, settings, root)
         disable_progress_bars()
@@ -43,6 +59,9 @@ class VllmEngine(ExitStack):
         self._servers: list[VllmServer] = []
         self._base_name = SERVED_NAME
         self._loaded: Adapter | None = None  # in servers of our own
+        self._weights, self._highest_rank = "", 0  # under any adapter, and of one
+        self._is_controlled = self._reloads = persistent
+        self._sleeps = persistent and sleeps
         self._for_servers = self.enter_context(ExitStack())
         self._for_weights = self.enter_context(ExitStack())
 
@@ -57,24 +76,62 @@ class VllmEngine(ExitStack):
         if self._settings.base_url:
             self._attach(adapter)
         else:
-            self._start(full or self._base, adapter)
+            self._serve(full or self._base, weights_id(checkpoint if full else None), adapter)
         ends = {*stop_ids(full or self._base, self._chat.tokenizer)}
         weights, limit = adapter or self._base_name, self._model.max_model_len
         sampler = VllmSampler(self._servers, weights, limit, ends)
         return self._chat, self._for_weights.enter_context(closing(sampler))
 
-    def _start(self, folder: Path, adapter: Adapter | None) -> None:
-        if not (self._loaded and adapter):
-            self._for_servers.close()
-            rank = adapter.rank if adapter else None
-            starting = _started(self._model, self._settings, self._root, folder, rank)
-            self._servers = self._for_servers.enter_context(starting)
-        for server in self._servers:
-            if self._loaded and adapter:
-                server.unload(self._loaded.name)
-            if adapter:
-                adapter.load(server)
+    def offload(self) -> None:
+        """Puts the servers to sleep, which drops their caches and moves the weights to the CPU."""
+        self._for_weights.close()
+        if not self._sleeps:
+            raise Unsupported("This vLLM has no sleep mode.")
+        self._on_each(VllmServer.sleep)
+
+    def onload(self) -> None:
+        free_devices()
+        self._on_each(VllmServer.wake_up)
+
+    def _serve(self, folder: Path, weights: str, adapter: Adapter | None) -> None:
+        if loaded := self._loaded:
+            self._on_each(lambda server: server.unload(loaded.name))
+        self._loaded, rank = None, adapter.rank if adapter else None
+        if self._reloads and (not self._servers or (rank or 0) > self._highest_rank):
+            self._start(self._base, weights_id(None), rank)
+        if self._reloads and weights != self._weights:
+            try:
+                self._on_each(lambda server: server.reload_weights(folder.resolve()))
+                self._weights = weights
+            except ServerError as error:
+                self._reloads, self._weights = False, ""
+                log.warning("Warning: vLLM is started anew for each set of weights. %s", error)
+        if weights != self._weights or (rank or 0) > self._highest_rank:
+            self._start(folder, weights, rank)
+        if adapter:
+            self._on_each(adapter.load)
         self._loaded = adapter
+
+    def _start(self, folder: Path, weights: str, rank: int | None) -> None:
+        # A refusal may have ended them, and no call was lost with them.
+        with suppress(ServerCrash):
+            self._for_servers.close()
+        self._servers, self._weights = [], ""
+        where = self._model, self._settings, self._root, folder, rank
+        try:
+            starting = _started(*where, is_controlled=self._is_controlled, sleeps=self._sleeps)
+            self._servers = self._for_servers.enter_context(starting)
+        except ServerCrash as error:
+            if not (self._sleeps and _NO_SLEEP in str(error)):
+                raise
+            self._sleeps = False
+            self._start(folder, weights, rank)
+        self._weights = weights
+        self._highest_rank = highest_rank(rank, self._settings.args) if rank else 0
+
+    def _on_each(self, request: Callable[[VllmServer], None]) -> None:
+        with ThreadPoolExecutor(max(len(self._servers), 1)) as threads:
+            list(threads.map(request, self._servers))
 
     def _attach(self, adapter: Adapter | None) -> None:
         [server] = self._servers = [VllmServer.attached(self._settings)]
@@ -153,11 +210,16 @@ def _started(
     folder: Path,
     rank: int | None,
     max_loras: int = 1,
+    *,
+    is_controlled: bool = False,
+    sleeps: bool = False,
 ) -> AbstractContextManager[list[VllmServer]]:
     shares = share_gpus(model, settings)
     line = arguments(model, settings, folder.resolve(), rank, any(shares), max_loras)
+    line += ["--enable-sleep-mode"] * (sleeps and any(shares))
     free_devices()
-    return started(interpreter("vllm", settings.python, root), line, shares, settings)
+    python = interpreter("vllm", settings.python, root)
+    return started(python, line, shares, settings, is_controlled)
 
 
 def _sweep_and_load(

@@ -1,6 +1,7 @@
 """Starts servers, and sees them gone again."""
 
 import logging
+import os
 import re
 import secrets
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 from subprocess import DEVNULL, STDOUT, TimeoutExpired
 
 from etude.config.secrets import Redactor
+from etude.engines.vllm import guard
 from etude.engines.vllm.server import ServerError, VllmServer
 from etude.engines.vllm.settings import HOST, SERVED_NAME, VllmSettings, environment
 from etude.schema.errors import OUT_OF_MEMORY, Killed, ProcessFailed
@@ -21,6 +23,7 @@ from etude.utils.processes import child_process, how_it_ended
 
 log = logging.getLogger(__name__)
 
+_GUARD = "etude_guard"
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 5
 _PORTS_TRIED = 3
@@ -63,15 +66,25 @@ class _ServerLost(Killed, ServerCrash):
 
 @contextmanager
 def started(
-    python: Path, arguments: list[str], shares: list[list[str]], settings: VllmSettings
+    python: Path,
+    arguments: list[str],
+    shares: list[list[str]],
+    settings: VllmSettings,
+    is_controlled: bool = False,
 ) -> Iterator[list[VllmServer]]:
-    """One server for each share of the GPUs. When the block ends, so has each of its processes."""
+    """One server for each share of the GPUs. When the block ends, so has each of its processes.
+
+    One that `is_controlled` also has vLLM's routes for sleeping and for new weights.
+    """
     with _scratch() as scratch, ExitStack() as stack:
+        variables = _open_control_routes(scratch) if is_controlled else {}
+        arguments = [*arguments, *["--middleware", f"{_GUARD}.KeyGuard"] * is_controlled]
         log.info("Starting vLLM, which logs to %s.", scratch)
         began = time.monotonic()
         replicas = []
         for number, gpus in enumerate(shares):
-            replica = _Replica(python, arguments, gpus, scratch / f"{number}.log", settings)
+            log_file = scratch / f"{number}.log"
+            replica = _Replica(python, arguments, gpus, log_file, settings, variables)
             stack.callback(replica.stop)
             replicas.append(replica)
         # Called first, so that all are asked to end before any is waited for.
@@ -101,6 +114,7 @@ class _Replica:
     gpus: list[str]
     log_file: Path
     settings: VllmSettings
+    variables: dict[str, str]
 
     def __post_init__(self) -> None:
         self._running, self._starts, self._is_up = ExitStack(), 0, False
@@ -112,7 +126,7 @@ class _Replica:
         port, self._key, self._mark = _free_port(), secrets.token_hex(24), secrets.token_hex(8)
         line = [str(self.python), *self.arguments]
         line += ["--port", str(port), "--served-model-name", SERVED_NAME, self._mark]
-        env = environment(self.python, self.gpus, self._key, self.log_file.parent)
+        env = environment(self.python, self.gpus, self._key, self.log_file.parent) | self.variables
         with self.log_file.open("wb") as output:
             starting = child_process(line, env=env, stdin=DEVNULL, stdout=output, stderr=STDOUT)
             self.process = process = self._running.enter_context(starting)
@@ -144,6 +158,12 @@ class _Replica:
         with self._running, suppress(TimeoutExpired):
             self.process.wait(_GRACE_SECONDS if self._is_up else 0)
         _wait_for_group(self.process.pid)
+
+
+def _open_control_routes(scratch: Path) -> dict[str, str]:
+    shutil.copyfile(guard.__file__, scratch / f"{_GUARD}.py")
+    path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+    return {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": path}
 
 
 def _raise_if_dead(replicas: list[_Replica]) -> None:

@@ -84,6 +84,25 @@ class VllmServer:
         with contextlib.suppress(ServerError):
             replace(self, max_retries=0).ask("unload_lora_adapter", {"lora_name": name})
 
+    def sleep(self) -> None:
+        self._control("sleep?level=1")
+
+    def wake_up(self) -> None:
+        self._control("wake_up")
+
+    def reload_weights(self, folder: Path) -> None:
+        """Has it read a model's weights into its own, and drop what it has cached with the last."""
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        self._control("collective_rpc", call)
+        answer = self._control("reset_prefix_cache?reset_running_requests=true")
+        if not answer.content or not answer.json().get("success"):
+            raise self.error("did not drop its cached prefixes", answer.status_code)
+
+    def _control(self, path: str, body: Json | None = None) -> httpx2.Response:
+        """Asks one of the routes beside /v1, which only a server started for it has."""
+        top = replace(self, base_url=self.base_url.removesuffix("/v1"), max_retries=0)
+        return top.ask(path, body or {})
+
     def ask(self, path: str, body: Json | None = None) -> httpx2.Response:
         method, url = "GET" if body is None else "POST", f"{self.base_url}/{path}"
         attempt = 0

@@ -4,6 +4,7 @@ import os
 
 from etude.collection.budget import end_budget
 from etude.config.plans import TasksPlan, TrackPlan
+from etude.engines.resident import close_idle
 from etude.gate.decision import Decision
 from etude.gate.notifications import announce, deploy
 from etude.gate.promotion import apply_decision, champion_status
@@ -18,6 +19,7 @@ from etude.utils.work import discard_finished
 
 
 def track(project: Project) -> None:
+    close_idle()  # before `on_promote`, which may start a server on their devices
     discard_finished(project)
     end_budget(project)
     gate = TrackPlan.read(project.plan("track")).gate

@@ -1,6 +1,5 @@
 """The `train` stage: turns a version's parent into the version, in one round or several."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import takewhile
@@ -13,17 +12,16 @@ from etude.collection.sources.registry import source_of
 from etude.config.plans import TrainPlan
 from etude.history.provenance import Provenance
 from etude.schema.errors import NotFound
-from etude.schema.files import atomic, copy, read_json, remove, write_jsonl
+from etude.schema.files import atomic, copy, link, remove, write_jsonl
 from etude.schema.identity import path_digest
-from etude.schema.layout import LEDGER_FILE, ROLLOUTS_FILE, SHOWN_FILE, STEPS_FILE, Project
-from etude.schema.records import Status, Task
-from etude.schema.tables import ROLLOUTS, TASKS, are_whole
+from etude.schema.layout import STEPS_FILE, Project
 from etude.schema.version import Version, check_intact, has_lost_optimizer
 from etude.tracking.mirror import live_steps
 from etude.training.async_rounds import AsyncRounds, lags_in
 from etude.training.checkpointer import Checkpointer
 from etude.training.learner import Learner, LogprobMismatch, groups_in
 from etude.training.placement import LazyTrainer, side_by_side
+from etude.training.rounds import is_adapted, tasks_met
 from etude.training.samples import adapt_round
 from etude.utils.work import work_folder
 
@@ -44,7 +42,7 @@ def train(project: Project, version: str) -> None:
     with work_folder(project, f"train@{version}", *inputs) as work:
         folders = [project.samples(version).parent]
         folders += [work / "rounds" / str(number) for number in range(1, plan.train.online_steps)]
-        whole = 1 + len([*takewhile(_is_adapted, folders[1:])])
+        whole = 1 + len([*takewhile(is_adapted, folders[1:])])
         checkpointer = Checkpointer(work / "saves", parent, whole)
         position = checkpointer.position
         try:
@@ -57,19 +55,9 @@ def train(project: Project, version: str) -> None:
         write_jsonl(work / "rounds" / STEPS_FILE, position.steps)
         copy(work / "rounds", project.rounds(version))
         with atomic(project.checkpoint(version)) as checkpoint:
-            copy(checkpointer.checkpoint, checkpoint)
-            origin, met = Provenance.read(parent) or Provenance(), _tasks_met(project, folders)
+            link(checkpointer.checkpoint, checkpoint)
+            origin, met = Provenance.read(parent) or Provenance(), tasks_met(project, folders)
             origin.after_training_on(met, are_examples=source.reads_examples).write(checkpoint)
-
-
-def _tasks_met(project: Project, folders: list[Path]) -> Iterator[Task]:
-    for folder in folders:
-        for rollout in ROLLOUTS.read(folder / "rollouts" / ROLLOUTS_FILE):
-            if rollout.status is not Status.CANCELLED:
-                yield Task(rollout.task_id, rollout.task)
-        if (file := folder / "rollouts" / SHOWN_FILE).exists():
-            shown = set(read_json(file)["tasks"])
-            yield from (t for t in TASKS.read(project.tasks("train")) if t.task_id in shown)
 
 
 def _train_rounds(
@@ -83,33 +71,32 @@ def _train_rounds(
         ExitStack() as stack,
     ):
         learner = Learner(plan, trainer, checkpointer, budget, live_steps(project, name))
+        stack.enter_context(learner.saving_if_stopped())
         if placed and trainer.algorithm.trains_weights:
             # Before the sampler, whose replicas fit in whatever room is left.
             budget.check()
             trainer.at(checkpointer.checkpoint)
         ahead = None
         if later:
-            taken = {group for f in folders[1:] if _is_adapted(f) for group in groups_in(f)}
+            taken = {group for f in folders[1:] if is_adapted(f) for group in groups_in(f)}
             opening = RolloutCollector(later, work / "later.db", budget, bool(placed), taken)
             collector, parent = stack.enter_context(opening), project.checkpoint(plan.parent)
             first = Round(project, later, parent, name, 0, work, project.rollouts(name), collector)
             ahead = AsyncRounds(first, plan.train, collector) if staleness else None
         for number, folder in list(enumerate(folders))[checkpointer.position.round :]:
-            out, is_new = folder / "rollouts", number > 0 and not _is_adapted(folder)
+            out, is_new = folder / "rollouts", number > 0 and not is_adapted(folder)
             if ahead:
-                ahead.sample_with(checkpointer.round_start, number)
+                # Not with the weights of a round that is only being trained again.
+                if not any(map(is_adapted, folders[number + 1 : number + 2])):
+                    ahead.sample_with(checkpointer.round_start, number)
                 if is_new:
                     ahead.collect(number, out)
             elif is_new and later:
                 now = replace(first, checkpoint=checkpointer.checkpoint, number=number, out=out)
+                now = replace(now, weights_id=checkpointer.first_weights)
                 source_of(later.algorithm, project.root).collect(now)
-            lags = lags_in(out, checkpointer.weights) if ahead else {}
+            lags = lags_in(out, checkpointer.rounds_by_weights, number) if ahead else {}
             if is_new:
                 too_old = {rollout for rollout, lag in lags.items() if lag > staleness}
                 adapt_round(out, folder / "samples", trainer.algorithm, too_old)
             learner.update(folder, lags)
-
-
-def _is_adapted(folder: Path) -> bool:
-    """A damaged round is written again, from the rollouts that its store still has."""
-    return (folder / "samples" / LEDGER_FILE).exists() and are_whole(folder)

@@ -22,6 +22,7 @@ from dvc.repo.reproduce import get_active_graph
 from dvc.stage.exceptions import StageCmdFailedError
 
 from etude.pipeline.executors.dvc.handover import params_for_dvc, take_failure
+from etude.resident.client import dismiss
 from etude.schema.errors import (
     EtudeError,
     Killed,
@@ -129,6 +130,7 @@ def main() -> None:
     if (params := params_for_dvc(Project())).exists():
         dvc.parsing.DEFAULT_PARAMS_FILE = str(params)
     serve(_Handler(), _explain)
+    dismiss()
 
 
 if __name__ == "__main__":

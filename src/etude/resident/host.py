@@ -1,0 +1,112 @@
+"""The process that runs a run's stages in turn. A stage that fails ends it, as it would its own."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import invalidate_caches
+from pathlib import Path
+
+from etude.resident.channel import STOP, receive, send, use_streams
+from etude.resident.owner import Identity
+from etude.schema.errors import InvalidCode
+from etude.schema.variables import forget_read
+
+_ECHO_SECONDS = 1.0
+_INSTALLED = {"site-packages", "dist-packages"}
+_forgotten: set[str] = set()
+
+
+class _NeedsOwnProcess(BaseException):
+    """No failure, so nothing on its way out reports it."""
+
+
+@contextmanager
+def alone_if_code_fails() -> Iterator[None]:
+    """Gives the stage back to its script, since some code cannot be imported twice in a process."""
+    try:
+        yield
+    except InvalidCode:
+        if _forgotten:
+            raise _NeedsOwnProcess from None
+        raise
+
+
+def serve(run: Callable[[Identity, list[str]], bool], free: Callable[[], None]) -> None:
+    """Calls `run` with the owner and each stage's arguments, and then `free`, until it is False."""
+    channel, lifeline, owner = socket.socket(fileno=int(sys.argv[1])), *sys.argv[2:]
+    for descriptor in (channel.fileno(), int(lifeline)):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with, args=(int(lifeline),), daemon=True).start()
+    _hear_ctrl_c_once()
+    try:
+        while (message := receive(channel))[0]:
+            request, streams = message
+            use_streams(streams)
+            sys.argv[:] = request["argv"]
+            os.environ.update({"DVC_STAGE": request["name"]} if request["name"] else {})
+            with _as_in_a_new_process():
+                if not run(json.loads(owner), request["arguments"]):
+                    return
+            free()
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            use_streams()
+            send(channel, 0)
+    except _NeedsOwnProcess:
+        send(channel, "alone")
+
+
+@contextmanager
+def _as_in_a_new_process() -> Iterator[None]:
+    """Has the next stage import the project's code anew, so that an agent remembers nothing."""
+    root, path, known = Path.cwd(), sys.path[:], set(sys.modules)
+    handlers = logging.root.handlers[:]
+    invalidate_caches()
+    yield
+    os.chdir(root)
+    own = {name for name in sys.modules.keys() - known if _is_of_project(name, root)}
+    for name in own:
+        del sys.modules[name]
+    _forgotten.update(own)
+    forget_read()
+    sys.path[:], logging.root.handlers[:] = path, handlers
+
+
+def _is_of_project(name: str, root: Path) -> bool:
+    """By its top package, so that none is left in part. Python and Etude may be there too."""
+    top = name.partition(".")[0]
+    # Past the module's own lookup, with which a lazy one would load itself.
+    with suppress(AttributeError, KeyError):
+        spec = object.__getattribute__(sys.modules[top], "__dict__")["__spec__"]
+        for place in map(Path, spec.submodule_search_locations or filter(None, [spec.origin])):
+            if place.is_relative_to(root) and not _INSTALLED & {*place.parts}:
+                return top != "etude" and top not in sys.stdlib_module_names
+    return False
+
+
+def _hear_ctrl_c_once() -> None:
+    """A terminal sends it to this process and to the stage's script, which passes it on."""
+    heard_at = -_ECHO_SECONDS
+
+    def interrupt(*_: object) -> None:
+        nonlocal heard_at
+        if time.monotonic() - heard_at >= _ECHO_SECONDS:
+            heard_at = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(STOP, interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, interrupt)
+
+
+def _die_with(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.kill(os.getpid(), signal.SIGKILL)
