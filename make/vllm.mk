@@ -19,7 +19,7 @@ $(VLLM_READY): requirements/vllm.txt
 # `vllm serve` looks its own version up under the official name, which this build does not have.
 $(VLLM_TEST)/.ready: requirements/vllm-test.txt
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
+	$(call install,$(@D)) --no-deps --requirement $<
 	cd $(@D)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
 	touch $@

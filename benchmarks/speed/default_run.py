@@ -26,18 +26,11 @@ def measure(scratch: Path) -> Iterator[Figure]:
         show(name, runs=len(runs), **totals)
     arithmetic = sum(run["arithmetic"] for runs in processes.values() for run in runs)
     rest = whole["process_seconds"] - arithmetic
-    show(
-        "default run",
-        **whole,
-        arithmetic=arithmetic,
-        one_import=one_import,
-        imports=rest / one_import,
-    )
+    show("default run", **whole, arithmetic=arithmetic, one_import=one_import)
+    show("all but arithmetic", seconds=rest, imports=rest / one_import)
     print((root / "report/summary.txt").read_text())
     allowed = IMPORTS_ALLOWED * one_import
-    yield Figure(
-        f"default run: {IMPORTS_ALLOWED} imports over all but arithmetic", allowed / rest, 1
-    )
+    yield Figure("default run: 6 imports over all but arithmetic", allowed / rest, 1)
     yield Figure("default run: 8 minutes over it", SECONDS_ALLOWED / whole["process_seconds"], 1)
 
 

@@ -14,6 +14,8 @@ from etude.config.components import SamplerSettings, TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.engines.embedded import weights
 from etude.engines.embedded.trainer import EmbeddedTrainer
+from etude.engines.resident import keeping_engines
+from etude.pipeline.stages import train
 from etude.schema.errors import Conflict, NotEnoughHardware, Preempted, Unsupported
 from etude.schema.files import read_json, read_jsonl
 from etude.schema.version import Version
@@ -225,3 +227,88 @@ def test_the_trainer_takes_the_gpus_that_vllm_leaves_or_else_they_take_turns(
 def test_on_a_cluster_the_trainer_takes_what_the_replicas_leave(gpus, replicas, trainer, taken):
     sampler = SamplerSettings.of(name="vllm", replicas=replicas)
     assert len(_left_on_cluster(sampler, TrainerSettings.of(name="verl", **trainer), gpus)) == taken
+
+
+def saves_in(project, pattern):
+    found = project.files.work.glob(f"train@v1/*/saves/*/checkpoint/{pattern}")
+    return sorted(path.parents[1].name for path in found)
+
+
+@pytest.fixture
+def four_rounds(project):
+    """Its weights when nothing disturbs it. Only the train stage is left to run again."""
+    project.set(train={"online_steps": 4, "minibatches": 1}, trainer={"save_seconds": 1e6})
+    project.set(collect={"tasks": 3}, runners={"concurrency": 1})
+    project.prepare()
+    project.make("v1")
+    [state] = project.files.work.glob("train@v1/*/saves/*/checkpoint/optimizer.safetensors")
+    assert state.samefile(project.files.checkpoint("v1") / state.name)
+    whole = weights_of(project, "v1")
+    forget(project, "_work", "v1/checkpoint", "v1/rounds")
+    return whole
+
+
+@pytest.mark.parametrize("rounds_otherwise", [False, True], ids=["on a CPU", "as on a GPU"])
+def test_rounds_since_the_last_whole_save_are_trained_again_on_the_same_rollouts(
+    project, four_rounds, monkeypatch, rounds_otherwise
+):
+    monkeypatch.setenv("PROBE_JOURNAL", str(journal := project.root / "journal"))
+    with monkeypatch.context() as patch:
+        adapt = train.adapt_round
+        # The fourth round has been collected, and is not yet adapted.
+        patch.setattr(
+            train, "adapt_round", lambda *a: adapt(*a) if a[0].parent.name < "3" else 1 / 0
+        )
+        with pytest.raises(ZeroDivisionError):
+            project.stage("train", "v1")
+    assert saves_in(project, "optimizer.safetensors") == []
+    assert saves_in(project, "adapter") == ["000002-000000000", "000003-000000000"]
+    taken, step, scale = [], EmbeddedTrainer.step, 1 + 1e-5 * rounds_otherwise
+    monkeypatch.setattr(
+        EmbeddedTrainer, "step", lambda *a: taken.append(a[2]) or step(*a[:3], scale)
+    )
+    project.stage("train", "v1")
+    assert taken == [1, 2, 3, 4]
+    assert len(words_in(journal)) == 3 * 24
+    assert (weights_of(project, "v1") == four_rounds) != rounds_otherwise
+
+
+def test_a_stage_that_is_stopped_between_two_rounds_saves_the_optimizer_first(
+    project, four_rounds, monkeypatch
+):
+    monkeypatch.setenv("ETUDE_STOP_FILE", str(notice := project.root / "stop"))
+    taken, step = [], EmbeddedTrainer.step
+
+    def counted(self, samples, number, *rest):
+        taken.append(number)
+        if number == 2:
+            notice.touch()
+        return step(self, samples, number, *rest)
+
+    monkeypatch.setattr(EmbeddedTrainer, "step", counted)
+    with pytest.raises(Preempted):
+        project.stage("train", "v1")
+    assert saves_in(project, "optimizer.safetensors") == ["000002-000000000"]
+    notice.unlink()
+    project.stage("train", "v1")
+    assert (taken, weights_of(project, "v1")) == ([1, 2, 3, 4], four_rounds)
+
+
+@pytest.mark.parametrize("model", [{}, {"lora": None}], ids=str)
+def test_engines_that_stay_load_once_and_give_the_same_versions(project, monkeypatch, model):
+    lines = {"v2": {"from": "v1"}, "v3": {"from": "v2"}, "side": {"from": "v1"}}
+    lines["slow"] = {"from": "side", "train": {"lr": 0.001}}
+    project.set(model=model, runners={"concurrency": 1}, collect={"tasks": 3}, versions=lines)
+    project.prepare()
+    names = [*project.params["versions"]]
+    for version in names:
+        project.make(version)
+    apart = [weights_of(project, version) for version in names]
+    forget(project, "_work", *names)
+    loads, load = [], weights.LoadedModel
+    monkeypatch.setattr(weights, "LoadedModel", lambda *a: loads.append(a) or load(*a))
+    with keeping_engines():
+        counts = [project.make(version) or len(loads) for version in names]
+    # The trainer is loaded again for a branch, and for other settings.
+    assert counts == [2, 2, 2, 3, 4]
+    assert [weights_of(project, version) for version in names] == apart

@@ -81,7 +81,7 @@ def is_over(project):
     return wait_until(lambda: all(map(is_gone, importers(project))) and not residents(project.root))
 
 
-def test_each_stage_has_its_own_name_and_output_and_nothing_outlasts_the_run(twice, tmp_path):
+def test_each_stage_has_its_own_name_and_output_and_nothing_outlasts_the_run(twice):
     set_second(twice, "python stages/plan.py > second.log")
     output = twice.command("dvc", "repro")
     assert re.findall("imported.*", output) == ["imported in first stages/plan.py"]

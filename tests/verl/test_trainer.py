@@ -223,12 +223,26 @@ def test_resuming_is_exact_and_either_trainer_goes_on_from_the_other(
                 verl.step(samples[step:], step)
                 verl.save(tmp_path / f"{step}{name}")
 
+    def train_as_stages():
+        """In ranks that stay: they have had another job, and are offloaded between two steps."""
+        with open_verl(job.model_copy(update={"train": BARE}), Path()) as verl:
+            verl.step(samples, 1)
+            verl.load(job.model_copy(update={"checkpoint": tmp_path / "1"}))
+            for step in (2, 3):
+                verl.step(samples[step:], step)
+                verl.save_weights(tmp_path / f"{step}-weights")
+                verl.offload()
+                verl.onload()
+            verl.save(tmp_path / "3-resident")
+
     train([2, 3], "")
     train([3], "-resumed")
-    whole = tensors_in(tmp_path / "3")
-    torch.testing.assert_close(
-        tensors_in(tmp_path / "3-resumed"), whole, atol=1e-6 * (device == "cuda"), rtol=0
-    )
+    train_as_stages()
+    whole, exactly = tensors_in(tmp_path / "3"), {"atol": 1e-6 * (device == "cuda"), "rtol": 0}
+    torch.testing.assert_close(tensors_in(tmp_path / "3-resumed"), whole, **exactly)
+    torch.testing.assert_close(tensors_in(tmp_path / "3-resident"), whole, **exactly)
+    weights = {path: found for path, found in whole.items() if path.stem != "optimizer"}
+    torch.testing.assert_close(tensors_in(tmp_path / "3-weights"), weights, **exactly)
 
     last = embedded(job, tmp_path / "2")
     last.step(samples[3:], 3)

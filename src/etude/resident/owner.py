@@ -21,9 +21,15 @@ def identity_of(process: psutil.Process) -> Identity:
 def living(identity: Identity) -> psutil.Process | None:
     with suppress(psutil.Error):
         process = psutil.Process(identity[0])
-        if identity_of(process) == identity and process.status() != psutil.STATUS_ZOMBIE:
+        if identity_of(process) == identity and is_alive(process):
             return process
     return None
+
+
+def is_alive(process: psutil.Process | None) -> bool:
+    with suppress(psutil.Error):
+        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 def _runs_dvc(process: psutil.Process, worker: str) -> bool:

@@ -16,7 +16,7 @@ from select import select
 from typing import Any
 
 from etude.resident.channel import STOP, receive, send, use_streams
-from etude.resident.owner import Identity, living
+from etude.resident.owner import Identity, is_alive, living
 
 _POLL_SECONDS = 0.1
 # Time for servers to give back their shared memory and temporary files, which outlast a kill.
@@ -27,7 +27,7 @@ class Supervisor:
     """Serves one stage at a time, until the owner or the host ends, or a stage's script dies."""
 
     def __init__(self, listener: socket.socket, owner: Identity, host: str) -> None:
-        self._listener, self._owner = listener, owner
+        self._listener, self._owner = listener, living(owner)
         self._context: str | None = None
         self._channel, theirs = socket.socketpair()
         # This end closes however this process dies, and the host then kills itself.
@@ -73,14 +73,14 @@ class Supervisor:
             send(client, 0)
             return 0
         # It is on its way out, which a stage may take its time for.
-        while self._host.poll() is None and living(self._owner):
+        while self._host.poll() is None and is_alive(self._owner):
             with suppress(subprocess.TimeoutExpired):
                 self._host.wait(_POLL_SECONDS)
         return status
 
     def _first_to_speak(self, *channels: socket.socket) -> socket.socket | None:
         """None once the owner or the host has ended."""
-        while living(self._owner) and self._host.poll() is None:
+        while is_alive(self._owner) and self._host.poll() is None:
             if ready := select(channels, [], [], _POLL_SECONDS)[0]:
                 return ready[0]
         return None
