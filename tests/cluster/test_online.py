@@ -5,6 +5,7 @@ import math
 import shutil
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -254,19 +255,15 @@ def test_rounds_since_the_last_whole_save_are_trained_again_on_the_same_rollouts
 ):
     monkeypatch.setenv("PROBE_JOURNAL", str(journal := project.root / "journal"))
     with monkeypatch.context() as patch:
-        adapt = train.adapt_round
         # The fourth round has been collected, and is not yet adapted.
-        patch.setattr(
-            train, "adapt_round", lambda *a: adapt(*a) if a[0].parent.name < "3" else 1 / 0
-        )
+        adapts = iter([train.adapt_round, train.adapt_round, lambda *_: 1 / 0])
+        patch.setattr(train, "adapt_round", lambda *a: next(adapts)(*a))
         with pytest.raises(ZeroDivisionError):
             project.stage("train", "v1")
     assert saves_in(project, "optimizer.safetensors") == []
     assert saves_in(project, "adapter") == ["000002-000000000", "000003-000000000"]
-    taken, step, scale = [], EmbeddedTrainer.step, 1 + 1e-5 * rounds_otherwise
-    monkeypatch.setattr(
-        EmbeddedTrainer, "step", lambda *a: taken.append(a[2]) or step(*a[:3], scale)
-    )
+    taken, step = [], partial(EmbeddedTrainer.step, lr_scale=1 + 1e-5 * rounds_otherwise)
+    monkeypatch.setattr(EmbeddedTrainer, "step", lambda *a: taken.append(a[2]) or step(*a[:3]))
     project.stage("train", "v1")
     assert taken == [1, 2, 3, 4]
     assert len(words_in(journal)) == 3 * 24

@@ -83,9 +83,7 @@ def test_five_versions_start_each_engine_once(project, root, real_vllm, tmp_path
     check_versions(project, root)
 
 
-def test_a_killed_run_of_full_weights_leaves_nothing_and_resumes(
-    project, root, real_vllm, tmp_path
-):
+def test_a_killed_run_leaves_nothing_and_resumes(project, root, real_vllm, tmp_path):
     set_up(project, root, real_vllm, None)
     saves = "train@v3/*/saves/0*"
     with repro(project, first := tmp_path / "first.log") as dvc:
