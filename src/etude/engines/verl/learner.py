@@ -1,5 +1,6 @@
 """One rank's part in scoring samples and in taking a step."""
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,7 +18,6 @@ from etude.algorithms.losses import gather_inputs
 from etude.algorithms.registry import algorithm_of
 from etude.engines.embedded.distribution import score, steps_of
 from etude.engines.embedded.optimizer import learning_rate, not_finite
-from etude.engines.machine import free_devices
 from etude.engines.verl.engine import FsdpEngine, build_engine, load_optimizer, save_shards
 from etude.engines.verl.job import VerlJob
 from etude.schema.records import Sample
@@ -39,7 +39,7 @@ class RankLearner:
     def load(self, job: str) -> None:
         """Takes another job, once the last one's memory is free."""
         del self._engine, self._reference
-        free_devices()
+        _free_device()
         self._load(VerlJob.model_validate_json(job))
 
     def offload(self) -> None:
@@ -50,7 +50,7 @@ class RankLearner:
             self._engine.to("cpu")
         if torch.cuda.is_available():
             torch.cuda.synchronize()  # verl's copies do not block
-        free_devices()
+        _free_device()
 
     def onload(self) -> None:
         """Moves back what verl does not itself fetch for each step."""
@@ -180,6 +180,11 @@ class RankLearner:
         leak = torch.tensor(math.dist(one, other))
         torch.distributed.all_reduce(leak, torch.distributed.ReduceOp.MAX)
         return bool(leak > 1e-4)
+
+
+def _free_device() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _row(ids: list[int]) -> Sample:
