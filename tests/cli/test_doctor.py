@@ -141,7 +141,9 @@ def test_settings_that_do_not_compose_fail_with_their_place(doctor, machine):
     assert line(printed, "etude environment").startswith("ok")
 
 
-@pytest.mark.parametrize(("architecture", "reason"), [("lfm2", "conv"), ("granite", "are off by")])
+@pytest.mark.parametrize(
+    ("architecture", "reason"), [("lfm2", "conv"), ("granite", "logits are scaled")]
+)
 def test_a_model_off_the_tree_is_a_warning(doctor, machine, tiny_model, architecture, reason):
     status, printed = doctor(model={"path": str(tiny_model(architecture))})
     assert status == 0
@@ -177,7 +179,9 @@ def test_a_large_run_is_weighed_against_the_gpus(doctor, machine, large):
     assert status == 0
     assert "7,615,616,512 parameters" in line(printed, "model")
     assert "8 x Card (80 GiB)" in line(printed, "verl devices")
-    assert "(weights 3.5 + gradients and optimizer 10.6 + " in line(printed, "verl memory")
+    assert "(CUDA 0.8 + weights 3.5 + gradients and optimizer 10.6 + " in line(
+        printed, "verl memory"
+    )
     assert "of 68.0 GiB for each GPU (weights 14.2 + " in line(printed, "vLLM memory")
     assert "token tree" not in printed
 

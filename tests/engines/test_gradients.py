@@ -10,8 +10,9 @@ import torch
 from etude.algorithms.base import TrainingSignal
 from etude.config.components import AlgorithmSettings, TrainerSettings
 from etude.config.settings import ModelSettings, TrainSettings
-from etude.engines.embedded import block_attention, kernels, scoring
+from etude.engines.embedded import block_attention, kernels, llama, recompute, scoring
 from etude.engines.embedded.attention import why_tree_unsupported
+from etude.engines.embedded.block_attention import BlockSize
 from etude.engines.embedded.trainer import EmbeddedTrainer
 from etude.engines.embedded.weights import load_weights, with_new_adapter
 from etude.schema.errors import Diverged
@@ -20,8 +21,6 @@ from etude.training.samples import merge_calls
 from tests.support.models import ON_TREE, PLAIN, TOKENS
 from tests.support.records import make_call, make_rollout
 from tests.support.reference import grpo_loss, reply_logits, reply_logprobs, stock_model
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 def moved_checkpoint(settings, checkpoint):
@@ -120,9 +119,8 @@ def test_gradient_is_that_of_one_call_at_a_time(
 def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
     tiny_model, tmp_path, monkeypatch, architecture, seed
 ):
-    monkeypatch.setattr(block_attention, "_ROWS", 7)
-    monkeypatch.setattr(block_attention, "_BRANCHES", 2)
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 5 * len(TOKENS))
+    monkeypatch.setattr(block_attention, "_ON_CPU", BlockSize(rows=7, unshared=3))
+    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 5 * len(TOKENS))
     assert_plain_gradient(tiny_model(architecture), tmp_path, seed, lora=None, budget=1000)
 
 
@@ -131,7 +129,7 @@ def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
 def test_a_frozen_head_gives_the_gradient_in_one_pass(
     tiny_model, tmp_path, monkeypatch, architecture, logits_at_once
 ):
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", logits_at_once)
+    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", logits_at_once)
     monkeypatch.delattr(scoring, "score")
     assert_plain_gradient(tiny_model(architecture), tmp_path, 6, lora={}, budget=60, kl=0.1)
 
@@ -140,8 +138,8 @@ def test_a_frozen_head_gives_the_gradient_in_one_pass(
 def test_attending_again_as_on_a_gpu_changes_nothing(
     tiny_model, tmp_path, monkeypatch, architecture
 ):
-    monkeypatch.setattr(block_attention, "is_cpu_float", lambda _: False)
-    monkeypatch.setattr(block_attention, "_ROWS", 7)
+    monkeypatch.setattr(block_attention, "_has_halves", lambda *_: False)
+    monkeypatch.setattr(block_attention, "_ON_CPU", BlockSize(rows=7, unshared=100))
     assert_plain_gradient(tiny_model(architecture), tmp_path, 3, lora=None, budget=1000)
 
 
@@ -161,8 +159,9 @@ def test_the_fused_layers_still_fit_transformers_and_peft(tiny_model, tmp_path, 
     settings = ModelSettings(path=str(tiny_model(architecture)), device="cpu")
     moved_checkpoint(settings, tmp_path)
     block = load_weights(settings, Path(), tmp_path).model.model.layers[0]
-    assert block.input_layernorm.forward.func is kernels._norm
-    assert block.mlp.forward.func is kernels._gated
+    assert block.input_layernorm.forward.func is llama._norm
+    assert block.mlp.forward.func is llama._gated
+    assert block.self_attn.forward.func is llama._attention
     assert block.mlp.up_proj.forward.func is kernels._adapted_forward
 
 
@@ -171,17 +170,52 @@ def test_top_p_trains_the_truncated_distribution(tiny_model, tmp_path, architect
     assert_plain_gradient(tiny_model(architecture), tmp_path, 5, lora=None, budget=60, top_p=0.95)
 
 
-@needs_cuda
-@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
-def test_gradient_on_cuda(tiny_model, tmp_path, architecture):
-    assert_plain_gradient(tiny_model(architecture), tmp_path, 0, lora={}, budget=60, device="cuda")
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "lfm2"])
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+def test_recomputing_activations_changes_nothing(
+    tiny_model, tmp_path, monkeypatch, architecture, lora
+):
+    monkeypatch.setattr(recompute, "free_memory", lambda _: 0)
+    assert_plain_gradient(tiny_model(architecture), tmp_path, 1, lora=lora, budget=40, kl=0.1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_layers_run_again_only_when_memory_is_short_and_give_the_same_bits(
+    tiny_model, tmp_path, monkeypatch, architecture
+):
+    settings = ModelSettings(path=str(tiny_model(architecture)), device="cpu", lora=None)
+    parts = AlgorithmSettings.of(), TrainerSettings.of(), TrainSettings()
+    call = make_call("r", 0, [2, 3, 4, 5], [6, 7, 8])
+
+    def passes_and_gradients(free):
+        monkeypatch.setattr(recompute, "free_memory", lambda _: free)
+        trainer, passes = EmbeddedTrainer(settings, *parts, Path(), tmp_path), []
+        first = next(trainer.weights.model.model.layers[0].children())
+        first.register_forward_pre_hook(lambda *_: passes.append(1))
+        trainer.backward(merge_calls(make_rollout("r"), [call], TrainingSignal(1.0)))
+        return len(passes), {name: p.grad for name, p in trainer.weights.trainable().items()}
+
+    (once, kept), (twice, recomputed) = map(passes_and_gradients, (2**30, 2**10))
+    assert (once, twice) == (1, 2)
+    torch.testing.assert_close(recomputed, kept, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
-def test_only_what_a_tree_cannot_express_takes_the_plain_path(tiny_model, architecture):
-    reason = why_tree_unsupported(stock_model(tiny_model(architecture)))
-    expected = {"lfm2": "conv layers", "granite": "log-probabilities on a tree are off"}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_what_a_tree_cannot_express_takes_the_plain_path(tiny_model, architecture, dtype):
+    reason = why_tree_unsupported(stock_model(tiny_model(architecture)).to(dtype))
+    expected = {"lfm2": "conv layers", "granite": "logits are scaled"}
     assert expected[architecture] in reason if architecture in PLAIN else reason is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_ignores_the_given_positions_takes_the_plain_path(tiny_model, dtype):
+    def count_from_0(_, arguments, named):
+        return arguments, named | {"position_ids": None}
+
+    model = stock_model(tiny_model()).to(dtype)
+    model.base_model.register_forward_pre_hook(count_from_0, with_kwargs=True)
+    assert "on a tree are off" in why_tree_unsupported(model)
 
 
 def test_a_gradient_that_is_not_finite_is_never_applied(tiny_model, tmp_path):

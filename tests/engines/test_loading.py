@@ -131,7 +131,6 @@ def test_versions_on_imprecise_weights_answer_together_as_alone(tiny_model, tmp_
         calls = [(model, PROMPT, Decoding(1, 1, 6)) for model in models]
         completions = [future.result(60) for future in together(calls)]
     for checkpoint, completion in zip(checkpoints, completions, strict=True):
-        # Alone, its layers are PEFT's own.
         what = ModelSettings(**versions.settings), SamplerSettings.of(cache_mb=1), Decoding(1, 1, 6)
         with open_model(*what, tmp_path, checkpoint) as model:
             expected = model.sampler.submit(PROMPT, Decoding(1, 1, 6)).result(60)

@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from etude.config.components import SamplerSettings
+from etude.engines.embedded import decode_attention
 from etude.engines.embedded.decoders import Request, TreeDecoder
 from etude.engines.embedded.distribution import draw, score
 from etude.engines.embedded.sampler import EmbeddedSampler
@@ -46,19 +47,15 @@ def count_computed_tokens(model):
     return counts
 
 
-@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_logprobs_are_those_of_the_distribution_sampled_from(tiny_model, architecture, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+def assert_true_logprobs(folder, device="cpu"):
     settings = [(1.0, 1.0), (0.6, 1.0), (1.3, 0.8)]
     requests = [
         (prompt, Decoding(*settings[seed % 3], max_tokens=10, seed=seed))
         for seed, prompt in enumerate(related_prompts(0, 24))
     ]
-    with open_sampler(stock_model(tiny_model(architecture)).to(device), batch_tokens=16) as sampler:
+    with open_sampler(stock_model(folder).to(device), batch_tokens=16) as sampler:
         completions = complete_all(sampler, requests)
-    plain = stock_model(tiny_model(architecture))
+    plain = stock_model(folder)
     for (prompt, decoding), completion in zip(requests, completions, strict=True):
         reply = completion.token_ids
         expected = reply_logprobs(plain, prompt, reply, decoding.temperature, decoding.top_p)
@@ -66,6 +63,18 @@ def test_logprobs_are_those_of_the_distribution_sampled_from(tiny_model, archite
         assert END not in reply[:-1]
         assert completion.finish_reason == ("stop" if reply[-1] == END else "length")
         assert reply[-1] == END or len(reply) == 10
+
+
+@pytest.mark.parametrize("architecture", ON_TREE + PLAIN)
+def test_logprobs_are_those_of_the_distribution_sampled_from(tiny_model, architecture):
+    assert_true_logprobs(tiny_model(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_gathering_keys_as_on_a_gpu_changes_nothing(tiny_model, monkeypatch, architecture):
+    monkeypatch.setattr(decode_attention, "is_cpu_float", lambda _: False)
+    monkeypatch.setattr(decode_attention, "_GATHERED_AT_ONCE", 2000)
+    assert_true_logprobs(tiny_model(architecture))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "lfm2"])

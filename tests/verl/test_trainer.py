@@ -19,9 +19,10 @@ from etude.engines.verl.trainer import open_verl
 from etude.schema.errors import Diverged, Killed
 from etude.training.samples import merge_calls
 from tests.algorithms.test_losses import round_from, with_reference
-from tests.engines.test_gradients import moved_checkpoint, needs_cuda, random_episodes
+from tests.engines.test_gradients import moved_checkpoint, random_episodes
 from tests.support import constrained
 from tests.support.processes import is_gone
+from tests.support.records import make_call, make_rollout
 from tests.support.reference import reply_logprobs, stock_model
 
 LORA = {"rank": 4, "alpha": 8}
@@ -29,23 +30,25 @@ LORA = {"rank": 4, "alpha": 8}
 BARE = TrainSettings(lr=1e-3, betas=(0.0, 0.999), max_grad_norm=1e9)
 
 
+def job_for(folder, start, python, lora=LORA, device="cpu", dtype="float32", **trainer):
+    model = ModelSettings(path=str(folder), device=device, dtype=dtype, lora=lora)
+    moved_checkpoint(model.model_copy(update={"dtype": "float32"}), start)
+    return VerlJob(
+        model=model,
+        algorithm=AlgorithmSettings.of(kl=0.1, entropy=0.05),
+        trainer=TrainerSettings.of(name="verl", python=str(python), **trainer),
+        train=BARE,
+        base=folder,
+        checkpoint=start,
+        overrides={},
+    )
+
+
 @pytest.fixture
 def make_job(tiny_model, tmp_path, verl_python):
-    def make(
-        architecture="llama", lora=LORA, device="cpu", dtype="float32", folder=None, **trainer
-    ):
+    def make(architecture="llama", folder=None, **options):
         folder = folder or tiny_model(architecture)
-        model = ModelSettings(path=str(folder), device=device, dtype=dtype, lora=lora)
-        moved_checkpoint(model.model_copy(update={"dtype": "float32"}), tmp_path / "start")
-        return VerlJob(
-            model=model,
-            algorithm=AlgorithmSettings.of(kl=0.1, entropy=0.05),
-            trainer=TrainerSettings.of(name="verl", python=str(verl_python), **trainer),
-            train=BARE,
-            base=folder,
-            checkpoint=tmp_path / "start",
-            overrides={},
-        )
+        return job_for(folder, tmp_path / "start", verl_python, **options)
 
     return make
 
@@ -130,18 +133,41 @@ def test_grammars_and_penalties_are_applied_as_the_sampler_did(make_job, byte_mo
     torch.testing.assert_close(gradients_in(tmp_path / "1"), expected, atol=1e-5, rtol=0)
 
 
-@needs_cuda
-@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
-@pytest.mark.parametrize("offloads", [False, True])
-def test_gradients_on_every_cuda_device(make_job, tmp_path, lora, offloads):
-    offload = {"offload_parameters": offloads, "offload_optimizer": offloads}
-    assert_embedded_gradients(make_job(lora=lora, device="cuda", **offload), tmp_path)
+ON_TREE_LOSS = """
+import gc
+from etude.engines.embedded.attention import TreePass
+
+def loss(inputs):
+    on_tree = any(type(each) is TreePass for each in gc.get_objects())
+    return {"loss": -inputs.logprobs, "on_tree": 0 * inputs.logprobs + on_tree}
+"""
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job, tmp_path, device):
-    # On a GPU, full weights as the presets train them.
-    job = make_job(dtype="bfloat16") if device == "cpu" else make_job("qwen2", None, device, "auto")
+def test_shared_prefixes_go_on_trees_even_if_a_rank_has_fewer(make_job, project):
+    (project.root / "telling.py").write_text(ON_TREE_LOSS)
+    changes = {"algorithm": AlgorithmSettings.of(loss="telling.py:loss"), "root": project.root}
+    job = make_job("gemma3_text", devices=2, batch_tokens=24).model_copy(update=changes)
+
+    def samples(prompts):
+        calls = [make_call(str(n), 0, prompt, [n + 2, 9]) for n, prompt in enumerate(prompts)]
+        gain = TrainingSignal(1.0)
+        return [merge_calls(make_rollout(call.rollout_id), [call], gain)[0] for call in calls]
+
+    related = samples([[first] * 20 for first, n in [(3, 9), (4, 6), (5, 1)] for _ in range(n)])
+    (reference := embedded(job, job.checkpoint)).backward(related)
+    with open_verl(job, Path()) as verl:
+        assert verl.step(related, 1)["on_tree"] == pytest.approx(1)
+        verl.save(project.root / "1")
+        assert verl.step(samples([[first] * 9 for first in range(2, 8)]), 2)["on_tree"] == 0
+    expected = {name: p.grad for name, p in reference.weights.trainable().items()}
+    torch.testing.assert_close(gradients_in(project.root / "1"), expected, atol=1e-5, rtol=0)
+
+
+def test_bfloat16_computes_nearly_the_same_gradient_on_float32_weights(make_job, tmp_path):
+    assert_nearly_the_gradient(make_job(dtype="bfloat16"), tmp_path)
+
+
+def assert_nearly_the_gradient(job, tmp_path):
     job = job.model_copy(update={"algorithm": AlgorithmSettings.of(name="sft")})
     with open_verl(job, Path()) as verl:
         verl.step(samples_for(job), 1)
@@ -201,15 +227,14 @@ def test_the_supervised_loss_is_the_mean_negative_log_likelihood(make_job, tmp_p
     torch.testing.assert_close(found, supervised_gradients(job), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("devices", "lora", "device"),
-    [(1, None, "cpu"), (2, LORA, "cpu"), pytest.param(None, None, "cuda", marks=needs_cuda)],
-    ids=["1-full", "2-lora", "cuda"],
-)
+@pytest.mark.parametrize(("devices", "lora"), [(1, None), (2, LORA)], ids=["1-full", "2-lora"])
 def test_resuming_is_exact_and_either_trainer_goes_on_from_the_other(
-    make_job, tmp_path, devices, lora, device
+    make_job, tmp_path, devices, lora
 ):
-    job = make_job(devices=devices, lora=lora, device=device)
+    assert_resumes(make_job(devices=devices, lora=lora), tmp_path, rounding=0)
+
+
+def assert_resumes(job, tmp_path, rounding):
     job = job.model_copy(update={"train": TrainSettings(lr=1e-3, warmup_steps=3, weight_decay=0.1)})
     samples = samples_for(job)
     first = embedded(job, job.checkpoint)
@@ -238,7 +263,7 @@ def test_resuming_is_exact_and_either_trainer_goes_on_from_the_other(
     train([2, 3], "")
     train([3], "-resumed")
     train_as_stages()
-    whole, exactly = tensors_in(tmp_path / "3"), {"atol": 1e-6 * (device == "cuda"), "rtol": 0}
+    whole, exactly = tensors_in(tmp_path / "3"), {"atol": rounding, "rtol": 0}
     torch.testing.assert_close(tensors_in(tmp_path / "3-resumed"), whole, **exactly)
     torch.testing.assert_close(tensors_in(tmp_path / "3-resident"), whole, **exactly)
     weights = {path: found for path, found in whole.items() if path.stem != "optimizer"}

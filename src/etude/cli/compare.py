@@ -17,7 +17,7 @@ from etude.data.examples.fields import snake_case
 from etude.data.examples.messages import holds_messages
 from etude.data.examples.reading import PROMPT, to_example
 from etude.data.rows import Row
-from etude.engines.machine import free_devices
+from etude.engines.runtime import free_devices
 from etude.evaluation.targets import EvalTarget
 from etude.history.lookup import check_version, find_champion, name_in_run, open_project
 from etude.pipeline.stages.evaluate import evaluation_key

@@ -1,16 +1,13 @@
 """What this machine has for the engines: its GPUs, and the Pythons that have verl or vLLM."""
 
-import gc
 import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
-from itertools import product, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 from etude.config.environment import home
-from etude.engines.runtime import return_freed_memory
 from etude.schema.errors import NotFound, NotInstalled
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"  # the network interface
@@ -35,27 +32,6 @@ def visible_gpus() -> list[str]:
 def first_gpu(device: str) -> int:
     """The device's place among the visible GPUs."""
     return int(device.partition(":")[2] or 0)
-
-
-def memory_size() -> int:
-    """The bytes of memory that this machine has, or this container."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    groups = [Path("/sys/fs/cgroup")]
-    with suppress(OSError, IndexError):
-        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].splitlines()[0])
-        groups += [groups[0] / group for group in (own, *own.parents)]
-    for group, name in product(groups, ("memory.max", "memory/memory.limit_in_bytes")):
-        with suppress(OSError, ValueError):
-            sizes.append(int((group / name).read_text()))
-    return min(sizes)
-
-
-def free_devices() -> None:
-    """Frees memory for the next engine. Models hold cycles, and torch keeps what it frees."""
-    gc.collect()
-    return_freed_memory()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()
 
 
 def interpreter(package: str, setting: str | None, root: Path) -> Path:

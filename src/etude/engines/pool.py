@@ -10,9 +10,9 @@ from etude.config.components import SamplerSettings
 from etude.config.settings import ModelSettings
 from etude.engines.base import SamplerBackend, SharedEngine
 from etude.engines.loading import advised
-from etude.engines.machine import free_devices
 from etude.engines.model import Model
 from etude.engines.registry import sampler_of
+from etude.engines.runtime import free_devices
 from etude.schema.sampling import Decoding
 from etude.schema.version import Memory
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
-from etude.engines.machine import free_devices
+from etude.engines.runtime import free_devices
 from etude.schema.errors import EtudeError
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """How the process uses its memory and cores. The calls to the C runtime are for Linux only."""
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,6 +34,27 @@ def keep_freed_memory() -> None:
 
 def return_freed_memory() -> None:
     _call("malloc_trim", 0)
+
+
+def memory_size() -> int:
+    """The bytes of memory that this machine has, or this container."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = [Path("/sys/fs/cgroup")]
+    with suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].splitlines()[0])
+        groups += [groups[0] / group for group in (own, *own.parents)]
+    for group, name in product(groups, ("memory.max", "memory/memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):
+            sizes.append(int((group / name).read_text()))
+    return min(sizes)
+
+
+def free_devices() -> None:
+    """Frees memory for the next engine. Models hold cycles, and torch keeps what it frees."""
+    gc.collect()
+    return_freed_memory()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def release_openmp_threads() -> None:

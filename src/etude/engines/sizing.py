@@ -16,6 +16,31 @@ class Devices:
     def are_gpus(self) -> bool:
         return self.bytes_each is not None
 
+    @property
+    def runtime(self) -> dict[str, float]:
+        """What a process takes of one before it loads a model."""
+        return {"CUDA": 0.8 * 2**30} if self.are_gpus else {"libraries": 0.45 * 2**30}
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """The widths of one decoder layer."""
+
+    hidden: int
+    intermediate: int
+    queries: int  # of all heads together
+    keys: int
+
+    @property
+    def kept(self) -> int:
+        """Numbers that Etude's fused layer keeps, for each token, for the backward pass."""
+        return 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.intermediate
+
+    @property
+    def kept_by_stock(self) -> int:
+        """The same for Transformers' own layer, which gives each query head its own keys."""
+        return 8 * self.hidden + 4 * self.queries + 4 * self.intermediate
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -25,19 +50,16 @@ class ModelShape:
     in_layers: int  # those that quantization shrinks: all but the embeddings and the head
     trainable: int
     layers: int
-    hidden: int
-    intermediate: int
-    key_width: int
+    layer: LayerShape
     vocabulary: int
 
     @property
-    def per_layer(self) -> int:
-        """Numbers that a layer keeps, for each token, for the backward pass."""
-        return 10 * self.hidden + 4 * self.intermediate
+    def head(self) -> int:
+        return self.vocabulary * self.layer.hidden
 
     @property
     def per_cached_token(self) -> int:
-        return 2 * self.layers * self.key_width
+        return 2 * self.layers * self.layer.keys
 
 
 @dataclass(frozen=True)
@@ -64,3 +86,8 @@ def weight_bytes(shape: ModelShape, model: ModelSettings, size: int) -> float:
 def training_state(shape: ModelShape, model: ModelSettings, shards: int) -> dict[str, float]:
     """In float32: a gradient, AdamW's two moments, and an adapter's own weights."""
     return {"gradients and optimizer": (16 if model.lora else 12) * shape.trainable / shards}
+
+
+def must_recompute(activations: float, free: float) -> bool:
+    """Half is left for gradients, for working copies, and for whatever else runs."""
+    return activations > free / 2

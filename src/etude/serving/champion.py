@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NoReturn
 
-from etude.engines.machine import free_devices
 from etude.engines.pool import ModelPool
+from etude.engines.runtime import free_devices
 from etude.history.backup import merge_backup
 from etude.history.canary import CanaryRecord, share_of
 from etude.history.events import GateEvent, live_canary, promotions, shipped_id

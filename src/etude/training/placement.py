@@ -11,9 +11,10 @@ from etude.config.components import SamplerSettings, TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.config.settings import ModelSettings
 from etude.engines.base import Trainer
-from etude.engines.machine import first_gpu, free_devices, visible_gpus
+from etude.engines.machine import first_gpu, visible_gpus
 from etude.engines.registry import sampler_of, trainer_of
 from etude.engines.resident import Resident, discard, keep, keeps_engines, take
+from etude.engines.runtime import free_devices
 from etude.schema.errors import NotEnoughHardware
 from etude.schema.version import Version
 from etude.utils.ray import connected, gpus_by_node

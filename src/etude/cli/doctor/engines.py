@@ -1,7 +1,6 @@
 """Checks each engine that the run uses: its interpreter, its devices, its memory and the disk."""
 
 import json
-import os
 import subprocess
 import sys
 from collections import Counter
@@ -17,6 +16,7 @@ from etude.config.settings import ModelSettings, Settings
 from etude.engines.base import Backend
 from etude.engines.hub import config_folder
 from etude.engines.machine import first_gpu, interpreter, visible_gpus
+from etude.engines.runtime import memory_size
 from etude.engines.sizing import Devices, MemoryEstimate, ModelShape
 from etude.pipeline.preflight import Preflight
 from etude.schema.errors import EtudeError, NotEnoughHardware, NotInstalled, ProcessFailed
@@ -109,14 +109,6 @@ def check_devices(
     kinds = Counter(f"{name} ({size / GIB:.0f} GiB)" for name, size in gpus[:count])
     check.say(", ".join(f"{number} x {kind}" for kind, number in kinds.items()) + ".")
     return Devices(count, min(size for _, size in gpus[:count]))
-
-
-def main_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    # A container may be allowed less than the machine has.
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
 
 
 def _shown(package: str) -> list[str]:
@@ -255,7 +247,7 @@ def _check_loading(
 def check_memory(check: Check, estimate: MemoryEstimate, devices: Devices) -> None:
     # On the CPU, all the processes draw on one memory.
     copies = 1 if devices.bytes_each else devices.count
-    room = devices.bytes_each * estimate.share if devices.bytes_each else main_memory()
+    room = devices.bytes_each * estimate.share if devices.bytes_each else memory_size()
     parts = estimate.fixed | estimate.peak
     total = copies * sum(parts.values())
     terms = " + ".join(f"{name} {copies * size / GIB:.1f}" for name, size in parts.items())

@@ -30,15 +30,16 @@ _PROBE_TOKENS = 7
 
 
 class LowRank(NamedTuple):
-    """The change `up @ down` to a layer's weight."""
+    """The change `scale * up @ down` to a layer's weight."""
 
     up: Tensor
     down: Tensor
+    scale: float = 1.0
 
     @property
     def bound(self) -> float:
         """What no entry of the change exceeds, in size."""
-        return float(self.up.norm(dim=1).max() * self.down.norm(dim=0).max())
+        return abs(self.scale) * float(self.up.norm(dim=1).max() * self.down.norm(dim=0).max())
 
 
 Adapter = dict[str, LowRank]  # by layer; the base model's is empty
@@ -62,7 +63,7 @@ def _rowwise_layers(model: Any) -> dict[str, nn.Linear]:
     return found
 
 
-def _read(folder: Path, layers: dict[str, nn.Linear]) -> Adapter | None:
+def _read(folder: Path, layers: dict[str, nn.Linear], dtype: torch.dtype) -> Adapter | None:
     if not (file := folder / "adapter_model.safetensors").exists():
         raise unreadable(file, FileNotFoundError())
     try:
@@ -76,8 +77,8 @@ def _read(folder: Path, layers: dict[str, nn.Linear]) -> Adapter | None:
                 if (*up.shape, *down.shape) != (layer.out_features, rank, rank, layer.in_features):
                     raise ValueError(f"its tensors for {name} do not fit the model")
                 # Copies, which outlast the file.
-                up, down = (t.to(layer.weight.device, torch.float32, copy=True) for t in (up, down))
-                adapter[name] = LowRank(up * (alpha / rank), down)
+                up, down = (t.to(layer.weight.device, dtype, copy=True) for t in (up, down))
+                adapter[name] = LowRank(up, down, alpha / rank)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
         raise unreadable(folder, error) from error
     return None if tensors else adapter
@@ -91,7 +92,7 @@ class AdapterSet:
     """
 
     def __init__(self, model: Any) -> None:
-        self._layers = _rowwise_layers(model)
+        self._layers, self._dtype = _rowwise_layers(model), model.dtype
         self._merges = model.dtype == torch.float32 and not is_quantized(model)
         self._adapters: dict[int, Adapter] = {}
         self._merged: Adapter = {}
@@ -106,7 +107,7 @@ class AdapterSet:
         """A checkpoint's adapter, or None unless it is plain LoRA on layers that see every row."""
         if checkpoint is None or not (checkpoint / ADAPTER_FOLDER).is_dir():
             return {}
-        return _read(checkpoint / ADAPTER_FOLDER, self._layers)
+        return _read(checkpoint / ADAPTER_FOLDER, self._layers, self._dtype)
 
     def add(self, root: int, adapter: Adapter) -> None:
         self._arrange(self._adapters | {root: adapter})
@@ -135,7 +136,7 @@ class AdapterSet:
         # All that takes memory comes first, so that a failure changes nothing.
         differences = {root: _minus(adapter, merged) for root, adapter in adapters.items()}
         for name, change in _minus(merged, self._merged).items():
-            self._layers[name].weight.data.addmm_(change.up, change.down)
+            self._layers[name].weight.data.addmm_(change.up, change.down, alpha=change.scale)
         self._adapters, self._merged, self._differences = adapters, merged, differences
         self._hooks.close()
         for name in {name for difference in differences.values() for name in difference}:
@@ -148,18 +149,19 @@ class AdapterSet:
     def _correct(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         for rows, difference in self._rows:
             if change := difference.get(name):
-                # In float32 whatever the model's precision, as PEFT computes it.
-                narrow = nn.functional.linear(inputs[0][..., rows, :].float(), change.down)
-                output[..., rows, :].add_(nn.functional.linear(narrow, change.up))
+                up, down, scale = change
+                narrow = nn.functional.linear(inputs[0].flatten(0, -2)[rows].to(down.dtype), down)
+                output.view(-1, len(up))[rows].addmm_(narrow, up.T, alpha=scale)
 
 
 def _minus(adapter: Adapter, other: Adapter) -> Adapter:
     if adapter is other:
         return {}
     difference = dict(adapter)
-    for name, (up, down) in other.items():
+    for name, (up, down, scale) in other.items():
         if own := adapter.get(name):
-            difference[name] = LowRank(torch.cat([own.up, -up], 1), torch.cat([own.down, down]))
+            ups = torch.cat([own.scale * own.up, -scale * up], 1)
+            difference[name] = LowRank(ups, torch.cat([own.down, down]))
         else:
-            difference[name] = LowRank(-up, down)
+            difference[name] = LowRank(up, down, -scale)
     return difference

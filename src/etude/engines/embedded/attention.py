@@ -1,10 +1,9 @@
 """Tree attention, in which a token sees only its ancestors, and whether a model can use it."""
 
 import random
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -13,75 +12,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from etude.engines.embedded.block_attention import AttentionBlock, BlockAttention, make_blocks
-from etude.engines.embedded.kernels import is_cpu_float
-from etude.engines.embedded.tree import Branch, NodeIds, TokenTree, by_root, shared_trunk
+from etude.engines.embedded.block_attention import BlockAttention, make_blocks
+from etude.engines.embedded.decode_attention import DecodeAttention, decode_attention
+from etude.engines.embedded.recompute import recomputed_if_needed
+from etude.engines.embedded.tree import Branch, TokenTree, by_root
 
 _IMPLEMENTATION = "etude_tree"
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-
-
-@dataclass(frozen=True)
-class DecodeKVIndex:
-    """The keys that a decoding step reads in place: those that all rows see, and each row's own."""
-
-    trunk: Tensor | slice
-    # A sparse matrix of (row, head) by (node, key head), and its entries' places in a padded one.
-    pattern: Tensor
-    places: Tensor
-    width: int
-
-
-def _decode_index(
-    paths: Sequence[NodeIds], keys: Tensor, heads: int, window: int | None
-) -> DecodeKVIndex:
-    capacity, key_heads, _ = keys.shape
-    trunk = paths[0][:0] if window else shared_trunk(paths)
-    tails = [np.sort(path[-window:] if window else path[len(trunk) :]) for path in paths]
-    key_head = np.arange(heads)[:, None] // (heads // key_heads)
-    columns = np.concatenate([(tail * key_heads + key_head).ravel() for tail in tails])
-    lengths = np.repeat([len(tail) for tail in tails], heads)
-    starts, width = np.concatenate([[0], lengths.cumsum()]), len(trunk) + int(lengths.max())
-    shifts = np.arange(len(lengths)) * width + len(trunk) - starts[:-1]
-    rows, entries = torch.from_numpy(starts), torch.from_numpy(columns)
-    zeros, shape = torch.zeros(len(columns)), (len(lengths), capacity * key_heads)
-    pattern = torch.sparse_csr_tensor(rows, entries, zeros, shape, check_invariants=False)
-    places = torch.from_numpy(np.arange(len(columns)) + np.repeat(shifts, lengths))
-    return DecodeKVIndex(_as_slice_if_unbroken(trunk), pattern, places, width)
-
-
-def _as_slice_if_unbroken(nodes: NodeIds) -> Tensor | slice:
-    first = int(nodes[0]) if len(nodes) else 0
-    is_unbroken = (np.diff(nodes) == 1).all()
-    return slice(first, first + len(nodes)) if is_unbroken else torch.from_numpy(nodes)
-
-
-def _decode_attention(
-    indexes: DecodeKVIndex, query: Tensor, keys: Tensor, values: Tensor, scale: float
-) -> Tensor:
-    """Attention for one new token a branch. All tensors are [rows or nodes, heads, size]."""
-    (rows, heads, size), key_heads, pattern = query.shape, keys.shape[1], indexes.pattern
-    query = (query * scale).contiguous()
-    scores = query.new_full((rows, key_heads, heads // key_heads, indexes.width), -torch.inf)
-    own = torch.sparse.sampled_addmm(pattern, query.view(-1, size), keys.view(-1, size).T, beta=0)
-    scores.view(-1).index_copy_(0, indexes.places, own.values())
-    trunk_keys, trunk_values = keys[indexes.trunk], values[indexes.trunk]
-    grouped, shared = query.view(rows, key_heads, -1, size), len(trunk_keys)
-    scores[..., :shared] = torch.einsum("rkgs,nks->rkgn", grouped, trunk_keys)
-    weights = scores.softmax(-1)
-    output = torch.nn.functional.embedding_bag(
-        pattern.col_indices(),
-        values.flatten(0, 1),
-        pattern.crow_indices(),
-        mode="sum",
-        per_sample_weights=weights.view(-1).index_select(0, indexes.places),
-        include_last_offset=True,
-    ).view(rows, key_heads, heads // key_heads, -1)
-    output += torch.einsum("rkgn,nks->rkgs", weights[..., :shared], trunk_values)
-    return output.flatten(1, 2)
+# Of the states' length. In bfloat16 SmolLM2's are off by 0.01, and with wrong positions by 0.08.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.06}
 
 
 class KVCache:
@@ -104,46 +43,73 @@ class KVCache:
         return self._tensors[name].index_copy_(0, nodes, rows)
 
 
-@dataclass(frozen=True)
-class _Pass:
-    nodes: Tensor
-    # The first rows decode one token each, at the end of these paths. The blocks have the others.
-    paths: list[list[NodeIds]]  # by root, so that each root's trunk is read once
-    blocks: list[AttentionBlock]
-    memory: KVCache | None
-    indexes: dict[object, DecodeKVIndex] = field(default_factory=dict)
+class TreePass:
+    """One forward pass over the new tokens of some branches.
+
+    With `memory` the branches may hang on nodes of earlier passes. Without it they must be a
+    whole tree, in the order in which it was built.
+    """
+
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, memory: KVCache | None = None
+    ) -> None:
+        tokens = np.array([token for branch in branches for token in branch.tokens])
+        nodes = np.concatenate([b.path[b.start :] for b in branches])
+        positions = np.concatenate([np.arange(b.start, len(b.path)) for b in branches])
+        columns = torch.from_numpy(np.stack([tokens, nodes, positions])).to(device)
+        self.tokens, self.nodes, self._positions = columns
+        self._memory = memory
+        # The first rows decode one token each, and the blocks have the others.
+        decoding = list(takewhile(lambda b: memory is not None and len(b.tokens) == 1, branches))
+        # By root, so that each root's trunk is read once.
+        self._paths = [[branch.path for branch in run] for run in by_root(decoding)]
+        self._decoders: dict[object, DecodeAttention] = {}
+        self._blocks = make_blocks(branches[len(decoding) :], device)
+
+    @property
+    def model_inputs(self) -> dict[str, Any]:
+        ids, positions = self.tokens[None], self._positions[None]
+        return {"input_ids": ids, "position_ids": positions, "tree_pass": self}
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """One layer's attention, on states of [tokens, heads, size]."""
+        if self._memory is not None:
+            key = self._memory.write((layer, "key"), self.nodes, key)
+            value = self._memory.write((layer, "value"), self.nodes, value)
+        parts = []
+        for run, paths in enumerate(self._paths):
+            if (kind := (run, query.shape[1], key.shape[1], window)) not in self._decoders:
+                self._decoders[kind] = decode_attention(paths, key, query.shape[1], window)
+            decoding, query = query[: len(paths)], query[len(paths) :]
+            parts.append(self._decoders[kind](decoding, key, value, scale))
+        if self._blocks:
+            parts.append(BlockAttention.apply(query, key, value, self._blocks, scale, window))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def tree_hidden_states(
     model: Any, branches: Sequence[Branch], memory: KVCache | None = None
 ) -> Tensor:
-    """The last hidden state of each of the branches' new tokens, in one forward pass.
-
-    With `memory` the branches may hang on nodes of earlier passes, and the states are kept there
-    as "hidden". Without it they must be a whole tree, in the order in which it was built.
-    """
-    device = model.device
-    tokens = torch.tensor([token for branch in branches for token in branch.tokens], device=device)
-    nodes = torch.from_numpy(np.concatenate([b.path[b.start :] for b in branches])).to(device)
-    positions = np.concatenate([np.arange(b.start, len(b.path)) for b in branches])
-    is_decoding = memory is not None and is_cpu_float(model)
-    decoding = list(takewhile(lambda b: is_decoding and len(b.tokens) == 1, branches))
-    paths = [[branch.path for branch in run] for run in by_root(decoding)]
-    blocks = make_blocks(branches[len(decoding) :], device)
-    with _tree_attention_in(model):
-        hidden: Tensor = model.base_model(
-            input_ids=tokens[None],
-            position_ids=torch.from_numpy(positions).to(device)[None],
-            use_cache=False,
-            tree_pass=_Pass(nodes, paths, blocks, memory),
-        ).last_hidden_state[0]
+    """The last hidden state of each of the branches' new tokens. `memory` keeps it as "hidden"."""
+    tree_pass, on_tree = TreePass(branches, model.device, memory), partial(tree_attention_in, model)
+    with on_tree(), recomputed_if_needed(model, len(tree_pass.tokens), on_tree):
+        outputs = model.base_model(**tree_pass.model_inputs, use_cache=False)
+    hidden: Tensor = outputs.last_hidden_state[0]
     if memory is not None:
-        memory.write("hidden", nodes, hidden)
+        memory.write("hidden", tree_pass.nodes, hidden)
     return hidden
 
 
 @contextmanager
-def _tree_attention_in(model: Any) -> Iterator[None]:
+def tree_attention_in(model: Any) -> Iterator[None]:
     """Switches the model to tree attention. Outside this block it stays a stock one."""
     stock = model.config._attn_implementation
     model.config._attn_implementation = _IMPLEMENTATION
@@ -160,7 +126,7 @@ def _tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_pass: _Pass,
+    tree_pass: TreePass,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -170,19 +136,9 @@ def _tree_attention(
         raise NotImplementedError("its layers do not say which have a sliding window")
     # [1, heads, tokens, size] to [tokens, heads, size]
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    if tree_pass.memory is not None:
-        key = tree_pass.memory.write((module.layer_idx, "key"), tree_pass.nodes, key)
-        value = tree_pass.memory.write((module.layer_idx, "value"), tree_pass.nodes, value)
-    window, parts = options.get("sliding_window"), []
-    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    for run, paths in enumerate(tree_pass.paths):
-        if (kind := (run, query.shape[1], key.shape[1], window)) not in tree_pass.indexes:
-            tree_pass.indexes[kind] = _decode_index(paths, key, query.shape[1], window)
-        decoding, query = query[: len(paths)], query[len(paths) :]
-        parts.append(_decode_attention(tree_pass.indexes[kind], decoding, key, value, scaling))
-    if tree_pass.blocks:
-        parts.append(BlockAttention.apply(query, key, value, tree_pass.blocks, scaling, window))
-    return (torch.cat(parts) if len(parts) > 1 else parts[0])[None], None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    window = options.get("sliding_window")
+    return tree_pass.attend(module.layer_idx, query, key, value, scale, window)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _tree_attention)
@@ -198,27 +154,34 @@ def why_tree_unsupported(model: Any) -> str | None:
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its position encoding depends on the length of the batch"
     try:
-        gap = _probe(model, config.vocab_size)
-    except NotImplementedError as error:
-        return str(error)
-    except (TypeError, AttributeError) as error:
-        return f"it does not take a tree's inputs ({error})"
-    if not gap <= _TOLERANCE[model.dtype]:
-        return f"its log-probabilities on a tree are off by {gap:.2g}"
+        error, has_plain_head = _probe(model, config.vocab_size)
+    except NotImplementedError as reason:
+        return str(reason)
+    except (TypeError, AttributeError, KeyError) as reason:
+        return f"it does not take a tree's inputs ({reason})"
+    if not has_plain_head:
+        return "its logits are scaled or capped"
+    if not error <= _TOLERANCE[model.dtype]:
+        return f"its states on a tree are off by {error:.2g} of their length"
     return None
 
 
 @torch.no_grad()
-def _probe(model: Any, vocabulary: int) -> float:
-    """The largest gap on the second of two branches, which must not see the first.
+def _probe(model: Any, vocabulary: int) -> tuple[float, bool]:
+    """The states' relative error on a tree, and whether the head alone makes logits of them.
 
-    Its last token is computed as in decoding.
+    They are those of the second of two branches, which must not see the first. Its last token is
+    computed as in decoding. Logits would not do, since bfloat16 moves the worst by 0.4.
     """
     tokens = random.Random(0).choices(range(vocabulary), k=12)
     first, second = tokens[:8], tokens[:4] + tokens[8:]
     tree, memory = TokenTree(), KVCache(len(tokens))
     tree_hidden_states(model, [tree.extend(first), tree.extend(second[:-1])], memory)
     tree_hidden_states(model, [last := tree.extend(second)], memory)
-    on_tree = model.get_output_embeddings()(memory["hidden"][last.path]).float().log_softmax(-1)
-    plain = model(torch.tensor([second], device=model.device), use_cache=False).logits[0]
-    return float((on_tree - plain.float().log_softmax(-1)).abs().max())
+    ids = torch.tensor([second], device=model.device)
+    plain = model(ids, use_cache=False, output_hidden_states=True)
+    states = plain.hidden_states[-1].to(model.dtype)
+    logits = model.get_output_embeddings()(states).float()
+    errors = (memory["hidden"][last.path] - states[0]).float().norm(dim=-1)
+    error = (errors / states[0].float().norm(dim=-1)).mean()
+    return float(error), torch.allclose(logits, plain.logits.float(), atol=1e-3, equal_nan=True)

@@ -14,12 +14,12 @@ from transformers import GenerationConfig
 from etude.chat.grammar import GrammarError
 from etude.engines.embedded.attention import KVCache, tree_hidden_states
 from etude.engines.embedded.distribution import Step, draw, likeliest
+from etude.engines.embedded.sampler_memory import HEAD_ROWS
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import ROOT, Branch, NodeIds, PrefixCache, TokenTree
 from etude.schema.errors import TooLarge
 from etude.schema.sampling import NO_CONTROLS, Completion, Decoding, Listener, Token
 
-_HEAD_ROWS = 64
 _BATCH_SIZE = 32
 
 
@@ -151,8 +151,8 @@ class TreeDecoder:
             controls = request.decoding.controls, len(request.token_ids)
             sharing[int(path[-1]), request.settings, controls].append(request)
         distinct = list(sharing)
-        for start in range(0, len(distinct), _HEAD_ROWS):
-            chunk = distinct[start : start + _HEAD_ROWS]
+        for start in range(0, len(distinct), HEAD_ROWS):
+            chunk = distinct[start : start + HEAD_ROWS]
             hidden = self._memory["hidden"][[node for node, *_ in chunk]]
             _draw_for([sharing[key] for key in chunk], self._model.get_output_embeddings()(hidden))
 

@@ -1,14 +1,13 @@
-"""Fused float32 CPU kernels for linear layers, LoRA, and Llama's norm and MLP."""
+"""Linear layers and LoRA, with the faster matrix library and fewer passes over memory."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 _CAPABILITIES: Any = getattr(torch.cpu, "get_capabilities", dict)()
 # torch's own choice, MKL, uses AVX-512 only on Intel's processors.
@@ -17,9 +16,6 @@ _PREFERS_ONEDNN = (
     and "AMD" in _CAPABILITIES.get("cpu_name", "")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-_SILU = (nn.SiLU, type(ACT2FN["silu"]))
-# For these, MKL is up to twice as fast with the weight on the left.
-_FEW_ROWS = range(4, 56)
 
 if _PREFERS_ONEDNN:
     # torch and oneDNN each keep a kernel for the last 1,024 shapes, and few row counts come again.
@@ -33,33 +29,42 @@ def is_cpu_float(tensor_or_model: Any) -> bool:
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, with no gradient."""
-    if not is_cpu_float(inputs):
+    if not _takes_onednn(inputs):
         return nn.functional.linear(inputs, weight, bias)
-    if _PREFERS_ONEDNN:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-        return outputs
-    if (rows := inputs.numel() // inputs.shape[-1]) not in _FEW_ROWS or bias is not None:
-        return nn.functional.linear(inputs, weight, bias)
-    return (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
 
 
-def _thin_product(inputs: Tensor, weight: Tensor) -> Tensor:
-    return product(inputs, weight) if _PREFERS_ONEDNN else inputs @ weight.T
+def _add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    if _takes_onednn(inputs):
+        total.add_(product(inputs, weight))
+    else:
+        total.addmm_(inputs, weight.T)
 
 
-def speed_up_layers(model: Any) -> None:
-    """Patches linear layers, and Llama's norm and MLP, which most models share."""
-    for layer in model.modules() if is_cpu_float(model) else []:
+def _takes_onednn(tensor_or_model: Any) -> bool:
+    return _PREFERS_ONEDNN and is_cpu_float(tensor_or_model)
+
+
+def speed_up_linear_layers(model: Any) -> None:
+    for layer in model.modules() if _takes_onednn(model) else []:
         if type(layer) is nn.Linear:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
-        elif _has_code_of(layer, LlamaRMSNorm):
-            layer.forward = partial(_norm, layer)
-        elif _has_code_of(layer, LlamaMLP) and type(layer.act_fn) in _SILU:
-            layer.forward = partial(_gated, layer)
+
+
+@torch.no_grad()
+def lay_out_for_decoding(model: Any) -> None:
+    """Stores the weights column by column, in which MKL multiplies a few rows sooner."""
+    embeddings = model.get_input_embeddings().weight
+    for layer in model.modules() if is_cpu_float(model) and not _PREFERS_ONEDNN else []:
+        if type(layer) is nn.Linear and layer.weight.is_contiguous():
+            if layer.weight is embeddings:  # which are read by the row
+                layer.weight = nn.Parameter(embeddings.data, requires_grad=False)
+            layer.weight.data = layer.weight.T.contiguous().T
 
 
 def speed_up_adapter(model: Any) -> None:
-    for layer in model.modules() if is_cpu_float(model) else []:
+    for layer in model.modules():
         if type(layer) is lora.Linear and _is_plain(layer):
             layer.forward = partial(_adapted_forward, layer)
 
@@ -78,11 +83,21 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Any:
 
 
 def _adapted_forward(layer: Any, inputs: Tensor) -> Any:
-    if layer.disable_adapters or layer.merged:
-        return lora.Linear.forward(layer, inputs)
-    base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
-    scale = layer.scaling["default"]
-    return _Adapted.apply(inputs, base.weight, base.bias, down.weight, up.weight, scale)
+    return project(inputs, [layer])[0] if _is_fused(layer) else lora.Linear.forward(layer, inputs)
+
+
+def _is_fused(layer: Any) -> bool:
+    is_patched = getattr(layer.forward, "func", None) is _adapted_forward
+    return is_patched and not (layer.disable_adapters or layer.merged)
+
+
+def project(inputs: Tensor, layers: Sequence[Any]) -> Any:
+    """The outputs of linear layers that take the same inputs."""
+    if not all(map(_is_fused, layers)):
+        return [layer(inputs) for layer in layers]
+    downs = [layer.lora_A["default"].weight for layer in layers]
+    ups = [layer.lora_B["default"].weight for layer in layers]
+    return _Adapted.apply(layers, inputs, *downs, *ups)
 
 
 class _Linear(torch.autograd.Function):
@@ -105,82 +120,42 @@ class _Linear(torch.autograd.Function):
 
 
 class _Adapted(torch.autograd.Function):
-    """A LoRA layer that adds its share in place, where PEFT makes three more tensors."""
+    """LoRA layers on one input. All go down in one product, and each adds its share in place.
+
+    They compute in the model's precision, as under autocast. PEFT would keep a float32 copy of
+    the input for each.
+    """
 
     @staticmethod
-    def forward(
-        context: Any,
-        inputs: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        down: Tensor,
-        up: Tensor,
-        scale: float,
-    ) -> Tensor:
-        rows = inputs.flatten(0, -2)
-        narrow = _thin_product(rows, down).mul_(scale)
-        outputs = product(inputs, weight, bias)
-        outputs.view(len(rows), -1).addmm_(narrow, up.T)
-        context.save_for_backward(rows, narrow, weight, down, up)
-        context.scale = scale
-        return outputs.detach()
+    def forward(context: Any, layers: Sequence[Any], inputs: Tensor, *factors: Tensor) -> Any:
+        rows, downs, ups = inputs.flatten(0, -2), factors[: len(layers)], factors[len(layers) :]
+        down = (torch.cat(downs) if len(downs) > 1 else downs[0]).to(rows.dtype)
+        narrow, outputs = product(rows, down), []
+        context.ranks = [len(each) for each in downs]
+        for layer, part, up in zip(layers, narrow.split(context.ranks, 1), ups, strict=True):
+            base, scale = layer.base_layer, layer.scaling["default"]
+            output = product(inputs, base.weight, base.bias)
+            output.view(len(rows), -1).addmm_(part, up.to(rows.dtype).T, alpha=scale)
+            outputs.append(output.detach())
+        context.save_for_backward(rows, narrow, down, *ups)
+        context.layers = layers
+        return tuple(outputs)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, narrow, weight, down, up = context.saved_tensors
-        wide = gradient.flatten(0, -2).contiguous()
-        for_narrow = _thin_product(wide, up.T).mul_(context.scale)
-        for_inputs = None
-        if context.needs_input_grad[0]:
-            for_inputs = product(wide, weight.T).addmm_(for_narrow, down)
-            for_inputs = for_inputs.view(*gradient.shape[:-1], -1)
-        for_down, for_up = _thin_product(for_narrow.T, rows.T), _thin_product(narrow.T, wide.T).T
-        return for_inputs, None, None, for_down, for_up, None
-
-
-def _has_code_of(layer: nn.Module, original: type[nn.Module]) -> bool:
-    """Whether its `forward` is the original's. Some of Transformers' copies differ in a line."""
-    own, wanted = getattr(type(layer).forward, "__code__", None), original.forward.__code__
-    parts = ("co_code", "co_names", "co_consts")
-    return all(getattr(own, part, None) == getattr(wanted, part) for part in parts)
-
-
-def _norm(layer: Any, hidden_states: Tensor) -> Any:
-    return _Norm.apply(hidden_states, layer.weight, layer.variance_epsilon)
-
-
-def _gated(layer: Any, states: Tensor) -> Any:
-    return layer.down_proj(_Gate.apply(layer.gate_proj(states), layer.up_proj(states)))
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale: Tensor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
-        context.save_for_backward(states, weight, scale)
-        return (states * scale).mul_(weight)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, scale = context.saved_tensors
-        both = gradient * states
-        along = (both @ weight)[..., None].mul_(scale.square() / states.shape[-1])
-        for_states = (gradient * weight).addcmul_(states, along, value=-1).mul_(scale)
-        if not context.needs_input_grad[1]:
-            return for_states, None, None
-        return for_states, both.mul_(scale).flatten(0, -2).sum(0), None
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, gate: Tensor, values: Tensor) -> Tensor:
-        context.save_for_backward(gate, values)
-        return nn.functional.silu(gate).mul_(values)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate, values = context.saved_tensors
-        for_gate = gradient * values
-        torch.ops.aten.silu_backward(for_gate, gate, grad_input=for_gate)
-        return for_gate, nn.functional.silu(gate).mul_(gradient)
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, narrow, down, *ups = context.saved_tensors
+        wides = [gradient.flatten(0, -2).contiguous() for gradient in gradients]
+        parts, for_ups = [], []
+        each = zip(context.layers, wides, narrow.split(context.ranks, 1), ups, strict=True)
+        for layer, wide, part, up in each:
+            scale = layer.scaling["default"]
+            parts.append(product(wide, up.to(rows.dtype).T).mul_(scale))
+            for_ups.append(product(part.T, wide.T).mul_(scale).T)
+        for_narrow, for_inputs = torch.cat(parts, 1), None
+        if context.needs_input_grad[1]:
+            for_inputs = for_narrow @ down
+            for layer, wide in zip(context.layers, wides, strict=True):
+                _add_product(for_inputs, wide, layer.base_layer.weight.T)
+            for_inputs = for_inputs.view(*gradients[0].shape[:-1], -1)
+        for_downs = product(for_narrow.T, rows.T).split(context.ranks)
+        return None, for_inputs, *for_downs, *for_ups

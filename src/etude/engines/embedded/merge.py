@@ -14,7 +14,7 @@ from etude.chat.template import load_tokenizer, save_stop_ids, stop_ids
 from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import is_quantized, load_weights
 from etude.engines.hub import model_folder
-from etude.engines.machine import free_devices
+from etude.engines.runtime import free_devices
 from etude.schema.errors import CheckFailed, EtudeError, InputError, Unsupported
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER
 

@@ -18,8 +18,13 @@ from etude.engines.embedded.decoders import PlainDecoder, Request, TreeDecoder
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import ROOT
 from etude.engines.embedded.weights import ReloadableWeights, load_weights
-from etude.engines.machine import free_devices
-from etude.engines.runtime import begin_sampling, end_sampling, release_openmp_threads, share_cores
+from etude.engines.runtime import (
+    begin_sampling,
+    end_sampling,
+    free_devices,
+    release_openmp_threads,
+    share_cores,
+)
 from etude.schema.errors import explain_out_of_memory
 from etude.schema.sampling import Completion, Decoding, Listener
 from etude.schema.version import ADAPTER_FOLDER

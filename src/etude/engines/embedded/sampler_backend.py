@@ -8,10 +8,11 @@ from typing import Any
 
 from etude.config.settings import ModelSettings, RunnerSettings
 from etude.engines.base import Engine, Requirements, SamplerBackend, SharedEngine, SmokeTestInputs
-from etude.engines.embedded.memory import sampler_memory
+from etude.engines.embedded.sampler_memory import sampler_memory
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.hub import model_folder
-from etude.engines.machine import memory_size, visible_gpus
+from etude.engines.machine import visible_gpus
+from etude.engines.runtime import memory_size
 from etude.schema.errors import Damaged, explain_out_of_memory
 
 log = logging.getLogger(__name__)

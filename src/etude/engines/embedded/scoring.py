@@ -11,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 from etude.engines.embedded.attention import tree_hidden_states
 from etude.engines.embedded.distribution import Steps, forbidden, score, steps_of
 from etude.engines.embedded.kernels import product
+from etude.engines.embedded.recompute import recomputed_if_needed
+from etude.engines.embedded.trainer_memory import LOGITS_AT_ONCE
 from etude.engines.embedded.tree import NodeIds, TokenTree
 from etude.schema.records import Sample
 from etude.schema.sampling import NO_CONTROLS
 
-_LOGITS_AT_ONCE = 2**24
 # Further down probabilities would be denormal numbers, which processors multiply slowly.
 _LOWEST_LOGIT = -60.0
 
@@ -40,7 +41,7 @@ def tree_scores(
     tree = TokenTree()
     branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
     hidden = tree_hidden_states(model, branches)
-    nodes = _choosing_nodes(samples, [branch.path for branch in branches])
+    nodes = choosing_nodes(samples, [branch.path for branch in branches])
     scores = _score(samples, nodes, hidden, model.get_output_embeddings(), trains_entropy)
     return TokenScores(*scores, _rows(hidden, nodes) if with_hidden else None)
 
@@ -51,16 +52,18 @@ def plain_scores(
     """Scores the samples as rows padded on the right, where no causal model sees the padding."""
     rows = [torch.tensor(sample.input_ids[:-1]) for sample in samples]
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
-    output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
+    with recomputed_if_needed(model, padded.numel()):
+        output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
     paths = [at * padded.shape[1] + np.arange(len(row)) for at, row in enumerate(rows)]
-    nodes = _choosing_nodes(samples, paths)
+    nodes = choosing_nodes(samples, paths)
     logits = output.logits.flatten(0, 1)
     scores = _score(samples, nodes, logits, torch.nn.Identity(), trains_entropy)
     hidden = _rows(output.hidden_states[-1].flatten(0, 1), nodes) if with_hidden else None
     return TokenScores(*scores, hidden)
 
 
-def _choosing_nodes(samples: Sequence[Sample], paths: list[NodeIds]) -> NodeIds:
+def choosing_nodes(samples: Sequence[Sample], paths: list[NodeIds]) -> NodeIds:
+    """For each sampled token, the node whose state it was drawn from."""
     masks = (np.array(sample.loss_mask[1:]) for sample in samples)
     return np.concatenate([path[mask] for path, mask in zip(paths, masks, strict=True)])
 
@@ -83,7 +86,7 @@ def _score(
     steps = [steps[at] for at in first] if steps else []
     rows = torch.from_numpy(inverse).to(states.device)
     tokens = torch.from_numpy(sampled(samples, "input_ids")).to(states.device)
-    size = max(1, _LOGITS_AT_ONCE // getattr(head, "out_features", states.shape[1]))
+    size = max(1, LOGITS_AT_ONCE // getattr(head, "out_features", states.shape[1]))
     only_masks = all(s.controls._replace(grammar="") == NO_CONTROLS for s in steps if s)
     is_plain = only_masks and bool((top_p >= 1).all())
     is_one_pass = is_frozen_head(head) and not trains_entropy and is_plain

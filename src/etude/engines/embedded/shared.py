@@ -16,6 +16,7 @@ from etude.engines.base import has_full_weights
 from etude.engines.embedded.adapters import AdapterSet
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.decoders import Request, TreeDecoder
+from etude.engines.embedded.kernels import lay_out_for_decoding
 from etude.engines.embedded.sampler import CLOSED, EmbeddedSampler
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import ROOT, Branch
@@ -34,6 +35,7 @@ class SharedDecoder(TreeDecoder):
         max_model_len: int,
         adapters: AdapterSet,
     ) -> None:
+        lay_out_for_decoding(model)
         super().__init__(model, settings, max_model_len)
         self._adapters = adapters
 

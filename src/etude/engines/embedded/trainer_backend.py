@@ -11,8 +11,8 @@ from etude.config.components import TrainerSettings
 from etude.config.plans import TrainPlan
 from etude.config.settings import ModelSettings, RunnerSettings
 from etude.engines.base import Requirements, SmokeTestInputs, Trainer, TrainerBackend
-from etude.engines.embedded.memory import trainer_memory
 from etude.engines.embedded.sampler_backend import is_small_and_on_cpu, load_and_try
+from etude.engines.embedded.trainer_memory import trainer_memory
 
 
 class EmbeddedTrainerSettings(TrainerSettings):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,6 +114,12 @@ def pack_whole(units: Sequence[Sequence[Sequence[int]]], budget: int) -> list[li
                 tree.extend(sequence)
         packs[-1].append(index)
     return packs
+
+
+def count_nodes(sequences: Sequence[Sequence[int]]) -> int:
+    """The size of one tree of them all."""
+    pairs = pairwise([[], *sorted(map(list, sequences))])
+    return sum(len(sequence) - _shared_length(previous, sequence) for previous, sequence in pairs)
 
 
 def _shared_length(left: Sequence[int], right: Sequence[int]) -> int:

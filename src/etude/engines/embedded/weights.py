@@ -15,7 +15,13 @@ from safetensors.torch import load_file
 
 from etude.chat.template import copy_tokenizer, why_unloadable
 from etude.config.settings import ModelSettings
-from etude.engines.embedded.kernels import speed_up_adapter, speed_up_layers
+from etude.engines.embedded.kernels import (
+    lay_out_for_decoding,
+    speed_up_adapter,
+    speed_up_linear_layers,
+)
+from etude.engines.embedded.llama import fuse_layers
+from etude.engines.embedded.sdpa import avoid_cudnn_attention
 from etude.engines.hub import model_folder
 from etude.engines.runtime import keep_freed_memory
 from etude.schema import errors
@@ -56,7 +62,9 @@ class LoadedModel:
 
     def for_sampling(self) -> Any:
         """The model, after which these weights can no longer be trained or saved."""
-        return self.adapter.merge_and_unload() if self.merges else self.model
+        model = self.adapter.merge_and_unload() if self.merges else self.model
+        lay_out_for_decoding(model)
+        return model
 
     def save(self, checkpoint: Path) -> None:
         if self.adapter is None:
@@ -104,6 +112,7 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
     device = _device(settings)
     if device.type == "cpu":
         keep_freed_memory()
+    avoid_cudnn_attention()
     options: dict[str, Any] = {"attn_implementation": settings.attention}
     if settings.quantization:
         options["quantization_config"] = dict(settings.quantization)
@@ -126,7 +135,8 @@ def load_model(settings: ModelSettings, source: Path) -> Any:
         why = why_unloadable(error)
         raise errors.Unloadable(f"{source} cannot be loaded {how}: {why}") from error
     if not is_quantized(model):
-        speed_up_layers(model)
+        speed_up_linear_layers(model)
+        fuse_layers(model)
     elif settings.lora is None:
         message = f"{source} is quantized, so only an adapter can be trained. Set model.lora."
         raise errors.Unsupported(message)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,12 @@ from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelCo
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from etude.engines.embedded.optimizer import named_state
+from etude.engines.embedded.sdpa import avoid_cudnn_attention
 from etude.engines.verl.job import VerlJob
+from etude.engines.verl.trees import tree_inputs
 from etude.schema.errors import Unloadable, Unsupported
 from etude.schema.files import unreadable
+from etude.schema.records import Sample
 from etude.schema.version import ADAPTER_FOLDER, MODEL_FOLDER, OPTIMIZER_FILE
 
 _PEFT_PREFIX = "base_model.model."
@@ -31,7 +35,13 @@ class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     verl's own log-probabilities allow one temperature for a row and no top-p.
     """
 
+    trees: Sequence[Sequence[Sample]] = ()  # if there are any, each row stands for one
+
     def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self.trees:
+            number = micro_batch["number"]
+            inputs = tree_inputs(self.trees[int(number)], number.device)
+            return inputs, {"wanted": (0, ...), "kept": len(inputs["logits_to_keep"])}
         inputs, _ = super().prepare_model_inputs(micro_batch)
         is_sampled = micro_batch["loss_mask"]
         if inputs["attention_mask"] is None:
@@ -61,6 +71,7 @@ class FsdpEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
 def build_engine(job: VerlJob, *, is_reference: bool = False) -> FsdpEngine:
     """An engine with the checkpoint's weights, or for the reference the base model's."""
+    avoid_cudnn_attention()
     on_gpu = torch.cuda.is_available()
     has_model = not is_reference and (job.checkpoint / MODEL_FOLDER).is_dir()
     folder = job.checkpoint / MODEL_FOLDER if has_model else job.base
@@ -132,10 +143,13 @@ def _turn_dropout_off(model: torch.nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def save_shards(engine: FsdpEngine, base: Path, adapter_config: bytes | None, folder: Path) -> None:
+def save_shards(
+    engine: FsdpEngine, base: Path, adapter_config: bytes | None, folder: Path, with_optimizer: bool
+) -> None:
     """Saves a checkpoint. Every rank helps to gather what is trained, and the first one writes."""
     trained = _trained(engine)
-    if (whole := _gather(named_state(engine.optimizer, trained))) is not None:
+    whole = _gather(named_state(engine.optimizer, trained)) if with_optimizer else None
+    if whole is not None:
         save_file(whole, folder / OPTIMIZER_FILE)
     del whole
     if (whole := _gather(trained)) is None:

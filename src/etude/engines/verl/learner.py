@@ -1,6 +1,5 @@
 """One rank's part in scoring samples and in taking a step."""
 
-import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,10 +15,13 @@ from verl.utils.device import get_device_name
 
 from etude.algorithms.losses import gather_inputs
 from etude.algorithms.registry import algorithm_of
+from etude.engines.embedded.attention import tree_attention_in
 from etude.engines.embedded.distribution import score, steps_of
 from etude.engines.embedded.optimizer import learning_rate, not_finite
+from etude.engines.runtime import free_devices
 from etude.engines.verl.engine import FsdpEngine, build_engine, load_optimizer, save_shards
 from etude.engines.verl.job import VerlJob
+from etude.engines.verl.trees import can_use_trees, plan_trees
 from etude.schema.records import Sample
 from etude.schema.version import ADAPTER_FOLDER, OPTIMIZER_FILE
 
@@ -39,7 +41,7 @@ class RankLearner:
     def load(self, job: str) -> None:
         """Takes another job, once the last one's memory is free."""
         del self._engine, self._reference
-        _free_device()
+        free_devices()
         self._load(VerlJob.model_validate_json(job))
 
     def offload(self) -> None:
@@ -50,7 +52,7 @@ class RankLearner:
             self._engine.to("cpu")
         if torch.cuda.is_available():
             torch.cuda.synchronize()  # verl's copies do not block
-        _free_device()
+        free_devices()
 
     def onload(self) -> None:
         """Moves back what verl does not itself fetch for each step."""
@@ -73,11 +75,13 @@ class RankLearner:
             with self._engine.train_mode():
                 load_optimizer(self._engine, job.checkpoint / OPTIMIZER_FILE)
         self._packs = bool(self._engine.use_remove_padding)
+        self._has_trees = False
         self.warnings = []
         # Always run: FSDP fixes its dtypes at the first pass, which must have the adapter on.
         if self._do_packed_rows_leak() and self._packs:
             self._packs = False
             self.warnings.append("this model mixes packed samples up, so verl will pad them.")
+        self._has_trees = self._packs and can_use_trees(job)
 
     def score(self, rows: Rows) -> list[list[float]]:
         return self._score(self._engine, _filled(rows))
@@ -124,31 +128,33 @@ class RankLearner:
         return dict(parts), {"grad_norm": norm, "lr": lr}
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        adam = self._engine.optimizer
         with self._engine.train_mode():
-            state, adam.state = adam.state, adam.state if with_optimizer else {}
-            try:
-                save_shards(self._engine, self._job.base, self._adapter_config, folder)
-            finally:
-                adam.state = state
-        if not with_optimizer and torch.distributed.get_rank() == 0:
-            (folder / OPTIMIZER_FILE).unlink()  # which holds nothing
+            save_shards(self._engine, self._job.base, self._adapter_config, folder, with_optimizer)
 
     def _base_logprobs(self, samples: list[Sample]) -> list[list[float]]:
         with nullcontext() if self._reference else self._engine.disable_adapter():
             return self._score(self._reference or self._engine, samples)
 
     def _run(self, engine: FsdpEngine, samples: list[Sample], use: Use, forward_only: bool) -> None:
+        has_flash = "flash" in engine.module.config._attn_implementation
+        budget = self._job.trainer.batch_tokens
+        trees = plan_trees(samples, budget, has_flash) if self._has_trees else None
+        engine.trees = [_filled([samples[n] for n in tree] or [None]) for tree in trees or []]
+
         def loss_function(data: Any, **_: object) -> tuple[Tensor, dict[str, float]]:
-            numbers = data["number"].tolist()
+            numbers = trees[int(data["number"])] if trees else data["number"].tolist()
             logits = engine.sampled_logits
             del engine.sampled_logits
+            if not numbers:  # a pass that only keeps this rank in step with the others
+                return 0 * logits.sum(), {}
             with torch.autocast(logits.device.type, enabled=False):
                 return use(numbers, *_scores(logits, [samples[n] for n in numbers])), {}
 
-        engine.forward_backward_batch(self._batch(samples), loss_function, forward_only)
+        rows = (_filled([None] * len(trees)), 1) if trees else (samples, self._batch_rows)
+        with tree_attention_in(engine.module) if trees else nullcontext():
+            engine.forward_backward_batch(self._batch(*rows), loss_function, forward_only)
 
-    def _batch(self, samples: list[Sample]) -> Any:
+    def _batch(self, samples: list[Sample], batch_rows: int | None) -> Any:
         def jagged(rows: Sequence[Sequence[int]]) -> Tensor:
             tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
             return torch.nested.as_nested_tensor(tensors, layout=torch.jagged)
@@ -159,7 +165,7 @@ class RankLearner:
             "loss_mask": jagged([sample.loss_mask for sample in samples]),
             "number": torch.arange(len(samples)),
         }
-        rows_at_once = self._batch_rows and math.gcd(self._batch_rows, len(samples))
+        rows_at_once = batch_rows and math.gcd(batch_rows, len(samples))
         # verl holds every rank's budget against the longest sample of any.
         longest = torch.tensor(max(len(sample.input_ids) for sample in samples))
         torch.distributed.all_reduce(longest, torch.distributed.ReduceOp.MAX)
@@ -180,11 +186,6 @@ class RankLearner:
         leak = torch.tensor(math.dist(one, other))
         torch.distributed.all_reduce(leak, torch.distributed.ReduceOp.MAX)
         return bool(leak > 1e-4)
-
-
-def _free_device() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _row(ids: list[int]) -> Sample:

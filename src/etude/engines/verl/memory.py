@@ -14,16 +14,26 @@ def rank_memory(
     # Offloading frees a GPU between steps, and so leaves the peak as it is.
     model, trainer, on_gpu = run.model, settings, devices.are_gpus
     size, ranks = number_size(model, on_gpu), devices.count * trainer.nnodes
-    fixed = {"weights": 4 * shape.parameters / ranks, **training_state(shape, model, ranks)}
+    fixed = {**devices.runtime, "weights": 4 * shape.parameters / ranks}
+    fixed |= training_state(shape, model, ranks)
     if algorithm_of(run.algorithm).needs.base_logprobs and not model.lora and not on_gpu:
         fixed["reference model"] = fixed["weights"]
     rows, length = trainer.batch_rows, model.max_model_len
     tokens = rows * length if rows else max(trainer.batch_tokens, length)
-    kept = shape.layers * shape.per_layer
+    # Packed rows have a mask, which is as wide as they are long.
+    per_layer = shape.layer.kept_by_stock + tokens
+    kept = shape.layers * per_layer
     if trainer.gradient_checkpointing:
-        kept = shape.layers * shape.hidden + shape.per_layer
-    peak: dict[str, float] = {f"activations of {tokens} tokens": tokens * kept * size}
-    peak["logits"] = tokens * shape.vocabulary * _LOGIT_COPIES * size
+        kept = shape.layers * shape.layer.hidden + per_layer
+    ends = shape.parameters - shape.in_layers
+    peak: dict[str, float] = {
+        f"activations of {tokens} tokens": tokens * kept * size,
+        "logits": tokens * shape.vocabulary * _LOGIT_COPIES * size,
+        "gathered layers": (ends + 2 * shape.in_layers / shape.layers) * size,
+    }
+    # The optimizer's step comes when those are free again.
+    if on_gpu and (roots := 4 * shape.trainable / ranks) > sum(peak.values()):
+        peak = {"AdamW's working copy": roots}
     batch = "trainer.batch_rows" if rows else "trainer.batch_tokens"
     hint = f"Lower {batch} and model.max_model_len, set model.lora, or use more GPUs."
     return MemoryEstimate(fixed, peak, hint)

@@ -20,6 +20,8 @@ from etude.schema.version import MODEL_FOLDER
 
 log = logging.getLogger(__name__)
 
+_RUNS_A_RANK = 4  # fewer would share more prefixes, and balance the ranks worse
+
 
 class RankGroup(Protocol):
     """The ranks of one machine, or of several."""
@@ -86,8 +88,8 @@ class VerlTrainer:
         self._ranks.ask(command, [arguments] * len(self._ranks))
 
     def _deal(self, samples: Sequence[Sample]) -> list[list[int | None]]:
-        lengths = [len(sample.input_ids) for sample in samples]
-        return balance_batch(lengths, len(self._ranks), self._job.trainer.batch_rows or 1)
+        sequences = [sample.input_ids for sample in samples]
+        return balance_batch(sequences, len(self._ranks), self._job.trainer.batch_rows or 1)
 
 
 def _pick(samples: Sequence[Sample], share: list[int | None]) -> list[Sample | None]:
@@ -102,16 +104,25 @@ def open_verl(job: VerlJob, root: Path) -> Iterator[VerlTrainer]:
         yield VerlTrainer(job, ranks)
 
 
-def balance_batch(lengths: Sequence[int], ranks: int, multiple: int = 1) -> list[list[int | None]]:
+def balance_batch(
+    sequences: Sequence[list[int]], ranks: int, multiple: int = 1
+) -> list[list[int | None]]:
     """Each rank's samples, by index, with about as many tokens as any other's.
 
-    Every rank must make as many passes as the others, so None stands for a row with no weight.
+    They are dealt in runs of relatives, which share prefixes. Every rank must make as many passes
+    as the others, so None stands for a row with no weight.
     """
-    rows = math.ceil(len(lengths) / (ranks * multiple)) * multiple
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    size = max(1, len(order) // (ranks * _RUNS_A_RANK))
+    runs = [order[at : at + size] for at in range(0, len(order), size)]
+    lengths = [sum(len(sequences[index]) for index in run) for run in runs]
+    rows = math.ceil(len(order) / (ranks * multiple)) * multiple
     shares: list[list[int | None]] = [[] for _ in range(ranks)]
     tokens = [0] * ranks
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        rank = min((r for r in range(ranks) if len(shares[r]) < rows), key=tokens.__getitem__)
-        shares[rank].append(index)
-        tokens[rank] += lengths[index]
+    for _, run in sorted(zip(lengths, runs, strict=True), reverse=True):
+        lightest_first = sorted(range(ranks), key=tokens.__getitem__)
+        for index in run:
+            rank = next(rank for rank in lightest_first if len(shares[rank]) < rows)
+            shares[rank].append(index)
+            tokens[rank] += len(sequences[index])
     return [share + [None] * (rows - len(share)) for share in shares]

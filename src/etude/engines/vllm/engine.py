@@ -13,7 +13,8 @@ from etude.config.environment import home
 from etude.config.settings import ModelSettings
 from etude.engines.base import has_full_weights, weights_id
 from etude.engines.hub import model_folder
-from etude.engines.machine import free_devices, interpreter
+from etude.engines.machine import interpreter
+from etude.engines.runtime import free_devices
 from etude.engines.vllm.checks import check_sampling, check_settings, load_on_attached
 from etude.engines.vllm.launch import ServerCrash, started
 from etude.engines.vllm.sampler import VllmSampler

@@ -1,0 +1,47 @@
+"""The memory that the embedded trainer is expected to take."""
+
+from etude.algorithms.registry import algorithm_of
+from etude.config.components import TrainerSettings
+from etude.config.settings import Settings
+from etude.engines.embedded.sampler_memory import bytes_per_number
+from etude.engines.runtime import memory_size
+from etude.engines.sizing import (
+    Devices,
+    MemoryEstimate,
+    ModelShape,
+    must_recompute,
+    training_state,
+    weight_bytes,
+)
+
+LOGITS_AT_ONCE = 2**24
+_LOGIT_COPIES = 6  # in float32: log-probabilities, the entropy's terms, and their gradients
+_SLACK = 1.1  # between the blocks that malloc hands out
+
+
+def trainer_memory(
+    settings: TrainerSettings, shape: ModelShape, run: Settings, devices: Devices
+) -> MemoryEstimate:
+    model, size = run.model, bytes_per_number(run.model, devices)
+    fixed = {**devices.runtime, "weights": weight_bytes(shape, model, size)}
+    fixed |= training_state(shape, model, 1)
+    if algorithm_of(run.algorithm).needs.base_logprobs and not model.lora:
+        fixed["reference model"] = 4 * shape.parameters
+    tokens = max(settings.batch_tokens, model.max_model_len)
+    # Quantized layers are not fused, and PEFT keeps their inputs in float32.
+    per_layer = 2 * shape.layer.kept_by_stock if model.quantization else shape.layer.kept
+    name, kept = f"activations of {tokens} tokens", tokens * size * shape.layers * per_layer
+    if must_recompute(kept, (devices.bytes_each or memory_size()) - sum(fixed.values())):
+        name = f"recomputed {name}"
+        kept = tokens * size * (shape.layers * shape.layer.hidden + 2 * per_layer)
+    logits = min(tokens * shape.vocabulary, LOGITS_AT_ONCE) * _LOGIT_COPIES * 4
+    peak = {
+        name: kept if devices.are_gpus else _SLACK * kept,
+        # Each chunk of logits gives a trained head a whole gradient, which is then added up.
+        "output head": logits + (0 if model.lora else 2 * 4 * shape.head),
+    }
+    hint = (
+        "Lower trainer.batch_tokens and model.max_model_len, set model.lora, or use "
+        "`trainer: verl` on more GPUs."
+    )
+    return MemoryEstimate(fixed, peak, hint)
