@@ -50,11 +50,9 @@ test-quantized: $(READY)
 	test -d .venv/bitsandbytes || $(call install,.venv) --no-deps --target .venv/bitsandbytes bitsandbytes==0.50.2
 	ETUDE_TEST_QUANTIZED=1 HF_HUB_OFFLINE=1 PYTHONPATH=.venv/bitsandbytes .venv/bin/pytest tests/engines/test_loading.py -k quantized
 
+# It installs nothing more, and so needs no network. The results name what could not run.
 test-gpu: $(READY)
-	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
-	$(MAKE) env-verl env-vllm
-	.venv/bin/pytest tests/engines tests/verl -k cuda
-	.venv/bin/pytest tests/engines/vllm/gpu_server.py
+	HF_HUB_OFFLINE=1 .venv/bin/pytest tests/gpu
 
 lint: $(READY)
 	.venv/bin/ruff check .
@@ -106,7 +104,7 @@ examples/node_modules/.ready: examples/package.json
 # TRL imports requests without declaring it.
 benchmarks/.envs/trl-%/bin/python.ready: constraints.txt
 	$(PYTHON) -m venv benchmarks/.envs/trl-$*
-	$(@:.ready=) -m pip install --quiet --constraint constraints.txt trl==$* peft requests
+	$(call install,benchmarks/.envs/trl-$*) --constraint constraints.txt trl==$* peft requests
 	touch $@
 
 include make/*.mk
