@@ -20,8 +20,8 @@ from etude.config.settings import ModelSettings
 from etude.engines.embedded.weights import save_new_adapter
 from etude.engines.hub import model_folder
 from etude.engines.loading import open_model
-from etude.engines.machine import free_devices
 from etude.engines.pool import ModelPool
+from etude.engines.runtime import free_devices
 from etude.schema.sampling import Decoding, LogitControls
 from etude.schema.version import seal
 

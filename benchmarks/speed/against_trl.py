@@ -8,7 +8,7 @@ from statistics import fmean
 from sides import Figure, Json, peer_pythons, require, run_side, show
 from works import done_by_etude
 
-SPEED_TARGETS = {"short": 20, "long": 2}
+SPEED_TARGETS = {"short": 20, "long": 4}
 ROWS = (2, 4, 8)  # in one forward and backward pass
 
 
