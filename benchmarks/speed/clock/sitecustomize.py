@@ -34,7 +34,7 @@ def timed(function: Any, _: Any, arguments: Any, options: Any) -> Any:
 @atexit.register
 def log() -> None:
     entry = {
-        "name": "resident" if HOST in sys.orig_argv else Path(sys.argv[0]).stem,
+        "name": "resident" if HOST in sys.orig_argv[:4] else Path(sys.argv[0]).stem,
         "seconds": time.perf_counter() - began,
         "arithmetic": sum(spent),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
