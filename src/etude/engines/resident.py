@@ -3,7 +3,6 @@
 An idle engine is offloaded, so the two need never know whether they share a device.
 """
 
-import gc
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -101,14 +100,6 @@ def keep(role: Role, resident: Resident[Any]) -> None:
         if (idle := _idle.get()) is not None and role not in idle and resident.offload():
             idle[role] = resident
             closing.pop_all()
-
-
-def free_between_stages() -> None:
-    """Frees what a stage has left, since a stage of the user's own may need the devices next."""
-    free_devices()
-    if not _idle.get():
-        # What is alive now is imports, which later collections need not search.
-        gc.freeze()
 
 
 def close_idle() -> None:

@@ -1,5 +1,6 @@
 """The process that runs a run's stages in turn. A stage that fails ends it, as it would its own."""
 
+import gc
 import json
 import logging
 import os
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import invalidate_caches
+from itertools import count
 from pathlib import Path
 
 from etude.resident.channel import STOP, receive, send, use_streams
@@ -19,6 +21,7 @@ from etude.schema.errors import InvalidCode
 from etude.schema.variables import forget_read
 
 _ECHO_SECONDS = 1.0
+_STAGES_FOR_FULL_COLLECTION = 8
 _INSTALLED = {"site-packages", "dist-packages"}
 _forgotten: set[str] = set()
 
@@ -45,6 +48,7 @@ def serve(run: Callable[[Identity, list[str]], bool], free: Callable[[], None]) 
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_die_with, args=(int(lifeline),), daemon=True).start()
     _hear_ctrl_c_once()
+    finished = count(1)
     try:
         while (message := receive(channel))[0]:
             request, streams = message
@@ -54,12 +58,16 @@ def serve(run: Callable[[Identity, list[str]], bool], free: Callable[[], None]) 
             with _as_in_a_new_process():
                 if not run(json.loads(owner), request["arguments"]):
                     return
-            free()
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
                 sys.stderr.flush()
             use_streams()
             send(channel, 0)
+            # While DVC records the stage. What is left is mostly imports, and slow to search.
+            if next(finished) % _STAGES_FOR_FULL_COLLECTION == 0:
+                gc.unfreeze()
+            free()
+            gc.freeze()
     except _NeedsOwnProcess:
         send(channel, "alone")
 

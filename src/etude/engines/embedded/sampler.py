@@ -12,7 +12,7 @@ import torch
 
 from etude.chat.template import ChatTemplate, stop_ids
 from etude.config.settings import ModelSettings
-from etude.engines.base import has_full_weights
+from etude.engines.base import has_full_weights, weights_id
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.decoders import PlainDecoder, Request, TreeDecoder
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
@@ -158,12 +158,18 @@ class EmbeddedEngine:
     persistent: bool = False  # keeps its model, and puts each later checkpoint's weights into it
     _kept: ReloadableWeights | None = None
     _adapter_config: bytes | None = None
+    _weights_id: str | None = None
+    _has_tree: bool = False
     _sampler: EmbeddedSampler | None = None
 
     def load(self, checkpoint: Path | None) -> tuple[ChatTemplate, EmbeddedSampler]:
         self._close_sampler()
+        share_cores()
         if self._kept and checkpoint and self._fits(checkpoint):
-            self._kept.reload(checkpoint)
+            if (wanted := weights_id(checkpoint)) != self._weights_id:
+                self._weights_id = None  # in case it fails halfway
+                self._kept.reload(checkpoint)
+                self._weights_id = wanted
             return self._chat, self._start(self._kept.model)
         if self._kept:
             self._kept = None
@@ -172,8 +178,12 @@ class EmbeddedEngine:
         self._adapter_config = _adapter_config(checkpoint)
         self._chat: ChatTemplate = ChatTemplate(weights.folder)
         self._stop_ids = {*stop_ids(weights.folder, self._chat.tokenizer)}
-        self._kept = ReloadableWeights(weights) if self.persistent else None
-        return self._chat, self._start(self._kept.model if self._kept else weights.for_sampling())
+        if self.persistent:
+            self._kept, self._weights_id = ReloadableWeights(weights), weights_id(checkpoint)
+        model = self._kept.model if self._kept else weights.for_sampling()
+        with explain_out_of_memory("sampling", _TREE_HINT):
+            self._has_tree = why_tree_unsupported(model) is None
+        return self._chat, self._start(model)
 
     def offload(self) -> None:
         """Frees the cache. It stays only on a CPU, so the weights have nowhere to go."""
@@ -193,7 +203,10 @@ class EmbeddedEngine:
 
     def _start(self, model: Any) -> EmbeddedSampler:
         limit = self.model.max_model_len
-        self._sampler = EmbeddedSampler(model, self.settings, limit, self._stop_ids)
+        with explain_out_of_memory("sampling", _TREE_HINT):
+            is_tree = self._has_tree
+            decoder = TreeDecoder(model, self.settings, limit) if is_tree else PlainDecoder(model)
+        self._sampler = EmbeddedSampler(model, self.settings, limit, self._stop_ids, decoder)
         return self._sampler
 
     def _close_sampler(self) -> None:

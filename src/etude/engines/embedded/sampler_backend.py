@@ -12,7 +12,7 @@ from etude.engines.embedded.sampler_memory import sampler_memory
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.hub import model_folder
 from etude.engines.machine import visible_gpus
-from etude.engines.runtime import memory_size
+from etude.engines.runtime import memory_size, share_cores
 from etude.schema.errors import Damaged, explain_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ def load_and_try(test: SmokeTestInputs, root: Path) -> tuple[Any, bool]:
     from etude.engines.embedded.weights import LOADING_HINT, load_weights
 
     if __name__ not in test.shared:
+        share_cores()
         model = load_weights(test.model, root, test.start).model
         if test.start and not all(weight.isfinite().all() for weight in model.parameters()):
             raise Damaged(f"{test.start} is damaged: some of its weights are NaN or infinite.")

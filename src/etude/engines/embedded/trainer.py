@@ -44,9 +44,9 @@ class EmbeddedTrainer:
         root: Path,
         checkpoint: Path,
     ) -> None:
+        share_cores()
         self.weights = load_weights(model, root, checkpoint)
         self._with_masks = SampleMasker(self.weights.folder)
-        share_cores()
         chosen = algorithm_of(algorithm, root)
         self._loss, self._needs = chosen.loss, chosen.needs
         self._budget = settings.batch_tokens
