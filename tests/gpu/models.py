@@ -66,7 +66,7 @@ def random_ids(seed, length):
 def sample_of(ids, prompt_length):
     name, ones = str(hash(tuple(ids))), [1.0] * len(ids)
     mask = [at >= prompt_length for at in range(len(ids))]
-    return Sample(name, name, "group", ids, mask, ones, temperature=ones, top_p=ones)
+    return Sample(name, name, "group", ids, mask, [*map(float, mask)], temperature=ones, top_p=ones)
 
 
 def embedded_trainer(model, checkpoint, **settings):

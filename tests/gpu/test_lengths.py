@@ -21,7 +21,7 @@ LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
 
 
 def two_samples(tokens):
-    """Two, so that even verl's one packed row needs a mask."""
+    """Two that share nothing, so that verl packs them into one row, which needs a mask."""
     first = tokens // 3
     return [sample_of(random_ids(n, n), n // 2) for n in (first, tokens - first)]
 
@@ -60,15 +60,14 @@ def test_embedded(random_model, tmp_path, note, dtype, lora):
     check(gradient_of, folder, tmp_path, dtype, note)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16"])
-def test_verl(random_model, verl_python, tmp_path, note, dtype):
+def test_verl(random_model, verl_python, tmp_path, note):
     folder = random_model("four-layers")
-    model = model_settings(folder, tmp_path, dtype=dtype)
+    model = model_settings(folder, tmp_path, dtype="bfloat16")
     with verl_trainer(model, tmp_path, verl_python, batch_tokens=8192) as trainer:
 
         def gradient_of(samples):
             trainer.step(samples, 1)
-            trainer.save(saved := tmp_path / str(len(samples[1].input_ids)) / str(id(samples)))
+            trainer.save(saved := tmp_path / samples[0].sample_id / samples[1].sample_id)
             return gradients_in(saved)
 
-        check(gradient_of, folder, tmp_path, dtype, note)
+        check(gradient_of, folder, tmp_path, "bfloat16", note)

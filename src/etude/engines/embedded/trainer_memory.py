@@ -16,6 +16,7 @@ from etude.engines.sizing import (
 
 LOGITS_AT_ONCE = 2**24
 _LOGIT_COPIES = 6  # in float32: log-probabilities, the entropy's terms, and their gradients
+_FROZEN_COPIES = 2  # a frozen float32 head works in place
 _SLACK = 1.1  # between the blocks that malloc hands out
 
 
@@ -30,11 +31,13 @@ def trainer_memory(
     tokens = max(settings.batch_tokens, model.max_model_len)
     # Quantized layers are not fused, and PEFT keeps their inputs in float32.
     per_layer = 2 * shape.layer.kept_by_stock if model.quantization else shape.layer.kept
-    name, kept = f"activations of {tokens} tokens", tokens * size * shape.layers * per_layer
+    name = f"activations of {tokens} tokens"
+    kept: float = tokens * size * shape.layers * per_layer
     if must_recompute(kept, (devices.bytes_each or memory_size()) - sum(fixed.values())):
         name = f"recomputed {name}"
-        kept = tokens * size * (shape.layers * shape.layer.hidden + 2 * per_layer)
-    logits = min(tokens * shape.vocabulary, LOGITS_AT_ONCE) * _LOGIT_COPIES * 4
+        kept = tokens * size * (shape.layers * shape.layer.hidden + 1.5 * per_layer)
+    copies = _FROZEN_COPIES if model.lora and size == 4 else _LOGIT_COPIES
+    logits = min(tokens * shape.vocabulary, LOGITS_AT_ONCE) * copies * 4
     peak = {
         name: kept if devices.are_gpus else _SLACK * kept,
         # Each chunk of logits gives a trained head a whole gradient, which is then added up.

@@ -2,6 +2,7 @@
 
 import logging
 
+from etude.chat.thinking import share_cut_off
 from etude.collection.budget import Budget
 from etude.config.plans import EvaluatePlan
 from etude.evaluation.scores import summarize
@@ -27,6 +28,8 @@ def evaluate(project: Project, version: str) -> None:
             tasks, "val", project.root, work=work, out=out, budget=Budget(project, stops=False)
         )
         metrics = summarize(rollouts, plan)
+        if share := share_cut_off([out]):
+            metrics["cut_off_thinking"] = share
         write_json(out / METRICS_FILE, metrics)
         write_json(
             project.score(version),
