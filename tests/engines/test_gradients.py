@@ -120,7 +120,7 @@ def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
     tiny_model, tmp_path, monkeypatch, architecture, seed
 ):
     monkeypatch.setattr(block_attention, "_ON_CPU", BlockSize(rows=7, unshared=3))
-    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 5 * len(TOKENS))
+    monkeypatch.setitem(scoring.LOGITS_AT_ONCE, "cpu", 5 * len(TOKENS))
     assert_plain_gradient(tiny_model(architecture), tmp_path, seed, lora=None, budget=1000)
 
 
@@ -129,7 +129,7 @@ def test_cutting_attention_and_the_head_into_pieces_changes_nothing(
 def test_a_frozen_head_gives_the_gradient_in_one_pass(
     tiny_model, tmp_path, monkeypatch, architecture, logits_at_once
 ):
-    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", logits_at_once)
+    monkeypatch.setitem(scoring.LOGITS_AT_ONCE, "cpu", logits_at_once)
     monkeypatch.delattr(scoring, "score")
     assert_plain_gradient(tiny_model(architecture), tmp_path, 6, lora={}, budget=60, kl=0.1)
 

@@ -14,7 +14,12 @@ from etude.engines.embedded import decoders, scoring
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.sampler import EmbeddedEngine
 from etude.engines.embedded.trainer import EmbeddedTrainer
-from etude.engines.embedded.weights import load_weights, save_new_adapter, with_new_adapter
+from etude.engines.embedded.weights import (
+    ReloadableWeights,
+    load_weights,
+    save_new_adapter,
+    with_new_adapter,
+)
 from etude.engines.loading import open_model
 from etude.schema.errors import OutOfMemory, Unloadable
 from etude.schema.identity import path_digest
@@ -164,3 +169,21 @@ def test_setup_out_of_memory_names_the_settings_to_change(project, monkeypatch):
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", exhaust_memory)
     with pytest.raises(OutOfMemory, match=r"loading.*model\.dtype"):
         project.prepare()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dora": True}, {"targets": ["lm_head", "q_proj"]}, {"targets": ["embed_tokens"]}],
+    ids=["plain", "dora", "tied-head", "tied-embeddings"],
+)
+@torch.no_grad()
+def test_a_sampler_has_the_trained_model_when_loaded_and_when_reloaded(
+    tiny_model, tmp_path, options
+):
+    versions, ids = Versions(tiny_model("gemma3_text"), tmp_path), torch.tensor([PROMPT])
+    first, second = versions.new(**options), versions.new(**options)
+    weights = ReloadableWeights(load_weights(ModelSettings(**versions.settings), Path(), first))
+    for checkpoint in (first, second):
+        expected = stock_model(versions.base, checkpoint)(ids).logits
+        torch.testing.assert_close(weights.model(ids).logits, expected, atol=1e-4, rtol=0)
+        weights.reload(second)

@@ -50,7 +50,7 @@ def test_the_ratio_is_one_and_the_gradient_is_that_of_the_masked_distribution(
     byte_model, tmp_path, monkeypatch, architecture, requests, options
 ):
     folder, checkpoint = byte_model(architecture), tmp_path / "checkpoint"
-    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 20_000)
+    monkeypatch.setitem(scoring.LOGITS_AT_ONCE, "cpu", 20_000)
     trainer = trainer_of(folder, checkpoint, **options)
     with opened(folder, checkpoint, lora=options.get("lora", LORA)) as model:
         calls, tokenizer = calls_of(ask(model, requests * 3)), model.chat.tokenizer

@@ -73,7 +73,7 @@ def test_logprobs_are_those_of_the_distribution_sampled_from(tiny_model, archite
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
 def test_gathering_keys_as_on_a_gpu_changes_nothing(tiny_model, monkeypatch, architecture):
     monkeypatch.setattr(decode_attention, "is_cpu_float", lambda _: False)
-    monkeypatch.setattr(decode_attention, "_GATHERED_AT_ONCE", 2000)
+    monkeypatch.setattr(decode_attention, "GATHERED_AT_ONCE", 2000)
     assert_true_logprobs(tiny_model(architecture))
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import subprocess
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,13 +35,16 @@ def pytest_runtest_logreport(report):
     elif report.failed:
         found["why"] = report.longreprtext.splitlines()[-12:]
     _checks[report.nodeid.removeprefix("tests/gpu/")] = found | dict(report.user_properties)
+    # After each, so that a run that is killed leaves them too.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        RESULTS.write_text(json.dumps({"machine": _machine(), "checks": _checks}, indent=2) + "\n")
 
 
 def pytest_terminal_summary(terminalreporter):
-    RESULTS.write_text(json.dumps({"machine": _machine(), "checks": _checks}, indent=2) + "\n")
     terminalreporter.write_line(f"The results are in {RESULTS}.")
 
 
+@cache
 def _machine():
     found = {name: version(name) for name in ("transformers", "peft")}
     found |= {"torch": torch.__version__, "python": platform.python_version()}

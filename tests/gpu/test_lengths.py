@@ -16,14 +16,15 @@ from tests.verl.test_trainer import gradients_in
 
 # cuDNN's masked kernel fails 64 past a multiple of 128. The embedded trainer skips each last token.
 TRICKY = [64, 192, 320, 1088, 2112, 4160] if DEVICE == "cuda" else [64, 192]
-LENGTHS = sorted([9, 37, 128, 129, 255, *TRICKY, *(length + 2 for length in TRICKY)])
+# At 67 and 131 its last row is alone in a tile of the efficient kernel.
+LENGTHS = sorted([9, 37, 65, 67, 128, 129, 131, 255, *TRICKY, *(length + 2 for length in TRICKY)])
 LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
 
 
-def two_samples(tokens):
-    """Two that share nothing, so that verl packs them into one row, which needs a mask."""
-    first = tokens // 3
-    return [sample_of(random_ids(n, n), n // 2) for n in (first, tokens - first)]
+def two_samples(tokens, shared):
+    """If they share nothing, verl packs them into one row, which needs a mask."""
+    first, start = tokens // 3, random_ids(0, shared)
+    return [sample_of(start + random_ids(n, n), shared + n // 2) for n in (first, tokens - first)]
 
 
 def error_against_stock(found, plain, samples):
@@ -38,7 +39,8 @@ def error_against_stock(found, plain, samples):
 
 def check(gradient_of, folder, checkpoint, dtype, note):
     plain = stock_model(folder, checkpoint, attn_implementation="eager").to(DEVICE)
-    batches = {tokens: two_samples(tokens) for tokens in LENGTHS}
+    batches = {str(tokens): two_samples(tokens, 0) for tokens in LENGTHS}
+    batches |= {f"{tokens} after 700": two_samples(tokens, 700) for tokens in LENGTHS[::4]}
     errors = {n: error_against_stock(gradient_of(b), plain, b) for n, b in batches.items()}
     note(error_by_tokens={tokens: float(f"{error:.2g}") for tokens, error in errors.items()})
     assert all(error < LIMITS[dtype] for error in errors.values()), errors

@@ -11,6 +11,7 @@ import torch
 
 from etude.config.components import SamplerSettings
 from etude.engines.embedded.sampler import EmbeddedEngine
+from etude.engines.runtime import free_devices
 from etude.engines.vllm.engine import VllmEngine
 from etude.schema.sampling import Decoding
 from tests.gpu.models import (
@@ -90,6 +91,7 @@ def test_vllm_against_embedded_and_its_memory_is_then_free(
 ):
     model = model_settings(random_model(MODEL), tmp_path, dtype="bfloat16")
     settings = SamplerSettings.of(name="vllm", python=str(vllm_python))
+    free_devices()
     free, total = torch.cuda.mem_get_info()
     with VllmEngine(model, settings, Path(), persistent=True, sleeps=True) as engine:
         sampler = engine.load(tmp_path)[1]

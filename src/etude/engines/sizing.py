@@ -30,11 +30,13 @@ class LayerShape:
     intermediate: int
     queries: int  # of all heads together
     keys: int
+    is_fused: bool  # by the embedded engine
 
-    @property
-    def kept(self) -> int:
-        """Numbers that Etude's fused layer keeps, for each token, for the backward pass."""
-        return 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.intermediate
+    def kept(self, is_quantized: bool = False) -> int:
+        """Numbers that the embedded trainer keeps, for each token, for the backward pass."""
+        fused = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.intermediate
+        # PEFT keeps the inputs of quantized layers in float32.
+        return 2 * fused if is_quantized else fused if self.is_fused else self.kept_by_stock
 
     @property
     def kept_by_stock(self) -> int:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from etude.engines.embedded.block_attention import as_index, take
 from etude.engines.embedded.kernels import is_cpu_float
+from etude.engines.embedded.sampler_memory import GATHERED_AT_ONCE
 from etude.engines.embedded.tree import NodeIds, shared_trunk
 
-_GATHERED_AT_ONCE = 2**26  # numbers
 _ALIGNMENT = 16  # of a mask's rows, or torch pads it again in every layer
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
@@ -65,9 +65,7 @@ class InPlaceAttention:
 class GatheredAttention:
     """Gathers each row's keys into a padded batch, which a GPU takes in a few kernels."""
 
-    def __init__(
-        self, paths: Sequence[NodeIds], keys: Tensor, heads: int, window: int | None
-    ) -> None:
+    def __init__(self, paths: Sequence[NodeIds], keys: Tensor, window: int | None) -> None:
         seen = [path[-window:] if window else path for path in paths]
         lengths = np.array([len(path) for path in seen])
         width = -(-int(lengths.max()) // _ALIGNMENT) * _ALIGNMENT
@@ -76,7 +74,7 @@ class GatheredAttention:
         nodes = np.repeat([path[-1] for path in seen], width).reshape(-1, width)
         nodes[is_seen] = np.concatenate(seen)
         hidden = torch.from_numpy(~is_seen).to(keys.device)[:, None, None]
-        self._rows = max(1, _GATHERED_AT_ONCE // (width * keys[0].numel()))
+        self._rows = max(1, GATHERED_AT_ONCE // (width * keys[0].numel()))
         self._nodes = torch.from_numpy(nodes).to(keys.device).split(self._rows)
         bias = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         self._biases = bias.split(self._rows)
@@ -105,5 +103,6 @@ def decode_attention(
     paths: Sequence[NodeIds], keys: Tensor, heads: int, window: int | None
 ) -> DecodeAttention:
     """The attention of one step, which all layers of one kind share."""
-    kind = InPlaceAttention if is_cpu_float(keys) else GatheredAttention
-    return kind(paths, keys, heads, window)
+    if is_cpu_float(keys):
+        return InPlaceAttention(paths, keys, heads, window)
+    return GatheredAttention(paths, keys, window)

@@ -54,7 +54,10 @@ def speed_up_linear_layers(model: Any) -> None:
 
 @torch.no_grad()
 def lay_out_for_decoding(model: Any) -> None:
-    """Stores the weights column by column, in which MKL multiplies a few rows sooner."""
+    """Casts adapters once, and stores weights by column, in which MKL is faster on a few rows."""
+    for layer in filter(_is_fused, model.modules()):
+        for factor in (layer.lora_A["default"], layer.lora_B["default"]):
+            factor.weight.data = factor.weight.to(model.dtype)
     embeddings = model.get_input_embeddings().weight
     for layer in model.modules() if is_cpu_float(model) and not _PREFERS_ONEDNN else []:
         if type(layer) is nn.Linear and layer.weight.is_contiguous():

@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from etude.engines.embedded.kernels import is_cpu_float, project
 
+FUSED_MODELS = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # in their norm and MLP at least
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
 # Only on a tree, which is first compared with a plain pass through their own code.
 _ATTENTIONS = ("LlamaAttention", "Qwen2Attention", "Qwen3Attention")

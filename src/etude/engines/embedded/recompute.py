@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.engines.embedded.shape import layer_shape
+from etude.engines.embedded.weights import is_quantized
 from etude.engines.runtime import memory_size
 from etude.engines.sizing import must_recompute
 
@@ -37,7 +38,7 @@ def recomputed_if_needed(
 
 def _is_too_large(model: Any, tokens: int) -> bool:
     config = model.config.get_text_config()
-    numbers = tokens * config.num_hidden_layers * layer_shape(config).kept
+    numbers = tokens * config.num_hidden_layers * layer_shape(config).kept(is_quantized(model))
     return must_recompute(numbers * model.dtype.itemsize, free_memory(model.device))
 
 

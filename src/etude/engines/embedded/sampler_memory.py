@@ -11,6 +11,7 @@ from etude.engines.sizing import (
 )
 
 HEAD_ROWS = 64  # whose logits the sampler makes at once
+GATHERED_AT_ONCE = 2**26  # numbers of the cached keys, in a decoding step on a GPU
 
 
 def sampler_memory(
@@ -28,8 +29,9 @@ def sampler_memory(
         fixed["weights"] += shape.head * size  # a tied head is laid out again for decoding
     fixed["cache"] = cache * 2**20
     tokens = max(settings.batch_tokens, length)
-    prompt = tokens * (shape.layer.kept - shape.layer.intermediate) * size
-    peak: dict[str, float] = {"one pass": max(prompt, HEAD_ROWS * shape.vocabulary * 3 * 4)}
+    prompt = tokens * (shape.layer.kept() - shape.layer.intermediate) * size
+    gathered = 2 * GATHERED_AT_ONCE * size if devices.are_gpus else 0
+    peak: dict[str, float] = {"one pass": max(prompt, gathered, HEAD_ROWS * shape.vocabulary * 12)}
     hint = "Lower sampler.cache_mb, or choose a smaller model."
     return MemoryEstimate(fixed, peak, hint, tree_problem=problem if cache < one_call else None)
 

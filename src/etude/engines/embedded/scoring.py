@@ -86,7 +86,8 @@ def _score(
     steps = [steps[at] for at in first] if steps else []
     rows = torch.from_numpy(inverse).to(states.device)
     tokens = torch.from_numpy(sampled(samples, "input_ids")).to(states.device)
-    size = max(1, LOGITS_AT_ONCE // getattr(head, "out_features", states.shape[1]))
+    at_once = LOGITS_AT_ONCE[states.device.type]
+    size = max(1, at_once // getattr(head, "out_features", states.shape[1]))
     only_masks = all(s.controls._replace(grammar="") == NO_CONTROLS for s in steps if s)
     is_plain = only_masks and bool((top_p >= 1).all())
     is_one_pass = is_frozen_head(head) and not trains_entropy and is_plain

@@ -17,8 +17,8 @@ def masked_attention(
     query: Tensor, key: Tensor, value: Tensor, *, attn_mask: Tensor, scale: float
 ) -> Tensor:
     """Attention on states of [1, heads, tokens, size], where query heads may share a key head."""
-    # With `enable_gqa` and a mask, torch takes the math kernel, which keeps every score.
-    grouped = query[0].unflatten(0, (key.shape[1], -1))
-    key, value = (s[0, :, None].expand(-1, grouped.shape[1], -1, -1) for s in (key, value))
+    # Copies. With `enable_gqa` and a mask torch takes the math kernel, which keeps every score.
+    # With an expanded view its efficient kernel gives a last, lone row the first row's mask.
+    key, value = (s.repeat_interleave(query.shape[1] // s.shape[1], 1) for s in (key, value))
     attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(grouped, key, value, attn_mask, scale=scale).flatten(0, 1)[None]
+    return attend(query, key, value, attn_mask, scale=scale)

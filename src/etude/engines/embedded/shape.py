@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.settings import ModelSettings
+from etude.engines.embedded.llama import FUSED_MODELS
 from etude.engines.embedded.weights import meta_weights, with_new_adapter
 from etude.engines.sizing import LayerShape, ModelShape
 
@@ -33,4 +34,5 @@ def layer_shape(config: Any) -> LayerShape:
         intermediate=intermediate if isinstance(intermediate, int) else 4 * hidden,
         queries=heads * head_size,
         keys=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
+        is_fused=config.model_type in FUSED_MODELS,
     )

@@ -20,7 +20,7 @@ from etude.engines.embedded.kernels import lay_out_for_decoding
 from etude.engines.embedded.sampler import CLOSED, EmbeddedSampler
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import ROOT, Branch
-from etude.engines.embedded.weights import LOADING_HINT, LoadedModel, load_weights
+from etude.engines.embedded.weights import LOADING_HINT, LoadedModel, is_quantized, load_weights
 from etude.schema.errors import explain_out_of_memory
 from etude.schema.sampling import Completion, Decoding, Listener
 
@@ -35,7 +35,8 @@ class SharedDecoder(TreeDecoder):
         max_model_len: int,
         adapters: AdapterSet,
     ) -> None:
-        lay_out_for_decoding(model)
+        if not is_quantized(model):
+            lay_out_for_decoding(model)
         super().__init__(model, settings, max_model_len)
         self._adapters = adapters
 

@@ -14,7 +14,7 @@ from etude.engines.sizing import (
     weight_bytes,
 )
 
-LOGITS_AT_ONCE = 2**24
+LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**26}
 _LOGIT_COPIES = 6  # in float32: log-probabilities, the entropy's terms, and their gradients
 _FROZEN_COPIES = 2  # a frozen float32 head works in place
 _SLACK = 1.1  # between the blocks that malloc hands out
@@ -29,15 +29,15 @@ def trainer_memory(
     if algorithm_of(run.algorithm).needs.base_logprobs and not model.lora:
         fixed["reference model"] = 4 * shape.parameters
     tokens = max(settings.batch_tokens, model.max_model_len)
-    # Quantized layers are not fused, and PEFT keeps their inputs in float32.
-    per_layer = 2 * shape.layer.kept_by_stock if model.quantization else shape.layer.kept
+    per_layer = shape.layer.kept(bool(model.quantization))
     name = f"activations of {tokens} tokens"
     kept: float = tokens * size * shape.layers * per_layer
     if must_recompute(kept, (devices.bytes_each or memory_size()) - sum(fixed.values())):
         name = f"recomputed {name}"
         kept = tokens * size * (shape.layers * shape.layer.hidden + 1.5 * per_layer)
+    at_once = LOGITS_AT_ONCE["cuda" if devices.are_gpus else "cpu"]
     copies = _FROZEN_COPIES if model.lora and size == 4 else _LOGIT_COPIES
-    logits = min(tokens * shape.vocabulary, LOGITS_AT_ONCE) * copies * 4
+    logits = min(tokens * shape.vocabulary, at_once) * copies * 4
     peak = {
         name: kept if devices.are_gpus else _SLACK * kept,
         # Each chunk of logits gives a trained head a whole gradient, which is then added up.

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,12 +59,19 @@ class LoadedModel:
     def merges(self) -> bool:
         """Whether to merge for sampling: in bfloat16 or quantized, a young adapter is lost."""
         is_precise = self.model.dtype == torch.float32 and not is_quantized(self.model)
-        return self.adapter is not None and is_precise
+        return self.adapter is not None and is_precise and not self._adapts_tied_weights
+
+    @property
+    def _adapts_tied_weights(self) -> bool:
+        """Merging such an adapter into the embeddings or the head would change the other too."""
+        ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        return any(isinstance(end, LoraLayer) for end in ends) and ends[0].weight is ends[1].weight
 
     def for_sampling(self) -> Any:
         """The model, after which these weights can no longer be trained or saved."""
         model = self.adapter.merge_and_unload() if self.merges else self.model
-        lay_out_for_decoding(model)
+        if not is_quantized(model):
+            lay_out_for_decoding(model)
         return model
 
     def save(self, checkpoint: Path) -> None:
@@ -197,7 +205,7 @@ class ReloadableWeights:
         self._settings, self._has_adapter = weights.settings, weights.adapter is not None
         # As the adapter's file names them.
         self._parameters = {
-            PEFT_PREFIX + name.replace(".default", ""): parameter
+            PEFT_PREFIX + re.sub(r"(?<=_vector)\.default\.weight|\.default", "", name): parameter
             for name, parameter in weights.trainable().items()
         }
         # Copies, since taking a merged adapter out again would leave its rounding behind.
