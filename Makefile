@@ -8,7 +8,7 @@ PYTEST = .venv/bin/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadsco
 install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet
 UNATTENDED := tests/pipeline/flows tests/gate tests/install tests/report tests/tracking \
 	tests/collection/test_external.py tests/pipeline/test_interruption.py \
-	tests/pipeline/test_erasure.py
+	tests/pipeline/test_erasure.py tests/pipeline/test_resident.py
 ALGORITHMS := tests/algorithms/test_probes.py tests/algorithms/test_learning.py \
 	tests/algorithms/test_search.py tests/algorithms/test_empo2_stages.py \
 	tests/export/test_export.py tests/export/test_gguf.py tests/cli/test_compare.py \

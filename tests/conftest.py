@@ -31,7 +31,13 @@ settings.register_profile("seeded", max_examples=50, derandomize=True, **_UNTIME
 settings.load_profile("seeded")
 
 SLOWEST_FILES = (
-    *("test_schedules.py", "test_installed.py", "test_budgets.py", "test_decisions.py"),
+    *(
+        "test_schedules.py",
+        "test_installed.py",
+        "test_resident.py",
+        "test_budgets.py",
+        "test_decisions.py",
+    ),
     *("test_dvc.py", "test_real_model.py", "test_learning.py", "test_external.py", "test_tune.py"),
     *("test_chaos.py", "test_trainer.py", "test_runners.py", "test_pipeline.py", "test_ray.py"),
 )

@@ -103,6 +103,14 @@ def test_a_stage_that_is_set_up_in_another_way_has_its_own_process(twice, comman
     assert len(set(importers(twice))) == 2
 
 
+def test_a_stage_after_one_that_spoiled_the_process_gets_a_new_one(twice):
+    agent = twice.root / "obedient.py"
+    agent.write_text(f"{OBEDIENT}os.environ['CUDA_VISIBLE_DEVICES'] = '3'")
+    assert "starts anew, since the project sets CUDA" in twice.command("dvc", "repro")
+    assert len(set(importers(twice))) == 2
+    assert is_over(twice)
+
+
 def test_code_that_cannot_be_imported_twice_gets_a_new_process(twice):
     output = twice.command("dvc", "repro", ORDERS="raise ValueError('registered already')")
     first, second, third = importers(twice)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -22,7 +22,6 @@ from etude.pipeline.entrypoint import announcing_failure, entrypoint
 from etude.pipeline.executors.local import LocalExecutor
 from etude.pipeline.lock import project_lock
 from etude.pipeline.splitting import splits_of
-from etude.resident.client import is_wanted
 from etude.runner.api import poll
 from etude.runner.spec import agent_hash, load_runner_spec
 from etude.schema.errors import Conflict, InvalidValue, NotFound, WouldOverwrite
@@ -124,7 +123,7 @@ def tune(
                 project_lock(files, "etude.tune"),
                 exclusive(files),
                 announcing_failure(files, lambda: composed.settings),
-                keeping_engines() if is_wanted() else nullcontext(),
+                keeping_engines(),
             ):
                 executor = LocalExecutor(files, composed, unevaluated)
                 executor.run()

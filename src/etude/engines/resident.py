@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 from etude.engines.runtime import free_devices
+from etude.resident.client import is_wanted
 from etude.schema.errors import EtudeError
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def keeping_engines() -> Iterator[None]:
 
 
 def keeps_engines() -> bool:
-    return _idle.get() is not None
+    return _idle.get() is not None and is_wanted()
 
 
 def take(role: Role, key: object) -> Resident[Any] | None:

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import logging
 import os
 import signal
 import socket
@@ -11,18 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import invalidate_caches
 from itertools import count
-from pathlib import Path
 
 from etude.resident.channel import STOP, receive, send, use_streams
+from etude.resident.leftovers import ProcessState
 from etude.resident.owner import Identity
 from etude.schema.errors import InvalidCode
-from etude.schema.variables import forget_read
 
 _ECHO_SECONDS = 1.0
 _STAGES_FOR_FULL_COLLECTION = 8
-_INSTALLED = {"site-packages", "dist-packages"}
 _forgotten: set[str] = set()
 
 
@@ -41,8 +37,13 @@ def alone_if_code_fails() -> Iterator[None]:
         raise
 
 
-def serve(run: Callable[[Identity, list[str]], bool], free: Callable[[], None]) -> None:
-    """Calls `run` with the owner and each stage's arguments, and then `free`, until it is False."""
+def serve(
+    run: Callable[[Identity, list[str]], bool], free: Callable[[], None], memory: int
+) -> None:
+    """Calls `run` with the owner and each stage's arguments, and then `free`, until it is False.
+
+    `memory` is the machine's, in bytes.
+    """
     channel, lifeline, owner = socket.socket(fileno=int(sys.argv[1])), *sys.argv[2:]
     for descriptor in (channel.fileno(), int(lifeline)):
         os.set_inheritable(descriptor, False)
@@ -55,9 +56,14 @@ def serve(run: Callable[[Identity, list[str]], bool], free: Callable[[], None]) 
             use_streams(streams)
             sys.argv[:] = request["argv"]
             os.environ.update({"DVC_STAGE": request["name"]} if request["name"] else {})
-            with _as_in_a_new_process():
-                if not run(json.loads(owner), request["arguments"]):
-                    return
+            before = ProcessState()
+            if not run(json.loads(owner), request["arguments"]):
+                return
+            if reason := before.why_spoiled(memory):
+                print(f"The next stage starts anew, since the project {reason}.", file=sys.stderr)
+                return
+            _forgotten.update(before.own_modules())
+            before.restore()
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
                 sys.stderr.flush()
@@ -70,34 +76,6 @@ def serve(run: Callable[[Identity, list[str]], bool], free: Callable[[], None]) 
             gc.freeze()
     except _NeedsOwnProcess:
         send(channel, "alone")
-
-
-@contextmanager
-def _as_in_a_new_process() -> Iterator[None]:
-    """Has the next stage import the project's code anew, so that an agent remembers nothing."""
-    root, path, known = Path.cwd(), sys.path[:], set(sys.modules)
-    handlers = logging.root.handlers[:]
-    invalidate_caches()
-    yield
-    os.chdir(root)
-    own = {name for name in sys.modules.keys() - known if _is_of_project(name, root)}
-    for name in own:
-        del sys.modules[name]
-    _forgotten.update(own)
-    forget_read()
-    sys.path[:], logging.root.handlers[:] = path, handlers
-
-
-def _is_of_project(name: str, root: Path) -> bool:
-    """By its top package, so that none is left in part. Python and Etude may be there too."""
-    top = name.partition(".")[0]
-    # Past the module's own lookup, with which a lazy one would load itself.
-    with suppress(AttributeError, KeyError):
-        spec = object.__getattribute__(sys.modules[top], "__dict__")["__spec__"]
-        for place in map(Path, spec.submodule_search_locations or filter(None, [spec.origin])):
-            if place.is_relative_to(root) and not _INSTALLED & {*place.parts}:
-                return top != "etude" and top not in sys.stdlib_module_names
-    return False
 
 
 def _hear_ctrl_c_once() -> None:

@@ -131,10 +131,14 @@ class _SpanRouter(SpanProcessor):
             owner.add(make_span(span.name, span.attributes or {}, times, own_id, parent_id, error))
 
 
+class _DefaultProvider(TracerProvider):
+    """Etude's own, which can be told from the agent's by its module."""
+
+
 @cache
 def _listen() -> None:
     """Joins the agent's own provider, if it has set one. Etude's own exports nothing."""
     if isinstance(otel.get_tracer_provider(), otel.ProxyTracerProvider):
-        otel.set_tracer_provider(TracerProvider())
+        otel.set_tracer_provider(_DefaultProvider())
     if isinstance(provider := otel.get_tracer_provider(), TracerProvider):
         provider.add_span_processor(_SpanRouter())

@@ -87,7 +87,7 @@ def _train_rounds(
             out, is_new = folder / "rollouts", number > 0 and not is_adapted(folder)
             if ahead:
                 # Not with the weights of a round that is only being trained again.
-                if not any(map(is_adapted, folders[number + 1 : number + 2])):
+                if is_new or not any(map(is_adapted, folders[number + 1 : number + 2])):
                     ahead.sample_with(checkpointer.round_start, number)
                 if is_new:
                     ahead.collect(number, out)

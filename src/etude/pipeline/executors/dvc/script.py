@@ -11,7 +11,7 @@ import psutil
 
 from etude.config.compose import compose
 from etude.engines.resident import keeping_engines
-from etude.engines.runtime import free_devices
+from etude.engines.runtime import free_devices, memory_size
 from etude.pipeline.entrypoint import announcing_failure, user_facing
 from etude.pipeline.executors.base import call_stage
 from etude.pipeline.executors.dvc.handover import forget_params, handing_over_failure, take_params
@@ -107,4 +107,4 @@ def _plan(project: Project, stage: Stage) -> None:
 
 if __name__ == "__main__":
     with _process():
-        host.serve(_host_stage, free_devices)
+        host.serve(_host_stage, free_devices, memory_size())
