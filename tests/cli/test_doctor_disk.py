@@ -28,7 +28,8 @@ def test_the_estimate_is_what_training_on_full_weights_writes(project):
     project.make("v1")
     versions = sum(size_of(project.files.checkpoint(name)) for name in ("v0", "v1"))
     saves = sum(map(size_of, project.files.work.glob("train@v1/*/saves")))
-    assert (uses["versions"].size, uses["work"].size) == pytest.approx((versions, saves), rel=0.1)
+    assert uses["versions"].size == pytest.approx(versions, rel=0.1)
+    assert 0 < saves < uses["history"].size + uses["its backup"].size
 
 
 def test_a_linked_cache_and_an_mlflow_server_take_no_room_here(project):

@@ -30,7 +30,12 @@ def upload(client: Any, run_id: str, path: Path, folder: str) -> None:
     with _timeout_raised(size_of(path) // _SLOWEST_BYTES_A_SECOND) as usual:
         sent = in_background(send)
         while not wait([sent], _SECONDS_BETWEEN_PINGS).done:
-            ping(lambda: client, usual)
+            try:
+                ping(lambda: client, usual)
+            except Exception:
+                # Once more, since a server that is busy with the upload may miss one.
+                if not sent.done():
+                    ping(lambda: client, usual)
         sent.result()
 
 

@@ -33,11 +33,10 @@ class DiskUse:
     folder: Path
     size: int
     present: int = 0  # of those, what an earlier run has written, if it is up to date
-    phase: str | None = None  # uses of different phases are never on the disk together
 
 
 def checkpoint_copies(preflight: Preflight, shape: ModelShape) -> Iterator[DiskUse]:
-    """Every copy of a checkpoint that a run makes. They are counted here alone."""
+    """Every copy of a checkpoint at a run's end. Training's saves are gone by then, and smaller."""
     project, run, lines = preflight.project, preflight.config.settings, preflight.config.versions
     weights, optimizer = _WEIGHT_BYTES * shape.trainable, _OPTIMIZER_BYTES * shape.trainable
     # On full weights, the base model is a version with no files of its own.
@@ -52,15 +51,12 @@ def checkpoint_copies(preflight: Preflight, shape: ModelShape) -> Iterator[DiskU
         distinct = [START, *trained]  # it holds each content once
         size, present = (sum(each.get(name, 0) for name in distinct) for each in (sizes, made))
         yield DiskUse("DVC's cache", cache, size, present)
-    # A version's last save, and with several rounds the one before, outlast its copying.
-    saves = [sizes[n] * min(line.settings.train.online_steps, 2) for n, line in lines.items()]
-    yield DiskUse("work", project.work, max(saves), phase="train")
     # The candidate and what it may be rolled back to, and both again in the history's backup.
     history, candidate = History.of(project), max(sizes.values())
     before = size_of(history.champion.checkpoint) if history.champion else sizes[START]
     stored = candidate + (0 if history.champion else before)
-    yield DiskUse("history", history.folder, stored, phase="track")
-    yield DiskUse("its backup", project.history_backup, candidate + before, phase="track")
+    yield DiskUse("history", history.folder, stored)
+    yield DiskUse("its backup", project.history_backup, candidate + before)
     is_local = not is_server(tracking_uri(run.tracking, project.root))
     if "mlflow" in run.tracking.monitors and is_local:
         logged = [sum(min(size, weights) for size in each.values()) for each in (sizes, made)]
@@ -74,7 +70,7 @@ def check_disk(check: Check, preflight: Preflight, shape: ModelShape) -> None:
             disks[_existing(use.folder).stat().st_dev].append(use)
     for uses in disks.values():
         folder = _existing(uses[0].folder)
-        free, most = shutil.disk_usage(folder).free, _peak(uses)
+        free, most = shutil.disk_usage(folder).free, sum(use.size for use in uses)
         present = sum(use.present for use in uses)
         terms = ", ".join(f"{use.name} {use.size / GIB:.1f}" for use in uses)
         text = f"at most {most / GIB:.1f} of {free / GIB:.1f} GiB free at {folder} ({terms})."
@@ -85,11 +81,6 @@ def check_disk(check: Check, preflight: Preflight, shape: ModelShape) -> None:
             check.say(f"{text} {_hint(preflight, uses)}", "warn")
         else:
             check.say(f"{text} {_hint(preflight, uses)}", "FAIL")
-
-
-def _peak(uses: list[DiskUse]) -> int:
-    phases = {use.phase for use in uses}
-    return max(sum(use.size for use in uses if use.phase in (None, phase)) for phase in phases)
 
 
 def _hint(preflight: Preflight, uses: list[DiskUse]) -> str:

@@ -66,4 +66,6 @@ def learning_rate(settings: TrainSettings, global_step: int) -> float:
 
 def not_finite(global_step: int) -> EtudeError:
     problem = f"the gradient of step {global_step} is not finite, so it was not applied."
+    if global_step == 1:  # no update has been made, so the rate is not to blame
+        return Diverged(f"{problem} Check the loss and the weights, or try model.dtype: float32.")
     return Diverged(f"{problem} Try a lower train.lr.")
