@@ -27,9 +27,9 @@ def test_each_token_sees_exactly_its_ancestors(seed):
     assert len(tree) == len(prefixes(sequences))
     ancestors = {b.path[at]: set(b.path[: at + 1]) for b in branches for at in range(len(b.path))}
     seen = [
-        set(block.keys[row].tolist())
+        set(torch.arange(len(tree))[block.keys][row == 0].tolist())
         for block in make_blocks(branches, torch.device("cpu"))
-        for row in block.mask(None)
+        for row in block.options(torch.zeros(()), 1.0, None)["attn_mask"]
     ]
     assert seen == [ancestors[node] for node in range(len(tree))]
 
@@ -37,7 +37,7 @@ def test_each_token_sees_exactly_its_ancestors(seed):
 def test_stored_masks_grow_with_the_tokens_and_not_their_square():
     def mask_size(length):
         blocks = make_blocks([TokenTree().extend([0] * length)], torch.device("cpu"))
-        return sum(block.tail_mask.numel() for block in blocks)
+        return sum(block.is_hidden.numel() for block in blocks)
 
     assert mask_size(8192) == 8 * mask_size(1024)
 
