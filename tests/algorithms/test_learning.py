@@ -102,14 +102,14 @@ def test_models_that_take_turns_do_not_pile_up(project, monkeypatch):
     monkeypatch.setattr(train, "side_by_side", lambda *_: nullcontext())
     project.set(train={"online_steps": 4}, collect={"tasks": 2})
     project.prepare()
-    alive, counts, prepare = weakref.WeakSet(), [], weights.speed_up_layers
+    alive, counts, prepare = weakref.WeakSet(), [], weights.fuse_layers
 
     def count(model):
         alive.add(model.lm_head)
         counts.append(len(alive))
         prepare(model)
 
-    monkeypatch.setattr(weights, "speed_up_layers", count)
+    monkeypatch.setattr(weights, "fuse_layers", count)
     gc.disable()
     try:
         project.make("v1")

@@ -138,6 +138,12 @@ def mlflow(project, folder):
         yield MlflowClient(uri, uri)
 
 
+def is_server(process):
+    with suppress(psutil.NoSuchProcess):  # the last run's may be ending
+        return SERVER in process.cmdline()[:4]
+    return False
+
+
 @pytest.fixture(scope="module")
 def served_project(project, folder, mlflow):
     """The server that `serve.py` started, and what was seen while the first scheduled run hung."""
@@ -170,7 +176,7 @@ def served_project(project, folder, mlflow):
         [first] = prefect.runs("RUNNING")
         yield prefect, prefect.finish(first), (refused, by_hand, second, is_untouched)
         family = psutil.Process(serving.pid).children(recursive=True)
-        [server] = [process for process in family if SERVER in process.cmdline()[:4]]
+        [server] = filter(is_server, family)
         serving.send_signal(signal.SIGINT)
         assert serving.wait(PATIENCE) == 0
         assert is_gone(server.pid)
