@@ -157,12 +157,8 @@ def test_a_kill_with_a_lag_goes_on_from_the_last_round_and_repeats_no_finished_r
     assert taken[0] == 3
 
 
-def test_a_stage_that_is_asked_to_stop_saves_its_step_first(project, monkeypatch):
-    project.set(runners={"concurrency": 1}, trainer={"save_seconds": 1e6})
-    project.prepare()
-    project.make("v1")
-    whole = weights_of(project, "v1")
-    forget(project, "_work", "v1/checkpoint", "v1/rounds")
+def stop_in_step_2(project, monkeypatch):
+    """The file that will ask for the stop, and the numbers of the steps that are taken."""
     monkeypatch.setenv("ETUDE_STOP_FILE", str(notice := project.root / "stop"))
     taken, step = [], EmbeddedTrainer.step
 
@@ -173,6 +169,16 @@ def test_a_stage_that_is_asked_to_stop_saves_its_step_first(project, monkeypatch
         return step(self, samples, number, *rest)
 
     monkeypatch.setattr(EmbeddedTrainer, "step", counted)
+    return notice, taken
+
+
+def test_a_stage_that_is_asked_to_stop_saves_its_step_first(project, monkeypatch):
+    project.set(runners={"concurrency": 1}, trainer={"save_seconds": 1e6})
+    project.prepare()
+    project.make("v1")
+    whole = weights_of(project, "v1")
+    forget(project, "_work", "v1/checkpoint", "v1/rounds")
+    notice, taken = stop_in_step_2(project, monkeypatch)
     with pytest.raises(Preempted):
         project.stage("train", "v1")
     assert taken == [1, 2]
@@ -273,16 +279,7 @@ def test_rounds_since_the_last_whole_save_are_trained_again_on_the_same_rollouts
 def test_a_stage_that_is_stopped_between_two_rounds_saves_the_optimizer_first(
     project, four_rounds, monkeypatch
 ):
-    monkeypatch.setenv("ETUDE_STOP_FILE", str(notice := project.root / "stop"))
-    taken, step = [], EmbeddedTrainer.step
-
-    def counted(self, samples, number, *rest):
-        taken.append(number)
-        if number == 2:
-            notice.touch()
-        return step(self, samples, number, *rest)
-
-    monkeypatch.setattr(EmbeddedTrainer, "step", counted)
+    notice, taken = stop_in_step_2(project, monkeypatch)
     with pytest.raises(Preempted):
         project.stage("train", "v1")
     assert saves_in(project, "optimizer.safetensors") == ["000002-000000000"]

@@ -13,7 +13,7 @@ from etude.engines.embedded.distribution import Steps, forbidden, score, steps_o
 from etude.engines.embedded.kernels import product
 from etude.engines.embedded.recompute import recomputed_if_needed
 from etude.engines.embedded.trainer_memory import LOGITS_AT_ONCE
-from etude.engines.embedded.tree import NodeIds, TokenTree
+from etude.engines.embedded.tree import Branch, NodeIds, TokenTree
 from etude.schema.records import Sample
 from etude.schema.sampling import NO_CONTROLS
 
@@ -38,10 +38,8 @@ def tree_scores(
     model: Any, samples: Sequence[Sample], with_hidden: bool = False, trains_entropy: bool = False
 ) -> TokenScores:
     """Scores the samples on a token tree, where each distinct prefix is computed once."""
-    tree = TokenTree()
-    branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
+    branches, nodes = tree_of(samples)
     hidden = tree_hidden_states(model, branches)
-    nodes = choosing_nodes(samples, [branch.path for branch in branches])
     scores = _score(samples, nodes, hidden, model.get_output_embeddings(), trains_entropy)
     return TokenScores(*scores, _rows(hidden, nodes) if with_hidden else None)
 
@@ -55,15 +53,21 @@ def plain_scores(
     with recomputed_if_needed(model, padded.numel()):
         output = model(input_ids=padded, use_cache=False, output_hidden_states=with_hidden)
     paths = [at * padded.shape[1] + np.arange(len(row)) for at, row in enumerate(rows)]
-    nodes = choosing_nodes(samples, paths)
+    nodes = _choosing_nodes(samples, paths)
     logits = output.logits.flatten(0, 1)
     scores = _score(samples, nodes, logits, torch.nn.Identity(), trains_entropy)
     hidden = _rows(output.hidden_states[-1].flatten(0, 1), nodes) if with_hidden else None
     return TokenScores(*scores, hidden)
 
 
-def choosing_nodes(samples: Sequence[Sample], paths: list[NodeIds]) -> NodeIds:
-    """For each sampled token, the node whose state it was drawn from."""
+def tree_of(samples: Sequence[Sample]) -> tuple[list[Branch], NodeIds]:
+    """The samples' branches, and for each sampled token the node that it was drawn from."""
+    tree = TokenTree()
+    branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
+    return branches, _choosing_nodes(samples, [branch.path for branch in branches])
+
+
+def _choosing_nodes(samples: Sequence[Sample], paths: list[NodeIds]) -> NodeIds:
     masks = (np.array(sample.loss_mask[1:]) for sample in samples)
     return np.concatenate([path[mask] for path, mask in zip(paths, masks, strict=True)])
 

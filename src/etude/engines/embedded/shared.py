@@ -16,11 +16,10 @@ from etude.engines.base import has_full_weights
 from etude.engines.embedded.adapters import AdapterSet
 from etude.engines.embedded.attention import why_tree_unsupported
 from etude.engines.embedded.decoders import Request, TreeDecoder
-from etude.engines.embedded.kernels import lay_out_for_decoding
 from etude.engines.embedded.sampler import CLOSED, EmbeddedSampler
 from etude.engines.embedded.settings import EmbeddedSamplerSettings
 from etude.engines.embedded.tree import ROOT, Branch
-from etude.engines.embedded.weights import LOADING_HINT, LoadedModel, is_quantized, load_weights
+from etude.engines.embedded.weights import LOADING_HINT, LoadedModel, load_weights
 from etude.schema.errors import explain_out_of_memory
 from etude.schema.sampling import Completion, Decoding, Listener
 
@@ -35,8 +34,6 @@ class SharedDecoder(TreeDecoder):
         max_model_len: int,
         adapters: AdapterSet,
     ) -> None:
-        if not is_quantized(model):
-            lay_out_for_decoding(model)
         super().__init__(model, settings, max_model_len)
         self._adapters = adapters
 
@@ -98,8 +95,9 @@ class SharedEmbeddedEngine:
         self._roots = count(ROOT, -1)
         limit, tokenizer = base.settings.max_model_len, load_tokenizer(base.folder)
         ends = {*stop_ids(base.folder, tokenizer)}
-        decoder = SharedDecoder(base.model, settings, limit, adapters)
-        self._sampler = EmbeddedSampler(base.model, settings, limit, ends, decoder)
+        model = base.for_sampling()
+        decoder = SharedDecoder(model, settings, limit, adapters)
+        self._sampler = EmbeddedSampler(model, settings, limit, ends, decoder)
 
     @classmethod
     @explain_out_of_memory("loading the model", LOADING_HINT)

@@ -9,10 +9,10 @@ _LOGIT_COPIES = 3  # the logits, their gradient, and a working copy
 
 
 def rank_memory(
-    settings: VerlSettings, shape: ModelShape, run: Settings, devices: Devices
+    trainer: VerlSettings, shape: ModelShape, run: Settings, devices: Devices
 ) -> MemoryEstimate:
     # Offloading frees a GPU between steps, and so leaves the peak as it is.
-    model, trainer, on_gpu = run.model, settings, devices.are_gpus
+    model, on_gpu = run.model, devices.are_gpus
     size, ranks = number_size(model, on_gpu), devices.count * trainer.nnodes
     fixed = {**devices.runtime, "weights": 4 * shape.parameters / ranks}
     fixed |= training_state(shape, model, ranks)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from etude.engines.embedded.attention import TreePass, why_tree_unsupported
-from etude.engines.embedded.scoring import choosing_nodes
-from etude.engines.embedded.tree import TokenTree, count_nodes, pack
+from etude.engines.embedded.scoring import tree_of
+from etude.engines.embedded.tree import count_nodes, pack
 from etude.engines.embedded.weights import read_config, tiny_random_model
 from etude.engines.verl.job import VerlJob
 from etude.schema.records import Sample
@@ -50,7 +50,6 @@ def plan_trees(samples: Sequence[Sample], budget: int, has_flash: bool) -> list[
 
 def tree_inputs(samples: Sequence[Sample], device: torch.device) -> dict[str, Any]:
     """A model's inputs for one tree, with logits before each sampled token."""
-    tree = TokenTree()
-    branches = [tree.extend(sample.input_ids[:-1]) for sample in samples]
-    nodes = torch.from_numpy(choosing_nodes(samples, [branch.path for branch in branches]))
-    return TreePass(branches, device).model_inputs | {"logits_to_keep": nodes.to(device)}
+    branches, nodes = tree_of(samples)
+    wanted = torch.from_numpy(nodes).to(device)
+    return TreePass(branches, device).model_inputs | {"logits_to_keep": wanted}
